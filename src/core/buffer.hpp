@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace shardwise {
+
+/// What an allocation is for, as `Model.memory()` reports it.
+enum class Use : uint8_t { Weights, KvCache, Workspace };
+
+struct MemoryUse {
+  size_t weights = 0;
+  size_t kv_cache = 0;
+  size_t workspace = 0;
+};
+
+/// Owns one allocation of host or device memory.
+class Buffer {
+ public:
+  using Release = std::function<void(std::byte*)>;
+
+  Buffer() = default;
+  Buffer(void* data, Release release) : data_(static_cast<std::byte*>(data), std::move(release)) {}
+
+  template <class T = std::byte>
+  T* data() const {
+    return reinterpret_cast<T*>(data_.get());
+  }
+
+ private:
+  std::unique_ptr<std::byte, Release> data_;
+};
+
+/// Counts the bytes that one rank holds. It must outlive the buffers that it hands out.
+class MemoryLedger {
+ public:
+  /// Takes ownership of `data` and counts it until the buffer is destroyed.
+  Buffer track(void* data, size_t bytes, Use use, Buffer::Release release) {
+    std::atomic<size_t>& total = totals_[static_cast<size_t>(use)];
+    total += bytes;
+    return {data, [&total, bytes, release = std::move(release)](std::byte* pointer) {
+              release(pointer);
+              total -= bytes;
+            }};
+  }
+
+  MemoryUse totals() const { return {totals_[0], totals_[1], totals_[2]}; }
+
+ private:
+  std::array<std::atomic<size_t>, 3> totals_{};
+};
+
+}  // namespace shardwise

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+namespace shardwise {
+
+using Seconds = std::chrono::duration<double>;
+
+/// A number that only rises, and that threads can wait for.
+///
+/// A waiter spins for a moment, then offers its core to other threads, then sleeps. Waits inside a step
+/// are therefore fast, more threads than cores still make progress, and an idle model uses no CPU.
+class Counter {
+ public:
+  void add(uint64_t amount);
+  uint64_t value() const { return value_.load(); }
+
+  /// Returns false if the value is still below `target` after `timeout`.
+  bool wait_for(uint64_t target, Seconds timeout);
+  void wait(uint64_t target);
+
+ private:
+  alignas(64) std::atomic<uint64_t> value_{0};
+  std::atomic<int> sleepers_{0};
+  alignas(64) std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+}  // namespace shardwise

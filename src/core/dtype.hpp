@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+
+namespace shardwise {
+
+enum class DType : uint8_t { Float32, Float16, BFloat16 };
+
+SHARDWISE_SHARED constexpr size_t size_of(DType dtype) { return dtype == DType::Float32 ? 4 : 2; }
+
+const char* name_of(DType dtype);
+
+/// Converts `count` contiguous elements, rounding to the nearest even. Neither side need be aligned.
+void convert(const void* from, DType from_type, void* to, DType to_type, size_t count);
+
+}  // namespace shardwise

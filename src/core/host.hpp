@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace shardwise {
+
+/// What the operating system lets this process use. `root` holds `proc` and `sys`; tests describe
+/// other machines through it.
+class Host {
+ public:
+  explicit Host(std::filesystem::path root = "/") : root_(std::move(root)) {}
+
+  /// Physical cores in the affinity mask, or the cgroup's CPU quota if that is less. At least 1.
+  int cores() const;
+
+  /// Bytes that can be taken without swapping or passing the cgroup's limit.
+  size_t free_bytes() const;
+
+ private:
+  std::filesystem::path root_;
+};
+
+/// An environment variable, unless it is unset or empty.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace shardwise

@@ -1,0 +1,67 @@
+#include "core/thread_pool.hpp"
+
+#include <system_error>
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+
+ThreadPool::ThreadPool(int size) {
+  try {
+    for (int member = 1; member < size; ++member) workers_.emplace_back([this, member] { work(member); });
+  } catch (const std::system_error& error) {
+    stop();
+    fail(ErrorKind::Config, "could not start ", size, " threads (", error.what(), "); use fewer threads");
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() noexcept {
+  job_ = nullptr;
+  started_.add(1);
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::run(FunctionRef<void(int)> job) {
+  job_ = &job;
+  started_.add(1);
+  run_member(0);
+  finished_.wait(started_.value() * workers_.size());
+  job_ = nullptr;
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+}
+
+void ThreadPool::for_each(int count, FunctionRef<void(int, int)> job) {
+  if (count <= 1 || workers_.empty()) {
+    for (int task = 0; task < count; ++task) job(task, 0);
+    return;
+  }
+  alignas(64) std::atomic<int> next{size()};
+  run([&](int member) {
+    for (int task = member; task < count; task = next.fetch_add(1, std::memory_order_relaxed)) {
+      job(task, member);
+    }
+  });
+}
+
+void ThreadPool::work(int member) {
+  for (uint64_t round = 1;; ++round) {
+    started_.wait(round);
+    if (job_ == nullptr) return;
+    run_member(member);
+    finished_.add(1);
+  }
+}
+
+void ThreadPool::run_member(int member) noexcept {
+  try {
+    (*job_)(member);
+  } catch (...) {
+    const std::scoped_lock lock(error_mutex_);
+    if (!error_) error_ = std::current_exception();
+  }
+}
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/counter.hpp"
+#include "core/function_ref.hpp"
+
+namespace shardwise {
+
+/// A fixed team of threads. The caller is member 0, so a pool of one starts no thread.
+/// Only one thread may drive a pool at a time.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int size);
+  ~ThreadPool();
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+
+  int size() const { return static_cast<int>(workers_.size()) + 1; }
+
+  /// Calls `job(member)` once on every member and waits for all. Rethrows the first exception.
+  void run(FunctionRef<void(int member)> job);
+
+  /// Hands the tasks [0, count) to whichever member is free, so that a slow core delays nobody.
+  void for_each(int count, FunctionRef<void(int task, int member)> job);
+
+ private:
+  void work(int member);
+  void run_member(int member) noexcept;
+  void stop() noexcept;
+
+  Counter started_;
+  Counter finished_;
+  const FunctionRef<void(int)>* job_ = nullptr;  // Null tells the workers to leave.
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace shardwise
