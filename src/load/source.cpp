@@ -1,0 +1,170 @@
+#include "load/source.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+class File final : public Storage {
+ public:
+  explicit File(std::string path) : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (descriptor_ < 0) fail(ErrorKind::Checkpoint, "cannot open ", path_, ": ", last_error());
+    struct stat status{};
+    if (fstat(descriptor_, &status) == 0) size_ = status.st_size;
+  }
+  ~File() override { close(descriptor_); }
+
+  const std::string& name() const override { return path_; }
+  size_t size() const override { return size_; }
+
+  void read(size_t offset, size_t bytes, std::byte* to) const override {
+    for (size_t done = 0; done < bytes;) {
+      const ssize_t count = pread(descriptor_, to + done, bytes - done, static_cast<off_t>(offset + done));
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail(ErrorKind::Checkpoint, "cannot read ", path_, ": ", last_error());
+      if (count == 0) fail(ErrorKind::Checkpoint, path_, " was cut short while it was being read; load it again");
+      done += count;
+    }
+  }
+
+ private:
+  std::string path_;
+  int descriptor_;
+  size_t size_ = 0;
+};
+
+class Memory final : public Storage {
+ public:
+  Memory(const void* data, size_t bytes) : data_(static_cast<const std::byte*>(data)), size_(bytes) {}
+
+  const std::string& name() const override { return name_; }
+  size_t size() const override { return size_; }
+  void read(size_t offset, size_t bytes, std::byte* to) const override { std::memcpy(to, data_ + offset, bytes); }
+
+ private:
+  std::string name_ = "memory";
+  const std::byte* data_;
+  size_t size_;
+};
+
+/// Any view, as three dimensions.
+struct Layout {
+  int64_t groups, group_size, inputs;
+  int64_t group_stride, output_stride, input_stride;
+};
+
+Layout layout_of(const SourceTensor& tensor) {
+  const auto& shape = tensor.shape;
+  const auto& strides = tensor.strides;
+  if (shape.empty() || shape.size() > 3 || strides.size() != shape.size()) {
+    fail(ErrorKind::Checkpoint, "tensor ", tensor.name, " has ", shape.size(), " dimensions; a weight has 1 to 3");
+  }
+  if (shape.size() == 1) return {1, shape[0], 1, 0, strides[0], 1};
+  if (shape.size() == 2) return {1, shape[0], shape[1], 0, strides[0], strides[1]};
+  return {shape[0], shape[1], shape[2], strides[0], strides[1], strides[2]};
+}
+
+/// Reads rows that are contiguous in storage and `stride` elements apart, from element `first` on.
+void read_runs(const SourceTensor& tensor, int64_t first, int64_t stride, Rows out) {
+  const size_t element = size_of(tensor.dtype);
+  const bool one_run = stride == out.width && out.stride == out.width;
+  const size_t length = static_cast<size_t>(out.width) * (one_run ? out.count : 1);
+  constexpr size_t kScratchBytes = 64 << 10;  // Converted while it is still in the cache.
+  std::byte scratch[kScratchBytes];
+
+  for (int run = 0; run < (one_run ? 1 : out.count); ++run) {
+    const size_t offset = tensor.offset + (first + run * stride) * element;
+    if (tensor.dtype == out.dtype) {
+      tensor.storage->read(offset, length * element, out.at(run, 0));
+      continue;
+    }
+    for (size_t done = 0; done < length; done += kScratchBytes / element) {
+      const size_t count = std::min(length - done, kScratchBytes / element);
+      tensor.storage->read(offset + done * element, count * element, scratch);
+      convert(scratch, tensor.dtype, out.at(run, 0) + done * size_of(out.dtype), out.dtype, count);
+    }
+  }
+}
+
+template <class Bits>
+void transpose(Rows from, Rows to) {
+  for (int row = 0; row < to.count; ++row) {
+    for (int column = 0; column < to.width; ++column) to.row<Bits>(row)[column] = from.row<Bits>(column)[row];
+  }
+}
+
+/// Reads a matrix whose columns are contiguous in storage, a few columns at a time.
+void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, Rows out) {
+  constexpr int kColumns = 32;
+  std::vector<std::byte> scratch(size_of(out.dtype) * kColumns * out.count);
+  for (int column = 0; column < out.width; column += kColumns) {
+    const Rows block = dense_rows(scratch.data(), out.dtype, std::min(kColumns, out.width - column), out.count);
+    read_runs(tensor, first + column * stride, stride, block);
+    if (out.dtype == DType::Float32) {
+      transpose<uint32_t>(block, out.columns(column, block.count));
+    } else {
+      transpose<uint16_t>(block, out.columns(column, block.count));
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Storage> open_file(const std::string& path) { return std::make_shared<File>(path); }
+
+std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes) { return std::make_shared<Memory>(data, bytes); }
+
+void SourceTensor::check(int outputs, int inputs) const {
+  const Layout layout = layout_of(*this);
+  int64_t actual_outputs = 0;
+  if (__builtin_mul_overflow(layout.groups, layout.group_size, &actual_outputs) || actual_outputs != outputs ||
+      layout.inputs != inputs) {
+    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " holds ", actual_outputs, " x ",
+         layout.inputs, " values where the config needs ", outputs, " x ", inputs,
+         "; use the config that belongs to these weights");
+  }
+  if (layout.input_stride != 1 && layout.output_stride != 1) {
+    fail(ErrorKind::Checkpoint, "tensor ", name, " is contiguous along neither axis; make a contiguous copy");
+  }
+  __int128 last = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] < 1 || strides[axis] < 0) {
+      fail(ErrorKind::Checkpoint, "tensor ", name, " has a negative size or stride; make a contiguous copy");
+    }
+    last += static_cast<__int128>(shape[axis] - 1) * strides[axis];
+  }
+  if (offset + (last + 1) * size_of(dtype) > storage->size()) {
+    fail(ErrorKind::Checkpoint, "tensor ", name, " reaches past the end of ", storage->name(),
+         "; the file is truncated, so copy or download it again");
+  }
+}
+
+void SourceTensor::read(int output, int input, Rows out) const {
+  const Layout layout = layout_of(*this);
+  for (int done = 0; done < out.count;) {
+    const int64_t group = (output + done) / layout.group_size;
+    const int64_t within = (output + done) % layout.group_size;
+    const Rows part = out.rows(done, static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within)));
+    const int64_t first = group * layout.group_stride + within * layout.output_stride + input * layout.input_stride;
+    if (layout.input_stride == 1) {
+      read_runs(*this, first, layout.output_stride, part);
+    } else {
+      read_transposed(*this, first, layout.input_stride, part);
+    }
+    done += part.count;
+  }
+}
+
+}  // namespace shardwise

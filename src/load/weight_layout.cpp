@@ -1,0 +1,170 @@
+#include "load/weight_layout.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+namespace {
+
+Selection all_of(int size) { return select_range(size, {0, size}); }
+
+class Layout {
+ public:
+  Layout(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store)
+      : spec_(spec), shard_(shard), gate_group_(gate_group), store_(store), hidden_(padded(spec.hidden)) {}
+
+  Weights model() {
+    Weights weights;
+    weights.tokens = {store_.matrix(vocabulary_rows("tokens")), shard_.vocabulary};
+    if (spec_.learned_positions) {
+      const Selection rows = select_range(spec_.context, shard_.positions);
+      weights.positions = {
+          store_.matrix({padded(shard_.positions.size()), hidden_, {{"positions", rows, all_of(spec_.hidden)}}}),
+          shard_.positions};
+    }
+    if (spec_.embedding != spec_.hidden) {
+      weights.project_in.weight = store_.matrix(whole("project_in", spec_.hidden, spec_.embedding));
+      weights.project_out.weight = store_.matrix(whole("project_out", spec_.embedding, spec_.hidden));
+    }
+    if (spec_.embedding_norm) weights.embedding_norm = norm("embedding_norm", true);
+    for (size_t index = 0; index < spec_.layers.size(); ++index) {
+      weights.layers.push_back(layer(str_cat("layers.", index, ".")));
+    }
+    if (spec_.final_norm) weights.final_norm = norm("final_norm", false);
+    if (spec_.norm_placement == NormPlacement::After) move_norms_to_their_readers(weights);
+
+    const Assembly head = vocabulary_rows("head");
+    weights.head = {spec_.tied_head ? weights.tokens.weight : store_.matrix(head), bias(head, spec_.head_bias)};
+    weights.rotary_frequencies = store_.exact(spec_.rotary_frequencies);
+    weights.alibi_slopes = store_.exact(spec_.alibi_slopes);
+    return weights;
+  }
+
+ private:
+  LayerWeights layer(const std::string& prefix) {
+    const bool kept = spec_.norm_placement != NormPlacement::Before;
+    LayerWeights layer;
+    layer.attention_norm = norm(prefix + "attention_norm", kept);
+    if (spec_.block != BlockLayout::ParallelSharedNorm) layer.mlp_norm = norm(prefix + "mlp_norm", kept);
+
+    const Assembly qkv = qkv_rows(prefix);
+    layer.qkv = {store_.matrix(qkv), bias(qkv, spec_.qkv_bias)};
+    const Assembly up = up_rows(prefix);
+    layer.up = {store_.matrix(up), bias(up, spec_.mlp_bias), spec_.activation, spec_.gated_mlp};
+
+    const bool parallel = spec_.block != BlockLayout::Sequential;
+    const int down_offset = parallel ? shard_.attention_width() : 0;
+    const Assembly out{hidden_,
+                       shard_.attention_width(),
+                       {{prefix + "attention_out", all_of(spec_.hidden), heads(spec_.heads, shard_.heads, 0)}}};
+    Assembly down{hidden_,
+                  down_offset + shard_.mlp_width(),
+                  {{prefix + "down", all_of(spec_.hidden), select_range(spec_.mlp, shard_.mlp, down_offset)}}};
+    layer.attention_out_bias = bias(out, spec_.attention_out_bias);
+    layer.down_bias = bias(down, spec_.mlp_bias);
+    if (parallel) {
+      down.pieces.push_back(out.pieces.front());
+    } else {
+      layer.attention_out = store_.matrix(out);
+    }
+    layer.down = store_.matrix(down);
+    return layer;
+  }
+
+  Selection heads(int total, Range taken, int to) const {
+    const int size = spec_.head_dim;
+    return select_groups(total * size, {taken.begin * size, taken.end * size}, size, shard_.head_stride, to);
+  }
+
+  Assembly qkv_rows(const std::string& prefix) const {
+    const int keys = shard_.attention_width();
+    const int values = keys + shard_.kv_heads.size() * shard_.head_stride;
+    const Selection inputs = all_of(spec_.hidden);
+    return {shard_.qkv_width(),
+            hidden_,
+            {{prefix + "query", heads(spec_.heads, shard_.heads, 0), inputs},
+             {prefix + "key", heads(spec_.kv_heads, shard_.kv_heads, keys), inputs},
+             {prefix + "value", heads(spec_.kv_heads, shard_.kv_heads, values), inputs}}};
+  }
+
+  Assembly up_rows(const std::string& prefix) const {
+    const Selection inputs = all_of(spec_.hidden);
+    if (!spec_.gated_mlp) {
+      return {shard_.mlp_width(), hidden_, {{prefix + "up", select_range(spec_.mlp, shard_.mlp), inputs}}};
+    }
+    const auto groups = [&](int to) { return select_groups(spec_.mlp, shard_.mlp, gate_group_, 2 * gate_group_, to); };
+    return {2 * shard_.mlp_width(),
+            hidden_,
+            {{prefix + "gate", groups(0), inputs}, {prefix + "up", groups(gate_group_), inputs}}};
+  }
+
+  Assembly vocabulary_rows(const std::string& name) const {
+    return {padded(shard_.vocabulary.size()),
+            padded(spec_.embedding),
+            {{name, select_range(spec_.vocabulary, shard_.vocabulary), all_of(spec_.embedding)}}};
+  }
+
+  static Assembly whole(const std::string& name, int outputs, int inputs) {
+    return {padded(outputs), padded(inputs), {{name, all_of(outputs), all_of(inputs)}}};
+  }
+
+  Vector bias(const Assembly& weight, bool present) { return present ? store_.vector(weight.bias()) : nullptr; }
+
+  Norm norm(const std::string& name, bool replaces_residual) {
+    const Assembly weight{hidden_, 1, {{name, all_of(spec_.hidden), all_of(1)}}};
+    std::vector<float> ones(hidden_);
+    std::fill_n(ones.begin(), spec_.hidden, 1.0F);
+    return {.weight = spec_.norm_weight ? store_.vector(weight) : store_.constant(ones),
+            .bias = bias(weight, spec_.norm_bias),
+            .kind = spec_.norm,
+            .epsilon = spec_.norm_epsilon,
+            .width = spec_.hidden,
+            .replaces_residual = replaces_residual};
+  }
+
+  static void move_norms_to_their_readers(Weights& weights) {
+    Norm carried;  // The first layer reads the embedding as it is.
+    for (LayerWeights& layer : weights.layers) {
+      std::swap(carried, layer.attention_norm);
+      std::swap(carried, layer.mlp_norm);
+    }
+    weights.final_norm = carried;
+  }
+
+  const ModelSpec& spec_;
+  const Shard& shard_;
+  int gate_group_;
+  WeightStore& store_;
+  int hidden_;
+};
+
+class ListingStore final : public WeightStore {
+ public:
+  std::map<std::string, std::pair<int, int>> shapes;
+
+  Matrix matrix(const Assembly& assembly) override {
+    for (const Piece& piece : assembly.pieces) {
+      shapes[piece.tensor + assembly.suffix] = {piece.outputs.whole, piece.inputs.whole};
+    }
+    return {};
+  }
+  Vector vector(const Assembly& assembly) override { return matrix(assembly).data; }
+  Vector constant(std::span<const float>) override { return nullptr; }
+  const float* exact(std::span<const float>) override { return nullptr; }
+};
+
+}  // namespace
+
+std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec) {
+  ListingStore store;
+  lay_out_weights(spec, ShardPlan(spec, 1).shard(0), kTile, store);
+  return std::move(store.shapes);
+}
+
+Weights lay_out_weights(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store) {
+  return Layout(spec, shard, gate_group, store).model();
+}
+
+}  // namespace shardwise

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "load/assembly.hpp"
+#include "model/shard_plan.hpp"
+#include "model/weights.hpp"
+
+namespace shardwise {
+
+/// Receives every weight of a rank in turn, and says where it is kept.
+class WeightStore {
+ public:
+  WeightStore() = default;
+  WeightStore(const WeightStore&) = delete;
+  WeightStore& operator=(const WeightStore&) = delete;
+  virtual ~WeightStore() = default;
+
+  virtual Matrix matrix(const Assembly& assembly) = 0;
+  virtual Vector vector(const Assembly& assembly) = 0;
+
+  /// A vector that comes from the spec and not from the checkpoint.
+  virtual Vector constant(std::span<const float> values) = 0;
+
+  /// The same, kept in float32 whatever the model's type. Null if `values` is empty.
+  virtual const float* exact(std::span<const float> values) = 0;
+};
+
+/// Declares which slices of which tensors make up a rank's weights, and passes each to `store`.
+Weights lay_out_weights(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store);
+
+/// The canonical name of every tensor that a model needs, with its outputs and inputs.
+std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec);
+
+}  // namespace shardwise

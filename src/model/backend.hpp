@@ -1,0 +1,104 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/buffer.hpp"
+#include "core/function_ref.hpp"
+#include "model/batch.hpp"
+#include "model/ops.hpp"
+
+namespace shardwise {
+
+struct BackendTraits {
+  std::string device;       // "cpu" or "cuda:N". Ranks with the same device share its memory.
+  std::string description;  // The processor and the kernels chosen for it.
+  DType activations = DType::Float32;
+  int gate_group = 0;       // Rows in each group of a gated matrix.
+  int step_rows = 0;        // The most tokens worth putting in one step.
+  int steps_in_flight = 1;  // Steps that may be started before the first is finished.
+};
+
+/// The widths that a back end's own scratch memory depends on.
+struct ScratchShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_stride = 0;
+  int gated_outputs = 0;
+  int vocabulary = 0;
+};
+
+/// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
+using RowReader = FunctionRef<void(int first, Rows out)>;
+
+/// One rank's device: its memory, its queue of work and its kernels. Operations may run after they return,
+/// but always in order.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual const BackendTraits& traits() const = 0;
+  MemoryUse memory() const { return ledger_.totals(); }
+  virtual size_t free_bytes() const = 0;
+
+  /// Makes this the calling thread's device.
+  virtual void activate() = 0;
+
+  // Memory. Nothing is allocated inside a step.
+
+  virtual Buffer allocate(size_t bytes, Use use) = 0;
+  virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
+
+  /// Fills a matrix in this back end's layout, reading a band of rows at a time.
+  virtual void pack(RowReader read, const Matrix& to) = 0;
+
+  /// Frees whatever upload and pack needed, once their work is done.
+  virtual void finish_loading() = 0;
+
+  /// Sizes the scratch memory for steps up to `size`. No step may be in flight.
+  virtual void reserve(const StepSize& size, const ScratchShape& shape) = 0;
+
+  // Steps.
+
+  /// Starts a step. `forward` issues its operations; a back end may record them and replay them for later
+  /// steps with the same counts. `page_addresses` translates the batch's page numbers.
+  virtual void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                          FunctionRef<void(const Step&)> forward) = 0;
+
+  /// Waits for the oldest unfinished step. The result is valid until the next step starts.
+  virtual StepResult finish_step() = 0;
+
+  // Operations.
+
+  /// out[row] = tokens[token] + positions[position] + addend[row], where an empty table or an id that
+  /// another rank holds gives zero, and `addend` may be empty. Rows of `out` past the step's are zeroed.
+  virtual void embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) = 0;
+
+  /// out[row] = (cos, sin) of the row's position times each frequency.
+  virtual void rotary_angles(const Step& step, const float* frequencies, Rows out) = 0;
+
+  /// A ResidualUpdate with nothing to add: only the norm.
+  virtual void normalize(const ResidualUpdate& update) = 0;
+
+  virtual void linear(Rows in, const Linear& layer, Rows out) = 0;
+
+  /// The product of a matrix whose inputs are split between ranks, left as partial sums.
+  virtual void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) = 0;
+
+  /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
+  virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;
+
+  /// out[i] = in[outputs[i].row]
+  virtual void select_outputs(const Step& step, Rows in, Rows out) = 0;
+
+  /// Chooses a token for each output, into `step.sampled` and the step's result. May overwrite `logits`.
+  virtual void sample(const Step& step, Rows logits) = 0;
+
+ protected:
+  MemoryLedger ledger_;
+};
+
+}  // namespace shardwise

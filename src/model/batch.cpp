@@ -1,0 +1,20 @@
+#include "model/batch.hpp"
+
+#include <algorithm>
+
+namespace shardwise {
+
+Step describe(const Batch& batch) {
+  Step step{.row_count = static_cast<int>(batch.rows.size()),
+            .sequence_count = static_cast<int>(batch.sequences.size()),
+            .output_count = static_cast<int>(batch.outputs.size())};
+  for (const Range& sequence : batch.sequences) {
+    step.longest_run = std::max(step.longest_run, sequence.size());
+    if (step.longest_run > 1) continue;
+    ++step.single_count;
+    step.single_context = std::max(step.single_context, batch.rows[sequence.begin].position + 1);
+  }
+  return step;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,104 @@
+#pragma once
+
+// The arguments of back-end operations. They are plain data, so that kernels can take them by value.
+
+#include <cstddef>
+
+#include "core/rows.hpp"
+#include "model/batch.hpp"
+#include "model/spec.hpp"
+#include "model/sum_order.hpp"
+
+namespace shardwise {
+
+/// A weight matrix [outputs, inputs] in the back end's own layout. Both sizes are multiples of kTile.
+struct Matrix {
+  std::byte* data = nullptr;
+  DType dtype = DType::Float32;
+  int outputs = 0;
+  int inputs = 0;
+};
+
+/// A bias or a norm's parameters, in the back end's activation type. Null if the model has none.
+using Vector = const std::byte*;
+
+/// out = activation(in x weight^T + bias). A gated weight alternates groups of gate rows and up rows, and
+/// gives activation(gate) * up at half the width.
+struct Linear {
+  Matrix weight;
+  Vector bias = nullptr;
+  Activation activation = Activation::None;
+  bool gated = false;
+};
+
+/// A rank's rows of an embedding table.
+struct Table {
+  Matrix weight;
+  Range ids;
+};
+
+/// A rank's float32 partial sums: `count` parts, one below the other, each of `first.count` rows.
+struct Partials {
+  Rows first;
+  int count = 1;
+
+  SHARDWISE_SHARED Rows part(int index) const { return first.rows(index * first.count, first.count); }
+};
+
+struct Norm {
+  Vector weight = nullptr;  // Null passes values through unchanged.
+  Vector bias = nullptr;
+  NormKind kind = NormKind::Layer;
+  float epsilon = 0;
+  int width = 0;                   // Without padding.
+  bool replaces_residual = false;  // The normed values are also the next residual.
+};
+
+/// residual += biases + the ranks' partial sums; then normed = norm(residual).
+struct ResidualUpdate {
+  Rows residual;  // float32
+  Rows normed;
+  Norm norm;
+  Vector biases[2] = {nullptr, nullptr};  // Added after the sum, or they would count once for every rank.
+  bool starts_residual = false;           // The old residual counts as zero.
+};
+
+/// A rank's heads, and where one layer keeps them in a page.
+struct Attention {
+  Range heads;
+  Range kv_heads;
+  int group = 1;  // Query heads for each key/value head.
+  int head_stride = 0;
+  DType cache_type = DType::Float32;
+  size_t layer_offset = 0;  // Bytes from the start of a page.
+
+  float scale = 1;
+  int window = 0;
+  const float* alibi_slopes = nullptr;  // By the whole model's head index.
+  int rotary_pairs = 0;
+  RotaryLayout rotary_layout = RotaryLayout::Halves;
+  const float* rotary = nullptr;  // [rows, pairs, (cos, sin)]
+
+  /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride].
+  SHARDWISE_SHARED size_t slab_bytes() const { return size_of(cache_type) * kPageTokens * head_stride; }
+  SHARDWISE_SHARED size_t layer_bytes() const { return 2 * slab_bytes() * kv_heads.size(); }
+  SHARDWISE_SHARED std::byte* keys(std::byte* page, int kv_head) const {
+    return page + layer_offset + 2 * slab_bytes() * kv_head;
+  }
+  SHARDWISE_SHARED std::byte* values(std::byte* page, int kv_head) const { return keys(page, kv_head) + slab_bytes(); }
+
+  /// A row of `qkv` holds the rank's queries, then its keys, then its values. Indices count from its first.
+  SHARDWISE_SHARED int key_column(int kv_head) const { return (heads.size() + kv_head) * head_stride; }
+  SHARDWISE_SHARED int value_column(int kv_head) const { return key_column(kv_heads.size() + kv_head); }
+
+  /// The rank's query heads that read one of its key/value heads.
+  SHARDWISE_SHARED Range readers(int kv_head) const {
+    const int first = (kv_heads.begin + kv_head) * group;
+    return {max_of(first, heads.begin) - heads.begin, min_of(first + group, heads.end) - heads.begin};
+  }
+  SHARDWISE_SHARED int kv_head_of(int head) const { return (heads.begin + head) / group - kv_heads.begin; }
+
+  SHARDWISE_SHARED int first_visible(int position) const { return window > 0 ? max_of(0, position - window + 1) : 0; }
+};
+
+}  // namespace shardwise

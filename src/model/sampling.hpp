@@ -1,0 +1,109 @@
+#pragma once
+
+// What a sampler does, and the arithmetic that the CPU's and the GPU's share.
+//
+// In order: repetition penalty, banned tokens, temperature, top-k, top-p, min-p. Each filter comes down to a
+// threshold on the logit, so equal logits are kept or dropped together. The token is the survivor with the
+// largest logit plus Gumbel noise. The noise is a hash of the seed, the position and the token id, so a draw
+// does not depend on the batch, the ranks or the order of the search.
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+
+namespace shardwise {
+
+struct SamplingOptions {
+  float temperature = 0;  // 0 takes the largest logit, and the lowest id among equals.
+  int top_k = 0;          // 0 keeps all.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+};
+
+/// A row of the batch whose logits are wanted, and what to do with them.
+struct Output {
+  int row = 0;
+  int copy_to = -1;  // Row of StepResult::logits that receives the untouched logits, or -1.
+  bool wants_logprob = false;
+  SamplingOptions options;
+  uint64_t noise_key = 0;
+  Range penalised;  // Rising ids in the step's marked tokens. The row's own token is penalised too.
+  Range banned;     // More ids in the marked tokens.
+};
+
+inline constexpr int32_t kNoToken = -1;  // The logits held NaN or infinity.
+
+struct Sampled {
+  int32_t token = kNoToken;
+  float logit = 0;    // The token's, before any penalty.
+  float log_sum = 0;  // log(sum(exp(logits))), if the output wants a logprob.
+};
+
+SHARDWISE_SHARED uint64_t mix_bits(uint64_t bits) {  // The SplitMix64 finaliser.
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;
+  return bits ^ (bits >> 31);
+}
+
+/// Derives an independent stream of bits from a key and an index.
+SHARDWISE_SHARED uint64_t derive_key(uint64_t key, uint64_t index) {
+  return mix_bits(key + (index + 1) * 0x9e3779b97f4a7c15ULL);
+}
+
+SHARDWISE_SHARED float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
+
+/// Whether the repetition penalty applies to `token`. `own_token` is that of the output's row.
+SHARDWISE_SHARED bool is_penalised(const Output& output, const int32_t* marked, int32_t own_token, int32_t token) {
+  Range left = output.penalised;
+  while (left.size() > 1) {
+    const int middle = left.begin + left.size() / 2;
+    (marked[middle] <= token ? left.begin : left.end) = middle;
+  }
+  return token == own_token || (left.size() == 1 && marked[left.begin] == token);
+}
+
+/// A token's weight beside the likeliest one's, in fixed point so that sums do not depend on their order.
+/// `scaled` is (logit - largest) / temperature. 2^24 such weights fit in 64 bits.
+SHARDWISE_SHARED uint64_t fixed_weight(float scaled) { return static_cast<uint64_t>(expf(scaled) * 0x1p39F); }
+
+/// The weight that top-p's survivors must reach together.
+SHARDWISE_SHARED uint64_t nucleus_weight(uint64_t total, float top_p) {
+  const auto weight = static_cast<uint64_t>(static_cast<double>(total) * top_p);
+  return min_of(max_of<uint64_t>(weight, 1), total);
+}
+
+/// The smallest logit that min-p keeps.
+SHARDWISE_SHARED float min_p_threshold(const SamplingOptions& options, float largest) {
+  return options.min_p > 0 ? largest + options.temperature * logf(options.min_p) : -INFINITY;
+}
+
+/// The best of the tokens offered so far.
+struct Choice {
+  float score = -INFINITY;
+  int32_t token = INT32_MAX;
+
+  SHARDWISE_SHARED void offer(float other_score, int32_t other_token) {
+    if (other_score > score || (other_score == score && other_token < token)) {
+      score = other_score;
+      token = other_token;
+    }
+  }
+
+  /// Offers `scaled` plus the token's Gumbel noise.
+  SHARDWISE_SHARED void offer_with_noise(float scaled, int32_t other_token, uint64_t noise_key) {
+    const uint64_t bits = derive_key(noise_key, static_cast<uint64_t>(other_token)) | 1;
+#ifdef __CUDA_ARCH__
+    const int zeros = __clzll(static_cast<long long>(bits));
+#else
+    const int zeros = __builtin_clzll(bits);
+#endif
+    // The noise is below (zeros + 1) ln 2, which rules out most tokens without taking a logarithm.
+    if (scaled + 0.7F * static_cast<float>(zeros + 1) < score) return;
+    const float uniform = min_of(static_cast<float>(bits) * 0x1p-64F, 1 - 0x1p-24F);
+    offer(scaled - logf(-log1pf(-uniform)), other_token);
+  }
+};
+
+}  // namespace shardwise

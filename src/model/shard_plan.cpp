@@ -1,0 +1,98 @@
+#include "model/shard_plan.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+namespace {
+
+/// Cuts `size` things into `leaves` runs of whole units. The last unit may be short.
+struct Axis {
+  int size;
+  int unit;
+  int leaves;
+
+  int edge(int leaf) const { return std::min(size, even_part(ceil_div(size, unit), leaves, leaf).begin * unit); }
+  Range span(Range leaf_range) const { return {edge(leaf_range.begin), edge(leaf_range.end)}; }
+};
+
+/// MLP columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless
+/// the model is too narrow to give every head a group.
+int mlp_unit(const ModelSpec& spec) {
+  int unit = 64;
+  while (unit > kTile && spec.mlp / unit < std::max(spec.heads, kLeaves)) unit /= 2;
+  return unit;
+}
+
+/// Covers `leaves` with the fewest subtrees. The result counts from the first leaf.
+SumOrder subtrees(Range leaves) {
+  SumOrder order;
+  order.leaf_count = leaves.size();
+  for (int leaf = leaves.begin; leaf < leaves.end;) {
+    int size = kLeaves;
+    while (leaf % size != 0 || leaf + size > leaves.end) size /= 2;
+    order.parts[order.part_count++] = {leaf - leaves.begin, leaf - leaves.begin + size};
+    leaf += size;
+  }
+  return order;
+}
+
+Shard make_shard(const ModelSpec& spec, int leaf_total, Range leaves) {
+  const Axis heads{spec.heads, 1, leaf_total};
+  const Axis mlp{spec.mlp, mlp_unit(spec), leaf_total};
+  const int group = spec.heads / spec.kv_heads;
+
+  Shard shard;
+  shard.heads = heads.span(leaves);
+  shard.kv_heads = {shard.heads.begin / group, ceil_div(shard.heads.end, group)};
+  shard.mlp = mlp.span(leaves);
+  shard.head_stride = padded(spec.head_dim);
+  shard.attention_order = shard.mlp_order = shard.parallel_order = subtrees(leaves);
+
+  const auto attention_column = [&](int leaf) { return (heads.edge(leaf) - shard.heads.begin) * shard.head_stride; };
+  const auto mlp_column = [&](int leaf) { return padded(mlp.edge(leaf) - shard.mlp.begin); };
+  for (int leaf = leaves.begin; leaf < leaves.end; ++leaf) {
+    const int local = leaf - leaves.begin;
+    const Range attention_run{attention_column(leaf), attention_column(leaf + 1)};
+    const Range mlp_run{mlp_column(leaf), mlp_column(leaf + 1)};
+    const int offset = shard.attention_width();
+    shard.attention_order.leaves[local].runs[0] = attention_run;
+    shard.mlp_order.leaves[local].runs[0] = mlp_run;
+    shard.parallel_order.leaves[local] = {{attention_run, {offset + mlp_run.begin, offset + mlp_run.end}}};
+  }
+  return shard;
+}
+
+}  // namespace
+
+ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
+  spec.validate();
+  if (ranks < 1) fail(ErrorKind::Config, "tp=", ranks, " is not a rank count; use tp=1 or more");
+  if (ranks > spec.heads) {
+    fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", spec.heads,
+         " attention heads; use tp=", spec.heads, " or fewer");
+  }
+  // Even cuts give every rank one subtree of the same size: of the usual tree if the count divides it.
+  const int leaves_each = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(kLeaves, ranks))));
+  const int leaf_total = cuts == Cuts::OnLeaves ? kLeaves : ranks * leaves_each;
+  slots_.resize(round_up(leaf_total, kLeaves));
+
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Range leaves = even_part(leaf_total, ranks, rank);
+    Shard shard = make_shard(spec, leaf_total, leaves);
+    if (shard.heads.size() == 0) {
+      fail(ErrorKind::Config, "tp=", ranks, " cannot keep the order of additions for ", spec.heads,
+           " attention heads; use fewer ranks");
+    }
+    shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
+    if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
+    for (int part = 0; part < shard.mlp_order.part_count; ++part) {
+      slots_[leaves.begin + shard.mlp_order.parts[part].begin] = {rank, part};
+    }
+    shards_.push_back(shard);
+  }
+}
+
+}  // namespace shardwise

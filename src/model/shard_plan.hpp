@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "model/spec.hpp"
+#include "model/sum_order.hpp"
+
+namespace shardwise {
+
+/// Every stored width is a multiple of this, padded with zeros, so that no kernel has a ragged edge.
+inline constexpr int kTile = 16;
+
+constexpr int padded(int width) { return round_up(width, kTile); }
+
+/// How to cut when the rank count does not divide kLeaves. When it does, both give the same plan.
+enum class Cuts : uint8_t {
+  Even,      // As evenly as whole heads and column groups allow.
+  OnLeaves,  // On the leaves of one rank's plan, so that sums keep their bits.
+};
+
+/// One rank's share. Ranges index the whole model.
+struct Shard {
+  Range heads;
+  Range kv_heads;  // Overlaps a neighbour's where a group of query heads is cut.
+  Range mlp;
+  Range vocabulary;
+  Range positions;  // Rows of the learned position table.
+
+  int head_stride = 0;  // Stored size of a head.
+  SumOrder attention_order;
+  SumOrder mlp_order;
+  SumOrder parallel_order;  // Attention and MLP columns side by side.
+
+  int qkv_width() const { return (heads.size() + 2 * kv_heads.size()) * head_stride; }
+  int attention_width() const { return heads.size() * head_stride; }
+  int mlp_width() const { return padded(mlp.size()); }
+};
+
+/// Gives whole heads, MLP columns and table rows to ranks, and fixes the order of their additions.
+class ShardPlan {
+ public:
+  ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts = Cuts::Even);
+
+  int ranks() const { return static_cast<int>(shards_.size()); }
+  const Shard& shard(int rank) const { return shards_[rank]; }
+
+  /// The terms of an all-reduce, in groups of kLeaves. Each group is a tree; groups are added in turn.
+  const std::vector<SumSlot>& slots() const { return slots_; }
+
+ private:
+  std::vector<Shard> shards_;
+  std::vector<SumSlot> slots_;
+};
+
+}  // namespace shardwise

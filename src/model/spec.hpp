@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardwise {
+
+enum class NormKind : uint8_t { Layer, Rms };
+
+/// Where a block's norms stand.
+enum class NormPlacement : uint8_t {
+  Before,      // x + f(norm(x))
+  BeforeKept,  // n + f(n), where n = norm(x)
+  After,       // norm(x + f(x))
+};
+
+/// How a block joins attention and the MLP.
+enum class BlockLayout : uint8_t {
+  Sequential,
+  Parallel,           // Both read the same residual, each through its own norm.
+  ParallelSharedNorm  // Both read the same normed residual.
+};
+
+enum class Activation : uint8_t { None, Relu, ReluSquared, Gelu, GeluTanh, QuickGelu, Silu };
+
+/// Which dimensions of a head rotate together.
+enum class RotaryLayout : uint8_t {
+  Halves,       // i with i + pairs
+  Interleaved,  // 2i with 2i + 1
+};
+
+struct LayerSpec {
+  float attention_scale = 1;  // Multiplies query . key.
+  int window = 0;             // Keys that a query sees, its own included; 0 for all.
+};
+
+/// Everything that decides a model's arithmetic. The forward pass knows nothing else about a family.
+struct ModelSpec {
+  int vocabulary = 0;
+  int context = 0;  // The longest sequence.
+  int hidden = 0;
+  int embedding = 0;  // Width of the token table; projected to and from `hidden` if they differ.
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int mlp = 0;
+  std::vector<LayerSpec> layers;
+
+  BlockLayout block = BlockLayout::Sequential;
+  Activation activation = Activation::None;
+  bool gated_mlp = false;  // activation(gate(x)) * up(x)
+
+  NormKind norm = NormKind::Layer;
+  NormPlacement norm_placement = NormPlacement::Before;
+  float norm_epsilon = 1e-5F;
+  bool norm_weight = true;
+  bool norm_bias = true;
+  bool embedding_norm = false;
+  bool final_norm = true;
+
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
+  bool mlp_bias = false;
+  bool head_bias = false;
+  bool tied_head = false;
+
+  bool learned_positions = false;
+  std::vector<float> alibi_slopes;        // One a query head, or none.
+  std::vector<float> rotary_frequencies;  // Radians a position, one a rotated pair, or none.
+  RotaryLayout rotary_layout = RotaryLayout::Halves;
+
+  /// Throws if the fields contradict each other.
+  void validate() const;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "core/buffer.hpp"
+#include "model/ops.hpp"
+
+namespace shardwise {
+
+struct LayerWeights {
+  Norm attention_norm;  // Prepares attention's input.
+  Linear qkv;
+  Matrix attention_out;  // Empty in a parallel block, where `down` holds its columns first.
+  Vector attention_out_bias = nullptr;
+  Norm mlp_norm;  // Prepares the MLP's input. Passes through if a parallel block shares attention's.
+  Linear up;
+  Matrix down;
+  Vector down_bias = nullptr;
+};
+
+/// One rank's slice of a model, in its back end's memory.
+///
+/// Norms are named for the input they prepare. A model with norms after its blocks is stored the same way:
+/// each norm moves to whatever reads it next, and replaces the residual.
+struct Weights {
+  Table tokens;
+  Table positions;
+  Linear project_in;  // Both projections are empty unless the embedding is narrower or wider than the model.
+  Linear project_out;
+  Norm embedding_norm;
+  std::vector<LayerWeights> layers;
+  Norm final_norm;
+  Linear head;  // Shares the token table's memory if tied.
+  const float* rotary_frequencies = nullptr;
+  const float* alibi_slopes = nullptr;
+
+  Buffer storage;  // One allocation holds everything above.
+};
+
+}  // namespace shardwise
