@@ -1,0 +1,208 @@
+#include "cpu/backend.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/errors.hpp"
+#include "core/host.hpp"
+#include "cpu/memory.hpp"
+#include "cpu/sampler.hpp"
+
+namespace shardwise::cpu {
+namespace {
+
+template <class Bits>
+void pack_panels(Rows band, Bits* to) {
+  for (int first = 0; first < band.count; first += kPanel) {
+    for (int k = 0; k < band.width; ++k) {
+      for (int lane = 0; lane < kPanel; ++lane) *to++ = band.row<Bits>(first + lane)[k];
+    }
+  }
+}
+
+}  // namespace
+
+CpuBackend::CpuBackend(int threads)
+    : kernels_(choose_kernels()),
+      pool_(threads),
+      traits_{
+          .device = "cpu",
+          .description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads"),
+          .activations = DType::Float32,
+          .gate_group = kPanel,
+          .step_rows = kTaskRows,
+          .steps_in_flight = 1} {}
+
+size_t CpuBackend::free_bytes() const { return Host().free_bytes(); }
+
+Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
+
+void CpuBackend::upload(std::span<const std::byte> bytes, std::byte* to) { std::ranges::copy(bytes, to); }
+
+void CpuBackend::pack(RowReader read, const Matrix& to) {
+  constexpr size_t kBandBytes = 1 << 20;
+  const size_t row_bytes = size_of(to.dtype) * to.inputs;
+  const int band_rows = round_up(static_cast<int>(ceil_div(kBandBytes, row_bytes)), kPanel);
+  bands_.resize(pool_.size());
+  pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
+    const int first = task * band_rows;
+    const int count = std::min(band_rows, to.outputs - first);
+    bands_[member].resize(row_bytes * count);
+    const Rows band = dense_rows(bands_[member].data(), to.dtype, count, to.inputs);
+    read(first, band);
+    std::byte* panels = to.data + first * row_bytes;
+    if (to.dtype == DType::Float32) {
+      pack_panels(band, reinterpret_cast<uint32_t*>(panels));
+    } else {
+      pack_panels(band, reinterpret_cast<uint16_t*>(panels));
+    }
+  });
+}
+
+void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
+  scratch_ = {};
+  copied_logits_ = {};
+  scratch_floats_ = round_up<size_t>(
+      std::max({kLinearScratch, attention_scratch(shape.head_stride), static_cast<size_t>(shape.vocabulary)}), kPanel);
+  scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
+  copied_logits_ = allocate(sizeof(float) * size.copies * shape.vocabulary, Use::Workspace);
+  rows_.reserve(size.rows);
+  pages_.reserve(size.pages);
+  sampled_.reserve(size.outputs);
+  attention_tasks_.reserve(static_cast<size_t>(size.rows) * (shape.kv_heads + shape.heads / kAttentionRows));
+}
+
+void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                            FunctionRef<void(const Step&)> forward) {
+  rows_.assign(batch.rows.begin(), batch.rows.end());
+  for (BatchRow& row : rows_) {
+    if (row.token < 0) row.token = tokens_[~row.token];
+  }
+  pages_.clear();
+  for (const int32_t page : batch.pages) pages_.push_back(page_addresses[page]);
+  sampled_.resize(batch.outputs.size());
+
+  Step step = describe(batch);
+  step.rows = rows_.data();
+  step.sequences = batch.sequences.data();
+  step.pages = pages_.data();
+  step.outputs = batch.outputs.data();
+  step.marked = batch.marked.data();
+  step.sampled = tokens_.data();
+  forward(step);
+}
+
+StepResult CpuBackend::finish_step() { return {sampled_, copied_logits_.data<float>()}; }
+
+void CpuBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
+  pool_.for_each(out.count, [&](int index, int) {
+    auto* to = out.row<float>(index);
+    if (index < addend.count) {
+      std::memmove(to, addend.row<float>(index), sizeof(float) * out.width);
+    } else {
+      std::fill_n(to, out.width, 0.0F);
+    }
+    if (index >= step.row_count) return;
+    const auto add = [&](const Table& table, int id) {
+      if (table.ids.contains(id)) kernels_.add_matrix_row(table.weight, id - table.ids.begin, to);
+    };
+    add(tokens, step.rows[index].token);
+    add(positions, step.rows[index].position);
+  });
+}
+
+void CpuBackend::rotary_angles(const Step& step, const float* frequencies, Rows out) {
+  pool_.for_each(out.count, [&](int row, int) {
+    for (int column = 0; column < out.width; column += 2) {
+      const float angle = static_cast<float>(step.rows[row].position) * frequencies[column / 2];
+      out.row<float>(row)[column] = std::cos(angle);
+      out.row<float>(row)[column + 1] = std::sin(angle);
+    }
+  });
+}
+
+void CpuBackend::sum_and_normalize(std::span<const float* const> terms, const ResidualUpdate& update) {
+  pool_.for_each(update.residual.count,
+                 [&](int row, int) { kernels_.update_row(terms.data(), static_cast<int>(terms.size()), update, row); });
+}
+
+void CpuBackend::linear(Rows in, const Linear& layer, Rows out) {
+  run_linear({.in = in, .layer = layer, .outputs = {0, layer.weight.outputs}, .out = out});
+}
+
+void CpuBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
+  run_linear({.in = in,
+              .layer = {.weight = weight},
+              .order = &order,
+              .outputs = {0, weight.outputs},
+              .out = out.first,
+              .part_stride = out.first.count * out.first.stride});
+}
+
+void CpuBackend::run_linear(const LinearTask& whole) {
+  const int column_blocks = ceil_div(whole.outputs.size(), kTaskOutputs);
+  const int row_blocks = ceil_div(whole.in.count, kTaskRows);
+  pool_.for_each(column_blocks * row_blocks, [&](int index, int member) {
+    const Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
+    const int first = index % column_blocks * kTaskOutputs;
+    LinearTask task = whole;
+    task.in = whole.in.rows(rows.begin, rows.size());
+    task.out = whole.out.rows(rows.begin, rows.size());
+    task.outputs = {first, std::min(first + kTaskOutputs, whole.outputs.end)};
+    task.scratch = scratch(member);
+    kernels_.linear(task);
+  });
+}
+
+void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
+  const int kv_heads = layer.kv_heads.size();
+  pool_.for_each(kv_heads, [&](int kv_head, int) {
+    for (int index = 0; index < step.row_count; ++index) {
+      const BatchRow& row = step.rows[index];
+      kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
+                      step.pages[row.page_table + row.position / kPageTokens], row.position % kPageTokens);
+    }
+  });
+
+  attention_tasks_.clear();
+  for (const Range& rows : std::span(step.sequences, step.sequence_count)) {
+    for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+      const int queries = rows.size() * layer.readers(kv_head).size();
+      for (int first = 0; first < queries; first += kAttentionRows) {
+        attention_tasks_.push_back({.layer = &layer,
+                                    .kv_head = kv_head,
+                                    .queries = {first, std::min(first + kAttentionRows, queries)},
+                                    .first_position = step.rows[rows.begin].position,
+                                    .pages = step.pages + step.rows[rows.begin].page_table,
+                                    .qkv = qkv.rows(rows.begin, rows.size()),
+                                    .out = out.rows(rows.begin, rows.size())});
+      }
+    }
+  }
+  // Backwards, because later queries see more keys and long tasks should start first.
+  const auto count = static_cast<int>(attention_tasks_.size());
+  pool_.for_each(count, [&](int index, int member) {
+    AttentionTask task = attention_tasks_[count - 1 - index];
+    task.scratch = scratch(member);
+    kernels_.attend(task);
+  });
+}
+
+void CpuBackend::select_outputs(const Step& step, Rows in, Rows out) {
+  for (int index = 0; index < step.output_count; ++index) {
+    std::copy_n(in.row<float>(step.outputs[index].row), in.width, out.row<float>(index));
+  }
+}
+
+void CpuBackend::sample(const Step& step, Rows logits) {
+  pool_.for_each(step.output_count, [&](int index, int member) {
+    const Output& output = step.outputs[index];
+    const std::span<float> row(logits.row<float>(index), logits.width);
+    if (output.copy_to >= 0) std::ranges::copy(row, copied_logits_.data<float>() + output.copy_to * row.size());
+    sampled_[index] = sample_output(kernels_, step, output, row, scratch(member));
+    step.sampled[index] = std::max(sampled_[index].token, 0);
+  });
+}
+
+}  // namespace shardwise::cpu

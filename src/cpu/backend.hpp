@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "core/thread_pool.hpp"
+#include "cpu/kernels.hpp"
+#include "model/backend.hpp"
+
+namespace shardwise::cpu {
+
+/// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int threads);
+
+  const BackendTraits& traits() const override { return traits_; }
+  size_t free_bytes() const override;
+  void activate() override {}
+
+  Buffer allocate(size_t bytes, Use use) override;
+  void upload(std::span<const std::byte> bytes, std::byte* to) override;
+  void pack(RowReader read, const Matrix& to) override;
+  void finish_loading() override { bands_ = {}; }
+  void reserve(const StepSize& size, const ScratchShape& shape) override;
+
+  void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                  FunctionRef<void(const Step&)> forward) override;
+  StepResult finish_step() override;
+
+  void embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) override;
+  void rotary_angles(const Step& step, const float* frequencies, Rows out) override;
+  void normalize(const ResidualUpdate& update) override { sum_and_normalize({}, update); }
+  void linear(Rows in, const Linear& layer, Rows out) override;
+  void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) override;
+  void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
+  void select_outputs(const Step& step, Rows in, Rows out) override;
+  void sample(const Step& step, Rows logits) override;
+
+  /// Applies `update` with the sum of `terms`, as Kernels::update_row does for one row.
+  void sum_and_normalize(std::span<const float* const> terms, const ResidualUpdate& update);
+
+ private:
+  float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
+  void run_linear(const LinearTask& whole);
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  BackendTraits traits_;
+  std::vector<std::vector<std::byte>> bands_;  // Each thread's rows on their way to being packed.
+  Buffer scratch_;
+  size_t scratch_floats_ = 0;  // For each thread.
+  Buffer copied_logits_;
+
+  std::vector<BatchRow> rows_;
+  std::vector<std::byte*> pages_;
+  std::vector<AttentionTask> attention_tasks_;
+  std::array<int32_t, kMaxOutputs> tokens_{};
+  std::vector<Sampled> sampled_;
+};
+
+}  // namespace shardwise::cpu

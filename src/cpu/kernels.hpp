@@ -1,0 +1,87 @@
+#pragma once
+
+// The CPU kernels' interface. Their source, in kernels/, is compiled once for each instruction set.
+//
+// Activations are float32. A packed matrix is a list of panels of kPanel outputs, each stored input by
+// input: [outputs / kPanel][inputs][kPanel]. Every output is then one chain of multiply-adds over the inputs
+// in order, whatever the batch, the thread count and the vector width.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "model/ops.hpp"
+
+namespace shardwise::cpu {
+
+inline constexpr int kPanel = 16;
+inline constexpr int kTaskOutputs = 64;    // Outputs in one task of a linear layer.
+inline constexpr int kTaskRows = 256;      // The most rows in one.
+inline constexpr int kDepthBlock = 128;    // Inputs between two visits to the sums in memory.
+inline constexpr int kAttentionRows = 48;  // The most queries in one task of attention.
+
+/// Some outputs of a linear layer, for some rows. With an `order` it leaves partial sums.
+struct LinearTask {
+  Rows in;
+  Linear layer;
+  const SumOrder* order = nullptr;
+  Range outputs;
+  Rows out;                   // All of the layer's columns.
+  ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
+  float* scratch = nullptr;
+};
+
+/// Room for one sum at each level of the tree, and one block of widened weights.
+inline constexpr size_t kLinearScratch = size_t{4 * kTaskRows + kDepthBlock} * kTaskOutputs;
+
+/// Some queries of one sequence that read the same key/value head. Queries are counted token by token, and
+/// head by head within a token.
+struct AttentionTask {
+  const Attention* layer = nullptr;
+  int kv_head = 0;
+  Range queries;
+  int first_position = 0;
+  std::byte* const* pages = nullptr;
+  Rows qkv;  // The sequence's rows.
+  Rows out;
+  float* scratch = nullptr;
+};
+
+constexpr size_t attention_scratch(int head_stride) {
+  return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens);
+}
+
+struct RowSummary {
+  float largest;
+  bool finite;
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const LinearTask& task);
+
+  /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
+  void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);
+  void (*attend)(const AttentionTask& task);
+
+  /// One row of a ResidualUpdate. `terms` point to first rows, in groups of kLeaves; null ones are zero.
+  void (*update_row)(const float* const* terms, int term_count, const ResidualUpdate& update, int row);
+
+  /// Adds one row of a packed matrix to `out`.
+  void (*add_matrix_row)(const Matrix& matrix, int row, float* out);
+
+  RowSummary (*summarize)(const float* values, int count);
+  float (*sum_exp)(const float* values, int count, float shift);
+
+  /// Reads `bytes`, a multiple of 4096, as fast as possible. The result only keeps the reads alive.
+  float (*read)(const std::byte* data, size_t bytes);
+};
+
+/// The kernel sets that this processor can run, slowest first.
+std::vector<const Kernels*> supported_kernels();
+
+/// The fastest supported set that SHARDWISE_CPU_KERNELS allows.
+const Kernels& choose_kernels();
+
+}  // namespace shardwise::cpu

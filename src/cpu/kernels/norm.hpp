@@ -1,0 +1,58 @@
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/kernels/simd.hpp"
+
+namespace shardwise::cpu::SHARDWISE_ISA {
+
+inline Vec load_or_zero(const void* vector, ptrdiff_t offset) {
+  return vector != nullptr ? load(static_cast<const float*>(vector) + offset) : Vec{};
+}
+
+inline void add_terms(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
+  float* residual = update.residual.row<float>(row);
+  const ptrdiff_t row_offset = ptrdiff_t{row} * update.residual.width;
+  for (int i = 0; i < update.residual.width; i += kLanes) {
+    Vec sum{};
+    for (int group = 0; group < term_count; group += kLeaves) {
+      Vec term[kLeaves];
+      for (int slot = 0; slot < kLeaves; ++slot) term[slot] = load_or_zero(terms[group + slot], row_offset + i);
+      sum += tree_sum(term);
+    }
+    sum += load_or_zero(update.biases[0], i) + load_or_zero(update.biases[1], i);
+    store(residual + i, update.starts_residual ? sum : load(residual + i) + sum);
+  }
+}
+
+inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
+  if (term_count > 0) add_terms(terms, term_count, update, row);
+  const Norm& norm = update.norm;
+  const int width = update.residual.width;
+  float* residual = update.residual.row<float>(row);
+  float* normed = update.normed.row<float>(row);
+  if (norm.weight == nullptr) {
+    std::memcpy(normed, residual, sizeof(float) * width);
+    return;
+  }
+
+  const auto count = static_cast<float>(norm.width);
+  Vec sum{};
+  if (norm.kind == NormKind::Layer) {
+    for (int i = 0; i < width; i += kLanes) sum += load(residual + i);
+  }
+  const float mean = sum_lanes(sum) / count;
+  Vec squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec deviation = lane_numbers() < static_cast<float>(norm.width - i) ? load(residual + i) - mean : Vec{};
+    squares = fma(deviation, deviation, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / count + norm.epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec value =
+        fma((load(residual + i) - mean) * scale, load_or_zero(norm.weight, i), load_or_zero(norm.bias, i));
+    store(normed + i, value);
+    if (norm.replaces_residual) store(residual + i, value);
+  }
+}
+
+}  // namespace shardwise::cpu::SHARDWISE_ISA

@@ -1,0 +1,52 @@
+#pragma once
+
+// Single passes over long rows.
+
+#include "cpu/kernels.hpp"
+#include "cpu/kernels/simd.hpp"
+
+namespace shardwise::cpu::SHARDWISE_ISA {
+
+/// Calls `visit` on every vector of a row, filling the last one's spare lanes with the lowest float.
+template <class Visitor>
+SHARDWISE_SHARED void for_each_vector(const float* values, int count, Visitor visit) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) visit(load(values + i));
+  Vec last = splat(-__FLT_MAX__);
+  for (int lane = 0; i + lane < count; ++lane) last[lane] = values[i + lane];
+  visit(last);
+}
+
+inline RowSummary summarize(const float* values, int count) {
+  Vec largest = splat(-__FLT_MAX__);
+  Vec poison{};  // Zero times NaN or infinity is NaN.
+  for_each_vector(values, count, [&](Vec value) {
+    largest = max(value, largest);
+    poison += value * 0.0F;
+  });
+  return {max_lanes(largest), sum_lanes(poison) == 0};
+}
+
+inline float sum_exp(const float* values, int count, float shift) {
+  Vec sum{};
+  for_each_vector(values, count, [&](Vec value) { sum += exp(value - shift); });
+  return sum_lanes(sum);
+}
+
+// Several streams keep more cache misses in flight than one.
+inline float read(const std::byte* data, size_t bytes) {
+  constexpr size_t kStreams = 4;
+  const auto* values = reinterpret_cast<const float*>(data);
+  const size_t length = bytes / sizeof(float) / kStreams;
+  Vec sum[kStreams] = {};
+  for (size_t i = 0; i < length; i += kLanes) {
+#pragma GCC unroll 4
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(values + stream * length + i + 256, 0, 2);
+      sum[stream] += load(values + stream * length + i);
+    }
+  }
+  return sum_lanes(sum[0] + sum[1] + sum[2] + sum[3]);
+}
+
+}  // namespace shardwise::cpu::SHARDWISE_ISA

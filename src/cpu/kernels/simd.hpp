@@ -1,0 +1,143 @@
+#pragma once
+
+// One vector of floats for the instruction set that this file is being compiled for.
+//
+// Kernels call no inline function of the standard library: the linker keeps one copy of each, and could
+// give a processor without AVX the copy that was compiled here.
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/dtype.hpp"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace shardwise::cpu::SHARDWISE_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+inline constexpr int kAccumulators = 24;  // Registers that a tile may fill with sums.
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+inline constexpr int kAccumulators = 12;
+#else
+inline constexpr int kLanes = 4;
+inline constexpr int kAccumulators = 12;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct Half {
+  uint16_t bits;
+};
+struct Brain {
+  uint16_t bits;
+};
+
+/// Calls `visit` with a value of the storage type that `dtype` names.
+template <class Visitor>
+void with_storage(DType dtype, Visitor visit) {
+  if (dtype == DType::Float32) return visit(float{});
+  if (dtype == DType::Float16) return visit(Half{});
+  visit(Brain{});
+}
+
+template <class T>
+SHARDWISE_SHARED T load_bytes(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class From>
+SHARDWISE_SHARED Vec as_floats(From bits) {
+  return __builtin_bit_cast(Vec, bits);
+}
+
+SHARDWISE_SHARED Vec splat(float value) { return value - Vec{}; }
+SHARDWISE_SHARED Vec load(const float* from) { return load_bytes<Vec>(from); }
+SHARDWISE_SHARED void store(float* to, Vec value) { std::memcpy(to, &value, sizeof(value)); }
+SHARDWISE_SHARED Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+#if defined(__AVX512F__)
+
+// The masked forms spare g++ 12 a false warning about an undefined operand, and compile to the same code.
+SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+SHARDWISE_SHARED Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_bytes<__m256i>(from)); }
+SHARDWISE_SHARED Words load_words(const void* from) {
+  return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(0xffff, load_bytes<__m256i>(from)));
+}
+
+#elif defined(__AVX2__)
+
+SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+SHARDWISE_SHARED Vec load(const Half* from) { return _mm256_cvtph_ps(load_bytes<__m128i>(from)); }
+SHARDWISE_SHARED Words load_words(const void* from) {
+  return __builtin_bit_cast(Words, _mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
+}
+
+#else
+
+SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+SHARDWISE_SHARED Words load_words(const void* from) { return __builtin_convertvector(load_bytes<Shorts>(from), Words); }
+SHARDWISE_SHARED Vec load(const Half* from) {
+  constexpr uint32_t kRebias = (127 - 15) << 23;
+  const Words bits = load_words(from);
+  const Ints magnitude = __builtin_bit_cast(Ints, bits & 0x7fff);
+  const Words normal = ((bits & 0x7fff) << 13) + kRebias;
+  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-24F;
+  const Vec value = magnitude < 0x400 ? subnormal : as_floats(magnitude >= 0x7c00 ? normal + kRebias : normal);
+  return as_floats(__builtin_bit_cast(Words, value) | ((bits & 0x8000) << 16));
+}
+
+#endif
+
+SHARDWISE_SHARED Vec load(const Brain* from) { return as_floats(load_words(from) << 16); }
+
+/// (0, 1, 2, ...)
+SHARDWISE_SHARED Vec lane_numbers() {
+  Vec numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<float>(lane);
+  return numbers;
+}
+
+/// Combines all lanes, pairing each with the one half a vector away.
+template <int kSpan = kLanes / 2, class Combine>
+SHARDWISE_SHARED float fold(Vec value, Combine combine) {
+  if constexpr (kSpan == 0) {
+    return value[0];
+  } else {
+    Vec other{};
+    for (int lane = 0; lane < kLanes; ++lane) other[lane] = value[lane ^ kSpan];
+    return fold<kSpan / 2>(combine(value, other), combine);
+  }
+}
+
+SHARDWISE_SHARED float sum_lanes(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return a + b; });
+}
+
+SHARDWISE_SHARED float max_lanes(Vec value) {
+  return fold(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+/// e^x to about 2 ulp, for x up to 88, where it saturates. Zero below -87.
+SHARDWISE_SHARED Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+  const Vec bounded = x > 88.0F ? splat(88.0F) : (x < -88.0F ? splat(-88.0F) : x);
+  const Vec shifted = fma(bounded, splat(1.44269504F), splat(kRounder));
+  const Vec power = shifted - kRounder;
+  const Vec rest = fma(power, splat(2.12194440e-4F), fma(power, splat(-0.693359375F), bounded));  // x - power ln 2
+  Vec series = splat(1.0F / 5040);
+  constexpr float kTaylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
+  for (const float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
+  const Vec scale = as_floats((__builtin_bit_cast(Words, shifted) + 127) << 23);
+  return x < -87.0F ? Vec{} : series * scale;
+}
+
+}  // namespace shardwise::cpu::SHARDWISE_ISA

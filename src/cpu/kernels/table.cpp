@@ -1,0 +1,21 @@
+// Compiled once for each instruction set, with SHARDWISE_ISA naming it.
+
+#include "cpu/kernels/attention.hpp"
+#include "cpu/kernels/linear.hpp"
+#include "cpu/kernels/norm.hpp"
+#include "cpu/kernels/scan.hpp"
+
+namespace shardwise::cpu::SHARDWISE_ISA {
+
+extern const Kernels kKernels;
+const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
+                       .linear = linear,
+                       .append = append,
+                       .attend = attend,
+                       .update_row = update_row,
+                       .add_matrix_row = add_matrix_row,
+                       .summarize = summarize,
+                       .sum_exp = sum_exp,
+                       .read = read};
+
+}  // namespace shardwise::cpu::SHARDWISE_ISA

@@ -1,0 +1,91 @@
+#include "cpu/sampler.hpp"
+
+#include <algorithm>
+#include <functional>
+
+namespace shardwise::cpu {
+namespace {
+
+void apply_marks(const Step& step, const Output& output, std::span<float> logits) {
+  const float penalty = output.options.repetition_penalty;
+  const int32_t own_token = step.rows[output.row].token;
+  logits[own_token] = penalise(logits[own_token], penalty);
+  for (int i = output.penalised.begin; i < output.penalised.end; ++i) {
+    const int32_t token = step.marked[i];
+    if (token != own_token) logits[token] = penalise(logits[token], penalty);
+  }
+  for (int i = output.banned.begin; i < output.banned.end; ++i) logits[step.marked[i]] = -INFINITY;
+}
+
+/// The k-th largest logit. Most logits fail one comparison with the least of the best so far.
+float top_k_threshold(std::span<const float> logits, int k, float* heap) {
+  return *(std::partial_sort_copy(logits.begin(), logits.end(), heap, heap + k, std::greater{}) - 1);
+}
+
+/// The largest threshold that keeps a share `top_p` of the weight at or above `floor`.
+float top_p_threshold(std::span<const float> logits, float floor, float largest, const SamplingOptions& options,
+                      float* scratch) {
+  const auto weight_of = [&](std::span<const float> values) {
+    uint64_t weight = 0;
+    for (const float value : values) weight += fixed_weight((value - largest) / options.temperature);
+    return weight;
+  };
+  floor = std::max(floor, largest - 28 * options.temperature);  // Lower logits have a fixed weight of zero.
+  std::span<float> left(scratch, std::ranges::copy_if(logits, scratch, [&](float x) { return x >= floor; }).out);
+  uint64_t needed = nucleus_weight(weight_of(left), options.top_p);
+
+  // A few tokens usually carry the weight, so look among the best before halving the rest.
+  for (size_t best = 64; left.size() > 1; best *= 8) {
+    best = std::min(best, left.size() / 2);
+    std::ranges::nth_element(left, left.begin() + static_cast<ptrdiff_t>(best), std::greater{});
+    const uint64_t weight = weight_of(left.first(best));
+    left = weight >= needed ? left.first(best) : left.subspan(best);
+    if (weight < needed) needed -= weight;
+  }
+  return left.front();
+}
+
+int32_t draw(std::span<const float> logits, float largest, const Output& output, float* scratch) {
+  const SamplingOptions& options = output.options;
+  float threshold = -INFINITY;
+  if (options.top_k > 0 && options.top_k < std::ssize(logits)) {
+    threshold = top_k_threshold(logits, options.top_k, scratch);
+  }
+  if (options.top_p < 1) threshold = top_p_threshold(logits, threshold, largest, options, scratch);
+  threshold = std::max(threshold, min_p_threshold(options, largest));
+
+  Choice choice;
+  for (int32_t token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] < threshold) continue;
+    choice.offer_with_noise((logits[token] - largest) / options.temperature, token, output.noise_key);
+  }
+  return choice.token;
+}
+
+}  // namespace
+
+Sampled sample_output(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
+                      float* scratch) {
+  const auto count = static_cast<int>(logits.size());
+  auto [largest, finite] = kernels.summarize(logits.data(), count);
+  if (!finite) return {};
+  Sampled sampled;
+  if (output.wants_logprob) sampled.log_sum = largest + logf(kernels.sum_exp(logits.data(), count, largest));
+
+  const float penalty = output.options.repetition_penalty;
+  if (penalty != 1 || output.banned.size() > 0) {
+    apply_marks(step, output, logits);
+    largest = kernels.summarize(logits.data(), count).largest;
+    if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
+  }
+  sampled.token = output.options.temperature > 0
+                      ? draw(logits, largest, output, scratch)
+                      : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
+  sampled.logit = logits[sampled.token];
+  if (is_penalised(output, step.marked, step.rows[output.row].token, sampled.token)) {
+    sampled.logit = penalise(sampled.logit, 1 / penalty);
+  }
+  return sampled;
+}
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/kernels.hpp"
+#include "model/batch.hpp"
+
+namespace shardwise::cpu {
+
+/// Chooses one output's token as model/sampling.hpp describes. Overwrites `logits`.
+/// `scratch` holds as many floats as `logits`.
+Sampled sample_output(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
+                      float* scratch);
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,22 @@
+#include "core/errors.hpp"
+#include "cuda/open.hpp"
+
+namespace shardwise::cuda {
+namespace {
+
+constexpr const char* kProblem = "this shardwise was built without CUDA (install it again with nvcc on the PATH)";
+
+[[noreturn]] void refuse() { fail(ErrorKind::Device, "no GPU can be used: ", kProblem, "; or use device=\"cpu\""); }
+
+}  // namespace
+
+GpuCensus count_gpus() { return {0, kProblem}; }
+
+std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&, int,
+                                     const DeviceOptions&) {
+  refuse();
+}
+
+double measure_read_rate(int) { refuse(); }
+
+}  // namespace shardwise::cuda

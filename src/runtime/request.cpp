@@ -1,0 +1,90 @@
+#include "runtime/request.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+namespace {
+
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) fail(ErrorKind::Input, parts...);
+}
+
+void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary) {
+  for (const int32_t id : ids) {
+    require(id >= 0 && id < vocabulary, what, " id ", id, " is outside the vocabulary; use ids from 0 to ",
+            vocabulary - 1);
+  }
+}
+
+void validate_sampling(const SamplingOptions& options) {
+  require(options.temperature == 0 || (options.temperature > 0 && std::isnormal(options.temperature)),
+          "temperature=", options.temperature, " is out of range; use a positive number");
+  require(options.top_k >= 0, "top_k=", options.top_k, " is negative; use 0 to keep every token");
+  require(options.top_p >= 0 && options.top_p <= 1, "top_p=", options.top_p, " is out of range; use 0 to 1");
+  require(options.min_p >= 0 && options.min_p <= 1, "min_p=", options.min_p, " is out of range; use 0 to 1");
+  require(options.repetition_penalty > 0 && std::isnormal(options.repetition_penalty),
+          "repetition_penalty=", options.repetition_penalty, " is out of range; use a positive number, or 1 for none");
+}
+
+}  // namespace
+
+void RequestSpec::validate(const ModelSpec& model) const {
+  const auto length = std::ssize(prompt);
+  require(length > 0, "the prompt is empty; give at least one token");
+  require(length <= model.context, "the prompt has ", length, " tokens, but the model's context holds ", model.context,
+          "; shorten it");
+  validate_ids(prompt, "token", model.vocabulary);
+  if (!scored_positions.empty()) {
+    require(scored_positions.front() >= 0 && scored_positions.back() < length &&
+                std::ranges::adjacent_find(scored_positions, std::greater_equal{}) == scored_positions.end(),
+            "scored positions must rise, from 0 to at most ", length - 1);
+    return;
+  }
+
+  require(length < model.context, "the prompt fills the model's context of ", model.context,
+          " tokens and leaves no room for a new one; shorten it");
+  require(max_new_tokens.value_or(1) >= 1, "max_new_tokens=", max_new_tokens.value_or(1), " is too few; use 1 or more");
+  require(min_new_tokens >= 0, "min_new_tokens=", min_new_tokens, " is negative; use 0 or more");
+  require(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
+          " is out of range; use 0 to ", model.vocabulary);
+  validate_ids(end_tokens, "end token", model.vocabulary);
+  require(min_new_tokens == 0 || std::ssize(std::set(end_tokens.begin(), end_tokens.end())) < model.vocabulary,
+          "every token is an end token, so min_new_tokens=", min_new_tokens, " cannot be met; drop one of them");
+  for (const std::string& stop : stop_strings) {
+    require(!stop.empty(), "a stop string is empty; remove it");
+    require(token_bytes != nullptr, "stop strings need a tokenizer; use end tokens instead");
+  }
+  validate_sampling(sampling);
+}
+
+bool Request::ready(Until event) const {
+  return error_ || progress_.finish != Finish::Running || (event == Until::NextToken && !progress_.tokens.empty());
+}
+
+bool Request::wait(Until event, Seconds timeout) {
+  std::unique_lock lock(mutex_);
+  awaited_ = event;
+  return changed_.wait_for(lock, timeout, [&] { return ready(event); });
+}
+
+Progress Request::take() {
+  const std::scoped_lock lock(mutex_);
+  if (error_ && progress_.tokens.empty()) std::rethrow_exception(error_);
+  Progress next;
+  next.finish = progress_.finish;
+  return std::exchange(progress_, std::move(next));
+}
+
+void Request::fail(std::exception_ptr error) {
+  const std::scoped_lock lock(mutex_);
+  if (progress_.finish == Finish::Running && !error_) error_ = std::move(error);
+  changed_.notify_all();
+}
+
+}  // namespace shardwise

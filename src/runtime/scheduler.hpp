@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "model/batch.hpp"
+#include "model/spec.hpp"
+#include "runtime/page_pool.hpp"
+#include "runtime/sequence.hpp"
+
+namespace shardwise {
+
+/// A batch, and whom its results belong to.
+struct PlannedStep {
+  Batch batch;
+  std::vector<std::shared_ptr<Sequence>> members;
+  std::vector<Sequence*> output_owners;
+};
+
+/// Decides which tokens run in each step. It touches no device, and one thread drives it.
+///
+/// Sequences that are decoding come first, then prompts in order of arrival, cut to fit the step. When pages
+/// run out the youngest sequence gives up its own and is run again later. One step may be planned while the
+/// one before it is still in flight.
+class Scheduler {
+ public:
+  Scheduler(const ModelSpec& spec, int step_rows, PagePool pages)
+      : spec_(spec), step_rows_(step_rows), pages_(std::move(pages)) {}
+
+  void add(std::shared_ptr<Request> request);
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+
+  /// The next step. Its batch is empty if nothing can run yet.
+  PlannedStep plan();
+
+  /// Gives a finished step's results to their requests.
+  void commit(const PlannedStep& step, const StepResult& result) const;
+
+  void fail_all(const std::exception_ptr& error);
+
+  const PagePool& pages() const { return pages_; }
+
+ private:
+  void retire_finished();
+  void make_room_for_running();
+  bool admit_next();
+  bool give_pages(Sequence& sequence);
+  void fail_for_lack_of_pages(Sequence& sequence);
+
+  const ModelSpec& spec_;
+  int step_rows_;
+  PagePool pages_;
+  std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
+  std::deque<std::shared_ptr<Sequence>> waiting_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,81 @@
+#include <cmath>
+
+#include "cpu/kernels.hpp"
+#include "support.hpp"
+
+namespace shardwise::cpu {
+namespace {
+
+double exact(Activation activation, double x) {
+  switch (activation) {
+    case Activation::None:
+      break;
+    case Activation::Relu:
+      return std::max(x, 0.0);
+    case Activation::ReluSquared:
+      return x * std::max(x, 0.0);
+    case Activation::Gelu:
+      return x * std::erfc(-x / std::sqrt(2)) / 2;
+    case Activation::GeluTanh:
+      return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::QuickGelu:
+      return x / (1 + std::exp(-1.702 * x));
+    case Activation::Silu:
+      return x / (1 + std::exp(-x));
+  }
+  return x;
+}
+
+/// Sends `values` through a layer of one input, whose weights they are.
+template <class Stored>
+std::vector<float> through_layer(const Kernels& kernels, std::vector<Stored> values, DType dtype,
+                                 Activation activation) {
+  const auto count = static_cast<int>(values.size());
+  float one = 1;
+  std::vector<float> out(count);
+  std::vector<float> scratch(kLinearScratch);
+  for (int first = 0; first < count; first += kTaskOutputs) {
+    kernels.linear({.in = dense_rows(&one, DType::Float32, 1, 1),
+                    .layer = {{reinterpret_cast<std::byte*>(values.data()), dtype, count, 1}, nullptr, activation},
+                    .outputs = {first, first + kTaskOutputs},
+                    .out = dense_rows(out.data(), DType::Float32, 1, count),
+                    .scratch = scratch.data()});
+  }
+  return out;
+}
+
+TEST(CpuKernels, ActivationsAreRightToFloat32) {
+  std::vector<float> inputs(4096);
+  for (int i = 0; i < 4096; ++i) inputs[i] = std::sinh(static_cast<float>(i - 2048) / 200);  // Out to 14,000.
+  for (const Kernels* kernels : supported_kernels()) {
+    for (const Activation activation : {Activation::Relu, Activation::ReluSquared, Activation::Gelu,
+                                        Activation::GeluTanh, Activation::QuickGelu, Activation::Silu}) {
+      const std::vector<float> outputs = through_layer(*kernels, inputs, DType::Float32, activation);
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const double expected = exact(activation, inputs[i]);
+        // Four ulp of the input. Swapping the two forms of GELU would be off by a thousand.
+        ASSERT_NEAR(outputs[i], expected, 0x1p-21 * std::max<double>(std::abs(inputs[i]), expected))
+            << kernels->name << ", activation " << static_cast<int>(activation) << " of " << inputs[i];
+      }
+    }
+  }
+}
+
+TEST(CpuKernels, Every16BitWeightWidensExactly) {
+  std::vector<uint16_t> patterns(1 << 16);
+  for (size_t i = 0; i < patterns.size(); ++i) patterns[i] = static_cast<uint16_t>(i);
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    std::vector<float> expected(patterns.size());
+    convert(patterns.data(), dtype, expected.data(), DType::Float32, patterns.size());
+    for (const Kernels* kernels : supported_kernels()) {
+      const std::vector<float> outputs = through_layer(*kernels, patterns, dtype, Activation::None);
+      for (size_t i = 0; i < patterns.size(); ++i) {
+        ASSERT_TRUE(outputs[i] == expected[i] || (std::isnan(outputs[i]) && std::isnan(expected[i])))
+            << kernels->name << ", " << name_of(dtype) << " " << i;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardwise::cpu

@@ -1,0 +1,76 @@
+#include "model/shard_plan.hpp"
+
+#include <algorithm>
+
+#include "support.hpp"
+
+namespace shardwise {
+namespace {
+
+void expect_partition(const ShardPlan& plan, Range Shard::* axis, int size, int unit) {
+  int next = 0;
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    const Range range = plan.shard(rank).*axis;
+    ASSERT_EQ(range.begin, next);
+    ASSERT_LE(range.size(), unit * ceil_div(ceil_div(size, unit), plan.ranks()));
+    next = range.end;
+  }
+  ASSERT_EQ(next, size);
+}
+
+TEST(ShardPlan, EveryRankCountSharesEverythingOutEvenly) {
+  for (const auto& [heads, kv_heads] : {std::pair{5, 5}, {12, 4}, {32, 8}, {71, 1}}) {
+    const ModelSpec spec = small_spec(heads, kv_heads, 11001);
+    for (int ranks = 1; ranks <= heads; ++ranks) {
+      const ShardPlan plan(spec, ranks);
+      expect_partition(plan, &Shard::heads, heads, 1);
+      expect_partition(plan, &Shard::mlp, spec.mlp, 64);
+      expect_partition(plan, &Shard::vocabulary, spec.vocabulary, kTile);
+      for (int rank = 0; rank < ranks; ++rank) {
+        const Shard& shard = plan.shard(rank);
+        EXPECT_EQ(shard.kv_heads.begin, shard.heads.begin / (heads / kv_heads));
+        EXPECT_EQ(shard.kv_heads.end - 1, (shard.heads.end - 1) / (heads / kv_heads));
+        EXPECT_EQ(std::ranges::count(plan.slots(), rank, &SumSlot::rank), 1);
+      }
+    }
+  }
+}
+
+/// A sum written out with its brackets.
+struct Formula {
+  std::string text;
+
+  Formula operator+(const Formula& other) const {
+    return text.empty() || other.text.empty() ? Formula{text + other.text}
+                                              : Formula{"(" + text + "+" + other.text + ")"};
+  }
+};
+
+std::string mlp_formula(const ShardPlan& plan) {
+  Formula slots[kLeaves];
+  for (int index = 0; index < kLeaves; ++index) {
+    const SumSlot slot = plan.slots()[index];
+    if (slot.rank < 0) continue;
+    const Shard& shard = plan.shard(slot.rank);
+    const Range part = shard.mlp_order.parts[slot.part];
+    Formula leaves[kLeaves];
+    for (int leaf = 0; leaf < part.size(); ++leaf) {
+      const Range run = shard.mlp_order.leaves[part.begin + leaf].runs[0];
+      leaves[leaf].text = str_cat(shard.mlp.begin + run.begin, ":", shard.mlp.begin + run.end);
+    }
+    slots[index] = tree_sum(leaves);
+  }
+  return tree_sum(slots).text;
+}
+
+TEST(ShardPlan, TheOrderOfAdditionsIgnoresTheRankCount) {
+  const ModelSpec spec = small_spec(12, 12, 640);
+  const std::string expected = "(((0:64+64:160)+(160:224+224:320))+((320:384+384:480)+(480:544+544:640)))";
+  for (const int ranks : {1, 2, 4, 8}) EXPECT_EQ(mlp_formula(ShardPlan(spec, ranks)), expected);
+  for (int ranks = 1; ranks <= kLeaves; ++ranks)
+    EXPECT_EQ(mlp_formula(ShardPlan(spec, ranks, Cuts::OnLeaves)), expected);
+  EXPECT_TRUE(fails_with(ErrorKind::Config, "tp=9", [&] { return ShardPlan(spec, 9, Cuts::OnLeaves); }));
+}
+
+}  // namespace
+}  // namespace shardwise

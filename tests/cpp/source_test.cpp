@@ -1,0 +1,52 @@
+#include "load/source.hpp"
+
+#include <numeric>
+
+#include "support.hpp"
+
+namespace shardwise {
+namespace {
+
+class Source : public testing::Test {
+ protected:
+  Source() { std::iota(values.begin(), values.end(), 0.0F); }
+
+  SourceTensor view(int first, std::vector<int64_t> shape, std::vector<int64_t> strides) const {
+    return {"w",
+            borrow_memory(values.data(), sizeof(float) * values.size()),
+            DType::Float32,
+            sizeof(float) * first,
+            std::move(shape),
+            std::move(strides)};
+  }
+
+  static std::vector<float> read(const SourceTensor& tensor, int output, int input, int outputs, int inputs) {
+    std::vector<float> out(static_cast<size_t>(outputs) * inputs);
+    tensor.read(output, input, dense_rows(out.data(), DType::Float32, outputs, inputs));
+    return out;
+  }
+
+  std::vector<float> values = std::vector<float>(36);
+};
+
+TEST_F(Source, ReadsSlicesOfEveryLayout) {
+  EXPECT_EQ(read(view(0, {6, 6}, {6, 1}), 1, 2, 2, 3), (std::vector<float>{8, 9, 10, 14, 15, 16}));
+  EXPECT_EQ(read(view(0, {6, 6}, {1, 6}), 1, 2, 2, 3), (std::vector<float>{13, 19, 25, 14, 20, 26}));
+  // The keys of two heads, stored [head][query, key, value][2][3], read across the heads' edge.
+  EXPECT_EQ(read(view(6, {2, 2, 3}, {18, 3, 1}), 1, 1, 2, 2), (std::vector<float>{10, 11, 25, 26}));
+}
+
+TEST_F(Source, RefusesViewsThatItCannotRead) {
+  view(0, {6, 6}, {6, 1}).check(6, 6);
+  const auto refused = [](const SourceTensor& tensor, const char* text) {
+    return fails_with(ErrorKind::Checkpoint, text, [&] { tensor.check(6, 6); });
+  };
+  EXPECT_TRUE(refused(view(0, {4, 9}, {9, 1}), "holds 4 x 9"));
+  EXPECT_TRUE(refused(view(1, {6, 6}, {6, 1}), "past the end"));
+  EXPECT_TRUE(refused(view(0, {6, 6}, {INT64_MAX, 1}), "past the end"));
+  EXPECT_TRUE(refused(view(30, {6, 6}, {-6, 1}), "negative"));
+  EXPECT_TRUE(refused(view(0, {6, 6}, {2, 3}), "neither axis"));
+}
+
+}  // namespace
+}  // namespace shardwise
