@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.26)
+project(shardwise LANGUAGES CXX)
+
+set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
+option(SHARDWISE_PYTHON "Build the Python extension" ${SKBUILD})
+option(SHARDWISE_TESTS "Build the C++ tests" OFF)
+option(SHARDWISE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Contraction is off because the order and rounding of every sum is part of the design.
+add_library(shardwise_flags INTERFACE)
+target_include_directories(shardwise_flags INTERFACE src)
+target_compile_options(shardwise_flags INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror>")
+
+find_package(Threads REQUIRED)
+file(GLOB portable_sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp)
+add_library(shardwise_engine STATIC ${portable_sources} src/comm/barrier.cpp src/comm/shared_memory.cpp)
+target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads)
+
+# The CPU kernels are one source file, compiled once for each instruction set.
+function(shardwise_cpu_kernels name)
+  add_library(shardwise_${name} OBJECT src/cpu/kernels/table.cpp)
+  target_link_libraries(shardwise_${name} PRIVATE shardwise_flags)
+  target_compile_definitions(shardwise_${name} PRIVATE SHARDWISE_ISA=${name} SHARDWISE_ISA_NAME="${name}")
+  target_compile_options(shardwise_${name} PRIVATE ${ARGN})
+  target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:shardwise_${name}>)
+endfunction()
+shardwise_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  shardwise_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  shardwise_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+endif()
+
+include(cmake/cuda.cmake)
+
+if(SHARDWISE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE shardwise_engine)
+  # Keeps our copy of the CUDA runtime apart from PyTorch's.
+  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
+  nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+  install(TARGETS _core LIBRARY DESTINATION shardwise)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION shardwise)
+endif()
+
+if(SHARDWISE_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(shardwise_tests ${test_sources})
+  target_link_libraries(shardwise_tests PRIVATE shardwise_engine GTest::gtest_main)
+  add_test(NAME engine COMMAND shardwise_tests)
+endif()

@@ -1,0 +1,76 @@
+# Everything is set up in .venv/ and built in build/dev/.
+
+PYTHON ?= python3
+MODEL ?= openai-community/gpt2
+PROMPT ?= The best way to split a large model across two devices is
+
+# With a GPU, build for it alone. Without one, CUDA=ON compiles the CUDA code all the same.
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/dev
+NATIVE_SOURCES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
+
+export PATH := $(BIN):$(PATH)
+export MODEL PROMPT
+ifdef HAS_GPU
+export CUDAARCHS ?= native
+endif
+
+.PHONY: run test gpu lint format build build-tests clean
+
+run: build
+	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
+
+test: build-tests .venv/.test
+	$(BUILD)/shardwise_tests --gtest_brief=1
+	pytest -q
+
+gpu: build .venv/.test
+	scripts/gpu_check.sh
+
+lint: build-tests .venv/.lint
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	python scripts/tidy.py $(BUILD)
+
+format: .venv/.lint
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(NATIVE_SOURCES)
+
+# Builds the extension into python/shardwise, where the editable install finds it.
+define build_with_tests
+	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+	  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_PYTHON=ON -DSHARDWISE_TESTS=$(1) \
+	  -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
+	cmake --build $(BUILD) --parallel $(JOBS)
+	cmake --install $(BUILD) --prefix python >/dev/null
+endef
+
+build: .venv/.base
+	$(call build_with_tests,OFF)
+
+build-tests: .venv/.base
+	$(call build_with_tests,ON)
+
+INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet cmake ninja nanobind scikit-build-core
+	$(INSTALL) .
+	touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.base
+	$(INSTALL) ".[$*]"
+	touch $@
+
+clean:
+	rm -rf build python/shardwise/_core.*

@@ -1,0 +1,44 @@
+# Adds the CUDA back end to shardwise_engine, or the stand-in that explains its absence.
+
+if(SHARDWISE_CUDA STREQUAL "AUTO")
+  find_program(SHARDWISE_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(SHARDWISE_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${SHARDWISE_NVCC} CACHE FILEPATH "The CUDA compiler")
+  endif()
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    set(SHARDWISE_CUDA ON)
+  else()
+    set(SHARDWISE_CUDA OFF)
+  endif()
+endif()
+message(STATUS "CUDA back end: ${SHARDWISE_CUDA}")
+if(NOT SHARDWISE_CUDA)
+  target_sources(shardwise_engine PRIVATE src/cuda/absent.cpp)
+  return()
+endif()
+
+# Machine code for Turing, for Ampere and Ada, and for Hopper, whose PTX also serves newer cards.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPU architectures")
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+find_package(CUDAToolkit 12.3 REQUIRED)  # The first with programmatic edges in graphs.
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/kernels/*.cu src/comm/gpu_*.cpp src/comm/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
+add_library(shardwise_cuda OBJECT ${cuda_sources})
+set_target_properties(shardwise_cuda PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+target_link_libraries(shardwise_cuda PRIVATE shardwise_flags CUDA::cudart_static)
+target_compile_options(shardwise_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
+list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architecture_names)
+set_source_files_properties(src/cuda/open.cpp PROPERTIES
+  COMPILE_DEFINITIONS "SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\"")
+
+# The runtime is linked in and cuBLASLt is opened on demand, so the result loads where there is no driver.
+target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:shardwise_cuda>)
+target_link_libraries(shardwise_engine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -1,0 +1,61 @@
+"""Type checks for what crosses into C++, so that mistakes get our errors. The engine checks the ranges."""
+
+import numbers
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import ArgumentError, Error, InputError
+
+
+def wrong_type(name: str, value: object, wanted: str) -> ArgumentError:
+    return ArgumentError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; give {wanted}")
+
+
+def integer(name: str, value: Any, *, bits: int = 32, error: type[Error] = InputError) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(name, value, "a whole number")
+    if abs(int(value)) >= 2 ** (bits - 1):
+        raise error(f"{name}={value} is out of range; give a number below 2**{bits - 1}")
+    return operator.index(value)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, "a number")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_type(name, value, "True or False")
+    return bool(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, "text")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} holds {value[error.start]!r} at index {error.start}, which is no character; give valid UTF-8"
+        ) from None
+    return value
+
+
+def plain(value: Any) -> Any:
+    """NumPy arrays and PyTorch tensors as lists; anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def integers(name: str, values: Any) -> list[int]:
+    values = plain(values)
+    if not isinstance(values, list | tuple | range):
+        raise wrong_type(name, values, "a list of whole numbers")
+    # Prompts are long, and nearly always plain lists of small numbers.
+    if set(map(type, values)) == {int} and min(values) > -(2**31) and max(values) < 2**31:
+        return list(values)
+    return [integer(f"{name}[{index}]", plain(value)) for index, value in enumerate(values)]

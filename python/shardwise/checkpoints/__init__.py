@@ -1,0 +1,1 @@
+"""Finds other people's files, and describes their tensors as views that the engine reads."""

@@ -1,0 +1,34 @@
+"""Random weights of any size, for measuring speed without a download."""
+
+import numpy as np
+
+from shardwise import _core
+
+# Rows are overlapping windows on one pool of numbers, so a model of any size needs a few megabytes of source.
+# The engine stores each row separately, and reads as many bytes as it would for real weights.
+_ROW_STRIDE = 37
+_TENSOR_STRIDE = 1009
+_DEVIATION = 0.02
+
+
+def _storage(values: np.ndarray, dtype: _core.DType) -> _core.Storage:
+    values = values.astype(np.float32)
+    if dtype == _core.DType.bfloat16:
+        values = (values.view(np.uint32) >> 16).astype(np.uint16)
+    return _core.Storage.borrow(values.astype(np.float16) if dtype == _core.DType.float16 else values)
+
+
+def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core.SourceTensor]:
+    shapes = spec.required_tensors()
+    length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
+    pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
+    ones = _storage(np.ones(spec.hidden), dtype)
+    element_bytes = 4 if dtype == _core.DType.float32 else 2
+
+    def view(index: int, name: str, outputs: int, inputs: int) -> _core.SourceTensor:
+        if name.endswith("norm.weight"):
+            return _core.SourceTensor(name, ones, dtype, 0, [outputs], [1])
+        offset = index * _TENSOR_STRIDE * element_bytes
+        return _core.SourceTensor(name, pool, dtype, offset, [outputs, inputs], [_ROW_STRIDE if inputs > 1 else 1, 1])
+
+    return {name: view(index, name, *size) for index, (name, size) in enumerate(shapes.items())}

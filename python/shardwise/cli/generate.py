@@ -1,0 +1,70 @@
+"""`shardwise generate`."""
+
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli import load_flags
+from shardwise.loading import load
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from stdin.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message.")] = False,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: up to an end token or the context.")] = None,
+    min_new_tokens: Annotated[int | None, typer.Option(help="Allow no end token before this many.")] = None,
+    do_sample: Annotated[
+        bool | None, typer.Option("--do-sample/--greedy", help="Default: sample if a sampling flag is given.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Divides the logits.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep the likeliest tokens that add up to P.")] = None,
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens below P times the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1 discourages repeats.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="Stop after this text. May be repeated.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    tp: load_flags.Tp = None,
+    device: load_flags.Device = None,
+    dtype: load_flags.Dtype = None,
+    threads: load_flags.Threads = None,
+    kv_cache_bytes: load_flags.KvCacheBytes = None,
+    timeout: load_flags.Timeout = 600,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Stream a completion. Flags that are not given come from the model's generation_config.json."""
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    if do_sample is None and any(value is not None for value in sampling.values()):
+        do_sample = temperature != 0
+    given = sampling | {
+        "do_sample": do_sample,
+        "max_new_tokens": max_new_tokens,
+        "min_new_tokens": min_new_tokens,
+        "repetition_penalty": repetition_penalty,
+        "stop_strings": stop or None,
+        "seed": seed,
+    }
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    options |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+
+    with load(
+        model,
+        tp=tp,
+        device=load_flags.split_devices(device),
+        dtype=dtype,
+        threads=threads,
+        kv_cache_bytes=kv_cache_bytes,
+        timeout=timeout,
+        revision=revision,
+    ) as loaded:
+        print(f"{model}: {loaded._summary}", file=sys.stderr)
+        start, tokens = time.perf_counter(), 0
+        for chunk in loaded.stream(**options):
+            print(chunk.text, end="", flush=True)
+            tokens += len(chunk.token_ids)
+        seconds = time.perf_counter() - start
+    print(flush=True)
+    print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second)", file=sys.stderr)

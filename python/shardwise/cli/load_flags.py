@@ -1,0 +1,33 @@
+"""The flags that mirror `load`'s options, shared by every command that loads a model."""
+
+from typing import Annotated
+
+import typer
+
+_PANEL = "Loading"
+
+Tp = Annotated[int | None, typer.Option(help="Number of ranks. Default: 1.", rich_help_panel=_PANEL)]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        help="cpu, cuda, cuda:N, or one a rank with commas between. Default: cuda if there is a GPU.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="float32, float16 or bfloat16. Default: the checkpoint's.", rich_help_panel=_PANEL),
+]
+Threads = Annotated[
+    int | None, typer.Option(help="CPU threads for all ranks. Default: one a core.", rich_help_panel=_PANEL)
+]
+KvCacheBytes = Annotated[
+    int | None,
+    typer.Option(help="Cap on each rank's KV cache. Default: 90% of free memory.", rich_help_panel=_PANEL),
+]
+Timeout = Annotated[float, typer.Option(help="Seconds that a rank waits for another.", rich_help_panel=_PANEL)]
+Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub model.", rich_help_panel=_PANEL)]
+
+
+def split_devices(device: str | None) -> str | list[str] | None:
+    return [name.strip() for name in device.split(",")] if device and "," in device else device

@@ -1,0 +1,70 @@
+"""Turns the options that place a model into the engine's."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardwise import _core, arguments
+from shardwise.errors import ConfigError
+
+_MAX_RANKS = 4096
+
+
+def parse_dtype(dtype: Any) -> _core.DType:
+    """Reads a type's name, or the PyTorch or NumPy type."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in _core.DType.__members__:
+        raise ConfigError(f'dtype={dtype!r} is not supported; use "float32", "float16" or "bfloat16"')
+    return _core.DType[name]
+
+
+def _has_gpu() -> bool:
+    # A card that we cannot use counts too: the engine then says why, instead of quietly taking the CPU.
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return _core.count_gpus().count > 0 or (not hidden and any(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def rank_devices(device: Any, tp: int | None) -> list[str]:
+    """One device name for each rank."""
+    if tp is not None and not 1 <= arguments.integer("tp", tp, error=ConfigError) <= _MAX_RANKS:
+        raise ConfigError(f"tp={tp} is not a rank count; use 1 up to the model's number of attention heads")
+    if device is None:
+        device = "cuda" if _has_gpu() else "cpu"
+    if isinstance(device, Sequence) and not isinstance(device, str):
+        if not device or tp not in (None, len(device)):
+            raise ConfigError(f"device={device!r} names {len(device)} devices for tp={tp or 1}; name one a rank")
+        names = [str(entry) for entry in device]
+    else:
+        names = [str(device)] * (tp or 1)
+    return [f"cuda:{rank}" if name == "cuda" else arguments.text("device", name) for rank, name in enumerate(names)]
+
+
+def _library_folders() -> list[str]:
+    """Where NVIDIA's wheels put cuBLASLt."""
+    folders = (Path(entry, "nvidia", package, "lib") for entry in sys.path for package in ("cu13", "cublas"))
+    return [str(folder) for folder in folders if folder.is_dir() and folder.is_absolute()]
+
+
+def engine_options(
+    *,
+    tp: int | None = None,
+    device: Any = None,
+    threads: int | None = None,
+    kv_cache_bytes: int | None = None,
+    timeout: float = 600,
+) -> _core.EngineOptions:
+    options = _core.EngineOptions()
+    options.devices.names = rank_devices(device, tp)
+    options.devices.timeout = arguments.real("timeout", timeout)
+    options.devices.library_folders = _library_folders()
+    if threads is not None:
+        if arguments.integer("threads", threads, error=ConfigError) < 1:
+            raise ConfigError(f"threads={threads} is too few; use 1 or more, or None for one on each core")
+        options.devices.threads = threads
+    if kv_cache_bytes is not None:
+        if arguments.integer("kv_cache_bytes", kv_cache_bytes, bits=64, error=ConfigError) < 1:
+            raise ConfigError(f"kv_cache_bytes={kv_cache_bytes} is too few; give a positive size, or None")
+        options.kv_cache_bytes = kv_cache_bytes
+    return options

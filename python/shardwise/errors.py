@@ -1,0 +1,41 @@
+"""Every error derives from `Error` and from the built-in class that fits it."""
+
+
+class Error(Exception):
+    """The base of all shardwise errors."""
+
+
+class ArgumentError(Error, TypeError):
+    """An argument is unknown, or of the wrong type."""
+
+
+class ConfigError(Error, ValueError):
+    """The model's config or a load option cannot be honoured."""
+
+
+class CheckpointError(Error, ValueError):
+    """The model's files are damaged, or do not fit its config."""
+
+
+class NotFoundError(Error, FileNotFoundError):
+    """The model, or one of its files, is not there."""
+
+
+class InputError(Error, ValueError):
+    """A request cannot be served. The model stays usable."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """Memory ran out. A model that had loaded stays usable."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The hardware, its driver or its number type failed the model."""
+
+
+class RankTimeoutError(Error, TimeoutError):
+    """A rank waited too long for another."""
+
+
+class StateError(Error, RuntimeError):
+    """The model is closed, or has failed."""

@@ -1,0 +1,52 @@
+"""BLOOM: ALiBi, and a norm on the embedding."""
+
+from shardwise._core import Activation, ModelSpec, NormPlacement
+from shardwise.families.config import ConfigReader
+from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
+from shardwise.families.positions import alibi_slopes
+
+_ANY_LENGTH = 2**24  # ALiBi sets no limit, so this is the engine's own.
+
+
+def _spec(config: ConfigReader) -> ModelSpec:
+    hidden, heads = config.size("hidden_size"), config.size("n_head")
+    kept = config.apply_residual_connection_post_layernorm
+    if config.slow_but_exact and config.pretraining_tp > 1:  # transformers then drops the projections' biases.
+        raise config.refusal("slow_but_exact", True, "set it to false")
+    return make_spec(
+        vocabulary=config.size("vocab_size"),
+        context=_ANY_LENGTH,
+        hidden=hidden,
+        heads=heads,
+        mlp=4 * hidden,
+        layers=uniform_layers(config.size("n_layer"), head_size(hidden, heads)),
+        activation=Activation.GELU_TANH,
+        norm_placement=NormPlacement.BEFORE_KEPT if kept else NormPlacement.BEFORE,
+        norm_epsilon=config.layer_norm_epsilon,
+        embedding_norm=True,
+        qkv_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        tied_head=config.tie_word_embeddings,
+        alibi_slopes=alibi_slopes(heads),
+    )
+
+
+FAMILY = Family(
+    model_type="bloom",
+    spec=_spec,
+    prefix="transformer.",
+    modules={
+        "tokens": "word_embeddings",
+        "embedding_norm": "word_embeddings_layernorm",
+        "attention_norm": "h.{}.input_layernorm",
+        "qkv": Module("h.{}.self_attention.query_key_value", fusion=Fusion.BY_HEAD),
+        "attention_out": "h.{}.self_attention.dense",
+        "mlp_norm": "h.{}.post_attention_layernorm",
+        "up": "h.{}.mlp.dense_h_to_4h",
+        "down": "h.{}.mlp.dense_4h_to_h",
+        "final_norm": "ln_f",
+        "head": "lm_head",
+    },
+    irrelevant=frozenset({"pretraining_tp"}),  # It acts only through slow_but_exact.
+)

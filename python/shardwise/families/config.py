@@ -1,0 +1,101 @@
+"""Reads a transformers config, and keeps track of which fields were read."""
+
+from typing import Any
+
+from shardwise._core import Activation
+from shardwise.errors import ConfigError
+
+_ACTIVATIONS = {
+    "gelu": Activation.GELU,
+    "gelu_accurate": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_python": Activation.GELU,
+    "gelu_python_tanh": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "linear": Activation.NONE,
+    "quick_gelu": Activation.QUICK_GELU,
+    "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+}
+
+# Fields that many families define, and that matter only to training, to other heads or to generation.
+_IRRELEVANT_EVERYWHERE = frozenset(
+    [
+        "attention_dropout",
+        "attn_pdrop",
+        "bos_token_id",
+        "classifier_dropout",
+        "embd_pdrop",
+        "eos_token_id",
+        "hidden_dropout",
+        "initializer_range",
+        "is_decoder",
+        "pad_token_id",
+        "resid_pdrop",
+        "use_cache",
+    ]
+)
+
+_MAX_SIZE = 2**24
+
+
+class ConfigReader:
+    """Fields are read as attributes, or through the methods that check them."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return getattr(self._config, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = getattr(self, name, None)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        if not isinstance(value, int) or not 1 <= value <= _MAX_SIZE:
+            raise ConfigError(f"the model's config has {name}={value!r}; it must be between 1 and {_MAX_SIZE}")
+        return value
+
+    def activation(self, name: str) -> Activation:
+        value = self.get(name)
+        if value not in _ACTIVATIONS:
+            raise self.refusal(name, value, f"the activations are {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[value]
+
+    def refuse_if_set(self, name: str, advice: str) -> None:
+        if self.get(name):
+            raise self.refusal(name, self.get(name), advice)
+
+    @staticmethod
+    def refusal(name: str, value: object, advice: str) -> ConfigError:
+        return ConfigError(f"the model's config has {name}={value!r}, which shardwise does not implement; {advice}")
+
+    def refuse_general_extensions(self) -> None:
+        """Refuses what transformers lets any config switch on."""
+        self.refuse_if_set("quantization_config", "use the model's unquantised weights")
+        self.refuse_if_set("pruned_heads", "use the unpruned model")
+        self.refuse_if_set("add_cross_attention", "it runs decoder-only models")
+        if self.get("is_causal", True) is False:
+            raise self.refusal("is_causal", False, "it runs causal models")
+        if overrides := self._config.to_dict().get("per_layer_config"):
+            raise self.refusal("per_layer_config", overrides, "use a model whose layers are alike")
+
+    def unread(self, irrelevant: frozenset[str]) -> dict[str, Any]:
+        """Fields that transformers defines for this family and that we have not classified, with their defaults."""
+        from transformers import PretrainedConfig
+
+        known = self._read | irrelevant | _IRRELEVANT_EVERYWHERE | PretrainedConfig().to_dict().keys()
+        return {name: value for name, value in type(self._config)().to_dict().items() if name not in known}
+
+    def refuse_unread(self, irrelevant: frozenset[str]) -> None:
+        """A newer transformers may know a field that we do not. Its default keeps the old arithmetic."""
+        for name, default in self.unread(irrelevant).items():
+            if getattr(self._config, name, default) != default:
+                raise self.refusal(name, getattr(self._config, name), "update shardwise")

@@ -1,0 +1,55 @@
+"""GPT-2."""
+
+from shardwise._core import LayerSpec, ModelSpec
+from shardwise.families.config import ConfigReader
+from shardwise.families.family import Family, Fusion, Module, head_size, make_spec
+
+
+def _spec(config: ConfigReader) -> ModelSpec:
+    hidden, heads = config.size("n_embd"), config.size("n_head")
+    scale = head_size(hidden, heads) ** -0.5 if config.scale_attn_weights else 1.0
+    by_depth = config.scale_attn_by_inverse_layer_idx
+    return make_spec(
+        vocabulary=config.size("vocab_size"),
+        context=config.size("n_positions"),
+        hidden=hidden,
+        heads=heads,
+        mlp=config.size("n_inner", 4 * hidden),
+        layers=[LayerSpec(scale / (index + 1) if by_depth else scale) for index in range(config.size("n_layer"))],
+        activation=config.activation("activation_function"),
+        norm_epsilon=config.layer_norm_epsilon,
+        qkv_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        tied_head=config.tie_word_embeddings,
+        learned_positions=True,
+    )
+
+
+FAMILY = Family(
+    model_type="gpt2",
+    spec=_spec,
+    prefix="transformer.",
+    modules={
+        "tokens": "wte",
+        "positions": "wpe",
+        "attention_norm": "h.{}.ln_1",
+        "qkv": Module("h.{}.attn.c_attn", transposed=True, fusion=Fusion.STACKED),
+        "attention_out": Module("h.{}.attn.c_proj", transposed=True),
+        "mlp_norm": "h.{}.ln_2",
+        "up": Module("h.{}.mlp.c_fc", transposed=True),
+        "down": Module("h.{}.mlp.c_proj", transposed=True),
+        "final_norm": "ln_f",
+        "head": "lm_head",
+    },
+    irrelevant=frozenset(
+        {
+            "reorder_and_upcast_attn",  # Our scores are always float32.
+            "summary_activation",
+            "summary_first_dropout",
+            "summary_proj_to_labels",
+            "summary_type",
+            "summary_use_proj",
+        }
+    ),
+)

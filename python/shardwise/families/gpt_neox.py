@@ -1,0 +1,49 @@
+"""GPT-NeoX and Pythia: partial rotary, and blocks that may be parallel."""
+
+from shardwise._core import BlockLayout, ModelSpec
+from shardwise.families.config import ConfigReader
+from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
+from shardwise.families.positions import rope_parameters, rotary_frequencies
+
+
+def _spec(config: ConfigReader) -> ModelSpec:
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_dim = head_size(hidden, heads)
+    if config.get("head_dim", head_dim) != head_dim:
+        raise config.refusal("head_dim", config.head_dim, f"this family's heads have {head_dim} dimensions")
+    rope = rope_parameters(config)
+    return make_spec(
+        vocabulary=config.size("vocab_size"),
+        context=config.size("max_position_embeddings"),
+        hidden=hidden,
+        heads=heads,
+        mlp=config.size("intermediate_size"),
+        layers=uniform_layers(config.size("num_hidden_layers"), head_dim),
+        block=BlockLayout.PARALLEL if config.use_parallel_residual else BlockLayout.SEQUENTIAL,
+        activation=config.activation("hidden_act"),
+        norm_epsilon=config.layer_norm_eps,
+        qkv_bias=config.attention_bias,
+        attention_out_bias=config.attention_bias,
+        mlp_bias=True,
+        tied_head=config.tie_word_embeddings,
+        rotary_frequencies=rotary_frequencies(int(head_dim * rope["partial_rotary_factor"]), rope),
+    )
+
+
+FAMILY = Family(
+    model_type="gpt_neox",
+    spec=_spec,
+    prefix="gpt_neox.",
+    modules={
+        "tokens": "embed_in",
+        "attention_norm": "layers.{}.input_layernorm",
+        "qkv": Module("layers.{}.attention.query_key_value", fusion=Fusion.BY_HEAD),
+        "attention_out": "layers.{}.attention.dense",
+        "mlp_norm": "layers.{}.post_attention_layernorm",
+        "up": "layers.{}.mlp.dense_h_to_4h",
+        "down": "layers.{}.mlp.dense_4h_to_h",
+        "final_norm": "final_layer_norm",
+        "head": Module("embed_out", also_named=("lm_head",)),
+    },
+    irrelevant=frozenset(),
+)

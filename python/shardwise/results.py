@@ -1,0 +1,33 @@
+"""What a model returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Completion:
+    """New tokens: all of them from `generate`, the newest from `stream`."""
+
+    text: str | None
+    """Without special tokens. None if the model has no tokenizer."""
+
+    token_ids: list[int]
+    """The end token, or the token that completed a stop string, is the last."""
+
+    logprobs: list[float] | None
+    """Of each token, before any penalty, temperature or filter. Needs `logprobs=True`."""
+
+    top_logprobs: list[dict[int, float]] | None
+    """The likeliest ids at each step, likeliest first. Needs `top_logprobs=K`."""
+
+    finish_reason: Literal["stop", "length"] | None
+    """None while a stream has more to come."""
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """The bytes that one rank holds on its device."""
+
+    weights: int
+    kv_cache: int
+    workspace: int

@@ -1,0 +1,83 @@
+// Requests and their results.
+
+#include "bindings/bindings.hpp"
+#include "bindings/ticket.hpp"
+
+namespace shardwise::bindings {
+namespace {
+
+Progress wait_and_take(const Ticket& ticket, Request::Until event) {
+  constexpr std::chrono::milliseconds kBetweenSignalChecks{10};
+  const nb::gil_scoped_release released;
+  while (!ticket.request().wait(event, kBetweenSignalChecks)) check_signals();
+  return ticket.request().take();
+}
+
+/// Keeps the table's ownership in C++, so that the engine's thread can drop it without the GIL.
+struct TokenTable {
+  std::shared_ptr<TokenBytes> table = std::make_shared<TokenBytes>();
+
+  explicit TokenTable(const std::vector<nb::bytes>& tokens) {
+    for (const nb::bytes& token : tokens) table->bytes.emplace_back(token.c_str(), token.size());
+  }
+};
+
+void bind_request_spec(nb::module_& module) {
+  nb::class_<TokenTable>(module, "TokenTable").def(nb::init<const std::vector<nb::bytes>&>());
+  nb::class_<SamplingOptions>(module, "SamplingOptions")
+      .def_rw("temperature", &SamplingOptions::temperature)
+      .def_rw("top_k", &SamplingOptions::top_k)
+      .def_rw("top_p", &SamplingOptions::top_p)
+      .def_rw("min_p", &SamplingOptions::min_p)
+      .def_rw("repetition_penalty", &SamplingOptions::repetition_penalty);
+  nb::class_<RequestSpec>(module, "RequestSpec")
+      .def(nb::init<>())
+      .def_rw("prompt", &RequestSpec::prompt)
+      .def_rw("scored_positions", &RequestSpec::scored_positions)
+      .def_rw("max_new_tokens", &RequestSpec::max_new_tokens, nb::arg().none())
+      .def_rw("min_new_tokens", &RequestSpec::min_new_tokens)
+      .def_rw("end_tokens", &RequestSpec::end_tokens)
+      .def_rw("sampling", &RequestSpec::sampling)
+      .def_rw("seed", &RequestSpec::seed)
+      .def_rw("draw", &RequestSpec::draw)
+      .def_rw("logprobs", &RequestSpec::logprobs)
+      .def_rw("top_logprobs", &RequestSpec::top_logprobs)
+      .def_rw("keep_logits", &RequestSpec::keep_logits)
+      .def("stop_at", [](RequestSpec& spec, std::vector<std::string> strings, const TokenTable& tokens) {
+        spec.stop_strings = std::move(strings);
+        spec.token_bytes = tokens.table;
+      });
+}
+
+}  // namespace
+
+void bind_requests(nb::module_& module) {
+  bind_request_spec(module);
+  nb::enum_<Finish>(module, "Finish")
+      .value("RUNNING", Finish::Running)
+      .value("STOP", Finish::Stop)
+      .value("LENGTH", Finish::Length)
+      .value("CANCELLED", Finish::Cancelled);
+  nb::class_<TokenLogprob>(module, "TokenLogprob")
+      .def_ro("token", &TokenLogprob::token)
+      .def_ro("logprob", &TokenLogprob::logprob);
+  nb::class_<Progress>(module, "Progress")
+      .def_ro("tokens", &Progress::tokens)
+      .def_ro("logprobs", &Progress::logprobs)
+      .def_ro("top_logprobs", &Progress::top_logprobs)
+      .def_ro("finish", &Progress::finish)
+      .def_prop_ro("logits", [](Progress& progress) {
+        return nb::ndarray<nb::numpy, float, nb::ndim<1>>(progress.logits.data(), {progress.logits.size()});
+      });
+  nb::class_<Ticket>(module, "Ticket")
+      .def("next", [](const Ticket& ticket) { return wait_and_take(ticket, Request::Until::NextToken); })
+      .def("result",
+           [](const Ticket& ticket) {
+             Progress progress = wait_and_take(ticket, Request::Until::End);
+             if (progress.finish == Finish::Running) ticket.request().take();  // Throws what ended it.
+             return progress;
+           })
+      .def("cancel", [](const Ticket& ticket) { ticket.request().cancel(); });
+}
+
+}  // namespace shardwise::bindings

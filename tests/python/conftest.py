@@ -1,0 +1,45 @@
+import functools
+
+import pytest
+
+import shardwise
+from reference import Reference
+from shardwise import _core
+
+NO_GPU = _core.count_gpus().problem
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Every rank goes on this one device, so that a single GPU tests any rank count."""
+    if request.param == "cuda" and NO_GPU:
+        pytest.skip(f"no GPU: {NO_GPU}")
+    return {"cpu": "cpu", "cuda": "cuda:0"}[request.param]
+
+
+@pytest.fixture(params=["cuda"])
+def gpu():
+    if NO_GPU:
+        pytest.skip(f"no GPU: {NO_GPU}")
+    return "cuda:0"
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """Makes each named case once."""
+    return functools.cache(lambda case: Reference.of_case(case, tmp_path_factory.mktemp(case)))
+
+
+@pytest.fixture
+def load(device):
+    """shardwise.load on the test's device. Models are closed when the test ends."""
+    models = []
+
+    def load_model(source, **options):
+        options = {"device": device, "threads": 2, "timeout": 60, **options}
+        models.append(shardwise.load(getattr(source, "folder", source), **options))
+        return models[-1]
+
+    yield load_model
+    for model in models:
+        model.close()

@@ -1,0 +1,109 @@
+"""transformers as the reference, and the ways in which tests compare with it."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from cases import fields_of
+from shardwise import _core, devices
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.loading import load_folder
+
+# Of the largest logit. Reordered float32 sums differ by about 1e-6; a misplaced weight by 1e-2 or more.
+TOLERANCE = 1e-4
+
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(2)
+
+
+def build_model(case):
+    """Biases, norms and the scale are far from transformers' initial values, which hide most faults."""
+    model_type, fields = fields_of(case)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    deviation = 0.2 * (32 / config.hidden_size) ** 0.5
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, deviation, generator=generator)
+        elif name.endswith("bias"):
+            parameter.data.normal_(0, 0.2, generator=generator)
+        else:
+            parameter.data.uniform_(0.5, 1.5, generator=generator)
+    return model
+
+
+@dataclass
+class Reference:
+    model: torch.nn.Module
+    folder: Path
+
+    @classmethod
+    def of_case(cls, case, folder):
+        return cls.saved(build_model(case), folder)
+
+    @classmethod
+    def saved(cls, model, folder):
+        model.save_pretrained(folder)
+        return cls(model, folder)
+
+    def in_type(self, dtype, device):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=getattr(torch, dtype), attn_implementation="eager"
+        )
+        return Reference(model.to(device).eval(), self.folder)
+
+    def prompt(self, length, seed=0):
+        """Random ids that start with the last of the vocabulary, which a cut is likeliest to lose."""
+        vocabulary = self.model.config.vocab_size
+        return [vocabulary - 1, *np.random.default_rng(seed).integers(vocabulary, size=length - 1).tolist()]
+
+    def logits(self, ids):
+        with torch.no_grad():
+            return self.model(torch.tensor([ids], device=self.model.device)).logits[0].float().cpu().numpy()
+
+    def generate(self, prompt, **options):
+        ids = torch.tensor([prompt])
+        output = self.model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
+        return output[0, len(prompt) :].tolist()
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def decode(model, prompts, steps):
+    """Greedy tokens for a batch of prompts, each with the logits [steps, vocabulary] that they came from."""
+    requests = [_core.RequestSpec() for _ in prompts]
+    for request, prompt in zip(requests, prompts, strict=True):
+        request.prompt, request.max_new_tokens, request.keep_logits = prompt, steps, True
+    results = [ticket.result() for ticket in model._engine.submit(requests)]
+    return [(result.tokens, result.logits.reshape(steps, -1)) for result in results]
+
+
+def decode_error(model, reference, prompts, steps):
+    """The worst error of any step of any prompt, against that prompt run alone."""
+    errors = []
+    for prompt, (tokens, logits) in zip(prompts, decode(model, prompts, steps), strict=True):
+        assert tokens == logits.argmax(axis=1).tolist()
+        errors.append(error(logits, reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :]))
+    return max(errors)
+
+
+def assert_matches(model, reference, length=70, steps=8):
+    """Checks every position of a prompt that crosses a page, and every step of a batch of unequal prompts."""
+    prompt = reference.prompt(length)
+    assert error(model.logits(prompt), reference.logits(prompt)) < TOLERANCE
+    assert decode_error(model, reference, [prompt[: length - 10], prompt[:5], prompt[:1]], steps) < TOLERANCE
+
+
+def load_with(reference, *, dtype=None, step_rows=0, cuts=_core.Cuts.EVEN, **options):
+    """Loads with the engine's internal options."""
+    engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
+    engine.step_rows, engine.cuts = step_rows, cuts
+    return load_folder(ModelFolder(reference.folder), engine, dtype)

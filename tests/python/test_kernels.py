@@ -1,0 +1,108 @@
+"""Each kernel variant, at sizes that select it, and the error of 16-bit types."""
+
+import numpy as np
+import pytest
+import torch
+
+import cases
+import shardwise
+from reference import TOLERANCE, Reference, assert_matches, build_model, decode, decode_error, error
+from shardwise import _core
+from shardwise.errors import ConfigError, DeviceError
+
+HALF_TYPES = ["float16", "bfloat16"]
+
+
+def assert_as_accurate_as_transformers(model, exact, peer, prompts, steps):
+    """Against float32, our error in a 16-bit type is at most twice that of transformers in the same type."""
+    longest = max(prompts, key=len)
+    expected = exact.logits(longest)
+    assert error(model.logits(longest), expected) <= 2 * error(peer.logits(longest), expected)
+
+    ours, theirs, truth = [], [], []
+    for prompt, (tokens, logits) in zip(prompts, decode(model, prompts, steps), strict=True):
+        ours.append(logits)
+        theirs.append(peer.logits(prompt + tokens[:-1])[-steps:])
+        truth.append(exact.logits(prompt + tokens[:-1])[-steps:])
+    assert error(np.stack(ours), np.stack(truth)) <= 2 * error(np.stack(theirs), np.stack(truth))
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("case", [*cases.FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"])
+def test_16_bit_error(load, device, reference, case, dtype, tp):
+    exact = reference(case)
+    prompts = [exact.prompt(length, seed=length) for length in (60, 5, 1)]
+    model = load(exact, dtype=dtype, tp=tp)
+    assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, device), prompts, steps=12)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("case", cases.LARGE)
+def test_large_shapes_in_float32(load, reference, case, tp):
+    assert_matches(load(reference(case), tp=tp), reference(case), length=520, steps=5)
+
+
+@pytest.mark.parametrize(("dtype", "tp"), [("float16", 1), ("bfloat16", 2)])
+@pytest.mark.parametrize("case", cases.LARGE)
+def test_large_shapes_in_16_bits(load, device, reference, case, dtype, tp):
+    exact = reference(case)
+    prompts = [exact.prompt(length, seed=length) for length in (570, 253, 3)]  # Decoding crosses a chunk's edge.
+    model = load(exact, dtype=dtype, tp=tp)
+    assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, device), prompts, steps=8)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 5, 8, 9, 16, 17, 32, 33])
+@pytest.mark.parametrize("case", ["llama-256", "gptj-12_heads"])
+def test_every_batch_size_class(load, device, reference, case, batch):
+    exact = reference(case)
+    prompts = [exact.prompt(2 + row % 7, seed=row) for row in range(batch)]
+    assert decode_error(load(exact, tp=2), exact, prompts, steps=4) < TOLERANCE
+    model = load(exact, dtype="float16", tp=2)
+    assert_as_accurate_as_transformers(model, exact, exact.in_type("float16", device), prompts, steps=4)
+
+
+@pytest.mark.parametrize("kernels", _core.cpu_kernel_sets())
+@pytest.mark.parametrize("case", [*cases.FAMILIES, "gpt2-5_heads", "gpt2-quick_gelu", "bloom-head_80", "llama-256"])
+def test_every_cpu_instruction_set(monkeypatch, reference, case, kernels):
+    monkeypatch.setenv("SHARDWISE_CPU_KERNELS", kernels)
+    exact = reference(case)
+    with shardwise.load(exact.folder, device="cpu", tp=2) as model:
+        assert f"{kernels} kernels" in repr(model)
+        assert_matches(model, exact)
+    for dtype in HALF_TYPES:
+        with shardwise.load(exact.folder, device="cpu", dtype=dtype) as model:
+            assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, "cpu"), [exact.prompt(70)], steps=8)
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch, reference):
+    monkeypatch.setenv("SHARDWISE_CPU_KERNELS", "sse9")
+    with pytest.raises(ConfigError, match=r"sse9.*avx2"):
+        shardwise.load(reference("gpt2").folder, device="cpu")
+
+
+def test_scores_beyond_float16_stay_finite(load, device, tmp_path):
+    model = build_model("gpt_neo")
+    attention = model.transformer.h[0].attn.attention
+    attention.q_proj.weight.data *= 150
+    attention.k_proj.weight.data *= 150
+    exact = Reference.saved(model, tmp_path)
+    prompt = exact.prompt(40)
+    with torch.no_grad():
+        ids = torch.tensor(prompt)
+        normed = model.transformer.h[0].ln_1(model.transformer.wte(ids) + model.transformer.wpe(torch.arange(40)))
+        assert (attention.q_proj(normed)[:, :8] @ attention.k_proj(normed)[:, :8].T).tril().abs().max() > 65504
+    ours = load(exact, dtype="float16", tp=2)
+    assert_as_accurate_as_transformers(ours, exact, exact.in_type("float16", device), [prompt], steps=8)
+
+
+def test_overflow_is_an_error_and_spoils_no_later_request(load, tmp_path):
+    model = build_model("llama")
+    model.model.embed_tokens.weight.data[7] = 1e6  # Infinite in float16.
+    exact = Reference.saved(model, tmp_path)
+    ours = load(exact, dtype="float16", tp=2)
+    before = ours.logits([1, 2, 3])
+    with pytest.raises(DeviceError, match=r"NaN or infinity.*bfloat16"):
+        ours.generate([7] * 60, max_new_tokens=4, do_sample=True)
+    np.testing.assert_array_equal(ours.logits([1, 2, 3]), before)  # On the page that now holds NaN.
+    assert np.isfinite(decode(ours, [[1, 2, 3]], 2)[0][1]).all()

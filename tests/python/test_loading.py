@@ -1,0 +1,174 @@
+"""Checkpoints as they come, damaged ones, and what each rank holds."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import shardwise
+from reference import Reference, assert_matches, build_model
+from shardwise.errors import CheckpointError, ConfigError, NotFoundError
+
+
+@pytest.fixture
+def folder(reference, tmp_path):
+    """A copy of the tiny GPT-2, to be tampered with."""
+    return Path(shutil.copytree(reference("gpt2").folder, tmp_path / "a model's földer"))
+
+
+def rewrite(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(change(tensors) or tensors, folder / "model.safetensors")
+
+
+def test_weights_in_many_files(load, reference, tmp_path):
+    reference("llama").model.save_pretrained(tmp_path, max_shard_size="12KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    assert_matches(load(tmp_path, tp=3), reference("llama"))
+
+
+def test_names_without_the_base_prefix(load, reference, folder):
+    rewrite(folder, lambda tensors: {name.removeprefix("transformer."): value for name, value in tensors.items()})
+    assert_matches(load(folder, tp=2), reference("gpt2"))
+
+
+def test_tied_weights_stored_only_as_the_head(load, reference, folder):
+    rewrite(folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop("transformer.wte.weight")}))
+    assert_matches(load(folder, tp=2), reference("gpt2"))
+
+
+def test_a_head_that_differs_from_the_table_is_not_tied(load, folder):
+    rewrite(folder, lambda tensors: tensors.update({"lm_head.weight": -tensors["transformer.wte.weight"]}))
+    with pytest.warns(UserWarning, match="but they differ"):
+        model = load(folder)
+    untied = build_model("gpt2")
+    untied.lm_head.weight = torch.nn.Parameter(-untied.transformer.wte.weight.data)
+    assert_matches(model, Reference(untied, folder))
+
+
+def test_a_config_with_a_byte_order_mark(load, reference, folder):
+    config = folder / "config.json"
+    config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
+    assert_matches(load(folder), reference("gpt2"))
+
+
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("case", ["gpt2", "bloom"])
+def test_a_16_bit_checkpoint_keeps_its_type_or_is_widened(load, tmp_path, case, stored):
+    model = build_model(case).to(stored)
+    model.save_pretrained(tmp_path)
+    widened = load(tmp_path, dtype=torch.float32, tp=3)
+    assert_matches(widened, Reference(model.float(), tmp_path))
+    assert load(tmp_path, tp=3).memory()[0].weights < 0.6 * widened.memory()[0].weights
+
+
+def test_weights_fall_with_ranks_and_type(load, reference):
+    llama = reference("llama-256")
+    model_bytes = sum(parameter.nbytes for parameter in llama.model.parameters())
+    (whole,) = load(llama).memory()
+    assert model_bytes <= whole.weights < 1.01 * model_bytes
+    assert all(rank.weights < 0.51 * whole.weights for rank in load(llama, tp=2).memory())
+    assert all(rank.weights < 0.26 * whole.weights for rank in load(llama, tp=2, dtype="float16").memory())
+
+
+def test_a_tied_head_is_stored_once_and_split(load, reference):
+    gpt2 = reference("gpt2-vocabulary")
+    table_bytes = gpt2.model.lm_head.weight.nbytes
+    assert [round(4 * rank.weights / table_bytes) for rank in load(gpt2, tp=4).memory()] == [1] * 4
+
+
+def test_ranks_read_only_their_slices(reference):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    source = reference("gptj-head_256").folder
+    shardwise.load(source, device="cpu").close()  # Imports read files too.
+    before = bytes_read()
+    shardwise.load(source, device="cpu", tp=2).close()
+    assert bytes_read() - before == pytest.approx((source / "model.safetensors").stat().st_size, rel=0.02)
+
+
+def test_the_cache_grows_with_use(load, reference):
+    model = load(reference("opt-2048"))
+    assert model.memory()[0].kv_cache == 0
+    model.generate([1], max_new_tokens=10)
+    page = model.memory()[0].kv_cache
+    model.generate([1], max_new_tokens=200)
+    assert model.memory()[0].kv_cache == 4 * page > 0
+
+
+def test_a_missing_tensor_is_named(folder):
+    rewrite(folder, lambda tensors: {n: v for n, v in tensors.items() if not n.endswith("h.1.mlp.c_fc.bias")})
+    with pytest.raises(CheckpointError, match=r"no tensor h\.1\.mlp\.c_fc\.bias"):
+        shardwise.load(folder)
+
+
+def test_a_misshapen_tensor_is_named(folder):
+    rewrite(folder, lambda tensors: tensors.update({"transformer.h.0.mlp.c_fc.weight": torch.zeros(128, 32)}))
+    with pytest.raises(
+        CheckpointError, match=r"h\.0\.mlp\.c_fc\.weight .* \[128, 32\] where the config needs \[32, 128\]"
+    ):
+        shardwise.load(folder)
+
+
+def test_a_tensor_of_another_type_is_named(folder):
+    rewrite(folder, lambda tensors: tensors.update({"transformer.ln_f.bias": torch.zeros(32, dtype=torch.int8)}))
+    with pytest.raises(CheckpointError, match=r"ln_f\.bias .* type I8"):
+        shardwise.load(folder)
+
+
+def test_tensors_that_the_config_leaves_out_give_a_warning(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"n_layer": 1}))
+    with pytest.warns(UserWarning, match=r"no use for 12 tensors, such as transformer\.h\.1"):
+        shardwise.load(folder, device="cpu").close()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "kind", "message"),
+    [
+        ("model.safetensors", lambda data: data[:-10], CheckpointError, r"model\.safetensors.*truncated"),
+        ("model.safetensors", lambda data: b"", CheckpointError, r"model\.safetensors"),
+        ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], CheckpointError, "header claims"),
+        (
+            "model.safetensors",
+            lambda data: data.replace(b"[32]", b"[33]", 1),
+            CheckpointError,
+            r"shape \[33\]",
+        ),
+        ("model.safetensors", None, NotFoundError, r"no model\.safetensors"),
+        ("config.json", None, NotFoundError, r"no config\.json"),
+        ("config.json", lambda data: data[:-5], CheckpointError, r"config\.json"),
+        (
+            "config.json",
+            lambda data: data.replace(b'"gpt2"', b'"mamba"'),
+            ConfigError,
+            "'mamba' is not supported.*llama",
+        ),
+        ("config.json", lambda data: data.replace(b'"n_head": 4', b'"n_head": "4"'), ConfigError, "n_head"),
+    ],
+)
+def test_damaged_folders(folder, name, change, kind, message):
+    if change:
+        (folder / name).write_bytes(change((folder / name).read_bytes()))
+    else:
+        (folder / name).unlink()
+    with pytest.raises(kind, match=message):
+        shardwise.load(folder)
+
+
+def test_an_index_cannot_lead_out_of_the_folder(folder):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "../outside.safetensors"}}))
+    with pytest.raises(CheckpointError, match="outside the model's folder"):
+        shardwise.load(folder)
+
+
+def test_a_path_that_is_no_folder(folder):
+    with pytest.raises(NotFoundError, match="is no folder"):
+        shardwise.load(folder / "absent")
+    with pytest.raises(NotFoundError, match="is a file"):
+        shardwise.load(folder / "config.json")

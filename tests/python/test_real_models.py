@@ -1,0 +1,79 @@
+"""Trained models give transformers' tokens.
+
+SHARDWISE_TEST_MODELS names other models or folders to test in their place, with commas between.
+"""
+
+import functools
+import os
+
+import pytest
+import torch
+import transformers
+
+from reference import TOLERANCE, Reference, decode_error, error
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.errors import NotFoundError
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = os.environ.get("SHARDWISE_TEST_MODELS", f"{GPT2},{SMOL}").split(",")
+TEXT = "The cat sat on the mat, and then it went to the door of the house"
+
+pytestmark = pytest.mark.hub
+
+
+@functools.cache
+def trained(name):
+    try:
+        folder = ModelFolder(name)
+        folder.tensors()
+    except NotFoundError as problem:
+        pytest.skip(str(problem))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder.path, dtype=torch.float32, attn_implementation="eager"
+    )
+    return Reference(model.eval(), folder.path), transformers.AutoTokenizer.from_pretrained(folder.path)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_tokens_in_float32(load, name, tp):
+    reference, tokenizer = trained(name)
+    prompt = tokenizer.encode(TEXT)
+    model = load(name, tp=tp, dtype="float32")
+    out = model.generate(TEXT, max_new_tokens=32)
+    assert out.token_ids == reference.generate(prompt, max_new_tokens=32, do_sample=False)
+    assert TEXT + out.text == tokenizer.decode(prompt + out.token_ids, skip_special_tokens=True)
+    assert error(model.logits(TEXT), reference.logits(prompt)) < TOLERANCE
+    assert decode_error(model, reference, [prompt], 8) < TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_16_bit_error(load, device, name, dtype):
+    reference, tokenizer = trained(name)
+    prompt = tokenizer.encode(TEXT)
+    expected = reference.logits(prompt)
+    theirs = error(reference.in_type(dtype, device).logits(prompt), expected)
+    assert error(load(name, tp=2, dtype=dtype).logits(prompt), expected) <= 2 * theirs
+
+
+@pytest.mark.skipif(GPT2 not in MODELS, reason="other models were asked for")
+@pytest.mark.parametrize("stop", ["\n\n", "t sure. I", "house."])
+def test_stop_strings_stop_where_transformers_does(load, stop):
+    reference, tokenizer = trained(GPT2)
+    out = load(GPT2).generate(TEXT, max_new_tokens=40, stop_strings=stop)
+    assert out.finish_reason == "stop"
+    assert out.token_ids == reference.generate(
+        tokenizer.encode(TEXT), max_new_tokens=40, stop_strings=stop, tokenizer=tokenizer
+    )
+
+
+@pytest.mark.skipif(SMOL not in MODELS, reason="other models were asked for")
+def test_a_chat_ends_its_turn(load):
+    reference, tokenizer = trained(SMOL)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    out = load(SMOL, tp=2, dtype="float32").generate(messages=messages, max_new_tokens=100)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert (out.token_ids, out.finish_reason) == (reference.generate(prompt, max_new_tokens=100), "stop")
+    assert "Paris" in out.text

@@ -1,0 +1,106 @@
+"""Sampling draws from the distribution that transformers' logits processors define."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import shardwise
+from shardwise.errors import InputError
+
+PROMPT = [3, 14, 15, 92, 65, 3]
+DRAWS = 4000
+FILTERS = [
+    {},
+    {"temperature": 0.3},
+    {"top_k": 5},
+    {"top_k": 1500, "temperature": 0.5},
+    {"top_p": 0.6, "temperature": 0.3},
+    {"top_p": 0.9, "temperature": 2.0},
+    {"min_p": 0.3},
+    {"top_k": 20, "top_p": 0.7, "min_p": 0.1, "temperature": 1.5, "repetition_penalty": 3.0},
+]
+
+
+def expected_probabilities(reference, options):
+    processors = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores = torch.tensor(reference.logits(PROMPT)[-1:], dtype=torch.float64)
+    for name, processor in processors.items():
+        if name in options:
+            scores = processor(options[name])(torch.tensor([PROMPT]), scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize("options", FILTERS, ids=str)
+@pytest.mark.parametrize("case", ["gpt2", "gpt2-vocabulary"])
+def test_distribution(load, reference, case, options):
+    expected = expected_probabilities(reference(case), options)
+    outputs = load(reference(case), tp=2).generate(
+        PROMPT, max_new_tokens=1, do_sample=True, num_return_sequences=DRAWS, seed=0, **options
+    )
+    counts = np.bincount([out.token_ids[0] for out in outputs], minlength=len(expected))
+    assert counts[expected == 0].sum() == 0
+    assert (counts[expected > 20 / DRAWS] > 0).all()
+    # A true sample's cumulative share strays by 2.5 / sqrt(n) less than once in 100,000 times.
+    for order in (np.argsort(expected), np.arange(len(expected))):
+        assert np.abs(np.cumsum((counts / DRAWS - expected)[order])).max() < 2.5 / DRAWS**0.5
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}, {"temperature": 1e-20}], ids=str)
+def test_the_narrowest_filters_are_greedy(load, reference, options):
+    llama = reference("llama")
+    out = load(llama).generate(PROMPT, max_new_tokens=20, do_sample=True, **options)
+    assert out.token_ids == llama.generate(PROMPT, max_new_tokens=20)
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.5])
+def test_repetition_penalty_gives_transformers_tokens(load, reference, penalty):
+    gpt2 = reference("gpt2")
+    out = load(gpt2, tp=2).generate(PROMPT, max_new_tokens=60, repetition_penalty=penalty)
+    assert out.token_ids == gpt2.generate(PROMPT, max_new_tokens=60, repetition_penalty=penalty)
+    assert out.token_ids != gpt2.generate(PROMPT, max_new_tokens=60)
+
+
+def test_a_seed_belongs_to_its_request(load, reference):
+    options = {"max_new_tokens": 30, "do_sample": True, "top_p": 0.95, "temperature": 1.5}
+    model = load(reference("llama"))
+    alone = model.generate(PROMPT, seed=7, **options)
+    assert model.generate([[9] * 40, PROMPT, [1]], seed=7, **options)[1] == alone
+    assert load(reference("llama"), tp=3).generate(PROMPT, seed=7, **options) == alone
+    assert model.generate(PROMPT, seed=8, **options) != alone
+    assert model.generate(PROMPT, **options) != model.generate(PROMPT, **options)
+
+
+def test_the_gpu_draws_what_the_cpu_draws(gpu, reference):
+    folder = reference("gpt2-vocabulary").folder
+    with shardwise.load(folder, device="cpu") as cpu, shardwise.load(folder, device=gpu) as cuda:
+        for options in FILTERS:
+            common = {"max_new_tokens": 10, "do_sample": True, "seed": 1, **options}
+            assert cuda.generate(PROMPT, **common) == cpu.generate(PROMPT, **common)
+
+
+def test_several_completions(load, reference):
+    model = load(reference("llama"))
+    outputs = model.generate([PROMPT, [1]], max_new_tokens=12, do_sample=True, num_return_sequences=3, seed=0)
+    assert [len(group) for group in outputs] == [3, 3]
+    assert len({tuple(out.token_ids) for group in outputs for out in group}) == 6
+    with pytest.raises(InputError, match="do_sample=True"):
+        model.generate(PROMPT, num_return_sequences=3)
+
+
+def test_logprobs_come_before_every_filter(load, reference):
+    gpt2 = reference("gpt2")
+    options = {"do_sample": True, "temperature": 0.7, "top_k": 4, "repetition_penalty": 1.1, "seed": 0}
+    out = load(gpt2, tp=2).generate(PROMPT, max_new_tokens=40, logprobs=True, top_logprobs=3, **options)
+    assert len(set(out.token_ids)) < 40  # Some penalised token was chosen.
+    expected = torch.tensor(gpt2.logits(PROMPT + out.token_ids[:-1])[len(PROMPT) - 1 :]).log_softmax(-1)
+    np.testing.assert_allclose(out.logprobs, expected[range(40), out.token_ids], atol=1e-4)
+    values, ids = expected.topk(3)
+    assert [list(step) for step in out.top_logprobs] == ids.tolist()
+    np.testing.assert_allclose([list(step.values()) for step in out.top_logprobs], values, atol=1e-4)

@@ -1,0 +1,45 @@
+"""The order of additions does not depend on the ranks, the threads or the batch."""
+
+import numpy as np
+import pytest
+
+from reference import decode, load_with
+from shardwise import _core
+
+CASES = ["llama-256", "gptj-12_heads"]
+
+
+def decoded_bits(reference, prompts, **options):
+    with load_with(reference, **options) as model:
+        return decode(model, prompts, 70)[0][1].view(np.uint32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("case", CASES)
+def test_decoding_has_the_same_bits_on_any_ranks(reference, device, case, dtype):
+    def bits(**options):
+        return decoded_bits(reference(case), [[5]], device=device, dtype=dtype, **options)
+
+    alone = bits(tp=1)
+    for tp in (2, 4, 8):
+        np.testing.assert_array_equal(bits(tp=tp), alone)
+    for tp in (3, 5, 7):
+        np.testing.assert_array_equal(bits(tp=tp, cuts=_core.Cuts.ON_LEAVES), alone)
+    assert (bits(tp=3) != alone).any() or dtype == "float16"  # Other cuts do show in the bits.
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [("float32", 7), ("bfloat16", 7), ("bfloat16", 13), ("bfloat16", 30)])
+@pytest.mark.parametrize("case", CASES)
+def test_decoding_has_the_same_bits_in_a_batch(reference, device, case, dtype, batch):
+    options = {"device": device, "dtype": dtype}
+    together = decoded_bits(reference(case), [[5 + row] for row in range(batch)], **options)
+    np.testing.assert_array_equal(together, decoded_bits(reference(case), [[5]], **options))
+
+
+@pytest.mark.parametrize("case", [*CASES, "gpt_neo-window", "bloom"])
+def test_on_the_cpu_prefill_has_the_bits_of_decoding(reference, case):
+    with load_with(reference(case), device="cpu", threads=1) as model:
+        ((tokens, logits),) = decode(model, [[5]], 150)
+    for options in ({"threads": 3}, {"tp": 2, "step_rows": 37}):
+        with load_with(reference(case), device="cpu", **options) as model:
+            np.testing.assert_array_equal(model.logits([5, *tokens[:-1]]), logits)
