@@ -1,9 +1,10 @@
 """Generation arguments, with transformers' names and meanings, as requests to the engine."""
 
+import contextlib
 import difflib
 import secrets
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from shardwise import _core, arguments
@@ -71,12 +72,12 @@ def read_defaults(settings: Mapping[str, Any], spec: _core.ModelSpec) -> dict[st
     lacking = [
         f"{name}={value!r}"
         for name, value in settings.items()
-        if value
+        if (value or (value is not None and name.endswith("_token_id")))
         and not (name in _NAMES or name in _WITHOUT_EFFECT or name.startswith("_"))
         and not (name in _NEUTRAL_AT_ONE and value == 1)
     ]
     if lacking:
-        warnings.warn(f"shardwise ignores {', '.join(lacking)} in generation_config.json", stacklevel=4)
+        warnings.warn(f"shardwise ignores {', '.join(lacking)} in the model's generation settings", stacklevel=4)
     return defaults
 
 
@@ -85,14 +86,31 @@ def _end_tokens(value: Any) -> list[int]:
     return arguments.integers("eos_token_id", value if isinstance(value, list | tuple | range) else [value])
 
 
+def _advice(unknown: str) -> str:
+    if unknown in _WITHOUT_EFFECT:
+        return "it changes no token, so leave it out"
+    close = difflib.get_close_matches(unknown, _NAMES, n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else f"the options are {', '.join(_NAMES)}"
+
+
+@contextlib.contextmanager
+def blaming_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[None]:
+    """Says so when a value that is refused came from the model's files, and not from the caller."""
+    try:
+        yield
+    except (ArgumentError, InputError) as error:
+        name = str(error).partition("=")[0]
+        if name not in defaults or name in given:
+            raise
+        raise type(error)(f"{error} (the model's generation settings hold this value; pass {name} yourself)") from None
+
+
 class Settings:
     """A call's options on top of the model's defaults."""
 
     def __init__(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         for name in given.keys() - _NAMES:
-            close = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.75)
-            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_NAMES)}"
-            raise ArgumentError(f"{name} is not a generation option of shardwise; {hint}")
+            raise ArgumentError(f"{name} is not a generation option of shardwise; {_advice(name)}")
         # A caller's limit on the whole length must not lose to a default limit on new tokens.
         displaced = {name.replace("_length", "_new_tokens") for name in given}
         merged = {**{name: value for name, value in defaults.items() if name not in displaced}, **given}

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from shardwise import _core, arguments
 from shardwise.errors import ArgumentError, InputError
-from shardwise.generation import Options, Settings
+from shardwise.generation import Options, Settings, blaming_defaults
 from shardwise.results import RankMemory
 from shardwise.streaming import Stream, completion
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
@@ -54,9 +54,10 @@ class Model:
         Options have transformers' names and meanings. Their defaults come from the model's
         generation_config.json, and beyond that are greedy decoding up to an end token or the context limit.
         """
-        settings = Settings(self._defaults, options)
         prompts, batched = self._prompts(prompt, messages)
-        tickets = self._engine.submit([r for ids in prompts for r in settings.requests(ids, self._tokenizer)])
+        with blaming_defaults(self._defaults, options):
+            settings = Settings(self._defaults, options)
+            tickets = self._engine.submit([r for ids in prompts for r in settings.requests(ids, self._tokenizer)])
         try:
             outputs = [ticket.result() for ticket in tickets]
         finally:
@@ -72,12 +73,15 @@ class Model:
         self, prompt: Prompt | None = None, *, messages: Messages | None = None, **options: Unpack[Options]
     ) -> Stream:
         """Like `generate` for one completion, yielding tokens as they come. Closing the iterator cancels."""
-        settings = Settings(self._defaults, options)
         prompts, batched = self._prompts(prompt, messages)
-        if batched or settings.sequences > 1:
-            raise InputError("stream follows one completion of one prompt; use generate for several")
-        (ticket,) = self._engine.submit(settings.requests(prompts[0], self._tokenizer))
-        return Stream(ticket, self._text_stream(prompts[0]), settings)
+        if batched:
+            raise InputError(f"stream follows one prompt, and got a list of {len(prompts)}; use generate")
+        with blaming_defaults(self._defaults, options):
+            settings = Settings(self._defaults, options)
+            if settings.sequences > 1:
+                raise InputError(f"num_return_sequences={settings.sequences} cannot be streamed; use generate")
+            (ticket,) = self._engine.submit(settings.requests(prompts[0], self._tokenizer))
+        return Stream(self._engine, ticket, self._text_stream(prompts[0]), settings)
 
     def logits(self, prompt: Prompt, *, positions: Sequence[int] | None = None) -> npt.NDArray[np.float32]:
         """The logits after each token of a prompt, as [tokens, vocabulary]. `positions` picks rows, as in NumPy."""

@@ -32,14 +32,14 @@ class Stream(Iterator[Completion]):
     A generator would not do, since closing one that has not started runs none of its code.
     """
 
-    def __init__(self, ticket: _core.Ticket, text: TextStream | None, settings: Settings) -> None:
+    def __init__(self, engine: _core.Engine, ticket: _core.Ticket, text: TextStream | None, settings: Settings) -> None:
+        self._engine: _core.Engine | None = engine  # Kept alive until the stream closes.
         self._ticket = ticket
         self._text = text
         self._settings = settings
-        self._open = True
 
     def __next__(self) -> Completion:
-        if not self._open:
+        if self._engine is None:
             raise StopIteration
         try:
             progress = self._ticket.next()
@@ -53,5 +53,5 @@ class Stream(Iterator[Completion]):
         return completion(progress, self._text, self._settings)
 
     def close(self) -> None:
-        self._open = False
         self._ticket.cancel()
+        self._engine = None

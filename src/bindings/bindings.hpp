@@ -17,7 +17,4 @@ void bind_model(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
 
-/// Runs Python's signal handlers, so that Ctrl-C ends a wait. Call it without the GIL.
-void check_signals();
-
 }  // namespace shardwise::bindings

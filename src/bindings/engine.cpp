@@ -3,6 +3,7 @@
 #include "runtime/engine.hpp"
 
 #include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
 #include "bindings/ticket.hpp"
 #include "cpu/kernels.hpp"
 
@@ -30,7 +31,6 @@ void bind_options(nb::module_& module) {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   bind_options(module);
   nb::class_<MemoryUse>(module, "MemoryUse")
       .def_ro("weights", &MemoryUse::weights)
@@ -44,8 +44,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("__init__",
            [](Engine* self, const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
-             const nb::gil_scoped_release released;
-             new (self) Engine(spec, sources, options, [] { check_signals(); });
+             WithoutGil released;
+             new (self) Engine(spec, sources, options, [&] { released.check_signals(); });
            })
       .def("submit",
            [](Engine& engine, std::vector<RequestSpec> specs) {
@@ -55,10 +55,10 @@ void bind_engine(nb::module_& module) {
            })
       .def("memory", &Engine::memory)
       .def("placement", &Engine::placement)
-      .def("close", &Engine::close, WithoutGil());
+      .def("close", &Engine::close, nb::call_guard<WithoutGil>());
 
-  module.def("count_gpus", &count_gpus, WithoutGil());
-  module.def("measure_read_rate", &measure_read_rate, WithoutGil());
+  module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
+  module.def("measure_read_rate", &measure_read_rate, nb::call_guard<WithoutGil>());
   module.def("cpu_kernel_sets", [] {
     std::vector<std::string> names;
     for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);

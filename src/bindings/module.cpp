@@ -26,11 +26,6 @@ void translate(const std::exception_ptr& exception, void*) {
 
 }  // namespace
 
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 }  // namespace shardwise::bindings
 
 NB_MODULE(_core, module) {

@@ -1,6 +1,7 @@
 // Requests and their results.
 
 #include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
 #include "bindings/ticket.hpp"
 
 namespace shardwise::bindings {
@@ -8,8 +9,8 @@ namespace {
 
 Progress wait_and_take(const Ticket& ticket, Request::Until event) {
   constexpr std::chrono::milliseconds kBetweenSignalChecks{10};
-  const nb::gil_scoped_release released;
-  while (!ticket.request().wait(event, kBetweenSignalChecks)) check_signals();
+  WithoutGil released;
+  while (!ticket.request().wait(event, kBetweenSignalChecks)) released.check_signals();
   return ticket.request().take();
 }
 

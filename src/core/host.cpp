@@ -95,7 +95,7 @@ size_t Host::free_bytes() const {
 }
 
 std::optional<std::string> environment(const char* name) {
-  const char* value = std::getenv(name);
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): there is no safer way to read it.
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }

@@ -19,6 +19,12 @@ class Host {
   /// Bytes that can be taken without swapping or passing the cgroup's limit.
   size_t free_bytes() const;
 
+  /// Linux grants memory that it does not have, and kills the process that touches it. Ask before taking much.
+  bool has_room_for(size_t bytes) const {
+    constexpr size_t kWorthAsking = 16 << 20;
+    return bytes < kWorthAsking || bytes <= free_bytes();
+  }
+
  private:
   std::filesystem::path root_;
 };

@@ -9,9 +9,7 @@ namespace shardwise::cpu {
 
 Buffer map_memory(size_t bytes, Use use, MemoryLedger& ledger) {
   if (bytes == 0) return {};
-  // mmap also grants memory that is not there, and touching it would get the process killed.
-  constexpr size_t kWorthAsking = 16 << 20;
-  const bool fits = bytes < kWorthAsking || bytes <= Host().free_bytes();
+  const bool fits = Host().has_room_for(bytes);
   void* data = fits ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
   if (data == MAP_FAILED) {
     fail(ErrorKind::OutOfMemory, "cannot allocate ", format_bytes(bytes),

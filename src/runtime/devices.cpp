@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <set>
 #include <string_view>
 
@@ -47,8 +48,9 @@ int total_threads(const DeviceOptions& options) {
 
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
   constexpr double kMaxTimeout = 1e9;  // Still fits a count of nanoseconds.
-  if (!(options.timeout.count() > 0 && options.timeout.count() <= kMaxTimeout)) {
-    fail(ErrorKind::Config, "timeout=", options.timeout.count(), " is out of range; use a positive number of seconds");
+  if (const double seconds = options.timeout.count(); std::isnan(seconds) || seconds <= 0 || seconds > kMaxTimeout) {
+    fail(ErrorKind::Config, "timeout=", seconds, " is out of range; use a positive number of seconds, up to ",
+         kMaxTimeout);
   }
   // Ranks move in step, so a spare thread on one of them would help nobody.
   const int threads = std::max(1, total_threads(options) / plan.ranks());

@@ -1,7 +1,5 @@
 #include "runtime/engine.hpp"
 
-#include <unistd.h>
-
 #include <deque>
 #include <future>
 #include <thread>
@@ -96,7 +94,7 @@ class Engine::Driver {
       }
       if (!ranks_->has_room_for(step.batch.size())) {
         finish_until(0);
-        if (!make_room_for(step)) continue;
+        if (!make_room_for(step, scheduler)) continue;
       }
       ranks_->start_step(in_flight.emplace_back(std::move(step)).batch);
       finish_until(ranks_->traits(0).steps_in_flight - 1);
@@ -113,14 +111,13 @@ class Engine::Driver {
     return !stopping_;
   }
 
-  /// Lack of memory fails the step's requests and leaves the model usable.
-  bool make_room_for(const PlannedStep& step) {
+  bool make_room_for(const PlannedStep& step, Scheduler& scheduler) {
     try {
       ranks_->make_room_for(step.batch.size());
       return true;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::OutOfMemory) throw;
-      for (const auto& sequence : step.members) sequence->fail(std::current_exception());
+      scheduler.withdraw(step, std::current_exception());
       return false;
     }
   }
@@ -150,22 +147,18 @@ class Engine::Driver {
 };
 
 Engine::Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, FunctionRef<void()> poll)
-    : driver_(std::make_unique<Driver>(std::move(spec))), owner_(getpid()) {
+    : driver_(std::make_unique<Driver>(std::move(spec))) {
   std::future<void> loaded = driver_->start(sources, options);
   while (loaded.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) poll();
   loaded.get();
 }
 
 Engine::~Engine() {
-  // A forked child has none of the threads, and would wait for them for ever.
-  if (getpid() != owner_) std::ignore = driver_.release();
+  if (!owner_.is_current()) std::ignore = driver_.release();
 }
 
 Engine::Driver& Engine::driver() const {
-  if (getpid() != owner_) {
-    fail(ErrorKind::State, "the model was loaded by process ", owner_,
-         " and does not survive a fork; load it in the child");
-  }
+  owner_.require_current();
   return *driver_;
 }
 
@@ -173,8 +166,7 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
   std::vector<std::shared_ptr<Request>> requests;
   requests.reserve(specs.size());
   for (RequestSpec& spec : specs) {
-    spec.validate(driver().spec());
-    requests.push_back(std::make_shared<Request>(std::move(spec)));
+    requests.push_back(std::make_shared<Request>(std::move(spec), driver().spec()));
   }
   driver().enqueue(requests);
   return requests;
@@ -196,7 +188,7 @@ Placement Engine::placement() const {
 }
 
 void Engine::close() {
-  if (getpid() == owner_) driver_->stop();
+  if (owner_.is_current()) driver_->stop();
 }
 
 }  // namespace shardwise

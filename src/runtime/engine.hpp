@@ -1,12 +1,11 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "core/function_ref.hpp"
+#include "core/process.hpp"
 #include "runtime/rank_group.hpp"
 #include "runtime/request.hpp"
 
@@ -43,7 +42,7 @@ class Engine {
   Driver& driver() const;
 
   std::unique_ptr<Driver> driver_;
-  pid_t owner_;
+  OwningProcess owner_;
 };
 
 }  // namespace shardwise

@@ -38,7 +38,7 @@ void RankGroup::on_every_rank(FunctionRef<void(int, Rank&)> job) {
   });
 }
 
-// Linux grants memory that it does not have and kills the process on first use, so ask beforehand.
+// Ranks that share a device could each find room for their own weights, so they are counted together.
 void RankGroup::check_weights_fit(const std::vector<size_t>& bytes) const {
   std::map<std::string, size_t> needed;
   for (int rank = 0; rank < size(); ++rank) needed[traits(rank).device] += bytes[rank];

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "core/host.hpp"
 
 namespace shardwise {
 namespace {
@@ -51,6 +52,9 @@ void RequestSpec::validate(const ModelSpec& model) const {
           " tokens and leaves no room for a new one; shorten it");
   require(max_new_tokens.value_or(1) >= 1, "max_new_tokens=", max_new_tokens.value_or(1), " is too few; use 1 or more");
   require(min_new_tokens >= 0, "min_new_tokens=", min_new_tokens, " is negative; use 0 or more");
+  require(std::min(min_new_tokens, max_new_tokens.value_or(INT32_MAX)) <= model.context - length,
+          "min_new_tokens=", min_new_tokens, " cannot be met, since the model's context has room for ",
+          model.context - length, " more; lower it or shorten the prompt");
   require(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
           " is out of range; use 0 to ", model.vocabulary);
   validate_ids(end_tokens, "end token", model.vocabulary);
@@ -63,11 +67,25 @@ void RequestSpec::validate(const ModelSpec& model) const {
   validate_sampling(sampling);
 }
 
+Request::Request(RequestSpec spec, const ModelSpec& model) : spec_(std::move(spec)) {
+  spec_.validate(model);
+  const size_t count = spec_.scored_positions.size() * model.vocabulary;
+  try {
+    if (!Host().has_room_for(sizeof(float) * count)) throw std::bad_alloc();
+    progress_.logits.reserve(count);
+  } catch (const std::bad_alloc&) {
+    shardwise::fail(ErrorKind::OutOfMemory, "the logits of ", spec_.scored_positions.size(), " positions take ",
+                    format_bytes(sizeof(float) * count),
+                    ", more memory than the host has free; ask for fewer positions at a time");
+  }
+}
+
 bool Request::ready(Until event) const {
   return error_ || progress_.finish != Finish::Running || (event == Until::NextToken && !progress_.tokens.empty());
 }
 
 bool Request::wait(Until event, Seconds timeout) {
+  owner_.require_current();
   std::unique_lock lock(mutex_);
   awaited_ = event;
   return changed_.wait_for(lock, timeout, [&] { return ready(event); });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/counter.hpp"
+#include "core/process.hpp"
 #include "model/sampling.hpp"
 #include "model/spec.hpp"
 #include "runtime/stop_strings.hpp"
@@ -60,7 +61,8 @@ struct Progress {
 /// The meeting point of the engine, which produces, and one caller, who consumes.
 class Request {
  public:
-  explicit Request(RequestSpec spec) : spec_(std::move(spec)) {}
+  /// Throws if the model cannot serve the request, or the host cannot hold its logits.
+  Request(RequestSpec spec, const ModelSpec& model);
 
   const RequestSpec& spec() const { return spec_; }
 
@@ -90,6 +92,7 @@ class Request {
   bool ready(Until event) const;
 
   const RequestSpec spec_;
+  OwningProcess owner_;
   std::atomic<bool> cancelled_{false};
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -8,6 +8,7 @@
 namespace shardwise {
 
 void Scheduler::add(std::shared_ptr<Request> request) {
+  if (idle()) row_limit_ = step_rows_;
   waiting_.push_back(
       std::make_shared<Sequence>(std::move(request), spec_.context, int64_t{pages_.capacity()} * kPageTokens));
 }
@@ -17,7 +18,7 @@ PlannedStep Scheduler::plan() {
   make_room_for_running();
 
   std::vector<std::pair<std::shared_ptr<Sequence>, int>> chosen;
-  int rows_left = step_rows_;
+  int rows_left = row_limit_;
   int outputs_left = kMaxOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
     int count = std::min(sequence->runnable(), rows_left);
@@ -50,8 +51,21 @@ void Scheduler::commit(const PlannedStep& step, const StepResult& result) const 
     const int copy = step.batch.outputs[index].copy_to;
     std::span<const float> logits;
     if (copy >= 0) logits = {result.logits + copy * vocabulary, vocabulary};
-    step.output_owners[index]->accept(result.sampled[index], logits);
+    try {
+      step.output_owners[index]->accept(result.sampled[index], logits);
+    } catch (const std::bad_alloc&) {
+      step.output_owners[index]->fail(std::current_exception());
+    }
   }
+}
+
+void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& error) {
+  const int rows = step.batch.size().rows;
+  if (rows == 1) return step.members.front()->fail(error);
+  for (size_t index = 0; index < step.members.size(); ++index) {
+    step.members[index]->unschedule(step.batch.sequences[index].size());
+  }
+  row_limit_ = rows / 2;
 }
 
 void Scheduler::fail_all(const std::exception_ptr& error) {

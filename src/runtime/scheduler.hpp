@@ -26,7 +26,7 @@ struct PlannedStep {
 class Scheduler {
  public:
   Scheduler(const ModelSpec& spec, int step_rows, PagePool pages)
-      : spec_(spec), step_rows_(step_rows), pages_(std::move(pages)) {}
+      : spec_(spec), step_rows_(step_rows), row_limit_(step_rows), pages_(std::move(pages)) {}
 
   void add(std::shared_ptr<Request> request);
   bool idle() const { return running_.empty() && waiting_.empty(); }
@@ -36,6 +36,10 @@ class Scheduler {
 
   /// Gives a finished step's results to their requests.
   void commit(const PlannedStep& step, const StepResult& result) const;
+
+  /// Takes back a step for which there is no memory, so that smaller ones are planned. A step of one row
+  /// fails its request with `error` instead. No other step may be in flight.
+  void withdraw(const PlannedStep& step, const std::exception_ptr& error);
 
   void fail_all(const std::exception_ptr& error);
 
@@ -50,6 +54,7 @@ class Scheduler {
 
   const ModelSpec& spec_;
   int step_rows_;
+  int row_limit_;  // Less than step_rows_ from a withdrawal until the scheduler is next idle.
   PagePool pages_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
   std::deque<std::shared_ptr<Sequence>> waiting_;

@@ -19,8 +19,8 @@ std::vector<TokenLogprob> likeliest(std::span<const float> logits, float log_sum
   return best;
 }
 
-/// The last token is never run, so it needs no room in the cache. A caller who asked for a number of
-/// tokens gets them or an error; the cache shortens only a request that set no limit.
+/// The context shortens any request. The cache's cap shortens only one that set no limit of its own; the others
+/// get an error when they reach it. The last token is never run, so it needs no room in the cache.
 int max_length(const RequestSpec& spec, int context, int64_t cache_tokens) {
   const auto prompt = std::ssize(spec.prompt);
   const int64_t wanted = spec.max_new_tokens ? prompt + *spec.max_new_tokens : std::max(cache_tokens, prompt) + 1;
@@ -79,6 +79,12 @@ void Sequence::schedule(int count, Batch& batch) {
   computed_ += count;
 }
 
+void Sequence::unschedule(int count) {
+  computed_ -= count;
+  in_flight_ = 0;
+  scores_started_ = scores_done_;
+}
+
 Output Sequence::sampling_output(Batch& batch) const {
   const auto mark = [&](std::span<const int32_t> ids) {
     const auto begin = static_cast<int>(batch.marked.size());
@@ -103,7 +109,6 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
   } else if (scores()) {
     finished_ = ++scores_done_ == std::ssize(spec_.scored_positions);
     request_->publish([&](Progress& progress) {
-      progress.logits.reserve(logits.size() * spec_.scored_positions.size());
       progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
       if (finished_) progress.finish = Finish::Length;
     });

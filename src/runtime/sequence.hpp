@@ -31,6 +31,9 @@ class Sequence {
   /// Adds the next `count` tokens, and their outputs, to `batch`.
   void schedule(int count, Batch& batch);
 
+  /// Takes back the last schedule(). Every earlier output must have been accepted.
+  void unschedule(int count);
+
   /// Receives the oldest scheduled output. `logits` is empty unless the output asked for a copy.
   void accept(const Sampled& sampled, std::span<const float> logits);
 

@@ -38,19 +38,20 @@ class HashModel {
   std::vector<Sampled> last_;
 };
 
-void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight) {
+/// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
+void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight, int affordable_rows = INT32_MAX) {
   HashModel model;
   std::deque<std::pair<PlannedStep, std::vector<Sampled>>> in_flight;
   for (int round = 0; !scheduler.idle(); ++round) {
     ASSERT_LT(round, 100'000) << "the scheduler makes no progress";
     PlannedStep step = scheduler.plan();
     ASSERT_LE(step.batch.size().rows, step_rows);
-    const size_t keep = step.batch.rows.empty() ? 0 : steps_in_flight - 1;
-    if (!step.batch.rows.empty()) {
-      std::vector<Sampled> sampled = model.run(step.batch);
-      in_flight.emplace_back(std::move(step), std::move(sampled));
-    }
+    const bool too_large = step.batch.size().rows > affordable_rows;
+    const bool runs = !step.batch.rows.empty() && !too_large;
+    if (runs) in_flight.emplace_back(step, model.run(step.batch));
+    const size_t keep = runs ? steps_in_flight - 1 : 0;
     for (; in_flight.size() > keep; in_flight.pop_front()) scheduler.commit(in_flight[0].first, {in_flight[0].second});
+    if (too_large) scheduler.withdraw(step, nullptr);
   }
 }
 
@@ -73,9 +74,9 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
     for (int index = 0; index < 12; ++index) {
       RequestSpec request{
           .prompt = std::vector<int32_t>(up_to(130), index), .max_new_tokens = up_to(120), .end_tokens = {7}};
-      scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request))));
+      scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request), spec)));
     }
-    drain(scheduler, step_rows, 1 + seed % 2);
+    drain(scheduler, step_rows, 1 + seed % 2, up_to(150));
     for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
     EXPECT_EQ(scheduler.pages().in_use(), 0);
   }
@@ -84,7 +85,7 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, 16, PagePool(8, 8, [](int) { return true; }));
-  const auto request = std::make_shared<Request>(RequestSpec{.prompt = std::vector<int32_t>(100)});
+  const auto request = std::make_shared<Request>(RequestSpec{.prompt = std::vector<int32_t>(100)}, spec);
   scheduler.add(request);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 16);
   request->cancel();
@@ -104,7 +105,7 @@ TEST(Scheduler, ACacheThatCannotGrowFailsOnlyWhatDoesNotFit) {
   Scheduler scheduler(spec, 64, PagePool(100, 100, grow));
   const auto add = [&](int length) {
     auto request = std::make_shared<Request>(
-        RequestSpec{.prompt = std::vector<int32_t>(length), .max_new_tokens = 2, .end_tokens = {7}});
+        RequestSpec{.prompt = std::vector<int32_t>(length), .max_new_tokens = 2, .end_tokens = {7}}, spec);
     scheduler.add(request);
     return request;
   };

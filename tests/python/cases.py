@@ -96,6 +96,8 @@ SPECIAL = {
         {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 768, "num_attention_heads": 8},
     ),
     "gptj-12_heads": ("gptj", {"n_embd": 192, "n_head": 12, "n_inner": 700}),
+    "bloom-vocabulary": ("bloom", {"vocab_size": 100_000}),
+    "llama-4096": ("llama", {"hidden_size": 4096, "num_attention_heads": 8, "head_dim": 16}),
     "gpt2-vocabulary": ("gpt2", {"vocab_size": 20011}),
 }
 

@@ -52,7 +52,7 @@ def test_an_error_is_one_line_and_a_failing_status(folder):
 
 
 def test_bench_reports_each_workload(folder, device):
-    flags = ["--device", device, "--tp", "2", "--prompt-tokens", "8", "--new-tokens", "64", "--repeats", "1"]
+    flags = ["--device", device, "--tp", "2", "--prompt-tokens", "8", "--new-tokens", "128"]
     rows = json.loads(run("bench", folder, *flags, "--batch", "1", "--batch", "3", "--compare", "--json").stdout)
     assert [(row["batch"], row["dtype"]) for row in rows] == [(1, "float32"), (3, "float32")]
     for row in rows:

@@ -14,6 +14,8 @@ from shardwise.bench.run import load_random
 from shardwise.checkpoints.folder import make_config
 from shardwise.families import describe
 
+SPARE_BYTES = 2**26  # Less than the logits of 256 rows of a vocabulary of 100,000.
+
 BAD_REQUESTS = [
     ([1, 131], {}, ValueError, "id 131 is outside the vocabulary.*0 to 130"),
     ([-1], {}, ValueError, "id -1 is outside"),
@@ -31,6 +33,8 @@ BAD_REQUESTS = [
     ([1], {"stop_strings": "x"}, ValueError, "needs a tokenizer"),
     ([1], {"max_new_token": 3}, TypeError, "did you mean max_new_tokens"),
     ([1], {"num_beams": 3}, TypeError, "num_beams is not a generation option"),
+    ([1], {"pad_token_id": 0}, TypeError, "leave it out"),
+    ([1] * 250, {"min_new_tokens": 7}, ValueError, "room for 6 more"),
     ([1], {"max_new_tokens": 0}, ValueError, "max_new_tokens=0"),
     ([1], {"max_new_tokens": "3"}, TypeError, "max_new_tokens='3'"),
     ([1, 2], {"max_length": 2}, ValueError, "max_length=2"),
@@ -100,29 +104,35 @@ def test_weights_that_cannot_fit_fail_at_once(device):
         load_random(spec, devices.engine_options(device=device, tp=2), "float32")
 
 
-def fails_for_memory_and_recovers(model, reference, release):
+def survives_scarce_memory(model, reference, release):
+    """Steps shrink until their workspace fits. What cannot shrink fails alone."""
     try:
-        with pytest.raises(errors.OutOfMemoryError, match="memory"):
-            model.generate([[1, 2]] * 256, max_new_tokens=2, top_logprobs=1)
+        outputs = model.generate([[1, 2]] * 256, max_new_tokens=2, top_logprobs=1)
+        with pytest.raises(errors.OutOfMemoryError, match="KV cache cannot hold a sequence of 200000 tokens"):
+            model.generate([1] * 200_000, max_new_tokens=1)
     finally:
         release()
+    assert [out.token_ids for out in outputs] == [reference.generate([1, 2], max_new_tokens=2)] * 256
     assert_matches(model, reference)
 
 
 def test_running_out_of_host_memory_leaves_the_model_usable(reference):
-    source = reference("gpt2-vocabulary")
+    source = reference("bloom-vocabulary")
     with shardwise.load(source.folder, device="cpu", tp=2) as model:
         model.generate([1], max_new_tokens=2)
         limits = resource.getrlimit(resource.RLIMIT_AS)
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**24, limits[1]))
-        fails_for_memory_and_recovers(model, source, lambda: resource.setrlimit(resource.RLIMIT_AS, limits))
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_BYTES, limits[1]))
+        survives_scarce_memory(model, source, lambda: resource.setrlimit(resource.RLIMIT_AS, limits))
+        with pytest.raises(errors.OutOfMemoryError, match=r"logits of 4000000 positions take 1\.6 TB"):
+            model.logits([1] * 4_000_000)
+        assert_matches(model, source)
 
 
 @pytest.mark.whole_gpu
 def test_running_out_of_gpu_memory_leaves_the_model_usable(gpu, reference):
-    source = reference("gpt2-vocabulary")
+    source = reference("bloom-vocabulary")
     with shardwise.load(source.folder, device=gpu, tp=2) as model:
-        model.generate([1], max_new_tokens=2)
-        ballast = [torch.empty(torch.cuda.mem_get_info()[0] - 2**24, dtype=torch.uint8, device=gpu)]
-        fails_for_memory_and_recovers(model, source, lambda: (ballast.clear(), torch.cuda.empty_cache()))
+        assert_matches(model, source)
+        ballast = [torch.empty(torch.cuda.mem_get_info()[0] - SPARE_BYTES, dtype=torch.uint8, device=gpu)]
+        survives_scarce_memory(model, source, lambda: (ballast.clear(), torch.cuda.empty_cache()))

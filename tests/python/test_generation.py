@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -62,15 +64,46 @@ def test_defaults_come_from_the_generation_config(load, reference, tmp_path):
         "repetition_penalty": 2.0,
         "num_beams": 4,
         "typical_p": 1.0,
+        "forced_eos_token_id": 0,
         "eos_token_id": 999,
     }
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    with pytest.warns(UserWarning, match="ignores num_beams=4 in generation_config"):
+    with pytest.warns(UserWarning, match="ignores num_beams=4, forced_eos_token_id=0 in the model"):
         model = load(tmp_path)
     assert model.generate(PROMPT).token_ids == llama.generate(PROMPT, max_new_tokens=9, repetition_penalty=2.0)
     assert model.generate(PROMPT, max_length=30, repetition_penalty=None).token_ids == llama.generate(
         PROMPT, max_length=30
     )
+
+
+def test_defaults_in_an_older_config_count_and_take_the_blame(load, reference, tmp_path):
+    llama = reference("llama")
+    shutil.copytree(llama.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"repetition_penalty": 5.0, "max_length": 40, "top_k": -1})
+    )
+    model = load(tmp_path)
+    assert model.generate(PROMPT).token_ids == llama.generate(PROMPT, max_length=40, repetition_penalty=5.0)
+    with pytest.raises(ValueError, match=r"top_k=-1.*the model's generation settings"):
+        model.generate(PROMPT, do_sample=True)
+
+
+def test_a_stream_keeps_its_model_alive(reference, device):
+    stream = shardwise.load(reference("llama").folder, device=device).stream(PROMPT, max_new_tokens=200)
+    assert sum(len(chunk.token_ids) for chunk in stream) == 200
+
+
+def test_exit_is_clean_while_a_daemon_thread_generates(reference, device):
+    script = (
+        "import shardwise, sys, threading, time\n"
+        "model = shardwise.load(sys.argv[1], device=sys.argv[2], tp=2)\n"
+        "threading.Thread(target=model.generate, args=([1],), daemon=True).start()\n"
+        "time.sleep(0.1)"
+    )
+    result = subprocess.run([sys.executable, "-c", script, reference("bloom").folder, device], check=False)
+    assert result.returncode == 0
 
 
 def test_a_filter_without_sampling_warns(load, reference):
@@ -127,11 +160,13 @@ def test_closing_the_model_ends_its_requests(load, reference):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_an_error_instead_of_hanging(reference):
     def child():
-        with pytest.raises(StateError, match="fork"):
-            model.generate(PROMPT)
+        for use in (lambda: model.generate(PROMPT), lambda: next(stream)):
+            with pytest.raises(StateError, match="fork"):
+                use()
         model.close()
 
     with shardwise.load(reference("llama").folder, device="cpu", tp=2) as model:
+        stream = model.stream(PROMPT)
         process = multiprocessing.get_context("fork").Process(target=child)
         process.start()
         process.join()

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardwise.errors import InputError
+
 # Generates exactly this many greedy tokens for each prompt.
 Generate = Callable[[list[list[int]], int], object]
 
@@ -38,4 +40,8 @@ def time_generation(generate: Generate, workload: Workload, vocabulary: int) -> 
     milliseconds(workload.new_tokens)
     runs = [(milliseconds(1), milliseconds(workload.new_tokens)) for _ in range(workload.repeats)]
     first, whole = (statistics.median(times) for times in zip(*runs, strict=True))
+    if whole <= first:
+        raise InputError(
+            f"{workload.new_tokens} new tokens are lost in the noise of the prompt's time; ask for more tokens or repeats"
+        )
     return Timing(first, (whole - first) / (workload.new_tokens - 1))

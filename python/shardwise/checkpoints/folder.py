@@ -41,7 +41,7 @@ class ModelFolder:
             raise arguments.wrong_type("model", model, "a hub name or a folder")
         self.name = os.fspath(model)
         self._revision = revision
-        self.path = Path(self.name).expanduser()
+        self.path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path.expanduser raises on unknown users
         self._on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
         if self._on_hub:
             self.path = self._download(_SMALL_FILES)
@@ -73,8 +73,15 @@ class ModelFolder:
         return make_config(family_of(fields.pop("model_type", None)).model_type, fields)
 
     def generation_config(self) -> dict[str, Any]:
+        """Older models keep these settings in config.json."""
         path = self.path / "generation_config.json"
-        return read_json(path) if path.is_file() else {"eos_token_id": getattr(self.config(), "eos_token_id", None)}
+        if path.is_file():
+            return read_json(path)
+        from transformers import GenerationConfig
+
+        names = GenerationConfig().to_dict()
+        settings = {name: value for name, value in self._config_fields().items() if name in names}
+        return {"eos_token_id": getattr(self.config(), "eos_token_id", None), **settings}
 
     def tensors(self) -> dict[str, StoredTensor]:
         names = self._weight_files()

@@ -1,5 +1,6 @@
 """The `shardwise` command. Results go to stdout, and everything else to stderr."""
 
+import io
 import os
 import sys
 import warnings
@@ -27,7 +28,9 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
     try:
         app(prog_name="shardwise")
-    except Error as error:
+    except (Error, OSError) as error:
         sys.exit(f"error: {error}")

@@ -10,6 +10,10 @@ from shardwise.cli import load_flags
 from shardwise.loading import load
 
 
+def _read_stdin() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sys.stdin else ""
+
+
 def generate(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from stdin.")],
@@ -36,8 +40,10 @@ def generate(
 ) -> None:
     """Stream a completion. Flags that are not given come from the model's generation_config.json."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    if do_sample is None and any(value is not None for value in sampling.values()):
-        do_sample = temperature != 0
+    if do_sample is None and temperature == 0:
+        do_sample, sampling["temperature"] = False, None
+    elif do_sample is None and any(value is not None for value in sampling.values()):
+        do_sample = True
     given = sampling | {
         "do_sample": do_sample,
         "max_new_tokens": max_new_tokens,
@@ -47,7 +53,7 @@ def generate(
         "seed": seed,
     }
     options: Any = {name: value for name, value in given.items() if value is not None}
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    text = _read_stdin() if prompt == "-" else prompt
     options |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 
     with load(
