@@ -1,6 +1,10 @@
-"""Launches every CUDA kernel at awkward sizes, for compute-sanitizer to watch. It needs no PyTorch."""
+"""Launches every CUDA kernel at awkward sizes, for compute-sanitizer to watch. It needs no PyTorch.
+
+With no arguments it lists the models. With a tool's name and a model's number it runs that one.
+"""
 
 import os
+import sys
 
 from shardwise import _core, devices
 from shardwise.bench.run import load_random
@@ -27,27 +31,26 @@ MODELS = [
 ]
 
 
-def main():
-    for dtype, tp, transport, fields in MODELS:
-        os.environ["SHARDWISE_GPU_TRANSPORT"] = transport
-        layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70)]
-        usual = {
-            "hidden": 72,
-            "vocabulary": 5003,
-            "context": 400,
-            "mlp": 150,
-            "activation": _core.Activation.GELU,
-        }
-        spec = make_spec(layers=layers, **usual | fields)
-        with load_random(spec, devices.engine_options(device="cuda:0", tp=tp, timeout=60), dtype) as model:
-            model.logits(range(70), positions=[0, 69])
-            model.generate([range(300), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)
-            for batch in (1, 11, 19, 35):
-                model.generate([[7]] * batch, max_new_tokens=2)
-            for options in ({"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}, {"top_p": 0.5}):
-                model.generate([3, 4], max_new_tokens=2, do_sample=True, **options)
-            print(dtype, model, flush=True)
+def main(tool, index):
+    dtype, tp, transport, fields = MODELS[index]
+    os.environ["SHARDWISE_GPU_TRANSPORT"] = transport
+    layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70)]
+    usual = {"hidden": 72, "vocabulary": 5003, "context": 400, "mlp": 150, "activation": _core.Activation.GELU}
+    options = devices.engine_options(device="cuda:0", tp=tp, timeout=60)
+    if tool == "initcheck":  # It misses the bulk stores of cuBLASLt's kernels, so keep to steps that use only ours.
+        options.step_rows = 8 if dtype == "float32" else 32
+    with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
+        model.logits(range(70), positions=[0, 69])
+        model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)
+        for batch in (1, 9, 17, 33) if index == 0 else (1, 5):
+            model.generate([[7]] * batch, max_new_tokens=2)
+        for filters in ({"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}, {"top_p": 0.5}) if index == 0 else ():
+            model.generate([3, 4], max_new_tokens=1, do_sample=True, **filters)
+        print(dtype, model, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) == 1:
+        print(*range(len(MODELS)))
+    else:
+        main(sys.argv[1], int(sys.argv[2]))

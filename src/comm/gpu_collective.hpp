@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "comm/collective.hpp"
+#include "core/counter.hpp"
+#include "cuda/backend.hpp"
+#include "model/shard_plan.hpp"
+
+namespace shardwise::cuda {
+
+/// Connects the GPU ranks of one process: through peer memory if a test of every link passes, else through
+/// pinned host memory. SHARDWISE_GPU_TRANSPORT=host skips the first.
+std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, const std::vector<CudaBackend*>& backends,
+                                                      Seconds timeout);
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,153 @@
+#include "cuda/backend.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/errors.hpp"
+
+namespace shardwise::cuda {
+namespace {
+
+constexpr int kStepRows = 2048;  // Enough for cuBLASLt to reach its full rate.
+constexpr int kShortContext = 256;
+
+/// The order for a matrix that has all of its inputs: kLeaves runs of whole cache lines, in one tree.
+SumOrder whole_order(int inputs) {
+  constexpr int kUnit = 64;
+  SumOrder order{.parts = {{0, kLeaves}}, .leaf_count = kLeaves, .part_count = 1};
+  for (int leaf = 0; leaf < kLeaves; ++leaf) {
+    const Range units = even_part(ceil_div(inputs, kUnit), kLeaves, leaf);
+    order.leaves[leaf].runs[0] = {units.begin * kUnit, std::min(units.end * kUnit, inputs)};
+  }
+  return order;
+}
+
+}  // namespace
+
+CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders)
+    : ordinal_(gpu.ordinal),
+      threads_(threads),
+      traits_{.device = str_cat("cuda:", gpu.ordinal),
+              .description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels"),
+              .activations = dtype,
+              .gate_group = kGateGroup,
+              .step_rows = kStepRows,
+              .steps_in_flight = StepSlots::kSlots},
+      queue_(gpu.architecture),
+      blas_(library_folders, ledger_),
+      slots_(queue_, ledger_) {}
+
+size_t CudaBackend::free_bytes() const {
+  const DeviceScope scope(ordinal_);
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "report its free memory");
+  return free;
+}
+
+void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }
+
+Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes, use, ledger_); }
+
+void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
+  check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, queue_.stream()), "copy to the GPU");
+  queue_.fence();
+}
+
+void CudaBackend::pack(RowReader read, const Matrix& to) {
+  if (!uploader_) uploader_.emplace(ordinal_, queue_.stream(), threads_);
+  uploader_->upload(read, to);
+}
+
+void CudaBackend::finish_loading() {
+  queue_.synchronize();
+  uploader_.reset();
+}
+
+void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
+  graphs_.clear();  // They point into the old workspace.
+  gated_product_ = {};
+  chunk_results_ = {};
+  slots_.reserve(size, shape.vocabulary);
+  if (!is_skinny(size.rows)) {
+    gated_product_ = allocate(size_of(traits_.activations) * size.rows * shape.gated_outputs, Use::Workspace);
+  }
+  if (has_tensor_cores(queue_, traits_.activations)) {
+    chunk_results_ =
+        allocate(sizeof(float) * chunk_result_floats(size, shape.heads, shape.head_stride), Use::Workspace);
+    const size_t arrival_bytes = sizeof(int) * kMaxOutputs * shape.heads;
+    chunk_arrivals_ = allocate(arrival_bytes, Use::Workspace);
+    queue_.clear(chunk_arrivals_.data(), arrival_bytes);
+  }
+}
+
+void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                             FunctionRef<void(const Step&)> forward) {
+  const Step step = slots_.begin(queue_, batch, page_addresses);
+  if (launch_graph_ && step.single_count == step.row_count && is_skinny(step.row_count)) {
+    replay(step, forward);
+  } else {
+    forward(step);
+  }
+  slots_.end(queue_);
+}
+
+// Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
+void CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
+  step.single_context =
+      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.single_context, kShortContext))));
+  Graph& graph = graphs_[{step.row_count, step.output_count, step.single_context}];
+  if (!graph) graph = queue_.record([&] { forward(step); });
+  launch_graph_(graph.get());
+}
+
+void CudaBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
+  cuda::embed(queue_, step, tokens, positions, addend, out);
+}
+
+void CudaBackend::rotary_angles(const Step& step, const float* frequencies, Rows out) {
+  cuda::rotary_angles(queue_, step, frequencies, out);
+}
+
+void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(queue_, {.count = 0}, update, nullptr); }
+
+void CudaBackend::linear(Rows in, const Linear& layer, Rows out) {
+  if (out.empty()) return;
+  if (is_skinny(in.count)) return skinny_linear(queue_, in, layer, whole_order(in.width), out);
+  if (Blas::can_fuse(layer, out.dtype)) return blas_.multiply(queue_, in, layer, out);
+  const Rows product =
+      layer.gated ? dense_rows(gated_product_.data(), out.dtype, out.count, layer.weight.outputs) : out;
+  blas_.multiply(queue_, in, {.weight = layer.weight}, product);
+  linear_epilogue(queue_, product, layer, out);
+}
+
+void CudaBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
+  if (is_skinny(in.count)) return skinny_linear(queue_, in, {.weight = weight}, order, out.first);
+  // cuBLASLt has its own order of additions, so the first part gets the whole sum.
+  const int filled = in.empty() ? 0 : 1;
+  if (filled < out.count) {
+    queue_.clear(out.part(filled).data, sizeof(float) * (out.count - filled) * out.first.count * out.first.width);
+  }
+  if (filled > 0) blas_.multiply(queue_, in, {.weight = weight}, out.first);
+}
+
+void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
+  const AttentionArguments arguments{step, layer, qkv, out};
+  if (!has_tensor_cores(queue_, layer.cache_type)) {
+    append_to_cache(queue_, arguments, 0);
+    plain_attention(queue_, arguments);
+    return;
+  }
+  if (step.single_count > 0)
+    decode_attention(queue_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
+  if (step.single_count < step.sequence_count) {
+    append_to_cache(queue_, arguments, step.single_count);
+    prefill_attention(queue_, arguments);
+  }
+}
+
+void CudaBackend::select_outputs(const Step& step, Rows in, Rows out) { cuda::select_outputs(queue_, step, in, out); }
+
+void CudaBackend::sample(const Step& step, Rows logits) { cuda::sample(queue_, step, logits, slots_.header()); }
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "cuda/blas.hpp"
+#include "cuda/step_slots.hpp"
+#include "cuda/uploader.hpp"
+#include "model/backend.hpp"
+
+namespace shardwise::cuda {
+
+struct Gpu {
+  int ordinal = 0;
+  int architecture = 0;  // Of the code that runs on it, which may be older than the card.
+  std::string name;
+};
+
+/// Launches a step's graph. The transport provides it, since a graph may wait for those of other ranks.
+using GraphLauncher = std::function<void(cudaGraphExec_t graph)>;
+
+/// A rank on a GPU. Small decode steps are replayed from graphs of our own kernels; larger steps are launched
+/// as they come, with their products in cuBLASLt. The GPU must be current when it is built.
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders);
+
+  int ordinal() const { return ordinal_; }
+  Queue& queue() { return queue_; }
+  const StepSlots& slots() const { return slots_; }
+
+  /// Until this is called, every kernel is launched by itself.
+  void use_graphs(GraphLauncher launcher) { launch_graph_ = std::move(launcher); }
+
+  const BackendTraits& traits() const override { return traits_; }
+  size_t free_bytes() const override;
+  void activate() override;
+
+  Buffer allocate(size_t bytes, Use use) override;
+  void upload(std::span<const std::byte> bytes, std::byte* to) override;
+  void pack(RowReader read, const Matrix& to) override;
+  void finish_loading() override;
+  void reserve(const StepSize& size, const ScratchShape& shape) override;
+
+  void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                  FunctionRef<void(const Step&)> forward) override;
+  StepResult finish_step() override { return slots_.wait(); }
+
+  void embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) override;
+  void rotary_angles(const Step& step, const float* frequencies, Rows out) override;
+  void normalize(const ResidualUpdate& update) override;
+  void linear(Rows in, const Linear& layer, Rows out) override;
+  void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) override;
+  void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
+  void select_outputs(const Step& step, Rows in, Rows out) override;
+  void sample(const Step& step, Rows logits) override;
+
+ private:
+  bool is_skinny(int rows) const { return rows <= skinny_row_limit(queue_, traits_.activations); }
+  void replay(Step step, FunctionRef<void(const Step&)> forward);
+
+  int ordinal_;
+  int threads_;
+  BackendTraits traits_;
+  Queue queue_;
+  Blas blas_;
+  StepSlots slots_;
+  std::optional<Uploader> uploader_;
+  Buffer gated_product_;
+  Buffer chunk_results_;
+  Buffer chunk_arrivals_;
+  GraphLauncher launch_graph_;
+  std::map<std::tuple<int, int, int>, Graph> graphs_;  // By rows, outputs and context.
+};
+
+}  // namespace shardwise::cuda

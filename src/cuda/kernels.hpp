@@ -1,0 +1,100 @@
+#pragma once
+
+// Launchers for the kernels in kernels/. Those named after a Backend operation do what it describes.
+
+#include "cuda/queue.hpp"
+#include "model/ops.hpp"
+
+namespace shardwise::cuda {
+
+/// The architecture of the code that the current device would run, such as 90.
+cudaError_t loaded_architecture(int& architecture);
+
+/// Reads `bytes`, a multiple of 1 MiB, and does nothing else.
+void read_memory(Queue& queue, const std::byte* data, size_t bytes);
+
+// step.cu
+
+/// What changes with every step, besides its batch.
+struct StepHeader {
+  uint64_t number = 0;         // From 1.
+  Sampled* sampled = nullptr;  // Where the results go, in pinned host memory.
+  float* logits = nullptr;
+};
+
+/// Copies a step's description from pinned memory. It starts with `row_count` BatchRows, whose references to
+/// `sampled` tokens are resolved on the way.
+void stage_step(Queue& queue, const std::byte* from, std::byte* to, size_t bytes, int row_count,
+                const int32_t* sampled);
+
+void embed(Queue& queue, const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out);
+void rotary_angles(Queue& queue, const Step& step, const float* frequencies, Rows out);
+void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
+
+// skinny_linear.cu
+
+/// The most rows that go to our own kernel instead of cuBLASLt.
+int skinny_row_limit(const Queue& queue, DType dtype);
+
+/// A linear layer for a few rows, summed in `order`. Writes one result for each of its parts, one below the other.
+void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+
+// epilogue.cu
+
+inline constexpr int kGateGroup = 8;  // Gate and up rows fill the two halves of a 16-row tile.
+
+/// Applies the layer's bias, activation and gate to a finished product. `out` may be `product` if not gated.
+void linear_epilogue(Queue& queue, Rows product, const Linear& layer, Rows out);
+
+// residual.cu
+
+inline constexpr int kMaxHidden = 20480;  // A block keeps a row in its registers.
+
+struct Exchange;
+
+/// Applies `update` with the sum of every rank's partials. One rank passes no `exchange`, and a norm alone
+/// passes no partials either.
+void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, const Exchange* exchange);
+
+// Attention. The tensor-core kernels need a 16-bit type and sm_80; the plain ones run anywhere.
+
+inline constexpr int kMaxHeadSize = 256;
+
+inline bool has_tensor_cores(const Queue& queue, DType dtype) {
+  return queue.architecture() >= 80 && dtype != DType::Float32;
+}
+
+struct AttentionArguments {
+  Step step;
+  Attention layer;
+  Rows qkv;
+  Rows out;
+};
+
+/// Rotates queries in place and stores keys and values, for the rows from `first_row` on.
+void append_to_cache(Queue& queue, const AttentionArguments& arguments, int first_row);
+
+/// Where blocks that share a sequence leave their results for the last of them to merge.
+struct ChunkScratch {
+  float* results = nullptr;
+  int* arrivals = nullptr;  // [sequences, heads], zero between launches.
+};
+
+/// Floats that ChunkScratch::results needs for steps up to `size`.
+size_t chunk_result_floats(const StepSize& size, int heads, int head_stride);
+
+/// All of attention for the sequences of one row, their part of append_to_cache included.
+void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch);
+
+/// The other sequences, after append_to_cache.
+void prefill_attention(Queue& queue, const AttentionArguments& arguments);
+
+/// Every sequence, after append_to_cache.
+void plain_attention(Queue& queue, const AttentionArguments& arguments);
+
+// sample.cu
+
+/// `header` is in device memory, so that one graph can serve many steps.
+void sample(Queue& queue, const Step& step, Rows logits, const StepHeader* header);
+
+}  // namespace shardwise::cuda

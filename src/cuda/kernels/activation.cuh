@@ -1,0 +1,35 @@
+#pragma once
+
+#include "cuda/kernels/common.cuh"
+
+namespace shardwise::cuda {
+
+/// x * sigmoid(gate)
+__device__ __forceinline__ float weigh_by_sigmoid(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }
+
+__device__ __forceinline__ float activate(Activation activation, float x) {
+  switch (activation) {
+    case Activation::None:
+      break;
+    case Activation::Relu:
+      return x < 0 ? 0 : x;
+    case Activation::ReluSquared:
+      return x < 0 ? 0 : x * x;
+    case Activation::Gelu:
+      return 0.5F * x * (1 + erff(x * 0.70710678F));
+    case Activation::GeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
+      return weigh_by_sigmoid(x, 1.59576912F * x * fmaf(x * x, 0.044715F, 1));
+    case Activation::QuickGelu:
+      return weigh_by_sigmoid(x, 1.702F * x);
+    case Activation::Silu:
+      return weigh_by_sigmoid(x, x);
+  }
+  return x;
+}
+
+/// The row of a gated matrix that holds the gate for `output`. Its up row is kGateGroup further on.
+__device__ __forceinline__ int gate_row(int output) {
+  return output / kGateGroup * 2 * kGateGroup + output % kGateGroup;
+}
+
+}  // namespace shardwise::cuda

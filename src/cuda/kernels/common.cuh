@@ -1,0 +1,138 @@
+#pragma once
+
+// Element types, vector accesses, reductions and launch ordering for every kernel.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+
+#include "cuda/kernels.hpp"
+
+namespace shardwise::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+/// Calls `visit` with a value of the type that `dtype` names.
+template <class Visitor>
+void with_type(DType dtype, Visitor visit) {
+  if (dtype == DType::Float32) return visit(float{});
+  if (dtype == DType::Float16) return visit(__half{});
+  visit(__nv_bfloat16{});
+}
+
+template <class Visitor>
+void with_16_bit_type(DType dtype, Visitor visit) {
+  if (dtype == DType::Float16) return visit(__half{});
+  visit(__nv_bfloat16{});
+}
+
+/// Calls `visit` with the first of the listed constants that is at least `value`, or else the last.
+template <int kFirst, int... kRest, class Visitor>
+void with_ceiling(int value, Visitor visit) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (value > kFirst) return with_ceiling<kRest...>(value, visit);
+  }
+  visit(std::integral_constant<int, kFirst>{});
+}
+
+/// Lets the next kernel's blocks start, so that they can fetch their weights while this one runs.
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Waits until all earlier kernels have finished. Weights, the step's description and the keys and values of
+/// earlier steps may be read before it; nothing may be written.
+__device__ __forceinline__ void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// For kernels that have nothing to fetch ahead.
+__device__ __forceinline__ void begin_kernel() {
+  release_next_kernel();
+  wait_for_inputs();
+}
+
+__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int block_threads() { return static_cast<int>(blockDim.x); }
+__device__ __forceinline__ int lane_index() { return thread_index() % kWarp; }
+__device__ __forceinline__ int warp_index() { return thread_index() / kWarp; }
+
+/// Elements that move in one access.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Pack {
+  T at[kCount];
+};
+
+/// Four floats that add as one.
+struct alignas(16) Quad {
+  float at[4];
+
+  __device__ Quad operator+(const Quad& other) const {
+    return {{at[0] + other.at[0], at[1] + other.at[1], at[2] + other.at[2], at[3] + other.at[3]}};
+  }
+};
+
+template <class To, class From>
+__device__ __forceinline__ To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+__device__ __forceinline__ Quad load_quad(const T* from) {
+  const auto pack = *reinterpret_cast<const Pack<T, 4>*>(from);
+  return {{static_cast<float>(pack.at[0]), static_cast<float>(pack.at[1]), static_cast<float>(pack.at[2]),
+           static_cast<float>(pack.at[3])}};
+}
+
+/// Four entries of a bias or a norm's parameters, or zeros if there is none.
+template <class T>
+__device__ __forceinline__ Quad load_quad_or_zero(Vector vector, int column) {
+  return vector != nullptr ? load_quad(reinterpret_cast<const T*>(vector) + column) : Quad{};
+}
+
+template <class T>
+__device__ __forceinline__ void store_quad(T* to, const Quad& quad) {
+  *reinterpret_cast<Pack<T, 4>*>(to) = {{T(quad.at[0]), T(quad.at[1]), T(quad.at[2]), T(quad.at[3])}};
+}
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+/// Combines the lanes whose numbers differ only in the bits from kLow to kHigh. All of them get the result.
+template <int kLow = 1, int kHigh = kWarp / 2, class T, class Combine>
+__device__ __forceinline__ T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int bit = kLow; bit <= kHigh; bit *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
+/// Combines all threads of a block of whole warps, in an order that only the block's size decides.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_block(T value, Combine combine, T neutral) {
+  __shared__ T by_warp[kWarp];
+  value = reduce_lanes(value, combine);
+  if (lane_index() == 0) by_warp[warp_index()] = value;
+  __syncthreads();
+  value = lane_index() < block_threads() / kWarp ? by_warp[lane_index()] : neutral;
+  __syncthreads();
+  return reduce_lanes(value, combine);
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,43 @@
+// What a linear layer does after a cuBLASLt product, where the library cannot do it.
+
+#include "cuda/kernels/activation.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kQuads = 2;  // A thread's share: one group of gate rows, and 16 bytes of a 16-bit type.
+static_assert(4 * kQuads == kGateGroup);
+
+template <class T, class Out>
+__global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
+  begin_kernel();
+  const int row = static_cast<int>(blockIdx.y);
+  const int first = (static_cast<int>(blockIdx.x) * kThreads + thread_index()) * kGateGroup;
+  if (first >= out.width) return;
+  const auto biased = [&](int column) {
+    return load_quad(product.row<Out>(row) + column) + load_quad_or_zero<T>(layer.bias, column);
+  };
+  Quad values[kQuads];
+#pragma unroll
+  for (int quad = 0; quad < kQuads; ++quad) {
+    const int column = (layer.gated ? gate_row(first) : first) + 4 * quad;
+    values[quad] = biased(column);
+    const Quad up = layer.gated ? biased(column + kGateGroup) : Quad{{1, 1, 1, 1}};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[quad].at[i] = activate(layer.activation, values[quad].at[i]) * up.at[i];
+  }
+#pragma unroll
+  for (int quad = 0; quad < kQuads; ++quad) store_quad(out.row<Out>(row) + first + 4 * quad, values[quad]);
+}
+
+}  // namespace
+
+void linear_epilogue(Queue& queue, Rows product, const Linear& layer, Rows out) {
+  with_type(layer.weight.dtype, [&]<class T>(T) {
+    queue.launch(out.dtype == DType::Float32 ? epilogue_kernel<T, float> : epilogue_kernel<T, T>,
+                 {dim3(ceil_div(out.width, kGateGroup * kThreads), out.count), kThreads}, product, layer, out);
+  });
+}
+
+}  // namespace shardwise::cuda

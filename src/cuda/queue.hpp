@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <unordered_map>
+
+#include "core/function_ref.hpp"
+#include "cuda/resources.hpp"
+
+namespace shardwise::cuda {
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  size_t shared_bytes = 0;
+};
+
+/// A rank's stream. Kernels are launched through it, or recorded into a graph.
+///
+/// On Hopper a kernel may start while the one before it is still running (programmatic dependent launch), so
+/// every kernel must call wait_for_inputs() before it touches what an earlier kernel of the step reads or
+/// writes.
+class Queue {
+ public:
+  /// Uses the current device, for which the build holds code of `architecture` (90 for sm_90).
+  explicit Queue(int architecture);
+
+  cudaStream_t stream() const { return stream_.get(); }
+  int architecture() const { return architecture_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  template <class... Params>
+  void launch(void (*kernel)(Params...), const LaunchShape& shape, std::type_identity_t<Params>... arguments) {
+    std::array<void*, sizeof...(Params)> pointers{static_cast<void*>(&arguments)...};
+    launch_untyped(reinterpret_cast<void*>(kernel), shape, pointers.data());
+  }
+
+  /// The next kernel starts only after all earlier work has ended.
+  void fence() { may_overlap_ = false; }
+
+  /// Builds a graph from the launches that `issue` makes, without running them. Nodes are added one by one,
+  /// because a stream capture would break if another thread of the process synchronised the device.
+  Graph record(FunctionRef<void()> issue);
+  void replay(cudaGraphExec_t graph) const { check(cudaGraphLaunch(graph, stream()), "launch a graph"); }
+  bool recording() const { return graph_ != nullptr; }
+
+  void clear(void* data, size_t bytes);
+  void synchronize() const;
+
+ private:
+  void launch_untyped(void* kernel, const LaunchShape& shape, void** arguments);
+  void configure(void* kernel, size_t shared_bytes);
+  void add_node(void* kernel, const LaunchShape& shape, void** arguments, bool overlap);
+
+  Stream stream_;
+  int architecture_;
+  int multiprocessors_ = 0;
+  bool may_overlap_ = false;
+  cudaGraph_t graph_ = nullptr;
+  cudaGraphNode_t last_node_ = nullptr;
+  std::unordered_map<void*, size_t> configured_;  // The most shared memory that each kernel was given.
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,49 @@
+#pragma once
+
+// Status checks and owners for the CUDA runtime's handles.
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <type_traits>
+
+#include "core/buffer.hpp"
+
+namespace shardwise::cuda {
+
+/// Throws unless `status` is success. `action` completes "CUDA could not ...".
+void check(cudaError_t status, const char* action);
+
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+struct Destroyer {
+  void operator()(Handle handle) const { kDestroy(handle); }
+};
+
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Handle, kDestroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+Event make_event(unsigned flags = cudaEventDisableTiming);
+
+/// Memory of the current device, not zeroed, counted in `ledger`.
+Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger);
+
+/// Zeroed page-locked host memory that kernels on any device can address.
+Buffer pinned_memory(size_t bytes);
+
+/// Makes a device current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int ordinal);
+  ~DeviceScope() { cudaSetDevice(previous_); }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = 0;
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "cuda/kernels.hpp"
+
+namespace shardwise::cuda {
+
+/// Carries batches to the GPU and results back, for two steps in flight.
+///
+/// On the device a step's sections lie at addresses that depend only on its counts of rows, sequences and
+/// outputs, so a graph recorded for one step serves all others with the same counts.
+class StepSlots {
+ public:
+  static constexpr int kSlots = 2;
+
+  StepSlots(Queue& queue, MemoryLedger& ledger);
+
+  /// `vocabulary` is zero on a rank that does not sample.
+  void reserve(const StepSize& size, int vocabulary);
+
+  /// Queues the copy of a batch, and returns its device view.
+  Step begin(Queue& queue, const Batch& batch, std::span<std::byte* const> page_addresses);
+
+  /// Marks the end of the step's work in the queue.
+  void end(Queue& queue);
+
+  /// Waits for the oldest step that has ended.
+  StepResult wait();
+
+  /// The current step's number, and where its header is on the device.
+  uint64_t number() const { return begun_ + 1; }
+  const StepHeader* header() const { return header_; }
+
+ private:
+  struct Slot {  // All in pinned memory.
+    Buffer description;
+    Buffer sampled;
+    Buffer logits;
+    Event done;
+    size_t outputs = 0;
+  };
+
+  MemoryLedger& ledger_;
+  std::array<Slot, kSlots> slots_;
+  Buffer description_;
+  Buffer tokens_;
+  const StepHeader* header_ = nullptr;
+  size_t begun_ = 0;
+  size_t finished_ = 0;
+};
+
+}  // namespace shardwise::cuda

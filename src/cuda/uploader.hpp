@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/thread_pool.hpp"
+#include "cuda/resources.hpp"
+#include "model/backend.hpp"
+
+namespace shardwise::cuda {
+
+/// Streams matrices to a GPU. Each thread fills one pinned band while its other is being copied, so the
+/// host holds a few megabytes whatever the model's size.
+class Uploader {
+ public:
+  Uploader(int ordinal, cudaStream_t stream, int threads);
+  ~Uploader();
+  Uploader(const Uploader&) = delete;
+  Uploader& operator=(const Uploader&) = delete;
+
+  /// Returns once the last copy is queued. The matrix is stored row by row.
+  void upload(RowReader read, const Matrix& to);
+
+ private:
+  struct Band {
+    Buffer memory;
+    size_t bytes = 0;
+    Event copied;
+  };
+
+  int ordinal_;
+  cudaStream_t stream_;
+  ThreadPool pool_;
+  std::vector<std::array<Band, 2>> bands_;
+};
+
+}  // namespace shardwise::cuda
