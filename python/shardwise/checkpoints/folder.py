@@ -1,7 +1,9 @@
 """A Hugging Face model folder, on disk or on the hub."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -33,6 +35,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+@contextlib.contextmanager
+def _progress_bars_off() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    if are_progress_bars_disabled() or os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):  # The user has chosen.
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
+
+
 class ModelFolder:
     """A hub model's weights are downloaded only when they are asked for."""
 
@@ -44,18 +60,19 @@ class ModelFolder:
         self.path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path.expanduser raises on unknown users
         self._on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
         if self._on_hub:
-            self.path = self._download(_SMALL_FILES)
+            self.path = self._download(_SMALL_FILES, quietly=True)
             self._revision = self.path.name  # The commit, so that later files belong with these.
         elif revision is not None:
             raise ConfigError(f"revision={revision!r} applies to hub models, and {self.name} is a folder; omit it")
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], *, quietly: bool) -> Path:
         from huggingface_hub import snapshot_download
 
         if os.path.isfile(self.name):  # noqa: PTH113
             raise NotFoundError(f"{self.name} is a file; give the folder that holds config.json and the weights")
         try:
-            return Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
+            with _progress_bars_off() if quietly else contextlib.nullcontext():
+                return Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
         except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
             reason = str(error).strip().partition("\n")[0]
             raise NotFoundError(
@@ -85,8 +102,8 @@ class ModelFolder:
 
     def tensors(self) -> dict[str, StoredTensor]:
         names = self._weight_files()
-        if self._on_hub:
-            self._download(names)
+        if self._on_hub and not all((self.path / name).is_file() for name in names):
+            self._download(names, quietly=False)
         tensors: dict[str, StoredTensor] = {}
         for name in names:
             if not (self.path / name).is_file():

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU, on a package that is already built. `make gpu` builds and then runs this.
+#
+#   scripts/gpu_check.sh [tests] [sanitizer] [bench]     Default: all three.
+#
+# PYTEST_ADDOPTS and BENCH_FLAGS pass options on.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+tests() {
+  python -m pytest -q -k cuda -m "not whole_gpu" && PYTEST_ADDOPTS= python -m pytest -q -m whole_gpu
+}
+
+sanitizer() {
+  local workload=tests/python/sanitizer_workload.py jobs=() status=0
+  for model in $(python "$workload"); do
+    for tool in memcheck racecheck synccheck initcheck; do
+      local only_ours=()
+      [ "$tool" != racecheck ] || only_ours=(--kernel-name kns=shardwise)
+      (compute-sanitizer --tool "$tool" "${only_ours[@]}" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+        --show-backtrace device python "$workload" "$tool" "$model" 2>&1 | sed -u "s/^/$tool $model: /") &
+      jobs+=($!)
+    done
+  done
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  return "$status"
+}
+
+bench() {
+  # shellcheck disable=SC2086  # The flags are meant to split.
+  python -m shardwise bench opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b --device cuda:0 \
+    --batch 1 --batch 16 --prompt-tokens 128 --prompt-tokens 896 ${BENCH_FLAGS:-}
+}
+
+python -c 'import sys; from shardwise import _core; sys.exit(_core.count_gpus().problem or None)' || exit 1
+[ $# -gt 0 ] || set -- tests sanitizer bench
+failed=0
+for stage in "$@"; do
+  case "$stage" in
+    tests | sanitizer | bench) "$stage" || failed=1 ;;
+    *) echo "$stage is no stage; use tests, sanitizer or bench" >&2 && exit 2 ;;
+  esac
+done
+exit "$failed"
