@@ -42,6 +42,6 @@ def time_generation(generate: Generate, workload: Workload, vocabulary: int) -> 
     first, whole = (statistics.median(times) for times in zip(*runs, strict=True))
     if whole <= first:
         raise InputError(
-            f"{workload.new_tokens} new tokens are lost in the noise of the prompt's time; ask for more tokens or repeats"
+            f"{workload.new_tokens} new tokens are lost in the noise of the prompt's time; ask for more"
         )
     return Timing(first, (whole - first) / (workload.new_tokens - 1))
