@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(shardwise LANGUAGES CXX)
 
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
-option(SHARDWISE_PYTHON "Build the Python extension" ${SKBUILD})
+option(SHARDWISE_PYTHON "Build the Python extension" OFF)
 option(SHARDWISE_TESTS "Build the C++ tests" OFF)
 option(SHARDWISE_WERROR "Treat warnings as errors" OFF)
 

@@ -15,9 +15,7 @@ sanitizer() {
   local workload=tests/python/sanitizer_workload.py jobs=() status=0
   for model in $(python "$workload"); do
     for tool in memcheck racecheck synccheck initcheck; do
-      local only_ours=()
-      [ "$tool" != racecheck ] || only_ours=(--kernel-name kns=shardwise)
-      (compute-sanitizer --tool "$tool" "${only_ours[@]}" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+      (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 --report-api-errors no \
         --show-backtrace device python "$workload" "$tool" "$model" 2>&1 | sed -u "s/^/$tool $model: /") &
       jobs+=($!)
     done

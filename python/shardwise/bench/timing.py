@@ -41,7 +41,5 @@ def time_generation(generate: Generate, workload: Workload, vocabulary: int) -> 
     runs = [(milliseconds(1), milliseconds(workload.new_tokens)) for _ in range(workload.repeats)]
     first, whole = (statistics.median(times) for times in zip(*runs, strict=True))
     if whole <= first:
-        raise InputError(
-            f"{workload.new_tokens} new tokens are lost in the noise of the prompt's time; ask for more"
-        )
+        raise InputError(f"{workload.new_tokens} new tokens are lost in the noise of the prompt's time; ask for more")
     return Timing(first, (whole - first) / (workload.new_tokens - 1))
