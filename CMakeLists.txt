@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.26)
-project(shardwise LANGUAGES CXX)
+project(shardwise VERSION 1.0.0 LANGUAGES CXX)
 
 set(SHARDWISE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for wherever nvcc is found")
+option(SHARDWISE_LIBRARY "Build the C++ library" ON)
 option(SHARDWISE_PYTHON "Build the Python extension" OFF)
 option(SHARDWISE_TESTS "Build the C++ tests" OFF)
 option(SHARDWISE_WERROR "Treat warnings as errors" OFF)
@@ -24,10 +25,12 @@ target_compile_options(shardwise_flags INTERFACE
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror>")
 
 find_package(Threads REQUIRED)
+include(cmake/json.cmake)
 file(GLOB portable_sources CONFIGURE_DEPENDS
   src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp)
-add_library(shardwise_engine STATIC ${portable_sources} src/comm/barrier.cpp src/comm/shared_memory.cpp)
-target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads)
+add_library(shardwise_engine STATIC ${portable_sources} src/comm/barrier.cpp src/comm/shared_memory.cpp
+  src/comm/team.cpp)
+target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)
 
 # The CPU kernels are one source file, compiled once for each instruction set.
 function(shardwise_cpu_kernels name)
@@ -45,6 +48,10 @@ endif()
 
 include(cmake/cuda.cmake)
 
+if(SHARDWISE_LIBRARY)
+  include(cmake/library.cmake)
+endif()
+
 if(SHARDWISE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
@@ -54,8 +61,8 @@ if(SHARDWISE_PYTHON)
   # Keeps our copy of the CUDA runtime apart from PyTorch's.
   target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
   nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
-  install(TARGETS _core LIBRARY DESTINATION shardwise)
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION shardwise)
+  install(TARGETS _core LIBRARY DESTINATION shardwise COMPONENT python)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION shardwise COMPONENT python)
 endif()
 
 if(SHARDWISE_TESTS)

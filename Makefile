@@ -12,7 +12,7 @@ JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
-NATIVE_SOURCES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 
 export PATH := $(BIN):$(PATH)
 export MODEL PROMPT
@@ -50,7 +50,7 @@ define build_with_tests
 	  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_PYTHON=ON -DSHARDWISE_TESTS=$(1) \
 	  -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build $(BUILD) --parallel $(JOBS)
-	cmake --install $(BUILD) --prefix python >/dev/null
+	cmake --install $(BUILD) --prefix python --component python >/dev/null
 endef
 
 build: .venv/.base
@@ -64,7 +64,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet cmake ninja nanobind scikit-build-core
+	$(BIN)/pip install --quiet cmake ninja nanobind nlohmann-json==3.12.0 scikit-build-core
 	$(INSTALL) .
 	touch $@
 

@@ -1,69 +1,87 @@
-// The engine and its devices.
+// The engine.
 
 #include "runtime/engine.hpp"
 
 #include "bindings/bindings.hpp"
 #include "bindings/gil.hpp"
 #include "bindings/ticket.hpp"
-#include "cpu/kernels.hpp"
+#include "runtime/preflight.hpp"
 
 namespace shardwise::bindings {
 namespace {
 
+using namespace nb::literals;
+
 void bind_options(nb::module_& module) {
-  nb::class_<DeviceOptions>(module, "DeviceOptions")
-      .def_rw("names", &DeviceOptions::names)
-      .def_rw("dtype", &DeviceOptions::dtype)
-      .def_rw("threads", &DeviceOptions::threads)
-      .def_rw("library_folders", &DeviceOptions::library_folders)
-      .def_prop_rw(
-          "timeout", [](const DeviceOptions& options) { return options.timeout.count(); },
-          [](DeviceOptions& options, double seconds) { options.timeout = Seconds(seconds); });
   nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
+  nb::class_<HandOver>(module, "HandOver")
+      .def(nb::init<std::map<std::string, size_t>, std::string>(), "released"_a, "fingerprint"_a);
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("cuts", &EngineOptions::cuts)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
-      .def_rw("step_rows", &EngineOptions::step_rows);
+      .def_rw("step_rows", &EngineOptions::step_rows)
+      .def_rw("min_tokens", &EngineOptions::min_tokens)
+      .def_rw("hand_over", &EngineOptions::hand_over, nb::arg().none());
+}
+
+void construct(Engine* self, const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options,
+               const std::optional<Observer>& observer) {
+  WithoutGil released;
+  const auto tell = [&](const ReadingNotice& notice) {
+    if (observer) released.with_gil([&] { (*observer)(notice.tensors, notice.done_bytes, notice.total_bytes); });
+  };
+  new (self) Engine(spec, sources, options, tell, [&] { released.check_signals(); });
+}
+
+/// Calls a method of the engine that waits, so that other threads run and Ctrl-C works meanwhile.
+template <class Method, class... Arguments>
+auto waiting(Engine& engine, Method method, Arguments&&... arguments) {
+  WithoutGil released;
+  return (engine.*method)(std::forward<Arguments>(arguments)..., [&] { released.check_signals(); });
+}
+
+auto look_up(Engine& engine, std::vector<int32_t> ids) {
+  std::vector<float> rows = waiting(engine, &Engine::look_up, std::move(ids));
+  return nb::ndarray<nb::numpy, float, nb::ndim<1>>(rows.data(), {rows.size()}).cast(nb::rv_policy::copy);
+}
+
+std::vector<nb::bytes> exchange(Engine& engine, const std::string& topic, const nb::bytes& message) {
+  std::vector<nb::bytes> all;
+  for (const std::string& text : waiting(engine, &Engine::exchange, topic, to_string(message))) {
+    all.emplace_back(text.data(), text.size());
+  }
+  return all;
 }
 
 }  // namespace
 
 void bind_engine(nb::module_& module) {
   bind_options(module);
-  nb::class_<MemoryUse>(module, "MemoryUse")
-      .def_ro("weights", &MemoryUse::weights)
-      .def_ro("kv_cache", &MemoryUse::kv_cache)
-      .def_ro("workspace", &MemoryUse::workspace);
   nb::class_<Placement>(module, "Placement")
+      .def_ro("ranks", &Placement::ranks)
       .def_ro("descriptions", &Placement::descriptions)
       .def_ro("transport", &Placement::transport);
-  nb::class_<GpuCensus>(module, "GpuCensus").def_ro("count", &GpuCensus::count).def_ro("problem", &GpuCensus::problem);
 
+  module.def("require_fit", [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });
   nb::class_<Engine>(module, "Engine")
-      .def("__init__",
-           [](Engine* self, const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
-             WithoutGil released;
-             new (self) Engine(spec, sources, options, [&] { released.check_signals(); });
-           })
+      .def("__init__", &construct, "spec"_a, "sources"_a, "options"_a, "observer"_a = nb::none())
       .def("submit",
            [](Engine& engine, std::vector<RequestSpec> specs) {
              nb::list tickets;
              for (auto& request : engine.submit(std::move(specs))) tickets.append(Ticket(std::move(request)));
              return nb::typed<nb::list, Ticket>(std::move(tickets));
            })
+      .def("look_up", &look_up)
+      .def("exchange", &exchange)
+      .def("save",
+           [](Engine& engine, const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
+             waiting(engine, &Engine::save, save_request(folder, companions));
+           })
       .def("memory", &Engine::memory)
       .def("placement", &Engine::placement)
       .def("close", &Engine::close, nb::call_guard<WithoutGil>());
-
-  module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
-  module.def("measure_read_rate", &measure_read_rate, nb::call_guard<WithoutGil>());
-  module.def("cpu_kernel_sets", [] {
-    std::vector<std::string> names;
-    for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);
-    return names;
-  });
 }
 
 }  // namespace shardwise::bindings

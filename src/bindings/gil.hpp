@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <exception>
+#include <future>
 
 namespace shardwise::bindings {
 
@@ -19,13 +20,25 @@ class WithoutGil {
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 
-  /// Runs Python's signal handlers, so that Ctrl-C ends a wait.
-  void check_signals() {
+  /// Takes the GIL back for the length of `action`.
+  template <class Action>
+  void with_gil(const Action& action) {
     acquire();
     std::exception_ptr raised;
-    if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(nanobind::python_error());
+    try {
+      action();
+    } catch (const std::exception&) {
+      raised = std::current_exception();
+    }
     state_ = PyEval_SaveThread();
     if (raised) std::rethrow_exception(raised);
+  }
+
+  /// Runs Python's signal handlers, so that Ctrl-C ends a wait.
+  void check_signals() {
+    with_gil([] {
+      if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+    });
   }
 
  private:
@@ -39,5 +52,12 @@ class WithoutGil {
 
   PyThreadState* state_;
 };
+
+/// Runs `action` on a thread of its own, so that the caller's current GPU stays what PyTorch takes it to be.
+template <class Action>
+auto aside(const Action& action) {
+  const WithoutGil released;
+  return std::async(std::launch::async, action).get();
+}
 
 }  // namespace shardwise::bindings

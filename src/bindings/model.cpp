@@ -1,7 +1,7 @@
-// What describes a model and its tensors.
+// What describes a model.
 
 #include "bindings/bindings.hpp"
-#include "load/source.hpp"
+#include "load/spec_json.hpp"
 #include "load/weight_layout.hpp"
 #include "model/spec.hpp"
 
@@ -74,6 +74,7 @@ void bind_spec(nb::module_& module) {
       .def_rw("rotary_layout", &ModelSpec::rotary_layout)
       .def("validate", &ModelSpec::validate)
       .def("check_ranks", [](const ModelSpec& spec, int ranks) { return ShardPlan(spec, ranks).ranks(); })
+      .def("first_difference", &first_difference)
       .def("required_tensors", &required_tensors);
 }
 
@@ -82,20 +83,6 @@ void bind_spec(nb::module_& module) {
 void bind_model(nb::module_& module) {
   bind_enums(module);
   bind_spec(module);
-
-  nb::class_<Storage>(module, "Storage")
-      .def_static(
-          "open_file", [](const nb::bytes& path) { return open_file({path.c_str(), path.size()}); }, "path"_a)
-      .def_static(
-          "borrow",
-          [](const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& array) {
-            return borrow_memory(array.data(), array.nbytes());
-          },
-          "array"_a.noconvert(), nb::keep_alive<0, 1>());
-  nb::class_<SourceTensor>(module, "SourceTensor")
-      .def(nb::init<std::string, std::shared_ptr<Storage>, DType, size_t, std::vector<int64_t>, std::vector<int64_t>>(),
-           "name"_a, "storage"_a, "dtype"_a, "offset"_a, "shape"_a, "strides"_a)
-      .def_ro("dtype", &SourceTensor::dtype);
 }
 
 }  // namespace shardwise::bindings

@@ -10,7 +10,7 @@ namespace {
 
 void translate(const std::exception_ptr& exception, void*) {
   static constexpr std::array kClasses{"ConfigError", "CheckpointError",  "InputError", "OutOfMemoryError",
-                                       "DeviceError", "RankTimeoutError", "StateError"};
+                                       "DeviceError", "RankTimeoutError", "StateError", "SaveError"};
   const auto raise = [](ErrorKind kind, const char* message) {
     const nb::object type = nb::module_::import_("shardwise.errors").attr(kClasses.at(static_cast<size_t>(kind)));
     PyErr_Format(type.ptr(), "%s", message);  // Unlike PyErr_SetString, it tolerates a path that is not UTF-8.
@@ -34,5 +34,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   bind_model(module);
   bind_requests(module);
+  bind_checkpoints(module);
+  bind_devices(module);
   bind_engine(module);
 }

@@ -11,7 +11,11 @@ Progress wait_and_take(const Ticket& ticket, Request::Until event) {
   constexpr std::chrono::milliseconds kBetweenSignalChecks{10};
   WithoutGil released;
   while (!ticket.request().wait(event, kBetweenSignalChecks)) released.check_signals();
-  return ticket.request().take();
+  return event == Request::Until::End ? ticket.request().take_all() : ticket.request().take();
+}
+
+auto as_array(std::vector<float>& values) {
+  return nb::ndarray<nb::numpy, float, nb::ndim<1>>(values.data(), {values.size()});
 }
 
 /// Keeps the table's ownership in C++, so that the engine's thread can drop it without the GIL.
@@ -31,10 +35,24 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("top_p", &SamplingOptions::top_p)
       .def_rw("min_p", &SamplingOptions::min_p)
       .def_rw("repetition_penalty", &SamplingOptions::repetition_penalty);
+  nb::enum_<HiddenStates>(module, "HiddenStates")
+      .value("NONE", HiddenStates::None)
+      .value("LAST", HiddenStates::Last)
+      .value("ALL", HiddenStates::All);
   nb::class_<RequestSpec>(module, "RequestSpec")
       .def(nb::init<>())
       .def_rw("prompt", &RequestSpec::prompt)
       .def_rw("scored_positions", &RequestSpec::scored_positions)
+      .def_rw("hidden_states", &RequestSpec::hidden_states)
+      .def_rw("keeps_cache", &RequestSpec::keeps_cache)
+      .def_rw("past", &RequestSpec::past)
+      .def_rw("past_length", &RequestSpec::past_length)
+      .def_rw("position_ids", &RequestSpec::position_ids)
+      .def("set_embeddings",
+           [](RequestSpec& spec, const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& values) {
+             spec.embeddings.assign(values.data(), values.data() + values.size());
+           })
+      .def_rw("also_penalised", &RequestSpec::also_penalised)
       .def_rw("max_new_tokens", &RequestSpec::max_new_tokens, nb::arg().none())
       .def_rw("min_new_tokens", &RequestSpec::min_new_tokens)
       .def_rw("end_tokens", &RequestSpec::end_tokens)
@@ -67,17 +85,12 @@ void bind_requests(nb::module_& module) {
       .def_ro("logprobs", &Progress::logprobs)
       .def_ro("top_logprobs", &Progress::top_logprobs)
       .def_ro("finish", &Progress::finish)
-      .def_prop_ro("logits", [](Progress& progress) {
-        return nb::ndarray<nb::numpy, float, nb::ndim<1>>(progress.logits.data(), {progress.logits.size()});
-      });
+      .def_prop_ro("logits", [](Progress& progress) { return as_array(progress.logits); })
+      .def_prop_ro("hidden", [](Progress& progress) { return as_array(progress.hidden); });
   nb::class_<Ticket>(module, "Ticket")
+      .def_prop_ro("id", [](const Ticket& ticket) { return ticket.request().id(); })
       .def("next", [](const Ticket& ticket) { return wait_and_take(ticket, Request::Until::NextToken); })
-      .def("result",
-           [](const Ticket& ticket) {
-             Progress progress = wait_and_take(ticket, Request::Until::End);
-             if (progress.finish == Finish::Running) ticket.request().take();  // Throws what ended it.
-             return progress;
-           })
+      .def("result", [](const Ticket& ticket) { return wait_and_take(ticket, Request::Until::End); })
       .def("cancel", [](const Ticket& ticket) { ticket.request().cancel(); });
 }
 

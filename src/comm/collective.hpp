@@ -26,6 +26,9 @@ class Collective {
   /// others, but all must have returned before the next step starts.
   virtual void reserve(const StepSize& size, int hidden) = 0;
 
+  /// Finds the buffers of ranks in other processes. Call it once reserve() has succeeded on every rank.
+  virtual void connect() = 0;
+
   /// Where to put the partial sums for the next reduce_into.
   virtual Partials partials(int rows) = 0;
 
@@ -41,7 +44,7 @@ class Collective {
   /// Throws if a wait failed on the device. Call it once a step has finished.
   virtual void check() const = 0;
 
-  /// Makes every present and future wait fail, on all ranks.
+  /// Makes every present and future wait fail, on all ranks. Those of a Team are ended through the team.
   virtual void abort() noexcept = 0;
 };
 

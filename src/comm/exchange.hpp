@@ -6,7 +6,7 @@
 // copy your data to your box, meet the others, read their boxes. Boxes have two halves that are used in turn;
 // nobody can be two meetings ahead of a reader, so one meeting an exchange is enough.
 //
-// Inside a graph, ranks meet by spinning on flags, block with block. Outside, they meet through events, because
+// Inside a graph, ranks meet by spinning on flags, block with block. Outside, they meet through the host, because
 // launching a kernel for the first time can wait for the whole device, and so for a peer that is spinning.
 
 #include <cstdint>
@@ -31,7 +31,7 @@ struct ExchangeClock {
   unsigned blocks_done = 0;
 };
 
-/// Why waits fail. It lives in pinned memory, and all ranks share it.
+/// Why waits fail. It lives in pinned memory, and the ranks of a process share it.
 struct Alarm {
   enum Cause : int32_t { None, Aborted, TimedOut };
 

@@ -19,7 +19,7 @@ class GpuCollective final : public Collective {
   GpuCollective(const ShardPlan& plan, int rank, CudaBackend& backend, std::unique_ptr<GpuLink> link,
                 std::string transport)
       : rank_(rank),
-        parts_(plan.shard(rank).mlp_order.part_count),
+        shard_(plan.shard(rank)),
         published_logits_(rank == 0 ? 0 : padded(plan.shard(rank).vocabulary.size())),
         backend_(backend),
         link_(std::move(link)),
@@ -31,19 +31,15 @@ class GpuCollective final : public Collective {
   void reserve(const StepSize& size, int hidden) override {
     hidden_ = hidden;
     partials_ = {};
-    partials_ = backend_.allocate(sizeof(float) * parts_ * size.rows * hidden, Use::Workspace);
-    if (!link_) return;
-    const ShardPlan& plan = link_->group().plan;
-    size_t elements = kMaxOutputs;
-    for (int rank = 0; rank < plan.ranks(); ++rank) {
-      const Shard& shard = plan.shard(rank);
-      elements = std::max({elements, static_cast<size_t>(size.rows) * shard.mlp_order.part_count * hidden,
-                           static_cast<size_t>(size.outputs) * padded(shard.vocabulary.size())});
-    }
-    link_->resize_box(sizeof(float) * elements);
+    partials_ = backend_.allocate(partials_bytes(shard_, size, hidden), Use::Workspace);
+    if (link_) link_->resize_box(half_box_bytes(link_->group().plan, size, hidden));
   }
 
-  Partials partials(int rows) override { return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), parts_}; }
+  void connect() override {
+    if (link_) link_->connect();
+  }
+
+  Partials partials(int rows) override { return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp_order.part_count}; }
 
   void reduce_into(Partials mine, const ResidualUpdate& update) override {
     if (!link_) return update_residual(backend_.queue(), mine, update, nullptr);
@@ -68,19 +64,23 @@ class GpuCollective final : public Collective {
     if (!link_) return;
     Alarm& alarm = *link_->group().alarm.data<Alarm>();
     const int32_t cause = std::atomic_ref(alarm.cause).load();
-    if (cause == Alarm::TimedOut) fail_timeout(alarm.waiter, alarm.missing, link_->group().barrier.timeout());
-    if (cause == Alarm::Aborted) fail(ErrorKind::State, "rank ", rank_, " stopped because another rank failed");
+    if (cause == Alarm::TimedOut) {
+      fail(ErrorKind::Timeout, timeout_message(alarm.waiter, alarm.missing, link_->group().barrier.timeout()));
+    }
+    if (cause != Alarm::Aborted) return;
+    if (link_->group().team->is_broken()) link_->group().team->meet();  // Throws, and knows why.
+    fail(ErrorKind::State, kAnotherRankFailed);
   }
 
   void abort() noexcept override {
     if (!link_) return;
-    std::atomic_ref(link_->group().alarm.data<Alarm>()->cause).store(Alarm::Aborted);
+    link_->group().sound_alarm();
     link_->group().barrier.abort();
   }
 
  private:
   int rank_;
-  int parts_;
+  Shard shard_;
   int published_logits_;
   CudaBackend& backend_;
   std::unique_ptr<GpuLink> link_;
@@ -109,6 +109,7 @@ void run_on_all(const Links& links, FunctionRef<void(Queue&, GpuLink&)> work) {
     work(link->backend().queue(), *link);
   }
   for (const auto& link : links) link->backend().queue().synchronize();
+  links.front()->group().team->meet();
 }
 
 // Drivers can report peer access that does not work.
@@ -117,7 +118,7 @@ bool carries_data(const Links& links) {
   run_on_all(links, [](Queue& queue, GpuLink& link) { write_link_pattern(queue, link.describe()); });
   run_on_all(links,
              [&](Queue& queue, GpuLink& link) { check_link_pattern(queue, link.describe(), broken.data<int32_t>()); });
-  return *broken.data<int32_t>() == 0;
+  return links.front()->group().team->least(*broken.data<int32_t>() == 0 ? 1 : 0) == 1;
 }
 
 // Spinning needs the ranks' kernels to run at the same time. Those of ranks that share a GPU may not: under a
@@ -138,59 +139,95 @@ bool can_spin(const Links& links) {
   meet_twice(false);  // Loads the kernel.
   meet_twice(true);
   run_on_all(links, [](Queue&, GpuLink& link) { link.reset(); });
-  return std::exchange(*links.front()->group().alarm.data<Alarm>(), {}).cause == Alarm::None;
+  const GpuGroup& group = links.front()->group();
+  return group.team->least(std::exchange(*group.alarm.data<Alarm>(), {}).cause == Alarm::None ? 1 : 0) == 1;
 }
 
-Links make_links(const ShardPlan& plan, const std::vector<CudaBackend*>& backends, Medium medium, Seconds timeout) {
-  const auto group = std::make_shared<GpuGroup>(plan, backends, medium, timeout);
-  const auto sharers = [&](const CudaBackend* backend) {
-    return static_cast<int>(std::ranges::count(backends, backend->ordinal(), &CudaBackend::ordinal));
-  };
-  for (CudaBackend* backend : backends) {  // One spinning block can take a whole multiprocessor.
-    group->spin_blocks = std::clamp(backend->queue().multiprocessors() / sharers(backend), 1, group->spin_blocks);
+/// What joining the ranks starts from.
+struct Ends {
+  const ShardPlan& plan;
+  const std::vector<CudaBackend*>& backends;
+  const std::shared_ptr<Team>& team;
+  Seconds timeout;
+  std::vector<std::string> gpu_ids;  // Of every rank.
+
+  int sharers(const CudaBackend* backend) const { return static_cast<int>(std::ranges::count(gpu_ids, backend->gpu_id())); }
+};
+
+Links make_links(const Ends& ends, Medium medium) {
+  int spin_blocks = kExchangeBlocks;
+  for (CudaBackend* backend : ends.backends) {  // One spinning block can take a whole multiprocessor.
+    spin_blocks = std::clamp(backend->queue().multiprocessors() / ends.sharers(backend), 1, spin_blocks);
   }
+  spin_blocks = ends.team->least(spin_blocks);
   Links links;
-  for (CudaBackend* backend : backends) {
-    backend->activate();
-    const bool shares_device = sharers(backend) > 1;
-    links.push_back(std::make_unique<GpuLink>(group, static_cast<int>(links.size()), *backend, shares_device));
-  }
+  ends.team->agree([&] {
+    const auto group = std::make_shared<GpuGroup>(ends.plan, ends.backends, ends.team, medium, ends.timeout);
+    group->spin_blocks = spin_blocks;
+    for (CudaBackend* backend : ends.backends) {
+      backend->activate();
+      const int rank = ends.team->rank() + static_cast<int>(links.size());
+      links.push_back(std::make_unique<GpuLink>(group, rank, *backend, ends.sharers(backend) > 1));
+    }
+  });
+  links.front()->connect();
   return links;
 }
 
-Links make_working_links(const ShardPlan& plan, const std::vector<CudaBackend*>& backends, Seconds timeout) {
+/// Empty if the ranks cannot reach each other's memory.
+Links try_peer_memory(const Ends& ends) {
+  if (!enable_peer_access(ends.backends)) return {};
+  try {
+    Links links = make_links(ends, Medium::PeerMemory);
+    if (carries_data(links)) return links;
+  } catch (const Error& error) {  // Between processes, only opening the memory shows whether that is possible.
+    if (error.kind() != ErrorKind::Device || ends.team->is_alone()) throw;
+  }
+  return {};
+}
+
+Links make_working_links(const Ends& ends) {
   const auto forced = environment("SHARDWISE_GPU_TRANSPORT");
   if (forced && *forced != "host") {
     fail(ErrorKind::Config, "SHARDWISE_GPU_TRANSPORT=", *forced, " is unknown; set it to host, or unset it");
   }
-  for (const Medium medium : {Medium::PeerMemory, Medium::HostMemory}) {
-    if (medium == Medium::PeerMemory && (forced || !enable_peer_access(backends))) continue;
-    Links links = make_links(plan, backends, medium, timeout);
-    if (carries_data(links)) return links;
+  if (ends.team->least(forced ? 0 : 1) == 1) {
+    if (Links links = try_peer_memory(ends); !links.empty()) return links;
   }
+  if (Links links = make_links(ends, Medium::HostMemory); carries_data(links)) return links;
   fail(ErrorKind::Device, "the GPUs cannot exchange data, even through host memory; use tp=1 or device=\"cpu\"");
+}
+
+/// Processes take turns on a GPU that they share, so each meeting would cost a time slice. SHARDWISE_GPU_SPIN makes
+/// them spin all the same, so that one GPU can test what runs on several.
+bool should_spin(const Ends& ends) {
+  if (ends.team->is_alone()) return true;
+  return ends.team->least(ends.sharers(ends.backends.front()) == 1 || environment("SHARDWISE_GPU_SPIN") ? 1 : 0) == 1;
 }
 
 }  // namespace
 
 std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, const std::vector<CudaBackend*>& backends,
-                                                      Seconds timeout) {
+                                                      const std::shared_ptr<Team>& team, Seconds timeout) {
   std::vector<std::unique_ptr<Collective>> collectives;
   if (plan.ranks() == 1) {
     backends.front()->use_graphs([&queue = backends.front()->queue()](cudaGraphExec_t graph) { queue.replay(graph); });
     collectives.push_back(std::make_unique<GpuCollective>(plan, 0, *backends.front(), nullptr, "none"));
     return collectives;
   }
-  Links links = make_working_links(plan, backends, timeout);
-  const bool spins = can_spin(links);
+  Ends ends{plan, backends, team, timeout, team->exchange(backends.front()->gpu_id())};
+  for (size_t index = 1; index < backends.size(); ++index) ends.gpu_ids.push_back(backends[index]->gpu_id());
+
+  Links links = make_working_links(ends);
+  const bool spins = should_spin(ends) && can_spin(links);
   GpuGroup& group = links.front()->group();
   const std::string transport = str_cat(group.medium == Medium::PeerMemory ? "peer memory" : "pinned host memory",
-                                        spins ? "" : ", ordered by events");
-  for (int rank = 0; rank < plan.ranks(); ++rank) {
-    if (spins)
-      backends[rank]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); });
+                                        spins ? "" : team->is_alone() ? ", ordered by events" : ", ordered by the host");
+  for (size_t index = 0; index < backends.size(); ++index) {
+    const int rank = team->rank() + static_cast<int>(index);
+    if (spins) backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); });
     collectives.push_back(
-        std::make_unique<GpuCollective>(plan, rank, *backends[rank], std::move(links[rank]), transport));
+        std::make_unique<GpuCollective>(plan, rank, *backends[index], std::move(links[index]), transport));
   }
   return collectives;
 }

@@ -1,6 +1,7 @@
 #include "comm/gpu_link.hpp"
 
 #include <atomic>
+#include <condition_variable>
 #include <utility>
 
 namespace shardwise::cuda {
@@ -24,10 +25,22 @@ bool try_launch(const GpuGroup& group, std::chrono::nanoseconds patience) {
   return std::atomic_ref(watch.gave_up).exchange(0) == 0;
 }
 
+void look_out(const std::stop_token& stop, const GpuGroup& group) {
+  constexpr std::chrono::milliseconds kBetweenLooks{100};
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleeper;
+  while (!sleeper.wait_for(lock, stop, kBetweenLooks, [&] { return stop.stop_requested(); })) {
+    if (group.team->is_broken()) return group.sound_alarm();
+  }
+}
+
 }  // namespace
 
-GpuGroup::GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, Medium where, Seconds timeout)
+GpuGroup::GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
+                   Medium where, Seconds timeout)
     : plan(std::move(shard_plan)),
+      team(std::move(processes)),
       medium(where),
       barrier(plan.ranks(), timeout),
       alarm(pinned_memory(sizeof(Alarm))),
@@ -35,9 +48,19 @@ GpuGroup::GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, Medi
       backends(std::move(members)),
       graphs(plan.ranks()),
       peers(plan.ranks()),
-      published(plan.ranks()) {}
+      published(plan.ranks()) {
+  for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shard(rank).vocabulary;
+  if (!team->is_alone()) lookout = std::jthread(look_out, std::cref(*this));
+}
+
+void GpuGroup::sound_alarm() const {
+  int32_t quiet = Alarm::None;
+  std::atomic_ref(alarm.data<Alarm>()->cause).compare_exchange_strong(quiet, Alarm::Aborted);
+}
 
 void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
+  // A process holds up no other's launch, so it needs no watch.
+  if (!team->is_alone()) return backends.front()->queue().replay(graph);
   graphs[rank] = graph;
   barrier.arrive_and_wait(rank);
   // Patience doubles, so that launches which are merely slow get through in the end.
@@ -66,21 +89,36 @@ GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend
                .shares_device = shares_device};
 
   flags_ = allocate_shared(flag_bytes());
-  group_->peers[rank] = {.flags = flags_.data<uint64_t>(), .vocabulary = group_->plan.shard(rank).vocabulary};
+  group_->peers[rank].flags = reinterpret_cast<uint64_t*>(flags_.data());
   group_->published[rank] = {make_event(), make_event()};
   resize_box(kLinkPatternBytes);
   reset();
 }
 
-Buffer GpuLink::allocate_shared(size_t bytes) {
-  return group_->medium == Medium::PeerMemory ? backend_.allocate(bytes, Use::Workspace) : pinned_memory(bytes);
-}
-
 void GpuLink::resize_box(size_t half_bytes) {
+  their_boxes_.clear();
+  if (!group_->team->is_alone()) old_boxes_.push_back(std::move(box_));
   box_ = {};
   box_ = allocate_shared(2 * half_bytes);
   exchange_.half_bytes = half_bytes;
   group_->peers[exchange_.rank].box = box_.data();
+  peers_are_stale_ = true;
+}
+
+void GpuLink::connect() {
+  Team& team = *group_->team;
+  if (team.is_alone()) return;
+  const auto handles = team.gather<GpuRegion::Handle>({box_.handle(), flags_.handle()});
+  old_boxes_.clear();
+  team.agree([&] {
+    for (int rank = 0; rank < team.size(); ++rank) {
+      if (rank == team.rank()) continue;
+      Peer& peer = group_->peers[rank];
+      peer.box = their_boxes_.emplace_back(group_->medium, handles[2 * rank]).data();
+      if (peer.flags != nullptr) continue;
+      peer.flags = reinterpret_cast<uint64_t*>(their_flags_.emplace_back(group_->medium, handles[2 * rank + 1]).data());
+    }
+  });
   peers_are_stale_ = true;
 }
 
@@ -101,20 +139,30 @@ Exchange GpuLink::begin(Rows mine) {
   Queue& queue = backend_.queue();
   exchange.spins = queue.recording();
   if (exchange.spins) {
-    exchange.step_number = &backend_.slots().header()->number;
+    if (group_->team->is_alone()) exchange.step_number = &backend_.slots().header()->number;
     return exchange;
   }
 
   publish(queue, exchange, mine);
-  turn_ = 1 - turn_;
-  check(cudaEventRecord(group_->published[exchange.rank][turn_].get(), queue.stream()), "signal the other ranks");
-  group_->barrier.arrive_and_wait(exchange.rank);
-  for (int peer = 0; peer < exchange.ranks; ++peer) {
-    if (peer == exchange.rank) continue;
-    check(cudaStreamWaitEvent(queue.stream(), group_->published[peer][turn_].get()), "wait for another rank");
+  if (group_->team->is_alone()) {
+    meet_through_events();
+  } else {
+    queue.synchronize();
+    group_->team->meet();
   }
   queue.fence();
   return exchange;
+}
+
+void GpuLink::meet_through_events() {
+  cudaStream_t stream = backend_.queue().stream();
+  turn_ = 1 - turn_;
+  check(cudaEventRecord(group_->published[exchange_.rank][turn_].get(), stream), "signal the other ranks");
+  group_->barrier.arrive_and_wait(exchange_.rank);
+  for (int peer = 0; peer < exchange_.ranks; ++peer) {
+    if (peer == exchange_.rank) continue;
+    check(cudaStreamWaitEvent(stream, group_->published[peer][turn_].get()), "wait for another rank");
+  }
 }
 
 }  // namespace shardwise::cuda

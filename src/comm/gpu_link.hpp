@@ -2,35 +2,40 @@
 
 #include <array>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "comm/barrier.hpp"
 #include "comm/exchange.hpp"
-#include "cuda/backend.hpp"
+#include "comm/gpu_region.hpp"
+#include "comm/team.hpp"
 #include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 
-/// Where boxes and flags live.
-enum class Medium : uint8_t { PeerMemory, HostMemory };
-
 /// What the GPU ranks of one process share.
 struct GpuGroup {
-  GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, Medium where, Seconds timeout);
+  GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes, Medium where,
+           Seconds timeout);
 
-  /// Every rank calls this with its graph of a step. Rank 0 launches them once all are built.
+  /// Every rank calls this with its graph of a step. They are launched once all are built.
   void launch_together(int rank, cudaGraphExec_t graph);
 
+  /// Ends every wait of this process's kernels.
+  void sound_alarm() const;
+
   ShardPlan plan;
+  std::shared_ptr<Team> team;
   Medium medium;
   int spin_blocks = kExchangeBlocks;
-  Barrier barrier;
+  Barrier barrier;  // Where the ranks meet if the process is alone.
   Buffer alarm;
   Buffer watch;
-  std::vector<CudaBackend*> backends;
+  std::vector<CudaBackend*> backends;   // Of this process.
   std::vector<cudaGraphExec_t> graphs;  // Those of the step that is being launched.
   std::vector<Peer> peers;
   std::vector<std::array<Event, 2>> published;  // Used in turn, like the halves of a box.
+  std::jthread lookout;                         // Sounds the alarm if another process fails.
 };
 
 /// One rank's end of the exchanges that exchange.hpp describes. Its GPU must be current for every call.
@@ -41,8 +46,11 @@ class GpuLink {
   GpuGroup& group() const { return *group_; }
   CudaBackend& backend() const { return backend_; }
 
-  /// Replaces the box. Every rank must do so, with the same size, before the next exchange.
+  /// Replaces the box. Every rank must do so, with the same size, and then connect, before the next exchange.
   void resize_box(size_t half_bytes);
+
+  /// Opens the boxes and flags of ranks in other processes.
+  void connect();
 
   /// Puts the clock and flags back to their start.
   void reset();
@@ -55,13 +63,17 @@ class GpuLink {
   Exchange begin(Rows mine);
 
  private:
-  Buffer allocate_shared(size_t bytes);
+  GpuRegion allocate_shared(size_t bytes) const { return {group_->medium, bytes, backend_, !group_->team->is_alone()}; }
   size_t flag_bytes() const { return sizeof(uint64_t) * kExchangeBlocks * exchange_.ranks; }
+  void meet_through_events();
 
   std::shared_ptr<GpuGroup> group_;
   CudaBackend& backend_;
-  Buffer box_;
-  Buffer flags_;
+  GpuRegion box_;
+  GpuRegion flags_;
+  std::vector<GpuRegion> old_boxes_;  // Kept until other processes have closed them.
+  std::vector<GpuRegion> their_boxes_;
+  std::vector<GpuRegion> their_flags_;
   Buffer clock_;
   Buffer peers_;
   Buffer slots_;

@@ -1,61 +1,100 @@
+// A box holds two sets of partial sums, which all-reduces use in turn: nobody can be two meetings ahead of a
+// reader, so one meeting each is enough. After them come rank 0's tokens, or another rank's logits.
+
 #include "comm/shared_memory.hpp"
 
 #include <algorithm>
 #include <utility>
 
 namespace shardwise {
+namespace {
+
+size_t partials_bytes(const Shard& shard, int rows, int hidden) {
+  return sizeof(float) * shard.mlp_order.part_count * rows * hidden;
+}
+
+}  // namespace
 
 SharedMemoryCollective::SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank,
                                                cpu::CpuBackend& backend)
-    : group_(std::move(group)),
-      rank_(rank),
-      parts_(group_->plan.shard(rank).mlp_order.part_count),
-      backend_(backend),
-      terms_(group_->plan.slots().size()) {}
+    : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots().size()) {}
+
+size_t SharedMemoryCollective::bytes_for(const ShardPlan& plan, int rank, const StepSize& size, int hidden) {
+  const size_t each_output = rank == 0 ? sizeof(int32_t) : sizeof(float) * plan.shard(rank).vocabulary.size();
+  return 2 * partials_bytes(plan.shard(rank), size.rows, hidden) + each_output * size.outputs;
+}
 
 void SharedMemoryCollective::reserve(const StepSize& size, int hidden) {
+  size_ = size;
   hidden_ = hidden;
-  partials_ = {};
-  for (Buffer& buffer : partials_) {
-    buffer = backend_.allocate(sizeof(float) * parts_ * size.rows * hidden, Use::Workspace);
+  box_ = {};
+  blocks_.clear();
+  const size_t bytes = bytes_for(group_->plan, rank_, size, hidden);
+  if (group_->team->is_alone()) {
+    box_ = backend_.allocate(bytes, Use::Workspace);
+  } else {
+    blocks_.resize(group_->plan.ranks());
+    blocks_[rank_] = SharedBlock(bytes);
+    box_ = backend_.count(blocks_[rank_].data(), bytes, Use::Workspace);
   }
+  group_->boxes[rank_] = box_.data();
 }
 
-Partials SharedMemoryCollective::partials(int rows) {
-  return {dense_rows(partials_[turn_].data(), DType::Float32, rows, hidden_), parts_};
+void SharedMemoryCollective::connect() {
+  if (blocks_.empty()) return;
+  const auto handles = group_->team->gather<SharedBlock::Handle>({blocks_[rank_].handle()});
+  group_->team->agree([&] {
+    for (int other = 0; other < std::ssize(handles); ++other) {
+      if (other != rank_) blocks_[other] = SharedBlock(handles[other]);
+      group_->boxes[other] = blocks_[other].data();
+    }
+  });
 }
 
-void SharedMemoryCollective::exchange() {
-  group_->barrier.arrive_and_wait(rank_);
-  turn_ = 1 - turn_;
+Partials SharedMemoryCollective::partials_of(int rank, int rows) const {
+  const Shard& shard = group_->plan.shard(rank);
+  std::byte* first = group_->boxes[rank] + turn_ * partials_bytes(shard, size_.rows, hidden_);
+  return {dense_rows(first, DType::Float32, rows, hidden_), shard.mlp_order.part_count};
+}
+
+std::byte* SharedMemoryCollective::outputs_of(int rank) const {
+  return group_->boxes[rank] + 2 * partials_bytes(group_->plan.shard(rank), size_.rows, hidden_);
+}
+
+void SharedMemoryCollective::meet() {
+  if (group_->team->is_alone()) return group_->threads.arrive_and_wait(rank_);
+  group_->team->meet();
 }
 
 void SharedMemoryCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
-  my_next_offer().partials = mine;
-  exchange();
+  meet();
   std::ranges::transform(group_->plan.slots(), terms_.begin(), [&](const SumSlot& slot) {
-    return slot.rank < 0 ? nullptr : offer_of(slot.rank).partials.part(slot.part).row<const float>(0);
+    return slot.rank < 0 ? nullptr : partials_of(slot.rank, mine.first.count).part(slot.part).row<const float>(0);
   });
   backend_.sum_and_normalize(terms_, update);
+  turn_ = 1 - turn_;
 }
 
-// The others' logits stay put until the token broadcast, which rank 0 joins only after reading them.
 void SharedMemoryCollective::gather_logits(Rows logits) {
-  my_next_offer().logits = logits;
-  exchange();
-  if (rank_ != 0) return;
-  for (int other = 1; other < group_->plan.ranks(); ++other) {
+  const auto shown_by = [&](int rank) {
+    return dense_rows(outputs_of(rank), DType::Float32, logits.count, group_->plan.shard(rank).vocabulary.size());
+  };
+  const auto copy = [](Rows from, Rows to, int width) {
+    for (int row = 0; row < from.count; ++row) std::copy_n(from.row<float>(row), width, to.row<float>(row));
+  };
+  if (rank_ != 0) copy(logits, shown_by(rank_), shown_by(rank_).width);
+  meet();
+  for (int other = 1; rank_ == 0 && other < group_->plan.ranks(); ++other) {
     const Range columns = group_->plan.shard(other).vocabulary;
-    for (int row = 0; row < logits.count; ++row) {
-      std::copy_n(offer_of(other).logits.row<float>(row), columns.size(), logits.row<float>(row) + columns.begin);
-    }
+    copy(shown_by(other), logits.columns(columns.begin, columns.size()), columns.size());
   }
 }
 
 void SharedMemoryCollective::broadcast_tokens(int32_t* tokens, int count) {
-  if (rank_ == 0) std::copy_n(tokens, count, my_next_offer().tokens.begin());
-  exchange();
-  if (rank_ != 0) std::copy_n(offer_of(0).tokens.begin(), count, tokens);
+  auto* shown = reinterpret_cast<int32_t*>(outputs_of(0));
+  if (rank_ == 0) std::copy_n(tokens, count, shown);
+  meet();
+  if (rank_ != 0) std::copy_n(shown, count, tokens);
 }
 
 }  // namespace shardwise

@@ -41,6 +41,9 @@ struct Range {
   SHARDWISE_SHARED constexpr bool contains(int index) const { return begin <= index && index < end; }
 };
 
+/// What two ranges share. Its size is zero or less if they share nothing.
+SHARDWISE_SHARED constexpr Range overlap(Range a, Range b) { return {max_of(a.begin, b.begin), min_of(a.end, b.end)}; }
+
 /// Part `index` of `count` things cut into `parts` runs whose lengths differ by at most one.
 /// The cuts nest: every edge for `parts` is also an edge for each multiple of `parts`.
 SHARDWISE_SHARED constexpr Range even_part(int count, int parts, int index) {

@@ -1,5 +1,10 @@
 #include "core/counter.hpp"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
 #include <thread>
 
 namespace shardwise {
@@ -21,8 +26,8 @@ void relax() {
 void Counter::add(uint64_t amount) {
   value_ += amount;
   if (sleepers_ > 0) {
-    const std::scoped_lock lock(mutex_);
-    changed_.notify_all();
+    ++wakeups_;
+    syscall(SYS_futex, &wakeups_, FUTEX_WAKE, INT_MAX);
   }
 }
 
@@ -37,11 +42,16 @@ bool Counter::wait_for(uint64_t target, Seconds timeout) {
     if (reached()) return true;
     std::this_thread::yield();
   }
-  std::unique_lock lock(mutex_);
+  const auto deadline = sleep_from + timeout;
   ++sleepers_;
-  const bool result = changed_.wait_for(lock, timeout, reached);
+  for (uint32_t seen = wakeups_; !reached(); seen = wakeups_) {
+    const auto left = std::chrono::ceil<std::chrono::nanoseconds>(deadline - std::chrono::steady_clock::now()).count();
+    if (left <= 0) break;
+    const timespec span{.tv_sec = left / std::nano::den, .tv_nsec = left % std::nano::den};
+    syscall(SYS_futex, &wakeups_, FUTEX_WAIT, seen, &span);
+  }
   --sleepers_;
-  return result;
+  return reached();
 }
 
 void Counter::wait(uint64_t target) {

@@ -2,19 +2,17 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
 
 namespace shardwise {
 
 using Seconds = std::chrono::duration<double>;
 
-/// A number that only rises, and that threads can wait for.
+/// A number that only rises, and that threads can wait for. It also works in zeroed memory that processes share.
 ///
 /// A waiter spins for a moment, then offers its core to other threads, then sleeps. Waits inside a step
 /// are therefore fast, more threads than cores still make progress, and an idle model uses no CPU.
-class Counter {
+class alignas(64) Counter {
  public:
   void add(uint64_t amount);
   uint64_t value() const { return value_.load(); }
@@ -24,10 +22,9 @@ class Counter {
   void wait(uint64_t target);
 
  private:
-  alignas(64) std::atomic<uint64_t> value_{0};
-  std::atomic<int> sleepers_{0};
-  alignas(64) std::mutex mutex_;
-  std::condition_variable changed_;
+  std::atomic<uint64_t> value_{0};
+  std::atomic<uint32_t> sleepers_{0};
+  std::atomic<uint32_t> wakeups_{0};  // The futex.
 };
 
 }  // namespace shardwise

@@ -85,6 +85,13 @@ const char* name_of(DType dtype) {
   return dtype == DType::Float16 ? "float16" : "bfloat16";
 }
 
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
 void convert(const void* from, DType from_type, void* to, DType to_type, size_t count) {
   if (count == 0) return;
   if (from_type == to_type) {

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string_view>
 
 #include "core/arithmetic.hpp"
 
@@ -12,6 +14,7 @@ enum class DType : uint8_t { Float32, Float16, BFloat16 };
 SHARDWISE_SHARED constexpr size_t size_of(DType dtype) { return dtype == DType::Float32 ? 4 : 2; }
 
 const char* name_of(DType dtype);
+std::optional<DType> dtype_named(std::string_view name);
 
 /// Converts `count` contiguous elements, rounding to the nearest even. Neither side need be aligned.
 void convert(const void* from, DType from_type, void* to, DType to_type, size_t count);

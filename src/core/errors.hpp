@@ -27,6 +27,7 @@ enum class ErrorKind : uint8_t {
   Device,       // The hardware, the driver or a library.
   Timeout,      // A rank waited too long for another.
   State,        // The model is closed or has failed.
+  Storage,      // Where a model is being saved; what was there stays whole.
 };
 
 class Error : public std::runtime_error {

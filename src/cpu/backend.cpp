@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "core/errors.hpp"
-#include "core/host.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/sampler.hpp"
 
@@ -21,20 +20,34 @@ void pack_panels(Rows band, Bits* to) {
   }
 }
 
+template <class Bits>
+void unpack_row(const Matrix& from, int row, Bits* to) {
+  const Bits* panel = reinterpret_cast<const Bits*>(from.data) + ptrdiff_t{row / kPanel} * kPanel * from.inputs;
+  for (int k = 0; k < from.inputs; ++k) to[k] = panel[k * kPanel + row % kPanel];
+}
+
+size_t scratch_floats(const ScratchShape& shape) {
+  return round_up<size_t>(
+      std::max({kLinearScratch, attention_scratch(shape.head_stride), static_cast<size_t>(shape.vocabulary)}), kPanel);
+}
+
+size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
+  return static_cast<size_t>(size.copies) * shape.vocabulary;
+}
+
 }  // namespace
 
-CpuBackend::CpuBackend(int threads)
-    : kernels_(choose_kernels()),
-      pool_(threads),
-      traits_{
-          .device = "cpu",
-          .description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads"),
-          .activations = DType::Float32,
-          .gate_group = kPanel,
-          .step_rows = kTaskRows,
-          .steps_in_flight = 1} {}
+CpuBackend::CpuBackend(int threads) : kernels_(choose_kernels()), pool_(threads), traits_(usual_traits()) {
+  traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
+}
 
-size_t CpuBackend::free_bytes() const { return Host().free_bytes(); }
+BackendTraits CpuBackend::usual_traits() {
+  return {.activations = DType::Float32, .gate_group = kPanel, .step_rows = kTaskRows, .steps_in_flight = 1};
+}
+
+size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
+  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape));
+}
 
 Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
 
@@ -60,13 +73,24 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
   });
 }
 
+void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
+  pool_.for_each(ceil_div(out.count, kPanel), [&](int task, int) {
+    for (int row = task * kPanel; row < std::min((task + 1) * kPanel, out.count); ++row) {
+      if (from.dtype == DType::Float32) {
+        unpack_row(from, first + row, out.row<uint32_t>(row));
+      } else {
+        unpack_row(from, first + row, out.row<uint16_t>(row));
+      }
+    }
+  });
+}
+
 void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scratch_ = {};
   copied_logits_ = {};
-  scratch_floats_ = round_up<size_t>(
-      std::max({kLinearScratch, attention_scratch(shape.head_stride), static_cast<size_t>(shape.vocabulary)}), kPanel);
+  scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
-  copied_logits_ = allocate(sizeof(float) * size.copies * shape.vocabulary, Use::Workspace);
+  copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
   pages_.reserve(size.pages);
   sampled_.reserve(size.outputs);
@@ -108,14 +132,14 @@ void CpuBackend::embed(const Step& step, const Table& tokens, const Table& posit
       if (table.ids.contains(id)) kernels_.add_matrix_row(table.weight, id - table.ids.begin, to);
     };
     add(tokens, step.rows[index].token);
-    add(positions, step.rows[index].position);
+    add(positions, step.rows[index].position_id);
   });
 }
 
 void CpuBackend::rotary_angles(const Step& step, const float* frequencies, Rows out) {
   pool_.for_each(out.count, [&](int row, int) {
     for (int column = 0; column < out.width; column += 2) {
-      const float angle = static_cast<float>(step.rows[row].position) * frequencies[column / 2];
+      const float angle = static_cast<float>(step.rows[row].position_id) * frequencies[column / 2];
       out.row<float>(row)[column] = std::cos(angle);
       out.row<float>(row)[column + 1] = std::sin(angle);
     }

@@ -15,13 +15,19 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads);
 
+  /// For planning: the traits, less the description, and what reserve() takes.
+  static BackendTraits usual_traits();
+  static size_t bytes_for(const StepSize& size, const ScratchShape& shape, int threads);
+
   const BackendTraits& traits() const override { return traits_; }
-  size_t free_bytes() const override;
   void activate() override {}
 
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
+  void copy(const std::byte* from, std::byte* to, size_t bytes) override { upload({from, bytes}, to); }
+  void download(const std::byte* from, std::span<std::byte> to) override { upload({from, to.size()}, to.data()); }
   void pack(RowReader read, const Matrix& to) override;
+  void unpack(const Matrix& from, int first, Rows out) override;
   void finish_loading() override { bands_ = {}; }
   void reserve(const StepSize& size, const ScratchShape& shape) override;
 
@@ -37,6 +43,11 @@ class CpuBackend final : public Backend {
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
+
+  /// Counts memory that somebody else owns as this rank's.
+  Buffer count(std::byte* data, size_t bytes, Use use) {
+    return ledger_.track(data, bytes, use, [](std::byte*) {});
+  }
 
   /// Applies `update` with the sum of `terms`, as Kernels::update_row does for one row.
   void sum_and_normalize(std::span<const float* const> terms, const ResidualUpdate& update);

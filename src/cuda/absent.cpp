@@ -12,10 +12,15 @@ constexpr const char* kProblem = "this shardwise was built without CUDA (install
 
 GpuCensus count_gpus() { return {0, kProblem}; }
 
-std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&, int,
-                                     const DeviceOptions&) {
+std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&, const DeviceOptions&) {
   refuse();
 }
+
+std::string describe_build() { return ""; }
+
+Room look_at_gpu(int) { refuse(); }
+
+GpuFacts describe_gpu(int) { refuse(); }
 
 double measure_read_rate(int) { refuse(); }
 

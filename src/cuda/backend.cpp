@@ -8,7 +8,6 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kStepRows = 2048;  // Enough for cuBLASLt to reach its full rate.
 constexpr int kShortContext = 256;
 
 /// The order for a matrix that has all of its inputs: kLeaves runs of whole cache lines, in one tree.
@@ -26,23 +25,13 @@ SumOrder whole_order(int inputs) {
 
 CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders)
     : ordinal_(gpu.ordinal),
+      gpu_id_(gpu.id),
       threads_(threads),
-      traits_{.device = str_cat("cuda:", gpu.ordinal),
-              .description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels"),
-              .activations = dtype,
-              .gate_group = kGateGroup,
-              .step_rows = kStepRows,
-              .steps_in_flight = StepSlots::kSlots},
+      traits_(usual_traits(dtype)),
       queue_(gpu.architecture),
       blas_(library_folders, ledger_),
-      slots_(queue_, ledger_) {}
-
-size_t CudaBackend::free_bytes() const {
-  const DeviceScope scope(ordinal_);
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "report its free memory");
-  return free;
+      slots_(queue_, ledger_) {
+  traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
 
 void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }
@@ -52,6 +41,24 @@ Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes
 void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
   check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, queue_.stream()), "copy to the GPU");
   queue_.fence();
+}
+
+void CudaBackend::copy(const std::byte* from, std::byte* to, size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue_.stream()), "copy within the GPU");
+  queue_.fence();
+}
+
+void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
+  // A copy to pageable memory blocks. Waiting beforehand keeps that short, while other ranks still have to launch.
+  queue_.synchronize();
+  check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, queue_.stream()), "copy from the GPU");
+  queue_.synchronize();
+  queue_.fence();
+}
+
+void CudaBackend::unpack(const Matrix& from, int first, Rows out) {
+  const size_t row_bytes = size_of(from.dtype) * from.inputs;
+  download(from.data + first * row_bytes, {out.data, out.count * row_bytes});
 }
 
 void CudaBackend::pack(RowReader read, const Matrix& to) {
@@ -69,22 +76,17 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gated_product_ = {};
   chunk_results_ = {};
   slots_.reserve(size, shape.vocabulary);
-  if (!is_skinny(size.rows)) {
-    gated_product_ = allocate(size_of(traits_.activations) * size.rows * shape.gated_outputs, Use::Workspace);
-  }
-  if (has_tensor_cores(queue_, traits_.activations)) {
-    chunk_results_ =
-        allocate(sizeof(float) * chunk_result_floats(size, shape.heads, shape.head_stride), Use::Workspace);
-    const size_t arrival_bytes = sizeof(int) * kMaxOutputs * shape.heads;
-    chunk_arrivals_ = allocate(arrival_bytes, Use::Workspace);
-    queue_.clear(chunk_arrivals_.data(), arrival_bytes);
-  }
+  const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(queue_, traits_.activations));
+  gated_product_ = allocate(bytes.gated_product, Use::Workspace);
+  chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
+  chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
+  if (bytes.chunk_arrivals > 0) queue_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
 }
 
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(queue_, batch, page_addresses);
-  if (launch_graph_ && step.single_count == step.row_count && is_skinny(step.row_count)) {
+  if (launch_graph_ && step.single_count == step.row_count && is_skinny(step.row_count) && !batch.involves_host()) {
     replay(step, forward);
   } else {
     forward(step);

@@ -16,6 +16,7 @@ struct Gpu {
   int ordinal = 0;
   int architecture = 0;  // Of the code that runs on it, which may be older than the card.
   std::string name;
+  std::string id;  // The same in every process, whichever GPUs it sees.
 };
 
 /// Launches a step's graph. The transport provides it, since a graph may wait for those of other ranks.
@@ -28,6 +29,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders);
 
   int ordinal() const { return ordinal_; }
+  const std::string& gpu_id() const { return gpu_id_; }
   Queue& queue() { return queue_; }
   const StepSlots& slots() const { return slots_; }
 
@@ -35,12 +37,14 @@ class CudaBackend final : public Backend {
   void use_graphs(GraphLauncher launcher) { launch_graph_ = std::move(launcher); }
 
   const BackendTraits& traits() const override { return traits_; }
-  size_t free_bytes() const override;
   void activate() override;
 
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
+  void copy(const std::byte* from, std::byte* to, size_t bytes) override;
+  void download(const std::byte* from, std::span<std::byte> to) override;
   void pack(RowReader read, const Matrix& to) override;
+  void unpack(const Matrix& from, int first, Rows out) override;
   void finish_loading() override;
   void reserve(const StepSize& size, const ScratchShape& shape) override;
 
@@ -58,10 +62,11 @@ class CudaBackend final : public Backend {
   void sample(const Step& step, Rows logits) override;
 
  private:
-  bool is_skinny(int rows) const { return rows <= skinny_row_limit(queue_, traits_.activations); }
+  bool is_skinny(int rows) const { return rows <= skinny_row_limit(has_tensor_cores(queue_, traits_.activations)); }
   void replay(Step step, FunctionRef<void(const Step&)> forward);
 
   int ordinal_;
+  std::string gpu_id_;
   int threads_;
   BackendTraits traits_;
   Queue queue_;

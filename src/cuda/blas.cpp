@@ -7,11 +7,11 @@
 #include <tuple>
 
 #include "core/errors.hpp"
+#include "cuda/sizes.hpp"
 
 namespace shardwise::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
 constexpr size_t kMaxPlans = 4096;
 
 // The library is never closed: it registers work to be done when the process exits.
@@ -109,7 +109,7 @@ class Plan {
       api.check(api.MatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(value)),
                 "set up a product");
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kBlasWorkspaceBytes);
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -128,7 +128,7 @@ class Plan {
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, layer.bias);
     api_.check(
         api_.Matmul(handle, product_.get(), &one, layer.weight.data, weight_.get(), in.data, in_.get(), &zero, out.data,
-                    out_.get(), out.data, out_.get(), &choice_.algo, workspace, kWorkspaceBytes, stream),
+                    out_.get(), out.data, out_.get(), &choice_.algo, workspace, kBlasWorkspaceBytes, stream),
         "multiply matrices");
   }
 
@@ -163,7 +163,7 @@ struct Blas::State {
 
 Blas::Blas(const std::vector<std::string>& folders, MemoryLedger& ledger)
     : state_(new State{.api = {open_library(folders)}}) {
-  state_->workspace = device_memory(kWorkspaceBytes, Use::Workspace, ledger);
+  state_->workspace = device_memory(kBlasWorkspaceBytes, Use::Workspace, ledger);
 }
 
 Blas::~Blas() = default;

@@ -3,6 +3,7 @@
 // Launchers for the kernels in kernels/. Those named after a Backend operation do what it describes.
 
 #include "cuda/queue.hpp"
+#include "cuda/sizes.hpp"
 #include "model/ops.hpp"
 
 namespace shardwise::cuda {
@@ -33,15 +34,10 @@ void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
 
 // skinny_linear.cu
 
-/// The most rows that go to our own kernel instead of cuBLASLt.
-int skinny_row_limit(const Queue& queue, DType dtype);
-
 /// A linear layer for a few rows, summed in `order`. Writes one result for each of its parts, one below the other.
 void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out);
 
 // epilogue.cu
-
-inline constexpr int kGateGroup = 8;  // Gate and up rows fill the two halves of a 16-row tile.
 
 /// Applies the layer's bias, activation and gate to a finished product. `out` may be `product` if not gated.
 void linear_epilogue(Queue& queue, Rows product, const Linear& layer, Rows out);
@@ -79,9 +75,6 @@ struct ChunkScratch {
   float* results = nullptr;
   int* arrivals = nullptr;  // [sequences, heads], zero between launches.
 };
-
-/// Floats that ChunkScratch::results needs for steps up to `size`.
-size_t chunk_result_floats(const StepSize& size, int heads, int head_stride);
 
 /// All of attention for the sequences of one row, their part of append_to_cache included.
 void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch);

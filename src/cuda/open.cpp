@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/gpu_collective.hpp"
+#include "core/checksum.hpp"
 #include "core/errors.hpp"
 #include "cuda/backend.hpp"
 
@@ -19,7 +20,7 @@ Gpu select_gpu(int ordinal) {
   }
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
-  Gpu gpu{.ordinal = ordinal, .name = properties.name};
+  Gpu gpu{.ordinal = ordinal, .name = properties.name, .id = str_cat(Digest().add(properties.uuid.bytes).value())};
   cudaError_t status = cudaSetDevice(ordinal);
   if (status == cudaSuccess) status = loaded_architecture(gpu.architecture);
   if (status == cudaErrorMemoryAllocation) check(status, "start using the GPU");
@@ -32,6 +33,19 @@ Gpu select_gpu(int ordinal) {
   return gpu;
 }
 
+size_t free_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "report its free memory");
+  return free;
+}
+
+bool has_bfloat16(int ordinal) {
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal), "describe the GPU");
+  return major >= 8;
+}
+
 void check_supported(const ModelSpec& spec, DType dtype, const Gpu& gpu) {
   if (spec.head_dim > kMaxHeadSize) {
     fail(ErrorKind::Config, "the model's head size is ", spec.head_dim, ", and the GPU kernels go up to ", kMaxHeadSize,
@@ -41,9 +55,7 @@ void check_supported(const ModelSpec& spec, DType dtype, const Gpu& gpu) {
     fail(ErrorKind::Config, "the model's hidden size is ", spec.hidden, ", and the GPU kernels go up to ", kMaxHidden,
          "; use device=\"cpu\"");
   }
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu.ordinal), "describe the GPU");
-  if (dtype == DType::BFloat16 && major < 8) {
+  if (dtype == DType::BFloat16 && !has_bfloat16(gpu.ordinal)) {
     fail(ErrorKind::Config, "cuBLASLt has no bfloat16 on ", gpu.name, R"(; use dtype="float16" or "float32")");
   }
 }
@@ -60,25 +72,56 @@ GpuCensus count_gpus() {
                      " needs (install or update it)")};
 }
 
+std::string describe_build() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  const auto release = [](int version) { return str_cat("CUDA ", version / 1000, ".", version % 1000 / 10); };
+  return str_cat(release(CUDART_VERSION), " for architectures ", SHARDWISE_CUDA_ARCHITECTURES,
+                 driver > 0 ? "; the driver supports " + release(driver) : "");
+}
+
+Room look_at_gpu(int ordinal) {
+  const Gpu gpu = select_gpu(ordinal);
+  return {str_cat("cuda:", ordinal), gpu.id, free_memory()};
+}
+
+GpuFacts describe_gpu(int ordinal) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
+  GpuFacts facts{properties.name, properties.totalGlobalMem, 10 * properties.major + properties.minor};
+  try {
+    select_gpu(ordinal);
+    facts.dtypes = {DType::Float32, DType::Float16};
+    if (has_bfloat16(ordinal)) facts.dtypes.push_back(DType::BFloat16);
+  } catch (const Error& error) {
+    facts.problem = error.what();
+  }
+  return facts;
+}
+
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const std::vector<int>& ordinals,
-                                     int threads, const DeviceOptions& options) {
+                                     const DeviceOptions& options) {
   std::vector<RankDevice> devices(ordinals.size());
   std::vector<CudaBackend*> backends;
-  for (size_t rank = 0; rank < ordinals.size(); ++rank) {
-    const Gpu gpu = select_gpu(ordinals[rank]);
-    check_supported(spec, options.dtype, gpu);
-    auto backend = std::make_unique<CudaBackend>(gpu, options.dtype, threads, options.library_folders);
-    // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
-    if (rank > 0 &&
-        has_tensor_cores(backend->queue(), options.dtype) != has_tensor_cores(backends[0]->queue(), options.dtype)) {
-      fail(ErrorKind::Config, backend->traits().description, " and ", backends[0]->traits().description,
-           " are too far apart in age to share a 16-bit model; use cards of one kind, or dtype=\"float32\"");
+  std::vector<char> tensor_cores;
+  options.team->agree([&] {
+    for (size_t index = 0; index < ordinals.size(); ++index) {
+      const Gpu gpu = select_gpu(ordinals[index]);
+      check_supported(spec, options.dtype, gpu);
+      auto backend = std::make_unique<CudaBackend>(gpu, options.dtype, options.threads_per_rank(), options.library_folders);
+      tensor_cores.push_back(has_tensor_cores(backend->queue(), options.dtype) ? 1 : 0);
+      backends.push_back(backend.get());
+      devices[index].backend = std::move(backend);
     }
-    backends.push_back(backend.get());
-    devices[rank].backend = std::move(backend);
+  });
+  // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
+  tensor_cores = options.team->gather(tensor_cores);
+  if (const auto other = std::ranges::find(tensor_cores, 1 - tensor_cores.front()); other != tensor_cores.end()) {
+    fail(ErrorKind::Config, "the GPUs of ranks 0 and ", other - tensor_cores.begin(),
+         " are too far apart in age to share a 16-bit model; use cards of one kind, or dtype=\"float32\"");
   }
-  std::vector<std::unique_ptr<Collective>> collectives = connect_gpus(plan, backends, options.timeout);
-  for (size_t rank = 0; rank < devices.size(); ++rank) devices[rank].collective = std::move(collectives[rank]);
+  std::vector<std::unique_ptr<Collective>> collectives = connect_gpus(plan, backends, options.team, options.timeout);
+  for (size_t index = 0; index < devices.size(); ++index) devices[index].collective = std::move(collectives[index]);
   return devices;
 }
 
@@ -86,10 +129,7 @@ double measure_read_rate(int ordinal) {
   constexpr size_t kBytes = size_t{4} << 30;  // Far more than L2, and long beside a launch.
   constexpr int kPasses = 10;
   Queue queue(select_gpu(ordinal).architecture);
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "report its free memory");
-  const size_t bytes = std::min(kBytes, free / 2) >> 20 << 20;
+  const size_t bytes = std::min(kBytes, free_memory() / 2) >> 20 << 20;
   MemoryLedger ledger;
   const Buffer buffer = device_memory(bytes, Use::Workspace, ledger);
   check(cudaMemsetAsync(buffer.data(), 0x3c, bytes, queue.stream()), "fill memory");

@@ -9,10 +9,14 @@
 namespace shardwise::cuda {
 
 GpuCensus count_gpus();
+std::string describe_build();
 
-/// `ordinals` names each rank's GPU. `threads` is how many each rank may load with.
+Room look_at_gpu(int ordinal);
+GpuFacts describe_gpu(int ordinal);
+
+/// `ordinals` names the GPU of each rank of this process.
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const std::vector<int>& ordinals,
-                                     int threads, const DeviceOptions& options);
+                                     const DeviceOptions& options);
 
 double measure_read_rate(int ordinal);
 

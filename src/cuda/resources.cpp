@@ -39,9 +39,4 @@ Buffer pinned_memory(size_t bytes) {
   return {data, cudaFreeHost};
 }
 
-DeviceScope::DeviceScope(int ordinal) {
-  check(cudaGetDevice(&previous_), "name the current GPU");
-  check(cudaSetDevice(ordinal), "select the GPU");
-}
-
 }  // namespace shardwise::cuda

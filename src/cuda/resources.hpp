@@ -34,16 +34,4 @@ Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger);
 /// Zeroed page-locked host memory that kernels on any device can address.
 Buffer pinned_memory(size_t bytes);
 
-/// Makes a device current for a scope.
-class DeviceScope {
- public:
-  explicit DeviceScope(int ordinal);
-  ~DeviceScope() { cudaSetDevice(previous_); }
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-
- private:
-  int previous_ = 0;
-};
-
 }  // namespace shardwise::cuda

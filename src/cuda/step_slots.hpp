@@ -13,7 +13,7 @@ namespace shardwise::cuda {
 /// outputs, so a graph recorded for one step serves all others with the same counts.
 class StepSlots {
  public:
-  static constexpr int kSlots = 2;
+  static constexpr int kSlots = kStepsInFlight;
 
   StepSlots(Queue& queue, MemoryLedger& ledger);
 

@@ -3,18 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/errors.hpp"
-
 namespace shardwise {
-namespace {
-
-int64_t selected_count(const Selection& selection) {
-  int64_t count = 0;
-  for (const Run& run : selection.runs) count += run.from.size();
-  return count;
-}
-
-}  // namespace
 
 Selection select_range(int whole, Range range, int to) { return {whole, {{range, to}}}; }
 
@@ -33,26 +22,15 @@ Assembly Assembly::bias() const {
   return result;
 }
 
-void Assembly::check(const SourceTensors& sources) const {
-  for (const Piece& piece : pieces) {
-    const auto found = sources.find(piece.tensor + suffix);
-    if (found == sources.end()) {
-      fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", piece.tensor, suffix,
-           "; use the config that belongs to these weights");
-    }
-    found->second.check(piece.outputs.whole, piece.inputs.whole);
-  }
-}
-
 void Assembly::read(const SourceTensors& sources, int first, Rows out) const {
   int64_t covered = 0;
-  for (const Piece& piece : pieces) covered += selected_count(piece.outputs) * selected_count(piece.inputs);
+  for (const Piece& piece : pieces) covered += int64_t{piece.outputs.span().size()} * piece.inputs.span().size();
   if (covered < int64_t{outputs} * inputs) {
     for (int row = 0; row < out.count; ++row) std::memset(out.at(row, 0), 0, size_of(out.dtype) * out.width);
   }
 
   for (const Piece& piece : pieces) {
-    const SourceTensor& source = sources.at(piece.tensor + suffix);
+    const TiledTensor& source = sources.at(piece.tensor + suffix);
     for (const Run& rows : piece.outputs.runs) {
       const int begin = std::max(rows.to, first);
       const int end = std::min(rows.to + rows.from.size(), first + out.count);

@@ -12,12 +12,20 @@ namespace shardwise {
 struct Run {
   Range from;
   int to = 0;
+
+  /// The part that comes from these indices of the source.
+  Run taking(Range indices) const {
+    const Range part = overlap(from, indices);
+    return {part, to + part.begin - from.begin};
+  }
 };
 
 /// The part of a source axis that a rank takes, and where it puts it.
 struct Selection {
   int whole = 0;  // The source axis's length.
-  std::vector<Run> runs;
+  std::vector<Run> runs;  // They follow each other in the source with no gap.
+
+  Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }
 };
 
 /// Indices `range` in one piece.
@@ -43,9 +51,6 @@ struct Assembly {
 
   /// The biases of the same outputs, as a matrix with one input.
   Assembly bias() const;
-
-  /// Throws if a source tensor is missing or misshapen.
-  void check(const SourceTensors& sources) const;
 
   /// Fills `out` with the stored rows from `first` on.
   void read(const SourceTensors& sources, int first, Rows out) const;

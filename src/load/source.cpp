@@ -7,31 +7,33 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
 #include "core/errors.hpp"
+#include "core/file.hpp"
 
 namespace shardwise {
 namespace {
 
-std::string last_error() { return std::generic_category().message(errno); }
-
 class File final : public Storage {
  public:
-  explicit File(std::string path) : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
-    if (descriptor_ < 0) fail(ErrorKind::Checkpoint, "cannot open ", path_, ": ", last_error());
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  explicit File(std::string path)
+      : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     struct stat status{};
-    if (fstat(descriptor_, &status) == 0) size_ = status.st_size;
+    if (!descriptor_ || fstat(descriptor_.get(), &status) != 0) {
+      fail(ErrorKind::Checkpoint, "cannot open ", path_, ": ", last_error(), "; restore the file");
+    }
+    if (!S_ISREG(status.st_mode)) fail(ErrorKind::Checkpoint, path_, " is not a plain file; restore it");
+    size_ = status.st_size;
   }
-  ~File() override { close(descriptor_); }
 
   const std::string& name() const override { return path_; }
   size_t size() const override { return size_; }
 
   void read(size_t offset, size_t bytes, std::byte* to) const override {
     for (size_t done = 0; done < bytes;) {
-      const ssize_t count = pread(descriptor_, to + done, bytes - done, static_cast<off_t>(offset + done));
+      const ssize_t count = pread(descriptor_.get(), to + done, bytes - done, static_cast<off_t>(offset + done));
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) fail(ErrorKind::Checkpoint, "cannot read ", path_, ": ", last_error());
       if (count == 0) fail(ErrorKind::Checkpoint, path_, " was cut short while it was being read; load it again");
@@ -41,22 +43,8 @@ class File final : public Storage {
 
  private:
   std::string path_;
-  int descriptor_;
+  Descriptor descriptor_;
   size_t size_ = 0;
-};
-
-class Memory final : public Storage {
- public:
-  Memory(const void* data, size_t bytes) : data_(static_cast<const std::byte*>(data)), size_(bytes) {}
-
-  const std::string& name() const override { return name_; }
-  size_t size() const override { return size_; }
-  void read(size_t offset, size_t bytes, std::byte* to) const override { std::memcpy(to, data_ + offset, bytes); }
-
- private:
-  std::string name_ = "memory";
-  const std::byte* data_;
-  size_t size_;
 };
 
 /// Any view, as three dimensions.
@@ -124,16 +112,22 @@ void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, 
 
 std::shared_ptr<Storage> open_file(const std::string& path) { return std::make_shared<File>(path); }
 
-std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes) { return std::make_shared<Memory>(data, bytes); }
+std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes) {
+  const auto memory = std::make_shared<LentMemory>("memory", bytes);
+  memory->lend(data);
+  return memory;
+}
 
-void SourceTensor::check(int outputs, int inputs) const {
+void LentMemory::read(size_t offset, size_t bytes, std::byte* to) const {
+  if (data_ == nullptr) fail(ErrorKind::State, name_, " was read while its owner was not lending it");
+  std::memcpy(to, data_ + offset, bytes);
+}
+
+std::pair<int, int> SourceTensor::checked_size() const {
   const Layout layout = layout_of(*this);
-  int64_t actual_outputs = 0;
-  if (__builtin_mul_overflow(layout.groups, layout.group_size, &actual_outputs) || actual_outputs != outputs ||
-      layout.inputs != inputs) {
-    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " holds ", actual_outputs, " x ",
-         layout.inputs, " values where the config needs ", outputs, " x ", inputs,
-         "; use the config that belongs to these weights");
+  int outputs = 0;
+  if (__builtin_mul_overflow(layout.groups, layout.group_size, &outputs) || layout.inputs > INT32_MAX) {
+    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is absurdly large; copy the file again");
   }
   if (layout.input_stride != 1 && layout.output_stride != 1) {
     fail(ErrorKind::Checkpoint, "tensor ", name, " is contiguous along neither axis; make a contiguous copy");
@@ -149,6 +143,7 @@ void SourceTensor::check(int outputs, int inputs) const {
     fail(ErrorKind::Checkpoint, "tensor ", name, " reaches past the end of ", storage->name(),
          "; the file is truncated, so copy or download it again");
   }
+  return {outputs, static_cast<int>(layout.inputs)};
 }
 
 void SourceTensor::read(int output, int input, Rows out) const {
@@ -164,6 +159,43 @@ void SourceTensor::read(int output, int input, Rows out) const {
       read_transposed(*this, first, layout.input_stride, part);
     }
     done += part.count;
+  }
+}
+
+void TiledTensor::check(int outputs, int inputs) const {
+  if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
+  const auto refuse = [&](const SourceTensor& view, const auto&... problem) {
+    fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem..., " where the config needs ",
+         outputs, " x ", inputs, "; use the config that belongs to these weights, and every shard once");
+  };
+  std::vector<std::pair<Range, Range>> covered;
+  int64_t elements = 0;
+  for (const Tile& tile : tiles) {
+    const auto [rows, columns] = tile.view.checked_size();
+    if (tile.output < 0 || tile.input < 0 || rows > outputs - tile.output || columns > inputs - tile.input) {
+      refuse(tile.view, " holds ", rows, " x ", columns, " values from (", tile.output, ", ", tile.input, ") on");
+    }
+    const std::pair<Range, Range> place{{tile.output, tile.output + rows}, {tile.input, tile.input + columns}};
+    for (const auto& [other_rows, other_columns] : covered) {
+      if (overlap(place.first, other_rows).size() > 0 && overlap(place.second, other_columns).size() > 0) {
+        refuse(tile.view, " overlaps another slice");
+      }
+    }
+    covered.push_back(place);
+    elements += int64_t{rows} * columns;
+  }
+  if (elements != int64_t{outputs} * inputs) refuse(tiles.back().view, " comes to ", elements, " values in all");
+}
+
+void TiledTensor::read(int output, int input, Rows out) const {
+  for (const Tile& tile : tiles) {
+    const Layout layout = layout_of(tile.view);
+    const auto row_count = static_cast<int>(layout.groups * layout.group_size);
+    const Range rows = overlap({output, output + out.count}, {tile.output, tile.output + row_count});
+    const Range columns = overlap({input, input + out.width}, {tile.input, tile.input + static_cast<int>(layout.inputs)});
+    if (rows.size() <= 0 || columns.size() <= 0) continue;
+    tile.view.read(rows.begin - tile.output, columns.begin - tile.input,
+                   out.rows(rows.begin - output, rows.size()).columns(columns.begin - input, columns.size()));
   }
 }
 

@@ -4,8 +4,10 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "core/function_ref.hpp"
 #include "core/rows.hpp"
 
 namespace shardwise {
@@ -21,6 +23,12 @@ class Storage {
   virtual const std::string& name() const = 0;
   virtual size_t size() const = 0;
   virtual void read(size_t offset, size_t bytes, std::byte* to) const = 0;
+
+  std::string read_text(size_t offset, size_t bytes) const {
+    std::string text(bytes, '\0');
+    read(offset, bytes, reinterpret_cast<std::byte*>(text.data()));
+    return text;
+  }
 };
 
 /// A file, read with pread: unlike a mapping, that leaves no pages resident and cannot raise SIGBUS.
@@ -28,6 +36,24 @@ std::shared_ptr<Storage> open_file(const std::string& path);
 
 /// Host memory that the caller keeps alive.
 std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes);
+
+/// Host memory that is there only while the loader reads it, so that its owner need never hold a whole model.
+class LentMemory final : public Storage {
+ public:
+  LentMemory(std::string name, size_t bytes) : name_(std::move(name)), size_(bytes) {}
+
+  /// `data` must stay valid until it is replaced. Null takes the memory back.
+  void lend(const void* data) { data_ = static_cast<const std::byte*>(data); }
+
+  const std::string& name() const override { return name_; }
+  size_t size() const override { return size_; }
+  void read(size_t offset, size_t bytes, std::byte* to) const override;
+
+ private:
+  std::string name_;
+  size_t size_;
+  const std::byte* data_ = nullptr;
+};
 
 /// A strided view of a tensor in someone else's layout, read as a matrix [outputs, inputs].
 ///
@@ -41,14 +67,41 @@ struct SourceTensor {
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;  // Elements.
 
-  /// Throws unless this is a matrix of the given size that lies inside its storage.
-  void check(int outputs, int inputs) const;
+  /// Its outputs and inputs. Throws unless it is a matrix that lies inside its storage.
+  std::pair<int, int> checked_size() const;
 
   /// Fills `out` from the elements at and after (`output`, `input`), converting them. Reads no others.
   void read(int output, int input, Rows out) const;
 };
 
+/// A view that holds a matrix from (`output`, `input`) on.
+struct Tile {
+  SourceTensor view;
+  int output = 0;
+  int input = 0;
+};
+
+/// A matrix that may lie in several pieces, as in a checkpoint that was saved by several ranks.
+struct TiledTensor {
+  std::vector<Tile> tiles;
+
+  /// Throws unless the tiles cover a matrix of the given size, each element once.
+  void check(int outputs, int inputs) const;
+
+  /// As SourceTensor::read.
+  void read(int output, int input, Rows out) const;
+};
+
 /// Finds tensors by their canonical names, which docs/architecture.md lists.
-using SourceTensors = std::map<std::string, SourceTensor>;
+using SourceTensors = std::map<std::string, TiledTensor>;
+
+/// Says which tensors are read next, and that no earlier ones are being read. The last one names none.
+struct ReadingNotice {
+  std::vector<std::string> tensors;
+  size_t done_bytes = 0;
+  size_t total_bytes = 0;
+};
+
+using ReadingObserver = FunctionRef<void(const ReadingNotice&)>;
 
 }  // namespace shardwise

@@ -142,11 +142,11 @@ class Layout {
 
 class ListingStore final : public WeightStore {
  public:
-  std::map<std::string, std::pair<int, int>> shapes;
+  std::map<std::string, Slice> slices;
 
   Matrix matrix(const Assembly& assembly) override {
     for (const Piece& piece : assembly.pieces) {
-      shapes[piece.tensor + assembly.suffix] = {piece.outputs.whole, piece.inputs.whole};
+      slices[piece.tensor + assembly.suffix] = {piece.outputs.span(), piece.inputs.span(), {piece.outputs.whole, piece.inputs.whole}};
     }
     return {};
   }
@@ -157,10 +157,26 @@ class ListingStore final : public WeightStore {
 
 }  // namespace
 
-std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec) {
+std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard) {
   ListingStore store;
-  lay_out_weights(spec, ShardPlan(spec, 1).shard(0), kTile, store);
-  return std::move(store.shapes);
+  lay_out_weights(spec, shard, kTile, store);
+  return std::move(store.slices);
+}
+
+std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec) {
+  std::map<std::string, std::pair<int, int>> sizes;
+  for (const auto& [name, slice] : slices_of(spec, ShardPlan(spec, 1).shard(0))) sizes[name] = slice.whole;
+  return sizes;
+}
+
+void check_sources(const ModelSpec& spec, const SourceTensors& sources) {
+  for (const auto& [name, size] : required_tensors(spec)) {
+    const auto found = sources.find(name);
+    if (found == sources.end()) {
+      fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", name, "; use the config that belongs to these weights");
+    }
+    found->second.check(size.first, size.second);
+  }
 }
 
 Weights lay_out_weights(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store) {

@@ -32,7 +32,22 @@ class WeightStore {
 /// Declares which slices of which tensors make up a rank's weights, and passes each to `store`.
 Weights lay_out_weights(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store);
 
+/// A rectangle of a canonical tensor, and that tensor's size.
+struct Slice {
+  Range outputs;
+  Range inputs;
+  std::pair<int, int> whole;
+
+  bool empty() const { return outputs.size() <= 0 || inputs.size() <= 0; }
+};
+
+/// What a rank holds of each canonical tensor. Some slices may be empty.
+std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard);
+
 /// The canonical name of every tensor that a model needs, with its outputs and inputs.
 std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec);
+
+/// Throws if one of them is missing or misshapen. Reads no weights.
+void check_sources(const ModelSpec& spec, const SourceTensors& sources);
 
 }  // namespace shardwise

@@ -11,7 +11,6 @@
 namespace shardwise {
 
 struct BackendTraits {
-  std::string device;       // "cpu" or "cuda:N". Ranks with the same device share its memory.
   std::string description;  // The processor and the kernels chosen for it.
   DType activations = DType::Float32;
   int gate_group = 0;       // Rows in each group of a gated matrix.
@@ -42,7 +41,6 @@ class Backend {
 
   virtual const BackendTraits& traits() const = 0;
   MemoryUse memory() const { return ledger_.totals(); }
-  virtual size_t free_bytes() const = 0;
 
   /// Makes this the calling thread's device.
   virtual void activate() = 0;
@@ -52,8 +50,16 @@ class Backend {
   virtual Buffer allocate(size_t bytes, Use use) = 0;
   virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
 
+  virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
+
+  /// Waits for earlier work, and copies to the host.
+  virtual void download(const std::byte* from, std::span<std::byte> to) = 0;
+
   /// Fills a matrix in this back end's layout, reading a band of rows at a time.
   virtual void pack(RowReader read, const Matrix& to) = 0;
+
+  /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its type.
+  virtual void unpack(const Matrix& from, int first, Rows out) = 0;
 
   /// Frees whatever upload and pack needed, once their work is done.
   virtual void finish_loading() = 0;

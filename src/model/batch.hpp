@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "model/sampling.hpp"
+#include "model/spec.hpp"
 
 namespace shardwise {
 
@@ -17,8 +18,9 @@ struct BatchRow {
   /// An id, or ~i for the token that output i of the previous step sampled. The second form lets a step
   /// be queued before the host has seen the last one's result.
   int32_t token = 0;
-  int32_t position = 0;
-  int32_t page_table = 0;  // Where the pages of its sequence start in the step's list.
+  int32_t position = 0;     // In its sequence, and so in the cache.
+  int32_t page_table = 0;   // Where the pages of its sequence start in the step's list.
+  int32_t position_id = 0;  // What learned and rotary embeddings take for the position.
 };
 
 /// The sizes that a rank's buffers must cover to run a step.
@@ -28,8 +30,17 @@ struct StepSize {
   int copies = 0;  // Outputs whose logits go to the host.
   int pages = 0;
   int marked = 0;
+  int embedded = 0;  // Rows, if the step brings embeddings.
 
   bool operator==(const StepSize&) const = default;
+};
+
+/// Which hidden states are wanted on the host. All are the input of every layer, and then the last.
+enum class HiddenStates : uint8_t { None, Last, All };
+
+struct PageCopy {
+  int32_t from = 0;
+  int32_t to = 0;
 };
 
 /// The work of one step: runs of tokens from any number of sequences, packed with no padding.
@@ -41,9 +52,16 @@ struct Batch {
   std::vector<int32_t> marked;  // Token ids that outputs penalise or ban.
   int copies = 0;
 
+  std::vector<PageCopy> page_copies;  // Made before the step.
+  std::vector<float> embeddings;      // Added to the token table's: [rows, padded embedding width], or none.
+  HiddenStates hidden_states = HiddenStates::None;
+
+  /// Whether the host takes part in the middle of the step, which therefore cannot be recorded.
+  bool involves_host() const { return !embeddings.empty() || hidden_states != HiddenStates::None; }
+
   StepSize size() const {
     return {static_cast<int>(rows.size()), static_cast<int>(outputs.size()), copies, static_cast<int>(pages.size()),
-            static_cast<int>(marked.size())};
+            static_cast<int>(marked.size()), embeddings.empty() ? 0 : static_cast<int>(rows.size())};
   }
 };
 
@@ -62,6 +80,17 @@ struct Step {
   const Output* outputs = nullptr;
   const int32_t* marked = nullptr;
   int32_t* sampled = nullptr;  // [kMaxOutputs], kept for the next step.
+};
+
+/// How hidden states lie on the host: [states, rows, width] in float32. The last state has the embedding's width and
+/// the others the model's, so some rows end in unused columns.
+struct HiddenLayout {
+  int states = 0;
+  int width = 0;
+
+  HiddenLayout(const ModelSpec& spec, HiddenStates wanted);
+  size_t floats(int rows) const { return static_cast<size_t>(states) * rows * width; }
+  size_t offset(int state, int row, int rows) const { return (static_cast<size_t>(state) * rows + row) * width; }
 };
 
 /// A Step with its counts filled in and its pointers null.

@@ -21,37 +21,19 @@ Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype,
                  .rotary_layout = spec.rotary_layout} {}
 
 void Transformer::reserve(const StepSize& size) {
-  const auto plane = [&](DType dtype, int rows, int width) {
-    Buffer buffer = backend_.allocate(size_of(dtype) * rows * width, Use::Workspace);
-    const Rows all = dense_rows(buffer.data(), dtype, rows, width);
-    return Plane{std::move(buffer), all};
-  };
-  const DType dtype = backend_.traits().activations;
-  const int hidden = padded(spec_.hidden);
-  const int logits = padded(collective_.rank() == 0 ? spec_.vocabulary : shard_.vocabulary.size());
-
-  activations_ = {};  // Freed first, so that the old and the new never count together.
-  activations_ = {.residual = plane(DType::Float32, size.rows, hidden),
-                  .normed = plane(dtype, size.rows, hidden),
-                  .qkv = plane(dtype, size.rows, shard_.qkv_width()),
-                  .inner = plane(dtype, size.rows, shard_.attention_width() + shard_.mlp_width()),
-                  .narrow = plane(dtype, size.rows, projects_embeddings() ? padded(spec_.embedding) : 0),
-                  .angles = plane(DType::Float32, size.rows, 2 * attention_.rotary_pairs),
-                  .selected = plane(dtype, size.outputs, hidden),
-                  .logits = plane(DType::Float32, size.outputs, logits)};
+  // The old planes are freed first, so that they never count together with the new.
+  activations_ = {spec_, shard_, collective_.rank(), backend_.traits().activations, size};
+  activations_.allocate(backend_);
   attention_.rotary = activations_.angles.buffer.data<float>();
-
-  backend_.reserve(size, {.heads = shard_.heads.size(),
-                          .kv_heads = shard_.kv_heads.size(),
-                          .head_stride = shard_.head_stride,
-                          .gated_outputs = spec_.gated_mlp ? 2 * shard_.mlp_width() : 0,
-                          .vocabulary = collective_.rank() == 0 ? spec_.vocabulary : 0});
-  collective_.reserve(size, hidden);
+  backend_.reserve(size, scratch_shape(spec_, shard_, collective_.rank()));
+  collective_.reserve(size, padded(spec_.hidden));
 }
 
-void Transformer::forward(const Step& step) {
-  embed(step);
-  for (size_t layer = 0; layer < weights_.layers.size(); ++layer) run_layer(step, layer);
+void Transformer::forward(const Step& step, const Batch& batch, std::span<float> hidden) {
+  const Pass pass{step, batch, hidden};
+  embed(pass);
+  for (int layer = 0; layer < std::ssize(weights_.layers); ++layer) run_layer(pass, layer);
+  if (!hidden.empty()) record_last_state(pass);
   if (step.output_count > 0) produce_outputs(step);
 }
 
@@ -63,32 +45,39 @@ ResidualUpdate Transformer::update(const Step& step, const Norm& norm, Vector bi
 }
 
 // Each table row lives on one rank and is zero on the others, so the all-reduce gives everyone the lookup.
-void Transformer::embed(const Step& step) {
+void Transformer::embed(const Pass& step) {
   if (attention_.rotary_pairs > 0) {
     backend_.rotary_angles(step, weights_.rotary_frequencies, activations_.angles.first(step.row_count));
+  }
+  Rows given;
+  if (collective_.rank() == 0 && !step.batch.embeddings.empty()) {
+    given = activations_.given.first(step.row_count);
+    backend_.upload(std::as_bytes(std::span(step.batch.embeddings)), given.data);
   }
   const Partials partials = collective_.partials(step.row_count);
   const Rows all_parts = partials.first.rows(0, partials.count * step.row_count);
   if (projects_embeddings()) {
     const Rows narrow = activations_.narrow.first(step.row_count);
-    backend_.embed(step, weights_.tokens, {}, {}, narrow);
+    backend_.embed(step, weights_.tokens, {}, given, narrow);
     backend_.linear(narrow, weights_.project_in, partials.first);
     backend_.embed(step, {}, weights_.positions, partials.first, all_parts);
   } else {
-    backend_.embed(step, weights_.tokens, weights_.positions, {}, all_parts);
+    backend_.embed(step, weights_.tokens, weights_.positions, given, all_parts);
   }
 
   const Norm& first_norm = weights_.layers.front().attention_norm;
   ResidualUpdate start = update(step, spec_.embedding_norm ? weights_.embedding_norm : first_norm);
   start.starts_residual = true;
+  if (!spec_.embedding_norm) return reduce_before_layer(step, 0, partials, start);
   collective_.reduce_into(partials, start);
-  if (spec_.embedding_norm) backend_.normalize(update(step, first_norm));
+  if (step.batch.hidden_states == HiddenStates::All) record(step, 0, start.residual, spec_.hidden);
+  backend_.normalize(update(step, first_norm));
 }
 
 // On entry and on return, `normed` holds the input of whatever comes next.
-void Transformer::run_layer(const Step& step, size_t index) {
+void Transformer::run_layer(const Pass& step, int index) {
   const LayerWeights& layer = weights_.layers[index];
-  const bool last = index + 1 == weights_.layers.size();
+  const bool last = index + 1 == std::ssize(weights_.layers);
   const Norm& next_norm = last ? weights_.final_norm : weights_.layers[index + 1].attention_norm;
   const Rows normed = activations_.normed.first(step.row_count);
   const Rows qkv = activations_.qkv.first(step.row_count);
@@ -105,23 +94,53 @@ void Transformer::run_layer(const Step& step, size_t index) {
   backend_.attention(step, attention, qkv, attended);
 
   if (spec_.block == BlockLayout::Sequential) {
-    project_and_reduce(attended, layer.attention_out, shard_.attention_order,
-                       update(step, layer.mlp_norm, layer.attention_out_bias));
+    collective_.reduce_into(project(attended, layer.attention_out, shard_.attention_order),
+                            update(step, layer.mlp_norm, layer.attention_out_bias));
     backend_.linear(normed, layer.up, expanded);
-    project_and_reduce(expanded, layer.down, shard_.mlp_order, update(step, next_norm, layer.down_bias));
+    reduce_before_layer(step, index + 1, project(expanded, layer.down, shard_.mlp_order),
+                        update(step, next_norm, layer.down_bias));
   } else {
     if (spec_.block == BlockLayout::Parallel) backend_.normalize(update(step, layer.mlp_norm));
     backend_.linear(normed, layer.up, expanded);
-    project_and_reduce(inner, layer.down, shard_.parallel_order,
-                       update(step, next_norm, layer.attention_out_bias, layer.down_bias));
+    reduce_before_layer(step, index + 1, project(inner, layer.down, shard_.parallel_order),
+                        update(step, next_norm, layer.attention_out_bias, layer.down_bias));
   }
 }
 
-void Transformer::project_and_reduce(Rows in, const Matrix& weight, const SumOrder& order,
-                                     const ResidualUpdate& update) {
+Partials Transformer::project(Rows in, const Matrix& weight, const SumOrder& order) {
   const Partials partials = collective_.partials(in.count);
   backend_.linear_partials(in, weight, order, partials);
+  return partials;
+}
+
+void Transformer::reduce_before_layer(const Pass& step, int index, Partials partials, ResidualUpdate update) {
+  const bool recorded = step.batch.hidden_states == HiddenStates::All && index < std::ssize(weights_.layers);
+  // A layer's own norm may overwrite its input, and must then wait until that is recorded.
+  const bool norm_waits = recorded && spec_.norm_placement == NormPlacement::BeforeKept;
+  const Norm norm = norm_waits ? std::exchange(update.norm, {}) : Norm{};
   collective_.reduce_into(partials, update);
+  if (recorded) record(step, index, update.residual, spec_.hidden);
+  if (norm_waits) backend_.normalize(this->update(step, norm));
+}
+
+void Transformer::record_last_state(const Pass& step) {
+  Rows last = activations_.normed.first(step.row_count);
+  if (projects_embeddings()) {
+    backend_.linear(last, weights_.project_out, activations_.narrow.first(step.row_count));
+    last = activations_.narrow.first(step.row_count);
+  }
+  record(step, HiddenLayout(spec_, step.batch.hidden_states).states - 1, last, spec_.embedding);
+}
+
+void Transformer::record(const Pass& step, int state, Rows from, int width) {
+  if (step.hidden.empty()) return;
+  std::vector<std::byte> bytes(size_of(from.dtype) * from.count * from.width);
+  backend_.download(from.data, bytes);
+  from.data = bytes.data();
+  const HiddenLayout layout(spec_, step.batch.hidden_states);
+  for (int row = 0; row < from.count; ++row) {
+    convert(from.at(row, 0), from.dtype, &step.hidden[layout.offset(state, row, from.count)], DType::Float32, width);
+  }
 }
 
 // Rank 0 alone samples and tells the others, so ranks cannot disagree about a token.

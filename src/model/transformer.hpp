@@ -1,11 +1,13 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "comm/collective.hpp"
 #include "model/backend.hpp"
 #include "model/shard_plan.hpp"
 #include "model/weights.hpp"
+#include "model/workspace.hpp"
 
 namespace shardwise {
 
@@ -15,38 +17,25 @@ class Transformer {
   Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, Weights weights, Backend& backend,
               Collective& collective);
 
-  /// Bytes of this rank's keys and values for kPageTokens tokens, in all layers.
-  size_t page_bytes() const { return attention_.layer_bytes() * spec_.layers.size(); }
-
   /// Sizes the activations and the back end's scratch for steps up to `size`.
   void reserve(const StepSize& size);
 
-  /// Runs the step's tokens through the model and samples its outputs. Every rank must call it.
-  void forward(const Step& step);
+  /// Runs the step's tokens through the model and samples its outputs. Every rank must call it. A rank that is
+  /// given `hidden` fills it with the states that the batch asks for, as HiddenLayout describes.
+  void forward(const Step& step, const Batch& batch, std::span<float> hidden);
 
  private:
-  /// Memory for rows whose count changes from step to step.
-  struct Plane {
-    Buffer buffer;
-    Rows all;
-
-    Rows first(int count) const { return all.rows(0, count); }
+  struct Pass : Step {
+    const Batch& batch;
+    std::span<float> hidden;
   };
 
-  struct Activations {
-    Plane residual;  // float32 [rows, hidden]
-    Plane normed;    // [rows, hidden]
-    Plane qkv;       // [rows, this rank's query, key and value heads]
-    Plane inner;     // [rows, this rank's attention output, then its MLP columns]
-    Plane narrow;    // [rows, embedding], only if embeddings are projected
-    Plane angles;    // float32 [rows, 2 * rotary pairs]
-    Plane selected;  // [outputs, hidden]
-    Plane logits;    // float32 [outputs, this rank's vocabulary; rank 0 has room for all of it]
-  };
-
-  void embed(const Step& step);
-  void run_layer(const Step& step, size_t index);
-  void project_and_reduce(Rows in, const Matrix& weight, const SumOrder& order, const ResidualUpdate& update);
+  void embed(const Pass& step);
+  void run_layer(const Pass& step, int index);
+  Partials project(Rows in, const Matrix& weight, const SumOrder& order);
+  void reduce_before_layer(const Pass& step, int index, Partials partials, ResidualUpdate update);
+  void record_last_state(const Pass& step);
+  void record(const Pass& step, int state, Rows from, int width);
   void produce_outputs(const Step& step);
   ResidualUpdate update(const Step& step, const Norm& norm, Vector bias = nullptr, Vector other_bias = nullptr) const;
   bool projects_embeddings() const { return spec_.embedding != spec_.hidden; }

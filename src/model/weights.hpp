@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "core/buffer.hpp"
 #include "model/ops.hpp"
 
 namespace shardwise {
@@ -18,7 +17,7 @@ struct LayerWeights {
   Vector down_bias = nullptr;
 };
 
-/// One rank's slice of a model, in its back end's memory.
+/// One rank's slice of a model, in its back end's memory. It owns nothing.
 ///
 /// Norms are named for the input they prepare. A model with norms after its blocks is stored the same way:
 /// each norm moves to whatever reads it next, and replaces the residual.
@@ -33,8 +32,6 @@ struct Weights {
   Linear head;  // Shares the token table's memory if tied.
   const float* rotary_frequencies = nullptr;
   const float* alibi_slopes = nullptr;
-
-  Buffer storage;  // One allocation holds everything above.
 };
 
 }  // namespace shardwise

@@ -46,24 +46,40 @@ int total_threads(const DeviceOptions& options) {
 
 }  // namespace
 
-std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
+bool DeviceOptions::on_gpu() const { return !gpu_ordinals(*this).empty(); }
+
+// Ranks move in step, so a spare thread on one of them would help nobody.
+int DeviceOptions::threads_per_rank() const { return std::max(1, total_threads(*this) / static_cast<int>(names.size())); }
+
+void DeviceOptions::validate() const {
   constexpr double kMaxTimeout = 1e9;  // Still fits a count of nanoseconds.
-  if (const double seconds = options.timeout.count(); std::isnan(seconds) || seconds <= 0 || seconds > kMaxTimeout) {
+  if (const double seconds = timeout.count(); std::isnan(seconds) || seconds <= 0 || seconds > kMaxTimeout) {
     fail(ErrorKind::Config, "timeout=", seconds, " is out of range; use a positive number of seconds, up to ",
          kMaxTimeout);
   }
-  // Ranks move in step, so a spare thread on one of them would help nobody.
-  const int threads = std::max(1, total_threads(options) / plan.ranks());
-  if (const std::vector<int> ordinals = gpu_ordinals(options); !ordinals.empty()) {
-    return cuda::open_devices(spec, plan, ordinals, threads, options);
+  if (names.empty() || (!team->is_alone() && names.size() > 1)) {
+    fail(ErrorKind::Config, "this process was given ", names.size(), " devices; name one for each of its ranks");
   }
-  const auto group = std::make_shared<SharedMemoryGroup>(plan, options.timeout);
+  gpu_ordinals(*this);
+  total_threads(*this);
+}
+
+Room look_at_device(const std::string& name) {
+  return name == "cpu" ? Room{name, name, Host().free_bytes()} : cuda::look_at_gpu(gpu_ordinal(name));
+}
+
+std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
+  if (options.on_gpu()) return cuda::open_devices(spec, plan, gpu_ordinals(options), options);
+  const auto group = std::make_shared<SharedMemoryGroup>(plan, options.team, options.timeout);
+  const Range local = options.team->local_ranks(plan.ranks());
   std::vector<RankDevice> devices;
-  for (int rank = 0; rank < plan.ranks(); ++rank) {
-    auto backend = std::make_unique<cpu::CpuBackend>(threads);
-    auto collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
-    devices.push_back({std::move(backend), std::move(collective)});
-  }
+  options.team->agree([&] {
+    for (int rank = local.begin; rank < local.end; ++rank) {
+      auto backend = std::make_unique<cpu::CpuBackend>(options.threads_per_rank());
+      auto collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
+      devices.push_back({std::move(backend), std::move(collective)});
+    }
+  });
   return devices;
 }
 
@@ -76,5 +92,9 @@ double measure_read_rate(const DeviceOptions& options) {
 }
 
 GpuCensus count_gpus() { return cuda::count_gpus(); }
+
+std::string describe_cuda_build() { return cuda::describe_build(); }
+
+GpuFacts describe_gpu(int ordinal) { return cuda::describe_gpu(ordinal); }
 
 }  // namespace shardwise

@@ -5,18 +5,27 @@
 #include <vector>
 
 #include "comm/collective.hpp"
+#include "comm/team.hpp"
 #include "core/counter.hpp"
 #include "model/backend.hpp"
 #include "model/shard_plan.hpp"
+#include "runtime/footprint.hpp"
 
 namespace shardwise {
 
 struct DeviceOptions {
-  std::vector<std::string> names;  // One a rank: "cpu" or "cuda:N".
+  std::vector<std::string> names;  // One for each rank of this process: "cpu" or "cuda:N".
+  std::shared_ptr<Team> team = std::make_shared<Team>();
   DType dtype = DType::Float32;
-  int threads = 0;  // For all ranks together; 0 for one on each core.
+  int threads = 0;  // For this process's ranks together; 0 for one on each core.
   Seconds timeout{600};
   std::vector<std::string> library_folders;  // Searched for cuBLASLt before the system's own.
+
+  /// Of the whole model.
+  int ranks() const { return team->is_alone() ? static_cast<int>(names.size()) : team->size(); }
+  bool on_gpu() const;
+  int threads_per_rank() const;
+  void validate() const;
 };
 
 /// What a rank runs on.
@@ -25,7 +34,10 @@ struct RankDevice {
   std::unique_ptr<Collective> collective;
 };
 
-/// Opens a back end for each of the plan's ranks and connects them.
+/// What a device has free now. A GPU is started if need be.
+Room look_at_device(const std::string& name);
+
+/// Opens a back end for each rank of this process, and connects them with all others.
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options);
 
 /// Bytes a second that a kernel which only reads can reach on these devices together: the ceiling for
@@ -39,5 +51,18 @@ struct GpuCensus {
 };
 
 GpuCensus count_gpus();
+
+struct GpuFacts {
+  std::string name;
+  size_t memory = 0;
+  int capability = 0;         // 90 for sm_90.
+  std::vector<DType> dtypes;  // That the engine can run on it.
+  std::string problem;        // Why there are none.
+};
+
+GpuFacts describe_gpu(int ordinal);
+
+/// What the GPU kernels were built with and for. Empty if there are none.
+std::string describe_cuda_build();
 
 }  // namespace shardwise

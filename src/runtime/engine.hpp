@@ -11,24 +11,44 @@
 
 namespace shardwise {
 
+class Driver;
+
 /// What a loaded model runs on.
 struct Placement {
-  std::vector<std::string> descriptions;  // One a rank.
+  int ranks = 1;  // Of the whole model.
+  std::vector<std::string> descriptions;  // One for each rank of this process.
   std::string transport;
 };
 
 /// A loaded model. A thread of its own loads it, runs its steps and frees it, so callers only submit
 /// requests and wait, from any number of threads.
+///
+/// In a team, all processes make the same calls in the same order, except memory(), placement() and close(). A call
+/// that differs fails on all of them, and the model stays usable.
 class Engine {
  public:
-  /// Returns once the model is loaded. `poll` is called now and then meanwhile, and may throw to give up.
-  Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, FunctionRef<void()> poll);
+  /// Called now and then during a wait. It may throw to give up waiting.
+  using Poll = FunctionRef<void()>;
+
+  /// Returns once the model is loaded. `observer` runs on this thread too, and the loading waits for it.
+  Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, ReadingObserver observer, Poll poll);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
+  const ModelSpec& spec() const;
+
   /// Queues all of the requests, or none if one is invalid.
   std::vector<std::shared_ptr<Request>> submit(std::vector<RequestSpec> specs);
+
+  /// Rows of the token table, as [ids, embedding width].
+  std::vector<float> look_up(std::vector<int32_t> ids, Poll poll);
+
+  /// Writes a pre-sharded folder.
+  void save(SaveRequest request, Poll poll);
+
+  /// Every process's message on a topic, by rank. A message holds at most Team::kMaxMessage bytes.
+  std::vector<std::string> exchange(const std::string& topic, std::string message, Poll poll);
 
   std::vector<MemoryUse> memory() const;
   Placement placement() const;
@@ -37,9 +57,11 @@ class Engine {
   void close();
 
  private:
-  class Driver;
-
   Driver& driver() const;
+
+  /// `task` must own what it uses, since it still runs if the caller gives up.
+  template <class Result>
+  Result run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll);
 
   std::unique_ptr<Driver> driver_;
   OwningProcess owner_;

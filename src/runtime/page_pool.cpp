@@ -1,32 +1,52 @@
 #include "runtime/page_pool.hpp"
 
 #include <algorithm>
+#include <bit>
+
+#include "core/arithmetic.hpp"
 
 namespace shardwise {
+
+int PagePool::growth_limit_for(size_t page_bytes) {
+  constexpr size_t kGrowthBytes = 512 << 20;
+  return static_cast<int>(std::bit_floor(std::max<size_t>(kGrowthBytes / page_bytes, 1)));
+}
+
+int64_t PagePool::size_for(int64_t pages, int growth_limit) {
+  if (pages > growth_limit) return round_up<int64_t>(pages, growth_limit);
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(pages)));
+}
 
 bool PagePool::extend(std::vector<int32_t>& pages, int count) {
   const int missing = count - static_cast<int>(pages.size() + free_.size());
   if (missing > 0) {
-    if (missing > capacity_ - size_) return false;
-    const int generous = std::clamp(std::min(size_, growth_limit_), missing, capacity_ - size_);
+    if (missing > capacity_ - size()) return false;
+    const int generous = static_cast<int>(std::min<int64_t>(size_for(size() + missing, growth_limit_), capacity_)) - size();
     if (!try_grow(generous) && (generous == missing || !try_grow(missing))) return false;
   }
   while (std::ssize(pages) < count) {
-    pages.push_back(free_.back());
+    holds_[pages.emplace_back(free_.back())] = 1;
     free_.pop_back();
   }
   return true;
 }
 
+std::vector<int32_t> PagePool::share(std::span<const int32_t> pages) {
+  for (const int32_t page : pages) ++holds_[page];
+  return {pages.begin(), pages.end()};
+}
+
 void PagePool::release(std::vector<int32_t>& pages) {
-  free_.insert(free_.end(), pages.rbegin(), pages.rend());
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
+    if (--holds_[*page] == 0) free_.push_back(*page);
+  }
   pages.clear();
 }
 
 bool PagePool::try_grow(int count) {
   if (!grow_(count)) return false;
-  for (int page = size_ + count - 1; page >= size_; --page) free_.push_back(page);
-  size_ += count;
+  for (int page = size() + count - 1; page >= size(); --page) free_.push_back(page);
+  holds_.resize(size() + count);
   return true;
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 namespace shardwise {
@@ -12,26 +14,35 @@ class PagePool {
   /// Adds `count` pages on every rank, or on none and returns false.
   using Grow = std::function<bool(int count)>;
 
-  /// The cache never passes `capacity` pages. It doubles as it grows, by at most `growth_limit` at a time.
+  /// The cache never passes `capacity` pages.
   PagePool(int capacity, int growth_limit, Grow grow)
       : capacity_(capacity), growth_limit_(growth_limit), grow_(std::move(grow)) {}
+
+  /// The most pages of this size that are taken ahead of need.
+  static int growth_limit_for(size_t page_bytes);
+
+  /// The size that a cache grows to for `pages`: a power of two, and beyond the limit a multiple of it. It does not
+  /// depend on how the cache got there, so it can be planned.
+  static int64_t size_for(int64_t pages, int growth_limit);
 
   /// Extends `pages` to `count` entries. Returns false, and changes nothing, if the cache cannot.
   bool extend(std::vector<int32_t>& pages, int count);
 
-  /// Takes all of `pages` back.
+  /// One more hold on each of the pages. A page is free once every hold on it is released.
+  std::vector<int32_t> share(std::span<const int32_t> pages);
   void release(std::vector<int32_t>& pages);
 
   int capacity() const { return capacity_; }
-  int in_use() const { return size_ - static_cast<int>(free_.size()); }
+  int in_use() const { return size() - static_cast<int>(free_.size()); }
 
  private:
+  int size() const { return static_cast<int>(holds_.size()); }
   bool try_grow(int count);
 
   int capacity_;
   int growth_limit_;
   Grow grow_;
-  int size_ = 0;
+  std::vector<int32_t> holds_;  // On each page.
   std::vector<int32_t> free_;
 };
 

@@ -1,60 +1,61 @@
 #include "runtime/rank_group.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <map>
 
 #include "core/errors.hpp"
-#include "load/loader.hpp"
+#include "runtime/preflight.hpp"
 
 namespace shardwise {
 
-RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options,
-                     const std::atomic<bool>& cancelled)
-    : plan_(spec, static_cast<int>(options.devices.names.size()), options.cuts),
-      kv_cache_bytes_(options.kv_cache_bytes),
-      ranks_(plan_.ranks()),
-      threads_(plan_.ranks()) {
-  std::vector<RankDevice> devices = open_devices(spec, plan_, options.devices);
-  std::vector<Loader> loaders;
-  std::vector<size_t> bytes;
-  for (int rank = 0; rank < size(); ++rank) {
-    ranks_[rank].device = std::move(devices[rank]);
-    loaders.push_back({spec, plan_.shard(rank), sources, options.devices.dtype, *ranks_[rank].device.backend});
-    bytes.push_back(loaders.back().survey());
+RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, EngineOptions options,
+                     ReadingObserver observer, const std::atomic<bool>& cancelled)
+    : spec_(spec),
+      options_(std::move(options)),
+      plan_(spec, options_.devices.ranks(), options_.cuts),
+      ranks_(options_.devices.names.size()),
+      threads_(size()) {
+  const DType dtype = options_.devices.dtype;
+  team().agree([&] { check_sources(spec, sources); });
+  require_same_model(spec, sources, options_);
+  require_fit(spec, options_);
+
+  std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
+  for (int index = 0; index < size(); ++index) {
+    Rank& rank = ranks_[index];
+    rank.number = team().rank() + index;
+    rank.device = std::move(devices[index]);
+    rank.weights.emplace(spec, plan_.shard(rank.number), dtype, traits(index));
+    rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
   }
-  check_weights_fit(bytes);
-  on_every_rank([&](int index, Rank& rank) {
-    rank.model =
-        std::make_unique<Transformer>(spec, plan_.shard(index), options.devices.dtype, loaders[index].load(cancelled),
-                                      *rank.device.backend, *rank.device.collective);
-  });
+  team().agree([&] { load(sources, observer, cancelled); });
 }
 
-void RankGroup::on_every_rank(FunctionRef<void(int, Rank&)> job) {
+void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
   threads_.run([&](int index) {
     ranks_[index].device.backend->activate();
-    job(index, ranks_[index]);
+    job(ranks_[index]);
   });
 }
 
-// Ranks that share a device could each find room for their own weights, so they are counted together.
-void RankGroup::check_weights_fit(const std::vector<size_t>& bytes) const {
-  std::map<std::string, size_t> needed;
-  for (int rank = 0; rank < size(); ++rank) needed[traits(rank).device] += bytes[rank];
-  for (const Rank& rank : ranks_) {
-    const std::string& device = rank.device.backend->traits().device;
-    const size_t free = rank.device.backend->free_bytes();
-    if (needed[device] > free) {
-      fail(ErrorKind::OutOfMemory, "the weights need ", format_bytes(needed[device]), " on ", device, ", which has ",
-           format_bytes(free), " free; use a 16-bit dtype, spread the ranks over more devices, or free some memory");
-    }
+// All ranks take the same weight at once, so that its source is needed only for a moment.
+void RankGroup::load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled) {
+  constexpr size_t kHandOverBytes = 64 << 20;  // What this process takes ahead of what its source gives back.
+  const size_t slab_bytes = options_.hand_over ? kHandOverBytes / size() : SIZE_MAX;
+  const RankWeights& first = *ranks_.front().weights;
+  ReadingNotice notice;
+  for (const Rank& rank : ranks_) notice.total_bytes += rank.weights->bytes();
+  for (size_t index = 0; index < first.count(); ++index) {
+    notice.tensors = first.sources_of(index);
+    if (!notice.tensors.empty()) observer(notice);
+    on_every_rank([&](Rank& rank) { rank.weights->load_next(sources, *rank.device.backend, slab_bytes, cancelled); });
+    for (const Rank& rank : ranks_) notice.done_bytes += rank.weights->bytes(index);
   }
-}
-
-int RankGroup::ranks_on(const std::string& device) const {
-  return static_cast<int>(
-      std::ranges::count(ranks_, device, [](const Rank& rank) { return rank.device.backend->traits().device; }));
+  on_every_rank([&](Rank& rank) {
+    Backend& backend = *rank.device.backend;
+    rank.model = std::make_unique<Transformer>(spec_, plan_.shard(rank.number), options_.devices.dtype,
+                                               rank.weights->finish(backend), backend, *rank.device.collective);
+  });
+  observer({{}, notice.done_bytes, notice.total_bytes});
 }
 
 std::vector<MemoryUse> RankGroup::memory() const {
@@ -64,67 +65,63 @@ std::vector<MemoryUse> RankGroup::memory() const {
 }
 
 PagePool RankGroup::make_page_pool() {
-  constexpr size_t kGrowthBytes = 512 << 20;  // The most that is taken ahead of need.
+  const std::optional<size_t>& cap = options_.kv_cache_bytes;
+  const std::vector<Room> rooms = look_at_rooms(options_);
   size_t capacity = INT32_MAX / kPageTokens;
-  size_t largest_page = 0;
   for (const Rank& rank : ranks_) {
-    const Backend& backend = *rank.device.backend;
-    const size_t share = backend.free_bytes() / 10 * 9 / ranks_on(backend.traits().device);
-    capacity = std::min(capacity, kv_cache_bytes_.value_or(share) / rank.model->page_bytes());
-    largest_page = std::max(largest_page, rank.model->page_bytes());
+    const Room& room = rooms[rank.number];
+    const size_t share = room.free / 10 * 9 / std::ranges::count(rooms, room.id, &Room::id);
+    capacity = std::min(capacity, cap.value_or(share) / rank.page_bytes);
   }
+  capacity = team().least(capacity);
+  const size_t largest_page = largest_page_bytes(spec_, plan_, options_.devices.dtype);
   if (capacity == 0) {
-    fail(kv_cache_bytes_ ? ErrorKind::Config : ErrorKind::OutOfMemory,
-         kv_cache_bytes_ ? str_cat("kv_cache_bytes=", *kv_cache_bytes_) : "the memory left after loading",
+    fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
+         cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",
          " is less than one page of the KV cache; allow at least ", largest_page, " bytes for each rank");
   }
-  return {static_cast<int>(capacity), static_cast<int>(kGrowthBytes / std::max<size_t>(largest_page, 1)),
+  return {static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
           [this](int pages) { return grow_cache(pages); }};
 }
 
 bool RankGroup::grow_cache(int pages) {
-  std::vector<Buffer> slabs(ranks_.size());
+  std::vector<Buffer> slabs(plan_.ranks());
   try {
-    on_every_rank([&](int index, Rank& rank) {
-      slabs[index] = rank.device.backend->allocate(rank.model->page_bytes() * pages, Use::KvCache);
+    team().agree([&] {
+      on_every_rank([&](Rank& rank) { slabs[rank.number] = rank.device.backend->allocate(rank.page_bytes * pages, Use::KvCache); });
     });
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::OutOfMemory) return false;
     throw;
   }
-  for (int index = 0; index < size(); ++index) {
-    Rank& rank = ranks_[index];
-    for (int page = 0; page < pages; ++page)
-      rank.pages.push_back(slabs[index].data() + page * rank.model->page_bytes());
-    rank.cache_slabs.push_back(std::move(slabs[index]));
+  for (Rank& rank : ranks_) {
+    const Buffer& slab = rank.cache_slabs.emplace_back(std::move(slabs[rank.number]));
+    for (int page = 0; page < pages; ++page) rank.pages.push_back(slab.data() + page * rank.page_bytes);
   }
   return true;
 }
 
-// Sizes rise in powers of two, so the workspace soon stops moving.
-StepSize RankGroup::covering(const StepSize& size) const {
-  const auto grown = [](int held, int needed, int least) {
-    return needed <= held ? held : static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(needed, least))));
-  };
-  return {.rows = grown(reserved_.rows, size.rows, 16),
-          .outputs = grown(reserved_.outputs, size.outputs, 1),
-          .copies = grown(reserved_.copies, size.copies, 1),
-          .pages = grown(reserved_.pages, size.pages, 256),
-          .marked = grown(reserved_.marked, size.marked, 4096)};
-}
-
 void RankGroup::make_room_for(const StepSize& size) {
-  const StepSize wanted = covering(size);
+  const StepSize wanted = covering(reserved_, size);
   reserved_ = {};
-  on_every_rank([&](int, Rank& rank) { rank.model->reserve(wanted); });
+  team().agree([&] { on_every_rank([&](Rank& rank) { rank.model->reserve(wanted); }); });
+  on_every_rank([](Rank& rank) { rank.device.collective->connect(); });
+  if (!team().is_alone() && wanted.copies > 0) {
+    shared_logits_ = {};
+    shared_logits_ = team().share(sizeof(float) * wanted.copies * spec_.vocabulary);
+  }
   reserved_ = wanted;
 }
 
-void RankGroup::start_step(const Batch& batch) {
+void RankGroup::start_step(const Batch& batch, std::span<float> hidden) {
   std::atomic<bool> failed{false};
-  on_every_rank([&](int, Rank& rank) {
+  on_every_rank([&](Rank& rank) {
     try {
-      rank.device.backend->start_step(batch, rank.pages, [&](const Step& step) { rank.model->forward(step); });
+      Backend& backend = *rank.device.backend;
+      for (const auto& [from, to] : batch.page_copies) backend.copy(rank.pages[from], rank.pages[to], rank.page_bytes);
+      backend.start_step(batch, rank.pages, [&](const Step& step) {
+        rank.model->forward(step, batch, &rank == &ranks_.front() ? hidden : std::span<float>());
+      });
     } catch (...) {
       // Only the first failure is a cause. The others come from being woken.
       if (failed.exchange(true)) return;
@@ -134,11 +131,49 @@ void RankGroup::start_step(const Batch& batch) {
   });
 }
 
-StepResult RankGroup::finish_step() {
+StepResult RankGroup::finish_step(const Batch& batch) {
   for (int index = size() - 1; index > 0; --index) ranks_[index].device.backend->finish_step();
   const StepResult result = ranks_.front().device.backend->finish_step();
   for (const Rank& rank : ranks_) rank.device.collective->check();
-  return result;
+  return team().is_alone() ? result : share_result(result, batch);
+}
+
+// A process gets here only if its own part of the step went well, so nobody accepts what a failed rank has spoilt.
+StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
+  auto* logits = reinterpret_cast<float*>(shared_logits_.data());
+  if (batch.copies > 0) {
+    team().meet();  // The last step's have been read.
+    if (team().rank() == 0) std::copy_n(result.logits, size_t{1} * batch.copies * spec_.vocabulary, logits);
+  }
+  if (team().rank() != 0) result.sampled = {};
+  shared_tokens_ = team().gather<Sampled>({result.sampled.begin(), result.sampled.end()});
+  return {shared_tokens_, logits};
+}
+
+std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
+  std::vector<float> rows(ids.size() * spec_.embedding);
+  const SharedBlock shared = team().is_alone() ? SharedBlock() : team().share(sizeof(float) * rows.size());
+  float* filled = team().is_alone() ? rows.data() : reinterpret_cast<float*>(shared.data());
+  const Rows table = dense_rows(filled, DType::Float32, static_cast<int>(ids.size()), spec_.embedding);
+  team().agree([&] {
+    on_every_rank([&](Rank& rank) {
+      for (int index = 0; index < table.count; ++index) {
+        if (!plan_.shard(rank.number).vocabulary.contains(ids[index])) continue;
+        rank.weights->read(*rank.device.backend, "tokens.weight", ids[index], 0, table.rows(index, 1));
+      }
+    });
+  });
+  if (!team().is_alone()) std::copy_n(filled, rows.size(), rows.begin());
+  return rows;
+}
+
+void RankGroup::save(const SaveRequest& request) {
+  save_ranks(request, spec_, options_.devices.dtype, plan_, team(),
+             [&](int number, const std::string& tensor, int output, int input, Rows out) {
+               const Rank& rank = ranks_[number - team().rank()];
+               rank.device.backend->activate();
+               rank.weights->read(*rank.device.backend, tensor, output, input, out);
+             });
 }
 
 }  // namespace shardwise

@@ -3,69 +3,78 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "core/shared_block.hpp"
 #include "core/thread_pool.hpp"
-#include "load/source.hpp"
+#include "load/rank_weights.hpp"
+#include "load/sharded_folder.hpp"
 #include "model/transformer.hpp"
-#include "runtime/devices.hpp"
+#include "runtime/options.hpp"
 #include "runtime/page_pool.hpp"
 
 namespace shardwise {
 
-struct EngineOptions {
-  DeviceOptions devices;
-  Cuts cuts = Cuts::Even;
-  std::optional<size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
-  int step_rows = 0;                     // The most tokens in a step; 0 lets the back end choose.
-};
-
-/// The ranks of one model, as threads that do everything together. The thread that builds the group is
-/// rank 0, and only that thread may drive it.
+/// This process's ranks of one model, as threads that do everything together. The thread that builds the group is
+/// the first of them, and only that thread may drive it. In a team, every process makes the same calls.
 class RankGroup {
  public:
-  /// Loads the weights. `spec` must outlive the group.
-  RankGroup(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options,
+  /// Loads the weights, after every check that can be made beforehand. `spec` must outlive the group.
+  RankGroup(const ModelSpec& spec, const SourceTensors& sources, EngineOptions options, ReadingObserver observer,
             const std::atomic<bool>& cancelled);
 
   int size() const { return static_cast<int>(ranks_.size()); }
-  const BackendTraits& traits(int rank) const { return ranks_[rank].device.backend->traits(); }
+  const BackendTraits& traits(int index) const { return ranks_[index].device.backend->traits(); }
   std::string transport() const { return ranks_.front().device.collective->transport(); }
+  Team& team() const { return *options_.devices.team; }
 
   /// Any thread may call this.
   std::vector<MemoryUse> memory() const;
 
-  /// Pages of a KV cache that grows on these ranks.
+  /// Pages of a KV cache that grows on all ranks.
   PagePool make_page_pool();
 
-  bool has_room_for(const StepSize& size) const { return covering(size) == reserved_; }
+  bool has_room_for(const StepSize& size) const { return covering(reserved_, size) == reserved_; }
 
-  /// Grows the workspace to hold `size`. No step may be in flight. Failing leaves the group usable.
+  /// If either of these throws, the group is broken. `hidden` is as Transformer::forward takes it.
+  void start_step(const Batch& batch, std::span<float> hidden);
+  StepResult finish_step(const Batch& batch);
+
+  // For the rest no step may be in flight, and failing leaves the group usable.
+
+  /// Grows the workspace to hold `size`.
   void make_room_for(const StepSize& size);
 
-  /// If either of these throws, the group is broken.
-  void start_step(const Batch& batch);
-  StepResult finish_step();
+  /// Rows of the token table, as [ids, embedding width].
+  std::vector<float> look_up(std::span<const int32_t> ids);
+
+  void save(const SaveRequest& request);
 
  private:
   struct Rank {
-    RankDevice device;  // First, because it must outlive the buffers below.
+    int number = 0;
+    RankDevice device;  // Before the buffers below, because it must outlive them.
+    std::optional<RankWeights> weights;
     std::unique_ptr<Transformer> model;
+    size_t page_bytes = 0;
     std::vector<Buffer> cache_slabs;  // They never move, so growing disturbs no step or graph.
     std::vector<std::byte*> pages;
   };
 
-  void on_every_rank(FunctionRef<void(int index, Rank& rank)> job);
-  void check_weights_fit(const std::vector<size_t>& bytes) const;
-  int ranks_on(const std::string& device) const;
+  void on_every_rank(FunctionRef<void(Rank& rank)> job);
+  void load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled);
   bool grow_cache(int pages);
-  StepSize covering(const StepSize& size) const;
+  StepResult share_result(StepResult result, const Batch& batch);
 
-  ShardPlan plan_;
-  std::optional<size_t> kv_cache_bytes_;
+  const ModelSpec& spec_;
+  const EngineOptions options_;
+  const ShardPlan plan_;
   std::vector<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
+  std::vector<Sampled> shared_tokens_;  // Rank 0's results, as the other processes get them.
+  SharedBlock shared_logits_;
 };
 
 }  // namespace shardwise

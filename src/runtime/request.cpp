@@ -16,13 +16,6 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorKind::Input, parts...);
 }
 
-void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary) {
-  for (const int32_t id : ids) {
-    require(id >= 0 && id < vocabulary, what, " id ", id, " is outside the vocabulary; use ids from 0 to ",
-            vocabulary - 1);
-  }
-}
-
 void validate_sampling(const SamplingOptions& options) {
   require(options.temperature == 0 || (options.temperature > 0 && std::isnormal(options.temperature)),
           "temperature=", options.temperature, " is out of range; use a positive number");
@@ -33,21 +26,43 @@ void validate_sampling(const SamplingOptions& options) {
           "repetition_penalty=", options.repetition_penalty, " is out of range; use a positive number, or 1 for none");
 }
 
+void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
+  const auto length = std::ssize(pass.prompt);
+  const std::vector<int32_t>& scored = pass.scored_positions;
+  require(scored.empty() || (scored.front() >= 0 && scored.back() < length &&
+                             std::ranges::adjacent_find(scored, std::greater_equal{}) == scored.end()),
+          "scored positions must rise, from 0 to at most ", length - 1);
+  require(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
+  require(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ", pass.position_ids.size(),
+          " position ids for ", length, " tokens; give one each");
+  for (const int32_t id : pass.position_ids) {
+    require(id >= 0 && id < model.context, "position id ", id, " is outside the model's context; use 0 to ",
+            model.context - 1);
+  }
+  require(pass.embeddings.empty() || std::ssize(pass.embeddings) == length * model.embedding,
+          "the embeddings do not have the model's width of ", model.embedding);
+}
+
 }  // namespace
+
+void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary) {
+  for (const int32_t id : ids) {
+    require(id >= 0 && id < vocabulary, what, " id ", id, " is outside the vocabulary; use ids from 0 to ",
+            vocabulary - 1);
+  }
+}
 
 void RequestSpec::validate(const ModelSpec& model) const {
   const auto length = std::ssize(prompt);
   require(length > 0, "the prompt is empty; give at least one token");
-  require(length <= model.context, "the prompt has ", length, " tokens, but the model's context holds ", model.context,
-          "; shorten it");
-  validate_ids(prompt, "token", model.vocabulary);
-  if (!scored_positions.empty()) {
-    require(scored_positions.front() >= 0 && scored_positions.back() < length &&
-                std::ranges::adjacent_find(scored_positions, std::greater_equal{}) == scored_positions.end(),
-            "scored positions must rise, from 0 to at most ", length - 1);
-    return;
-  }
+  require(past_length + length <= model.context, "the prompt has ", past_length + length,
+          " tokens, but the model's context holds ", model.context, "; shorten it");
+  validate_ids(prompt, "token", model.vocabulary + (embeddings.empty() ? 0 : 1));
+  if (is_pass()) return validate_pass(*this, model);
 
+  require(past == 0 && past_length == 0 && position_ids.empty() && embeddings.empty(),
+          "a past, position ids and embeddings are for forward passes alone");
+  validate_ids(also_penalised, "token", model.vocabulary);
   require(length < model.context, "the prompt fills the model's context of ", model.context,
           " tokens and leaves no room for a new one; shorten it");
   require(max_new_tokens.value_or(1) >= 1, "max_new_tokens=", max_new_tokens.value_or(1), " is too few; use 1 or more");
@@ -67,15 +82,23 @@ void RequestSpec::validate(const ModelSpec& model) const {
   validate_sampling(sampling);
 }
 
+void RequestSpec::add_to(Digest& digest) const {
+  digest.add(prompt, scored_positions, hidden_states, keeps_cache, past, past_length, position_ids, embeddings)
+      .add(max_new_tokens.value_or(-1), min_new_tokens, end_tokens, also_penalised, logprobs, top_logprobs, keep_logits)
+      .add(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
+  for (const std::string& stop : stop_strings) digest.add(stop);
+}
+
 Request::Request(RequestSpec spec, const ModelSpec& model) : spec_(std::move(spec)) {
   spec_.validate(model);
-  const size_t count = spec_.scored_positions.size() * model.vocabulary;
+  const size_t logits = spec_.scored_positions.size() * model.vocabulary;
+  const size_t hidden = HiddenLayout(model, spec_.hidden_states).floats(static_cast<int>(spec_.prompt.size()));
   try {
-    if (!Host().has_room_for(sizeof(float) * count)) throw std::bad_alloc();
-    progress_.logits.reserve(count);
+    if (!Host().has_room_for(sizeof(float) * (logits + hidden))) throw std::bad_alloc();
+    progress_.logits.reserve(logits);
   } catch (const std::bad_alloc&) {
-    shardwise::fail(ErrorKind::OutOfMemory, "the logits of ", spec_.scored_positions.size(), " positions take ",
-                    format_bytes(sizeof(float) * count),
+    shardwise::fail(ErrorKind::OutOfMemory, "the logits of ", spec_.scored_positions.size(), " positions",
+                    hidden > 0 ? " and the hidden states" : "", " take ", format_bytes(sizeof(float) * (logits + hidden)),
                     ", more memory than the host has free; ask for fewer positions at a time");
   }
 }
@@ -97,6 +120,12 @@ Progress Request::take() {
   Progress next;
   next.finish = progress_.finish;
   return std::exchange(progress_, std::move(next));
+}
+
+Progress Request::take_all() {
+  Progress progress = take();
+  if (progress.finish == Finish::Running) take();
+  return progress;
 }
 
 void Request::fail(std::exception_ptr error) {

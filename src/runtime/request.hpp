@@ -9,20 +9,36 @@
 #include <string>
 #include <vector>
 
+#include "core/checksum.hpp"
 #include "core/counter.hpp"
 #include "core/process.hpp"
+#include "model/batch.hpp"
 #include "model/sampling.hpp"
 #include "model/spec.hpp"
 #include "runtime/stop_strings.hpp"
 
 namespace shardwise {
 
+/// Throws if an id is outside the vocabulary. `what` says which kind of token it is.
+void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary);
+
 /// One sequence to generate or to score.
 struct RequestSpec {
   std::vector<int32_t> prompt;
 
-  /// Rising prompt positions whose logits are wanted. A request that names any generates nothing.
-  std::vector<int32_t> scored_positions;
+  // A forward pass. A request that asks for logits, hidden states or a cache generates nothing.
+
+  std::vector<int32_t> scored_positions;  // Rising indices into the prompt, whose logits are wanted.
+  HiddenStates hidden_states = HiddenStates::None;
+  bool keeps_cache = false;  // Its keys and values stay, for later passes to go on from, until it is cancelled.
+  uint64_t past = 0;         // The id of such a request. The prompt follows its first `past_length` tokens.
+  int past_length = 0;
+  std::vector<int32_t> position_ids;  // One a token; by default its place in the sequence.
+
+  /// [tokens, embedding width], added to the table's rows. The id just past the vocabulary then has no row.
+  std::vector<float> embeddings;
+
+  // Generation.
 
   std::optional<int> max_new_tokens;  // Without it: up to an end token, or all that context and cache hold.
   int min_new_tokens = 0;             // End tokens are banned until then.
@@ -31,6 +47,7 @@ struct RequestSpec {
   std::shared_ptr<const TokenBytes> token_bytes;  // Needed for stop strings.
 
   SamplingOptions sampling;
+  std::vector<int32_t> also_penalised;  // Ids that the repetition penalty treats as seen.
   uint64_t seed = 0;
   uint32_t draw = 0;  // Tells apart the completions of one prompt and seed.
 
@@ -38,8 +55,13 @@ struct RequestSpec {
   int top_logprobs = 0;
   bool keep_logits = false;  // Return the logits behind every new token.
 
+  bool is_pass() const { return !scored_positions.empty() || hidden_states != HiddenStates::None || keeps_cache; }
+
   /// Throws if the model cannot serve this request.
   void validate(const ModelSpec& model) const;
+
+  /// Adds all that ranks must agree on. Only rank 0 samples, so the seed is left out.
+  void add_to(Digest& digest) const;
 };
 
 enum class Finish : uint8_t { Running, Stop, Length, Cancelled };
@@ -55,16 +77,21 @@ struct Progress {
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;
   std::vector<float> logits;  // Whole rows, one after another.
+  std::vector<float> hidden;  // As HiddenLayout describes. They come with the finish.
   Finish finish = Finish::Running;
 };
 
 /// The meeting point of the engine, which produces, and one caller, who consumes.
 class Request {
  public:
-  /// Throws if the model cannot serve the request, or the host cannot hold its logits.
+  /// Throws if the model cannot serve the request, or the host cannot hold its results.
   Request(RequestSpec spec, const ModelSpec& model);
 
   const RequestSpec& spec() const { return spec_; }
+
+  /// Given when the engine takes the request up, and the same in every process.
+  uint64_t id() const { return id_; }
+  void set_id(uint64_t id) { id_ = id; }
 
   enum class Until : uint8_t { NextToken, End };
 
@@ -74,7 +101,10 @@ class Request {
   /// Hands over what is new. Throws the request's error, but only after all that came before it.
   Progress take();
 
-  /// The engine drops the request before its next step.
+  /// Once the request has ended: all that it has produced, or its error.
+  Progress take_all();
+
+  /// Once every process has cancelled a request, the engine drops it before its next step.
   void cancel() { cancelled_ = true; }
   bool cancelled() const { return cancelled_; }
 
@@ -93,6 +123,7 @@ class Request {
 
   const RequestSpec spec_;
   OwningProcess owner_;
+  std::atomic<uint64_t> id_{0};
   std::atomic<bool> cancelled_{false};
   std::mutex mutex_;
   std::condition_variable changed_;

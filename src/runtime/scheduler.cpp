@@ -4,13 +4,56 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "model/shard_plan.hpp"
 
 namespace shardwise {
 
 void Scheduler::add(std::shared_ptr<Request> request) {
+  retire_finished();
   if (idle()) row_limit_ = step_rows_;
-  waiting_.push_back(
-      std::make_shared<Sequence>(std::move(request), spec_.context, int64_t{pages_.capacity()} * kPageTokens));
+  request->set_id(++last_id_);
+  waiting_.push_back(std::make_shared<Sequence>(std::move(request), spec_, int64_t{pages_.capacity()} * kPageTokens));
+  if (waiting_.back()->request()->spec().past_length > 0) attach_past(*waiting_.back());
+}
+
+// Kept pages are shared, and never changed below their length. So the first pass to go on from the very end may fill
+// the last page in place, and any other takes a copy of it.
+void Scheduler::attach_past(Sequence& sequence) {
+  const RequestSpec& spec = sequence.request()->spec();
+  const auto found = kept_.find(spec.past);
+  if (found == kept_.end() || spec.past_length > found->second.length) {
+    return sequence.fail(std::make_exception_ptr(
+        Error(ErrorKind::Input, "the cache to go on from has been released; run the whole sequence again")));
+  }
+  KeptCache& past = found->second;
+  sequence.past_pages = pages_.share(std::span(past.pages).first(ceil_div(spec.past_length, kPageTokens)));
+  const bool in_place = spec.past_length == past.length && !std::exchange(past.continued, true);
+  sequence.copies_last_past_page = !in_place && spec.past_length % kPageTokens != 0;
+}
+
+std::vector<uint64_t> Scheduler::cancelled() const {
+  std::vector<uint64_t> ids;
+  const auto note = [&](const Request& request) {
+    if (request.cancelled()) ids.push_back(request.id());
+  };
+  for (const auto& sequence : running_) note(*sequence->request());
+  for (const auto& sequence : waiting_) note(*sequence->request());
+  for (const auto& [id, cache] : kept_) note(*cache.request);
+  std::ranges::sort(ids);
+  return ids;
+}
+
+void Scheduler::drop(std::span<const uint64_t> ids) {
+  if (ids.empty()) return;
+  const auto cancel_if_named = [&](const std::shared_ptr<Sequence>& sequence) {
+    if (std::ranges::binary_search(ids, sequence->request()->id())) sequence->cancel();
+  };
+  std::ranges::for_each(running_, cancel_if_named);
+  std::ranges::for_each(waiting_, cancel_if_named);
+  retire_finished();
+  for (const uint64_t id : ids) {
+    if (auto cache = kept_.extract(id)) pages_.release(cache.mapped().pages);
+  }
 }
 
 PlannedStep Scheduler::plan() {
@@ -42,6 +85,9 @@ PlannedStep Scheduler::plan() {
     step.output_owners.resize(step.batch.outputs.size(), sequence.get());
     step.members.push_back(std::move(sequence));
   }
+  Batch& batch = step.batch;
+  if (!batch.embeddings.empty()) batch.embeddings.resize(batch.rows.size() * padded(spec_.embedding));
+  step.hidden.resize(HiddenLayout(spec_, batch.hidden_states).floats(batch.size().rows));
   return step;
 }
 
@@ -56,6 +102,9 @@ void Scheduler::commit(const PlannedStep& step, const StepResult& result) const 
     } catch (const std::bad_alloc&) {
       step.output_owners[index]->fail(std::current_exception());
     }
+  }
+  for (size_t index = 0; index < step.members.size(); ++index) {
+    step.members[index]->end_step(step.batch, step.batch.sequences[index], step.hidden);
   }
 }
 
@@ -77,9 +126,13 @@ void Scheduler::fail_all(const std::exception_ptr& error) {
 // A step in flight may still use the pages freed here. That is safe, because steps run in order.
 void Scheduler::retire_finished() {
   const auto retire = [&](const std::shared_ptr<Sequence>& sequence) {
-    sequence->finish_if_cancelled();
-    if (sequence->finished()) pages_.release(sequence->pages);
-    return sequence->finished();
+    if (!sequence->finished()) return false;
+    if (sequence->leaves_cache()) {
+      kept_[sequence->request()->id()] = {sequence->request(), pages_.share(sequence->pages), sequence->length()};
+    }
+    pages_.release(sequence->pages);
+    pages_.release(sequence->past_pages);
+    return true;
   };
   std::erase_if(running_, retire);
   std::erase_if(waiting_, retire);
@@ -112,14 +165,21 @@ bool Scheduler::admit_next() {
 }
 
 bool Scheduler::give_pages(Sequence& sequence) {
-  return pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens));
+  const bool starts = sequence.pages.empty();
+  if (starts) {
+    const size_t shared = sequence.past_pages.size() - (sequence.copies_last_past_page ? 1 : 0);
+    sequence.pages = pages_.share(std::span(sequence.past_pages).first(shared));
+  }
+  if (pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens))) return true;
+  if (starts) pages_.release(sequence.pages);
+  return false;
 }
 
 void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {
   const int64_t capacity = int64_t{pages_.capacity()} * kPageTokens;
-  const std::string reason = sequence.length() > capacity
-                                 ? str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes")
-                                 : "the device has no memory left for it to grow; free some";
+  std::string reason = "the device has no memory left for it to grow; free some";
+  if (!kept_.empty()) reason = "the caches of earlier calls fill it; drop some";
+  if (sequence.length() > capacity) reason = str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes");
   sequence.fail(std::make_exception_ptr(
       Error(ErrorKind::OutOfMemory, str_cat("the KV cache cannot hold a sequence of ", sequence.length(),
                                             " tokens: ", reason, ", use more ranks, or shorten the request"))));

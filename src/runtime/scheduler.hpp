@@ -1,7 +1,9 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "model/batch.hpp"
@@ -16,19 +18,26 @@ struct PlannedStep {
   Batch batch;
   std::vector<std::shared_ptr<Sequence>> members;
   std::vector<Sequence*> output_owners;
+  std::vector<float> hidden;  // For the forward pass to fill, if the batch asks for hidden states.
 };
 
 /// Decides which tokens run in each step. It touches no device, and one thread drives it.
 ///
 /// Sequences that are decoding come first, then prompts in order of arrival, cut to fit the step. When pages
 /// run out the youngest sequence gives up its own and is run again later. One step may be planned while the
-/// one before it is still in flight.
+/// one before it is still in flight. Schedulers that get the same calls and results decide alike.
 class Scheduler {
  public:
   Scheduler(const ModelSpec& spec, int step_rows, PagePool pages)
       : spec_(spec), step_rows_(step_rows), row_limit_(step_rows), pages_(std::move(pages)) {}
 
+  /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
+
+  /// The rising ids of requests that this process has cancelled, and that still run or keep a cache.
+  std::vector<uint64_t> cancelled() const;
+  void drop(std::span<const uint64_t> ids);
+
   bool idle() const { return running_.empty() && waiting_.empty(); }
 
   /// The next step. Its batch is empty if nothing can run yet.
@@ -46,6 +55,14 @@ class Scheduler {
   const PagePool& pages() const { return pages_; }
 
  private:
+  struct KeptCache {
+    std::shared_ptr<Request> request;
+    std::vector<int32_t> pages;
+    int length = 0;
+    bool continued = false;  // A pass has taken the rest of its last page.
+  };
+
+  void attach_past(Sequence& sequence);
   void retire_finished();
   void make_room_for_running();
   bool admit_next();
@@ -58,6 +75,8 @@ class Scheduler {
   PagePool pages_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
   std::deque<std::shared_ptr<Sequence>> waiting_;
+  std::map<uint64_t, KeptCache> kept_;
+  uint64_t last_id_ = 0;
 };
 
 }  // namespace shardwise

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "model/shard_plan.hpp"
 
 namespace shardwise {
 namespace {
@@ -29,46 +30,63 @@ int max_length(const RequestSpec& spec, int context, int64_t cache_tokens) {
 
 }  // namespace
 
-Sequence::Sequence(std::shared_ptr<Request> request, int context, int64_t cache_tokens)
+Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int64_t cache_tokens)
     : request_(std::move(request)),
       spec_(request_->spec()),
+      model_(model),
       stop_strings_(spec_.stop_strings, spec_.token_bytes.get(), spec_.prompt),
-      max_length_(max_length(spec_, context, cache_tokens)) {
+      max_length_(max_length(spec_, model.context, cache_tokens)),
+      computed_(spec_.past_length) {
   for (const int32_t token : spec_.prompt) remember(token);
-  if (scores()) tokens_.resize(spec_.scored_positions.back() + 1);
+  for (const int32_t token : spec_.also_penalised) penalise_from_now(token);
+  if (spec_.is_pass() && !spec_.keeps_cache && spec_.hidden_states == HiddenStates::None) {
+    tokens_.resize(spec_.scored_positions.back() + 1);
+  }
 }
 
 void Sequence::remember(int32_t token) {
   tokens_.push_back(token);
+  penalise_from_now(token);
+}
+
+void Sequence::penalise_from_now(int32_t token) {
   if (spec_.sampling.repetition_penalty == 1) return;
   const auto place = std::ranges::lower_bound(distinct_, token);
   if (place == distinct_.end() || *place != token) distinct_.insert(place, token);
 }
 
 int Sequence::runnable() const {
-  const bool all_started = scores() ? scores_started_ == std::ssize(spec_.scored_positions) : length() >= max_length_;
-  return finished_ || all_started ? 0 : length() - computed_;
+  return finished_ || (!spec_.is_pass() && length() >= max_length_) ? 0 : length() - computed_;
 }
 
 int Sequence::outputs_within(int count) const {
-  if (!scores()) return computed_ + count == length() ? 1 : 0;
+  if (!spec_.is_pass()) return computed_ + count == length() ? 1 : 0;
   const auto first = spec_.scored_positions.begin() + scores_started_;
-  return static_cast<int>(std::lower_bound(first, spec_.scored_positions.end(), computed_ + count) - first);
+  const int end = computed_ - spec_.past_length + count;
+  return static_cast<int>(std::lower_bound(first, spec_.scored_positions.end(), end) - first);
 }
 
 void Sequence::schedule(int count, Batch& batch) {
   const auto first_row = static_cast<int>(batch.rows.size());
   const auto page_table = static_cast<int32_t>(batch.pages.size());
+  const int first_token = computed_ - spec_.past_length;
   batch.sequences.push_back({first_row, first_row + count});
   batch.pages.insert(batch.pages.end(), pages.begin(), pages.begin() + ceil_div(computed_ + count, kPageTokens));
-  for (int position = computed_; position < computed_ + count; ++position) {
-    batch.rows.push_back({position < std::ssize(tokens_) ? tokens_[position] : ~last_output_, position, page_table});
+  batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
+  if (first_token == 0 && copies_last_past_page) {
+    batch.page_copies.push_back({past_pages.back(), pages[past_pages.size() - 1]});
+  }
+  if (!spec_.embeddings.empty()) add_embeddings(count, batch);
+  for (int index = first_token; index < first_token + count; ++index) {
+    const int position = spec_.past_length + index;
+    batch.rows.push_back({index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position, page_table,
+                          spec_.position_ids.empty() ? position : spec_.position_ids[index]});
   }
 
   for (int left = outputs_within(count); left > 0; --left) {
-    if (scores()) {
+    if (spec_.is_pass()) {
       Output& output = batch.outputs.emplace_back();
-      output.row = first_row + spec_.scored_positions[scores_started_++] - computed_;
+      output.row = first_row + spec_.scored_positions[scores_started_++] - first_token;
       output.copy_to = batch.copies++;
     } else {
       last_output_ = static_cast<int>(batch.outputs.size());
@@ -77,11 +95,23 @@ void Sequence::schedule(int count, Batch& batch) {
     }
   }
   computed_ += count;
+  ++open_steps_;
+}
+
+void Sequence::add_embeddings(int count, Batch& batch) const {
+  const size_t width = model_.embedding;
+  const size_t stride = padded(model_.embedding);
+  batch.embeddings.resize(stride * (batch.rows.size() + count));
+  for (int row = 0; row < count; ++row) {
+    std::copy_n(&spec_.embeddings[width * (computed_ - spec_.past_length + row)], width,
+                &batch.embeddings[stride * (batch.rows.size() + row)]);
+  }
 }
 
 void Sequence::unschedule(int count) {
   computed_ -= count;
   in_flight_ = 0;
+  open_steps_ = 0;
   scores_started_ = scores_done_;
 }
 
@@ -106,12 +136,10 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
     fail(std::make_exception_ptr(Error(ErrorKind::Device,
                                        "the logits hold NaN or infinity; unless the weights are damaged, the model "
                                        "overflows its type: load it with dtype=\"bfloat16\" or \"float32\"")));
-  } else if (scores()) {
-    finished_ = ++scores_done_ == std::ssize(spec_.scored_positions);
-    request_->publish([&](Progress& progress) {
-      progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
-      if (finished_) progress.finish = Finish::Length;
-    });
+  } else if (spec_.is_pass()) {
+    ++scores_done_;
+    request_->publish(
+        [&](Progress& progress) { progress.logits.insert(progress.logits.end(), logits.begin(), logits.end()); });
   } else {
     accept_token(sampled, logits);
   }
@@ -137,8 +165,28 @@ void Sequence::accept_token(const Sampled& sampled, std::span<const float> logit
   });
 }
 
-void Sequence::finish_if_cancelled() {
-  if (finished_ || !request_->cancelled()) return;
+void Sequence::end_step(const Batch& batch, Range rows, std::span<const float> hidden) {
+  --open_steps_;
+  if (finished_ || !spec_.is_pass()) return;
+  const HiddenLayout given(model_, batch.hidden_states);
+  const HiddenLayout wanted(model_, spec_.hidden_states);
+  const auto tokens = static_cast<int>(tokens_.size());
+  hidden_.resize(wanted.floats(tokens));
+  for (int state = 0; state < wanted.states; ++state) {
+    const size_t from = given.offset(given.states - wanted.states + state, rows.begin, static_cast<int>(batch.rows.size()));
+    const size_t to = wanted.offset(state, batch.rows[rows.begin].position - spec_.past_length, tokens);
+    std::copy_n(&hidden[from], static_cast<size_t>(rows.size()) * wanted.width, &hidden_[to]);
+  }
+  if (open_steps_ > 0 || computed_ < length()) return;
+  finished_ = completed_ = true;
+  request_->publish([&](Progress& progress) {
+    progress.hidden = std::move(hidden_);
+    progress.finish = Finish::Length;
+  });
+}
+
+void Sequence::cancel() {
+  if (finished_) return;
   finished_ = true;
   request_->publish([](Progress& progress) { progress.finish = Finish::Cancelled; });
 }

@@ -89,6 +89,7 @@ TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   scheduler.add(request);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 16);
   request->cancel();
+  scheduler.drop(scheduler.cancelled());
   EXPECT_TRUE(scheduler.plan().batch.rows.empty());
   EXPECT_EQ(request->take().finish, Finish::Cancelled);
   EXPECT_EQ(scheduler.pages().in_use(), 0);

@@ -37,15 +37,29 @@ TEST_F(Source, ReadsSlicesOfEveryLayout) {
 }
 
 TEST_F(Source, RefusesViewsThatItCannotRead) {
-  view(0, {6, 6}, {6, 1}).check(6, 6);
+  TiledTensor{{{view(0, {6, 6}, {6, 1})}}}.check(6, 6);
   const auto refused = [](const SourceTensor& tensor, const char* text) {
-    return fails_with(ErrorKind::Checkpoint, text, [&] { tensor.check(6, 6); });
+    return fails_with(ErrorKind::Checkpoint, text, [&] { TiledTensor{{{tensor}}}.check(6, 6); });
   };
   EXPECT_TRUE(refused(view(0, {4, 9}, {9, 1}), "holds 4 x 9"));
   EXPECT_TRUE(refused(view(1, {6, 6}, {6, 1}), "past the end"));
   EXPECT_TRUE(refused(view(0, {6, 6}, {INT64_MAX, 1}), "past the end"));
   EXPECT_TRUE(refused(view(30, {6, 6}, {-6, 1}), "negative"));
   EXPECT_TRUE(refused(view(0, {6, 6}, {2, 3}), "neither axis"));
+}
+
+TEST_F(Source, TilesMustCoverTheMatrixOnce) {
+  const Tile left{view(0, {2, 2}, {2, 1}), 0, 0};
+  const Tile right{view(10, {2, 3}, {1, 2}), 0, 2};
+  const TiledTensor both{{left, right}};
+  both.check(2, 5);
+  std::vector<float> out(6);
+  both.read(0, 1, dense_rows(out.data(), DType::Float32, 2, 3));
+  EXPECT_EQ(out, (std::vector<float>{1, 10, 12, 3, 11, 13}));
+
+  EXPECT_TRUE(fails_with(ErrorKind::Checkpoint, "4 values in all", [&] { TiledTensor{{left}}.check(2, 5); }));
+  EXPECT_TRUE(fails_with(ErrorKind::Checkpoint, "overlaps", [&] { TiledTensor{{left, left}}.check(2, 4); }));
+  EXPECT_TRUE(fails_with(ErrorKind::Checkpoint, "from (0, 2) on", [&] { both.check(2, 4); }));
 }
 
 }  // namespace

@@ -14,10 +14,6 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kHeads = 8;       // The narrow side of a matrix instruction.
-constexpr int kResultTail = 2;  // A chunk's result is its output, then its largest score and its total weight.
-
-/// Keys fill 64 registers a thread at most, which lets two blocks share a multiprocessor.
-__host__ __device__ constexpr int chunk_keys(int head_size) { return head_size > 128 ? 128 : 256; }
 
 template <class T, int kSize>
 struct SharedTiles {
@@ -301,11 +297,6 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 }  // namespace
-
-size_t chunk_result_floats(const StepSize& size, int heads, int head_stride) {
-  const size_t slots = size.pages / (chunk_keys(head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
-  return slots * heads * (head_stride + kResultTail);
-}
 
 void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch) {
   const Attention& layer = arguments.layer;

@@ -239,8 +239,6 @@ void launch(Queue& queue, const Arguments& arguments) {
 
 }  // namespace
 
-int skinny_row_limit(const Queue& queue, DType dtype) { return has_tensor_cores(queue, dtype) ? 32 : 8; }
-
 void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // Prefetching takes 15% off a step of OPT-125m, whose products wait on latency, and adds 5% to larger models'.
   constexpr size_t kPrefetchedBytes = 6 << 20;

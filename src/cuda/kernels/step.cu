@@ -31,7 +31,7 @@ __global__ void embed_kernel(Step step, Table tokens, Table positions, Rows adde
   Quad sum{};
   if (row < step.row_count && column < out.width) {
     if (const T* token = table_row<T>(tokens, step.rows[row].token)) sum = load_quad(token + column);
-    if (const T* position = table_row<T>(positions, step.rows[row].position)) sum = sum + load_quad(position + column);
+    if (const T* position = table_row<T>(positions, step.rows[row].position_id)) sum = sum + load_quad(position + column);
   }
   wait_for_inputs();
   if (column >= out.width) return;
@@ -44,7 +44,7 @@ __global__ void angles_kernel(Step step, const float* frequencies, Rows out) {
   const int row = static_cast<int>(blockIdx.x);
   for (int pair = thread_index(); 2 * pair < out.width; pair += block_threads()) {
     float2 angle;
-    sincosf(static_cast<float>(step.rows[row].position) * frequencies[pair], &angle.y, &angle.x);
+    sincosf(static_cast<float>(step.rows[row].position_id) * frequencies[pair], &angle.y, &angle.x);
     reinterpret_cast<float2*>(out.row<float>(row))[pair] = angle;
   }
 }

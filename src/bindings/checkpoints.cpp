@@ -1,0 +1,74 @@
+// Tensors in files and in memory, and our pre-sharded folders.
+
+#include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
+#include "core/errors.hpp"
+
+namespace shardwise::bindings {
+namespace {
+
+using namespace nb::literals;
+using HostArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+void read_rows(const TiledTensor& tensor, int outputs, int first,
+               const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& out) {
+  const WithoutGil released;
+  const Rows rows = dense_rows(out.data(), DType::Float32, static_cast<int>(out.shape(0)), static_cast<int>(out.shape(1)));
+  tensor.check(outputs, rows.width);
+  tensor.read(first, 0, rows);
+}
+
+void bind_sources(nb::module_& module) {
+  nb::class_<Storage>(module, "Storage")
+      .def("read", [](const Storage& storage, size_t offset, size_t bytes) {
+        if (offset > storage.size() || bytes > storage.size() - offset) fail(ErrorKind::Checkpoint, storage.name(), " is truncated; copy it again");
+        return nb::bytes(storage.read_text(offset, bytes).data(), bytes);
+      })
+      .def_static("open_file", [](const std::filesystem::path& path) { return open_file(path); }, "path"_a)
+      .def_static(
+          "borrow", [](const HostArray& array) { return borrow_memory(array.data(), array.nbytes()); },
+          "array"_a.noconvert(), nb::keep_alive<0, 1>());
+  nb::class_<LentMemory, Storage>(module, "LentMemory")
+      .def(nb::init<std::string, size_t>())
+      .def(
+          "lend",
+          [](LentMemory& memory, const HostArray& array) {
+            if (array.nbytes() != memory.size()) fail(ErrorKind::State, memory.name(), " changed size during loading");
+            memory.lend(array.data());
+          },
+          "array"_a.noconvert())
+      .def("take_back", [](LentMemory& memory) { memory.lend(nullptr); });
+  nb::class_<SourceTensor>(module, "SourceTensor")
+      .def(nb::init<std::string, std::shared_ptr<Storage>, DType, size_t, std::vector<int64_t>, std::vector<int64_t>>(),
+           "name"_a, "storage"_a, "dtype"_a, "offset"_a, "shape"_a, "strides"_a);
+  nb::class_<Tile>(module, "Tile").def(nb::init<SourceTensor, int, int>(), "view"_a, "output"_a = 0, "input"_a = 0);
+  nb::class_<TiledTensor>(module, "TiledTensor")
+      .def(nb::init<std::vector<Tile>>(), "tiles"_a)
+      .def_prop_ro("dtype", [](const TiledTensor& tensor) { return tensor.tiles.at(0).view.dtype; })
+      .def("read_rows", &read_rows, "outputs"_a, "first"_a, "out"_a.noconvert());
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& module) {
+  bind_sources(module);
+  module.attr("MANIFEST_NAME") = kManifestName;
+  nb::class_<ShardedFolder>(module, "ShardedFolder")
+      .def(nb::init<const std::filesystem::path&>(), nb::call_guard<WithoutGil>())
+      .def_prop_ro("spec", [](const ShardedFolder& folder) { return folder.manifest.spec; })
+      .def_ro("tensors", &ShardedFolder::tensors, nb::rv_policy::copy);
+  module.def("companions_folder", [](const std::filesystem::path& folder) {
+    return companions_folder(folder, Manifest::read(folder / kManifestName));
+  });
+  module.def("save_tensors", [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,
+                                const ModelSpec& spec, DType dtype, int ranks, const SourceTensors& sources,
+                                const Observer& observer) {
+    const SaveRequest request = save_request(folder, companions);
+    WithoutGil released;
+    save_tensors(request, spec, dtype, ranks, sources, [&](const ReadingNotice& notice) {
+      released.with_gil([&] { observer(notice.tensors, notice.done_bytes, notice.total_bytes); });
+    });
+  });
+}
+
+}  // namespace shardwise::bindings

@@ -1,0 +1,90 @@
+// Devices, teams of processes, and what a model would take of them.
+
+#include "runtime/devices.hpp"
+
+#include <cstring>
+
+#include "bindings/bindings.hpp"
+#include "bindings/gil.hpp"
+#include "core/errors.hpp"
+#include "core/host.hpp"
+#include "cpu/kernels.hpp"
+
+namespace shardwise::bindings {
+namespace {
+
+using namespace nb::literals;
+
+void join_team(DeviceOptions& options, int rank, int size, const nb::bytes& address) {
+  SharedBlock::Handle handle;
+  if (address.size() != sizeof(handle)) fail(ErrorKind::Config, "rank 0 runs another release of shardwise; use one on all");
+  std::memcpy(static_cast<void*>(&handle), address.data(), sizeof(handle));
+  options.team = std::make_shared<Team>(rank, size, options.timeout, handle);
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<DeviceOptions>(module, "DeviceOptions")
+      .def_rw("names", &DeviceOptions::names)
+      .def_rw("dtype", &DeviceOptions::dtype)
+      .def_rw("threads", &DeviceOptions::threads)
+      .def_rw("library_folders", &DeviceOptions::library_folders)
+      .def_prop_rw(
+          "timeout", [](const DeviceOptions& options) { return options.timeout.count(); },
+          [](DeviceOptions& options, double seconds) { options.timeout = Seconds(seconds); })
+      .def_prop_ro("ranks", &DeviceOptions::ranks)
+      .def_prop_ro("first_rank", [](const DeviceOptions& options) { return options.team->rank(); })
+      .def_prop_ro("on_gpu", &DeviceOptions::on_gpu)
+      .def_prop_ro("threads_per_rank", &DeviceOptions::threads_per_rank)
+      .def("validate", &DeviceOptions::validate)
+      .def("found_team",
+           [](DeviceOptions& options, int size) {
+             options.team = std::make_shared<Team>(size, options.timeout);
+             return nb::bytes(&options.team->address(), sizeof(SharedBlock::Handle));
+           })
+      .def("join_team", &join_team)
+      .def("leave_team", [](DeviceOptions& options, const std::string& event) { options.team->abort(event); });
+}
+
+void bind_planning(nb::module_& module) {
+  nb::class_<MemoryUse>(module, "MemoryUse")
+      .def_ro("weights", &MemoryUse::weights)
+      .def_ro("kv_cache", &MemoryUse::kv_cache)
+      .def_ro("workspace", &MemoryUse::workspace);
+  nb::class_<Setup>(module, "Setup")
+      .def(nb::init<int, DType, bool, int, int, int>(), "ranks"_a, "dtype"_a, "on_gpu"_a, "threads"_a, "batch"_a = 1,
+           "length"_a = 1);
+  nb::class_<Room>(module, "Room")
+      .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
+      .def_ro("name", &Room::name)
+      .def_ro("free", &Room::free);
+  module.def("look_at_device", [](const std::string& name) { return aside([&] { return look_at_device(name); }); });
+  module.def("estimate_memory", &estimate_memory, nb::call_guard<WithoutGil>());
+  module.def("explain_misfit", &explain_misfit, nb::call_guard<WithoutGil>());
+  module.def("format_bytes", &format_bytes);
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& module) {
+  bind_options(module);
+  bind_planning(module);
+  nb::class_<GpuCensus>(module, "GpuCensus").def_ro("count", &GpuCensus::count).def_ro("problem", &GpuCensus::problem);
+  nb::class_<GpuFacts>(module, "GpuFacts")
+      .def_ro("name", &GpuFacts::name)
+      .def_ro("memory", &GpuFacts::memory)
+      .def_ro("capability", &GpuFacts::capability)
+      .def_ro("dtypes", &GpuFacts::dtypes)
+      .def_ro("problem", &GpuFacts::problem);
+  module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
+  module.def("describe_gpu", [](int ordinal) { return aside([&] { return describe_gpu(ordinal); }); });
+  module.def("measure_read_rate", [](const DeviceOptions& options) { return aside([&] { return measure_read_rate(options); }); });
+  module.def("describe_cuda_build", &describe_cuda_build);
+  module.def("host_cores", [] { return Host().cores(); });
+  module.def("cpu_kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+}
+
+}  // namespace shardwise::bindings

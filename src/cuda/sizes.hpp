@@ -1,0 +1,67 @@
+#pragma once
+
+// What the CUDA back end allocates. It needs no CUDA header, so that any build can plan for a GPU.
+
+#include <algorithm>
+
+#include "model/backend.hpp"
+#include "model/shard_plan.hpp"
+
+namespace shardwise::cuda {
+
+inline constexpr int kStepRows = 2048;  // Enough for cuBLASLt to reach its full rate.
+inline constexpr int kStepsInFlight = 2;
+inline constexpr int kGateGroup = 8;                      // Gate and up rows fill the two halves of a 16-row tile.
+inline constexpr size_t kBlasWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
+
+inline BackendTraits usual_traits(DType dtype) {
+  return {.activations = dtype, .gate_group = kGateGroup, .step_rows = kStepRows, .steps_in_flight = kStepsInFlight};
+}
+
+/// The most rows that go to our own matrix kernel instead of cuBLASLt.
+constexpr int skinny_row_limit(bool tensor_cores) { return tensor_cores ? 32 : 8; }
+
+/// Keys in a chunk of decode attention. They fill 64 registers a thread at most, which lets two blocks share a
+/// multiprocessor.
+SHARDWISE_SHARED constexpr int chunk_keys(int head_size) { return head_size > 128 ? 128 : 256; }
+
+inline constexpr int kResultTail = 2;  // A chunk's result is its output, then its largest score and its total weight.
+
+struct ScratchBytes {
+  size_t gated_product = 0;
+  size_t chunk_results = 0;
+  size_t chunk_arrivals = 0;
+
+  ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
+    if (size.rows > skinny_row_limit(tensor_cores)) gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
+    if (!tensor_cores) return;
+    const size_t chunks = size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
+    chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
+    chunk_arrivals = sizeof(int) * kMaxOutputs * shape.heads;
+  }
+};
+
+inline size_t partials_bytes(const Shard& shard, const StepSize& size, int hidden) {
+  return sizeof(float) * shard.mlp_order.part_count * size.rows * hidden;
+}
+
+/// Half of the box that each rank exchanges data through.
+inline size_t half_box_bytes(const ShardPlan& plan, const StepSize& size, int hidden) {
+  size_t bytes = sizeof(int32_t) * kMaxOutputs;
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    const Shard& shard = plan.shard(rank);
+    bytes = std::max({bytes, partials_bytes(shard, size, hidden),
+                      sizeof(float) * size.outputs * padded(shard.vocabulary.size())});
+  }
+  return bytes;
+}
+
+/// All of a rank's workspace but its activations and a few kilobytes, on a card of sm_80 or later with peer access.
+inline size_t bytes_for(const ShardPlan& plan, int rank, const StepSize& size, const ScratchShape& shape, int hidden,
+                        DType dtype) {
+  const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
+  return kBlasWorkspaceBytes + scratch.gated_product + scratch.chunk_results + scratch.chunk_arrivals +
+         partials_bytes(plan.shard(rank), size, hidden) + (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+// The index of a pre-sharded folder. docs/checkpoints.md describes the format.
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/dtype.hpp"
+#include "load/weight_layout.hpp"
+#include "model/spec.hpp"
+
+namespace shardwise {
+
+inline constexpr const char* kManifestName = "shardwise.json";
+inline constexpr int kFormatVersion = 1;
+
+/// One rank's file.
+struct RankFile {
+  std::string path;  // Relative to the folder.
+  uint64_t bytes = 0;
+  uint32_t header_checksum = 0;
+  std::map<std::string, Slice> slices;  // By canonical name. None is empty, and `whole` is not kept.
+};
+
+struct Manifest {
+  std::string id;  // Of the save that wrote it: 16 hexadecimal digits.
+  ModelSpec spec;
+  DType dtype = DType::Float32;
+  std::vector<RankFile> ranks;
+  std::vector<std::string> companions;  // The config, the tokenizer and the like.
+  std::vector<std::string> replaced;    // Companions of the save before, which this one removes.
+
+  std::string text() const;
+
+  /// Throws an error that names `path` if the text is no manifest that this version reads.
+  static Manifest parse(std::string_view text, const std::string& path);
+  static Manifest read(const std::string& path);
+};
+
+}  // namespace shardwise

@@ -1,0 +1,89 @@
+#include "load/sharded_folder.hpp"
+
+#include <optional>
+
+#include "core/errors.hpp"
+#include "load/weight_layout.hpp"
+
+namespace shardwise {
+namespace {
+
+/// Each rank's slices, less what an earlier rank holds too, so that every value is stored once.
+std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, const std::string& id) {
+  std::vector<RankFile> files;
+  std::map<std::string, Slice> latest;
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    RankFile& file = files.emplace_back(RankFile{.path = rank_file_name(rank, plan.ranks(), id)});
+    for (auto [name, slice] : slices_of(spec, plan.shard(rank))) {
+      const auto before = latest.find(name);
+      if (before != latest.end() && overlap(slice.inputs, before->second.inputs).size() > 0) {
+        slice.outputs.begin = std::max(slice.outputs.begin, before->second.outputs.end);
+      }
+      if (!slice.empty()) latest[name] = file.slices[name] = slice;
+    }
+  }
+  return files;
+}
+
+}  // namespace
+
+ShardedFolder::ShardedFolder(const std::filesystem::path& folder)
+    : manifest(Manifest::read(folder / kManifestName)) {
+  for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank) open_rank_file(folder, manifest, rank, tensors);
+  try {
+    check_sources(manifest.spec, tensors);
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot use ", (folder / kManifestName).string(), ": ", error.what());
+  }
+}
+
+void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan, Team& team,
+                RankReader read) {
+  std::optional<FolderUpdate> update;
+  team.agree([&] {
+    if (team.rank() == 0) update.emplace(request.folder, request.companions);
+  });
+  Manifest manifest{.id = team.exchange(update ? update->id() : "").front(), .spec = spec, .dtype = dtype};
+  manifest.ranks = plan_files(spec, plan, manifest.id);
+
+  struct Written {
+    uint64_t bytes;
+    uint64_t header_checksum;
+  };
+  std::vector<Written> written;
+  team.agree([&] {
+    const Range mine = team.local_ranks(plan.ranks());
+    for (int rank = mine.begin; rank < mine.end; ++rank) {
+      write_rank_file(staging_folder(request.folder, manifest.id), manifest, rank,
+                      [&](const std::string& tensor, int output, int input, Rows out) { read(rank, tensor, output, input, out); });
+      written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
+    }
+  });
+  written = team.gather(written);
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    manifest.ranks[rank].bytes = written[rank].bytes;
+    manifest.ranks[rank].header_checksum = static_cast<uint32_t>(written[rank].header_checksum);
+  }
+  team.agree([&] {
+    if (update) update->commit(manifest);
+    update.reset();
+  });
+}
+
+void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, int ranks,
+                  const SourceTensors& sources, ReadingObserver observer) {
+  const ShardPlan plan(spec, ranks);
+  check_sources(spec, sources);
+  ReadingNotice notice;
+  for (const auto& [name, size] : required_tensors(spec)) notice.total_bytes += size_of(dtype) * size.first * size.second;
+  Team alone;
+  save_ranks(request, spec, dtype, plan, alone, [&](int, const std::string& tensor, int output, int input, Rows out) {
+    notice.tensors = {tensor};
+    observer(notice);
+    sources.at(tensor).read(output, input, out);
+    notice.done_bytes += size_of(dtype) * out.count * out.width;
+  });
+  observer({{}, notice.done_bytes, notice.total_bytes});
+}
+
+}  // namespace shardwise

@@ -1,0 +1,74 @@
+#include "model/workspace.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace shardwise {
+namespace {
+
+constexpr Plane Activations::* kPlanes[] = {
+    &Activations::residual, &Activations::normed, &Activations::qkv,      &Activations::inner, &Activations::narrow,
+    &Activations::given,    &Activations::angles, &Activations::selected, &Activations::logits};
+
+Plane sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
+
+}  // namespace
+
+Activations::Activations(const ModelSpec& spec, const Shard& shard, int rank, DType dtype, const StepSize& size)
+    : residual(sized(DType::Float32, size.rows, padded(spec.hidden))),
+      normed(sized(dtype, size.rows, padded(spec.hidden))),
+      qkv(sized(dtype, size.rows, shard.qkv_width())),
+      inner(sized(dtype, size.rows, shard.attention_width() + shard.mlp_width())),
+      narrow(sized(dtype, size.rows, spec.embedding != spec.hidden ? padded(spec.embedding) : 0)),
+      given(sized(DType::Float32, rank == 0 ? size.embedded : 0, padded(spec.embedding))),
+      angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.rotary_frequencies.size()))),
+      selected(sized(dtype, size.outputs, padded(spec.hidden))),
+      logits(sized(DType::Float32, size.outputs, padded(rank == 0 ? spec.vocabulary : shard.vocabulary.size()))) {}
+
+void Activations::allocate(Backend& backend) {
+  for (const auto member : kPlanes) {
+    Plane& plane = this->*member;
+    plane.buffer = backend.allocate(plane.bytes(), Use::Workspace);
+    plane.all.data = plane.buffer.data();
+  }
+}
+
+size_t Activations::bytes() const {
+  size_t total = 0;
+  for (const auto member : kPlanes) total += (this->*member).bytes();
+  return total;
+}
+
+ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) {
+  return {.heads = shard.heads.size(),
+          .kv_heads = shard.kv_heads.size(),
+          .head_stride = shard.head_stride,
+          .gated_outputs = spec.gated_mlp ? 2 * shard.mlp_width() : 0,
+          .vocabulary = rank == 0 ? spec.vocabulary : 0};
+}
+
+size_t page_bytes(const ModelSpec& spec, const Shard& shard, DType dtype) {
+  const Attention layer{.kv_heads = shard.kv_heads, .head_stride = shard.head_stride, .cache_type = dtype};
+  return layer.layer_bytes() * spec.layers.size();
+}
+
+size_t largest_page_bytes(const ModelSpec& spec, const ShardPlan& plan, DType dtype) {
+  size_t largest = 0;
+  for (int rank = 0; rank < plan.ranks(); ++rank) largest = std::max(largest, page_bytes(spec, plan.shard(rank), dtype));
+  return largest;
+}
+
+StepSize covering(const StepSize& held, const StepSize& needed) {
+  const auto grown = [&](int StepSize::* field, int least) {
+    if (needed.*field <= held.*field) return held.*field;
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(needed.*field, least))));
+  };
+  return {.rows = grown(&StepSize::rows, 16),
+          .outputs = grown(&StepSize::outputs, 1),
+          .copies = grown(&StepSize::copies, 1),
+          .pages = grown(&StepSize::pages, 256),
+          .marked = grown(&StepSize::marked, 4096),
+          .embedded = grown(&StepSize::embedded, 16)};
+}
+
+}  // namespace shardwise

@@ -1,0 +1,48 @@
+#pragma once
+
+// The memory that one rank's forward pass works in. Allocation and planning read the same sizes.
+
+#include "model/backend.hpp"
+#include "model/shard_plan.hpp"
+
+namespace shardwise {
+
+/// Memory for rows whose count changes from step to step.
+struct Plane {
+  Rows all;
+  Buffer buffer;
+
+  Rows first(int count) const { return all.rows(0, count); }
+  size_t bytes() const { return size_of(all.dtype) * all.count * all.width; }
+};
+
+struct Activations {
+  Activations() = default;
+
+  /// Sizes the planes for steps up to `size`, and allocates nothing.
+  Activations(const ModelSpec& spec, const Shard& shard, int rank, DType dtype, const StepSize& size);
+
+  void allocate(Backend& backend);
+  size_t bytes() const;
+
+  Plane residual;  // float32 [rows, hidden]
+  Plane normed;    // [rows, hidden]
+  Plane qkv;       // [rows, this rank's query, key and value heads]
+  Plane inner;     // [rows, this rank's attention output, then its MLP columns]
+  Plane narrow;    // [rows, embedding], only if embeddings are projected
+  Plane given;     // float32 [rows, embedding], only on rank 0 and once a caller has given embeddings
+  Plane angles;    // float32 [rows, 2 * rotary pairs]
+  Plane selected;  // [outputs, hidden]
+  Plane logits;    // float32 [outputs, this rank's vocabulary; rank 0 has room for all of it]
+};
+
+ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank);
+
+/// Bytes of a rank's keys and values for kPageTokens tokens, in all layers.
+size_t page_bytes(const ModelSpec& spec, const Shard& shard, DType dtype);
+size_t largest_page_bytes(const ModelSpec& spec, const ShardPlan& plan, DType dtype);
+
+/// The workspace to hold for a step of size `needed`. Sizes rise in powers of two, so it soon stops moving.
+StepSize covering(const StepSize& held, const StepSize& needed);
+
+}  // namespace shardwise

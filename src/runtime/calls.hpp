@@ -1,0 +1,39 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "comm/team.hpp"
+#include "runtime/rank_group.hpp"
+#include "runtime/request.hpp"
+
+namespace shardwise {
+
+/// Something that a caller wants of the engine: requests for the scheduler, or a task to run between steps.
+struct Call {
+  uint64_t digest = 0;  // The same in every process that makes the same call.
+  std::vector<std::shared_ptr<Request>> requests;
+  std::function<void(RankGroup&)> task;
+  std::promise<void> task_done;
+
+  void fail(const std::exception_ptr& error);
+};
+
+/// What one process would like to happen before the next step.
+struct Proposal {
+  std::vector<uint64_t> calls;      // Digests, oldest first.
+  std::vector<uint64_t> cancelled;  // Rising request ids.
+};
+
+/// What all of them do. It covers only what every process has proposed, so their schedulers stay in step.
+struct Decision {
+  std::vector<int> dissenters;  // For each of the oldest calls: a rank that made another call than rank 0, or 0.
+  std::vector<uint64_t> cancelled;
+};
+
+Decision decide(Team& team, Proposal mine);
+
+}  // namespace shardwise

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "runtime/calls.hpp"
+#include "runtime/scheduler.hpp"
+
+namespace shardwise {
+
+/// The engine's thread, and the state that it shares with callers.
+class Driver {
+ public:
+  Driver(ModelSpec spec, EngineOptions options) : spec_(std::move(spec)), options_(std::move(options)) {}
+  ~Driver() { stop(); }
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+
+  /// Starts the thread and waits until it has loaded the model. Both callbacks run on the caller's thread. If
+  /// anything throws, the thread has stopped.
+  void load(const SourceTensors& sources, ReadingObserver observer, FunctionRef<void()> poll);
+  void stop();
+
+  const ModelSpec& spec() const { return spec_; }
+  bool is_alone() const { return options_.devices.team->is_alone(); }
+
+  void enqueue(Call call);
+
+  /// Calls `use` while the ranks are sure to exist, or throws why they are gone.
+  void with_ranks(FunctionRef<void(const RankGroup&)> use);
+
+ private:
+  void run(const SourceTensors& sources);
+  void tell_caller(const ReadingNotice& notice);
+  void serve();
+  bool take_calls();
+  void carry_out(Call& call);
+  bool make_room_for(const PlannedStep& step);
+  void finish_steps_until(int left);
+  void end(const std::exception_ptr& for_running, const std::exception_ptr& for_later);
+
+  const ModelSpec spec_;
+  const EngineOptions options_;
+  std::unique_ptr<RankGroup> ranks_;
+  std::optional<Scheduler> scheduler_;
+  std::deque<PlannedStep> in_flight_;
+  std::atomic<bool> stopping_{false};
+
+  std::mutex mutex_;  // For the fields below it, and for freeing the ranks.
+  std::condition_variable wake_;
+  const ReadingNotice* notice_ = nullptr;  // The thread waits until the caller has seen it.
+  bool loaded_ = false;
+  std::deque<Call> inbox_;
+  std::exception_ptr ended_;
+
+  std::mutex join_mutex_;
+  std::thread thread_;
+};
+
+}  // namespace shardwise

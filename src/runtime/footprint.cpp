@@ -1,0 +1,135 @@
+#include "runtime/footprint.hpp"
+
+#include <algorithm>
+
+#include "comm/shared_memory.hpp"
+#include "core/errors.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/sizes.hpp"
+#include "load/rank_weights.hpp"
+#include "model/workspace.hpp"
+#include "runtime/page_pool.hpp"
+
+namespace shardwise {
+namespace {
+
+size_t total(const MemoryUse& use) { return use.weights + use.kv_cache + use.workspace; }
+
+BackendTraits traits_of(const Setup& setup) {
+  return setup.on_gpu ? cuda::usual_traits(setup.dtype) : cpu::CpuBackend::usual_traits();
+}
+
+void validate(const ModelSpec& spec, const Setup& setup) {
+  constexpr int64_t kMaxTokens = int64_t{1} << 30;
+  if (setup.length < 1 || setup.length > spec.context) {
+    fail(ErrorKind::Config, "length=", setup.length, " is outside the model's context; use 1 to ", spec.context);
+  }
+  if (const int64_t most = kMaxTokens / round_up(setup.length, kPageTokens); setup.batch < 1 || setup.batch > most) {
+    fail(ErrorKind::Config, "batch=", setup.batch, " is out of range; use 1 to ", most);
+  }
+}
+
+/// The cache and the workspace, which are quick to work out.
+std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const ShardPlan& plan, const Setup& setup) {
+  const BackendTraits traits = traits_of(setup);
+  const int running = std::min(setup.batch, kMaxOutputs);
+  const int pages = running * ceil_div(setup.length, kPageTokens);
+  const StepSize size =
+      covering({}, {.rows = std::min(running * setup.length, traits.step_rows), .outputs = running, .pages = pages});
+  const int64_t pool = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
+
+  std::vector<MemoryUse> uses(plan.ranks());
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    const Shard& shard = plan.shard(rank);
+    const ScratchShape shape = scratch_shape(spec, shard, rank);
+    const int hidden = padded(spec.hidden);
+    uses[rank].kv_cache = pool * page_bytes(spec, shard, setup.dtype);
+    uses[rank].workspace = Activations(spec, shard, rank, traits.activations, size).bytes() +
+                           (setup.on_gpu ? cuda::bytes_for(plan, rank, size, shape, hidden, setup.dtype)
+                                         : cpu::CpuBackend::bytes_for(size, shape, setup.threads) +
+                                               SharedMemoryCollective::bytes_for(plan, rank, size, hidden));
+  }
+  return uses;
+}
+
+struct Shortage {
+  std::string device;
+  size_t room = 0;
+  MemoryUse needed;
+};
+
+std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const std::vector<Room>& rooms) {
+  for (const Room& room : rooms) {
+    Shortage sum{room.name, room.free};
+    for (size_t rank = 0; rank < rooms.size(); ++rank) {
+      if (rooms[rank].id != room.id) continue;
+      sum.room += rooms[rank].released;
+      sum.needed.weights += uses[rank].weights;
+      sum.needed.kv_cache += uses[rank].kv_cache;
+      sum.needed.workspace += uses[rank].workspace;
+    }
+    if (total(sum.needed) > sum.room) return sum;
+  }
+  return std::nullopt;
+}
+
+/// The fewest ranks that fit if each has `room` bytes to itself.
+std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room) {
+  setup.ranks = 1;
+  const size_t weights = estimate_memory(spec, setup).front().weights;
+  const auto fits = [&](const std::vector<MemoryUse>& uses, size_t besides) {
+    return std::ranges::all_of(uses, [&](const MemoryUse& use) { return total(use) + besides <= room; });
+  };
+  for (; setup.ranks <= spec.heads; ++setup.ranks) {
+    const size_t least = weights / setup.ranks / 2;
+    if (fits(estimate_without_weights(spec, ShardPlan(spec, setup.ranks), setup), least) &&
+        fits(estimate_memory(spec, setup), 0)) {
+      return setup.ranks;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms, size_t room) {
+  const bool can_spread = setup.on_gpu || rooms.front().id != "cpu";
+  const auto spread = [&](const Setup& tried) {
+    const std::optional<int> ranks = can_spread ? fewest_ranks(spec, tried, room) : std::nullopt;
+    return ranks ? str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "") : "";
+  };
+  std::string ways = spread(setup);
+  if (setup.dtype == DType::Float32) {
+    Setup narrow = setup;
+    narrow.dtype = DType::Float16;
+    const bool enough = !find_shortage(estimate_memory(spec, narrow), rooms);
+    if (const std::string ranks = enough ? "" : spread(narrow); enough || !ranks.empty()) {
+      ways += str_cat(ways.empty() ? "" : ", or ", "a 16-bit dtype", enough ? "" : " and ", ranks);
+    }
+  }
+  if (!ways.empty()) return "it would fit with " + ways;
+  return str_cat("no rank count or type would fit, so free some memory or use a smaller model",
+                 setup.batch > 1 || setup.length > 1 ? ", batch or length" : "");
+}
+
+}  // namespace
+
+std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {
+  validate(spec, setup);
+  const ShardPlan plan(spec, setup.ranks);
+  std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    uses[rank].weights = RankWeights(spec, plan.shard(rank), setup.dtype, traits_of(setup)).bytes();
+  }
+  return uses;
+}
+
+std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms) {
+  const std::optional<Shortage> shortage = find_shortage(estimate_memory(spec, setup), rooms);
+  if (!shortage) return std::nullopt;
+  const bool weights_alone = shortage->needed.weights > shortage->room;
+  return str_cat(weights_alone ? "the weights need " : "the weights, KV cache and workspace need ",
+                 format_bytes(weights_alone ? shortage->needed.weights : total(shortage->needed)), " on ",
+                 shortage->device, ", which has ", format_bytes(shortage->room), " free; ",
+                 advise(spec, setup, rooms, shortage->room));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,37 @@
+#pragma once
+
+// The memory that a model will take, worked out from its spec with the code that later allocates it.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/buffer.hpp"
+#include "core/dtype.hpp"
+#include "model/shard_plan.hpp"
+
+namespace shardwise {
+
+struct Setup {
+  int ranks = 1;
+  DType dtype = DType::Float32;
+  bool on_gpu = false;
+  int threads = 1;  // Of each rank.
+  int batch = 1;    // Sequences that run at once.
+  int length = 1;   // Tokens of each, prompt and completion together.
+};
+
+/// A device, as one rank finds it. Ranks with the same id share it.
+struct Room {
+  std::string name;
+  std::string id;
+  size_t free = 0;
+  size_t released = 0;  // What the caller frees there during loading. The ranks' figures add up.
+};
+
+std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
+
+/// Nothing if the model fits `rooms`, of which there is one a rank. Otherwise what is short, and what would fit.
+std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms);
+
+}  // namespace shardwise

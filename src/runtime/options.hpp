@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "runtime/devices.hpp"
+
+namespace shardwise {
+
+/// The source is a model in memory, which its owner frees tensor by tensor as it is read.
+struct HandOver {
+  std::map<std::string, size_t> released;  // Bytes, by device name.
+  std::string fingerprint;                 // Of its weights, which the engine cannot look at beforehand.
+};
+
+struct EngineOptions {
+  DeviceOptions devices;
+  Cuts cuts = Cuts::Even;
+  std::optional<size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
+  int step_rows = 0;                     // The most tokens in a step; 0 lets the back end choose.
+  int min_tokens = 1;                    // Loading fails unless a sequence of this length fits.
+  std::optional<HandOver> hand_over;
+};
+
+}  // namespace shardwise

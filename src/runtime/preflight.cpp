@@ -1,0 +1,77 @@
+#include "runtime/preflight.hpp"
+
+#include <algorithm>
+#include <sstream>
+
+#include "core/checksum.hpp"
+#include "core/errors.hpp"
+#include "load/spec_json.hpp"
+#include "load/weight_layout.hpp"
+
+namespace shardwise {
+namespace {
+
+/// A few values of every tensor, which is enough to tell two trainings or two random starts apart.
+uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
+  constexpr int kValues = 16;
+  Digest digest;
+  for (const auto& [name, size] : required_tensors(spec)) {
+    float values[kValues] = {};
+    sources.at(name).read(size.first / 2, 0, dense_rows(values, DType::Float32, 1, std::min(size.second, kValues)));
+    digest.add(values);
+  }
+  return digest.value();
+}
+
+void require_same(Team& team, const char* what, const std::string& mine, const char* advice) {
+  const std::vector<std::string> all = team.exchange(mine);
+  const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
+  if (other != all.end()) fail(ErrorKind::Config, "ranks 0 and ", other - all.begin(), " have different ", what, "; ", advice);
+}
+
+}  // namespace
+
+void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
+  Team& team = *options.devices.team;
+  if (team.is_alone()) return;
+  require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
+  require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
+  require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");
+  require_same(team, "options",
+               str_cat(Digest().add(options.cuts, options.step_rows, options.min_tokens, options.hand_over.has_value()).value()),
+               "make the same call on all");
+  std::string weights;
+  team.agree([&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
+  require_same(team, "weights", weights, "load one checkpoint on all, or seed random weights alike");
+}
+
+std::vector<Room> look_at_rooms(const EngineOptions& options) {
+  Team& team = *options.devices.team;
+  std::map<std::string, size_t> released = options.hand_over.value_or(HandOver{}).released;
+  std::vector<Room> rooms;
+  team.agree([&] {
+    for (const std::string& name : options.devices.names) {
+      rooms.emplace_back(look_at_device(name)).released = std::exchange(released[name], 0);
+    }
+  });
+  if (team.is_alone()) return rooms;
+
+  const Room mine = rooms.front();
+  rooms.clear();
+  for (const std::string& text : team.exchange(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
+    Room& room = rooms.emplace_back();
+    std::istringstream(text) >> room.name >> room.id >> room.free >> room.released;
+  }
+  return rooms;
+}
+
+void require_fit(const ModelSpec& spec, const EngineOptions& options) {
+  const DeviceOptions& devices = options.devices;
+  const std::vector<Room> rooms = look_at_rooms(options);
+  const Setup setup{devices.ranks(), devices.dtype, devices.on_gpu(), devices.threads_per_rank(), 1, options.min_tokens};
+  devices.team->agree([&] {
+    if (const auto misfit = explain_misfit(spec, setup, rooms)) fail(ErrorKind::OutOfMemory, *misfit);
+  });
+}
+
+}  // namespace shardwise

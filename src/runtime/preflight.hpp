@@ -1,0 +1,21 @@
+#pragma once
+
+// What is checked before a model takes any memory. Every process of a team calls these, and all get the same answer.
+
+#include <vector>
+
+#include "load/source.hpp"
+#include "runtime/options.hpp"
+
+namespace shardwise {
+
+/// Throws unless all processes load the same model in the same way. The sources must have been checked.
+void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options);
+
+/// The device of every rank of the model.
+std::vector<Room> look_at_rooms(const EngineOptions& options);
+
+/// Throws, saying what would fit, unless the model can run one short sequence.
+void require_fit(const ModelSpec& spec, const EngineOptions& options);
+
+}  // namespace shardwise
