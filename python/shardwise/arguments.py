@@ -2,12 +2,14 @@
 
 import numbers
 import operator
+import os
 import reprlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shardwise.errors import ArgumentError, Error, InputError
+from shardwise.errors import ArgumentError, ConfigError, Error, InputError
 
 
 def wrong_type(name: str, value: object, wanted: str) -> ArgumentError:
@@ -44,6 +46,15 @@ def text(name: str, value: Any) -> str:
             f"{name} holds {value[error.start]!r} at index {error.start}, which is no character; give valid UTF-8"
         ) from None
     return value
+
+
+def folder(name: str, value: Any) -> Path:
+    """A folder to write to."""
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_type(name, value, "a path")
+    if not os.fspath(value) or "\0" in str(value):
+        raise ConfigError(f"{name}={value!r} names no folder; give a path")
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path.expanduser raises on unknown users
 
 
 def plain(value: Any) -> Any:

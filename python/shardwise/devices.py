@@ -8,6 +8,8 @@ from typing import Any
 
 from shardwise import _core, arguments
 from shardwise.errors import ConfigError
+from shardwise.job import Job
+from shardwise.teams import join_team, members_of_group
 
 _MAX_RANKS = 4096
 
@@ -20,25 +22,39 @@ def parse_dtype(dtype: Any) -> _core.DType:
     return _core.DType[name]
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     # A card that we cannot use counts too: the engine then says why, instead of quietly taking the CPU.
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return _core.count_gpus().count > 0 or (not hidden and any(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def rank_devices(device: Any, tp: int | None) -> list[str]:
-    """One device name for each rank."""
-    if tp is not None and not 1 <= arguments.integer("tp", tp, error=ConfigError) <= _MAX_RANKS:
-        raise ConfigError(f"tp={tp} is not a rank count; use 1 up to the model's number of attention heads")
+def cpu_is_forced() -> bool:
+    """DeepSpeed's switch, for scripts that name no device."""
+    return os.environ.get("DS_ACCELERATOR") == "cpu"
+
+
+def check_rank_count(name: str, count: Any) -> int:
+    if not 1 <= arguments.integer(name, count, error=ConfigError) <= _MAX_RANKS:
+        raise ConfigError(f"{name}={count} is not a rank count; use 1 up to the model's number of attention heads")
+    return int(count)
+
+
+def rank_devices(device: Any, tp: int | None, default_tp: int = 1) -> list[str]:
+    """One device name for each rank. "cuda" is left for the caller to number."""
+    if tp is not None:
+        check_rank_count("tp", tp)
     if device is None:
-        device = "cuda" if _has_gpu() else "cpu"
+        device = "cuda" if has_gpu() else "cpu"
     if isinstance(device, Sequence) and not isinstance(device, str):
         if not device or tp not in (None, len(device)):
             raise ConfigError(f"device={device!r} names {len(device)} devices for tp={tp or 1}; name one a rank")
-        names = [str(entry) for entry in device]
-    else:
-        names = [str(device)] * (tp or 1)
-    return [f"cuda:{rank}" if name == "cuda" else arguments.text("device", name) for rank, name in enumerate(names)]
+        return [arguments.text("device", str(entry)) for entry in device]
+    return [arguments.text("device", str(device))] * (tp or default_tp)
+
+
+def own_gpu(job: Job) -> str:
+    """A launcher shows each process all of the host's GPUs, or only its own."""
+    return f"cuda:{job.local_rank % max(_core.count_gpus().count, 1)}"
 
 
 def _library_folders() -> list[str]:
@@ -54,9 +70,11 @@ def engine_options(
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
     timeout: float = 600,
+    job: Job | None = None,
+    members: Sequence[int] | None = None,
 ) -> _core.EngineOptions:
+    """In a job of several processes this one becomes one rank, and waits for the other `members` of its group."""
     options = _core.EngineOptions()
-    options.devices.names = rank_devices(device, tp)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()
     if threads is not None:
@@ -67,4 +85,14 @@ def engine_options(
         if arguments.integer("kv_cache_bytes", kv_cache_bytes, bits=64, error=ConfigError) < 1:
             raise ConfigError(f"kv_cache_bytes={kv_cache_bytes} is too few; give a positive size, or None")
         options.kv_cache_bytes = kv_cache_bytes
+
+    names = rank_devices(device, tp, job.size if job else 1)
+    if job is None or job.size == 1:
+        options.devices.names = [f"cuda:{rank}" if name == "cuda" else name for rank, name in enumerate(names)]
+        options.devices.validate()
+        return options
+    members = members or members_of_group(job, len(names))
+    name = names[members.index(job.rank)]
+    options.devices.names = [own_gpu(job) if name == "cuda" else name]
+    join_team(options.devices, job, members)
     return options

@@ -21,6 +21,18 @@ class NotFoundError(Error, FileNotFoundError):
     """The model, or one of its files, is not there."""
 
 
+class SaveError(Error, OSError):
+    """A model could not be saved. What the folder held before is still whole."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """shardwise does not do what was asked."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is needed, and not installed."""
+
+
 class InputError(Error, ValueError):
     """A request cannot be served. The model stays usable."""
 

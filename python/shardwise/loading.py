@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from shardwise import _core, devices
-from shardwise.checkpoints.folder import ModelFolder
-from shardwise.checkpoints.views import canonical_tensors
+from shardwise.checkpoints.folder import ModelFolder, read_companions
+from shardwise.checkpoints.views import Tensors
 from shardwise.families import describe
 from shardwise.generation import read_defaults
+from shardwise.job import current_job
 from shardwise.model import Model
+from shardwise.progress import progress_bar
+from shardwise.teams import telling_team
 from shardwise.text import Tokenizer
 
 
@@ -27,29 +31,55 @@ def load(
     """Loads a model and splits it across ranks, each of which reads only its own slice.
 
     Args:
-        model: A hub name, or a Hugging Face folder with safetensors weights.
-        tp: The number of ranks, from 1 to the number of attention heads. By default 1, or the length of `device`.
+        model: A hub name, a Hugging Face folder or a pre-sharded folder.
+        tp: The number of ranks, from 1 to the number of attention heads. By default the length of `device`,
+            else the number of processes that a launcher started, else 1. Under a launcher each process is one rank.
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
-        threads: CPU threads, shared among the ranks. By default one for each core that the process may use.
+        threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
         timeout: Seconds that a rank waits for another.
         revision: A branch, tag or commit of a hub model.
     """
     options = devices.engine_options(
-        tp=tp, device=device, threads=threads, kv_cache_bytes=kv_cache_bytes, timeout=timeout
+        tp=tp, device=device, threads=threads, kv_cache_bytes=kv_cache_bytes, timeout=timeout, job=current_job()
     )
-    return load_folder(ModelFolder(model, revision), options, dtype)
+    with telling_team(options.devices):
+        return load_folder(ModelFolder(model, revision), options, dtype)
+
+
+def stored_dtype(tensors: Tensors) -> _core.DType:
+    return tensors["layers.0.query.weight"].dtype
+
+
+def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
+    """Refuses what can never load before any weights are downloaded. Their type is taken to be the smallest."""
+    spec.check_ranks(options.devices.ranks)
+    options.devices.dtype = _core.DType.float16 if dtype is None else dtype
+    _core.require_fit(spec, options)
 
 
 def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any) -> Model:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
-    config = folder.config()
-    family, spec = describe(config)
-    spec.check_ranks(len(options.devices.names))  # Before any weights are downloaded.
-    tensors = canonical_tensors(family, spec, folder.tensors())
-    options.devices.dtype = tensors["layers.0.query.weight"].dtype if wanted is None else wanted
+    family, spec = describe(folder.config())
+    check_before_reading(spec, options, wanted)
+    tensors = folder.tensors(family, spec)
+    options.devices.dtype = stored_dtype(tensors) if wanted is None else wanted
     defaults = read_defaults(folder.generation_config(), spec)
-    tokenizer = Tokenizer.from_folder(folder.path)
-    return Model(_core.Engine(spec, tensors, options), spec, tokenizer, defaults)
+    tokenizer = Tokenizer.from_folder(folder.companions)
+    with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
+        engine = _core.Engine(spec, tensors, options, observer)
+    return Model(engine, spec, tokenizer, defaults, read_companions(folder.companions))
+
+
+def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any) -> _core.DType:
+    """Writes a pre-sharded folder without holding the model. Returns the type of its weights."""
+    wanted = None if dtype is None else devices.parse_dtype(dtype)
+    family, spec = describe(folder.config())
+    spec.check_ranks(devices.check_rank_count("tp", tp))
+    tensors = folder.tensors(family, spec)
+    saved = stored_dtype(tensors) if wanted is None else wanted
+    with progress_bar("Writing") as observer:
+        _core.save_tensors(out, read_companions(folder.companions), spec, saved, tp, tensors, observer)
+    return saved

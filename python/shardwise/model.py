@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,15 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
+def summarize(engine: _core.Engine) -> str:
+    placement = engine.placement()
+    ranks, devices = placement.ranks, "; ".join(dict.fromkeys(placement.descriptions))
+    if ranks == 1:
+        return f"1 rank on {devices}"
+    where = "on" if len(placement.descriptions) == ranks else "as processes, this one on"
+    return f"{ranks} ranks {where} {devices}, joined by {placement.transport}"
+
+
 class Model:
     """A model split across ranks, made by `shardwise.load`. Any number of threads may use it at once."""
 
@@ -31,15 +41,14 @@ class Model:
         spec: _core.ModelSpec,
         tokenizer: Tokenizer | None,
         defaults: Mapping[str, Any],
+        companions: Mapping[str, bytes],
     ) -> None:
         self._engine = engine
         self._spec = spec
         self._tokenizer = tokenizer
         self._defaults = defaults
-        placement = engine.placement()
-        ranks = placement.descriptions
-        link = f", joined by {placement.transport}" if len(ranks) > 1 else ""
-        self._summary = f"{len(ranks)} rank{'s' * (len(ranks) > 1)} on {'; '.join(dict.fromkeys(ranks))}{link}"
+        self._companions = dict(companions)
+        self._summary = summarize(engine)
 
     def generate(
         self,
@@ -105,6 +114,13 @@ class Model:
     def memory(self) -> list[RankMemory]:
         """What each rank of this process holds now."""
         return [RankMemory(use.weights, use.kv_cache, use.workspace) for use in self._engine.memory()]
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a pre-sharded folder, which loads at any rank count. Under a launcher every rank must call this.
+
+        A model that the folder holds is replaced, at once and only if the new one is whole. Other files stay.
+        """
+        self._engine.save(arguments.folder("folder", folder), self._companions)
 
     def close(self) -> None:
         """Frees the model. Requests that are still running fail."""

@@ -22,13 +22,17 @@ def _byte_alphabet() -> dict[str, bytes]:
     return {chr(code): bytes([byte]) for code, byte in codes.items()}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+        if not has_tokenizer(folder):
             return None
         from transformers import AutoTokenizer
 

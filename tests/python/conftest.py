@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -28,6 +29,24 @@ def gpu():
 def reference(tmp_path_factory):
     """Makes each named case once."""
     return functools.cache(lambda case: Reference.of_case(case, tmp_path_factory.mktemp(case)))
+
+
+@pytest.fixture
+def wrap(device, monkeypatch):
+    """init_inference on the test's device, by default with kernel injection on two ranks. A reference is copied."""
+    if device == "cpu":
+        monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    engines = []
+
+    def wrap_model(source, tp=2, **options):
+        model = copy.deepcopy(source.model) if isinstance(source, Reference) else source
+        options = {"tensor_parallel": {"tp_size": tp}, "replace_with_kernel_inject": True, "timeout": 60, **options}
+        engines.append(shardwise.init_inference(model, **options))
+        return engines[-1]
+
+    yield wrap_model
+    for engine in engines:
+        engine.destroy()
 
 
 @pytest.fixture

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
+import shardwise
 from cases import fields_of
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
@@ -66,13 +68,35 @@ class Reference:
         with torch.no_grad():
             return self.model(torch.tensor([ids], device=self.model.device)).logits[0].float().cpu().numpy()
 
+    def batch(self, lengths, side="left", device="cpu"):
+        """Padded prompts, as the keywords of a forward pass."""
+        ids = torch.zeros(len(lengths), max(lengths), dtype=torch.long)
+        mask = torch.zeros_like(ids)
+        for row, length in enumerate(lengths):
+            place = slice(-length, None) if side == "left" else slice(length)
+            ids[row, place], mask[row, place] = torch.tensor(self.prompt(length, seed=row)), 1
+        return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
     def generate(self, prompt, **options):
         ids = torch.tensor([prompt])
         output = self.model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
         return output[0, len(prompt) :].tolist()
 
 
+def meta_model(config, dtype=torch.float32):
+    with shardwise.OnDevice(dtype=dtype, device="meta"):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager").eval()
+
+
+def save_word_tokenizer(folder, size=131):
+    words = {word: index for index, word in enumerate(["<unk>", "DeepSpeed", "is", *(f"w{i}" for i in range(3, size))])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
+
+
 def error(actual, expected):
+    actual, expected = (x.detach().float().cpu().numpy() if torch.is_tensor(x) else x for x in (actual, expected))
     assert actual.shape == expected.shape
     return np.abs(actual - expected).max() / np.abs(expected).max()
 

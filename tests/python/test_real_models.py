@@ -12,6 +12,7 @@ import transformers
 
 from reference import TOLERANCE, Reference, decode_error, error
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.families import describe
 from shardwise.errors import NotFoundError
 
 GPT2 = "openai-community/gpt2"
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.hub
 def trained(name):
     try:
         folder = ModelFolder(name)
-        folder.tensors()
+        folder.tensors(*describe(folder.config()))
     except NotFoundError as problem:
         pytest.skip(str(problem))
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -4,20 +4,12 @@ from typing import Any
 
 from shardwise import _core
 from shardwise.bench.timing import Generate
-from shardwise.errors import ConfigError
-
-
-def require_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise ConfigError('comparing with transformers needs PyTorch; run pip install "shardwise[torch]"') from None
-    return torch
+from shardwise.extras import require_torch
 
 
 def transformers_generate(config: Any, devices: _core.DeviceOptions) -> Generate:
     """The whole model on the first rank's device. It is freed with the returned function."""
-    torch = require_torch()
+    torch = require_torch("comparing with transformers")
     from transformers import AutoModelForCausalLM, GenerationConfig
 
     if devices.threads:

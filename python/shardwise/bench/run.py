@@ -12,6 +12,7 @@ from shardwise.bench.timing import Workload, time_generation
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
+from shardwise.extras import require_torch
 from shardwise.families import describe
 from shardwise.loading import load_folder
 from shardwise.model import Model
@@ -44,7 +45,7 @@ def linear_weight_bytes(spec: _core.ModelSpec, dtype: _core.DType) -> int:
 
 def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: Any) -> Model:
     options.devices.dtype = devices.parse_dtype(dtype)
-    return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {})
+    return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {}, {})
 
 
 def benchmark(
@@ -59,7 +60,7 @@ def benchmark(
 ) -> list[Measurement]:
     """`name` is a built-in shape, a hub name or a folder."""
     if compare:
-        peer.require_torch()
+        require_torch("comparing with transformers")
     folder = None if name in SHAPES else ModelFolder(name, revision)
     config = folder.config() if folder else make_config(*SHAPES[name])
     _, spec = describe(config)
@@ -110,7 +111,7 @@ def _with_peer(
     timings = [time_generation(generate, workload, config.vocab_size) for workload in workloads]
     del generate
     gc.collect()
-    peer.require_torch().cuda.empty_cache()
+    require_torch("comparing with transformers").cuda.empty_cache()
     return [
         replace(result, transformers_first_token_ms=timing.first_token_ms, transformers_step_ms=timing.step_ms)
         for result, timing in zip(results, timings, strict=True)

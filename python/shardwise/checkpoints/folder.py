@@ -1,38 +1,39 @@
-"""A Hugging Face model folder, on disk or on the hub."""
+"""A model folder, Hugging Face's or pre-sharded, on disk or on the hub."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from shardwise import arguments
-from shardwise.checkpoints.safetensors import StoredTensor, read_header
+from shardwise import _core, arguments
+from shardwise.checkpoints.description import DESCRIPTION_NAME, Description
+from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
+from shardwise.checkpoints.sharded import read_sharded
+from shardwise.checkpoints.views import Tensors, canonical_tensors
 from shardwise.errors import CheckpointError, ConfigError, NotFoundError
 from shardwise.families import family_of
+from shardwise.families.family import Family
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
-    "*config.json",
-    _INDEX,
-    "tokenizer.*",
-    "vocab.json",
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # Either may instead have an index of several files.
+_TOKENIZER_FILES = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
-    "*tokens*.json",
-    "chat_template.*",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
 ]
+_COMPANIONS = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
+_LISTS_OF_WEIGHTS = [*(f"{name}.index.json" for name in _WEIGHTS), _core.MANIFEST_NAME, DESCRIPTION_NAME]
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}; correct the file or download it again") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object; correct the file or download it again")
-    return content
+def read_companions(folder: Path) -> dict[str, bytes]:
+    """The small files that are saved with a model's weights."""
+    return {name: (folder / name).read_bytes() for name in _COMPANIONS if is_file(folder / name)}
 
 
 @contextlib.contextmanager
@@ -52,23 +53,27 @@ def _progress_bars_off() -> Iterator[None]:
 class ModelFolder:
     """A hub model's weights are downloaded only when they are asked for."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, *, config_only: bool = False
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise arguments.wrong_type("model", model, "a hub name or a folder")
         self.name = os.fspath(model)
         self._revision = revision
         self.path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path.expanduser raises on unknown users
-        self._on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
-        if self._on_hub:
-            self.path = self._download(_SMALL_FILES, quietly=True)
+        self.on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
+        if self.on_hub:
+            self.path = self._download(["config.json"] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True)
             self._revision = self.path.name  # The commit, so that later files belong with these.
         elif revision is not None:
             raise ConfigError(f"revision={revision!r} applies to hub models, and {self.name} is a folder; omit it")
+        self.is_sharded = is_file(self.path / _core.MANIFEST_NAME) and not (self.on_hub and config_only)
+        self.companions = _core.companions_folder(self.path) if self.is_sharded else self.path
 
     def _download(self, patterns: list[str], *, quietly: bool) -> Path:
         from huggingface_hub import snapshot_download
 
-        if os.path.isfile(self.name):  # noqa: PTH113
+        if is_file(self.name):
             raise NotFoundError(f"{self.name} is a file; give the folder that holds config.json and the weights")
         try:
             with _progress_bars_off() if quietly else contextlib.nullcontext():
@@ -81,9 +86,9 @@ class ModelFolder:
             ) from error
 
     def _config_fields(self) -> dict[str, Any]:
-        if not (self.path / "config.json").is_file():
+        if not is_file(self.companions / "config.json"):
             raise NotFoundError(f"{self.name} has no config.json; give a folder that save_pretrained wrote")
-        return read_json(self.path / "config.json")
+        return read_json(self.companions / "config.json")
 
     def config(self) -> Any:
         fields = self._config_fields()
@@ -91,7 +96,7 @@ class ModelFolder:
 
     def generation_config(self) -> dict[str, Any]:
         """Older models keep these settings in config.json."""
-        path = self.path / "generation_config.json"
+        path = self.companions / "generation_config.json"
         if path.is_file():
             return read_json(path)
         from transformers import GenerationConfig
@@ -100,37 +105,38 @@ class ModelFolder:
         settings = {name: value for name, value in self._config_fields().items() if name in names}
         return {"eos_token_id": getattr(self.config(), "eos_token_id", None), **settings}
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        names = self._weight_files()
-        if self._on_hub and not all((self.path / name).is_file() for name in names):
-            self._download(names, quietly=False)
-        tensors: dict[str, StoredTensor] = {}
-        for name in names:
-            if not (self.path / name).is_file():
-                raise NotFoundError(
-                    f"{self.name} has no {name}; shardwise reads safetensors weights, "
-                    "so restore the file or save the model again with save_pretrained"
-                )
-            for tensor in read_header(self.path / name):
-                if tensor.name in tensors:
-                    raise CheckpointError(
-                        f"tensor {tensor.name} is in both {tensors[tensor.name].path} and {tensor.path}; "
-                        "save or download the model again"
-                    )
-                tensors[tensor.name] = tensor
-        return tensors
+    def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
+        if self.is_sharded:
+            self._fetch(["rank-*.safetensors"])
+            return read_sharded(self.path, spec)
+        for name in _WEIGHTS:
+            if paths := self._weight_files(name):
+                return canonical_tensors(family, spec, read_tensors(paths))
+        if is_file(self.path / DESCRIPTION_NAME):
+            self._fetch(["*.pt"])
+            return Description(self.path / DESCRIPTION_NAME).tensors(family, spec)
+        raise NotFoundError(
+            f"{self.name} has no {', '.join(_WEIGHTS)}, index of them or {_core.MANIFEST_NAME}; "
+            "restore the weights, or save the model again"
+        )
 
-    def _weight_files(self) -> list[str]:
-        index = self.path / _INDEX
-        if (self.path / _WEIGHTS).is_file() or not index.is_file():
-            return [_WEIGHTS]
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.on_hub and not all(is_file(self.path / name) for name in patterns):
+            self._download(patterns, quietly=False)
+
+    def _weight_files(self, single: str) -> list[Path]:
+        index = self.path / f"{single}.index.json"
+        if is_file(self.path / single) or not is_file(index):
+            self._fetch([single])
+            return [self.path / single] if is_file(self.path / single) else []
         files = read_json(index).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise CheckpointError(f"{index} has no weight_map of file names; save or download the model again")
-        for name in files.values():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise CheckpointError(f"{index} names {name}, which is outside the model's folder; correct it")
-        return sorted(set(files.values()))
+        names = sorted(set(files.values()))
+        for name in names:
+            require_inside(name, index)
+        self._fetch(names)
+        return [self.path / name for name in names]
 
 
 def make_config(model_type: str, fields: dict[str, Any]) -> Any:

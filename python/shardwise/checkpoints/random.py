@@ -18,7 +18,7 @@ def _storage(values: np.ndarray, dtype: _core.DType) -> _core.Storage:
     return _core.Storage.borrow(values.astype(np.float16) if dtype == _core.DType.float16 else values)
 
 
-def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core.SourceTensor]:
+def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core.TiledTensor]:
     shapes = spec.required_tensors()
     length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
@@ -31,4 +31,5 @@ def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core
         offset = index * _TENSOR_STRIDE * element_bytes
         return _core.SourceTensor(name, pool, dtype, offset, [outputs, inputs], [_ROW_STRIDE if inputs > 1 else 1, 1])
 
-    return {name: view(index, name, *size) for index, (name, size) in enumerate(shapes.items())}
+    views = {name: view(index, name, *size) for index, (name, size) in enumerate(shapes.items())}
+    return {name: _core.TiledTensor([_core.Tile(whole)]) for name, whole in views.items()}

@@ -2,60 +2,31 @@
 
 import json
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise._core import DType
+from shardwise import _core
+from shardwise.checkpoints.tensors import TYPES, StoredTensor, dense_strides
 from shardwise.errors import CheckpointError
 
-_TYPES = {"F32": (DType.float32, 4), "F16": (DType.float16, 2), "BF16": (DType.bfloat16, 2)}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_AXES = 32
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """A contiguous tensor in a file."""
-
-    name: str
-    path: Path
-    type_name: str
-    shape: tuple[int, ...]
-    offset: int
-    size: int
-
-    def element_type(self) -> tuple[DType, int]:
-        """The type and its bytes. Only tensors that are used need one that we know."""
-        if self.type_name not in _TYPES:
-            raise CheckpointError(
-                f"tensor {self.name} in {self.path} has type {self.type_name}; use weights in {', '.join(_TYPES)}"
-            )
-        return _TYPES[self.type_name]
-
-    def same_values(self, other: "StoredTensor") -> bool:
-        if (self.type_name, self.shape) != (other.type_name, other.shape):
-            return False
-        chunk = 1 << 22
-        with self.path.open("rb") as mine, other.path.open("rb") as theirs:
-            mine.seek(self.offset)
-            theirs.seek(other.offset)
-            lengths = (min(chunk, self.size - done) for done in range(0, self.size, chunk))
-            return all(mine.read(length) == theirs.read(length) for length in lengths)
-
-
-def _entry(path: Path, name: str, fields: Any, data: range) -> StoredTensor:
+def _entry(path: Path, storage: _core.Storage, name: str, fields: Any, data: range) -> StoredTensor:
     begin, end = fields["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (begin, end, *fields["shape"])):
-        raise ValueError(f"tensor {name} has a size that is no whole number")
-    tensor = StoredTensor(name, path, str(fields["dtype"]), tuple(fields["shape"]), data.start + begin, end - begin)
+    shape, type_name = tuple(fields["shape"]), str(fields["dtype"])
+    if len(shape) > _MAX_AXES or not all(type(number) is int and 0 <= number < 2**62 for number in (begin, end, *shape)):
+        raise ValueError(f"tensor {name} has a size that is absurd, or no whole number")
     if end > len(data):
         raise ValueError(f"tensor {name} ends {end - len(data)} bytes past the end, so it is truncated")
-    if tensor.type_name in _TYPES and math.prod(tensor.shape) * tensor.element_type()[1] != tensor.size:
-        raise ValueError(f"tensor {name} has {tensor.size} bytes for shape {list(tensor.shape)}")
-    return tensor
+    if type_name in TYPES and math.prod(shape) * TYPES[type_name][1] != end - begin:
+        raise ValueError(f"tensor {name} has {end - begin} bytes for shape {list(shape)}")
+    return StoredTensor(name, str(path), storage, type_name, shape, dense_strides(shape), data.start + begin)
 
 
 def read_header(path: Path) -> list[StoredTensor]:
+    storage = _core.Storage.open_file(path)
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -63,6 +34,6 @@ def read_header(path: Path) -> list[StoredTensor]:
             if length > _MAX_HEADER_BYTES or data.start > data.stop:
                 raise ValueError(f"its header claims {length} bytes")
             header = json.loads(file.read(length))
-        return [_entry(path, name, fields, data) for name, fields in header.items() if name != "__metadata__"]
+        return [_entry(path, storage, name, fields, data) for name, fields in header.items() if name != "__metadata__"]
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path} as safetensors: {error}; copy or download it again") from error

@@ -9,7 +9,11 @@ import typer
 
 from shardwise.cli.bench import bench
 from shardwise.cli.generate import generate
+from shardwise.cli.plan import plan
+from shardwise.cli.report import report
+from shardwise.cli.shard import shard
 from shardwise.errors import Error
+from shardwise.launcher.launch import launch
 
 app = typer.Typer(
     help="Run Hugging Face transformers split across GPUs or CPU sockets.",
@@ -18,7 +22,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(plan)
+app.command()(shard)
 app.command()(bench)
+app.command()(report)
+
+
+@app.command("launch", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def _launch() -> None:
+    """Start a script once for each rank, with the flags of DeepSpeed's launcher."""
+    raise typer.Exit(launch(sys.argv[sys.argv.index("launch") + 1 :]))  # Typer would drop a "--".
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -26,7 +39,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+    if sys.argv[1:2] != ["launch"]:  # A launched script keeps its own environment.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.

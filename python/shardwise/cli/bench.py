@@ -1,25 +1,20 @@
 """`shardwise bench`."""
 
 import dataclasses
-import json
 import sys
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from shardwise import devices
 from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload
-from shardwise.cli import load_flags
+from shardwise.cli import load_flags, output
 
 
 def _print_table(results: list[Measurement]) -> None:
     compared = results[0].transformers_step_ms is not None
-    table = Table("model", "dtype", box=box.SIMPLE_HEAD, pad_edge=False)
     headers = [
         "batch",
         "prompt",
@@ -29,8 +24,8 @@ def _print_table(results: list[Measurement]) -> None:
         "ceiling\nGB/s",
         "share of\nceiling",
     ]
-    for header in headers + ["transformers\nfirst token", "transformers\nstep"] * compared:
-        table.add_column(header, justify="right")
+    headers += ["transformers\nfirst token", "transformers\nstep"] * compared
+    table = output.new_table(["model", "dtype"], headers)
     for result in results:
         peer = [result.transformers_first_token_ms, result.transformers_step_ms] * compared
         table.add_row(
@@ -45,9 +40,7 @@ def _print_table(results: list[Measurement]) -> None:
             f"{result.ceiling_share:.0%}",
             *(f"{milliseconds:.2f}" for milliseconds in peer),
         )
-    console = Console(markup=False, emoji=False, highlight=False, width=1000)  # Never wraps or cuts a figure.
-    console.print(results[0].placement)
-    console.print(table)
+    output.show(results[0].placement, table)
 
 
 def bench(
@@ -65,7 +58,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
     compare: Annotated[bool, typer.Option("--compare", help="Also time transformers. Needs PyTorch.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: output.Json = False,
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
@@ -98,6 +91,6 @@ def bench(
             compare=compare,
         )
     if as_json:
-        print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
+        output.show_json([dataclasses.asdict(result) for result in results])
     else:
         _print_table(results)

@@ -35,6 +35,7 @@ class Family:
     prefix: str  # Of the base model's tensors. A checkpoint may lack it.
     modules: Mapping[str, str | Module]  # By canonical name. A fused matrix is listed once, as "qkv".
     irrelevant: frozenset[str]  # Config fields that cannot change the logits.
+    positions_skip_padding: bool = False  # How transformers numbers tokens when it is given no position ids.
 
 
 def make_spec(*, hidden: int, heads: int, **fields: Any) -> _core.ModelSpec:

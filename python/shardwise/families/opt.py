@@ -50,4 +50,5 @@ FAMILY = Family(
         "head": "lm_head",
     },
     irrelevant=frozenset({"dropout", "init_std", "layerdrop"}),
+    positions_skip_padding=True,
 )

@@ -1,0 +1,108 @@
+"""The JSON with which DeepSpeed scripts name a checkpoint's files."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwise import _core
+from shardwise.checkpoints.deepspeed import read_shards
+from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
+from shardwise.checkpoints.megatron import read_megatron
+from shardwise.checkpoints.sharded import read_sharded
+from shardwise.checkpoints.views import Tensors, canonical_tensors
+from shardwise.errors import CheckpointError, NotFoundError
+from shardwise.families.family import Family
+
+DESCRIPTION_NAME = "ds_inference_config.json"
+_TYPES = ("ds_model", "bloom", "megatron", "shardwise")
+
+
+def describe_sharded(folder: str) -> bytes:
+    """The description of one of our own folders. Its type keeps DeepSpeed from misreading it."""
+    fields = {"type": "shardwise", "version": 1.0, "base_dir": folder, "checkpoints": [_core.MANIFEST_NAME]}
+    return json.dumps(fields, indent=1).encode() + b"\n"
+
+
+class Description:
+    def __init__(self, source: Mapping[str, Any] | Path, base_dir: str = "") -> None:
+        self._fields = read_json(source) if isinstance(source, Path) else source
+        self._name = str(source) if isinstance(source, Path) else "the checkpoint's description"
+        self._type = str(self._fields.get("type")).lower()
+        if self._type not in _TYPES:
+            raise self._refusal("type", '"ds_model", "BLOOM" or "Megatron"')
+        self._common, self._shards = self._file_lists()
+
+        # A saved base_dir goes stale when its folder moves, and still names the original when it is copied.
+        beside = [source.parent] if isinstance(source, Path) else []
+        saved = [self._text("base_dir")] if self._fields.get("base_dir") else []
+        given = [base_dir] if base_dir else []
+        self._folders = [*beside, *given, *saved] if self._type == "shardwise" else [*saved, *given, *beside, "."]
+
+    def _refusal(self, key: str, wanted: str) -> CheckpointError:
+        return CheckpointError(f"{self._name} has {key}={self._fields.get(key)!r:.200}; give {wanted}")
+
+    def _text(self, key: str) -> str:
+        if not isinstance(self._fields[key], str | os.PathLike):
+            raise self._refusal(key, "text")
+        return str(os.fspath(self._fields[key]))
+
+    def _file_lists(self) -> tuple[list[str], list[str]]:
+        """The files that all ranks read, and the others."""
+        listed = self._fields.get("checkpoints")
+        parts = listed if isinstance(listed, Mapping) else {"tp": listed}
+        lists = [parts.get("non_tp", parts.get("non-tp", [])), parts.get("tp")]
+        for names in lists:
+            if not isinstance(names, list | tuple) or not all(isinstance(name, str | os.PathLike) for name in names):
+                raise self._refusal("checkpoints", 'a list of files, or {"non_tp": [...], "tp": [...]}')
+        common, shards = ([os.fspath(name) for name in names] for names in lists)
+        # The oldest saves repeat the common file for each rank, in one list with the shards.
+        common = list(dict.fromkeys(common + [name for name in shards if name.endswith("non-tp.pt")]))
+        shards = [name for name in shards if not name.endswith("non-tp.pt")]
+        if not shards:
+            raise self._refusal("checkpoints", "at least one file")
+        for name, count in Counter(map(os.path.normpath, common + shards)).items():
+            if count > 1:
+                raise CheckpointError(f"{self._name} lists {name} {count} times; list every file once")
+        return common, shards
+
+    def folder(self) -> Path:
+        """The first place that holds any of the files, so that two saves are never mixed."""
+        names = [name for name in self._common + self._shards if not Path(name).is_absolute()]
+        for name in names:
+            require_inside(name, self._name)
+        found = (Path(folder) for folder in self._folders if any(is_file(Path(folder, name)) for name in names))
+        return next(found, Path(self._folders[0] if self._folders else "."))
+
+    def _paths(self, names: list[str]) -> list[Path]:
+        folder = self.folder()
+        for name in names:
+            if not is_file(folder / name):
+                raise NotFoundError(
+                    f"{self._name} lists {name}, and there is no {folder / name}; restore the file, or set base_dir"
+                )
+        return [folder / name for name in names]
+
+    def _saved_ranks(self) -> int:
+        key = "mp_size" if "mp_size" in self._fields else "tp_size"
+        named = {found[1] for name in self._shards if (found := re.search(r"tp_(\d+)_\d+\.pt$", name))}
+        ranks = self._fields.get(key, len(named) or len(self._shards))
+        if type(ranks) is not int or ranks < 1:
+            raise self._refusal(key, "the number of ranks that saved it")
+        return ranks
+
+    def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
+        common, shards = self._paths(self._common), self._paths(self._shards)
+        if self._type == "shardwise":
+            return read_sharded(shards[0].parent, spec)
+        if self._type == "megatron":
+            return read_megatron(spec, shards, self._fields.get("version"), self._name)
+        split = str(self._fields.get("parallelization", "tp" if common else "pp")).lower()
+        if split not in ("pp", "tp"):
+            raise self._refusal("parallelization", '"pp" for whole tensors or "tp" for shards')
+        if split == "pp":
+            return canonical_tensors(family, spec, read_tensors(common + shards))
+        return read_shards(family, spec, common, shards, self._saved_ranks(), self._name)

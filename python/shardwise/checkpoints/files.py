@@ -1,0 +1,47 @@
+"""What the readers of every layout do with files."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from shardwise.checkpoints.pickles import read_pickle
+from shardwise.checkpoints.safetensors import read_header
+from shardwise.checkpoints.tensors import StoredTensor
+from shardwise.errors import CheckpointError, NotFoundError
+
+
+def is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises on odd names
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}; correct the file or download it again") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object; correct the file or download it again")
+    return content
+
+
+def require_inside(name: str, named_by: object) -> None:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise CheckpointError(f"{named_by} names {name}, which is outside the model's folder; correct it")
+
+
+def read_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """The tensors of safetensors and PyTorch files, each of which may be in only one."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        if not is_file(path):
+            raise NotFoundError(f"{path} is missing; restore it, or save or download the model again")
+        for tensor in read_header(path) if path.suffix == ".safetensors" else read_pickle(path).tensors:
+            if tensor.name in tensors:
+                raise CheckpointError(
+                    f"tensor {tensor.name} is in both {tensors[tensor.name].origin} and {tensor.origin}; "
+                    "save or download the model again"
+                )
+            tensors[tensor.name] = tensor
+    return tensors

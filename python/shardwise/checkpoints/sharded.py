@@ -1,0 +1,19 @@
+"""Our pre-sharded folders. The engine reads and writes them; this checks that one belongs to a model."""
+
+from pathlib import Path
+
+from shardwise import _core
+from shardwise.checkpoints.views import Tensors
+from shardwise.errors import CheckpointError
+
+
+def read_sharded(folder: Path, spec: _core.ModelSpec) -> Tensors:
+    """Whether the head is tied depends on the weights, so `spec` takes that from the folder."""
+    saved = _core.ShardedFolder(folder)
+    spec.tied_head = saved.spec.tied_head
+    if difference := saved.spec.first_difference(spec):
+        raise CheckpointError(
+            f"{folder / _core.MANIFEST_NAME} belongs to another model: it differs from the config in {difference}; "
+            "use the config that these weights were saved with, or save the model again"
+        )
+    return saved.tensors

@@ -1,0 +1,113 @@
+"""Tensors as someone else stores them, and matrices inside them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from shardwise import _core
+from shardwise.errors import CheckpointError
+
+# By safetensors' names.
+TYPES = {"F32": (_core.DType.float32, 4), "F16": (_core.DType.float16, 2), "BF16": (_core.DType.bfloat16, 2)}
+TORCH_TYPE_NAMES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    origin: str  # The file, or whatever else messages should name.
+    storage: _core.Storage
+    type_name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    offset: int = 0  # In bytes.
+
+    def __str__(self) -> str:
+        return f"tensor {self.name} in {self.origin}"
+
+    def element_type(self) -> tuple[_core.DType, int]:
+        """The type and its bytes. Only tensors that are used need one that we know."""
+        if self.type_name not in TYPES:
+            raise CheckpointError(f"{self} has type {self.type_name}; use weights in {', '.join(TYPES)}")
+        return TYPES[self.type_name]
+
+    def same_values(self, other: StoredTensor) -> bool:
+        if (self.type_name, self.shape, self.strides) != (other.type_name, other.shape, other.strides):
+            return False
+        if self.storage is other.storage and self.offset == other.offset:
+            return True
+        size, chunk = math.prod(self.shape) * self.element_type()[1], 1 << 22
+        parts = ((done, min(chunk, size - done)) for done in range(0, size, chunk))
+        return self.strides == dense_strides(self.shape) and all(
+            self.storage.read(self.offset + done, length) == other.storage.read(other.offset + done, length)
+            for done, length in parts
+        )
+
+    def matrix(self, *, transposed: bool = False) -> View:
+        """All of it. A vector has one input."""
+        if len(self.shape) not in (1, 2):
+            raise CheckpointError(f"{self} has shape {list(self.shape)}, and so is no weight; use another checkpoint")
+        axes = [*zip(self.shape, self.strides, strict=True), (1, 1)][:2]
+        (outputs, output_stride), (inputs, input_stride) = axes[::-1] if transposed and len(self.shape) == 2 else axes
+        return View(self, 0, (1, outputs, inputs), (0, output_stride, input_stride))
+
+
+@dataclass(frozen=True)
+class View:
+    """A matrix [outputs, inputs] inside a tensor. Its shape is [groups, outputs in a group, inputs]."""
+
+    tensor: StoredTensor
+    first: int  # In elements.
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.shape[0] * self.shape[1], self.shape[2]
+
+    def rows(self, first: int, count: int) -> View:
+        return replace(self, first=self.first + first * self.strides[1], shape=(1, count, self.shape[2]))
+
+    def unfused(self, part: int, parts: int, *, run: int | None = None) -> View:
+        """One of several matrices whose rows take turns, `run` rows at a time; by default all of each in turn."""
+        outputs, inputs = self.size
+        run = run or max(outputs // parts, 1)
+        if outputs % (parts * run) != 0:
+            raise CheckpointError(
+                f"{self.tensor} has {outputs} outputs where the config needs a multiple of {parts * run}; "
+                "use the config that belongs to these weights"
+            )
+        _, stride, input_stride = self.strides
+        shape, strides = (outputs // (parts * run), run, inputs), (parts * run * stride, stride, input_stride)
+        return View(self.tensor, self.first + part * run * stride, shape, strides)
+
+    def tile(self, output: int = 0, input: int = 0) -> _core.Tile:
+        tensor = self.tensor
+        dtype, element_bytes = tensor.element_type()
+        offset = tensor.offset + self.first * element_bytes
+        view = _core.SourceTensor(tensor.name, tensor.storage, dtype, offset, self.shape, self.strides)
+        return _core.Tile(view, output, input)
+
+
+def join_ranks(views: list[View], size: tuple[int, int]) -> _core.TiledTensor:
+    """A matrix from what each rank saved of it: all of it, or a run of its outputs, or a run of its inputs."""
+    if views[0].size == size:
+        return _core.TiledTensor([views[0].tile()])
+    axis = 1 if all(view.size[0] == size[0] for view in views) else 0
+    tiles, total = [], 0
+    for view in views:
+        if view.size[axis] > 0:
+            tiles.append(view.tile(*((0, total) if axis else (total, 0))))
+        total += view.size[axis]
+    if total != size[axis] or any(view.size[1 - axis] != size[1 - axis] for view in views):
+        sizes = ", ".join(f"{view.size[0]} x {view.size[1]}" for view in views)
+        raise CheckpointError(
+            f"{views[0].tensor} and its other shards have sizes {sizes}, which do not make the {size[0]} x {size[1]} "
+            "that the config needs; use the config that belongs to these weights, and list every shard once"
+        )
+    return _core.TiledTensor(tiles)

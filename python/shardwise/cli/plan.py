@@ -1,0 +1,53 @@
+"""`shardwise plan`."""
+
+import dataclasses
+import itertools
+from typing import Annotated
+
+import typer
+
+from shardwise import _core, planning
+from shardwise.cli import load_flags, output
+
+
+def _print_table(result: planning.Plan) -> None:
+    table = output.new_table(["ranks"], ["weights", "KV cache", "workspace", "total"])
+    parts = [dataclasses.astuple(rank) for rank in result.ranks]
+    cells = [[_core.format_bytes(size) for size in (*sizes, sum(sizes))] for sizes in parts]
+    for row, alike in itertools.groupby(range(len(cells)), key=cells.__getitem__):
+        first, *others = alike
+        table.add_row(f"{first}-{others[-1]}" if others else str(first), *row)
+    work = f"{result.batch} sequence{'s' * (result.batch > 1)} of {result.length} tokens"
+    output.show(f"{result.model} in {result.dtype} on {result.device}, for {work}", table, result.verdict)
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
+    batch: Annotated[int, typer.Option(help="Sequences that run at once.")] = 1,
+    length: Annotated[int | None, typer.Option(help="Tokens of each, with its prompt. Default: 2048.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="What each rank's device has free, such as 24GB. Default: ask this machine.")
+    ] = None,
+    as_json: output.Json = False,
+    tp: load_flags.Tp = None,
+    device: load_flags.Device = None,
+    dtype: load_flags.Dtype = None,
+    threads: load_flags.Threads = None,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Work out each rank's memory, whether it fits, and if not, what would."""
+    result = planning.plan(
+        model,
+        tp=tp,
+        device=load_flags.split_devices(device),
+        dtype=dtype,
+        threads=threads,
+        batch=batch,
+        length=length,
+        memory=memory,
+        revision=revision,
+    )
+    if as_json:
+        output.show_json(dataclasses.asdict(result))
+    else:
+        _print_table(result)

@@ -1,0 +1,23 @@
+"""`shardwise shard`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from shardwise import arguments, loading
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.cli import load_flags
+
+
+def shard(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder, which may be pre-sharded.")],
+    out: Annotated[str, typer.Argument(help="The folder to write.")],
+    tp: load_flags.Tp = None,
+    dtype: load_flags.Dtype = None,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Write a pre-sharded folder, or re-shard one. The model is never held in memory."""
+    ranks = 1 if tp is None else tp
+    saved = loading.shard(ModelFolder(model, revision), arguments.folder("out", out), ranks, dtype)
+    print(f"{out}: {ranks} rank{'s' * (ranks > 1)} in {saved.name}", file=sys.stderr)

@@ -1,0 +1,74 @@
+"""Which parts of a transformers model the engine takes over."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise import _core
+from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.families import describe
+
+
+def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters, buffers and plain attributes, without those of its children."""
+    named = itertools.chain(module._parameters.items(), module._buffers.items(), vars(module).items())
+    return iter([(name, value) for name, value in named if isinstance(value, torch.Tensor)])
+
+
+class Anatomy:
+    """The engine runs the body, and the head of a causal language model. Any other head stays in PyTorch."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        if not isinstance(model, transformers.PreTrainedModel):
+            raise UnsupportedError(
+                f"{type(model).__name__} is no transformers model, so the engine cannot run it; "
+                "pass the transformers model inside it, with any adapters merged"
+            )
+        self.model = model
+        self.family, spec = describe(model.config)
+        self.spec: _core.ModelSpec = spec
+        self.embedding = model.get_input_embeddings()
+        self.body = next(module for module in model.modules() if any(c is self.embedding for c in module.children()))
+        self.is_causal = isinstance(model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)])
+        if not self.is_causal:
+            spec.tied_head, spec.head_bias = True, False  # No head to load.
+
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """Those that the engine replaces, by their names in the model."""
+        replaced = set((self.model if self.is_causal else self.body).modules())
+        return {name: module for name, module in self.model.named_modules() if module in replaced}
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """A shared one is there under each of its names."""
+        return {
+            f"{prefix}.{name}".lstrip("."): parameter
+            for prefix, module in self.modules().items()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
+
+    def warn_of_hooks(self) -> None:
+        for name, module in self.modules().items():
+            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+            foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+            if foreign and module is not self.model and (self.is_causal or module is not self.body):
+                warnings.warn(f"the forward hooks on {name} will not run, since the engine replaces it", stacklevel=4)
+                return
+
+
+def check_policy(model: torch.nn.Module, policy: Mapping[Any, Any]) -> None:
+    """The engine knows where to cut, but a name that matches nothing is still a mistake."""
+    names = [name for name, _ in model.named_modules()]
+    for value in policy.values():
+        for suffix in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(suffix, str) and not any(name.endswith(suffix) for name in names):
+                raise ConfigError(f"injection_policy names {suffix!r}, and no module's name ends so; correct or omit it")
+
+
+def refuse_expert_layers(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("deepspeed.moe"):
+            raise UnsupportedError(f"{name} is one of DeepSpeed's own MoE layers; stay on DeepSpeed for this model")

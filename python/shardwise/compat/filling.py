@@ -1,0 +1,55 @@
+"""Fills a PyTorch model from a checkpoint, for the mode in which no engine runs."""
+
+from typing import Any
+
+import torch
+
+from shardwise import _core
+from shardwise.checkpoints.tensors import View
+from shardwise.checkpoints.views import Tensors, canonical_views
+from shardwise.compat.anatomy import Anatomy, own_tensors
+from shardwise.compat.live import describe_parameters
+
+_BAND_VALUES = 4 << 20
+
+
+def _copy(source: _core.TiledTensor, view: View, parameter: torch.Tensor) -> None:
+    outputs, inputs = view.size
+    band_rows = max(_BAND_VALUES // inputs, 1)
+    for index, group in enumerate(parameter.as_strided(view.shape, view.strides, view.first)):
+        for first in range(0, len(group), band_rows):
+            rows = group[first : first + band_rows]
+            band = torch.empty(rows.shape, dtype=torch.float32, device="cpu")
+            source.read_rows(outputs, index * len(group) + first, band.numpy())
+            rows.copy_(band)
+
+
+def _restore_constants(model: Any) -> None:
+    """Masks and rotary tables are in no checkpoint. A model built with only its parameters on meta has them."""
+    missing = [(path, name) for path, m in model.named_modules() for name, t in own_tensors(m) if t.is_meta]
+    if not missing:
+        return
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(
+        lambda _, __, parameter: parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+    )
+    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        fresh = type(model)(model.config)
+    for path, name in missing:
+        setattr(model.get_submodule(path), name, getattr(fresh.get_submodule(path), name))
+
+
+def fill(anatomy: Anatomy, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
+    """The model changes only once everything has been read."""
+    views = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy))
+    filled: dict[str, torch.Tensor] = {}
+    for canonical, view in views.items():
+        if view.tensor.name not in filled:
+            filled[view.tensor.name] = torch.zeros(view.tensor.shape, device=device, dtype=dtype)
+        _copy(tensors[canonical], view, filled[view.tensor.name])
+
+    for name, values in filled.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(anatomy.model.get_submodule(owner), attribute, torch.nn.Parameter(values))
+    if anatomy.is_causal and anatomy.spec.tied_head:
+        anatomy.model.get_output_embeddings().weight = anatomy.embedding.weight
+    _restore_constants(anatomy.model)

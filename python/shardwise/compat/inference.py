@@ -1,0 +1,190 @@
+"""init_inference."""
+
+import contextlib
+import dataclasses
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise import _core, arguments, devices
+from shardwise.accelerator import get_accelerator
+from shardwise.compat import agreement
+from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
+from shardwise.compat.checkpoint import companions_of, open_checkpoint
+from shardwise.compat.config import InferenceConfig, read_config
+from shardwise.compat.engine import InferenceEngine
+from shardwise.compat.filling import fill
+from shardwise.compat.live import LiveWeights, bytes_by_device, give_back_memory, require_weights
+from shardwise.compat.runner import Runner
+from shardwise.compat.takeover import TakenOver, take_over
+from shardwise.errors import ConfigError, OutOfMemoryError, StateError
+from shardwise.families import FAMILIES
+from shardwise.job import Job, current_job, start_distributed
+from shardwise.loading import check_before_reading
+from shardwise.model import summarize
+from shardwise.progress import progress_bar
+from shardwise.teams import telling_team
+
+
+def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) -> InferenceEngine:
+    """DeepSpeed's entry point. It changes `model` in place, and returns a module that wraps it.
+
+    With one rank and no kernel injection the model is only cast and moved. Otherwise the engine takes this rank's
+    slice of each weight, the original is freed, and the model's `forward` and `generate` run on the engine.
+    `config` is a dict or the path of a JSON file, and keywords add to it; docs/deepspeed.md lists the fields.
+    """
+    settings = read_config(config, kwargs)
+    if not isinstance(model, torch.nn.Module):
+        raise arguments.wrong_type("model", model, "a PyTorch module")
+    if any(isinstance(module, TakenOver) for module in model.modules()):
+        raise StateError("the engine holds this model's weights already; load the model again to wrap it anew")
+    refuse_expert_layers(model)
+    check_policy(model, settings.injection_policy)
+    family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    if settings.kernel_inject and settings.tp_size == 1 and family not in FAMILIES:
+        warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=2)
+        settings = dataclasses.replace(settings, kernel_inject=False)
+
+    job = current_job()
+    if job:
+        start_distributed(job, settings.timeout)
+    loading = _Loading(model, settings, job, family)
+    return InferenceEngine(model, loading.cast_and_move() if settings.only_casts else loading.start_engine())
+
+
+class _Loading:
+    def __init__(self, model: torch.nn.Module, settings: InferenceConfig, job: Job | None, family: str) -> None:
+        self._model, self._settings, self._job, self._family = model, settings, job, family
+        self._is_first = job is None or job.rank == 0
+        self._is_team = job is not None and job.size > 1 and settings.tp_size > 1
+        self._save_path = settings.save_path and arguments.folder("save_mp_checkpoint_path", settings.save_path)
+        self._checkpoint_folder: Path | None = None
+        floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+        self._dtype = settings.dtype or next(floats, torch.float32)
+        self._device = self._choose_device()
+        if self._device.type == "cuda" and job:
+            torch.cuda.set_device(self._device)
+
+    def _choose_device(self) -> torch.device:
+        """Where the model's inputs and outputs lie."""
+        if self._settings.keep_on_host or get_accelerator().device_name() == "cpu":
+            return torch.device("cpu")
+        present = next((parameter.device for parameter in self._model.parameters() if parameter.is_cuda), None)
+        if present and not self._is_team:
+            return present
+        return torch.device(devices.own_gpu(self._job) if self._job else f"cuda:{torch.cuda.current_device()}")
+
+    def _rank_devices(self) -> list[str]:
+        """Without a launcher, ranks take the GPUs in turn from the model's on."""
+        ranks = range(self._settings.tp_size)
+        if self._device.type == "cpu" or self._is_team:
+            return [str(self._device) for _ in ranks]
+        return [f"cuda:{(self._device.index + rank) % torch.cuda.device_count()}" for rank in ranks]
+
+    def _say(self, text: str) -> None:
+        if self._is_first:
+            print(f"shardwise: {text}", file=sys.stderr, flush=True)
+
+    def _dtype_name(self) -> str:
+        return str(self._dtype).removeprefix("torch.")
+
+    def _open_checkpoint(self, anatomy: Anatomy) -> dict[str, _core.TiledTensor]:
+        tensors, self._checkpoint_folder = open_checkpoint(anatomy, self._settings.checkpoint, self._settings.base_dir)
+        return tensors
+
+    def _companions(self) -> dict[str, bytes]:
+        return companions_of(self._model, self._checkpoint_folder, self._settings.save_path or "")
+
+    def _require_room_in_pytorch(self) -> None:
+        """PyTorch would run out of memory half-way, with a part of the model cast."""
+        if self._family not in FAMILIES or self._dtype == torch.float64:
+            return
+        with contextlib.suppress(ConfigError, NotImplementedError):  # PyTorch runs more than the engine can size.
+            anatomy, name, on_gpu = Anatomy(self._model), str(self._device), self._device.type == "cuda"
+            held = bytes_by_device(anatomy).get(name, 0)
+            needed = sum(parameter.numel() for parameter in self._model.parameters()) * self._dtype.itemsize
+            give_back_memory()
+            free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else _core.look_at_device(name).free
+            if needed > free + held:
+                setup = _core.Setup(1, devices.parse_dtype(self._dtype), on_gpu, 1)
+                if misfit := _core.explain_misfit(anatomy.spec, setup, [_core.Room(name, name, free + held)]):
+                    raise OutOfMemoryError(misfit)
+
+    def cast_and_move(self) -> Runner | None:
+        model, dtype = self._model, self._dtype
+        anatomy = Anatomy(model) if self._settings.checkpoint or self._save_path else None
+        self._require_room_in_pytorch()
+        if anatomy and self._settings.checkpoint:
+            fill(anatomy, self._open_checkpoint(anatomy), self._device, dtype)
+        require_weights(model)
+
+        # A model loaded in 16 bits keeps some buffers in float32, which a needless cast would round.
+        casts = self._settings.dtype and any(p.is_floating_point() and p.dtype != dtype for p in model.parameters())
+        model.to(self._device, *([dtype] if casts else []))
+        give_back_memory()
+        self._say(f"{self._family} in {self._dtype_name()} on {self._device}, run by PyTorch (no kernel injection)")
+        if anatomy and self._save_path and self._is_first:
+            live = LiveWeights(anatomy)
+            _core.save_tensors(
+                self._save_path, self._companions(), anatomy.spec, devices.parse_dtype(dtype), 1, live.tensors,
+                lambda names, *_: live.lend(names, release=False),
+            )
+        return None
+
+    def start_engine(self) -> Runner:
+        settings = self._settings
+        options = devices.engine_options(
+            device=self._rank_devices(), timeout=settings.timeout, job=self._job, members=settings.members
+        )
+        with telling_team(options.devices):
+            anatomy = Anatomy(self._model)
+            anatomy.warn_of_hooks()
+            if settings.min_tokens > anatomy.spec.context:
+                raise ConfigError(
+                    f"min_out_tokens={settings.min_tokens} passes the model's context of {anatomy.spec.context}; lower it"
+                )
+            options.min_tokens = settings.min_tokens
+            options.devices.dtype = devices.parse_dtype(self._dtype)
+            give_back_memory()
+            engine = self._load_checkpoint(anatomy, options) if settings.checkpoint else self._load_live(anatomy, options)
+        runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
+        take_over(anatomy, runner, self._device, self._dtype)
+        agreement.align_device_generator(runner)
+
+        weights = _core.format_bytes(max(use.weights for use in engine.memory()))
+        self._say(f"{self._family} in {self._dtype_name()}, {summarize(engine)}; {weights} of weights a rank")
+        if self._is_team and not settings.checkpoint:
+            self._say(
+                "every rank loaded the whole model first; to avoid that, build it under OnDevice(dtype, device='meta') "
+                "and pass checkpoint=, or use shardwise.load"
+            )
+        # Other groups of the job hold the same model.
+        if self._save_path and any(engine.exchange("saver", b"yes" * self._is_first)):
+            engine.save(self._save_path, self._companions())
+        return runner
+
+    def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
+        """The model's own weights, if it has any, stay until the others are in."""
+        check_before_reading(anatomy.spec, options, options.devices.dtype)
+        tensors = self._open_checkpoint(anatomy)
+        with progress_bar("Loading", shown=self._is_first) as observer:
+            return _core.Engine(anatomy.spec, tensors, options, observer)
+
+    def _load_live(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
+        live = LiveWeights(anatomy)
+        options.hand_over = live.hand_over()
+        try:
+            with progress_bar("Loading", shown=self._is_first) as draw:
+
+                def observer(names: list[str], done: int, total: int) -> None:
+                    live.lend(names, release=True)
+                    draw(names, done, total)
+
+                return _core.Engine(anatomy.spec, live.tensors, options, observer)
+        except BaseException:
+            if live.has_released:
+                take_over(anatomy, None, self._device, self._dtype)
+            raise

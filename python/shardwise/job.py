@@ -1,0 +1,101 @@
+"""The job that a launcher has started this process in, if any."""
+
+import os
+import sys
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from shardwise.errors import ConfigError, RankTimeoutError
+from shardwise.extras import require_torch
+
+# Each launcher's variables for the rank, the world's size, the rank on this host, and the ranks on this host.
+_LAUNCHERS = [
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    # A batch script has SLURM_NTASKS too, and is one process. Only srun sets the step's count.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+]
+_JOB_NAMES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def _number(variables: Mapping[str, str], name: str, least: int, below: int = 2**24) -> int:
+    text = variables[name].strip()
+    if not (text.isdecimal() and least <= int(text) < below):
+        raise ConfigError(f"the launcher set {name}={text!r}; it must be from {least} to {below - 1}")
+    return int(text)
+
+
+def job_from_variables(variables: Mapping[str, str]) -> Job | None:
+    for rank_name, size_name, local_rank_name, local_size_name in _LAUNCHERS:
+        if variables.get(rank_name) and variables.get(size_name):
+            size = _number(variables, size_name, 1)
+            rank = _number(variables, rank_name, 0, size)
+            local_rank = _number(variables, local_rank_name, 0) if variables.get(local_rank_name) else rank
+            local_size = variables.get(local_size_name, "").partition("(")[0].partition(",")[0]  # Slurm's "4(x2),3"
+            return Job(rank, size, local_rank, max(int(local_size), 1) if local_size.isdecimal() else size)
+    return None
+
+
+def _started_distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def current_job() -> Job | None:
+    """A process group that the program has set up itself counts as a launcher."""
+    job, distributed = job_from_variables(os.environ), _started_distributed()
+    if distributed is None or (job and (job.rank, job.size) == (distributed.get_rank(), distributed.get_world_size())):
+        return job
+    rank, size = distributed.get_rank(), distributed.get_world_size()
+    return Job(rank, size, _number(os.environ, "LOCAL_RANK", 0) if os.environ.get("LOCAL_RANK") else rank, size)
+
+
+def _export(job: Job, port: int | None) -> None:
+    """MPI and Slurm name no meeting point. The port comes from the job's name, so that two jobs keep apart."""
+    if "MASTER_ADDR" not in os.environ and job.local_size < job.size:
+        raise ConfigError("the job spans several hosts and MASTER_ADDR is not set; set it to rank 0's host")
+    name = "/".join(os.environ[name] for name in _JOB_NAMES if name in os.environ)
+    usual_port = 10_000 + zlib.crc32(os.fsencode(name)) % 19_000 if name else 29_500
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", str(port or usual_port))
+    os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.size))
+    os.environ.update(LOCAL_RANK=str(job.local_rank), LOCAL_WORLD_SIZE=str(job.local_size))
+
+
+def start_distributed(
+    job: Job, timeout: float, *, backend: str | None = None, port: int | None = None, address: str | None = None
+) -> Any:
+    """Initialises torch.distributed unless that is done, and returns it."""
+    torch = require_torch("running under a launcher")
+    if _started_distributed():
+        return torch.distributed
+    if address is None:
+        _export(job, port)
+    has_nccl = torch.cuda.is_available() and torch.distributed.is_nccl_available()
+    if backend in (None, "nccl"):
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    try:
+        torch.distributed.init_process_group(
+            backend, address, timedelta(seconds=timeout), world_size=job.size, rank=job.rank
+        )
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        kind = RankTimeoutError if "time" in reason.lower() else ConfigError
+        raise kind(
+            f"rank {job.rank} could not meet the job's other ranks ({reason}); every rank must load the model, "
+            "and MASTER_PORT must be free"
+        ) from error
+    return torch.distributed

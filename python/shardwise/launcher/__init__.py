@@ -1,0 +1,1 @@
+"""`shardwise launch`: starts a script once for each rank, with the flags of DeepSpeed's launcher."""

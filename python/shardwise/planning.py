@@ -1,0 +1,82 @@
+"""What a model will take of each device, from its config alone."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise import _core, arguments, devices
+from shardwise.checkpoints.files import is_file, read_json
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.errors import ConfigError
+from shardwise.families import describe
+from shardwise.results import RankMemory
+
+_USUAL_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    dtype: str
+    device: str  # "cpu" or "cuda".
+    batch: int
+    length: int
+    ranks: list[RankMemory]
+    fits: bool
+    verdict: str
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
+    if not 1 <= size < 2**60:
+        raise ConfigError(f"memory={text!r} is no size; give one such as 24GB or 80GiB")
+    return int(size)
+
+
+def _default_dtype(folder: ModelFolder, config: Any) -> Any:
+    manifest = folder.path / _core.MANIFEST_NAME
+    return read_json(manifest).get("dtype") if is_file(manifest) else config.to_dict().get("dtype") or "float32"
+
+
+def _rooms_here(names: list[str]) -> tuple[list[_core.Room], int]:
+    """GPUs that the machine lacks are taken to be like its first. Also returns how many those are."""
+    present = {"cpu", *(f"cuda:{index}" for index in range(_core.count_gpus().count))}
+    first = _core.look_at_device(names[0] if names[0] in present else "cuda:0")
+    found = {name: _core.look_at_device(name) if name in present else _core.Room(name, name, first.free) for name in names}
+    return [found[name] for name in names], len(set(names) - present)
+
+
+def plan(
+    model: str,
+    *,
+    tp: int | None,
+    device: Any,
+    dtype: str | None,
+    threads: int | None,
+    batch: int,
+    length: int | None,
+    memory: str | None,
+    revision: str | None,
+) -> Plan:
+    """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
+    size = None if memory is None else parse_size(memory)
+    placed = devices.engine_options(tp=tp, device=device or ("cuda" if size else None), threads=threads).devices
+    folder = ModelFolder(model, revision, config_only=True)
+    config = folder.config()
+    _, spec = describe(config)
+    stored = devices.parse_dtype(dtype or _default_dtype(folder, config))
+    length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
+    setup = _core.Setup(placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length)
+    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
+
+    if size:
+        rooms, lacking = [_core.Room(f"rank {rank}'s device", str(rank), size) for rank in range(placed.ranks)], 0
+    else:
+        rooms, lacking = _rooms_here(placed.names)
+    misfit = _core.explain_misfit(spec, setup, rooms)
+    if misfit is None and lacking:
+        misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
+    where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
+    verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
+    return Plan(model, stored.name, "cuda" if placed.on_gpu else "cpu", batch, length, ranks, not misfit, verdict)

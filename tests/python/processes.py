@@ -1,0 +1,83 @@
+"""Starts real processes for tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import shardwise
+from shardwise import _core
+
+SCRIPTS = Path(__file__).with_name("scripts")
+SHIM = Path(shardwise.__file__).parent / "launcher" / "shim"
+LAUNCH = [sys.executable, "-m", "shardwise", "launch"]
+
+
+def environment(**changes):
+    """None removes a variable."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(command, *, cwd=None, **variables):
+    return subprocess.run(
+        list(map(str, command)), env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=240
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_by_hand(ranks, script, *arguments, **variables):
+    """With no launcher to end the others when one fails. Each is a node with one slot, so all may use GPU 0."""
+    common = {"WORLD_SIZE": ranks, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = list(map(str, [sys.executable, "-u", SHIM / "shardwise_rank.py", script, *arguments]))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [subprocess.Popen(command, env=environment(RANK=r, **common, **variables), **pipes) for r in range(ranks)]
+    try:
+        outputs = [process.communicate(timeout=240) for process in started]
+    finally:
+        for process in started:
+            process.kill()
+    return [subprocess.CompletedProcess(command, p.returncode, *out) for p, out in zip(started, outputs, strict=True)]
+
+
+def run_ranks(device, ranks, script, *arguments, **variables):
+    """Runs a script that must succeed, and returns its output and its errors."""
+    variables["DS_ACCELERATOR"] = "cpu" if device == "cpu" else None
+    if device == "cpu" or _core.count_gpus().count >= ranks:
+        results = [run([*LAUNCH, "--num_gpus", ranks, "--no_local_rank", script, *arguments], **variables)]
+    else:
+        results = start_by_hand(ranks, script, *arguments, **variables)
+    errors = "".join(result.stderr for result in results)
+    assert not any(result.returncode for result in results), errors
+    return "".join(result.stdout for result in results), errors
+
+
+def report(**findings):
+    """For a rank: one line, in one write, which `reports` reads."""
+    os.write(1, f"\nREPORT {json.dumps([int(os.environ.get('RANK', 0)), findings])}\n".encode())
+
+
+def reports(output):
+    """Each rank's findings, by rank."""
+    found = {}
+    for line in output.splitlines():
+        if line.startswith("REPORT "):
+            rank, findings = json.loads(line.removeprefix("REPORT "))
+            found.setdefault(rank, {}).update(findings)
+    return [found[rank] for rank in sorted(found)]
+
+
+def failure_of(action):
+    try:
+        action()
+    except shardwise.Error as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"
