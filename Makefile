@@ -27,6 +27,7 @@ run: build
 
 test: build-tests .venv/.test
 	$(BUILD)/shardwise_tests --gtest_brief=1
+	$(BUILD)/shardwise_sanitized_tests --gtest_brief=1
 	pytest -q
 
 gpu: build .venv/.test

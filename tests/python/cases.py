@@ -95,6 +95,7 @@ SPECIAL = {
         "llama",
         {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 768, "num_attention_heads": 8},
     ),
+    "llama-ungrouped": ("llama", {"num_key_value_heads": 4}),
     "gptj-12_heads": ("gptj", {"n_embd": 192, "n_head": 12, "n_inner": 700}),
     "bloom-vocabulary": ("bloom", {"vocab_size": 100_000}),
     "llama-4096": ("llama", {"hidden_size": 4096, "num_attention_heads": 8, "head_dim": 16}),

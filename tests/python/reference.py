@@ -1,6 +1,7 @@
 """transformers as the reference, and the ways in which tests compare with it."""
 
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import shardwise
 from cases import fields_of
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.families import describe
 from shardwise.loading import load_folder
 
 # Of the largest logit. Reordered float32 sums differ by about 1e-6; a misplaced weight by 1e-2 or more.
@@ -52,6 +54,18 @@ class Reference:
     def saved(cls, model, folder):
         model.save_pretrained(folder)
         return cls(model, folder)
+
+    def save_pickles(self, folder, files=1):
+        """As transformers did before safetensors."""
+        self.model.config.save_pretrained(folder)
+        state = self.model.state_dict()
+        if files == 1:
+            torch.save(state, folder / "pytorch_model.bin")
+            return
+        homes = {name: f"pytorch_model-{index % files + 1:05}-of-{files:05}.bin" for index, name in enumerate(state)}
+        for file in set(homes.values()):
+            torch.save({name: tensor for name, tensor in state.items() if homes[name] == file}, folder / file)
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
 
     def in_type(self, dtype, device):
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -93,6 +107,20 @@ def save_word_tokenizer(folder, size=131):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
+
+
+def values_of(source):
+    """The float32 bytes of each canonical tensor of a folder, or of a spec and its tensors."""
+    if isinstance(source, Path):
+        folder = ModelFolder(source)
+        family, spec = describe(folder.config())
+        source = spec, folder.tensors(family, spec)
+    spec, tensors = source
+    values = {}
+    for name, size in spec.required_tensors().items():
+        tensors[name].read_rows(size[0], 0, rows := np.empty(size, np.float32))
+        values[name] = rows.tobytes()
+    return values
 
 
 def error(actual, expected):

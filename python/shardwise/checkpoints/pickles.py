@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise.checkpoints.old_pickles import OldPickle, OldTensor
 from shardwise.checkpoints.tensors import TORCH_TYPE_NAMES, StoredTensor
 from shardwise.errors import CheckpointError
 from shardwise.extras import require_torch
@@ -44,7 +45,7 @@ def _leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, A
 
     if isinstance(value, list) and len(value) == 2:  # DeepSpeed pairs a weight with a scale.
         value = value[0]
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | OldTensor):
         yield name, value
     elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
         for key, inner in value.items():
@@ -60,8 +61,6 @@ def _weights(content: Any) -> list[tuple[str, Any]]:
 
 def _plain_records(path: Path) -> dict[int, int]:
     """The size of each record by its place in the file. Empty if records cannot be read where they lie."""
-    if not zipfile.is_zipfile(path):
-        return {}
     records = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for record in archive.infolist():
@@ -124,11 +123,18 @@ def _read_whole(path: Path) -> Pickle:
     return Pickle(tensors, content)
 
 
+def _read_old(path: Path, storage: _core.Storage) -> Pickle:
+    old = OldPickle(path, storage)
+    return Pickle([old.describe(name, tensor) for name, tensor in _weights(old.content)], old.content)
+
+
 def read_pickle(path: Path) -> Pickle:
-    """Files from before PyTorch 1.6 have no index, so they are read whole."""
+    """Only an archive that another tool has compressed is read whole."""
     require_torch(f"reading {path}")
     storage = _core.Storage.open_file(path)
     try:
+        if path.stat().st_size < 2 or storage.read(0, 2) != b"PK":
+            return _read_old(path, storage)
         return _read_in_place(path, storage) or _read_whole(path)
     except Exception as error:  # A damaged pickle can raise anything.
         if refused := re.search(r"GLOBAL (\S+)", str(error)):

@@ -30,6 +30,12 @@ class StoredTensor:
     def __str__(self) -> str:
         return f"tensor {self.name} in {self.origin}"
 
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return last + 1 if all(self.shape) else 0
+
     def element_type(self) -> tuple[_core.DType, int]:
         """The type and its bytes. Only tensors that are used need one that we know."""
         if self.type_name not in TYPES:
@@ -41,9 +47,9 @@ class StoredTensor:
             return False
         if self.storage is other.storage and self.offset == other.offset:
             return True
-        size, chunk = math.prod(self.shape) * self.element_type()[1], 1 << 22
+        size, chunk = self.span * self.element_type()[1], 1 << 22
         parts = ((done, min(chunk, size - done)) for done in range(0, size, chunk))
-        return self.strides == dense_strides(self.shape) and all(
+        return all(
             self.storage.read(self.offset + done, length) == other.storage.read(other.offset + done, length)
             for done, length in parts
         )

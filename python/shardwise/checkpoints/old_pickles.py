@@ -1,0 +1,107 @@
+"""The format of torch.save before PyTorch 1.6, which recent releases of it refuse to read with weights_only.
+
+A file is five pickles: a magic number, a version, facts about the machine, the content, and the keys of its storages.
+The storages follow in that order, each after its element count. Every name in a pickle gets an inert stand-in here,
+or is refused, so nothing is imported or run.
+"""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from shardwise import _core
+from shardwise.checkpoints.tensors import StoredTensor
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGES = {
+    "FloatStorage": ("F32", 4),
+    "HalfStorage": ("F16", 2),
+    "BFloat16Storage": ("BF16", 2),
+    "DoubleStorage": ("F64", 8),
+    "LongStorage": ("I64", 8),
+    "IntStorage": ("I32", 4),
+    "ShortStorage": ("I16", 2),
+    "CharStorage": ("I8", 1),
+    "ByteStorage": ("U8", 1),
+    "BoolStorage": ("BOOL", 1),
+}
+# Megatron-LM stores its arguments, and NumPy's random state.
+_RECORDS = {"argparse.Namespace", "numpy.dtype", "numpy.ndarray", "_codecs.encode"}
+_RECORDS |= {"numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"}
+
+
+@dataclass
+class OldTensor:
+    key: str  # Of its storage.
+    first: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Reader(pickle._Unpickler):  # The one in C sizes a table by a number that the file gives.
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, encoding="latin1")
+        self.storages: dict[str, tuple[str, int]] = {}  # The type's name and its bytes.
+
+    def persistent_load(self, pid: Any) -> str:
+        _, kind, key, _, _, view = pid
+        if view is not None:
+            raise ValueError("it holds a view of a storage, from before PyTorch 0.4")
+        self.storages.setdefault(key, _STORAGES[kind])
+        return str(key)
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Stand-ins are made anew each time, since a pickle can set their attributes."""
+
+        class Record:
+            def __init__(self, *_: Any) -> None:
+                pass
+
+            def __setstate__(self, state: Any) -> None:
+                vars(self).update(state if isinstance(state, dict) else {})
+
+        full = f"{module}.{name}"
+        if module in ("torch", "torch.cuda") and name in _STORAGES:
+            return name
+        if full in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
+            return lambda key, first, shape, strides, *_: OldTensor(key, first, tuple(shape), tuple(strides))
+        if full in ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"):
+            return lambda tensor, *_: tensor
+        if full == "collections.OrderedDict":
+            return type("StateDict", (dict,), {})
+        if full in _RECORDS:
+            return Record
+        raise pickle.UnpicklingError(f"GLOBAL {full} is not allowed")
+
+
+class OldPickle:
+    """`content` has an OldTensor in place of each tensor."""
+
+    def __init__(self, path: Path, storage: _core.Storage) -> None:
+        self._path, self._storage = path, storage
+        self._places: dict[str, range] = {}
+        with path.open("rb") as file:
+            if _Reader(file).load() != _MAGIC:
+                raise ValueError("torch.save did not write it")
+            _Reader(file).load()
+            if not _Reader(file).load()["little_endian"]:
+                raise ValueError("it was written on a big-endian machine")
+            reader = _Reader(file)
+            self.content, self._types = reader.load(), reader.storages
+            for key in _Reader(file).load():
+                size = int.from_bytes(file.read(8), "little") * self._types[key][1]
+                self._places[key] = range(file.tell(), file.tell() + size)
+                if self._places[key].stop > path.stat().st_size:
+                    raise ValueError("it is truncated")
+                file.seek(self._places[key].stop)
+
+    def describe(self, name: str, tensor: OldTensor) -> StoredTensor:
+        (type_name, element_bytes), place = self._types[tensor.key], self._places[tensor.key]
+        if not all(type(number) is int and 0 <= number < 2**62 for number in (tensor.first, *tensor.shape, *tensor.strides)):
+            raise ValueError(f"tensor {name} has a size that is absurd, or no whole number")
+        start = place.start + tensor.first * element_bytes
+        stored = StoredTensor(name, str(self._path), self._storage, type_name, tensor.shape, tensor.strides, start)
+        if start + stored.span * element_bytes > place.stop:
+            raise ValueError(f"tensor {name} reaches past its storage")
+        return stored

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <random>
+
+#include "../support.hpp"
+#include "load/sharded_folder.hpp"
+
+namespace shardwise {
+
+inline std::string read_file(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+inline void write_file(const std::filesystem::path& path, const std::string& text) {
+  std::filesystem::remove(path);  // Some file systems flush a file that is overwritten.
+  std::ofstream(path, std::ios::binary) << text;
+}
+
+/// Every value of a model, by canonical name.
+using Values = std::map<std::string, std::vector<float>>;
+
+inline Values random_values(const ModelSpec& spec, uint32_t seed) {
+  std::mt19937 random(seed);
+  Values values;
+  for (const auto& [name, size] : required_tensors(spec)) {
+    for (int index = 0; index < size.first * size.second; ++index) values[name].push_back(random() % 4096);
+  }
+  return values;
+}
+
+inline void save_values(const SaveRequest& request, const ModelSpec& spec, const Values& values, int ranks) {
+  SourceTensors sources;
+  for (const auto& [name, size] : required_tensors(spec)) {
+    const std::vector<float>& data = values.at(name);
+    sources[name].tiles = {{{.name = name,
+                             .storage = borrow_memory(data.data(), sizeof(float) * data.size()),
+                             .shape = {size.first, size.second},
+                             .strides = {size.second, 1}}}};
+  }
+  save_tensors(request, spec, DType::Float32, ranks, sources, [](const ReadingNotice&) {});
+}
+
+inline Values read_values(const ShardedFolder& folder) {
+  Values values;
+  for (const auto& [name, size] : required_tensors(folder.manifest.spec)) {
+    values[name].resize(static_cast<size_t>(size.first) * size.second);
+    folder.tensors.at(name).read(0, 0, dense_rows(values[name].data(), DType::Float32, size.first, size.second));
+  }
+  return values;
+}
+
+/// A test with a folder of its own.
+class InFolder : public testing::Test {
+ protected:
+  void TearDown() override { std::filesystem::remove_all(folder); }
+
+  const std::filesystem::path folder = str_cat(testing::TempDir(), "shardwise-", getpid(), "-", std::random_device{}());
+};
+
+}  // namespace shardwise

@@ -1,0 +1,40 @@
+"""The C++ library, installed and used as a CMake package."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from processes import run
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.loading import shard
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    if not ((ROOT / "build/dev/libshardwise.so").exists() and shutil.which("cmake")):
+        pytest.skip("the library is not built in build/dev; run `make test`")
+    prefix, build = tmp_path_factory.mktemp("installed"), tmp_path_factory.mktemp("example")
+    for arguments in [
+        ["--install", ROOT / "build/dev", "--prefix", prefix, "--component", "library"],
+        ["-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"],
+        ["--build", build],
+    ]:
+        result = run(["cmake", *arguments])
+        assert result.returncode == 0, result.stdout + result.stderr
+    return build / "generate"
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_example_generates_from_a_sharded_folder(example, device, reference, tmp_path, ranks):
+    theirs = reference("llama")
+    shard(ModelFolder(theirs.folder), tmp_path, 2, None)
+    result = run([example, tmp_path, ",".join([device] * ranks), *theirs.prompt(9)])
+    assert list(map(int, result.stdout.split())) == theirs.generate(theirs.prompt(9), max_new_tokens=16), result.stderr
+
+    assert "131" in run([example, tmp_path, device, 131]).stderr
+    refused = run([example, theirs.folder, device, 5])
+    assert refused.returncode == 1
+    assert "shardwise.json" in refused.stderr
