@@ -29,30 +29,51 @@ def _place() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
 
 
-def _swap_cards(job: Job, members: Sequence[int], card: dict[str, Any], timeout: float) -> list[dict[str, Any]]:
-    store = start_distributed(job, timeout).distributed_c10d._get_default_store()
-    group = f"shardwise/{','.join(map(str, members))}"
-    try:
-        meeting = f"{group}/{store.add(f'{group}/meetings/{job.rank}', 1)}"
-        store.set(f"{meeting}/{job.rank}", json.dumps(card))
-        deadline = time.monotonic() + timeout
-        for member in members:
-            while not store.check([f"{meeting}/{member}"]):  # The store's own wait ignores Ctrl-C.
+class _Meeting:
+    """Passes notes between the members of a group, through the store of torch.distributed."""
+
+    def __init__(self, job: Job, members: Sequence[int], timeout: float) -> None:
+        self._rank, self._members, self._timeout = job.rank, members, timeout
+        self._store = start_distributed(job, timeout).distributed_c10d._get_default_store()
+        group = f"shardwise/{','.join(map(str, members))}"
+        self._name = f"{group}/{self._ask('add', f'{group}/meetings/{job.rank}', 1)}"
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._store, method)(*arguments)
+        except RuntimeError as error:
+            raise StateError(f"rank {self._rank} lost touch with the job; see rank 0's output for the cause") from error
+
+    def post(self, topic: str, note: Any) -> None:
+        self._ask("set", f"{self._name}/{topic}/{self._rank}", json.dumps(note))
+
+    def collect(self, topic: str) -> list[Any]:
+        deadline = time.monotonic() + self._timeout
+        keys = {member: f"{self._name}/{topic}/{member}" for member in self._members}
+        for member, key in keys.items():
+            while not self._ask("check", [key]):  # The store's own wait ignores Ctrl-C.
                 if time.monotonic() > deadline:
                     raise RankTimeoutError(
-                        f"rank {job.rank} waited {timeout:g} s for rank {member} to load the model; every rank must "
-                        "make the same calls, and if that one is only slow, set a larger timeout"
+                        f"rank {self._rank} waited {self._timeout:g} s for rank {member} to load the model; every rank "
+                        "must make the same calls, and if that one is only slow, set a larger timeout"
                     )
                 time.sleep(0.005)
-        return [json.loads(store.get(f"{meeting}/{member}")) for member in members]
-    except RuntimeError as error:
-        raise StateError(f"rank {job.rank} lost touch with the job; see rank 0's output for the cause") from error
+        return [json.loads(self._ask("get", key)) for key in keys.values()]
 
 
 def _threads(job: Job, cards: list[dict[str, Any]]) -> int:
     """All the cores that the launcher has set aside for this process, or else its share of those it may use."""
     cpus = [cpu for card in cards for cpu in card["cpus"]]
     return max(1, _core.host_cores() // (1 if len(set(cpus)) == len(cpus) else job.local_size))
+
+
+def _require_one_place(members: Sequence[int], cards: list[dict[str, Any]]) -> None:
+    for member, card in zip(members, cards, strict=True):
+        if card["place"] != cards[0]["place"]:
+            raise ConfigError(
+                f"ranks {members[0]} and {member} are on different hosts or in different containers, and the ranks of "
+                "one model must share memory; use no more ranks for it than one host has"
+            )
 
 
 def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) -> None:
@@ -64,16 +85,18 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
         return
     rank = members.index(job.rank)
     address = devices.found_team(len(members)) if rank == 0 else b""
-    card = {"place": _place(), "cpus": sorted(os.sched_getaffinity(0)), "address": address.hex()}
-    cards = _swap_cards(job, members, card, devices.timeout)
-    for member, other in zip(members, cards, strict=True):
-        if other["place"] != cards[0]["place"]:
-            raise ConfigError(
-                f"ranks {members[0]} and {member} are on different hosts or in different containers, and the ranks of "
-                "one model must share memory; use no more ranks for it than one host has"
-            )
-    if rank > 0:
-        devices.join_team(rank, len(members), bytes.fromhex(cards[0]["address"]))
+    meeting = _Meeting(job, members, devices.timeout)
+    meeting.post("card", {"place": _place(), "cpus": sorted(os.sched_getaffinity(0)), "address": address.hex()})
+    cards = meeting.collect("card")
+    try:
+        _require_one_place(members, cards)
+        if rank > 0:
+            devices.join_team(rank, len(members), bytes.fromhex(cards[0]["address"]))
+    finally:
+        # The team's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
+        meeting.post("joined", None)
+        if rank == 0:
+            meeting.collect("joined")
     devices.threads = devices.threads or _threads(job, cards)
 
 

@@ -42,7 +42,7 @@ def test_the_plan_is_what_the_engine_allocates(device, load, reference, tmp_path
     planned = plan(tmp_path, *flags)
     assert planned["fits"]
 
-    model, prompt = load(reference(case), tp=ranks, dtype=dtype), reference(case).prompt(length - 2)
+    model, prompt = load(reference(case), tp=ranks, dtype=dtype), reference(case).prompt(length * 3 // 4)
     model.generate([prompt] * batch, max_new_tokens=length - len(prompt))
     for expected, held in zip(planned["ranks"], model.memory(), strict=True):
         assert (held.weights, held.kv_cache) == (expected["weights"], expected["kv_cache"])
