@@ -13,6 +13,8 @@ JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
+# transformers 4 cannot build the opt-bare case.
+OLDEST_TESTS ?= -k "(compat or families or init_inference or unedited or installed_too) and not opt-bare"
 
 export PATH := $(BIN):$(PATH)
 export MODEL PROMPT
@@ -20,7 +22,7 @@ ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
 
-.PHONY: run test gpu lint format build build-tests clean
+.PHONY: run test test-oldest gpu lint format build build-tests clean
 
 run: build
 	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
@@ -29,6 +31,10 @@ test: build-tests .venv/.test
 	$(BUILD)/shardwise_tests --gtest_brief=1
 	$(BUILD)/shardwise_sanitized_tests --gtest_brief=1
 	pytest -q
+
+# The tests that lean on transformers' internals, with the oldest release that is supported, and accelerate.
+test-oldest: build-tests .venv/.test .venv/oldest/.done
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q -p pytest_timeout $(OLDEST_TESTS)
 
 gpu: build .venv/.test
 	scripts/gpu_check.sh
@@ -71,6 +77,11 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.base
 	$(INSTALL) ".[$*]"
+	touch $@
+
+.venv/oldest/.done: .venv/.base
+	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*" psutil
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps accelerate
 	touch $@
 
 clean:

@@ -130,12 +130,12 @@ std::pair<int, int> SourceTensor::checked_size() const {
     fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is absurdly large; copy the file again");
   }
   if (layout.input_stride != 1 && layout.output_stride != 1) {
-    fail(ErrorKind::Checkpoint, "tensor ", name, " is contiguous along neither axis; make a contiguous copy");
+    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is contiguous along neither axis; make a contiguous copy");
   }
   __int128 last = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] < 1 || strides[axis] < 0) {
-      fail(ErrorKind::Checkpoint, "tensor ", name, " has a negative size or stride; make a contiguous copy");
+      fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " has a negative size or stride; make a contiguous copy");
     }
     last += static_cast<__int128>(shape[axis] - 1) * strides[axis];
   }

@@ -88,8 +88,9 @@ def test_beams_and_their_scores(wrap, reference, case):
 
 def test_lookahead_crops_the_cache(wrap, reference):
     engine, prompt = wrap(reference("gpt2")), [1, 2, 3, 4, 1, 2, 3, 4, 1, 2]
-    ours = engine.generate(torch.tensor([prompt], device=engine.device), prompt_lookup_num_tokens=3, max_new_tokens=30)
-    assert ours[0, 10:].tolist() == reference("gpt2").generate(prompt, max_new_tokens=30)
+    limits = {"max_new_tokens": 30, "eos_token_id": 130}
+    ours = engine.generate(torch.tensor([prompt], device=engine.device), prompt_lookup_num_tokens=3, **limits)
+    assert ours[0, 10:].tolist() == reference("gpt2").generate(prompt, **limits)
 
 
 def test_a_wrapped_model_assists_another(wrap, reference):

@@ -121,10 +121,10 @@ def test_a_mutated_index_is_read_or_refused(reference, tmp_path_factory, save, e
         data[place % len(data) : place % len(data) + len(new)] = new
     (folder / name).write_bytes(data)
     try:
-        outcome = values_of(folder).keys() >= values_of(reference("gpt2").folder).keys()
+        assert values_of(folder).keys() >= values_of(reference("gpt2").folder).keys()
     except CheckpointError as refusal:
-        outcome = name in str(refusal)
-    assert outcome
+        if name not in str(refusal):
+            raise
 
 
 @pytest.mark.parametrize("inject", [True, False])
