@@ -36,7 +36,9 @@ test: build-tests .venv/.test
 test-oldest: build-tests .venv/.test .venv/oldest/.done
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q -p pytest_timeout $(OLDEST_TESTS)
 
+# The peer's device_map needs accelerate.
 gpu: build .venv/.test
+	pip install --quiet accelerate
 	scripts/gpu_check.sh
 
 lint: build-tests .venv/.lint

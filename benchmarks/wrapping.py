@@ -15,6 +15,7 @@ from shardwise.bench.timing import Workload, time_generation
 
 
 def hand_over(shape: str, start: str, device: str) -> None:
+    random_model("opt-125m", torch.float16)  # Does the imports.
     watch = Watch(device)
     model = random_model(shape, torch.float32).to(start)
     options = {"tensor_parallel": {"tp_size": torch.distributed.get_world_size()}, "kernel_inject": True}
@@ -38,7 +39,7 @@ def compare_speed(shape: str, device: str, new_tokens: int) -> None:
         return model.generate(prompts, max_new_tokens=count, min_new_tokens=count)
 
     workload, vocabulary = Workload(1, 16, new_tokens, 1), live.config.vocab_size
-    rounds = [[time_generation(generate, workload, vocabulary) for generate in (plain, wrapped)] for _ in range(7)]
+    rounds = [[time_generation(generate, workload, vocabulary) for generate in (plain, wrapped)] for _ in range(15)]
     figures = {}
     for name, timings in zip(("Model", "engine"), zip(*rounds, strict=True), strict=True):
         figures[f"{name} step"] = statistics.median(timing.step_ms for timing in timings)

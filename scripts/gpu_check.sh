@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, on a package that is already built. `make gpu` builds and then runs this.
 #
-#   scripts/gpu_check.sh [tests] [sanitizer] [bench]     Default: all three.
+#   scripts/gpu_check.sh [tests] [sanitizer] [bench] [memory]     Default: all.
 #
 # PYTEST_ADDOPTS and BENCH_FLAGS pass options on.
 set -uo pipefail
@@ -30,13 +30,17 @@ bench() {
     --batch 1 --batch 16 --prompt-tokens 128 --prompt-tokens 896 ${BENCH_FLAGS:-}
 }
 
+memory() {
+  python benchmarks/wrapping.py gpt-neo-2.7b --device cuda && python benchmarks/loading.py gpt-neo-2.7b --device cuda
+}
+
 python -c 'import sys; from shardwise import _core; sys.exit(_core.count_gpus().problem or None)' || exit 1
-[ $# -gt 0 ] || set -- tests sanitizer bench
+[ $# -gt 0 ] || set -- tests sanitizer bench memory
 failed=0
 for stage in "$@"; do
   case "$stage" in
-    tests | sanitizer | bench) "$stage" || failed=1 ;;
-    *) echo "$stage is no stage; use tests, sanitizer or bench" >&2 && exit 2 ;;
+    tests | sanitizer | bench | memory) "$stage" || failed=1 ;;
+    *) echo "$stage is no stage; use tests, sanitizer, bench or memory" >&2 && exit 2 ;;
   esac
 done
 exit "$failed"

@@ -33,10 +33,14 @@ def main() -> None:
     ours = [
         entry for entry in entries if any(Path(entry["file"]).is_relative_to(ROOT / top) for top in ("src", "tests"))
     ]
-    jobs = [(entry["file"], compiler_flags(entry)) for entry in ours]
-    absent = str(ROOT / "src/cuda/absent.cpp")  # A CUDA build leaves it out.
-    if absent not in dict(jobs):
-        jobs.append((absent, ["-std=c++20", f"-I{ROOT / 'src'}"]))
+    # The sanitized tests compile some of the engine's files a second time.
+    jobs = [
+        (entry["file"], compiler_flags(entry))
+        for entry in ours
+        if "-fsanitize" not in entry["command"] or Path(entry["file"]).is_relative_to(ROOT / "tests")
+    ]
+    unbuilt = {str(path) for path in (ROOT / "src/cuda/absent.cpp", *ROOT.glob("examples/cpp/*.cpp"))} - {*dict(jobs)}
+    jobs += [(file, ["-std=c++20", f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}"]) for file in sorted(unbuilt)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda job: tidy(*job), jobs))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
