@@ -75,7 +75,11 @@ def main() -> None:
         for how, files, ranks in cases:
             label = f"{how}, {files}, {ranks} rank{'s' * (ranks > 1)}"
             rows[label] = in_processes(ranks, flags.device, how, Path(root, files), flags.device, flags.repeats)
-    show(f"{flags.shape} in float16 on {flags.device}", rows, ["seconds", "weights", "host peak", *["gpu peak"] * (flags.device == "cuda")])
+    show(
+        f"{flags.shape} in float16 on {flags.device}",
+        rows,
+        ["seconds", "weights", "host peak", *["gpu peak"] * (flags.device == "cuda")],
+    )
 
 
 if __name__ == "__main__":

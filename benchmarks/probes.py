@@ -36,7 +36,11 @@ def random_model(shape: str, dtype: torch.dtype) -> Any:
 def in_processes(count: int, device: str, *arguments: object) -> Figures:
     """Runs this program again as a job, and returns the largest of each figure that its ranks report."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-    variables = {**os.environ, "DS_ACCELERATOR": device, "OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1))}
+    variables = {
+        **os.environ,
+        "DS_ACCELERATOR": device,
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1)),
+    }
     command = [*launcher, sys.argv[0], "--worker", json.dumps(arguments, default=str)]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if result.returncode != 0:
@@ -101,7 +105,11 @@ class Watch:
         host += [_resident("VmHWM"), _resident("VmRSS")]
         gpu.append(self._gpu_bytes())
         for name, held, bare in (("host", host, self._bare_host), ("gpu", gpu, self._bare_gpu)):
-            figures |= {f"{name} before": held[0] - bare, f"{name} peak": max(held) - bare, f"{name} after": held[-1] - bare}
+            figures |= {
+                f"{name} before": held[0] - bare,
+                f"{name} peak": max(held) - bare,
+                f"{name} after": held[-1] - bare,
+            }
         meet()
         return result, figures
 

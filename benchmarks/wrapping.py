@@ -54,7 +54,10 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     flags = parser.parse_args()
     places = {"cpu": "host", "cuda": "gpu"} if flags.device == "cuda" else {"cpu": "host"}
-    rows = {f"from {start}": in_processes(2, flags.device, "hand_over", flags.shape, start, flags.device) for start in places}
+    rows = {
+        f"from {start}": in_processes(2, flags.device, "hand_over", flags.shape, start, flags.device)
+        for start in places
+    }
     columns = [f"{place} {moment}" for place in places.values() for moment in ("before", "peak", "after")]
     show(f"{flags.shape} on two processes on {flags.device}", rows, ["seconds", "weights", *columns])
 

@@ -27,7 +27,9 @@ def init_distributed(
     if job is None:
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     else:
-        start_distributed(job, timeout.total_seconds(), backend=dist_backend, port=distributed_port, address=init_method)
+        start_distributed(
+            job, timeout.total_seconds(), backend=dist_backend, port=distributed_port, address=init_method
+        )
 
 
 def is_initialized() -> bool:

@@ -43,7 +43,9 @@ def _rooms_here(names: list[str]) -> tuple[list[_core.Room], int]:
     """GPUs that the machine lacks are taken to be like its first. Also returns how many those are."""
     present = {"cpu", *(f"cuda:{index}" for index in range(_core.count_gpus().count))}
     first = _core.look_at_device(names[0] if names[0] in present else "cuda:0")
-    found = {name: _core.look_at_device(name) if name in present else _core.Room(name, name, first.free) for name in names}
+    found = {
+        name: _core.look_at_device(name) if name in present else _core.Room(name, name, first.free) for name in names
+    }
     return [found[name] for name in names], len(set(names) - present)
 
 
@@ -67,7 +69,9 @@ def plan(
     _, spec = describe(config)
     stored = devices.parse_dtype(dtype or _default_dtype(folder, config))
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
-    setup = _core.Setup(placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length)
+    setup = _core.Setup(
+        placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
+    )
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
     if size:

@@ -16,7 +16,12 @@ def progress_bar(label: str, *, shown: bool = True) -> Iterator[Observer]:
     from rich import progress
     from rich.console import Console
 
-    columns = (progress.TextColumn(label), progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    columns = (
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(),
+    )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
         yield lambda _, done, total: bar.update(task, completed=done, total=total)

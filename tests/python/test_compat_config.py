@@ -23,7 +23,12 @@ def read(config=None, **keywords):
     [
         {"mp_size": 2, "kernel_inject": True},
         {"tp": {"tp_size": 2}, "replace_with_kernel_inject": 1},
-        {"mp_size": "2", "tensor_parallel": {"tp_size": "2"}, "kernel_inject": True, "replace_with_kernel_inject": True},
+        {
+            "mp_size": "2",
+            "tensor_parallel": {"tp_size": "2"},
+            "kernel_inject": True,
+            "replace_with_kernel_inject": True,
+        },
     ],
     ids=str,
 )

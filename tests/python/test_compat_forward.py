@@ -32,7 +32,9 @@ def test_logits_and_hidden_states_of_a_padded_batch(wrap, reference, case, side)
     engine = wrap(reference(case))
     actual = engine(**inputs, output_hidden_states=True)
     assert (actual.logits.device, actual.logits.dtype) == (engine.device, engine.dtype)
-    for ours, theirs in zip((actual.logits, *actual.hidden_states), (expected.logits, *expected.hidden_states), strict=True):
+    for ours, theirs in zip(
+        (actual.logits, *actual.hidden_states), (expected.logits, *expected.hidden_states), strict=True
+    ):
         assert_same_at_real_tokens(ours, theirs, inputs["attention_mask"])
         assert ours.isfinite().all()
 
@@ -68,7 +70,9 @@ def test_embeddings_in_place_of_ids(wrap, reference, case):
     embeddings = engine.get_input_embeddings()(ids)
     assert torch.equal(embeddings.cpu(), theirs.get_input_embeddings()(ids))
     expected = theirs(inputs_embeds=embeddings.cpu() * 2, **inputs).logits
-    assert_same_at_real_tokens(engine(inputs_embeds=embeddings * 2, **inputs).logits, expected, inputs["attention_mask"])
+    assert_same_at_real_tokens(
+        engine(inputs_embeds=embeddings * 2, **inputs).logits, expected, inputs["attention_mask"]
+    )
 
 
 def test_token_types(wrap, reference):
@@ -172,7 +176,10 @@ def test_inputs_that_cannot_be_run(wrap, reference):
         ("token id 131 is outside", {"input_ids": ids + 128}),
         ("whole numbers", {"input_ids": ids.float()}),
         ("at least one token", {"input_ids": ids[:, :0]}),
-        ("257 tokens, but the model's context holds 256", {"input_ids": torch.ones(1, 257).long(), "position_ids": torch.ones(1, 257).long()}),
+        (
+            "257 tokens, but the model's context holds 256",
+            {"input_ids": torch.ones(1, 257).long(), "position_ids": torch.ones(1, 257).long()},
+        ),
         (r"give \[batch, tokens, 32\]", {"inputs_embeds": torch.zeros(1, 3, 31)}),
         ("position id 300", {"input_ids": ids, "position_ids": ids * 100}),
         ("position_ids has shape", {"input_ids": ids, "position_ids": ids[:, :2]}),

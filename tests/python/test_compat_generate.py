@@ -95,7 +95,9 @@ def test_lookahead_crops_the_cache(wrap, reference):
 
 def test_a_wrapped_model_assists_another(wrap, reference):
     engine, helper, prompt = wrap(reference("llama")), wrap(reference("llama-gelu")), [5, 6, 7]
-    ours = engine.generate(torch.tensor([prompt], device=engine.device), assistant_model=helper.module, max_new_tokens=30)
+    ours = engine.generate(
+        torch.tensor([prompt], device=engine.device), assistant_model=helper.module, max_new_tokens=30
+    )
     assert ours[0, 3:].tolist() == reference("llama").generate(prompt, max_new_tokens=30)
 
 
@@ -104,7 +106,9 @@ def test_a_conversation_keeps_its_cache(wrap, reference):
     for turn in ([1, 2, 3], [9, 8]):
         expected = reference("llama").generate(ids + turn, max_new_tokens=5)
         prompt = torch.tensor([ids + turn], device=engine.device)
-        ids = engine.generate(prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, max_new_tokens=5)[0].tolist()
+        ids = engine.generate(prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, max_new_tokens=5)[
+            0
+        ].tolist()
         assert ids[-5:] == expected
         assert cache.get_seq_length() == len(ids) - 1
 
@@ -137,7 +141,10 @@ def test_sampling_obeys_the_torch_seed(wrap, reference, passes):
 def test_reaching_the_context_warns(wrap, reference):
     engine = wrap(reference("gpt2"))
     with pytest.warns(UserWarning, match="context of 256 tokens"):
-        assert engine.generate(**reference("gpt2").batch([250], device=engine.device), max_new_tokens=20).shape == (1, 256)
+        assert engine.generate(**reference("gpt2").batch([250], device=engine.device), max_new_tokens=20).shape == (
+            1,
+            256,
+        )
 
 
 def test_a_subclass_and_hooks_see_every_step(wrap, reference):
@@ -149,7 +156,10 @@ def test_a_subclass_and_hooks_see_every_step(wrap, reference):
 
     theirs = Contrary.from_pretrained(reference("gpt2").folder)
     engine, ids = wrap(copy.deepcopy(theirs)), torch.tensor([[1, 2, 3]])
-    assert engine.generate(ids.to(engine.device), max_new_tokens=5).tolist() == theirs.generate(ids, max_new_tokens=5).tolist()
+    assert (
+        engine.generate(ids.to(engine.device), max_new_tokens=5).tolist()
+        == theirs.generate(ids, max_new_tokens=5).tolist()
+    )
 
     engine, seen = wrap(reference("gpt2")), []
     engine.module.register_forward_hook(lambda *_: seen.append(1))

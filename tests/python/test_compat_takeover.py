@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -48,7 +49,7 @@ def test_weights_are_freed_one_by_one(wrap, reference, device, monkeypatch, star
         engine = wrap(model, dtype=torch.half)
     finally:
         gc.enable()
-    assert all(0 < before - after <= 3 for before, after in zip(alive, alive[1:], strict=False))
+    assert all(0 < before - after <= 3 for before, after in itertools.pairwise(alive))
     assert not any(original() is not None for original in originals)
     assert (engine.dtype, engine.device) == (model.dtype, model.device) == (torch.half, torch.device(device))
 

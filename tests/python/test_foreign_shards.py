@@ -18,7 +18,9 @@ from shardwise.errors import CheckpointError, NotFoundError
 from shardwise.families import describe
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "deepspeed-checkpoints"
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the files that DeepSpeed wrote are not beside the repository")
+needs_samples = pytest.mark.skipif(
+    not SAMPLES.is_dir(), reason="the files that DeepSpeed wrote are not beside the repository"
+)
 DESCRIPTION = "ds_inference_config.json"
 
 
@@ -52,10 +54,14 @@ def kernel_layer(tensors, spec, index, rank, ranks, by_head):
     layer = {}
     for kind in ("weight", "bias"):
         if part("query", kind) is not None:
-            fused = torch.stack([part(r, kind).unflatten(0, (-1, spec.head_dim)) for r in ("query", "key", "value")], by_head)
+            fused = torch.stack(
+                [part(r, kind).unflatten(0, (-1, spec.head_dim)) for r in ("query", "key", "value")], by_head
+            )
             layer[f"attention.attn_qkv{kind[0]}"] = fused.flatten(0, 2)
         if part("up", kind) is not None:
-            layer[f"mlp.inter_{kind[0]}"] = torch.cat([part(r, kind) for r in ("up", "gate") if part(r, kind) is not None])
+            layer[f"mlp.inter_{kind[0]}"] = torch.cat(
+                [part(r, kind) for r in ("up", "gate") if part(r, kind) is not None]
+            )
         for role, name in {"attention_out": "attention.attn_o", "down": "mlp.output_"}.items():
             layer[name + kind[0]] = part(role, kind, 1 if kind == "weight" else None)
         for role, name in {"attention_norm": "norm_", "mlp_norm": "mlp.attn_n"}.items():
@@ -107,7 +113,9 @@ def test_what_autotp_saves(reference, tmp_path):
         state = theirs.model.state_dict()
         for name in state:
             if name.endswith("proj.weight") or name == "lm_head.weight":
-                state[name] = state[name].chunk(2, int(any(w in name for w in ("o_proj", "down", "head"))))[rank].clone()
+                state[name] = (
+                    state[name].chunk(2, int(any(w in name for w in ("o_proj", "down", "head"))))[rank].clone()
+                )
         torch.save(state, tmp_path / f"tp_0{rank}_00.pt")
     files = {"non_tp": [], "tp": ["tp_00_00.pt", "tp_01_00.pt"]}
     description = {"type": "ds_model", "parallelization": "tp", "checkpoints": files, "base_dir": tmp_path}
@@ -159,7 +167,10 @@ def test_a_wrong_field_is_named(gptj, changes):
 
 def test_shards_that_do_not_make_the_model(gptj, tmp_path):
     config, description = gptj
-    for changes, message in [({"n_inner": 256}, "do not make the"), ({"n_layer": 1}, "more than the config's 1 layers")]:
+    for changes, message in [
+        ({"n_inner": 256}, "do not make the"),
+        ({"n_layer": 1}, "more than the config's 1 layers"),
+    ]:
         with pytest.raises(CheckpointError, match=message):
             described_values(type(config).from_dict(config.to_dict() | changes), description)
     (tmp_path / "tp_01_01.pt").unlink()
@@ -211,16 +222,25 @@ def test_megatron(wrap, reference, tmp_path, version, ranks, stages):
     theirs = reference("gpt2")
     description = save_as_megatron(theirs.model, tmp_path, version, ranks, stages)
     assert described_values(theirs.model.config, description) == values_of(theirs.folder)
-    assert described_values(theirs.model.config, description | {"version": 1 + (version == 1)}) != values_of(theirs.folder)
+    assert described_values(theirs.model.config, description | {"version": 1 + (version == 1)}) != values_of(
+        theirs.folder
+    )
     engine = wrap(meta_model(theirs.model.config), 3, checkpoint=description)
-    assert error(engine(**theirs.batch([9], device=engine.device)).logits, theirs.model(**theirs.batch([9])).logits) < TOLERANCE
+    assert (
+        error(engine(**theirs.batch([9], device=engine.device)).logits, theirs.model(**theirs.batch([9])).logits)
+        < TOLERANCE
+    )
 
 
 def test_megatron_files_that_do_not_make_the_model(reference, tmp_path):
     config = reference("gpt2").model.config
     description = save_as_megatron(reference("gpt2").model, tmp_path, 3.0, 2, 2)
     files = description["checkpoints"]
-    for listed, message in [(files[:3], "a shard is missing"), (files[:2], "do not make"), (files[::2], "hold 1 layers")]:
+    for listed, message in [
+        (files[:3], "a shard is missing"),
+        (files[:2], "do not make"),
+        (files[::2], "hold 1 layers"),
+    ]:
         with pytest.raises(CheckpointError, match=message):
             described_values(config, description | {"checkpoints": listed})
     with pytest.raises(CheckpointError, match="trained with 4 attention heads"):

@@ -108,7 +108,15 @@ def test_modules_programs_logs_and_cores(script, tmp_path):
     assert launch("--num_gpus", 1, "--no_python", "--no_local_rank", sys.executable, "-c", code).stdout == "shardwise\n"
 
     cpu = max(os.sched_getaffinity(0))
-    flags = ["--num_gpus", 1, "--bind_cores_to_rank", "--bind_core_list", cpu, "--enable_each_rank_log", tmp_path / "logs"]
+    flags = [
+        "--num_gpus",
+        1,
+        "--bind_cores_to_rank",
+        "--bind_core_list",
+        cpu,
+        "--enable_each_rank_log",
+        tmp_path / "logs",
+    ]
     result = launch("-q", *flags, tmp_path / "script.py")
     assert (result.stdout, result.stderr) == ("", "")
     (log,) = (tmp_path / "logs").glob("*_rank0.log")
@@ -117,7 +125,11 @@ def test_modules_programs_logs_and_cores(script, tmp_path):
 
 def test_deepspeed_means_shardwise_for_the_script_alone(script):
     probe = "import importlib.util as u; s = u.find_spec('deepspeed'); print(bool(s) and 'shardwise' in s.origin)"
-    text = f"import deepspeed, shardwise, subprocess, sys\nprint(deepspeed is shardwise)\nsubprocess.run([sys.executable, '-c', {probe!r}])"
+    text = f"""
+import deepspeed, shardwise, subprocess, sys
+print(deepspeed is shardwise)
+subprocess.run([sys.executable, '-c', {probe!r}])
+"""
     assert launch("--num_gpus", 1, script(text)).stdout == "True\nFalse\n"
 
 
@@ -133,7 +145,9 @@ def test_deepspeed_means_shardwise_for_the_script_alone(script):
 )
 def test_the_first_failure_ends_everything(script, tmp_path, action, status, message):
     default_interrupt = ["env", "--default-signal=INT"]  # A shell's background jobs ignore it.
-    result = run([*default_interrupt, *LAUNCH, "--num_gpus", 2, script(LINGER), action], cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    result = run(
+        [*default_interrupt, *LAUNCH, "--num_gpus", 2, script(LINGER), action], cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
+    )
     assert result.returncode == status
     assert message in result.stderr
     assert not any(is_running(process) for rank in started(tmp_path) for process in rank)
@@ -195,7 +209,11 @@ def test_refusals(script, flags, message):
 
 def test_a_built_package_needs_no_compiler(reference):
     ids = reference("gpt2").prompt(5)
-    code = f"import shardwise; print(shardwise.load({str(reference('gpt2').folder)!r}, tp=2, device='cpu').generate({ids}, max_new_tokens=8).token_ids)"
+    code = f"""
+import shardwise
+model = shardwise.load({str(reference("gpt2").folder)!r}, tp=2, device="cpu")
+print(model.generate({ids}, max_new_tokens=8).token_ids)
+"""
     result = run([sys.executable, "-c", code], PATH="", CUDA_HOME=None, CC=None, CXX=None)
     assert result.stdout == f"{reference('gpt2').generate(ids, max_new_tokens=8)}\n", result.stderr
 

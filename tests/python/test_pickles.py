@@ -109,7 +109,11 @@ def test_without_pytorch(single):
 @pytest.mark.filterwarnings("ignore:the config")
 @pytest.mark.parametrize("save", [torch.save, save_old, None])
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(edits=st.lists(st.tuples(st.integers(-1500, 2500), st.binary(min_size=1, max_size=3) | st.just(b"99")), min_size=1, max_size=3))
+@given(
+    edits=st.lists(
+        st.tuples(st.integers(-1500, 2500), st.binary(min_size=1, max_size=3) | st.just(b"99")), min_size=1, max_size=3
+    )
+)
 def test_a_mutated_index_is_read_or_refused(reference, tmp_path_factory, save, edits):
     folder = shutil.copytree(reference("gpt2").folder, tmp_path_factory.mktemp("mutated"), dirs_exist_ok=True)
     name = "pytorch_model.bin" if save else "model.safetensors"
@@ -136,11 +140,18 @@ def test_a_meta_model_is_filled(wrap, reference, tmp_path, form, inject):
     checkpoint = {
         "folder": tmp_path / "parts",
         "bin_folder": str(tmp_path / "bins"),
-        "description": {"type": "BLOOM", "version": 1.0, "checkpoints": list(map(str, tmp_path.glob("parts/*tensors")))},
+        "description": {
+            "type": "BLOOM",
+            "version": 1.0,
+            "checkpoints": list(map(str, tmp_path.glob("parts/*tensors"))),
+        },
         "file": theirs.folder / "model.safetensors",
     }[form]
     engine = wrap(meta_model(theirs.model.config), 1 + inject, replace_with_kernel_inject=inject, checkpoint=checkpoint)
-    assert error(engine(**theirs.batch([30], device=engine.device)).logits, theirs.model(**theirs.batch([30])).logits) < TOLERANCE
+    assert (
+        error(engine(**theirs.batch([30], device=engine.device)).logits, theirs.model(**theirs.batch([30])).logits)
+        < TOLERANCE
+    )
     assert not any(tensor.is_meta for tensor in (*engine.parameters(), *engine.buffers()))
 
 
@@ -160,4 +171,7 @@ def test_the_checkpoint_wins_over_the_models_weights(wrap, reference, single, in
     assert torch.equal(other(**theirs.batch([9])).logits, before)
 
     engine = wrap(other, checkpoint=theirs.folder, **options)
-    assert error(engine(**theirs.batch([9], device=engine.device)).logits, theirs.model(**theirs.batch([9])).logits) < TOLERANCE
+    assert (
+        error(engine(**theirs.batch([9], device=engine.device)).logits, theirs.model(**theirs.batch([9])).logits)
+        < TOLERANCE
+    )

@@ -35,7 +35,9 @@ def bloom(tmp_path):
 
 
 @pytest.mark.parametrize(("ranks", "batch", "length"), [(1, 1, 200), (2, 7, 250), (3, 40, 130), (2, 2, 12)])
-@pytest.mark.parametrize(("case", "dtype"), [("llama-256", "float16"), ("gpt2-head_64", "float32"), ("gptj-12_heads", "bfloat16")])
+@pytest.mark.parametrize(
+    ("case", "dtype"), [("llama-256", "float16"), ("gpt2-head_64", "float32"), ("gptj-12_heads", "bfloat16")]
+)
 def test_the_plan_is_what_the_engine_allocates(device, load, reference, tmp_path, case, dtype, ranks, batch, length):
     shutil.copy(reference(case).folder / "config.json", tmp_path)
     flags = ["--tp", ranks, "--device", device, "--dtype", dtype, "--threads", 2, "--batch", batch, "--length", length]

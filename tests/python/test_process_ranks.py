@@ -65,7 +65,9 @@ def check_team(device, reference, load, folder, ranks, **variables):
     for number, rank in enumerate(found):
         assert max(*rank["errors"], rank["step_error"]) < TOLERANCE
         assert rank["weights"] == threads.memory()[number].weights
-        assert np.array_equal(np.load(folder / f"bits-{ranks}-{number}.npy"), decode(threads, [reference("llama").prompt(9)], 4)[0][1])
+        assert np.array_equal(
+            np.load(folder / f"bits-{ranks}-{number}.npy"), decode(threads, [reference("llama").prompt(9)], 4)[0][1]
+        )
         for name in ("other_prompt", "other_option", "other_ids", "other_folder"):
             assert rank[name].startswith("InputError: ranks 0 and"), name
         assert "different dtypes" in rank["other_dtype"]
@@ -119,10 +121,18 @@ def test_a_missing_rank_is_named(device, reference, how, message):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_other_launchers(with_tokenizer, launcher):
-    if launcher == "mpirun" and "Open MPI" not in (run(["mpirun", "--version"]).stdout if shutil.which("mpirun") else ""):
+    if launcher == "mpirun" and "Open MPI" not in (
+        run(["mpirun", "--version"]).stdout if shutil.which("mpirun") else ""
+    ):
         pytest.skip("Open MPI is not installed")
     start = {
-        "torchrun": [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"],
+        "torchrun": [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            f"--master-port={free_port()}",
+        ],
         "mpirun": ["mpirun", "-n", 2, "--oversubscribe", "--allow-run-as-root", sys.executable],
     }[launcher]
     result = run([*start, EXAMPLES / "meta_model.py", with_tokenizer], DS_ACCELERATOR="cpu")
@@ -133,7 +143,11 @@ def test_other_launchers(with_tokenizer, launcher):
 
 
 def test_the_pipeline_example(with_tokenizer):
-    result = run([*LAUNCH, "--num_gpus", 2, EXAMPLES / "pipeline.py", with_tokenizer], DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    result = run(
+        [*LAUNCH, "--num_gpus", 2, EXAMPLES / "pipeline.py", with_tokenizer],
+        DS_ACCELERATOR="cpu",
+        CUDA_VISIBLE_DEVICES="",
+    )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("DeepSpeed is") == 1
 
@@ -143,9 +157,20 @@ def test_the_pipeline_example(with_tokenizer):
     [
         ({}, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),
-        ({"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, Job(5, 8, 1, 4)),
+        (
+            {
+                "SLURM_PROCID": "5",
+                "SLURM_STEP_NUM_TASKS": "8",
+                "SLURM_LOCALID": "1",
+                "SLURM_STEP_TASKS_PER_NODE": "4(x2)",
+            },
+            Job(5, 8, 1, 4),
+        ),
         ({"PMI_RANK": "1", "PMI_SIZE": "2"}, Job(1, 2, 1, 2)),
-        ({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, Job(1, 2, 0, 2)),
+        (
+            {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"},
+            Job(1, 2, 0, 2),
+        ),
     ],
 )
 def test_launchers_variables(variables, job):
@@ -160,7 +185,9 @@ def test_a_rank_outside_its_world():
 def test_where_deepspeed_is_installed_too(reference, tmp_path):
     """accelerate and transformers see its metadata, and then import these names."""
     (tmp_path / "deepspeed-0.19.6.dist-info").mkdir()
-    (tmp_path / "deepspeed-0.19.6.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: deepspeed\nVersion: 0.19.6\n")
+    (tmp_path / "deepspeed-0.19.6.dist-info/METADATA").write_text(
+        "Metadata-Version: 2.1\nName: deepspeed\nVersion: 0.19.6\n"
+    )
     (tmp_path / "deepspeed").mkdir()
     (tmp_path / "deepspeed/__init__.py").write_text("raise SystemExit('the real one was imported')")
     (tmp_path / "script.py").write_text(f"""
@@ -172,7 +199,8 @@ import deepspeed.comm as dist, torch, transformers
 from transformers.integrations import is_deepspeed_available
 model = transformers.AutoModelForCausalLM.from_pretrained({str(reference("gpt2").folder)!r})
 engine = init_inference(model, kernel_inject=True, injection_policy={{object: HFGPT2LayerPolicy}})
-print(is_deepspeed_available(), isinstance(engine, DeepSpeedEngine), engine.generate(torch.ones(1, 1).long(), max_new_tokens=2).shape)
+output = engine.generate(torch.ones(1, 1).long(), max_new_tokens=2)
+print(is_deepspeed_available(), isinstance(engine, DeepSpeedEngine), output.shape)
 """)
     result = run([*LAUNCH, "--num_gpus", 1, tmp_path / "script.py"], DS_ACCELERATOR="cpu")
     assert result.stdout == "True False torch.Size([1, 3])\n", result.stderr

@@ -12,8 +12,8 @@ import transformers
 
 from reference import TOLERANCE, Reference, decode_error, error
 from shardwise.checkpoints.folder import ModelFolder
-from shardwise.families import describe
 from shardwise.errors import NotFoundError
+from shardwise.families import describe
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

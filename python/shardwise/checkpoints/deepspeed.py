@@ -41,7 +41,9 @@ class _Rank:
 
     def view(self, canonical: str) -> View:
         if not (self._injected and canonical.startswith("layers.")):
-            return self._lookup.view(canonical, self._lookup.require(self._lookup.names(canonical)), self._spec.head_dim)
+            return self._lookup.view(
+                canonical, self._lookup.require(self._lookup.names(canonical)), self._spec.head_dim
+            )
         _, index, role, parameter = canonical.split(".")
         tensor = self._lookup.require([f"{self._layer}{index}.{_KERNEL_NAMES[role]}{parameter[0]}"])
         tensor.element_type()  # Quantised matrices lie the other way round, so their type is the better complaint.

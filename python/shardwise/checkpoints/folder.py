@@ -63,7 +63,9 @@ class ModelFolder:
         self.path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path.expanduser raises on unknown users
         self.on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
         if self.on_hub:
-            self.path = self._download(["config.json"] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True)
+            self.path = self._download(
+                ["config.json"] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True
+            )
             self._revision = self.path.name  # The commit, so that later files belong with these.
         elif revision is not None:
             raise ConfigError(f"revision={revision!r} applies to hub models, and {self.name} is a folder; omit it")

@@ -98,7 +98,9 @@ class OldPickle:
 
     def describe(self, name: str, tensor: OldTensor) -> StoredTensor:
         (type_name, element_bytes), place = self._types[tensor.key], self._places[tensor.key]
-        if not all(type(number) is int and 0 <= number < 2**62 for number in (tensor.first, *tensor.shape, *tensor.strides)):
+        if not all(
+            type(number) is int and 0 <= number < 2**62 for number in (tensor.first, *tensor.shape, *tensor.strides)
+        ):
             raise ValueError(f"tensor {name} has a size that is absurd, or no whole number")
         start = place.start + tensor.first * element_bytes
         stored = StoredTensor(name, str(self._path), self._storage, type_name, tensor.shape, tensor.strides, start)

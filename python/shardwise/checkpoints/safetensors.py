@@ -16,7 +16,9 @@ _MAX_AXES = 32
 def _entry(path: Path, storage: _core.Storage, name: str, fields: Any, data: range) -> StoredTensor:
     begin, end = fields["data_offsets"]
     shape, type_name = tuple(fields["shape"]), str(fields["dtype"])
-    if len(shape) > _MAX_AXES or not all(type(number) is int and 0 <= number < 2**62 for number in (begin, end, *shape)):
+    if len(shape) > _MAX_AXES or not all(
+        type(number) is int and 0 <= number < 2**62 for number in (begin, end, *shape)
+    ):
         raise ValueError(f"tensor {name} has a size that is absurd, or no whole number")
     if end > len(data):
         raise ValueError(f"tensor {name} ends {end - len(data)} bytes past the end, so it is truncated")

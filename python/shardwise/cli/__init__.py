@@ -28,7 +28,9 @@ app.command()(bench)
 app.command()(report)
 
 
-@app.command("launch", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(
+    "launch", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
 def _launch() -> None:
     """Start a script once for each rank, with the flags of DeepSpeed's launcher."""
     raise typer.Exit(launch(sys.argv[sys.argv.index("launch") + 1 :]))  # Typer would drop a "--".

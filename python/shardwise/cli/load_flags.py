@@ -6,7 +6,10 @@ import typer
 
 _PANEL = "Loading"
 
-Tp = Annotated[int | None, typer.Option(help="Number of ranks. Default: 1, or as many as a launcher started.", rich_help_panel=_PANEL)]
+Tp = Annotated[
+    int | None,
+    typer.Option(help="Number of ranks. Default: 1, or as many as a launcher started.", rich_help_panel=_PANEL),
+]
 Device = Annotated[
     str | None,
     typer.Option(

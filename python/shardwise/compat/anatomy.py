@@ -65,7 +65,9 @@ def check_policy(model: torch.nn.Module, policy: Mapping[Any, Any]) -> None:
     for value in policy.values():
         for suffix in value if isinstance(value, tuple | list) else [value]:
             if isinstance(suffix, str) and not any(name.endswith(suffix) for name in names):
-                raise ConfigError(f"injection_policy names {suffix!r}, and no module's name ends so; correct or omit it")
+                raise ConfigError(
+                    f"injection_policy names {suffix!r}, and no module's name ends so; correct or omit it"
+                )
 
 
 def refuse_expert_layers(model: torch.nn.Module) -> None:

@@ -105,7 +105,9 @@ def _set_once(fields: dict[str, Any], path: str, value: Any, spelling: str) -> N
 def _flatten(section: str, given: Any, fields: dict[str, Any]) -> None:
     """Adds a section's values to `fields` by their full names. None and "auto" select the default."""
     if not isinstance(given, Mapping):
-        raise ConfigError(f"{section}={given!r} is no dict; give one with keys among {', '.join(_KEYS[section].split())}")
+        raise ConfigError(
+            f"{section}={given!r} is no dict; give one with keys among {', '.join(_KEYS[section].split())}"
+        )
     names = {spelling: key.partition("=")[0] for key in _KEYS[section].split() for spelling in key.split("=")}
     for spelling, value in given.items():
         if spelling not in names:

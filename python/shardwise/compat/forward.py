@@ -29,7 +29,9 @@ class _NoBackward(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *_: Any) -> NoReturn:
-        raise UnsupportedError("the engine has no backward pass; train the model with transformers, and wrap it afterwards")
+        raise UnsupportedError(
+            "the engine has no backward pass; train the model with transformers, and wrap it afterwards"
+        )
 
 
 def _guarded(result: torch.Tensor) -> torch.Tensor:
@@ -42,7 +44,9 @@ def _guarded(result: torch.Tensor) -> torch.Tensor:
 class Call:
     """One call's arguments by name. Their order differs between families and releases, so `original` supplies it."""
 
-    def __init__(self, module: Any, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, module: Any, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         declared = inspect.signature(original).parameters
         names = [name for name, entry in declared.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD][1:]
         positional = dict(zip(names, args, strict=False))
@@ -55,7 +59,9 @@ class Call:
                 raise UnsupportedError(f"{name} is not supported: {advice}")
         get = self.given.get
         token_types = get("token_type_ids") if "token_type_ids" in declared else None  # Other families ignore them.
-        self.inputs = Inputs(get("input_ids"), get("inputs_embeds"), token_types, get("attention_mask"), get("position_ids"))
+        self.inputs = Inputs(
+            get("input_ids"), get("inputs_embeds"), token_types, get("attention_mask"), get("position_ids")
+        )
 
     def setting(self, name: str) -> bool:
         return bool(self.given.get(name, getattr(self._config, name, False)))

@@ -129,7 +129,12 @@ class _Loading:
         if anatomy and self._save_path and self._is_first:
             live = LiveWeights(anatomy)
             _core.save_tensors(
-                self._save_path, self._companions(), anatomy.spec, devices.parse_dtype(dtype), 1, live.tensors,
+                self._save_path,
+                self._companions(),
+                anatomy.spec,
+                devices.parse_dtype(dtype),
+                1,
+                live.tensors,
                 lambda names, *_: live.lend(names, release=False),
             )
         return None
@@ -142,14 +147,16 @@ class _Loading:
         with telling_team(options.devices):
             anatomy = Anatomy(self._model)
             anatomy.warn_of_hooks()
-            if settings.min_tokens > anatomy.spec.context:
+            if settings.min_tokens > (context := anatomy.spec.context):
                 raise ConfigError(
-                    f"min_out_tokens={settings.min_tokens} passes the model's context of {anatomy.spec.context}; lower it"
+                    f"min_out_tokens={settings.min_tokens} passes the model's context of {context}; lower it"
                 )
             options.min_tokens = settings.min_tokens
             options.devices.dtype = devices.parse_dtype(self._dtype)
             give_back_memory()
-            engine = self._load_checkpoint(anatomy, options) if settings.checkpoint else self._load_live(anatomy, options)
+            engine = (
+                self._load_checkpoint(anatomy, options) if settings.checkpoint else self._load_live(anatomy, options)
+            )
         runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
         take_over(anatomy, runner, self._device, self._dtype)
         agreement.align_device_generator(runner)

@@ -49,7 +49,9 @@ def _full_mask(given: Any, cache: EngineCache | None, shape: tuple[int, int]) ->
             f"tokens; give one of shape {[rows, past.shape[1] + count]}"
         )
     if not np.array_equal(mask[:, : past.shape[1]], past):
-        raise InputError("attention_mask masks other tokens than when they were cached; run them again without the cache")
+        raise InputError(
+            "attention_mask masks other tokens than when they were cached; run them again without the cache"
+        )
     return mask
 
 
@@ -102,7 +104,9 @@ class Runner:
         else:
             added = inputs.embeddings.detach().to("cpu", torch.float32).numpy()
             if added.ndim != 3 or added.shape[2] != self.spec.embedding:
-                raise InputError(f"inputs_embeds has shape {list(added.shape)}; give [batch, tokens, {self.spec.embedding}]")
+                raise InputError(
+                    f"inputs_embeds has shape {list(added.shape)}; give [batch, tokens, {self.spec.embedding}]"
+                )
             ids = np.full(added.shape[:2], self.spec.vocabulary)  # The id without a row.
         if ids.size == 0:
             raise InputError(f"the inputs have shape {list(ids.shape)}; give at least one token")

@@ -34,7 +34,9 @@ class TakenOver:
     @property
     def _runner(self) -> Runner:
         if self._shardwise is None:
-            raise StateError("init_inference failed after it had begun to free this model's weights; load the model again")
+            raise StateError(
+                "init_inference failed after it had begun to free this model's weights; load the model again"
+            )
         return self._shardwise
 
     def _apply(self, convert: Any, recurse: bool = True) -> Any:
@@ -90,7 +92,9 @@ class Generating(TakenOver):
     ) -> Any:
         recipe = None
         if streamer is None and not synced_gpus and self._has_plain_forward():
-            recipe = fast_path.Recipe.read(input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
+            recipe = fast_path.Recipe.read(
+                input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs
+            )
         if agreement.all_agree(self._runner, "loop", recipe is not None) and recipe is not None:
             padding = generation_config._pad_token_tensor
             return fast_path.generate(self._runner, recipe, input_ids, 0 if padding is None else int(padding))
@@ -105,7 +109,8 @@ def _give_class(module: Any, mixin: type, run: Any = None) -> None:
     stock = next(base for base in given.__mro__ if base.__module__.startswith("transformers."))
     members: dict[str, Any] = {"__module__": given.__module__}
     members["_is_customised"] = any(
-        getattr(given, name, None) is not getattr(stock, name, None) for name in ("forward", "prepare_inputs_for_generation")
+        getattr(given, name, None) is not getattr(stock, name, None)
+        for name in ("forward", "prepare_inputs_for_generation")
     )
     if run is not None:
 
@@ -132,7 +137,9 @@ def take_over(anatomy: Anatomy, runner: Runner | None, device: torch.device, dty
         module.register_state_dict_pre_hook(_refusal("state_dict", _TO_SAVE))
         module.register_load_state_dict_pre_hook(_refusal("load_state_dict", "do it before init_inference"))
         if module is not model and not any(inner is body for inner in module.modules()):
-            module.forward = _refusal(f"calling {name} by itself", "call the model, with output_hidden_states if needed")
+            module.forward = _refusal(
+                f"calling {name} by itself", "call the model, with output_hidden_states if needed"
+            )
     if runner is not None:
         anatomy.embedding.forward = runner.look_up
 

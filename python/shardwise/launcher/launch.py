@@ -49,7 +49,12 @@ def _pid_file() -> Iterator[None]:
 def _command(flags: argparse.Namespace, rank: int) -> list[str]:
     script, *rest = flags.command
     python = [sys.executable, "-u", str(_SHIM / "shardwise_rank.py"), *["-m"] * flags.module]
-    return [*([] if flags.no_python else python), script, *([] if flags.no_local_rank else [f"--local_rank={rank}"]), *rest]
+    return [
+        *([] if flags.no_python else python),
+        script,
+        *([] if flags.no_local_rank else [f"--local_rank={rank}"]),
+        *rest,
+    ]
 
 
 def _ranks(flags: argparse.Namespace, slots: Slots, port: int) -> list[Rank]:
@@ -89,14 +94,21 @@ def launch(words: Sequence[str]) -> int:
         raise NotFoundError(f"there is no script {flags.command[0]}; give its path, or add --module")
     warnings: list[str] = []
     slots = choose_slots(flags, warnings)
-    with _reserved_port(flags.master_port, warnings) as port, _pid_file() if flags.save_pid else contextlib.nullcontext():
+    with (
+        _reserved_port(flags.master_port, warnings) as port,
+        _pid_file() if flags.save_pid else contextlib.nullcontext(),
+    ):
         ranks = _ranks(flags, slots, port)
         if not flags.quiet and flags.log_level in ("debug", "info", "warning"):
             for warning in warnings:
                 print(f"warning: {warning}", file=sys.stderr)
         if not flags.quiet and flags.log_level in ("debug", "info"):
             where = f"GPU{'s' * (slots.count > 1)} {','.join(slots.gpus)}" if slots.gpus else "the CPU"
-            print(f"shardwise: starting {slots.count} rank{'s' * (slots.count > 1)} on {where}", file=sys.stderr, flush=True)
+            print(
+                f"shardwise: starting {slots.count} rank{'s' * (slots.count > 1)} on {where}",
+                file=sys.stderr,
+                flush=True,
+            )
         outcome = supervise(ranks)
     if outcome.problem:
         print(f"error: {outcome.problem}; all ranks have been stopped", file=sys.stderr)

@@ -78,7 +78,9 @@ def _require_this_host(names: list[str]) -> str:
 
 
 def choose_slots(flags: argparse.Namespace, warn: list[str]) -> Slots:
-    counts = {name: getattr(flags, name) for name in ("num_gpus", "num_nodes") if getattr(flags, name) not in (None, -1)}
+    counts = {
+        name: getattr(flags, name) for name in ("num_gpus", "num_nodes") if getattr(flags, name) not in (None, -1)
+    }
     if sum(map(bool, (counts, flags.include, flags.exclude))) > 1:
         raise ConfigError("--include, --exclude and --num_gpus or --num_nodes rule each other out; give one of them")
     for name, count in counts.items():
@@ -125,7 +127,9 @@ def share_cores(listed: str | None, ranks: int) -> list[list[int]]:
         spans = [re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part.strip()) for part in listed.split(",")]
         cpus = {cpu for span in spans if span for cpu in range(int(span[1]), int(span[2] or span[1]) + 1)}
         if not all(spans) or not cpus <= allowed:
-            raise ConfigError(f"--bind_core_list={listed} cannot be used; list cores among {sorted(allowed)}, as in 0,2-3")
+            raise ConfigError(
+                f"--bind_core_list={listed} cannot be used; list cores among {sorted(allowed)}, as in 0,2-3"
+            )
     if len(cpus) < ranks:
         raise ConfigError(f"{len(cpus)} cores cannot be shared out among {ranks} ranks; omit --bind_cores_to_rank")
     ordered, share = sorted(cpus, key=_place_of), len(cpus) // ranks

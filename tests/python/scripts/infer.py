@@ -13,7 +13,10 @@ from processes import report
 local_rank = int(os.getenv("LOCAL_RANK", "0"))
 world_size = int(os.getenv("WORLD_SIZE", "1"))
 
-for name, options in {"half": {"dtype": torch.half, "replace_with_kernel_inject": True}, "float": {"dtype": torch.float}}.items():
+for name, options in {
+    "half": {"dtype": torch.half, "replace_with_kernel_inject": True},
+    "float": {"dtype": torch.float},
+}.items():
     generator = pipeline("text-generation", model=sys.argv[1], device=-1 if os.getenv("DS_ACCELERATOR") else local_rank)
     original = copy.deepcopy(generator.model)
     generator.model = deepspeed.init_inference(generator.model, mp_size=world_size, replace_method="auto", **options)
@@ -24,5 +27,7 @@ for name, options in {"half": {"dtype": torch.half, "replace_with_kernel_inject"
     ids = torch.arange(100, device=generator.model.device)[None]
     with torch.no_grad():
         exact = original.to(ids.device)(ids).logits
-        errors = [(model(ids).logits - exact).abs().max() / exact.abs().max() for model in (generator.model, original.half())]
+        errors = [
+            (model(ids).logits - exact).abs().max() / exact.abs().max() for model in (generator.model, original.half())
+        ]
     report(**{name: {"text": text[0]["generated_text"], "error": errors[0].item(), "half_error": errors[1].item()}})

@@ -51,7 +51,12 @@ options = {"tensor_parallel": {"tp_size": size}, "timeout": 60}
 engine = shardwise.init_inference(copy.deepcopy(theirs.model), **options)
 inputs = theirs.batch([9, 4], device=engine.device)
 ours, expected = (m(**theirs.batch([70]), output_hidden_states=True) for m in (engine, theirs.model))
-report(errors=[float(error(a, b)) for a, b in zip((ours.logits, *ours.hidden_states), (expected.logits, *expected.hidden_states), strict=True)])
+report(
+    errors=[
+        float(error(a, b))
+        for a, b in zip((ours.logits, *ours.hidden_states), (expected.logits, *expected.hidden_states), strict=True)
+    ]
+)
 assert torch.equal(engine.get_input_embeddings()(torch.arange(131)).cpu(), theirs.model.model.embed_tokens.weight)
 beams = {"num_beams": 3, "max_new_tokens": 10, "pad_token_id": 0}
 assert engine.generate(**inputs, **beams).tolist() == theirs.model.generate(**theirs.batch([9, 4]), **beams).tolist()
@@ -59,7 +64,9 @@ assert engine.generate(**inputs, **beams).tolist() == theirs.model.generate(**th
 torch.manual_seed(rank)
 sampling = {"do_sample": True, "max_new_tokens": 20, "pad_token_id": 0}
 report(fast=engine.generate(**inputs, **sampling).tolist())
-slow = engine.generate(**theirs.batch([9], device=engine.device), **sampling, output_logits=True, return_dict_in_generate=True)
+slow = engine.generate(
+    **theirs.batch([9], device=engine.device), **sampling, output_logits=True, return_dict_in_generate=True
+)
 step_error = error(torch.cat(slow.logits), theirs.logits(slow.sequences[0, :-1].tolist())[8:])
 report(slow=slow.sequences.tolist(), step_error=float(step_error), own_draw=torch.rand(1).item())
 report(ended=engine.generate(**inputs, **sampling, eos_token_id=list(range(0, 131, 4)), typical_p=0.9).tolist())
