@@ -21,8 +21,9 @@ EngineOptions engine_options(const LoadOptions& given, DType stored) {
 
 struct __attribute__((visibility("hidden"))) Model::State {
   State(const ShardedFolder& folder, const LoadOptions& options)
-      : engine(folder.manifest.spec, folder.tensors, engine_options(options, folder.manifest.dtype),
-               [](const ReadingNotice&) {}, [] {}) {}
+      : engine(
+            folder.manifest.spec, folder.tensors, engine_options(options, folder.manifest.dtype),
+            [](const ReadingNotice&) {}, [] {}) {}
 
   Progress run(RequestSpec spec) {
     const std::shared_ptr<Request> request = engine.submit({std::move(spec)}).front();
@@ -54,7 +55,8 @@ std::vector<int32_t> Model::generate(std::span<const int32_t> prompt, const Gene
 }
 
 std::vector<float> Model::logits(std::span<const int32_t> prompt) const {
-  RequestSpec request{.prompt = {prompt.begin(), prompt.end()}, .scored_positions = std::vector<int32_t>(prompt.size())};
+  RequestSpec request{.prompt = {prompt.begin(), prompt.end()},
+                      .scored_positions = std::vector<int32_t>(prompt.size())};
   std::iota(request.scored_positions.begin(), request.scored_positions.end(), 0);
   return state_->run(std::move(request)).logits;
 }

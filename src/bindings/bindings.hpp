@@ -21,7 +21,8 @@ using Observer = nb::typed<nb::callable, void(std::vector<std::string>, size_t, 
 
 inline std::string to_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-inline SaveRequest save_request(const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
+inline SaveRequest save_request(const std::filesystem::path& folder,
+                                const std::map<std::string, nb::bytes>& companions) {
   SaveRequest request{folder};
   for (const auto& [name, content] : companions) request.companions[name] = to_string(content);
   return request;

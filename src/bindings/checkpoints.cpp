@@ -13,18 +13,22 @@ using HostArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 void read_rows(const TiledTensor& tensor, int outputs, int first,
                const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& out) {
   const WithoutGil released;
-  const Rows rows = dense_rows(out.data(), DType::Float32, static_cast<int>(out.shape(0)), static_cast<int>(out.shape(1)));
+  const Rows rows =
+      dense_rows(out.data(), DType::Float32, static_cast<int>(out.shape(0)), static_cast<int>(out.shape(1)));
   tensor.check(outputs, rows.width);
   tensor.read(first, 0, rows);
 }
 
 void bind_sources(nb::module_& module) {
   nb::class_<Storage>(module, "Storage")
-      .def("read", [](const Storage& storage, size_t offset, size_t bytes) {
-        if (offset > storage.size() || bytes > storage.size() - offset) fail(ErrorKind::Checkpoint, storage.name(), " is truncated; copy it again");
-        return nb::bytes(storage.read_text(offset, bytes).data(), bytes);
-      })
-      .def_static("open_file", [](const std::filesystem::path& path) { return open_file(path); }, "path"_a)
+      .def("read",
+           [](const Storage& storage, size_t offset, size_t bytes) {
+             if (offset > storage.size() || bytes > storage.size() - offset)
+               fail(ErrorKind::Checkpoint, storage.name(), " is truncated; copy it again");
+             return nb::bytes(storage.read_text(offset, bytes).data(), bytes);
+           })
+      .def_static(
+          "open_file", [](const std::filesystem::path& path) { return open_file(path); }, "path"_a)
       .def_static(
           "borrow", [](const HostArray& array) { return borrow_memory(array.data(), array.nbytes()); },
           "array"_a.noconvert(), nb::keep_alive<0, 1>());
@@ -60,15 +64,15 @@ void bind_checkpoints(nb::module_& module) {
   module.def("companions_folder", [](const std::filesystem::path& folder) {
     return companions_folder(folder, Manifest::read(folder / kManifestName));
   });
-  module.def("save_tensors", [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,
-                                const ModelSpec& spec, DType dtype, int ranks, const SourceTensors& sources,
-                                const Observer& observer) {
-    const SaveRequest request = save_request(folder, companions);
-    WithoutGil released;
-    save_tensors(request, spec, dtype, ranks, sources, [&](const ReadingNotice& notice) {
-      released.with_gil([&] { observer(notice.tensors, notice.done_bytes, notice.total_bytes); });
-    });
-  });
+  module.def("save_tensors",
+             [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,
+                const ModelSpec& spec, DType dtype, int ranks, const SourceTensors& sources, const Observer& observer) {
+               const SaveRequest request = save_request(folder, companions);
+               WithoutGil released;
+               save_tensors(request, spec, dtype, ranks, sources, [&](const ReadingNotice& notice) {
+                 released.with_gil([&] { observer(notice.tensors, notice.done_bytes, notice.total_bytes); });
+               });
+             });
 }
 
 }  // namespace shardwise::bindings

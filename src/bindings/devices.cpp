@@ -17,7 +17,8 @@ using namespace nb::literals;
 
 void join_team(DeviceOptions& options, int rank, int size, const nb::bytes& address) {
   SharedBlock::Handle handle;
-  if (address.size() != sizeof(handle)) fail(ErrorKind::Config, "rank 0 runs another release of shardwise; use one on all");
+  if (address.size() != sizeof(handle))
+    fail(ErrorKind::Config, "rank 0 runs another release of shardwise; use one on all");
   std::memcpy(static_cast<void*>(&handle), address.data(), sizeof(handle));
   options.team = std::make_shared<Team>(rank, size, options.timeout, handle);
 }
@@ -77,7 +78,8 @@ void bind_devices(nb::module_& module) {
       .def_ro("problem", &GpuFacts::problem);
   module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
   module.def("describe_gpu", [](int ordinal) { return aside([&] { return describe_gpu(ordinal); }); });
-  module.def("measure_read_rate", [](const DeviceOptions& options) { return aside([&] { return measure_read_rate(options); }); });
+  module.def("measure_read_rate",
+             [](const DeviceOptions& options) { return aside([&] { return measure_read_rate(options); }); });
   module.def("describe_cuda_build", &describe_cuda_build);
   module.def("host_cores", [] { return Host().cores(); });
   module.def("cpu_kernel_sets", [] {

@@ -64,7 +64,8 @@ void bind_engine(nb::module_& module) {
       .def_ro("descriptions", &Placement::descriptions)
       .def_ro("transport", &Placement::transport);
 
-  module.def("require_fit", [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });
+  module.def("require_fit",
+             [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });
   nb::class_<Engine>(module, "Engine")
       .def("__init__", &construct, "spec"_a, "sources"_a, "options"_a, "observer"_a = nb::none())
       .def("submit",

@@ -39,7 +39,9 @@ class GpuCollective final : public Collective {
     if (link_) link_->connect();
   }
 
-  Partials partials(int rows) override { return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp_order.part_count}; }
+  Partials partials(int rows) override {
+    return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp_order.part_count};
+  }
 
   void reduce_into(Partials mine, const ResidualUpdate& update) override {
     if (!link_) return update_residual(backend_.queue(), mine, update, nullptr);
@@ -151,7 +153,9 @@ struct Ends {
   Seconds timeout;
   std::vector<std::string> gpu_ids;  // Of every rank.
 
-  int sharers(const CudaBackend* backend) const { return static_cast<int>(std::ranges::count(gpu_ids, backend->gpu_id())); }
+  int sharers(const CudaBackend* backend) const {
+    return static_cast<int>(std::ranges::count(gpu_ids, backend->gpu_id()));
+  }
 };
 
 Links make_links(const Ends& ends, Medium medium) {
@@ -222,10 +226,13 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, con
   const bool spins = should_spin(ends) && can_spin(links);
   GpuGroup& group = links.front()->group();
   const std::string transport = str_cat(group.medium == Medium::PeerMemory ? "peer memory" : "pinned host memory",
-                                        spins ? "" : team->is_alone() ? ", ordered by events" : ", ordered by the host");
+                                        spins              ? ""
+                                        : team->is_alone() ? ", ordered by events"
+                                                           : ", ordered by the host");
   for (size_t index = 0; index < backends.size(); ++index) {
     const int rank = team->rank() + static_cast<int>(index);
-    if (spins) backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); });
+    if (spins)
+      backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); });
     collectives.push_back(
         std::make_unique<GpuCollective>(plan, rank, *backends[index], std::move(links[index]), transport));
   }

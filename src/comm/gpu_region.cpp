@@ -25,7 +25,8 @@ GpuRegion::GpuRegion(Medium medium, const Handle& handle) : handle_(handle) {
     return;
   }
   void* data = nullptr;
-  check(cudaIpcOpenMemHandle(&data, handle.device, cudaIpcMemLazyEnablePeerAccess), "open another process's GPU memory");
+  check(cudaIpcOpenMemHandle(&data, handle.device, cudaIpcMemLazyEnablePeerAccess),
+        "open another process's GPU memory");
   memory_ = {data, cudaIpcCloseMemHandle};
 }
 

@@ -12,7 +12,8 @@ constexpr const char* kProblem = "this shardwise was built without CUDA (install
 
 GpuCensus count_gpus() { return {0, kProblem}; }
 
-std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&, const DeviceOptions&) {
+std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&,
+                                     const DeviceOptions&) {
   refuse();
 }
 

@@ -11,7 +11,7 @@ namespace shardwise::cuda {
 
 inline constexpr int kStepRows = 2048;  // Enough for cuBLASLt to reach its full rate.
 inline constexpr int kStepsInFlight = 2;
-inline constexpr int kGateGroup = 8;                      // Gate and up rows fill the two halves of a 16-row tile.
+inline constexpr int kGateGroup = 8;                     // Gate and up rows fill the two halves of a 16-row tile.
 inline constexpr size_t kBlasWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
 
 inline BackendTraits usual_traits(DType dtype) {
@@ -35,7 +35,8 @@ struct ScratchBytes {
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
     if (size.rows > skinny_row_limit(tensor_cores)) gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
     if (!tensor_cores) return;
-    const size_t chunks = size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
+    const size_t chunks =
+        size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
     chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
     chunk_arrivals = sizeof(int) * kMaxOutputs * shape.heads;
   }
@@ -50,8 +51,8 @@ inline size_t half_box_bytes(const ShardPlan& plan, const StepSize& size, int hi
   size_t bytes = sizeof(int32_t) * kMaxOutputs;
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     const Shard& shard = plan.shard(rank);
-    bytes = std::max({bytes, partials_bytes(shard, size, hidden),
-                      sizeof(float) * size.outputs * padded(shard.vocabulary.size())});
+    bytes = std::max(
+        {bytes, partials_bytes(shard, size, hidden), sizeof(float) * size.outputs * padded(shard.vocabulary.size())});
   }
   return bytes;
 }
@@ -61,7 +62,8 @@ inline size_t bytes_for(const ShardPlan& plan, int rank, const StepSize& size, c
                         DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.chunk_results + scratch.chunk_arrivals +
-         partials_bytes(plan.shard(rank), size, hidden) + (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
+         partials_bytes(plan.shard(rank), size, hidden) +
+         (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
 }
 
 }  // namespace shardwise::cuda

@@ -22,7 +22,7 @@ struct Run {
 
 /// The part of a source axis that a rank takes, and where it puts it.
 struct Selection {
-  int whole = 0;  // The source axis's length.
+  int whole = 0;          // The source axis's length.
   std::vector<Run> runs;  // They follow each other in the source with no gap.
 
   Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }

@@ -84,8 +84,10 @@ FolderUpdate::FolderUpdate(fs::path folder, Companions companions)
       try {
         current_ = Manifest::read(folder_ / kManifestName);
       } catch (const Error& error) {
-        fail(ErrorKind::Storage, "saving would overwrite a manifest that cannot be read, so choose another folder or "
-             "empty this one (", error.what(), ")");
+        fail(ErrorKind::Storage,
+             "saving would overwrite a manifest that cannot be read, so choose another folder or "
+             "empty this one (",
+             error.what(), ")");
       }
       publish_companions(*current_);
     }
@@ -107,7 +109,8 @@ void FolderUpdate::lock() {
   lock_ = Descriptor(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!lock_) fail(ErrorKind::Storage, "cannot open ", folder_.string(), ": ", last_error(), "; choose another folder");
   if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail(ErrorKind::Storage, "another process is saving to ", folder_.string(), "; wait for it, or choose another folder");
+    fail(ErrorKind::Storage, "another process is saving to ", folder_.string(),
+         "; wait for it, or choose another folder");
   }
 }
 
@@ -157,7 +160,8 @@ void FolderUpdate::publish_companions(const Manifest& manifest) const {
 
 void FolderUpdate::remove_leftovers() const {
   const auto in_use = [&](const std::string& name) {
-    return current_ && (name == str_cat(kStaging, current_->id) || std::ranges::count(current_->ranks, name, &RankFile::path) > 0);
+    return current_ &&
+           (name == str_cat(kStaging, current_->id) || std::ranges::count(current_->ranks, name, &RankFile::path) > 0);
   };
   std::vector<fs::path> leftovers;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {

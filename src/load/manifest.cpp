@@ -75,8 +75,8 @@ Manifest read_fields(const Json& json) {
 }  // namespace
 
 std::string Manifest::text() const {
-  nlohmann::ordered_json json{{"format", "shardwise"},    {"version", kFormatVersion}, {"id", id},
-                              {"dtype", name_of(dtype)},  {"companions", companions},  {"replaced", replaced},
+  nlohmann::ordered_json json{{"format", "shardwise"},     {"version", kFormatVersion}, {"id", id},
+                              {"dtype", name_of(dtype)},   {"companions", companions},  {"replaced", replaced},
                               {"spec", spec_to_json(spec)}};
   for (const RankFile& file : ranks) {
     json["ranks"].push_back({{"path", file.path},
@@ -106,7 +106,8 @@ Manifest Manifest::parse(std::string_view text, const std::string& path) {
 Manifest Manifest::read(const std::string& path) {
   constexpr size_t kMaxBytes = 256 << 20;
   const auto file = open_file(path);
-  require(file->size() <= kMaxBytes, path, " has ", format_bytes(file->size()), ", too many for a manifest; restore it");
+  require(file->size() <= kMaxBytes, path, " has ", format_bytes(file->size()),
+          ", too many for a manifest; restore it");
   return parse(file->read_text(0, file->size()), path);
 }
 

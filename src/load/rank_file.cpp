@@ -134,7 +134,8 @@ std::string read_header(const Storage& stored, const RankFile& file) {
   constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The limit of safetensors.
   uint64_t length = UINT64_MAX;
   if (stored.size() >= sizeof(length)) stored.read(0, sizeof(length), reinterpret_cast<std::byte*>(&length));
-  if (length > kMaxHeaderBytes || sizeof(length) + length > stored.size()) refuse(" claims a header of ", length, " bytes");
+  if (length > kMaxHeaderBytes || sizeof(length) + length > stored.size())
+    refuse(" claims a header of ", length, " bytes");
   std::string header = stored.read_text(sizeof(length), length);
   if (checksum(header) != file.header_checksum) refuse(" has a header that does not match the manifest's checksum");
   return header;

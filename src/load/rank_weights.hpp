@@ -44,7 +44,9 @@ class RankWeights {
     DType stored;
     std::byte* data = nullptr;
 
-    size_t elements() const { return kind == Constant ? constant.size() : size_t{1} * assembly.outputs * assembly.inputs; }
+    size_t elements() const {
+      return kind == Constant ? constant.size() : size_t{1} * assembly.outputs * assembly.inputs;
+    }
     Matrix matrix() const { return {data, stored, assembly.outputs, assembly.inputs}; }
   };
 

@@ -27,8 +27,7 @@ std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, c
 
 }  // namespace
 
-ShardedFolder::ShardedFolder(const std::filesystem::path& folder)
-    : manifest(Manifest::read(folder / kManifestName)) {
+ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Manifest::read(folder / kManifestName)) {
   for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank) open_rank_file(folder, manifest, rank, tensors);
   try {
     check_sources(manifest.spec, tensors);
@@ -54,8 +53,9 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
   team.agree([&] {
     const Range mine = team.local_ranks(plan.ranks());
     for (int rank = mine.begin; rank < mine.end; ++rank) {
-      write_rank_file(staging_folder(request.folder, manifest.id), manifest, rank,
-                      [&](const std::string& tensor, int output, int input, Rows out) { read(rank, tensor, output, input, out); });
+      write_rank_file(
+          staging_folder(request.folder, manifest.id), manifest, rank,
+          [&](const std::string& tensor, int output, int input, Rows out) { read(rank, tensor, output, input, out); });
       written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
     }
   });
@@ -75,7 +75,8 @@ void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype
   const ShardPlan plan(spec, ranks);
   check_sources(spec, sources);
   ReadingNotice notice;
-  for (const auto& [name, size] : required_tensors(spec)) notice.total_bytes += size_of(dtype) * size.first * size.second;
+  for (const auto& [name, size] : required_tensors(spec))
+    notice.total_bytes += size_of(dtype) * size.first * size.second;
   Team alone;
   save_ranks(request, spec, dtype, plan, alone, [&](int, const std::string& tensor, int output, int input, Rows out) {
     notice.tensors = {tensor};

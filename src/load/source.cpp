@@ -130,12 +130,14 @@ std::pair<int, int> SourceTensor::checked_size() const {
     fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is absurdly large; copy the file again");
   }
   if (layout.input_stride != 1 && layout.output_stride != 1) {
-    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is contiguous along neither axis; make a contiguous copy");
+    fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(),
+         " is contiguous along neither axis; make a contiguous copy");
   }
   __int128 last = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] < 1 || strides[axis] < 0) {
-      fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " has a negative size or stride; make a contiguous copy");
+      fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(),
+           " has a negative size or stride; make a contiguous copy");
     }
     last += static_cast<__int128>(shape[axis] - 1) * strides[axis];
   }
@@ -165,8 +167,9 @@ void SourceTensor::read(int output, int input, Rows out) const {
 void TiledTensor::check(int outputs, int inputs) const {
   if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
   const auto refuse = [&](const SourceTensor& view, const auto&... problem) {
-    fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem..., " where the config needs ",
-         outputs, " x ", inputs, "; use the config that belongs to these weights, and every shard once");
+    fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem...,
+         " where the config needs ", outputs, " x ", inputs,
+         "; use the config that belongs to these weights, and every shard once");
   };
   std::vector<std::pair<Range, Range>> covered;
   int64_t elements = 0;
@@ -192,7 +195,8 @@ void TiledTensor::read(int output, int input, Rows out) const {
     const Layout layout = layout_of(tile.view);
     const auto row_count = static_cast<int>(layout.groups * layout.group_size);
     const Range rows = overlap({output, output + out.count}, {tile.output, tile.output + row_count});
-    const Range columns = overlap({input, input + out.width}, {tile.input, tile.input + static_cast<int>(layout.inputs)});
+    const Range columns =
+        overlap({input, input + out.width}, {tile.input, tile.input + static_cast<int>(layout.inputs)});
     if (rows.size() <= 0 || columns.size() <= 0) continue;
     tile.view.read(rows.begin - tile.output, columns.begin - tile.input,
                    out.rows(rows.begin - output, rows.size()).columns(columns.begin - input, columns.size()));

@@ -146,7 +146,8 @@ class ListingStore final : public WeightStore {
 
   Matrix matrix(const Assembly& assembly) override {
     for (const Piece& piece : assembly.pieces) {
-      slices[piece.tensor + assembly.suffix] = {piece.outputs.span(), piece.inputs.span(), {piece.outputs.whole, piece.inputs.whole}};
+      slices[piece.tensor + assembly.suffix] = {
+          piece.outputs.span(), piece.inputs.span(), {piece.outputs.whole, piece.inputs.whole}};
     }
     return {};
   }
@@ -173,7 +174,8 @@ void check_sources(const ModelSpec& spec, const SourceTensors& sources) {
   for (const auto& [name, size] : required_tensors(spec)) {
     const auto found = sources.find(name);
     if (found == sources.end()) {
-      fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", name, "; use the config that belongs to these weights");
+      fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", name,
+           "; use the config that belongs to these weights");
     }
     found->second.check(size.first, size.second);
   }

@@ -5,7 +5,8 @@
 namespace shardwise {
 
 HiddenLayout::HiddenLayout(const ModelSpec& spec, HiddenStates wanted) : width(std::max(spec.hidden, spec.embedding)) {
-  if (wanted != HiddenStates::None) states = 1 + (wanted == HiddenStates::All ? static_cast<int>(spec.layers.size()) : 0);
+  if (wanted != HiddenStates::None)
+    states = 1 + (wanted == HiddenStates::All ? static_cast<int>(spec.layers.size()) : 0);
 }
 
 Step describe(const Batch& batch) {

@@ -60,8 +60,12 @@ struct Batch {
   bool involves_host() const { return !embeddings.empty() || hidden_states != HiddenStates::None; }
 
   StepSize size() const {
-    return {static_cast<int>(rows.size()), static_cast<int>(outputs.size()), copies, static_cast<int>(pages.size()),
-            static_cast<int>(marked.size()), embeddings.empty() ? 0 : static_cast<int>(rows.size())};
+    return {static_cast<int>(rows.size()),
+            static_cast<int>(outputs.size()),
+            copies,
+            static_cast<int>(pages.size()),
+            static_cast<int>(marked.size()),
+            embeddings.empty() ? 0 : static_cast<int>(rows.size())};
   }
 };
 

@@ -6,9 +6,9 @@
 namespace shardwise {
 namespace {
 
-constexpr Plane Activations::* kPlanes[] = {
-    &Activations::residual, &Activations::normed, &Activations::qkv,      &Activations::inner, &Activations::narrow,
-    &Activations::given,    &Activations::angles, &Activations::selected, &Activations::logits};
+constexpr Plane Activations::* kPlanes[] = {&Activations::residual, &Activations::normed,   &Activations::qkv,
+                                            &Activations::inner,    &Activations::narrow,   &Activations::given,
+                                            &Activations::angles,   &Activations::selected, &Activations::logits};
 
 Plane sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
 
@@ -54,7 +54,8 @@ size_t page_bytes(const ModelSpec& spec, const Shard& shard, DType dtype) {
 
 size_t largest_page_bytes(const ModelSpec& spec, const ShardPlan& plan, DType dtype) {
   size_t largest = 0;
-  for (int rank = 0; rank < plan.ranks(); ++rank) largest = std::max(largest, page_bytes(spec, plan.shard(rank), dtype));
+  for (int rank = 0; rank < plan.ranks(); ++rank)
+    largest = std::max(largest, page_bytes(spec, plan.shard(rank), dtype));
   return largest;
 }
 

@@ -49,7 +49,9 @@ int total_threads(const DeviceOptions& options) {
 bool DeviceOptions::on_gpu() const { return !gpu_ordinals(*this).empty(); }
 
 // Ranks move in step, so a spare thread on one of them would help nobody.
-int DeviceOptions::threads_per_rank() const { return std::max(1, total_threads(*this) / static_cast<int>(names.size())); }
+int DeviceOptions::threads_per_rank() const {
+  return std::max(1, total_threads(*this) / static_cast<int>(names.size()));
+}
 
 void DeviceOptions::validate() const {
   constexpr double kMaxTimeout = 1e9;  // Still fits a count of nanoseconds.

@@ -73,7 +73,8 @@ void Driver::with_ranks(FunctionRef<void(const RankGroup&)> use) {
 
 void Driver::run(const SourceTensors& sources) {
   try {
-    ranks_ = std::make_unique<RankGroup>(spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
+    ranks_ = std::make_unique<RankGroup>(
+        spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
     scheduler_.emplace(spec_, options_.step_rows > 0 ? options_.step_rows : ranks_->traits(0).step_rows,
                        ranks_->make_page_pool());
     {
@@ -85,8 +86,11 @@ void Driver::run(const SourceTensors& sources) {
     end(closed(), closed());
   } catch (const std::exception& error) {
     options_.devices.team->abort(str_cat("has failed: ", error.what()));
-    const auto broken = error_of(ErrorKind::State, str_cat("the model has failed and must be loaded again: ", error.what()));
-    end(stopping_ ? closed() : std::current_exception(), stopping_ ? closed() : loaded_ ? broken : std::current_exception());
+    const auto broken =
+        error_of(ErrorKind::State, str_cat("the model has failed and must be loaded again: ", error.what()));
+    end(stopping_ ? closed() : std::current_exception(), stopping_ ? closed()
+                                                         : loaded_ ? broken
+                                                                   : std::current_exception());
   }
 
   // A process whose partner has left first may still ask about its own ranks.
@@ -137,7 +141,8 @@ bool Driver::take_calls() {
     if (dissenter == 0) {
       carry_out(call);
     } else {
-      call.fail(error_of(ErrorKind::Input, str_cat("ranks 0 and ", dissenter, " were given different inputs or options; "
+      call.fail(error_of(ErrorKind::Input, str_cat("ranks 0 and ", dissenter,
+                                                   " were given different inputs or options; "
                                                    "every rank must make the same calls in the same order")));
     }
     lock.lock();

@@ -43,7 +43,8 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
 template <class Result>
 Result Engine::run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll) {
   const auto result = std::make_shared<Result>();
-  Call call{.digest = digest.value(), .task = [result, task = std::move(task)](RankGroup& ranks) { *result = task(ranks); }};
+  Call call{.digest = digest.value(),
+            .task = [result, task = std::move(task)](RankGroup& ranks) { *result = task(ranks); }};
   std::future<void> done = call.task_done.get_future();
   driver().enqueue(std::move(call));
   while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) poll();
@@ -55,7 +56,8 @@ std::vector<float> Engine::look_up(std::vector<int32_t> ids, Poll poll) {
   validate_ids(ids, "token", spec().vocabulary);
   if (ids.empty()) return {};
   const Digest digest = Digest().add("look up", ids);
-  return run_task<std::vector<float>>(digest, [ids = std::move(ids)](RankGroup& ranks) { return ranks.look_up(ids); }, poll);
+  return run_task<std::vector<float>>(
+      digest, [ids = std::move(ids)](RankGroup& ranks) { return ranks.look_up(ids); }, poll);
 }
 
 void Engine::save(SaveRequest request, Poll poll) {

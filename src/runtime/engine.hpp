@@ -15,7 +15,7 @@ class Driver;
 
 /// What a loaded model runs on.
 struct Placement {
-  int ranks = 1;  // Of the whole model.
+  int ranks = 1;                          // Of the whole model.
   std::vector<std::string> descriptions;  // One for each rank of this process.
   std::string transport;
 };
@@ -31,7 +31,8 @@ class Engine {
   using Poll = FunctionRef<void()>;
 
   /// Returns once the model is loaded. `observer` runs on this thread too, and the loading waits for it.
-  Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, ReadingObserver observer, Poll poll);
+  Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, ReadingObserver observer,
+         Poll poll);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

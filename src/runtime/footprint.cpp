@@ -36,7 +36,8 @@ std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const Sha
   const int pages = running * ceil_div(setup.length, kPageTokens);
   const StepSize size =
       covering({}, {.rows = std::min(running * setup.length, traits.step_rows), .outputs = running, .pages = pages});
-  const int64_t pool = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
+  const int64_t pool =
+      PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
 
   std::vector<MemoryUse> uses(plan.ranks());
   for (int rank = 0; rank < plan.ranks(); ++rank) {

@@ -21,7 +21,8 @@ bool PagePool::extend(std::vector<int32_t>& pages, int count) {
   const int missing = count - static_cast<int>(pages.size() + free_.size());
   if (missing > 0) {
     if (missing > capacity_ - size()) return false;
-    const int generous = static_cast<int>(std::min<int64_t>(size_for(size() + missing, growth_limit_), capacity_)) - size();
+    const int generous =
+        static_cast<int>(std::min<int64_t>(size_for(size() + missing, growth_limit_), capacity_)) - size();
     if (!try_grow(generous) && (generous == missing || !try_grow(missing))) return false;
   }
   while (std::ssize(pages) < count) {

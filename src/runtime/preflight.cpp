@@ -26,7 +26,8 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
 void require_same(Team& team, const char* what, const std::string& mine, const char* advice) {
   const std::vector<std::string> all = team.exchange(mine);
   const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
-  if (other != all.end()) fail(ErrorKind::Config, "ranks 0 and ", other - all.begin(), " have different ", what, "; ", advice);
+  if (other != all.end())
+    fail(ErrorKind::Config, "ranks 0 and ", other - all.begin(), " have different ", what, "; ", advice);
 }
 
 }  // namespace
@@ -37,11 +38,13 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
   require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
   require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");
-  require_same(team, "options",
-               str_cat(Digest().add(options.cuts, options.step_rows, options.min_tokens, options.hand_over.has_value()).value()),
-               "make the same call on all");
+  require_same(
+      team, "options",
+      str_cat(Digest().add(options.cuts, options.step_rows, options.min_tokens, options.hand_over.has_value()).value()),
+      "make the same call on all");
   std::string weights;
-  team.agree([&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
+  team.agree(
+      [&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
   require_same(team, "weights", weights, "load one checkpoint on all, or seed random weights alike");
 }
 
@@ -68,7 +71,8 @@ std::vector<Room> look_at_rooms(const EngineOptions& options) {
 void require_fit(const ModelSpec& spec, const EngineOptions& options) {
   const DeviceOptions& devices = options.devices;
   const std::vector<Room> rooms = look_at_rooms(options);
-  const Setup setup{devices.ranks(), devices.dtype, devices.on_gpu(), devices.threads_per_rank(), 1, options.min_tokens};
+  const Setup setup{devices.ranks(),   devices.dtype, devices.on_gpu(), devices.threads_per_rank(), 1,
+                    options.min_tokens};
   devices.team->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, rooms)) fail(ErrorKind::OutOfMemory, *misfit);
   });

@@ -88,7 +88,9 @@ bool RankGroup::grow_cache(int pages) {
   std::vector<Buffer> slabs(plan_.ranks());
   try {
     team().agree([&] {
-      on_every_rank([&](Rank& rank) { slabs[rank.number] = rank.device.backend->allocate(rank.page_bytes * pages, Use::KvCache); });
+      on_every_rank([&](Rank& rank) {
+        slabs[rank.number] = rank.device.backend->allocate(rank.page_bytes * pages, Use::KvCache);
+      });
     });
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::OutOfMemory) return false;

@@ -98,7 +98,8 @@ Request::Request(RequestSpec spec, const ModelSpec& model) : spec_(std::move(spe
     progress_.logits.reserve(logits);
   } catch (const std::bad_alloc&) {
     shardwise::fail(ErrorKind::OutOfMemory, "the logits of ", spec_.scored_positions.size(), " positions",
-                    hidden > 0 ? " and the hidden states" : "", " take ", format_bytes(sizeof(float) * (logits + hidden)),
+                    hidden > 0 ? " and the hidden states" : "", " take ",
+                    format_bytes(sizeof(float) * (logits + hidden)),
                     ", more memory than the host has free; ask for fewer positions at a time");
   }
 }

@@ -173,7 +173,8 @@ void Sequence::end_step(const Batch& batch, Range rows, std::span<const float> h
   const auto tokens = static_cast<int>(tokens_.size());
   hidden_.resize(wanted.floats(tokens));
   for (int state = 0; state < wanted.states; ++state) {
-    const size_t from = given.offset(given.states - wanted.states + state, rows.begin, static_cast<int>(batch.rows.size()));
+    const size_t from =
+        given.offset(given.states - wanted.states + state, rows.begin, static_cast<int>(batch.rows.size()));
     const size_t to = wanted.offset(state, batch.rows[rows.begin].position - spec_.past_length, tokens);
     std::copy_n(&hidden[from], static_cast<size_t>(rows.size()) * wanted.width, &hidden_[to]);
   }

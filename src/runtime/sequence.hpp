@@ -51,8 +51,8 @@ class Sequence {
   void cancel();
   void fail(std::exception_ptr error);
 
-  std::vector<int32_t> pages;       // Empty while it waits.
-  std::vector<int32_t> past_pages;  // Held from the start.
+  std::vector<int32_t> pages;          // Empty while it waits.
+  std::vector<int32_t> past_pages;     // Held from the start.
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
 
  private:
@@ -70,7 +70,7 @@ class Sequence {
   std::vector<int32_t> tokens_;    // After the past.
   std::vector<int32_t> distinct_;  // Sorted; kept only for the repetition penalty.
   int max_length_;
-  int computed_;     // Tokens whose keys and values are in the cache, or on their way.
+  int computed_;         // Tokens whose keys and values are in the cache, or on their way.
   int in_flight_ = 0;    // Tokens that are being sampled.
   int last_output_ = 0;  // Where the latest of those stands among its step's outputs.
   int scores_started_ = 0;

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kHeads = 8;       // The narrow side of a matrix instruction.
+constexpr int kHeads = 8;  // The narrow side of a matrix instruction.
 
 template <class T, int kSize>
 struct SharedTiles {

@@ -31,7 +31,8 @@ __global__ void embed_kernel(Step step, Table tokens, Table positions, Rows adde
   Quad sum{};
   if (row < step.row_count && column < out.width) {
     if (const T* token = table_row<T>(tokens, step.rows[row].token)) sum = load_quad(token + column);
-    if (const T* position = table_row<T>(positions, step.rows[row].position_id)) sum = sum + load_quad(position + column);
+    if (const T* position = table_row<T>(positions, step.rows[row].position_id))
+      sum = sum + load_quad(position + column);
   }
   wait_for_inputs();
   if (column >= out.width) return;

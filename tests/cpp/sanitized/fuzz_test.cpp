@@ -117,7 +117,8 @@ TEST_F(Fuzz, HeadersWithMatchingChecksums) {
   for (int round = 0; round < kRounds / 4 && !HasFailure(); ++round) {
     const std::string changed = round % 2 ? with_bytes_changed(header) : with_value_changed(header);
     length = changed.size();
-    write_file(folder / file.path, str_cat(std::string(reinterpret_cast<char*>(&length), sizeof(length)), changed, data));
+    write_file(folder / file.path,
+               str_cat(std::string(reinterpret_cast<char*>(&length), sizeof(length)), changed, data));
     file.bytes = sizeof(length) + length + data.size();
     file.header_checksum = checksum(changed);
     write_file(folder / kManifestName, forged.text());
@@ -143,7 +144,8 @@ TEST_F(Fuzz, Views) {
       const auto [outputs, inputs] = view.checked_size();
       const Rows corner = dense_rows(nullptr, DType::Float32, std::min(outputs, 9), std::min(inputs, 9));
       std::vector<float> out(static_cast<size_t>(corner.count) * corner.width, 1);
-      view.read(outputs - corner.count, inputs - corner.width, dense_rows(out.data(), corner.dtype, corner.count, corner.width));
+      view.read(outputs - corner.count, inputs - corner.width,
+                dense_rows(out.data(), corner.dtype, corner.count, corner.width));
       ASSERT_EQ(out, std::vector<float>(out.size()));
       ++accepted;
     } catch (const Error& error) {

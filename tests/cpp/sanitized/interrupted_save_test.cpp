@@ -119,7 +119,8 @@ class InterruptedSave : public InFolder {
   }
 
   const Version before{small_spec(), random_values(small_spec(), 1), {{"config.json", "1"}, {"old.txt", "a"}}, 3};
-  const Version after{small_spec(2, 1), random_values(small_spec(2, 1), 2), {{"config.json", "2"}, {"new.txt", "b"}}, 2};
+  const Version after{
+      small_spec(2, 1), random_values(small_spec(2, 1), 2), {{"config.json", "2"}, {"new.txt", "b"}}, 2};
 };
 
 TEST_F(InterruptedSave, AKillLeavesTheOldModelOrTheNew) { interrupt_everywhere(Fault::Death, true); }
