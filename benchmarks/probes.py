@@ -67,7 +67,7 @@ class Watch:
 
     def __init__(self, device: str) -> None:
         shardwise.init_distributed()
-        self._on_gpu = device == "cuda"
+        self._on_gpu, self._sharers = device == "cuda", 1
         if self._on_gpu:
             torch.cuda.set_device(torch.distributed.get_rank() % torch.cuda.device_count())
             self._gpu = torch.cuda.current_device()
@@ -110,6 +110,7 @@ class Watch:
                 f"{name} peak": max(held) - bare,
                 f"{name} after": held[-1] - bare,
             }
+        figures["card rise"] = (max(gpu) - gpu[0]) * self._sharers  # Bounds each process, whenever its peak came.
         meet()
         return result, figures
 

@@ -59,7 +59,11 @@ def main() -> None:
         for start in places
     }
     columns = [f"{place} {moment}" for place in places.values() for moment in ("before", "peak", "after")]
-    show(f"{flags.shape} on two processes on {flags.device}", rows, ["seconds", "weights", *columns])
+    show(
+        f"{flags.shape} on two processes on {flags.device}",
+        rows,
+        ["seconds", "weights", *columns, *["card rise"] * (flags.device == "cuda")],
+    )
 
     times = in_processes(1, flags.device, "compare_speed", flags.shape, flags.device, flags.new_tokens)
     for name in ("Model", "engine"):

@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-Observer = Callable[[list[str], int, int], None]  # Gets the tensors that are read next, the bytes done, and in all.
+Observer = Callable[[Sequence[str], int, int], None]  # Gets the tensors that are read next, the bytes done, and in all.
 
 
 @contextlib.contextmanager

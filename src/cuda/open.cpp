@@ -104,12 +104,13 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
   std::vector<RankDevice> devices(ordinals.size());
   std::vector<CudaBackend*> backends;
   std::vector<char> tensor_cores;
+  constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
+  const int threads = std::min(options.threads_per_rank(), ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
   options.team->agree([&] {
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
       check_supported(spec, options.dtype, gpu);
-      auto backend =
-          std::make_unique<CudaBackend>(gpu, options.dtype, options.threads_per_rank(), options.library_folders);
+      auto backend = std::make_unique<CudaBackend>(gpu, options.dtype, threads, options.library_folders);
       tensor_cores.push_back(has_tensor_cores(backend->queue(), options.dtype) ? 1 : 0);
       backends.push_back(backend.get());
       devices[index].backend = std::move(backend);

@@ -116,7 +116,8 @@ void FolderUpdate::lock() {
 
 void FolderUpdate::refuse_foreign_files() const {
   for (const auto& [name, content] : companions_) {
-    if (is_there(folder_ / name) && !(current_ && std::ranges::count(current_->companions, name) > 0)) {
+    const bool is_ours = current_ && std::ranges::count(current_->companions, name) > 0;
+    if (!is_ours && is_there(folder_ / name)) {
       fail(ErrorKind::Storage, "saving would overwrite ", (folder_ / name).string(),
            ", which shardwise did not write; choose another folder, or move that file");
     }

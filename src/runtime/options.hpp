@@ -21,6 +21,7 @@ struct EngineOptions {
   int step_rows = 0;                     // The most tokens in a step; 0 lets the back end choose.
   int min_tokens = 1;                    // Loading fails unless a sequence of this length fits.
   std::optional<HandOver> hand_over;
+  std::map<std::string, size_t> freed_after_loading;  // Bytes, by device name, that the KV cache may count on.
 };
 
 }  // namespace shardwise

@@ -67,10 +67,13 @@ std::vector<MemoryUse> RankGroup::memory() const {
 PagePool RankGroup::make_page_pool() {
   const std::optional<size_t>& cap = options_.kv_cache_bytes;
   const std::vector<Room> rooms = look_at_rooms(options_);
+  std::map<std::string, size_t> freed = options_.freed_after_loading;
   size_t capacity = INT32_MAX / kPageTokens;
   for (const Rank& rank : ranks_) {
     const Room& room = rooms[rank.number];
-    const size_t share = room.free / 10 * 9 / std::ranges::count(rooms, room.id, &Room::id);
+    const std::string& device = options_.devices.names[rank.number - team().rank()];
+    const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
+    const size_t share = (room.free / std::ranges::count(rooms, room.id, &Room::id) + later) / 10 * 9;
     capacity = std::min(capacity, cap.value_or(share) / rank.page_bytes);
   }
   capacity = team().least(capacity);

@@ -54,6 +54,24 @@ def test_weights_are_freed_one_by_one(wrap, reference, device, monkeypatch, star
     assert (engine.dtype, engine.device) == (model.dtype, model.device) == (torch.half, torch.device(device))
 
 
+@pytest.mark.whole_gpu
+@pytest.mark.parametrize("in_one_segment", [False, True])
+def test_a_model_may_fill_the_gpu(gpu, in_one_segment):
+    config = transformers.GPT2Config(n_layer=4, n_embd=2048, n_head=16, vocab_size=150_000)  # A table of 1.2 GB.
+    torch.cuda.empty_cache()
+    if in_one_segment:
+        torch.empty(3 << 30, dtype=torch.uint8, device=gpu)  # As from_pretrained does for a device_map.
+    with torch.device(gpu):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    expected = model(IDS.to(gpu)).logits.detach().cpu()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 512_000_000, dtype=torch.uint8, device=gpu)
+    engine = shardwise.init_inference(model, kernel_inject=True)
+    del ballast
+    torch.cuda.empty_cache()
+    assert error(engine(IDS.to(gpu)).logits, expected) < TOLERANCE
+    engine.destroy()
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_a_live_model_gives_the_bits_of_its_files(wrap, load, reference, dtype):
     live = wrap(reference("gpt2"), dtype=dtype)(IDS).logits[0]

@@ -37,7 +37,7 @@ class Description:
         self._common, self._shards = self._file_lists()
 
         # A saved base_dir goes stale when its folder moves, and still names the original when it is copied.
-        beside = [source.parent] if isinstance(source, Path) else []
+        beside = [str(source.parent)] if isinstance(source, Path) else []
         saved = [self._text("base_dir")] if self._fields.get("base_dir") else []
         given = [base_dir] if base_dir else []
         self._folders = [*beside, *given, *saved] if self._type == "shardwise" else [*saved, *given, *beside, "."]
@@ -54,7 +54,7 @@ class Description:
         """The files that all ranks read, and the others."""
         listed = self._fields.get("checkpoints")
         parts = listed if isinstance(listed, Mapping) else {"tp": listed}
-        lists = [parts.get("non_tp", parts.get("non-tp", [])), parts.get("tp")]
+        lists: list[Any] = [parts.get("non_tp", parts.get("non-tp", [])), parts.get("tp")]
         for names in lists:
             if not isinstance(names, list | tuple) or not all(isinstance(name, str | os.PathLike) for name in names):
                 raise self._refusal("checkpoints", 'a list of files, or {"non_tp": [...], "tp": [...]}')

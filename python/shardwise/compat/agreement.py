@@ -22,7 +22,7 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 
 def _take_from_rank_0(runner: Runner, generator: torch.Generator) -> bool:
     """Whether that changed the generator."""
-    mine = generator.get_state().numpy().tobytes()
+    mine: bytes = generator.get_state().numpy().tobytes()
     theirs = runner.engine.exchange("random state", mine)[0]
     generator.set_state(torch.frombuffer(bytearray(theirs), dtype=torch.uint8))
     return theirs != mine

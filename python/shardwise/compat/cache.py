@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
+import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -17,6 +19,15 @@ from shardwise.errors import InputError, UnsupportedError
 
 # What this release of transformers calls the cache, in arguments and in outputs.
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
+
+
+@functools.cache
+def _cropping_to_zero_empties() -> bool:
+    """Later releases of transformers count only the tokens to drop, and take 0 for none."""
+    cache, token = transformers.DynamicCache(), torch.zeros(1, 1, 1, 1, device="cpu")
+    cache.update(token, token, 0)
+    cache.crop(0)
+    return bool(cache.get_seq_length() == 0)
 
 
 class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
@@ -72,8 +83,8 @@ class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
         self.batch_select_indices(np.arange(len(self.tickets)).repeat(repeats))
 
     def crop(self, max_length: int) -> None:
-        """Keeps that many tokens, or drops them if negative. Releases that count only drops take 0 for none."""
-        if max_length != 0 or CACHE != "cache":
+        """Keeps that many tokens, or drops them if negative."""
+        if max_length != 0 or _cropping_to_zero_empties():
             self.mask = self.mask[:, : int(max_length)]
 
     def __deepcopy__(self, memo: Any) -> EngineCache:

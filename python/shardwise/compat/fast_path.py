@@ -47,7 +47,7 @@ class Recipe:
             return False
         self.max_new_tokens = criteria[0].max_length - self.real.shape[1]
         self.end_tokens = criteria[1].eos_token_id.flatten().tolist() if len(criteria) > 1 else []
-        return self.max_new_tokens > 0
+        return bool(self.max_new_tokens > 0)
 
     def _add_penalty(self, processor: Any) -> bool:
         self.sampling["repetition_penalty"] = processor.penalty

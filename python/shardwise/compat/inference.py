@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.filling import fill
 from shardwise.compat.live import LiveWeights, bytes_by_device, give_back_memory, require_weights
+from shardwise.compat.parking import Parking, stuck_parameters
 from shardwise.compat.runner import Runner
 from shardwise.compat.takeover import TakenOver, take_over
 from shardwise.errors import ConfigError, OutOfMemoryError, StateError
@@ -175,18 +177,21 @@ class _Loading:
 
     def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
         """The model's own weights, if it has any, stay until the others are in."""
+        options.freed_after_loading = bytes_by_device(anatomy)
         check_before_reading(anatomy.spec, options, options.devices.dtype)
         tensors = self._open_checkpoint(anatomy)
         with progress_bar("Loading", shown=self._is_first) as observer:
             return _core.Engine(anatomy.spec, tensors, options, observer)
 
     def _load_live(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
-        live = LiveWeights(anatomy)
-        options.hand_over = live.hand_over()
+        live, parking, stuck = LiveWeights(anatomy), Parking(anatomy), stuck_parameters(anatomy)
+        options.hand_over = live.hand_over(kept=stuck)
         try:
+            if not _fits(anatomy.spec, options) and parking.park(stuck):
+                options.hand_over = live.hand_over()
             with progress_bar("Loading", shown=self._is_first) as draw:
 
-                def observer(names: list[str], done: int, total: int) -> None:
+                def observer(names: Sequence[str], done: int, total: int) -> None:
                     live.lend(names, release=True)
                     draw(names, done, total)
 
@@ -194,4 +199,14 @@ class _Loading:
         except BaseException:
             if live.has_released:
                 take_over(anatomy, None, self._device, self._dtype)
+            else:
+                parking.undo()
             raise
+
+
+def _fits(spec: _core.ModelSpec, options: _core.EngineOptions) -> bool:
+    try:
+        _core.require_fit(spec, options)
+    except OutOfMemoryError:
+        return False
+    return True

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +15,7 @@ from shardwise.compat.anatomy import Anatomy, own_tensors
 from shardwise.errors import ConfigError
 
 _TRIM_BYTES = 32 << 20
+_LARGE_BYTES = 128 << 20  # A tensor of this size leaves the GPU before the engine makes room for its slice.
 
 
 def give_back_memory() -> None:
@@ -83,15 +85,16 @@ class LiveWeights:
                 loans[tensor.storage].names.append(name)
         return {canonical: loans[view.tensor.storage] for canonical, view in views.items()}
 
-    def hand_over(self) -> _core.HandOver:
-        """What the engine needs to know beforehand."""
+    def hand_over(self, kept: Sequence[str] = ()) -> _core.HandOver:
+        """What the engine needs to know beforehand. The memory of the parameters in `kept` stays taken."""
         digest = hashlib.sha256()
         for loan in self._loans.values():
             values = self._anatomy.model.get_parameter(loan.names[0]).detach()
             digest.update(values[len(values) // 2].flatten()[:16].float().cpu().numpy().tobytes())
-        return _core.HandOver(bytes_by_device(self._anatomy), digest.hexdigest())
+        released = Counter(bytes_by_device(self._anatomy)) - Counter(bytes_by_device(self._anatomy, kept))
+        return _core.HandOver(dict(released), digest.hexdigest())
 
-    def lend(self, canonical: list[str], *, release: bool) -> None:
+    def lend(self, canonical: Sequence[str], *, release: bool) -> None:
         """Lends what these tensors are read from. With `release`, those that have been read leave the model."""
         wanted = [self._loans[name] for name in canonical]
         for loan in self._open:
@@ -100,13 +103,19 @@ class LiveWeights:
                 loan.lent = None
                 if release and not loan.unread:
                     self._release(loan)
+        if release and not wanted:  # The end. The engine sizes its cache next.
+            give_back_memory()
         self._open = list({id(loan): loan for loan in wanted}.values())
         for loan in self._open:
             loan.unread.difference_update(canonical)
             if loan.lent is None:
-                parameter = self._anatomy.model.get_parameter(loan.names[0]).detach()
-                loan.lent = parameter.to("cpu", _readable(parameter.dtype)).contiguous()
+                parameter = self._anatomy.model.get_parameter(loan.names[0])
+                loan.lent = parameter.detach().to("cpu", _readable(parameter.dtype)).contiguous()
                 loan.memory.lend(loan.lent.view(-1).view(torch.uint8).numpy())
+                if release and parameter.is_cuda and parameter.nbytes >= _LARGE_BYTES:
+                    self.has_released = True
+                    parameter.data = loan.lent
+                    give_back_memory()
 
     def _release(self, loan: _Loan) -> None:
         self.has_released = True
@@ -119,10 +128,10 @@ class LiveWeights:
             self._untrimmed = 0
 
 
-def bytes_by_device(anatomy: Anatomy) -> dict[str, int]:
-    """What the parameters that the engine replaces take now."""
+def bytes_by_device(anatomy: Anatomy, names: Iterable[str] | None = None) -> dict[str, int]:
+    """What these parameters take now; by default all that the engine replaces."""
     sizes: Counter[str] = Counter()
-    for parameter in {id(parameter): parameter for parameter in anatomy.parameters().values()}.values():
+    for parameter in {anatomy.model.get_parameter(name) for name in (anatomy.parameters() if names is None else names)}:
         sizes[str(parameter.device)] += parameter.nbytes
     return dict(sizes)
 

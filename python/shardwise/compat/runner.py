@@ -136,10 +136,10 @@ class Runner:
         positions = self._positions(inputs.positions, mask, ids.shape)
         latest = real.cumsum(axis=1) - 1  # For each position, the real token that stands for it.
         wanted = latest[:, :0] if kept is None else latest[:, kept]
-        tickets = list(cache.tickets) if cache is not None and cache.tickets else [None] * len(ids)
+        tickets: list[_core.Ticket | None] = list(cache.tickets if cache is not None else []) or [None] * len(ids)
 
         requests = {}
-        for row in np.flatnonzero(real.any(axis=1)):
+        for row in np.flatnonzero(real.any(axis=1)).tolist():
             request = _core.RequestSpec()
             request.prompt = ids[row, real[row]].tolist()
             request.scored_positions = np.unique(wanted[row][wanted[row] >= 0]).tolist()

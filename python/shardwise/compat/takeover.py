@@ -106,7 +106,7 @@ class Generating(TakenOver):
 def _give_class(module: Any, mixin: type, run: Any = None) -> None:
     """A caller's own subclass keeps its methods, and reaches ours through super()."""
     given = type(module)
-    stock = next(base for base in given.__mro__ if base.__module__.startswith("transformers."))
+    stock: Any = next(base for base in given.__mro__ if base.__module__.startswith("transformers."))
     members: dict[str, Any] = {"__module__": given.__module__}
     members["_is_customised"] = any(
         getattr(given, name, None) is not getattr(stock, name, None)

@@ -13,11 +13,12 @@ from processes import report
 local_rank = int(os.getenv("LOCAL_RANK", "0"))
 world_size = int(os.getenv("WORLD_SIZE", "1"))
 
-for name, options in {
-    "half": {"dtype": torch.half, "replace_with_kernel_inject": True},
-    "float": {"dtype": torch.float},
-}.items():
-    generator = pipeline("text-generation", model=sys.argv[1], device=-1 if os.getenv("DS_ACCELERATOR") else local_rank)
+variants = {"half": {"dtype": torch.half, "replace_with_kernel_inject": True}, "float": {"dtype": torch.float}}
+# Both are made first, because a pipeline ignores its device once torch.distributed is initialised.
+device = -1 if os.getenv("DS_ACCELERATOR") else local_rank
+generators = [pipeline("text-generation", model=sys.argv[1], device=device) for _ in variants]
+
+for generator, (name, options) in zip(generators, variants.items(), strict=True):
     original = copy.deepcopy(generator.model)
     generator.model = deepspeed.init_inference(generator.model, mp_size=world_size, replace_method="auto", **options)
     text = generator("DeepSpeed is", do_sample=True, min_length=50, max_new_tokens=60)
