@@ -43,6 +43,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     if sys.argv[1:2] != ["launch"]:  # A launched script keeps its own environment.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+    if sys.argv[1:2] == ["plan"]:  # transformers would spend seconds importing PyTorch, only to read a config.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
