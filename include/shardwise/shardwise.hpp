@@ -19,6 +19,7 @@ struct LoadOptions {
   std::optional<std::string> dtype;           // "float32", "float16" or "bfloat16"; by default the folder's.
   int threads = 0;                            // For all ranks together; 0 for one on each core.
   std::optional<std::size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
+  bool reproducible = false;                  // The same bits for any rank count and batch.
 };
 
 /// The folder's generation_config.json is not read.

@@ -67,6 +67,7 @@ def engine_options(
     *,
     tp: int | None = None,
     device: Any = None,
+    reproducible: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
     timeout: float = 600,
@@ -75,6 +76,7 @@ def engine_options(
 ) -> _core.EngineOptions:
     """In a job of several processes this one becomes one rank, and waits for the other `members` of its group."""
     options = _core.EngineOptions()
+    options.reproducible = arguments.flag("reproducible", reproducible)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()
     if threads is not None:

@@ -23,6 +23,7 @@ def load(
     tp: int | None = None,
     device: str | Sequence[str] | None = None,
     dtype: Any = None,
+    reproducible: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
     timeout: float = 600,
@@ -37,13 +38,20 @@ def load(
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
+        reproducible: Gives the same bits for any rank count up to 8, any threads and any batch. CPU only.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
         timeout: Seconds that a rank waits for another.
         revision: A branch, tag or commit of a hub model.
     """
     options = devices.engine_options(
-        tp=tp, device=device, threads=threads, kv_cache_bytes=kv_cache_bytes, timeout=timeout, job=current_job()
+        tp=tp,
+        device=device,
+        reproducible=reproducible,
+        threads=threads,
+        kv_cache_bytes=kv_cache_bytes,
+        timeout=timeout,
+        job=current_job(),
     )
     with telling_team(options.devices):
         return load_folder(ModelFolder(model, revision), options, dtype)

@@ -55,6 +55,7 @@ def plan(
     tp: int | None,
     device: Any,
     dtype: str | None,
+    reproducible: bool,
     threads: int | None,
     batch: int,
     length: int | None,
@@ -72,6 +73,7 @@ def plan(
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
     )
+    setup.cuts = _core.Cuts.ON_LEAVES if reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
     if size:

@@ -14,6 +14,7 @@ EngineOptions engine_options(const LoadOptions& given, DType stored) {
     fail(ErrorKind::Config, "dtype \"", *given.dtype, R"(" is not supported; use "float32", "float16" or "bfloat16")");
   }
   return {.devices = {.names = given.devices, .dtype = *dtype, .threads = given.threads},
+          .reproducible = given.reproducible,
           .kv_cache_bytes = given.kv_cache_bytes};
 }
 

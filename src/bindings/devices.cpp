@@ -53,7 +53,8 @@ void bind_planning(nb::module_& module) {
       .def_ro("workspace", &MemoryUse::workspace);
   nb::class_<Setup>(module, "Setup")
       .def(nb::init<int, DType, bool, int, int, int>(), "ranks"_a, "dtype"_a, "on_gpu"_a, "threads"_a, "batch"_a = 1,
-           "length"_a = 1);
+           "length"_a = 1)
+      .def_rw("cuts", &Setup::cuts);
   nb::class_<Room>(module, "Room")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
       .def_ro("name", &Room::name)

@@ -13,12 +13,12 @@ namespace {
 using namespace nb::literals;
 
 void bind_options(nb::module_& module) {
-  nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
   nb::class_<HandOver>(module, "HandOver")
       .def(nb::init<std::map<std::string, size_t>, std::string>(), "released"_a, "fingerprint"_a);
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
+      .def_rw("reproducible", &EngineOptions::reproducible)
       .def_rw("cuts", &EngineOptions::cuts)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("step_rows", &EngineOptions::step_rows)

@@ -15,6 +15,7 @@ void bind_enums(nb::module_& module) {
       .value("float32", DType::Float32)
       .value("float16", DType::Float16)
       .value("bfloat16", DType::BFloat16);
+  nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
   nb::enum_<NormKind>(module, "NormKind").value("LAYER", NormKind::Layer).value("RMS", NormKind::Rms);
   nb::enum_<NormPlacement>(module, "NormPlacement")
       .value("BEFORE", NormPlacement::Before)

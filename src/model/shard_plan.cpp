@@ -74,18 +74,21 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
     fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", spec.heads,
          " attention heads; use tp=", spec.heads, " or fewer");
   }
+  if (cuts == Cuts::OnLeaves && ranks > kLeaves) {
+    fail(ErrorKind::Config, "tp=", ranks, " cannot be reproducible, since sums have only ", kLeaves,
+         " parts; use tp=", kLeaves, " or fewer, or omit reproducible");
+  }
   // Even cuts give every rank one subtree of the same size: of the usual tree if the count divides it.
   const int leaves_each = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(kLeaves, ranks))));
   const int leaf_total = cuts == Cuts::OnLeaves ? kLeaves : ranks * leaves_each;
   slots_.resize(round_up(leaf_total, kLeaves));
 
+  Range leaves;
   for (int rank = 0; rank < ranks; ++rank) {
-    const Range leaves = even_part(leaf_total, ranks, rank);
+    leaves = {leaves.end, std::max(leaves.end, even_part(leaf_total, ranks, rank).end)};
+    // With fewer heads than leaves some leaves have none, and every rank needs one.
+    while (Axis{spec.heads, 1, leaf_total}.span(leaves).size() == 0) ++leaves.end;
     Shard shard = make_shard(spec, leaf_total, leaves);
-    if (shard.heads.size() == 0) {
-      fail(ErrorKind::Config, "tp=", ranks, " cannot keep the order of additions for ", spec.heads,
-           " attention heads; use fewer ranks");
-    }
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
     for (int part = 0; part < shard.mlp_order.part_count; ++part) {

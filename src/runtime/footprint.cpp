@@ -81,9 +81,10 @@ std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room)
   const auto fits = [&](const std::vector<MemoryUse>& uses, size_t besides) {
     return std::ranges::all_of(uses, [&](const MemoryUse& use) { return total(use) + besides <= room; });
   };
-  for (; setup.ranks <= spec.heads; ++setup.ranks) {
+  const int most = setup.cuts == Cuts::OnLeaves ? std::min(spec.heads, kLeaves) : spec.heads;
+  for (; setup.ranks <= most; ++setup.ranks) {
     const size_t least = weights / setup.ranks / 2;
-    if (fits(estimate_without_weights(spec, ShardPlan(spec, setup.ranks), setup), least) &&
+    if (fits(estimate_without_weights(spec, ShardPlan(spec, setup.ranks, setup.cuts), setup), least) &&
         fits(estimate_memory(spec, setup), 0)) {
       return setup.ranks;
     }
@@ -115,7 +116,7 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {
   validate(spec, setup);
-  const ShardPlan plan(spec, setup.ranks);
+  const ShardPlan plan(spec, setup.ranks, setup.cuts);
   std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     uses[rank].weights = RankWeights(spec, plan.shard(rank), setup.dtype, traits_of(setup)).bytes();

@@ -19,6 +19,7 @@ struct Setup {
   int threads = 1;  // Of each rank.
   int batch = 1;    // Sequences that run at once.
   int length = 1;   // Tokens of each, prompt and completion together.
+  Cuts cuts = Cuts::Even;
 };
 
 /// A device, as one rank finds it. Ranks with the same id share it.

@@ -38,10 +38,9 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
   require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
   require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");
-  require_same(
-      team, "options",
-      str_cat(Digest().add(options.cuts, options.step_rows, options.min_tokens, options.hand_over.has_value()).value()),
-      "make the same call on all");
+  const Digest settings = Digest().add(options.reproducible, options.cuts, options.step_rows, options.min_tokens,
+                                       options.hand_over.has_value());
+  require_same(team, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
   team.agree(
       [&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
@@ -71,9 +70,16 @@ std::vector<Room> look_at_rooms(const EngineOptions& options) {
 void require_fit(const ModelSpec& spec, const EngineOptions& options) {
   const DeviceOptions& devices = options.devices;
   const std::vector<Room> rooms = look_at_rooms(options);
-  const Setup setup{devices.ranks(),   devices.dtype, devices.on_gpu(), devices.threads_per_rank(), 1,
-                    options.min_tokens};
+  const Setup setup{.ranks = devices.ranks(),
+                    .dtype = devices.dtype,
+                    .on_gpu = devices.on_gpu(),
+                    .threads = devices.threads_per_rank(),
+                    .length = options.min_tokens,
+                    .cuts = options.plan_cuts()};
   devices.team->agree([&] {
+    if (options.reproducible && devices.on_gpu()) {
+      fail(ErrorKind::Config, R"(reproducible=True is not supported on a GPU; omit it, or use device="cpu")");
+    }
     if (const auto misfit = explain_misfit(spec, setup, rooms)) fail(ErrorKind::OutOfMemory, *misfit);
   });
 }

@@ -11,7 +11,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
                      ReadingObserver observer, const std::atomic<bool>& cancelled)
     : spec_(spec),
       options_(std::move(options)),
-      plan_(spec, options_.devices.ranks(), options_.cuts),
+      plan_(spec, options_.devices.ranks(), options_.plan_cuts()),
       ranks_(options_.devices.names.size()),
       threads_(size()) {
   const DType dtype = options_.devices.dtype;

@@ -72,5 +72,20 @@ TEST(ShardPlan, TheOrderOfAdditionsIgnoresTheRankCount) {
   EXPECT_TRUE(fails_with(ErrorKind::Config, "tp=9", [&] { return ShardPlan(spec, 9, Cuts::OnLeaves); }));
 }
 
+TEST(ShardPlan, CutsOnLeavesServeEveryCountUpToTheHeads) {
+  for (int heads = 1; heads <= 20; ++heads) {
+    const ModelSpec spec = small_spec(heads, heads, 1280);
+    for (int ranks = 1; ranks <= std::min(heads, kLeaves); ++ranks) {
+      const ShardPlan plan(spec, ranks, Cuts::OnLeaves);
+      EXPECT_EQ(mlp_formula(plan), mlp_formula(ShardPlan(spec, 1)));
+      EXPECT_EQ(plan.shard(ranks - 1).heads.end, heads);
+      for (int rank = 0; rank < ranks; ++rank) {
+        EXPECT_EQ(plan.shard(rank).heads.begin, rank == 0 ? 0 : plan.shard(rank - 1).heads.end);
+        EXPECT_GT(plan.shard(rank).heads.size(), 0);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shardwise

@@ -122,6 +122,11 @@ class ModelFolder:
             "restore the weights, or save the model again"
         )
 
+    def has_whole_weights(self) -> bool:
+        """Whether transformers could read them. A hub model's must have been fetched."""
+        names = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
+        return not self.is_sharded and any(is_file(self.path / name) for name in names)
+
     def _fetch(self, patterns: list[str]) -> None:
         if self.on_hub and not all(is_file(self.path / name) for name in patterns):
             self._download(patterns, quietly=False)

@@ -12,6 +12,7 @@ from shardwise.cli.generate import generate
 from shardwise.cli.plan import plan
 from shardwise.cli.report import report
 from shardwise.cli.shard import shard
+from shardwise.cli.verify import verify
 from shardwise.errors import Error
 from shardwise.launcher.launch import launch
 
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(plan)
 app.command()(shard)
+app.command()(verify)
 app.command()(bench)
 app.command()(report)
 

@@ -21,6 +21,9 @@ Dtype = Annotated[
     str | None,
     typer.Option(help="float32, float16 or bfloat16. Default: the checkpoint's.", rich_help_panel=_PANEL),
 ]
+Reproducible = Annotated[
+    bool, typer.Option("--reproducible", help="The same bits for any ranks and batch.", rich_help_panel=_PANEL)
+]
 Threads = Annotated[
     int | None, typer.Option(help="CPU threads for all ranks. Default: one a core.", rich_help_panel=_PANEL)
 ]

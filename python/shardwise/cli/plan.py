@@ -32,6 +32,7 @@ def plan(
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
+    reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     revision: load_flags.Revision = None,
 ) -> None:
@@ -41,6 +42,7 @@ def plan(
         tp=tp,
         device=load_flags.split_devices(device),
         dtype=dtype,
+        reproducible=reproducible,
         threads=threads,
         batch=batch,
         length=length,

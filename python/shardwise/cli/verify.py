@@ -1,0 +1,71 @@
+"""`shardwise verify`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardwise import devices
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.cli import load_flags, output
+from shardwise.extras import require_torch
+from shardwise.job import current_job
+from shardwise.teams import telling_team
+
+if TYPE_CHECKING:
+    from shardwise.verify.run import Verdict
+    from shardwise.verify.trace import Distance
+
+
+def _cells(found: "Distance | None") -> list[str]:
+    if found is None:
+        return ["NaN", "", ""]
+    return [f"{found.logit_error:.1e}", f"{found.top_1_agreement:.1%}", f"{found.kl_divergence:.1e}"]
+
+
+def _print_table(verdict: "Verdict") -> None:
+    table = output.new_table(["phase", "against float32"], ["tokens", "logit error", "top-1", "KL", "bound"])
+    for phase in verdict.phases:
+        ours = f"shardwise, {verdict.dtype}"
+        table.add_row(phase.name, ours, str(phase.tokens), *_cells(phase.engine), f"{phase.bound:.1e}")
+        if phase.transformers:
+            table.add_row("", f"transformers, {verdict.transformers_dtype}", "", *_cells(phase.transformers))
+    failures = [f"{phase.name} first departs in {phase.departs_in}" for phase in verdict.phases if phase.departs_in]
+    title = f"{verdict.model}, {verdict.layers} layer{'s' * (verdict.layers > 1)}: {verdict.placement}"
+    output.show(title, table, f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
+
+
+def verify(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    layers: Annotated[int | None, typer.Option(help="Check only the first N, of a model too large.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Default: 128 tokens of English, or random ids.")] = None,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Decode steps to check.")] = 32,
+    as_json: output.Json = False,
+    tp: load_flags.Tp = None,
+    device: load_flags.Device = None,
+    dtype: load_flags.Dtype = None,
+    reproducible: load_flags.Reproducible = False,
+    threads: load_flags.Threads = None,
+    kv_cache_bytes: load_flags.KvCacheBytes = None,
+    timeout: load_flags.Timeout = 600,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Compare the engine's logits with transformers' in float32. The status is 1 if they are too far apart."""
+    require_torch("shardwise verify")
+    from shardwise.verify import run
+
+    options = devices.engine_options(
+        tp=tp,
+        device=load_flags.split_devices(device),
+        reproducible=reproducible,
+        threads=threads,
+        kv_cache_bytes=kv_cache_bytes,
+        timeout=timeout,
+        job=current_job(),
+    )
+    with telling_team(options.devices):
+        folder = ModelFolder(model, revision)
+        verdict = run.verify(folder, options, dtype=dtype, layers=layers, text=prompt, steps=new_tokens)
+    if options.devices.first_rank == 0:
+        output.show_json(dataclasses.asdict(verdict)) if as_json else _print_table(verdict)
+    raise typer.Exit(not verdict.passed)

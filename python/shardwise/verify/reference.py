@@ -1,0 +1,71 @@
+"""transformers' side: eager attention on the CPU, so that it shares nothing with a GPU that is in doubt."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise import _core
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.checkpoints.views import Tensors
+from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.filling import fill
+from shardwise.compat.on_device import OnDevice
+from shardwise.errors import OutOfMemoryError
+from shardwise.verify.trace import Trace
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would list every tensor of the layers that are left out."""
+    logging = transformers.utils.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(level)
+            if had_bars:
+                logging.enable_progress_bar()
+
+
+def require_room(spec: _core.ModelSpec) -> None:
+    sizes = {name: 4 * outputs * inputs for name, (outputs, inputs) in spec.required_tensors().items()}
+    needed, free = sum(sizes.values()), _core.look_at_device("cpu").free
+    room = free * 2 // 3  # The files' 16-bit weights are mapped beside them.
+    if needed > room:
+        layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
+        fitting = len(spec.layers) + (room - needed) // layer
+        raise OutOfMemoryError(
+            f"transformers needs {_core.format_bytes(needed * 3 // 2)} of host memory for this model in float32, and "
+            f"{_core.format_bytes(free)} is free; {f'use --layers {fitting}' if fitting > 0 else 'free some'}"
+        )
+
+
+def _load(folder: ModelFolder, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
+    models, options = transformers.AutoModelForCausalLM, {"attn_implementation": "eager", "dtype": dtype}
+    if folder.has_whole_weights():
+        return models.from_pretrained(folder.path, config=config, **options)
+    with OnDevice(dtype, "meta"):
+        model = models.from_config(config, **options)
+    fill(Anatomy(model), tensors, torch.device("cpu"), dtype)
+    return model
+
+
+def trace_reference(folder: ModelFolder, layers: int, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
+    """transformers reads the files itself. Only if they are shards does it get our `tensors`."""
+    config = folder.config()
+    config.num_hidden_layers = layers
+    for name in ("attention_layers", "layer_types"):
+        if isinstance(kinds := getattr(config, name, None), list):
+            setattr(config, name, kinds[:layers])
+    with _quietly(), torch.no_grad():
+        model = _load(folder, config, tensors, getattr(torch, dtype)).eval()
+        output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)
+    return Trace(output.logits[0].float().numpy(), [state[0].float().numpy() for state in output.hidden_states])

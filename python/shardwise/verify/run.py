@@ -1,0 +1,127 @@
+"""Runs both sides, one after the other, and judges the difference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwise import _core, devices
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.errors import CheckpointError, ConfigError, InputError
+from shardwise.families import describe
+from shardwise.loading import check_before_reading, stored_dtype
+from shardwise.model import summarize
+from shardwise.progress import progress_bar
+from shardwise.text import Tokenizer, require_tokenizer
+from shardwise.verify.reference import require_room, trace_reference
+from shardwise.verify.subject import trace_engine
+from shardwise.verify.trace import Distance, Trace, distance, state_error
+
+_FLOAT32_BOUND = 1e-4
+_PROMPT_TOKENS = 128  # Enough for the prefill kernels and a second page.
+_PASSAGE = (
+    "The ferry left the harbour at six, before the bakeries had opened, and the few passengers stood at the rail with "
+    "their collars up. Among them was a surveyor who had been sent to measure the island for the third time in twenty "
+    "years. Each measurement had given a different answer. The first blamed the tide, the second blamed the first, and "
+    "nobody in the capital believed either. She carried two notebooks, a steel tape of 50 metres, and a letter for the "
+    "keeper of the lighthouse, who was said to know every rock by name. When the fog lifted, she saw at once what had "
+    "gone wrong: there were two islands, joined at low water by a long bank of sand, and a road ran across it."
+)
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str  # "prefill" or "decode"
+    tokens: int
+    engine: Distance | None  # None stands for NaN or infinity.
+    transformers: Distance | None  # In a 16-bit type.
+    bound: float  # On the engine's logit error.
+    departs_in: str | None  # None if it passes.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    placement: str
+    dtype: str
+    transformers_dtype: str  # That sets the bound. It is bfloat16 where float16 overflows in transformers.
+    layers: int
+    phases: list[Phase]
+    passed: bool
+
+
+def _prompt(folder: ModelFolder, spec: _core.ModelSpec, text: str | None, steps: int) -> list[int]:
+    tokenizer, room = Tokenizer.from_folder(folder.companions), spec.context - steps - 1
+    if room < 1:
+        raise InputError(f"--new-tokens {steps} leaves no room in a context of {spec.context}; ask for fewer")
+    if text is not None:
+        ids = require_tokenizer(tokenizer, "--prompt", "no prompt").encode(text)
+        if not 1 <= len(ids) <= room:
+            raise InputError(f"--prompt has {len(ids)} tokens; give from 1 to {room}")
+        return ids
+    length = min(_PROMPT_TOKENS, room)
+    if tokenizer:
+        return tokenizer.encode(_PASSAGE)[:length]
+    return [int(token) for token in np.random.default_rng(0).integers(spec.vocabulary, size=length)]
+
+
+def _first_departure(rows: slice, ours: Trace, exact: Trace, narrow: Trace | None) -> str:
+    layers = len(ours.states) - 1
+    places = ["the embeddings", *(f"layer {index}" for index in range(layers))]
+    places[-1] += " or the final norm"
+    for index, place in enumerate(places):
+        theirs = state_error(narrow.states[index][rows], exact.states[index][rows]) if narrow else 0
+        if state_error(ours.states[index][rows], exact.states[index][rows]) > max(2 * theirs, _FLOAT32_BOUND):
+            return place
+    return "the output head"
+
+
+def _judge(name: str, rows: slice, ours: Trace, exact: Trace, narrow: Trace | None) -> Phase:
+    engine = distance(ours.logits[rows], exact.logits[rows])
+    theirs = distance(narrow.logits[rows], exact.logits[rows]) if narrow else None
+    bound = 2 * theirs.logit_error if theirs else _FLOAT32_BOUND
+    passes = engine is not None and engine.logit_error <= bound
+    departure = None if passes else _first_departure(rows, ours, exact, narrow)
+    return Phase(name, len(ours.logits[rows]), engine, theirs, bound, departure)
+
+
+def verify(
+    folder: ModelFolder,
+    options: _core.EngineOptions,
+    *,
+    dtype: str | None = None,
+    layers: int | None = None,
+    text: str | None = None,
+    steps: int = 32,
+) -> Verdict:
+    wanted = None if dtype is None else devices.parse_dtype(dtype)
+    (family, whole), (_, spec) = describe(folder.config()), describe(folder.config())
+    if layers is not None and not 1 <= layers <= len(spec.layers):
+        raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
+    spec.layers = spec.layers[:layers]
+    prompt = _prompt(folder, spec, text, steps)
+    require_room(spec)
+    check_before_reading(spec, options, wanted)
+    tensors = folder.tensors(family, whole)
+    spec.tied_head = whole.tied_head  # The files may have untied it.
+    options.devices.dtype = stored_dtype(tensors) if wanted is None else wanted
+
+    with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
+        engine = _core.Engine(spec, tensors, options, observer)
+    try:
+        placement, (ids, ours) = summarize(engine), trace_engine(engine, spec, prompt, steps)
+    finally:
+        engine.close()
+
+    exact = trace_reference(folder, len(spec.layers), tensors, "float32", ids)
+    if not np.isfinite(exact.logits).all():
+        raise CheckpointError(f"{folder.name} gives NaN or infinity even in transformers' float32; restore its weights")
+    narrow, yardstick = None, options.devices.dtype.name
+    if yardstick != "float32":
+        narrow = trace_reference(folder, len(spec.layers), tensors, yardstick, ids)
+        if yardstick == "float16" and not np.isfinite(narrow.logits).all():
+            narrow = trace_reference(folder, len(spec.layers), tensors, yardstick := "bfloat16", ids)
+
+    spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
+    phases = [_judge(name, rows, ours, exact, narrow) for name, rows in spans.items()]
+    passed = not any(phase.departs_in for phase in phases)
+    return Verdict(folder.name, placement, options.devices.dtype.name, yardstick, len(spec.layers), phases, passed)

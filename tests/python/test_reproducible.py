@@ -1,0 +1,105 @@
+"""reproducible=True: the same bytes, however the work is cut up."""
+
+import hashlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import shardwise
+from cases import FAMILIES
+from processes import SCRIPTS, reports, run_ranks
+from reference import assert_matches, decode, load_with
+from shardwise import _core
+from test_plan import plan
+
+# Every family, with head counts that divide nothing, and sizes that fill the widest tiles.
+CASES = [*FAMILIES, "gpt2-head_64", "bloom-head_80", "llama-cut_groups", "gptj-12_heads", "opt-post_norm_projected"]
+SAMPLING = {"do_sample": True, "temperature": 1.5, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 7}
+
+
+def outcome(model, prompt, crowd=(), place=0):
+    """The bytes of decoding and of seeded sampling for a prompt, at some place among others."""
+    batch = [*crowd[:place], prompt, *crowd[place:]]
+    tokens, logits = decode(model, batch, 6)[place]
+    assert model.logits(prompt + tokens[:-1], positions=range(-6, 0)).tobytes() == logits.tobytes()
+    sampled = model.generate(batch, max_new_tokens=6, logprobs=True, **SAMPLING)[place]
+    return logits.tobytes(), sampled.token_ids, np.float32(sampled.logprobs).tobytes()
+
+
+@pytest.mark.parametrize("case", CASES)
+@settings(
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(data=st.data())
+def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, case, data):
+    def number(least, most):
+        return data.draw(st.integers(least, most))
+
+    source = reference(case)
+    monkeypatch.setenv("SHARDWISE_CPU_KERNELS", data.draw(st.sampled_from(_core.cpu_kernel_sets())))
+    fixed = {"device": "cpu", "reproducible": True, "dtype": data.draw(st.sampled_from(list(_core.DType.__members__)))}
+    prompt = source.prompt(number(1, 200))
+    with load_with(source, threads=1, **fixed) as model:
+        alone = outcome(model, prompt)
+
+    ranks = number(2, min(source.model.config.num_attention_heads, 8))
+    crowd = [source.prompt(number(1, 70), seed) for seed in range(number(0, 30))]
+    with load_with(source, tp=ranks, threads=number(1, 9), step_rows=number(0, 100), **fixed) as model:
+        assert outcome(model, prompt, crowd, number(0, len(crowd))) == alone
+
+
+def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference):
+    source, options = reference("llama-256"), {"device": "cpu", "reproducible": True, "tp": 3}
+    prompts = [source.prompt(60, seed) for seed in range(4)]
+    with load_with(source, **options) as model:
+        alone = [decode(model, [prompt], 80)[0][1].tobytes() for prompt in prompts]
+        four_pages = 4 * 64 * 2 * 4 * 2 * 32 * 4  # Of the 12 that they come to need.
+    with load_with(source, kv_cache_bytes=four_pages, **options) as model:
+        assert [logits.tobytes() for _, logits in decode(model, prompts, 80)] == alone
+
+
+def test_processes_give_the_bits_of_threads(reference):
+    source = reference("gptj-12_heads")
+    with shardwise.load(source.folder, device="cpu", reproducible=True) as model:
+        logits = hashlib.sha256(model.logits(range(100)).tobytes()).hexdigest()
+        tokens = model.generate([5], max_new_tokens=20, do_sample=True, seed=3).token_ids
+    found = reports(run_ranks("cpu", 3, SCRIPTS / "reproducible.py", source.folder)[0])
+    assert found == [{"logits": logits, "tokens": tokens}] * 3
+
+
+@pytest.mark.parametrize(("case", "ranks"), [("bloom-head_80", 3), ("gpt2-5_heads", 5), ("llama-cut_groups", 7)])
+def test_uneven_shards_are_right_planned_and_saved(reference, tmp_path, case, ranks):
+    source = reference(case)
+    planned = plan(source.folder, "--device", "cpu", "--tp", ranks, "--reproducible")["ranks"]
+    with shardwise.load(source.folder, device="cpu", tp=ranks, reproducible=True) as model:
+        assert_matches(model, source)
+        assert [use.weights for use in model.memory()] == [use["weights"] for use in planned]
+        model.save(tmp_path)
+        with shardwise.load(tmp_path, device="cpu", tp=2) as saved:
+            assert saved.logits([1, 2, 3]).tobytes() == model.logits([1, 2, 3]).tobytes()
+
+
+def test_without_the_flag_a_lone_request_repeats(reference, load):
+    source = reference("gptj-12_heads")
+    models = [load(source, tp=3, dtype="float16", threads=6) for _ in range(2)]
+    assert len({decode(model, [source.prompt(150)], 20)[0][1].tobytes() for model in models * 3}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"tp": 9}, "tp=9 cannot be reproducible.*use tp=8 or fewer"), ({"reproducible": "no"}, "give True or False")],
+)
+def test_refusals(reference, options, message):
+    with pytest.raises(shardwise.Error, match=message):
+        shardwise.load(reference("gptj-12_heads").folder, **{"device": "cpu", "reproducible": True, **options})
+
+
+def test_a_gpu_refuses(reference, gpu):
+    with pytest.raises(shardwise.Error, match="not supported on a GPU"):
+        shardwise.load(reference("gpt2").folder, device=gpu, reproducible=True)
