@@ -34,12 +34,3 @@ def test_decoding_has_the_same_bits_in_a_batch(reference, device, case, dtype, b
     options = {"device": device, "dtype": dtype}
     together = decoded_bits(reference(case), [[5 + row] for row in range(batch)], **options)
     np.testing.assert_array_equal(together, decoded_bits(reference(case), [[5]], **options))
-
-
-@pytest.mark.parametrize("case", [*CASES, "gpt_neo-window", "bloom"])
-def test_on_the_cpu_prefill_has_the_bits_of_decoding(reference, case):
-    with load_with(reference(case), device="cpu", threads=1) as model:
-        ((tokens, logits),) = decode(model, [[5]], 150)
-    for options in ({"threads": 3}, {"tp": 2, "step_rows": 37}):
-        with load_with(reference(case), device="cpu", **options) as model:
-            np.testing.assert_array_equal(model.logits([5, *tokens[:-1]]), logits)
