@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise.checkpoints.archives import sharing_checks
 from shardwise.errors import ConfigError, RankTimeoutError, StateError
 from shardwise.job import Job, start_distributed
 
@@ -104,7 +105,8 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
 def telling_team(devices: _core.DeviceOptions) -> Iterator[None]:
     """If loading fails in this process, the others get the reason instead of waiting."""
     try:
-        yield
+        with sharing_checks(devices.first_rank, devices.ranks // len(devices.names)):
+            yield
     except BaseException as error:
         reason = str(error).encode(errors="replace").decode() or type(error).__name__
         devices.leave_team(f"could not load the model: {reason}")

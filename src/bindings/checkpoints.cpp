@@ -64,6 +64,10 @@ void bind_checkpoints(nb::module_& module) {
   module.def("companions_folder", [](const std::filesystem::path& folder) {
     return companions_folder(folder, Manifest::read(folder / kManifestName));
   });
+  module.def("check_saving",
+             [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
+               const FolderUpdate abandoned(folder, save_request(folder, companions).companions);
+             });
   module.def("save_tensors",
              [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,
                 const ModelSpec& spec, DType dtype, int ranks, const SourceTensors& sources, const Observer& observer) {

@@ -123,6 +123,17 @@ def test_modules_programs_logs_and_cores(script, tmp_path):
     assert (json.loads(log.read_text())["cpus"], json.loads(log.read_text())["OMP_NUM_THREADS"]) == ([cpu], "1")
 
 
+@pytest.mark.parametrize("words", [["script.py"], ["--module", "script"]])
+def test_the_script_stays_the_main_module(script, tmp_path, words):
+    script("""
+import atexit, os, pickle
+class Result: pass
+os.chdir("/")
+atexit.register(lambda: print(os.path.abspath(__file__), type(pickle.loads(pickle.dumps(Result()))) is Result))
+""")
+    assert launch("--num_gpus", 1, *words, cwd=tmp_path).stdout == f"{tmp_path / 'script.py'} True\n"
+
+
 def test_deepspeed_means_shardwise_for_the_script_alone(script):
     probe = "import importlib.util as u; s = u.find_spec('deepspeed'); print(bool(s) and 'shardwise' in s.origin)"
     text = f"""

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import shardwise
 from cases import FAMILIES
-from processes import run
+from processes import failure_of, run
 from reference import TOLERANCE, assert_matches, error, meta_model, values_of
-from shardwise.checkpoints import pickles
+from shardwise.checkpoints import archives, pickles
 from shardwise.errors import CheckpointError, ConfigError, NotFoundError
 
 save_old = functools.partial(torch.save, _use_new_zipfile_serialization=False)
@@ -44,6 +44,28 @@ def test_weights_are_read_where_they_lie(reference, single, monkeypatch, way):
     torch.save({name: part.view(t.t().shape).t() for (name, t), part in zip(state.items(), flat, strict=True)}, single)
     monkeypatch.delattr(pickles, "_read_whole")
     monkeypatch.setattr(pickles, "_places_on_meta", getattr(pickles, way))
+    assert values_of(single.parent) == values_of(reference("gpt2").folder)
+
+
+def test_a_flipped_bit_is_found_by_exactly_one_process(single):
+    content = bytearray(single.read_bytes())
+    content[max(archives.plain_records(single), key=lambda record: record.size).place + 100] ^= 1
+    single.write_bytes(content)
+    with pytest.raises(CheckpointError, match=r"pytorch_model\.bin.*does not match its checksum"):
+        shardwise.load(single.parent, device="cpu")
+    failures = []
+    for process in range(3):
+        with archives.sharing_checks(process, 3):
+            failures.append(failure_of(lambda: pickles.read_pickle(single)))
+    assert failures.count("no error") == 2
+
+
+def test_an_archive_without_checksums(reference, single):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(reference("gpt2").model.state_dict(), single)
+    finally:
+        torch.serialization.set_crc32_options(True)
     assert values_of(single.parent) == values_of(reference("gpt2").folder)
 
 

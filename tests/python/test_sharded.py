@@ -1,6 +1,7 @@
 """Our pre-sharded folders. tests/cpp/sanitized interrupts saves and fuzzes the parsers."""
 
 import codecs
+import copy
 import fcntl
 import json
 import os
@@ -238,6 +239,41 @@ def test_what_init_inference_saves_it_loads(wrap, reference, tmp_path, case, inj
     inputs = theirs.batch([20], device=first.device)
     assert torch.equal(second(**inputs).logits, first(**inputs).logits)
     assert not any(tensor.is_meta for tensor in (*second.parameters(), *second.buffers()))
+
+
+def test_a_copy_without_its_manifest_does_not_load_the_original(wrap, reference, tmp_path):
+    wrap(reference("gptj"), save_mp_checkpoint_path=tmp_path / "original")
+    copied = shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    (copied / "shardwise.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"copy/shardwise\.json"):
+        wrap(reference("gptj"), checkpoint=copied / "ds_inference_config.json")
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_refused_save_path_leaves_the_model_as_it_was(wrap, reference, tp):
+    source = reference("gptj")
+    model, before = copy.deepcopy(source.model), contents(source.folder)
+    with pytest.raises(SaveError, match="choose another folder"):
+        wrap(model, tp, dtype="half", replace_with_kernel_inject=False, save_mp_checkpoint_path=source.folder)
+    assert (type(model), model.dtype, contents(source.folder)) == (type(source.model), torch.float32, before)
+
+
+def test_a_meta_model_saves_its_checkpoints_settings(wrap, reference, tmp_path):
+    files = shutil.copytree(reference("gptj").folder, tmp_path / "files")
+    transformers.GenerationConfig(eos_token_id=[2, 92]).save_pretrained(files)
+    wrap(meta_model(reference("gptj").model.config), checkpoint=files, save_mp_checkpoint_path=tmp_path / "saved")
+    assert ModelFolder(tmp_path / "saved").generation_config()["eos_token_id"] == [2, 92]
+
+
+def test_what_a_checkpoint_leaves_out_or_disputes_is_named(wrap, reference, tmp_path):
+    config = copy.deepcopy(reference("gptj").model.config)
+    classifier = transformers.GPTJForSequenceClassification(config)
+    with pytest.warns(UserWarning, match="body|no use for") as caught:
+        wrap(classifier, checkpoint=reference("gptj").folder, save_mp_checkpoint_path=tmp_path)
+    assert sum("score.weight" in str(warning.message) for warning in caught) == 2
+    config.n_head = 2
+    with pytest.warns(UserWarning, match="config.json differ in head"):
+        wrap(meta_model(config), checkpoint=reference("gptj").folder)
 
 
 def test_two_launches_save_and_load_gptj(device, reference, tmp_path):

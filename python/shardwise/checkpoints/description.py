@@ -41,6 +41,8 @@ class Description:
         saved = [self._text("base_dir")] if self._fields.get("base_dir") else []
         given = [base_dir] if base_dir else []
         self._folders = [*beside, *given, *saved] if self._type == "shardwise" else [*saved, *given, *beside, "."]
+        if self._type == "shardwise" and beside and not given and any(Path(beside[0]).glob("rank-*.safetensors")):
+            self._folders = beside  # A copy that has lost its manifest must not give way to the original.
 
     def _refusal(self, key: str, wanted: str) -> CheckpointError:
         return CheckpointError(f"{self._name} has {key}={self._fields.get(key)!r:.200}; give {wanted}")

@@ -1,8 +1,7 @@
-"""Finds the tensors in a file that torch.save wrote, without running its code or reading its weights."""
+"""Finds the tensors in a file that torch.save wrote, without running its code or holding its weights."""
 
 import argparse
 import re
-import struct
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise.checkpoints.archives import check_records, plain_records
 from shardwise.checkpoints.old_pickles import OldPickle, OldTensor
 from shardwise.checkpoints.tensors import TORCH_TYPE_NAMES, StoredTensor
 from shardwise.errors import CheckpointError
@@ -59,20 +59,6 @@ def _weights(content: Any) -> list[tuple[str, Any]]:
     return list(_leaves(inner))
 
 
-def _plain_records(path: Path) -> dict[int, int]:
-    """The size of each record by its place in the file. Empty if records cannot be read where they lie."""
-    records = {}
-    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-        for record in archive.infolist():
-            if record.compress_type != zipfile.ZIP_STORED:
-                return {}
-            if record.filename.endswith("/byteorder") and archive.read(record) != b"little":
-                return {}
-            file.seek(record.header_offset + 26)  # The lengths of its name and its padding.
-            records[record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))] = record.file_size
-    return records
-
-
 def _places_on_meta(path: Path) -> tuple[Any, list[int | None]]:
     content = _unpickle(path, map_location="meta")
     return content, [getattr(t.untyped_storage(), "_checkpoint_offset", None) for _, t in _weights(content)]
@@ -103,11 +89,13 @@ def _reach(tensor: Any) -> int:
 
 
 def _read_in_place(path: Path, storage: _core.Storage) -> Pickle | None:
-    records = _plain_records(path)
+    records = plain_records(path)
+    check_records(path, records)
+    sizes = {record.place: record.size for record in records}
     for find_places in (_places_on_meta, _places_in_mapping) if records else ():
         content, places = find_places(path)
         found = list(zip(_weights(content), places, strict=True))
-        if all(t.numel() == 0 or _reach(t) <= records.get(place or 0, 0) for (_, t), place in found):
+        if all(t.numel() == 0 or _reach(t) <= sizes.get(place or 0, 0) for (_, t), place in found):
             return Pickle([_described(path, name, t, storage, place or 0) for (name, t), place in found], content)
     return None
 
@@ -115,6 +103,9 @@ def _read_in_place(path: Path, storage: _core.Storage) -> Pickle | None:
 def _read_whole(path: Path) -> Pickle:
     import torch
 
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+            raise ValueError(f"its record {damaged} does not match its checksum")
     content = _unpickle(path, map_location="cpu")
     tensors = []
     for name, tensor in _weights(content):

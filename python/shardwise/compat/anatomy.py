@@ -50,6 +50,11 @@ class Anatomy:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         }
 
+    def other_parameters(self) -> list[str]:
+        """The names of those that stay in PyTorch."""
+        replaced = self.parameters()
+        return [name for name, _ in self.model.named_parameters() if name not in replaced]
+
     def warn_of_hooks(self) -> None:
         for name, module in self.modules().items():
             hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]

@@ -100,6 +100,13 @@ class _Loading:
     def _companions(self) -> dict[str, bytes]:
         return companions_of(self._model, self._checkpoint_folder, self._settings.save_path or "")
 
+    def _check_saving(self, anatomy: Anatomy) -> None:
+        """While a refusal still costs the caller nothing."""
+        if self._save_path and self._is_first:
+            _core.check_saving(self._save_path, self._companions())
+            if head := anatomy.other_parameters():
+                warnings.warn(f"save_mp_checkpoint_path saves the model's body, without {head[0]}", stacklevel=4)
+
     def _require_room_in_pytorch(self) -> None:
         """PyTorch would run out of memory half-way, with a part of the model cast."""
         if self._family not in FAMILIES or self._dtype == torch.float64:
@@ -119,6 +126,8 @@ class _Loading:
         model, dtype = self._model, self._dtype
         anatomy = Anatomy(model) if self._settings.checkpoint or self._save_path else None
         self._require_room_in_pytorch()
+        if anatomy:
+            self._check_saving(anatomy)
         if anatomy and self._settings.checkpoint:
             fill(anatomy, self._open_checkpoint(anatomy), self._device, dtype)
         require_weights(model)
@@ -149,6 +158,7 @@ class _Loading:
         with telling_team(options.devices):
             anatomy = Anatomy(self._model)
             anatomy.warn_of_hooks()
+            self._check_saving(anatomy)
             if settings.min_tokens > (context := anatomy.spec.context):
                 raise ConfigError(
                     f"min_out_tokens={settings.min_tokens} passes the model's context of {context}; lower it"

@@ -72,7 +72,7 @@ def _require_this_host(names: list[str]) -> str:
     if len(names) != 1 or names[0] not in ("localhost", "127.0.0.1", own, own.partition(".")[0]):
         raise UnsupportedError(
             f"the flags select {' and '.join(names) or 'no host'}, and shardwise launch starts ranks on this host "
-            f"({own}) alone; select it, or start several hosts with torchrun, mpirun or srun"
+            f"({own}) alone; select only that one, since the ranks of a model must share a host"
         )
     return names[0]
 
