@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 
@@ -11,7 +10,7 @@ from probes import Watch, in_processes, random_model, report, show
 
 import shardwise
 from shardwise.bench.shapes import SHAPES
-from shardwise.bench.timing import Workload, time_generation
+from shardwise.bench.timing import Workload, time_in_turns
 
 
 def hand_over(shape: str, start: str, device: str) -> None:
@@ -24,26 +23,24 @@ def hand_over(shape: str, start: str, device: str) -> None:
 
 
 def compare_speed(shape: str, device: str, new_tokens: int) -> None:
-    """The two take turns, so that a busy machine slows both."""
     live = random_model(shape, torch.float16)
     with tempfile.TemporaryDirectory() as folder:
         engine = shardwise.init_inference(live, kernel_inject=True, save_mp_checkpoint_path=folder)
         model = shardwise.load(folder, device=device)
 
-    def wrapped(prompts: list[list[int]], count: int) -> object:
+    def wrapped(prompts: list[list[int]], count: int) -> list[list[int]]:
         ids = torch.tensor(prompts, device=engine.device)
-        mask = torch.ones_like(ids)
-        return engine.generate(ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count).tolist()
+        output = engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, min_new_tokens=count)
+        return list(output[:, -count:].tolist())
 
-    def plain(prompts: list[list[int]], count: int) -> object:
-        return model.generate(prompts, max_new_tokens=count, min_new_tokens=count)
+    def plain(prompts: list[list[int]], count: int) -> list[list[int]]:
+        return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, min_new_tokens=count)]
 
-    workload, vocabulary = Workload(1, 16, new_tokens, 1), live.config.vocab_size
-    rounds = [[time_generation(generate, workload, vocabulary) for generate in (plain, wrapped)] for _ in range(15)]
+    timings = time_in_turns([plain, wrapped], Workload(1, 16, new_tokens, 15), live.config.vocab_size)
     figures = {}
-    for name, timings in zip(("Model", "engine"), zip(*rounds, strict=True), strict=True):
-        figures[f"{name} step"] = statistics.median(timing.step_ms for timing in timings)
-        figures[f"{name} first"] = statistics.median(timing.first_token_ms for timing in timings)
+    for name, timing in zip(("Model", "engine"), timings, strict=True):
+        figures[f"{name} step"] = timing.step.median if timing.step else 0
+        figures[f"{name} first"] = timing.first_token.median
     report(figures)
 
 

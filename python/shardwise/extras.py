@@ -1,13 +1,17 @@
 """Optional dependencies."""
 
+import importlib
 from typing import Any
 
 from shardwise.errors import MissingExtraError
 
 
-def require_torch(need: str) -> Any:
+def require(module: str, name: str, extra: str, need: str) -> Any:
     try:
-        import torch
+        return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(f'{need} needs PyTorch; install it with pip install "shardwise[torch]"') from error
-    return torch
+        raise MissingExtraError(f'{need} needs {name}; install it with pip install "shardwise[{extra}]"') from error
+
+
+def require_torch(need: str) -> Any:
+    return require("torch", "PyTorch", "torch", need)

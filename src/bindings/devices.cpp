@@ -8,6 +8,7 @@
 #include "bindings/gil.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
+#include "cpu/ceilings.hpp"
 #include "cpu/kernels.hpp"
 
 namespace shardwise::bindings {
@@ -81,6 +82,7 @@ void bind_devices(nb::module_& module) {
   module.def("describe_gpu", [](int ordinal) { return aside([&] { return describe_gpu(ordinal); }); });
   module.def("measure_read_rate",
              [](const DeviceOptions& options) { return aside([&] { return measure_read_rate(options); }); });
+  module.def("measure_arithmetic_rate", &cpu::measure_arithmetic_rate, nb::call_guard<WithoutGil>());
   module.def("describe_cuda_build", &describe_cuda_build);
   module.def("host_cores", [] { return Host().cores(); });
   module.def("cpu_kernel_sets", [] {

@@ -48,13 +48,10 @@ std::vector<fs::path> cgroups(const fs::path& root, const std::string& controlle
 }
 
 int physical_cores(const fs::path& root) {
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) {
-    return static_cast<int>(std::thread::hardware_concurrency());
-  }
+  const std::vector<int> cpus = allowed_cpus();
+  if (cpus.empty()) return static_cast<int>(std::thread::hardware_concurrency());
   std::set<int64_t> cores;  // Each named by its first hardware thread.
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &mask)) continue;
+  for (const int cpu : cpus) {
     const fs::path siblings = root / str_cat("sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list");
     cores.insert(read_number(siblings).value_or(cpu));
   }
@@ -92,6 +89,16 @@ size_t Host::free_bytes() const {
     bytes = std::min(bytes, *limit - std::clamp<int64_t>(used, 0, *limit));
   }
   return static_cast<size_t>(bytes);
+}
+
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus;
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) return cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  return cpus;
 }
 
 std::optional<std::string> environment(const char* name) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace shardwise {
 
@@ -28,6 +29,9 @@ class Host {
  private:
   std::filesystem::path root_;
 };
+
+/// The calling thread's affinity mask.
+std::vector<int> allowed_cpus();
 
 /// An environment variable, unless it is unset or empty.
 std::optional<std::string> environment(const char* name);

@@ -37,8 +37,16 @@ size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
 
 }  // namespace
 
-CpuBackend::CpuBackend(int threads) : kernels_(choose_kernels()), pool_(threads), traits_(usual_traits()) {
+CpuBackend::CpuBackend(int threads, std::optional<Site> site)
+    : kernels_(choose_kernels()), pool_(threads), site_(std::move(site)), traits_(usual_traits()) {
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
+  if (site_) traits_.description += " on " + site_->describe();
+}
+
+// The first call comes from the rank's own thread, before anything is allocated.
+void CpuBackend::activate() {
+  if (site_) pool_.run([&](int) { site_->enter(); });
+  site_.reset();
 }
 
 BackendTraits CpuBackend::usual_traits() {

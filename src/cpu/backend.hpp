@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "core/thread_pool.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/placement.hpp"
 #include "model/backend.hpp"
 
 namespace shardwise::cpu {
@@ -13,14 +15,14 @@ namespace shardwise::cpu {
 /// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads);
+  explicit CpuBackend(int threads, std::optional<Site> site = {});
 
   /// For planning: the traits, less the description, and what reserve() takes.
   static BackendTraits usual_traits();
   static size_t bytes_for(const StepSize& size, const ScratchShape& shape, int threads);
 
   const BackendTraits& traits() const override { return traits_; }
-  void activate() override {}
+  void activate() override;
 
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
@@ -58,6 +60,7 @@ class CpuBackend final : public Backend {
 
   const Kernels& kernels_;
   ThreadPool pool_;
+  std::optional<Site> site_;  // Until the threads have entered it.
   BackendTraits traits_;
   std::vector<std::vector<std::byte>> bands_;  // Each thread's rows on their way to being packed.
   Buffer scratch_;

@@ -76,6 +76,9 @@ struct Kernels {
 
   /// Reads `bytes`, a multiple of 4096, as fast as possible. The result only keeps the reads alive.
   float (*read)(const std::byte* data, size_t bytes);
+
+  /// Does `count` multiply-adds in registers, as fast as possible.
+  float (*multiply_add)(int count, float factor);
 };
 
 /// The kernel sets that this processor can run, slowest first.

@@ -10,7 +10,7 @@
 #include "core/errors.hpp"
 #include "core/host.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/read_rate.hpp"
+#include "cpu/ceilings.hpp"
 #include "cuda/open.hpp"
 
 namespace shardwise {
@@ -74,10 +74,13 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
   if (options.on_gpu()) return cuda::open_devices(spec, plan, gpu_ordinals(options), options);
   const auto group = std::make_shared<SharedMemoryGroup>(plan, options.team, options.timeout);
   const Range local = options.team->local_ranks(plan.ranks());
+  const int threads = options.threads_per_rank();
+  const std::vector<cpu::Site> sites = cpu::place_ranks(cpu::find_nodes(allowed_cpus()), plan.ranks(), threads);
   std::vector<RankDevice> devices;
   options.team->agree([&] {
     for (int rank = local.begin; rank < local.end; ++rank) {
-      auto backend = std::make_unique<cpu::CpuBackend>(options.threads_per_rank());
+      auto backend =
+          std::make_unique<cpu::CpuBackend>(threads, sites.empty() ? std::nullopt : std::optional(sites[rank]));
       auto collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
       devices.push_back({std::move(backend), std::move(collective)});
     }

@@ -1,118 +1,119 @@
 """One model's benchmark."""
 
-import gc
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core, devices
-from shardwise.bench import peer
+from shardwise.bench.engines import Contestant
+from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.shapes import SHAPES
-from shardwise.bench.timing import Workload, time_generation
+from shardwise.bench.timing import Milliseconds, Timing, Workload, time_in_turns
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
-from shardwise.extras import require_torch
 from shardwise.families import describe
-from shardwise.loading import load_folder
-from shardwise.model import Model
+from shardwise.loading import check_before_reading, stored_dtype
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_second: float
+    float32_operations_per_second: float | None  # Of the CPU.
 
 
 @dataclass(frozen=True)
 class Measurement:
     model: str
-    placement: str
+    engine: str
+    description: str
     dtype: str
-    batch: int
-    prompt_tokens: int
-    new_tokens: int
-    first_token_ms: float
-    step_ms: float
-    tokens_per_second: float
+    workload: Workload
+    first_token_ms: Milliseconds
+    step_ms: Milliseconds | None
     linear_weight_bytes: int
-    read_ceiling_bytes_per_second: float
-    ceiling_share: float
-    transformers_first_token_ms: float | None = None
-    transformers_step_ms: float | None = None
+    prefill_operations: int
+    ceilings: Ceilings
+    read_share: float | None
+    arithmetic_share: float | None
+
+
+def _linear_weights(spec: _core.ModelSpec, prefix: str = "") -> int:
+    tables = {"positions.weight"} if spec.tied_head else {"positions.weight", "tokens.weight"}
+    sizes = [size for name, size in spec.required_tensors().items() if name.startswith(prefix) and name not in tables]
+    return sum(outputs * inputs for outputs, inputs in sizes if inputs > 1)
 
 
 def linear_weight_bytes(spec: _core.ModelSpec, dtype: _core.DType) -> int:
     """What a decode step must read: every matrix but the embedding tables, the output head included."""
-    tables = {"positions.weight"} if spec.tied_head else {"positions.weight", "tokens.weight"}
-    sizes = [size for name, size in spec.required_tensors().items() if name not in tables]
-    return sum(outputs * inputs for outputs, inputs in sizes if inputs > 1) * (4 if dtype == _core.DType.float32 else 2)
+    return _linear_weights(spec) * (4 if dtype == _core.DType.float32 else 2)
 
 
-def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: Any) -> Model:
-    options.devices.dtype = devices.parse_dtype(dtype)
-    return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {}, {})
+def prefill_operations(spec: _core.ModelSpec, tokens: int) -> int:
+    """The multiplications and additions of one prompt, with the output head for its last token alone."""
+    in_layers = _linear_weights(spec, "layers.")
+    keys = sum(min(seen, layer.window or seen) for layer in spec.layers for seen in range(1, tokens + 1))
+    return 2 * (tokens * in_layers + _linear_weights(spec) - in_layers + 2 * keys * spec.heads * spec.head_dim)
+
+
+def _measurement(
+    name: str, label: str, engine: Engine, spec: _core.ModelSpec, workload: Workload, timing: Timing, ceilings: Ceilings
+) -> Measurement:
+    weight_bytes, peak = linear_weight_bytes(spec, engine.dtype), ceilings.float32_operations_per_second
+    operations = workload.batch * prefill_operations(spec, workload.prompt_tokens)
+    return Measurement(
+        model=name,
+        engine=label,
+        description=engine.description,
+        dtype=engine.dtype.name,
+        workload=workload,
+        first_token_ms=timing.first_token,
+        step_ms=timing.step,
+        linear_weight_bytes=weight_bytes,
+        prefill_operations=operations,
+        ceilings=ceilings,
+        read_share=1000 * weight_bytes / timing.step.median / ceilings.read_bytes_per_second if timing.step else None,
+        arithmetic_share=1000 * operations / timing.first_token.median / peak if peak else None,
+    )
 
 
 def benchmark(
     name: str,
-    options: _core.EngineOptions,
+    options: dict[str, Any],
     workloads: Sequence[Workload],
+    peers: Sequence[Contestant] = (),
     *,
     dtype: str | None = None,
     revision: str | None = None,
     random_weights: bool = False,
-    compare: bool = False,
 ) -> list[Measurement]:
-    """`name` is a built-in shape, a hub name or a folder."""
-    if compare:
-        require_torch("comparing with transformers")
+    """`name` is a built-in shape, a hub name or a folder. `options` are those of `devices.engine_options`."""
+    checked, wanted = devices.engine_options(**options), devices.parse_dtype(dtype) if dtype else None
     folder = None if name in SHAPES else ModelFolder(name, revision)
     config = folder.config() if folder else make_config(*SHAPES[name])
-    _, spec = describe(config)
-    for workload in workloads:
-        if workload.prompt_tokens + workload.new_tokens > spec.context:
-            raise InputError(
-                f"{workload.prompt_tokens} + {workload.new_tokens} tokens pass {name}'s context of {spec.context}; "
-                "ask for fewer"
-            )
-
-    ceiling = _core.measure_read_rate(options.devices)
+    family, spec = describe(config)
+    length = max(workload.prompt_tokens + workload.new_tokens for workload in workloads)
+    if length > spec.context:
+        raise InputError(f"{length} prompt and new tokens pass {name}'s context of {spec.context}; ask for fewer")
+    check_before_reading(spec, checked, wanted)
     if folder and not random_weights:
-        model = load_folder(folder, options, dtype)
+        tensors = folder.tensors(family, spec)
     else:
-        model = load_random(spec, options, dtype or config.to_dict().get("dtype") or "float16")
-    plain: Any = {"do_sample": False, "eos_token_id": None, "stop_strings": None, "num_return_sequences": 1}
-    with model:
-        timings = [
-            time_generation(lambda ids, count: model.generate(ids, max_new_tokens=count, **plain), w, spec.vocabulary)
-            for w in workloads
-        ]
+        tensors = random_tensors(spec, wanted or devices.parse_dtype(config.to_dict().get("dtype") or "float16"))
 
-    weight_bytes = linear_weight_bytes(spec, options.devices.dtype)
-    results = [
-        Measurement(
-            model=name,
-            placement=model._summary,
-            dtype=options.devices.dtype.name,
-            batch=workload.batch,
-            prompt_tokens=workload.prompt_tokens,
-            new_tokens=workload.new_tokens,
-            first_token_ms=timing.first_token_ms,
-            step_ms=timing.step_ms,
-            tokens_per_second=1000 * workload.batch / timing.step_ms,
-            linear_weight_bytes=weight_bytes,
-            read_ceiling_bytes_per_second=ceiling,
-            ceiling_share=1000 * weight_bytes / timing.step_ms / ceiling,
-        )
-        for workload, timing in zip(workloads, timings, strict=True)
-    ]
-    return _with_peer(results, config, options.devices, workloads) if compare else results
-
-
-def _with_peer(
-    results: list[Measurement], config: Any, placed: _core.DeviceOptions, workloads: Sequence[Workload]
-) -> list[Measurement]:
-    generate = peer.transformers_generate(config, placed)
-    timings = [time_generation(generate, workload, config.vocab_size) for workload in workloads]
-    del generate
-    gc.collect()
-    require_torch("comparing with transformers").cuda.empty_cache()
-    return [
-        replace(result, transformers_first_token_ms=timing.first_token_ms, transformers_step_ms=timing.step_ms)
-        for result, timing in zip(results, timings, strict=True)
-    ]
+    placed, batch = checked.devices, max(workload.batch for workload in workloads)
+    threads = placed.threads or _core.host_cores()
+    task = Task(
+        config, spec, tensors, wanted or stored_dtype(tensors), options, placed.names[0], threads, batch, length
+    )
+    peak = None if placed.on_gpu else _core.measure_arithmetic_rate(threads)
+    ceilings = Ceilings(_core.measure_read_rate(placed), peak)
+    contestants, results = [Contestant("shardwise"), *peers], []
+    with contextlib.ExitStack() as stack:
+        engines = [contestant.start(task, stack) for contestant in contestants]
+        for workload in workloads:
+            timings = time_in_turns([engine.generate for engine in engines], workload, spec.vocabulary)
+            for contestant, engine, timing in zip(contestants, engines, timings, strict=True):
+                results.append(_measurement(name, contestant.label, engine, spec, workload, timing, ceilings))
+    return results

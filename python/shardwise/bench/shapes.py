@@ -24,6 +24,7 @@ def _llama_3(layers: int, hidden: int, mlp: int, *, tied: bool) -> dict[str, Any
 
 # An empty config means that the shape is transformers' default for the family.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "gpt-2": ("gpt2", {}),
     "opt-125m": ("opt", {}),
     "gpt-neo-1.3b": ("gpt_neo", _gpt_neo(24, 2048, 16)),
     "gpt-neo-2.7b": ("gpt_neo", _gpt_neo(32, 2560, 20)),

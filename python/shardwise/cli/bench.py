@@ -2,45 +2,42 @@
 
 import dataclasses
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from shardwise import devices
+from shardwise.bench.engines import NAMES, Contestant
 from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
-from shardwise.bench.timing import Workload
+from shardwise.bench.timing import Milliseconds, Workload
 from shardwise.cli import load_flags, output
 
 
+def _cells(time: Milliseconds | None, tokens: int, share: float | None) -> list[str]:
+    if time is None:
+        return ["", "", "", ""]
+    spread = f"{(time.most - time.least) / time.median:.0%}"
+    return [f"{time.median:.3f}", spread, f"{1000 * tokens / time.median:,.1f}", f"{share:.0%}" if share else ""]
+
+
 def _print_table(results: list[Measurement]) -> None:
-    compared = results[0].transformers_step_ms is not None
-    headers = [
-        "batch",
-        "prompt",
-        "first token\nms",
-        "step\nms",
-        "tokens\na second",
-        "ceiling\nGB/s",
-        "share of\nceiling",
-    ]
-    headers += ["transformers\nfirst token", "transformers\nstep"] * compared
-    table = output.new_table(["model", "dtype"], headers)
+    prefill = ["first token\nms", "spread", "tokens\na second", "share of\nFMA peak"]
+    decode = ["step\nms", "spread", "tokens\na second", "share of\nceiling"]
+    table = output.new_table(["model", "engine", "dtype"], ["batch", "prompt", *prefill, *decode])
+    notes = {}
     for result in results:
-        peer = [result.transformers_first_token_ms, result.transformers_step_ms] * compared
+        batch, prompt = result.workload.batch, result.workload.prompt_tokens
         table.add_row(
-            result.model,
-            result.dtype,
-            str(result.batch),
-            str(result.prompt_tokens),
-            f"{result.first_token_ms:.2f}",
-            f"{result.step_ms:.3f}",
-            f"{result.tokens_per_second:,.1f}",
-            f"{result.read_ceiling_bytes_per_second / 1e9:,.1f}",
-            f"{result.ceiling_share:.0%}",
-            *(f"{milliseconds:.2f}" for milliseconds in peer),
+            *(result.model, result.engine, result.dtype, str(batch), str(prompt)),
+            *_cells(result.first_token_ms, batch * prompt, result.arithmetic_share),
+            *_cells(result.step_ms, batch, result.read_share),
         )
-    output.show(results[0].placement, table)
+        notes[result.engine] = result.description
+    for result in results:
+        ceiling, peak = dataclasses.astuple(result.ceilings)
+        arithmetic = f", FMA peak {peak / 1e9:,.0f} GFLOP/s" if peak else ""
+        notes[result.model] = f"read ceiling {ceiling / 1e9:,.1f} GB/s{arithmetic}"
+    output.show(*(f"{name}: {note}" for name, note in notes.items()), table)
 
 
 def bench(
@@ -54,27 +51,29 @@ def bench(
     prompt_tokens: Annotated[
         list[int] | None, typer.Option(min=1, help="Tokens in each prompt. May be repeated. Default: 128.")
     ] = None,
-    new_tokens: Annotated[int, typer.Option(min=2, help="Tokens to generate for each prompt.")] = 128,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate for each prompt.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
-    compare: Annotated[bool, typer.Option("--compare", help="Also time transformers. Needs PyTorch.")] = False,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Also time {', '.join(NAMES)}. May be repeated. Add :DTYPE, or for shardwise :tp=N or :reproducible."
+        ),
+    ] = None,
     as_json: output.Json = False,
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
+    reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
 ) -> None:
     """Measure the first token and a decode step, beside this machine's memory ceiling."""
-    options = devices.engine_options(
-        tp=tp,
-        device=load_flags.split_devices(device),
-        threads=threads,
-        kv_cache_bytes=kv_cache_bytes,
-        timeout=timeout,
-    )
+    options: dict[str, Any] = {"tp": tp, "device": load_flags.split_devices(device), "reproducible": reproducible}
+    options |= {"threads": threads, "kv_cache_bytes": kv_cache_bytes, "timeout": timeout}
+    peers = [Contestant.read(label) for label in peer or []]
     workloads = [
         Workload(size, length, new_tokens, repeats) for length in prompt_tokens or [128] for size in batch or [1]
     ]
@@ -85,10 +84,10 @@ def bench(
             name,
             options,
             workloads,
+            peers,
             dtype=dtype,
             revision=revision,
             random_weights=random_weights,
-            compare=compare,
         )
     if as_json:
         output.show_json([dataclasses.asdict(result) for result in results])

@@ -33,20 +33,4 @@ inline float sum_exp(const float* values, int count, float shift) {
   return sum_lanes(sum);
 }
 
-// Several streams keep more cache misses in flight than one.
-inline float read(const std::byte* data, size_t bytes) {
-  constexpr size_t kStreams = 4;
-  const auto* values = reinterpret_cast<const float*>(data);
-  const size_t length = bytes / sizeof(float) / kStreams;
-  Vec sum[kStreams] = {};
-  for (size_t i = 0; i < length; i += kLanes) {
-#pragma GCC unroll 4
-    for (size_t stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(values + stream * length + i + 256, 0, 2);
-      sum[stream] += load(values + stream * length + i);
-    }
-  }
-  return sum_lanes(sum[0] + sum[1] + sum[2] + sum[3]);
-}
-
 }  // namespace shardwise::cpu::SHARDWISE_ISA

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with SHARDWISE_ISA naming it.
 
 #include "cpu/kernels/attention.hpp"
+#include "cpu/kernels/ceilings.hpp"
 #include "cpu/kernels/linear.hpp"
 #include "cpu/kernels/norm.hpp"
 #include "cpu/kernels/scan.hpp"
@@ -16,6 +17,7 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .add_matrix_row = add_matrix_row,
                        .summarize = summarize,
                        .sum_exp = sum_exp,
-                       .read = read};
+                       .read = read,
+                       .multiply_add = multiply_add};
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA

@@ -1,0 +1,54 @@
+"""The engines that the benchmark can run."""
+
+import contextlib
+import dataclasses
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise import _core, extras
+from shardwise.bench.engines.engine import Engine, Task
+from shardwise.errors import ConfigError
+
+# Each engine's module, and the packages that it needs.
+_ENGINES = {
+    "shardwise": ("own", []),
+    "transformers": ("pytorch", ["torch"]),
+    "llama.cpp": ("llama_cpp", ["llama_cpp", "gguf"]),
+    "ctranslate2": ("ctranslate2", ["torch", "ctranslate2"]),
+}
+NAMES = list(_ENGINES)
+
+
+@dataclass(frozen=True)
+class Contestant:
+    label: str
+    name: str = "shardwise"
+    dtype: _core.DType | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, label: str) -> "Contestant":
+        """From a name and its changes, as in "transformers:float32" or "shardwise:tp=2:reproducible"."""
+        name, *changes = label.split(":")
+        if name not in _ENGINES:
+            raise ConfigError(f"--peer {label} is unknown; use {', '.join(_ENGINES)}")
+        dtype, options = None, dict[str, Any]()
+        for change in changes:
+            if change in _core.DType.__members__:
+                dtype = _core.DType[change]
+            elif name == "shardwise" and change == "reproducible":
+                options["reproducible"] = True
+            elif name == "shardwise" and change.startswith("tp=") and change[3:].isdecimal():
+                options["tp"] = int(change[3:])
+            else:
+                raise ConfigError(f"--peer {label} has {change!r}; give a dtype, or for shardwise tp=N or reproducible")
+        for package in _ENGINES[name][1]:
+            extras.require(package, package, "torch" if name == "transformers" else "peers", f"--peer {name}")
+        return cls(label, name, dtype, options)
+
+    def start(self, task: Task, stack: contextlib.ExitStack) -> Engine:
+        """`stack` frees it."""
+        changed = dataclasses.replace(task, dtype=self.dtype or task.dtype, options=task.options | self.options)
+        engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
+        return engine

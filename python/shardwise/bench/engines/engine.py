@@ -1,0 +1,30 @@
+"""What the benchmark gives an engine, and gets from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise import _core
+from shardwise.bench.timing import Generate
+from shardwise.checkpoints.views import Tensors
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every engine gets the same weights and threads."""
+
+    config: Any
+    spec: _core.ModelSpec
+    tensors: Tensors
+    dtype: _core.DType
+    options: dict[str, Any]  # Of `devices.engine_options`.
+    device: str  # The first rank's.
+    threads: int
+    batch: int  # The largest.
+    length: int  # The longest, with the new tokens.
+
+
+@dataclass(frozen=True)
+class Engine:
+    description: str
+    dtype: _core.DType  # That its weights really have.
+    generate: Generate

@@ -1,0 +1,77 @@
+"""Writes a GPT-2 or a Llama in llama.cpp's format."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from shardwise import _core
+from shardwise.bench.engines.engine import Task
+from shardwise.errors import UnsupportedError
+
+_NAMES = {
+    "tokens": "token_embd",
+    "positions": "position_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "attention_out": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+}
+_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+
+def _describe(writer: gguf.GGUFWriter, spec: _core.ModelSpec) -> None:
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(spec.vocabulary)
+    writer.add_context_length(spec.context)
+    writer.add_embedding_length(spec.hidden)
+    writer.add_feed_forward_length(spec.mlp)
+    writer.add_block_count(len(spec.layers))
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_dim)
+    writer.add_value_length(spec.head_dim)
+    if spec.rotary_frequencies:
+        writer.add_layer_norm_rms_eps(spec.norm_epsilon)
+        writer.add_rope_dimension_count(spec.head_dim)
+        writer.add_rope_freq_base(spec.rotary_frequencies[1] ** (-spec.head_dim / 2))
+    else:
+        writer.add_layer_norm_eps(spec.norm_epsilon)
+
+
+def write_gguf(task: Task, path: Path) -> None:
+    spec, family, sizes = task.spec, task.config.model_type, task.spec.required_tensors()
+    if family not in ("gpt2", "llama"):
+        raise UnsupportedError(f"--peer llama.cpp is set up for gpt2 and llama, and this is {family}; omit it")
+
+    def read(canonical: str) -> np.ndarray:
+        task.tensors[canonical].read_rows(sizes[canonical][0], 0, values := np.empty(sizes[canonical], np.float32))
+        return values
+
+    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
+    _describe(writer, spec)
+    for canonical in sizes:
+        *layer, role, parameter = canonical.split(".")
+        name, values = _NAMES[role], read(canonical)
+        if family == "gpt2" and role in ("key", "value"):
+            continue
+        if family == "gpt2" and role == "query":
+            name = "attn_qkv"
+            values = np.concatenate([read(canonical.replace(role, part)) for part in ("query", "key", "value")])
+        elif role in ("query", "key"):  # llama.cpp rotates neighbours together.
+            values = values.reshape(-1, 2, spec.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        is_vector = values.shape[1] == 1
+        stored = gguf.GGMLQuantizationType["F32" if is_vector or role == "positions" else _TYPES[task.dtype.name]]
+        data = gguf.quantize(values.ravel() if is_vector else values, stored)
+        writer.add_tensor(".".join([*(["blk", layer[1]] if layer else []), name, parameter]), data, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

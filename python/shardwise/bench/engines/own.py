@@ -1,0 +1,18 @@
+"""shardwise, through `Model.generate`."""
+
+import contextlib
+
+from shardwise import _core, devices
+from shardwise.bench.engines.engine import Engine, Task
+from shardwise.model import Model
+
+
+def start(task: Task, stack: contextlib.ExitStack) -> Engine:
+    options = devices.engine_options(**task.options)
+    options.devices.dtype = task.dtype
+    model = stack.enter_context(Model(_core.Engine(task.spec, task.tensors, options), task.spec, None, {}, {}))
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        return [completion.token_ids for completion in model.generate(prompts, max_new_tokens=new_tokens)]
+
+    return Engine(model._summary, task.dtype, generate)

@@ -1,0 +1,41 @@
+"""transformers on eager PyTorch, with the whole model on one device."""
+
+import contextlib
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise.bench.engines.engine import Engine, Task
+from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.filling import fill
+from shardwise.compat.on_device import OnDevice
+
+
+def build_model(task: Task) -> Any:
+    """On a GPU it draws weights of its own, which is far quicker."""
+    dtype, on_cpu = getattr(torch, task.dtype.name), task.device == "cpu"
+    with OnDevice(dtype, "meta" if on_cpu else task.device):
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(task.config), dtype=dtype).eval()
+    if on_cpu:
+        fill(Anatomy(model), task.tensors, torch.device("cpu"), dtype)
+    return model
+
+
+def start(task: Task, stack: contextlib.ExitStack) -> Engine:
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(task.threads)
+    model = build_model(task)
+    stack.callback(torch.cuda.empty_cache)
+    stack.callback(model.to, "meta")
+    model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        ids = torch.tensor(prompts, device=task.device)
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, min_new_tokens=new_tokens
+        )
+        return list(output[:, ids.shape[1] :].tolist())
+
+    return Engine(f"transformers {transformers.__version__} on PyTorch {torch.__version__}", task.dtype, generate)

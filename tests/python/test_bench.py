@@ -1,0 +1,76 @@
+"""`shardwise bench`: its arithmetic, and that the peers run the same model."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+
+import shardwise
+from shardwise import _core
+from shardwise.bench.engines import Contestant
+from shardwise.bench.engines.engine import Task
+from shardwise.bench.run import linear_weight_bytes
+from shardwise.bench.shapes import SHAPES
+from shardwise.checkpoints.folder import ModelFolder, make_config
+from shardwise.families import describe
+from test_cli import run
+
+
+def test_each_workload_and_engine_is_reported(reference, device):
+    flags = ["--device", device, "--tp", "2", "--prompt-tokens", "8", "--batch", "1", "--batch", "3", "--json"]
+    peers = ["--peer", "transformers", "--peer", "shardwise:tp=1:bfloat16"]
+    rows = json.loads(run("bench", str(reference("gpt2-vocabulary").folder), *flags, *peers).stdout)
+    assert [(row["workload"]["batch"], row["dtype"]) for row in rows] == [
+        (batch, dtype) for batch in (1, 3) for dtype in ("float32", "float32", "bfloat16")
+    ]
+    assert [row["description"].split()[0] for row in rows[:3]] == ["2", "transformers", "1"]
+    layers, head, attention = 2 * 12 * 32 * 32, 20011 * 32, 2 * 36 * 2 * 32
+    for row in rows:
+        assert row["linear_weight_bytes"] == (4 if row["dtype"] == "float32" else 2) * (layers + head)
+        assert row["prefill_operations"] == 2 * row["workload"]["batch"] * (8 * layers + head + attention)
+        rate = 1000 * row["linear_weight_bytes"] / row["step_ms"]["median"]
+        assert row["read_share"] == pytest.approx(rate / row["ceilings"]["read_bytes_per_second"])
+        assert row["step_ms"]["least"] <= row["step_ms"]["median"] <= row["step_ms"]["most"]
+        assert (row["arithmetic_share"] is None) == (device != "cpu")
+
+
+def test_random_weights_need_only_a_config(reference, device, tmp_path):
+    shutil.copy(reference("gpt2").folder / "config.json", tmp_path)
+    flags = ["--random-weights", "--device", device, "--dtype", "bfloat16", "--new-tokens", "1"]
+    table = run("bench", str(tmp_path), *flags).stdout
+    assert all(word in table for word in ("first token", "step", "ceiling", "bfloat16"))
+
+
+@pytest.mark.parametrize("case", ["gpt2-head_64", "llama-256"])
+@pytest.mark.parametrize("peer", ["shardwise:reproducible", "transformers", "llama.cpp", "ctranslate2"])
+def test_peers_generate_the_references_tokens(reference, peer, case):
+    try:
+        contestant = Contestant.read(peer)
+    except ImportError as error:
+        pytest.skip(str(error))
+    source, folder = reference(case), ModelFolder(reference(case).folder)
+    family, spec = describe(folder.config())
+    tensors, prompts = folder.tensors(family, spec), [source.prompt(9, seed) for seed in range(3)]
+    task = Task(folder.config(), spec, tensors, _core.DType.float32, {"device": "cpu"}, "cpu", 2, batch=3, length=15)
+    with contextlib.ExitStack() as stack:
+        generate, expected = (
+            contestant.start(task, stack).generate,
+            [source.generate(p, max_new_tokens=6) for p in prompts],
+        )
+        assert [generate(prompts, 6), generate(prompts[:1], 1)] == [expected, [expected[0][:1]]]
+
+
+@pytest.mark.parametrize(("label", "message"), [("vllm", "vllm is unknown"), ("transformers:tp=2", "has 'tp=2'")])
+def test_unknown_peers(label, message):
+    with pytest.raises(shardwise.Error, match=message):
+        run("bench", "gpt-2", "--peer", label)
+
+
+@pytest.mark.parametrize(
+    ("shape", "gigabytes"),
+    list(zip(SHAPES, [0.247, 0.247, 2.622, 5.290, 11.687, 15.009, 2.471], strict=True)),
+)
+def test_built_in_shapes_have_the_real_models_sizes(shape, gigabytes):
+    _, spec = describe(make_config(*SHAPES[shape]))
+    assert linear_weight_bytes(spec, _core.DType.float16) / 1e9 == pytest.approx(gigabytes, abs=5e-4)
