@@ -1,13 +1,15 @@
 #include "core/thread_pool.hpp"
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
+#include "core/arithmetic.hpp"
 #include "core/errors.hpp"
 
 namespace shardwise {
 
-ThreadPool::ThreadPool(int size) {
+ThreadPool::ThreadPool(int size) : cursors_(std::max(size, 1)) {
   try {
     for (int member = 1; member < size; ++member) workers_.emplace_back([this, member] { work(member); });
   } catch (const std::system_error& error) {
@@ -42,6 +44,22 @@ void ThreadPool::for_each(int count, FunctionRef<void(int, int)> job) {
   run([&](int member) {
     for (int task = member; task < count; task = next.fetch_add(1, std::memory_order_relaxed)) {
       job(task, member);
+    }
+  });
+}
+
+void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job) {
+  constexpr int kVisitedRuns = 4;  // Each look at another member's cursor is a cache miss.
+  if (count <= size() || workers_.empty()) return for_each(count, job);
+  for (int member = 0; member < size(); ++member) {
+    const Range tasks = even_part(count, size(), member);
+    cursors_[member].next.store(tasks.begin, std::memory_order_relaxed);
+    cursors_[member].end = tasks.end;
+  }
+  run([&](int member) {
+    for (int visit = 0; visit < std::min(kVisitedRuns, size()); ++visit) {
+      Cursor& cursor = cursors_[(member + visit) % size()];
+      for (int task = 0; (task = cursor.next.fetch_add(1, std::memory_order_relaxed)) < cursor.end;) job(task, member);
     }
   });
 }

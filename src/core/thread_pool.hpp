@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -27,7 +28,15 @@ class ThreadPool {
   /// Hands the tasks [0, count) to whichever member is free, so that a slow core delays nobody.
   void for_each(int count, FunctionRef<void(int task, int member)> job);
 
+  /// The same, but each member has a run of neighbouring tasks, and helps others only once that is done.
+  void for_each_in_runs(int count, FunctionRef<void(int task, int member)> job);
+
  private:
+  struct alignas(64) Cursor {
+    std::atomic<int> next;
+    int end;
+  };
+
   void work(int member);
   void run_member(int member) noexcept;
   void stop() noexcept;
@@ -37,6 +46,7 @@ class ThreadPool {
   const FunctionRef<void(int)>* job_ = nullptr;  // Null tells the workers to leave.
   std::mutex error_mutex_;
   std::exception_ptr error_;
+  std::vector<Cursor> cursors_;
   std::vector<std::thread> workers_;
 };
 

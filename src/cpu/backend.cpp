@@ -175,7 +175,8 @@ void CpuBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& 
 void CpuBackend::run_linear(const LinearTask& whole) {
   const int column_blocks = ceil_div(whole.outputs.size(), kTaskOutputs);
   const int row_blocks = ceil_div(whole.in.count, kTaskRows);
-  pool_.for_each(column_blocks * row_blocks, [&](int index, int member) {
+  const int widening_rows = rows_worth_widening(kernels_);
+  pool_.for_each_in_runs(column_blocks * row_blocks, [&](int index, int member) {
     const Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
     const int first = index % column_blocks * kTaskOutputs;
     LinearTask task = whole;
@@ -183,6 +184,7 @@ void CpuBackend::run_linear(const LinearTask& whole) {
     task.out = whole.out.rows(rows.begin, rows.size());
     task.outputs = {first, std::min(first + kTaskOutputs, whole.outputs.end)};
     task.scratch = scratch(member);
+    task.widens = rows.size() >= widening_rows;
     kernels_.linear(task);
   });
 }

@@ -38,6 +38,14 @@ std::vector<const Kernels*> supported_kernels() {
   return sets;
 }
 
+int rows_worth_widening([[maybe_unused]] const Kernels& kernels) {
+#ifdef __x86_64__
+  // Zen converts on other pipes than it multiplies on, so a copy only adds work.
+  if (&kernels == &avx2::kKernels && __builtin_cpu_is("amd")) return kTaskRows + 1;
+#endif
+  return 24;
+}
+
 const Kernels& choose_kernels() {
   const std::vector<const Kernels*> sets = supported_kernels();
   const auto cap = environment("SHARDWISE_CPU_KERNELS");

@@ -16,10 +16,10 @@
 namespace shardwise::cpu {
 
 inline constexpr int kPanel = 16;
-inline constexpr int kTaskOutputs = 64;    // Outputs in one task of a linear layer.
-inline constexpr int kTaskRows = 256;      // The most rows in one.
-inline constexpr int kDepthBlock = 128;    // Inputs between two visits to the sums in memory.
-inline constexpr int kAttentionRows = 48;  // The most queries in one task of attention.
+inline constexpr int kTaskOutputs = 64;     // Outputs in one task of a linear layer.
+inline constexpr int kTaskRows = 256;       // The most rows in one.
+inline constexpr int kWidenedInputs = 128;  // Of the block of weights that is widened at once.
+inline constexpr int kAttentionRows = 48;   // The most queries in one task of attention.
 
 /// Some outputs of a linear layer, for some rows. With an `order` it leaves partial sums.
 struct LinearTask {
@@ -30,10 +30,11 @@ struct LinearTask {
   Rows out;                   // All of the layer's columns.
   ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
   float* scratch = nullptr;
+  bool widens = false;  // Copies the weights to float32 once, instead of converting them in every tile.
 };
 
 /// Room for one sum at each level of the tree, and one block of widened weights.
-inline constexpr size_t kLinearScratch = size_t{4 * kTaskRows + kDepthBlock} * kTaskOutputs;
+inline constexpr size_t kLinearScratch = size_t{4 * kTaskRows + kWidenedInputs} * kTaskOutputs;
 
 /// Some queries of one sequence that read the same key/value head. Queries are counted token by token, and
 /// head by head within a token.
@@ -83,6 +84,9 @@ struct Kernels {
 
 /// The kernel sets that this processor can run, slowest first.
 std::vector<const Kernels*> supported_kernels();
+
+/// From how many rows on a linear task should widen its weights.
+int rows_worth_widening(const Kernels& kernels);
 
 /// The fastest supported set that SHARDWISE_CPU_KERNELS allows.
 const Kernels& choose_kernels();

@@ -60,6 +60,8 @@ TEST(ThreadPool, RunsEveryTaskOnceAndSurvivesAnException) {
   std::vector<int> visits(103);
   for (int round = 0; round < 200; ++round) pool.for_each(103, [&](int task, int) { ++visits[task]; });
   EXPECT_EQ(visits, std::vector<int>(103, 200));
+  for (int count = 0; count <= 103; ++count) pool.for_each_in_runs(count, [&](int task, int) { ++visits[task]; });
+  for (int task = 0; task < 103; ++task) EXPECT_EQ(visits[task], 200 + 103 - task);
 }
 
 TEST(Barrier, NobodyPassesEarly) {

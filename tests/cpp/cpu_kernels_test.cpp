@@ -77,5 +77,46 @@ TEST(CpuKernels, Every16BitWeightWidensExactly) {
   }
 }
 
+// Small whole numbers make every sum exact, so any order must give the same result.
+TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
+  constexpr int kInputs = 2 * 1024 + 48;
+  constexpr int kOutputs = kTaskOutputs + 3 * kPanel;
+  const auto weight = [](int output, int input) { return (output * 7 + input * input) % 13 - 6; };
+  std::vector<float> packed(size_t{kOutputs} * kInputs);
+  std::vector<float> x(size_t{kTaskRows} * kInputs);
+  for (int i = 0; i < std::ssize(packed); ++i) {
+    packed[i] = static_cast<float>(weight(i / (kPanel * kInputs) * kPanel + i % kPanel, i / kPanel % kInputs));
+  }
+  for (int i = 0; i < std::ssize(x); ++i) x[i] = static_cast<float>(i % 17 - 8);
+  std::vector<float> expected(size_t{kTaskRows} * kOutputs);
+  for (int i = 0; i < std::ssize(expected); ++i) {
+    for (int k = 0; k < kInputs; ++k) expected[i] += x[i / kOutputs * kInputs + k] * weight(i % kOutputs, k);
+  }
+
+  std::vector<float> scratch(kLinearScratch);
+  std::vector<std::byte> stored(sizeof(float) * packed.size());
+  const auto check = [&](const Kernels& kernels, DType dtype, int rows, bool widens) {
+    std::vector<float> out(static_cast<size_t>(rows) * kOutputs);
+    for (const Range outputs : {Range{0, kTaskOutputs}, Range{kTaskOutputs, kOutputs}}) {
+      kernels.linear({.in = dense_rows(x.data(), DType::Float32, rows, kInputs),
+                      .layer = {{stored.data(), dtype, kOutputs, kInputs}},
+                      .outputs = outputs,
+                      .out = dense_rows(out.data(), DType::Float32, rows, kOutputs),
+                      .scratch = scratch.data(),
+                      .widens = widens});
+    }
+    EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
+        << kernels.name << ", " << name_of(dtype) << ", " << rows << " rows, widening " << widens;
+  };
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+    convert(packed.data(), DType::Float32, stored.data(), dtype, packed.size());
+    for (const Kernels* kernels : supported_kernels()) {
+      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 25, kTaskRows}) {
+        for (const bool widens : {false, true}) check(*kernels, dtype, rows, widens);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shardwise::cpu

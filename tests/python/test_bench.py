@@ -19,6 +19,7 @@ from test_cli import run
 
 def test_each_workload_and_engine_is_reported(reference, device):
     flags = ["--device", device, "--tp", "2", "--prompt-tokens", "8", "--batch", "1", "--batch", "3", "--json"]
+    flags += ["--repeats", "1"]
     peers = ["--peer", "transformers", "--peer", "shardwise:tp=1:bfloat16"]
     rows = json.loads(run("bench", str(reference("gpt2-vocabulary").folder), *flags, *peers).stdout)
     assert [(row["workload"]["batch"], row["dtype"]) for row in rows] == [
@@ -37,7 +38,7 @@ def test_each_workload_and_engine_is_reported(reference, device):
 
 def test_random_weights_need_only_a_config(reference, device, tmp_path):
     shutil.copy(reference("gpt2").folder / "config.json", tmp_path)
-    flags = ["--random-weights", "--device", device, "--dtype", "bfloat16", "--new-tokens", "1"]
+    flags = ["--random-weights", "--device", device, "--dtype", "bfloat16", "--new-tokens", "1", "--repeats", "1"]
     table = run("bench", str(tmp_path), *flags).stdout
     assert all(word in table for word in ("first token", "step", "ceiling", "bfloat16"))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core, devices
+from shardwise.bench.ceilings import Ceilings, Gauge
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.shapes import SHAPES
@@ -15,12 +16,6 @@ from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
 from shardwise.families import describe
 from shardwise.loading import check_before_reading, stored_dtype
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    read_bytes_per_second: float
-    float32_operations_per_second: float | None  # Of the CPU.
 
 
 @dataclass(frozen=True)
@@ -107,13 +102,13 @@ def benchmark(
     task = Task(
         config, spec, tensors, wanted or stored_dtype(tensors), options, placed.names[0], threads, batch, length
     )
-    peak = None if placed.on_gpu else _core.measure_arithmetic_rate(threads)
-    ceilings = Ceilings(_core.measure_read_rate(placed), peak)
+    gauge = Gauge(placed, threads)
     contestants, results = [Contestant("shardwise"), *peers], []
     with contextlib.ExitStack() as stack:
         engines = [contestant.start(task, stack) for contestant in contestants]
         for workload in workloads:
-            timings = time_in_turns([engine.generate for engine in engines], workload, spec.vocabulary)
+            timings = time_in_turns([engine.generate for engine in engines], workload, spec.vocabulary, gauge.sample)
+            ceilings = gauge.take()
             for contestant, engine, timing in zip(contestants, engines, timings, strict=True):
                 results.append(_measurement(name, contestant.label, engine, spec, workload, timing, ceilings))
     return results

@@ -50,7 +50,9 @@ def _timing(firsts: Sequence[float], wholes: Sequence[float], new_tokens: int) -
     return Timing(first, step)
 
 
-def time_in_turns(engines: Sequence[Generate], workload: Workload, vocabulary: int) -> list[Timing]:
+def time_in_turns(
+    engines: Sequence[Generate], workload: Workload, vocabulary: int, each_round: Callable[[], None] = lambda: None
+) -> list[Timing]:
     """After a warm-up, on fresh prompts. A step is what each token after the first adds to the call.
 
     The engines take turns, so that a machine whose speed drifts slows them all.
@@ -67,6 +69,7 @@ def time_in_turns(engines: Sequence[Generate], workload: Workload, vocabulary: i
         milliseconds(generate, workload.new_tokens)
     runs: list[tuple[list[float], list[float]]] = [([], []) for _ in engines]
     for _ in range(workload.repeats):
+        each_round()
         for generate, (firsts, wholes) in zip(engines, runs, strict=True):
             time.sleep(_REST_SECONDS * (len(engines) > 1))
             if workload.new_tokens > 1:

@@ -13,30 +13,28 @@ from shardwise.bench.timing import Milliseconds, Workload
 from shardwise.cli import load_flags, output
 
 
-def _cells(time: Milliseconds | None, tokens: int, share: float | None) -> list[str]:
+def _cells(time: Milliseconds | None, tokens: int, share: float | None, ceiling: float) -> list[str]:
     if time is None:
         return ["", "", "", ""]
     spread = f"{(time.most - time.least) / time.median:.0%}"
-    return [f"{time.median:.3f}", spread, f"{1000 * tokens / time.median:,.1f}", f"{share:.0%}" if share else ""]
+    reached = f"{share:.0%} of {ceiling / 1e9:,.0f}" if share else ""
+    return [f"{time.median:.3f}", spread, f"{1000 * tokens / time.median:,.1f}", reached]
 
 
 def _print_table(results: list[Measurement]) -> None:
-    prefill = ["first token\nms", "spread", "tokens\na second", "share of\nFMA peak"]
-    decode = ["step\nms", "spread", "tokens\na second", "share of\nceiling"]
+    prefill = ["first token\nms", "spread", "tokens\na second", "FMA peak\nGFLOP/s"]
+    decode = ["step\nms", "spread", "tokens\na second", "read ceiling\nGB/s"]
     table = output.new_table(["model", "engine", "dtype"], ["batch", "prompt", *prefill, *decode])
     notes = {}
     for result in results:
         batch, prompt = result.workload.batch, result.workload.prompt_tokens
+        read, arithmetic = dataclasses.astuple(result.ceilings)
         table.add_row(
             *(result.model, result.engine, result.dtype, str(batch), str(prompt)),
-            *_cells(result.first_token_ms, batch * prompt, result.arithmetic_share),
-            *_cells(result.step_ms, batch, result.read_share),
+            *_cells(result.first_token_ms, batch * prompt, result.arithmetic_share, arithmetic),
+            *_cells(result.step_ms, batch, result.read_share, read),
         )
         notes[result.engine] = result.description
-    for result in results:
-        ceiling, peak = dataclasses.astuple(result.ceilings)
-        arithmetic = f", FMA peak {peak / 1e9:,.0f} GFLOP/s" if peak else ""
-        notes[result.model] = f"read ceiling {ceiling / 1e9:,.1f} GB/s{arithmetic}"
     output.show(*(f"{name}: {note}" for name, note in notes.items()), table)
 
 

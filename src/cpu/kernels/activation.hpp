@@ -39,4 +39,25 @@ SHARDWISE_SHARED Vec activate(Activation activation, Vec x) {
   return x;
 }
 
+/// Calls `visit` with the activation as its template argument, which keeps the choice out of its loops.
+template <class Visitor>
+void with_activation(Activation activation, Visitor visit) {
+  switch (activation) {
+    case Activation::None:
+      return visit.template operator()<Activation::None>();
+    case Activation::Relu:
+      return visit.template operator()<Activation::Relu>();
+    case Activation::ReluSquared:
+      return visit.template operator()<Activation::ReluSquared>();
+    case Activation::Gelu:
+      return visit.template operator()<Activation::Gelu>();
+    case Activation::GeluTanh:
+      return visit.template operator()<Activation::GeluTanh>();
+    case Activation::QuickGelu:
+      return visit.template operator()<Activation::QuickGelu>();
+    case Activation::Silu:
+      return visit.template operator()<Activation::Silu>();
+  }
+}
+
 }  // namespace shardwise::cpu::SHARDWISE_ISA

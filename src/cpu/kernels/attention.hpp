@@ -11,6 +11,7 @@
 namespace shardwise::cpu::SHARDWISE_ISA {
 
 inline constexpr float kMasked = -__builtin_inff();
+inline constexpr float kLog2E = 1.44269504F;
 
 inline void rotate(const Attention& layer, const float* angles, float* head) {
   const bool halves = layer.rotary_layout == RotaryLayout::Halves;
@@ -21,6 +22,15 @@ inline void rotate(const Attention& layer, const float* angles, float* head) {
     const float b = head[second];
     head[first] = a * angles[0] - b * angles[1];
     head[second] = b * angles[0] + a * angles[1];
+  }
+}
+
+template <class Stored>
+SHARDWISE_SHARED void narrow_panel(const float* from, Stored* to, DType dtype) {
+  if constexpr (requires { store(to, Vec{}); }) {
+    for (int i = 0; i < kPanel; i += kLanes) store(to + i, load(from + i));
+  } else {
+    convert(from, DType::Float32, to, dtype, kPanel);
   }
 }
 
@@ -39,48 +49,56 @@ inline void append(const Attention& layer, int kv_head, float* qkv, const float*
     auto* values = reinterpret_cast<Stored*>(layer.values(page, kv_head)) + ptrdiff_t{slot} * kPanel;
     for (ptrdiff_t d = 0; d < layer.head_stride; d += kPanel) {
       Stored narrowed[kPanel];
-      convert(key + d, DType::Float32, narrowed, layer.cache_type, kPanel);
+      narrow_panel(key + d, narrowed, layer.cache_type);
       for (int i = 0; i < kPanel; ++i) keys[(d + i) * kPanel] = narrowed[i];
-      convert(value + d, DType::Float32, values + d * kPageTokens, layer.cache_type, kPanel);
+      narrow_panel(value + d, values + d * kPageTokens, layer.cache_type);
     }
   });
 }
 
-/// The softmax of one query so far.
+/// The softmax of one query so far. Scores are exponents of 2.
 struct RunningSoftmax {
+  Vec totals;
   float largest;
-  float total;
 };
 
-/// Turns a page of raw scores into weights, and rescales the query's `output` to their reference point.
-/// `own` is the query's position counted from the page's first key; keys before `first` are out of its window.
-inline void weigh_page(float* scores, int first, int own, float scale, float slope, RunningSoftmax& state,
-                       float* output, int head_stride) {
-  constexpr int kVectors = kPageTokens / kLanes;
-  Vec score[kVectors];
-  Vec top = splat(kMasked);
-  for (int v = 0; v < kVectors; ++v) {
-    const Vec distance = lane_numbers() + static_cast<float>(v * kLanes - own);
-    const Vec biased = fma(load(scores + ptrdiff_t{v} * kLanes), splat(scale), distance * slope);
-    score[v] = ((distance <= 0.0F) & (distance >= static_cast<float>(first - own))) ? biased : splat(kMasked);
-    top = max(top, score[v]);
+/// Adds ALiBi's bias to a page of scores, and masks those that the query cannot see. `own` is its position counted from
+/// the page's first key; keys before `first` are out of its window.
+inline void mask_page(float* scores, int first, int own, float slope) {
+  for (int i = 0; i < kPageTokens; i += kLanes) {
+    const Vec distance = lane_numbers() + static_cast<float>(i - own);
+    const Ints visible = (distance <= 0.0F) & (distance >= static_cast<float>(first - own));
+    store(scores + i, visible ? fma(distance, splat(slope), load(scores + i)) : splat(kMasked));
   }
-  const float largest = max_of(state.largest, max_lanes(top));
-  Vec total{};
-  for (int v = 0; v < kVectors; ++v) {
-    const Vec weight = exp(score[v] - largest);
-    store(scores + ptrdiff_t{v} * kLanes, weight);
-    total += weight;
-  }
-  if (largest != state.largest) {
-    const Vec shrink = exp(splat(state.largest - largest));
-    for (int d = 0; d < head_stride; d += kLanes) store(output + d, load(output + d) * shrink);
-    state = {largest, state.total * shrink[0]};
-  }
-  state.total += sum_lanes(total);
 }
 
-template <class Stored>
+/// Moves a query's reference point up to the largest score of a page, and rescales its `output` to that.
+inline void raise_largest(const float* scores, RunningSoftmax& state, float* output, int head_stride) {
+  Vec top = load(scores);
+#pragma GCC unroll 16
+  for (int i = kLanes; i < kPageTokens; i += kLanes) top = max(top, load(scores + i));
+  const float largest = max_lanes(top);
+  if (largest > state.largest) {
+    const Vec shrink = exp2_of_negative(splat(state.largest - largest));
+    for (int d = 0; d < head_stride; d += kLanes) store(output + d, load(output + d) * shrink);
+    state = {state.totals * shrink, largest};
+  }
+}
+
+/// Turns a page of scores into weights.
+inline void weigh_page(float* scores, RunningSoftmax& state) {
+  const Vec largest = splat(state.largest);
+  Vec total{};
+#pragma GCC unroll 16
+  for (int i = 0; i < kPageTokens; i += kLanes) {
+    const Vec weight = exp2_of_negative(load(scores + i) - largest);
+    store(scores + i, weight);
+    total += weight;
+  }
+  state.totals += total;
+}
+
+template <class Stored, int kFetches>
 void attend_stored(const AttentionTask& task) {
   const Attention& layer = *task.layer;
   const ptrdiff_t size = layer.head_stride;
@@ -96,10 +114,11 @@ void attend_stored(const AttentionTask& task) {
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
   for (int q = 0; q < count; ++q) {
-    std::memcpy(queries + q * size, task.qkv.row<float>(token_of(q)) + head_of(q) * size, sizeof(float) * size);
-    softmax[q] = {-__FLT_MAX__, 0};  // Finite, so that a page with no visible key gives weights of zero.
+    const float* query = task.qkv.row<float>(token_of(q)) + head_of(q) * size;
+    for (int d = 0; d < size; d += kLanes) store(queries + q * size + d, load(query + d) * (layer.scale * kLog2E));
+    softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
     positions[q] = task.first_position + token_of(q);
-    slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
+    slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] * kLog2E : 0;
   }
   std::memset(outputs, 0, sizeof(float) * count * size);
 
@@ -110,30 +129,41 @@ void attend_stored(const AttentionTask& task) {
     std::byte* next_page = start + kPageTokens < end ? task.pages[start / kPageTokens + 1] : page;
     const auto* keys = reinterpret_cast<const Stored*>(layer.keys(page, task.kv_head));
     const auto* values = reinterpret_cast<const Stored*>(layer.values(page, task.kv_head));
-    const auto to_next_page =
-        (reinterpret_cast<intptr_t>(next_page) - reinterpret_cast<intptr_t>(page)) / intptr_t{sizeof(Stored)};
+    const auto* next_keys = reinterpret_cast<const Stored*>(layer.keys(next_page, task.kv_head));
+    const auto* next_values = reinterpret_cast<const Stored*>(layer.values(next_page, task.kv_head));
     const int filled = min_of(kPageTokens, end - start);
 
-    multiply<Stored>({queries, size, keys, size * kPanel, layer.head_stride, scores, kPageTokens, false, to_next_page},
-                     count, ceil_div(filled, kPanel));
+    multiply<Stored, kFetches>({queries, size, keys, size * kPanel, layer.head_stride, scores, kPageTokens, false,
+                                Upcoming::at(next_keys, size * kPanel)},
+                               count, ceil_div(filled, kPanel));
     for (int q = 0; q < count; ++q) {
-      weigh_page(scores + ptrdiff_t{q} * kPageTokens, layer.first_visible(positions[q]) - start, positions[q] - start,
-                 layer.scale, slopes[q], softmax[q], outputs + q * size, layer.head_stride);
+      float* own = scores + ptrdiff_t{q} * kPageTokens;
+      const int first = layer.first_visible(positions[q]) - start;
+      if (first > 0 || positions[q] - start < kPageTokens - 1 || slopes[q] != 0) {
+        mask_page(own, first, positions[q] - start, slopes[q]);
+      }
+      raise_largest(own, softmax[q], outputs + q * size, layer.head_stride);
     }
+    for (int q = 0; q < count; ++q) weigh_page(scores + ptrdiff_t{q} * kPageTokens, softmax[q]);
     // Values past `filled` belong to nobody and may be NaN, so they are not even multiplied by zero.
-    multiply<Stored>(
-        {scores, kPageTokens, values, ptrdiff_t{kPageTokens} * kPanel, filled, outputs, size, true, to_next_page},
-        count, layer.head_stride / kPanel);
+    multiply<Stored, kFetches>({scores, kPageTokens, values, ptrdiff_t{kPageTokens} * kPanel, filled, outputs, size,
+                                true, Upcoming::at(next_values, ptrdiff_t{kPageTokens} * kPanel)},
+                               count, layer.head_stride / kPanel);
   }
 
   for (int q = 0; q < count; ++q) {
     float* out = task.out.row<float>(token_of(q)) + head_of(q) * size;
-    for (int d = 0; d < size; d += kLanes) store(out + d, load(outputs + q * size + d) / softmax[q].total);
+    const float share = 1 / sum_lanes(softmax[q].totals);
+    for (int d = 0; d < size; d += kLanes) store(out + d, load(outputs + q * size + d) * share);
   }
 }
 
 inline void attend(const AttentionTask& task) {
-  with_storage(task.layer->cache_type, [&]<class Stored>(Stored) { attend_stored<Stored>(task); });
+  with_storage(task.layer->cache_type, [&]<class Stored>(Stored) {
+    // Many tiles share the prefetching out.
+    if (task.queries.size() > int{sizeof(Stored)} * kTileRows) return attend_stored<Stored, 1>(task);
+    attend_stored<Stored, sizeof(Stored)>(task);
+  });
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA

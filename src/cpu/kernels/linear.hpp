@@ -5,18 +5,16 @@
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
-inline constexpr int kWidenFromRows = 24;  // From here on, widening 16-bit weights once beats doing it in each tile.
-inline constexpr ptrdiff_t kPrefetchBytes = 1024;
+inline constexpr int kBlockBytes = 32 << 10;  // Of a panel. All of a task's stay in the second-level cache.
+inline constexpr int kStreamBytes = 384;      // How far a single pass over a panel prefetches, for each row.
 inline constexpr ptrdiff_t kSumsSize = ptrdiff_t{kTaskRows} * kTaskOutputs;
 
 template <class Weight>
 void widen_block(const Weight* weights, ptrdiff_t panel_stride, int panels, int depth, float* to) {
   for (int panel = 0; panel < panels; ++panel) {
     const Weight* from = weights + panel * panel_stride;
-    for (ptrdiff_t i = 0; i < ptrdiff_t{depth} * kPanel; i += kLanes, to += kLanes) {
-      __builtin_prefetch(from + i + kDepthBlock * kPanel, 0, 2);
-      store(to, load(from + i));
-    }
+#pragma GCC unroll 4
+    for (ptrdiff_t i = 0; i < ptrdiff_t{depth} * kPanel; i += kLanes, to += kLanes) store(to, load(from + i));
   }
 }
 
@@ -27,24 +25,29 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   const ptrdiff_t panel_stride = ptrdiff_t{matrix.inputs} * kPanel;
   const int rows = task.in.count;
   const int panels = task.outputs.size() / kPanel;
+  const Weight* first = reinterpret_cast<const Weight*>(matrix.data) + task.outputs.begin / kPanel * panel_stride;
   const bool streams = rows <= kTileRows;  // One pass over the weights, so there is nothing to keep cached.
-  const int block = streams ? matrix.inputs : kDepthBlock;
-  const ptrdiff_t ahead = streams ? kPrefetchBytes / ptrdiff_t{sizeof(Weight)} : kDepthBlock * kPanel;
+  constexpr int kInputBytes = sizeof(Weight) * kPanel;
+  const int block = streams ? matrix.inputs : (task.widens ? kWidenedInputs : kBlockBytes / kInputBytes);
+  const int ahead = min_of(streams ? rows * kStreamBytes / kInputBytes : block, matrix.inputs);
+  const int turn = matrix.inputs - ahead;  // From here on, what comes next is the start of the next task's panels.
   float* widened = task.scratch + 4 * kSumsSize;
 
   bool resume = false;
   for (const Range& run : leaf.runs) {
-    for (int k = run.begin; k < run.end; k += block, resume = true) {
-      const int depth = min_of(block, run.end - k);
+    for (int k = run.begin, depth = 0; k < run.end; k += depth, resume = true) {
+      depth = min_of(k < turn ? min_of(turn, run.end) - k : run.end - k, block);
       const float* x = task.in.row<float>(0) + k;
-      const Weight* weights = reinterpret_cast<const Weight*>(matrix.data) +
-                              task.outputs.begin / kPanel * panel_stride + ptrdiff_t{k} * kPanel;
-      if (rows >= kWidenFromRows) {
+      const Weight* weights = first + ptrdiff_t{k} * kPanel;
+      const Weight* next = weights + ptrdiff_t{ahead} * kPanel + (k < turn ? 0 : (panels - 1) * panel_stride);
+      const Upcoming upcoming = Upcoming::at(next, panel_stride);
+      if (task.widens && !streams) {
         widen_block(weights, panel_stride, panels, depth, widened);
-        multiply<float>({x, task.in.stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, 0},
-                        rows, panels);
+        multiply<float, 1>(
+            {x, task.in.stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, upcoming}, rows,
+            panels);
       } else {
-        multiply<Weight>({x, task.in.stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, ahead}, rows,
+        multiply<Weight>({x, task.in.stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, upcoming}, rows,
                          panels);
       }
     }
@@ -69,27 +72,37 @@ void sum_subtree(const LinearTask& task, Range leaves) {
   }
 }
 
-/// Applies the bias, the activation and the gate to the sums in the scratch.
-inline void write_outputs(const LinearTask& task, ptrdiff_t offset) {
-  const Linear& layer = task.layer;
-  const auto* bias = reinterpret_cast<const float*>(layer.bias);
-  const int panels_each = layer.gated ? 2 : 1;
+template <Activation kActivation>
+void write_activated(const LinearTask& task, ptrdiff_t offset) {
+  const bool gated = task.layer.gated;
+  const int outputs = task.outputs.size();
+  const int panels_each = gated ? 2 : 1;
+  const auto* bias = reinterpret_cast<const float*>(task.layer.bias);
+  if (bias != nullptr) bias += task.outputs.begin;
   for (int row = 0; row < task.in.count; ++row) {
     const float* sums = task.scratch + ptrdiff_t{row} * kTaskOutputs;
-    const auto biased = [&](int i) {
-      return bias != nullptr ? load(sums + i) + load(bias + task.outputs.begin + i) : load(sums + i);
-    };
+    const auto biased = [&](int i) { return bias != nullptr ? load(sums + i) + load(bias + i) : load(sums + i); };
     float* out = task.out.row<float>(row) + offset + task.outputs.begin / panels_each;
-    for (int panel = 0; panel < task.outputs.size(); panel += panels_each * kPanel) {
-      for (int i = panel; i < panel + kPanel; i += kLanes, out += kLanes) {
-        const Vec value = activate(layer.activation, biased(i));
-        store(out, layer.gated ? value * biased(i + kPanel) : value);
+    for (int panel = 0; panel < outputs; panel += panels_each * kPanel, out += kPanel) {
+      __builtin_prefetch(out + 8 * task.out.stride, 1);  // Rows lie too far apart for the processor to guess.
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanel; i += kLanes) {
+        const Vec value = activate(kActivation, biased(panel + i));
+        store(out + i, gated ? value * biased(panel + kPanel + i) : value);
       }
     }
   }
 }
 
+/// Applies the bias, the activation and the gate to the sums in the scratch.
+inline void write_outputs(const LinearTask& task, ptrdiff_t offset) {
+  with_activation(task.layer.activation, [&]<Activation kActivation>() { write_activated<kActivation>(task, offset); });
+}
+
 inline void linear(const LinearTask& task) {
+  for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
+    __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
+  }
   with_storage(task.layer.weight.dtype, [&]<class Weight>(Weight) {
     if (task.order == nullptr) {
       sum_leaf<Weight>(task, {{{0, task.layer.weight.inputs}, {0, 0}}}, task.scratch);

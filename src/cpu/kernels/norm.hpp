@@ -9,19 +9,38 @@ inline Vec load_or_zero(const void* vector, ptrdiff_t offset) {
   return vector != nullptr ? load(static_cast<const float*>(vector) + offset) : Vec{};
 }
 
-inline void add_terms(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
+/// `sum_at` gives the sum of the terms at an offset.
+template <class SumAt>
+SHARDWISE_SHARED void add_sums(const ResidualUpdate& update, int row, SumAt sum_at) {
+  const int width = update.residual.width;
+  const Vector biases[] = {update.biases[0], update.biases[1]};
+  const bool starts = update.starts_residual;
   float* residual = update.residual.row<float>(row);
-  const ptrdiff_t row_offset = ptrdiff_t{row} * update.residual.width;
-  for (int i = 0; i < update.residual.width; i += kLanes) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec sum = sum_at(ptrdiff_t{row} * width + i) + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
+    store(residual + i, starts ? sum : load(residual + i) + sum);
+  }
+}
+
+inline void add_terms(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
+  const float* present[2] = {};
+  int count = 0;
+  for (int slot = 0; slot < term_count; ++slot) {
+    if (terms[slot] != nullptr) present[count++ % 2] = terms[slot];
+  }
+  if (count <= 2) {  // Any tree gives them the same sum.
+    return add_sums(update, row,
+                    [=](ptrdiff_t at) { return load_or_zero(present[0], at) + load_or_zero(present[1], at); });
+  }
+  add_sums(update, row, [=](ptrdiff_t at) {
     Vec sum{};
     for (int group = 0; group < term_count; group += kLeaves) {
       Vec term[kLeaves];
-      for (int slot = 0; slot < kLeaves; ++slot) term[slot] = load_or_zero(terms[group + slot], row_offset + i);
+      for (int slot = 0; slot < kLeaves; ++slot) term[slot] = load_or_zero(terms[group + slot], at);
       sum += tree_sum(term);
     }
-    sum += load_or_zero(update.biases[0], i) + load_or_zero(update.biases[1], i);
-    store(residual + i, update.starts_residual ? sum : load(residual + i) + sum);
-  }
+    return sum;
+  });
 }
 
 inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {

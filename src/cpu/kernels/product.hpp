@@ -9,9 +9,25 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 
 inline constexpr int kPanelVectors = kPanel / kLanes;
 inline constexpr int kTileRows = min_of(6, kAccumulators / kPanelVectors);
+inline constexpr int kGroup = 4;  // Inputs in one turn of the innermost loop.
+inline constexpr int kLine = 64;
+
+/// Panels that the product after this one will read, with as many inputs. This one brings them into the cache.
+struct Upcoming {
+  const std::byte* data;
+  ptrdiff_t panel_bytes;
+  int group_bytes;  // What kGroup inputs of a panel take.
+
+  template <class Weight>
+  SHARDWISE_SHARED static Upcoming at(const Weight* weights, ptrdiff_t panel_stride) {
+    constexpr int kBytes = sizeof(Weight);
+    return {reinterpret_cast<const std::byte*>(weights), panel_stride * kBytes, kGroup * kPanel * kBytes};
+  }
+};
 
 /// sums[row][output] (+)= the sum over k < depth of x[row][k] * weights[output's panel][k][output's lane].
-template <class Weight>
+/// It prefetches up to kFetches lines of each panel for a group of inputs.
+template <class Weight, int kFetches = sizeof(Weight)>
 struct Product {
   const float* x;
   ptrdiff_t x_stride;
@@ -20,26 +36,27 @@ struct Product {
   int depth;
   float* sums;
   ptrdiff_t sum_stride;
-  bool resume;      // Continue from `sums` instead of from zero.
-  ptrdiff_t ahead;  // How far beyond the weights being read to prefetch, in elements.
+  bool resume;  // Continue from `sums` instead of from zero.
+  Upcoming upcoming;
 };
 
 /// Keeps kRows x kPanels panels of sums in registers for the whole depth.
-template <int kRows, int kPanels, class Weight>
-void multiply_tile(const Product<Weight>& product, int first_row, int first_panel) {
+template <int kRows, int kPanels, class Weight, int kFetches>
+void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int first_panel) {
   constexpr int kVectors = kPanels * kPanelVectors;
-  constexpr int kLineInputs = 64 / (sizeof(Weight) * kPanel);  // Inputs of a panel in one cache line.
   const ptrdiff_t x_stride = product.x_stride;
   const ptrdiff_t panel_stride = product.panel_stride;
-  const ptrdiff_t ahead = product.ahead;
+  const ptrdiff_t sum_stride = product.sum_stride;
   const float* x = product.x + first_row * x_stride;
   const Weight* weights = product.weights + first_panel * panel_stride;
-  float* sums = product.sums + first_row * product.sum_stride + ptrdiff_t{first_panel} * kPanel;
+  float* sums = product.sums + first_row * sum_stride + ptrdiff_t{first_panel} * kPanel;
+  Upcoming upcoming = product.upcoming;
+  upcoming.data += first_panel * upcoming.panel_bytes;
 
   Vec sum[kRows][kVectors];
 #pragma GCC unroll 24
   for (int i = 0; i < kRows * kVectors; ++i) {
-    const float* saved = sums + i / kVectors * product.sum_stride + ptrdiff_t{i % kVectors} * kLanes;
+    const float* saved = sums + i / kVectors * sum_stride + ptrdiff_t{i % kVectors} * kLanes;
     sum[i / kVectors][i % kVectors] = product.resume ? load(saved) : Vec{};
   }
 
@@ -53,29 +70,32 @@ void multiply_tile(const Product<Weight>& product, int first_row, int first_pane
     for (int row = 0; row < kRows; ++row) {
       const Vec value = splat(x[row * x_stride]);
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) sum[row][v] = fma(value, weight[v], sum[row][v]);
+      for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
     }
     ++x;
     weights += kPanel;
   };
   int left = product.depth;
-  for (; ahead != 0 && left >= kLineInputs; left -= kLineInputs) {
+  for (; left >= kGroup; left -= kGroup, upcoming.data += upcoming.group_bytes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kPanels * kFetches; ++i) {
+      __builtin_prefetch(upcoming.data + i / kFetches * upcoming.panel_bytes + ptrdiff_t{i % kFetches} * kLine, 0, 2);
+    }
 #pragma GCC unroll 4
-    for (int panel = 0; panel < kPanels; ++panel) __builtin_prefetch(weights + panel * panel_stride + ahead, 0, 2);
-#pragma GCC unroll 2
-    for (int i = 0; i < kLineInputs; ++i) step();
+    for (int i = 0; i < kGroup; ++i) step();
   }
+#pragma GCC unroll 1
   for (; left > 0; --left) step();
 
 #pragma GCC unroll 24
   for (int i = 0; i < kRows * kVectors; ++i) {
-    store(sums + i / kVectors * product.sum_stride + ptrdiff_t{i % kVectors} * kLanes, sum[i / kVectors][i % kVectors]);
+    store(sums + i / kVectors * sum_stride + ptrdiff_t{i % kVectors} * kLanes, sum[i / kVectors][i % kVectors]);
   }
 }
 
 /// Covers `panels` with the widest tiles that fit the registers.
-template <int kRows, int kPanels = 4, class Weight>
-void multiply_panels(const Product<Weight>& product, int first_row, Range panels) {
+template <int kRows, int kPanels = 4, class AnyProduct>
+void multiply_panels(const AnyProduct& product, int first_row, Range panels) {
   if constexpr (kRows * kPanels * kPanelVectors <= kAccumulators) {
     for (; panels.size() >= kPanels; panels.begin += kPanels) {
       multiply_tile<kRows, kPanels>(product, first_row, panels.begin);
@@ -84,8 +104,8 @@ void multiply_panels(const Product<Weight>& product, int first_row, Range panels
   if constexpr (kPanels > 1) multiply_panels<kRows, kPanels / 2>(product, first_row, panels);
 }
 
-template <int kRows = kTileRows, class Weight>
-void multiply_rows(const Product<Weight>& product, Range rows, int panels) {
+template <int kRows = kTileRows, class AnyProduct>
+void multiply_rows(const AnyProduct& product, Range rows, int panels) {
   if (rows.size() == kRows) {
     multiply_panels<kRows>(product, rows.begin, {0, panels});
   } else if constexpr (kRows > 1) {
@@ -93,12 +113,16 @@ void multiply_rows(const Product<Weight>& product, Range rows, int panels) {
   }
 }
 
-template <class Weight>
-void multiply(Product<Weight> product, int rows, int panels) {
+/// The tiles share the prefetching out, so that memory is busy for as long as the arithmetic lasts.
+template <class Weight, int kFetches = sizeof(Weight)>
+void multiply(Product<Weight, kFetches> product, int rows, int panels) {
   const int tiles = ceil_div(rows, kTileRows);
-  for (int tile = 0; tile < tiles; ++tile) {
-    multiply_rows(product, even_part(rows, tiles, tile), panels);
-    product.ahead = 0;  // The first tile has brought the weights in.
+  product.upcoming.group_bytes = ceil_div(product.upcoming.group_bytes, tiles);
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int count = (rows + tile) / tiles;
+    multiply_rows(product, {first, first + count}, panels);
+    product.upcoming.data += ptrdiff_t{product.depth / kGroup} * product.upcoming.group_bytes;
+    first += count;
   }
 }
 

@@ -12,6 +12,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace shardwise::cpu::SHARDWISE_ISA {
@@ -22,6 +24,9 @@ inline constexpr int kAccumulators = 24;  // Registers that a tile may fill with
 #elif defined(__AVX2__)
 inline constexpr int kLanes = 8;
 inline constexpr int kAccumulators = 12;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4;
+inline constexpr int kAccumulators = 20;
 #else
 inline constexpr int kLanes = 4;
 inline constexpr int kAccumulators = 12;
@@ -69,6 +74,9 @@ SHARDWISE_SHARED Vec max(Vec a, Vec b) { return a > b ? a : b; }
 // The masked forms spare g++ 12 a false warning about an undefined operand, and compile to the same code.
 SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 SHARDWISE_SHARED Vec load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, load_bytes<__m256i>(from)); }
+SHARDWISE_SHARED void store(Half* to, Vec value) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+}
 SHARDWISE_SHARED Words load_words(const void* from) {
   return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(0xffff, load_bytes<__m256i>(from)));
 }
@@ -77,9 +85,19 @@ SHARDWISE_SHARED Words load_words(const void* from) {
 
 SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 SHARDWISE_SHARED Vec load(const Half* from) { return _mm256_cvtph_ps(load_bytes<__m128i>(from)); }
+SHARDWISE_SHARED void store(Half* to, Vec value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
 SHARDWISE_SHARED Words load_words(const void* from) {
   return __builtin_bit_cast(Words, _mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
 }
+
+#elif defined(__aarch64__)
+
+SHARDWISE_SHARED Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+SHARDWISE_SHARED Vec load(const Half* from) { return vcvt_f32_f16(load_bytes<float16x4_t>(from)); }
+SHARDWISE_SHARED void store(Half* to, Vec value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
+SHARDWISE_SHARED Words load_words(const void* from) { return vmovl_u16(load_bytes<uint16x4_t>(from)); }
 
 #else
 
@@ -98,6 +116,15 @@ SHARDWISE_SHARED Vec load(const Half* from) {
 #endif
 
 SHARDWISE_SHARED Vec load(const Brain* from) { return as_floats(load_words(from) << 16); }
+
+/// sum += a * b. Left to itself, g++ moves the sums of an unrolled tile between registers, and spills some.
+SHARDWISE_SHARED void accumulate(Vec& sum, Vec a, Vec b) {
+#ifdef __AVX2__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
 
 /// (0, 1, 2, ...)
 SHARDWISE_SHARED Vec lane_numbers() {
@@ -138,6 +165,18 @@ SHARDWISE_SHARED Vec exp(Vec x) {
   for (const float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
   const Vec scale = as_floats((__builtin_bit_cast(Words, shifted) + 127) << 23);
   return x < -87.0F ? Vec{} : series * scale;
+}
+
+/// 2^x to about 2 ulp, for x up to 0. Zero below -126.5.
+SHARDWISE_SHARED Vec exp2_of_negative(Vec x) {
+  constexpr float kRounder = 0x1.8p23F + 127;  // Adding it leaves the biased exponent in the low bits.
+  const Vec bounded = max(splat(-127), x);     // In this order it keeps NaN.
+  const Vec shifted = bounded + kRounder;
+  const Vec rest = bounded - (shifted - kRounder);
+  Vec series = splat(0.00132647273F);  // A minimax fit from -1/2 to 1/2.
+  constexpr float kCoefficients[] = {0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1.0F};
+  for (const float coefficient : kCoefficients) series = fma(series, rest, splat(coefficient));
+  return series * as_floats(__builtin_bit_cast(Words, shifted) << 23);
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA

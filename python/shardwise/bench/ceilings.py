@@ -1,0 +1,31 @@
+"""What the hardware can do at most."""
+
+import statistics
+from dataclasses import dataclass
+
+from shardwise import _core
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_second: float
+    float32_operations_per_second: float | None  # Of the CPU.
+
+
+class Gauge:
+    """A GPU is measured once, while it is empty. A CPU's rates drift, so it takes turns with the engines."""
+
+    def __init__(self, devices: _core.DeviceOptions, threads: int) -> None:
+        self._of_gpu = Ceilings(_core.measure_read_rate(devices), None) if devices.on_gpu else None
+        self._devices, self._threads = devices, threads
+        self._samples: list[tuple[float, float]] = []
+
+    def sample(self) -> None:
+        if self._of_gpu is None:
+            rates = _core.measure_read_rate(self._devices), _core.measure_arithmetic_rate(self._threads)
+            self._samples.append(rates)
+
+    def take(self) -> Ceilings:
+        """The medians of the samples since the last call."""
+        samples, self._samples = self._samples, []
+        return self._of_gpu or Ceilings(*map(statistics.median, zip(*samples, strict=True)))
