@@ -1,6 +1,8 @@
 """Batches, chunks, limits and the cache: no request can change another's result."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,3 +109,21 @@ def test_threads_may_share_a_model(load, reference):
 def test_cuts_on_leaves_match_too(device, reference):
     with load_with(reference("gptj-12_heads"), device=device, tp=3, cuts=_core.Cuts.ON_LEAVES) as model:
         assert_matches(model, reference("gptj-12_heads"))
+
+
+def test_an_idle_models_threads_sleep_and_are_never_woken(reference):
+    def activity(threads):
+        time.sleep(0.2)
+        lines = [line for thread in threads for line in (thread / "status").read_text().splitlines()]
+        return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+
+    source, before = reference("llama"), set(Path("/proc/self/task").iterdir())
+    with load_with(source, device="cpu", tp=2, threads=4) as model:
+        model.generate([1, 2, 3], max_new_tokens=8)
+        ours = set(Path("/proc/self/task").iterdir()) - before
+        assert len(ours) >= 4
+        looks = [activity(ours), activity(ours)]
+        while looks[-1] != looks[-2] and len(looks) < 50:
+            looks.append(activity(ours))
+        assert looks[-1] == looks[-2] == activity(ours)
+        assert sum("sleeping" in line for line in looks[-1]) == len(ours)
