@@ -6,10 +6,10 @@ import time
 
 from shardwise import _core, devices
 from shardwise.bench.ceilings import Gauge
+from shardwise.bench.engines.own import load_random
 from shardwise.bench.run import linear_weight_bytes
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
-from shardwise.checkpoints.random import random_tensors
 from shardwise.families import describe
 from shardwise.model import Model
 
@@ -35,16 +35,17 @@ def main() -> None:
     spec.hidden = spec.embedding = spec.mlp = spec.vocabulary = 16
     spec.context, spec.layers = flags.tokens + _STEPS + 1, [_core.LayerSpec(spec.head_dim**-0.5)] * len(spec.layers)
     options = devices.engine_options(device="cpu")
-    dtype = options.devices.dtype = _core.DType.float16
     gauge, times = Gauge(options.devices, _core.host_cores()), []
-    with Model(_core.Engine(spec, random_tensors(spec, dtype), options), spec, None, {}, {}) as model:
+    with load_random(spec, options, "float16") as model:
         for _ in range(flags.repeats):
             times.append(step_seconds(model, flags.tokens) - step_seconds(model, 1))
             gauge.sample()
 
     cache = 2 * 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * flags.tokens
     rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
-    print(f"{cache / 1e6:.0f} MB of cache beside {linear_weight_bytes(spec, dtype) / 1e6:.1f} MB of weights")
+    print(
+        f"{cache / 1e6:.0f} MB of cache beside {linear_weight_bytes(spec, options.devices.dtype) / 1e6:.1f} MB of weights"
+    )
     print(f"{rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling of {ceiling / 1e9:.1f}")
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 
 from shardwise import _core, devices
-from shardwise.bench.run import load_random
+from shardwise.bench.engines.own import load_random
 from shardwise.families.family import make_spec
 
 ROTARY = {"rotary_frequencies": [1.0, 0.1, 0.01]}

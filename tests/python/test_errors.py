@@ -10,7 +10,7 @@ import shardwise
 from conftest import NO_GPU
 from reference import assert_matches
 from shardwise import devices, errors
-from shardwise.bench.run import load_random
+from shardwise.bench.engines.own import load_random
 from shardwise.checkpoints.folder import make_config
 from shardwise.families import describe
 

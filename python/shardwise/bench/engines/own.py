@@ -4,7 +4,13 @@ import contextlib
 
 from shardwise import _core, devices
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.checkpoints.random import random_tensors
 from shardwise.model import Model
+
+
+def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: str) -> Model:
+    options.devices.dtype = devices.parse_dtype(dtype)
+    return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {}, {})
 
 
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
