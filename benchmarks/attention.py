@@ -43,9 +43,8 @@ def main() -> None:
 
     cache = 2 * 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * flags.tokens
     rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
-    print(
-        f"{cache / 1e6:.0f} MB of cache beside {linear_weight_bytes(spec, options.devices.dtype) / 1e6:.1f} MB of weights"
-    )
+    weights = linear_weight_bytes(spec, options.devices.dtype)
+    print(f"{cache / 1e6:.0f} MB of cache beside {weights / 1e6:.1f} MB of weights")
     print(f"{rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling of {ceiling / 1e9:.1f}")
 
 

@@ -199,13 +199,18 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
     }
   });
 
+  // Decoding waits for memory. Neighbouring heads lie together in a page, and long reads are faster than short ones.
+  const int most_heads = std::max(kAttentionRows / layer.group, 1);
+  const int decoding_runs = std::clamp(pool_.size(), ceil_div(kv_heads, most_heads), kv_heads);
   attention_tasks_.clear();
   for (const Range& rows : std::span(step.sequences, step.sequence_count)) {
-    for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
-      const int queries = rows.size() * layer.readers(kv_head).size();
+    const int runs = rows.size() == 1 ? decoding_runs : kv_heads;
+    for (int run = 0; run < runs; ++run) {
+      const Range heads = even_part(kv_heads, runs, run);
+      const int queries = rows.size() * layer.readers(heads).size();
       for (int first = 0; first < queries; first += kAttentionRows) {
         attention_tasks_.push_back({.layer = &layer,
-                                    .kv_head = kv_head,
+                                    .kv_heads = heads,
                                     .queries = {first, std::min(first + kAttentionRows, queries)},
                                     .first_position = step.rows[rows.begin].position,
                                     .pages = step.pages + step.rows[rows.begin].page_table,

@@ -36,11 +36,11 @@ struct LinearTask {
 /// Room for one sum at each level of the tree, and one block of widened weights.
 inline constexpr size_t kLinearScratch = size_t{4 * kTaskRows + kWidenedInputs} * kTaskOutputs;
 
-/// Some queries of one sequence that read the same key/value head. Queries are counted token by token, and
-/// head by head within a token.
+/// Some queries of one sequence that read the same key/value head, or all of one token's for several. Queries are
+/// counted token by token, and head by head within a token.
 struct AttentionTask {
   const Attention* layer = nullptr;
-  int kv_head = 0;
+  Range kv_heads;
   Range queries;
   int first_position = 0;
   std::byte* const* pages = nullptr;

@@ -96,6 +96,7 @@ struct Attention {
     const int first = (kv_heads.begin + kv_head) * group;
     return {max_of(first, heads.begin) - heads.begin, min_of(first + group, heads.end) - heads.begin};
   }
+  SHARDWISE_SHARED Range readers(Range some) const { return {readers(some.begin).begin, readers(some.end - 1).end}; }
   SHARDWISE_SHARED int kv_head_of(int head) const { return (heads.begin + head) / group - kv_heads.begin; }
 
   SHARDWISE_SHARED int first_visible(int position) const { return window > 0 ? max_of(0, position - window + 1) : 0; }

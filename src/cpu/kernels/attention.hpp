@@ -98,72 +98,107 @@ inline void weigh_page(float* scores, RunningSoftmax& state) {
   state.totals += total;
 }
 
-template <class Stored, int kFetches>
-void attend_stored(const AttentionTask& task) {
-  const Attention& layer = *task.layer;
-  const ptrdiff_t size = layer.head_stride;
-  const Range readers = layer.readers(task.kv_head);
-  const int count = task.queries.size();
-  const auto token_of = [&](int query) { return (task.queries.begin + query) / readers.size(); };
-  const auto head_of = [&](int query) { return readers.begin + (task.queries.begin + query) % readers.size(); };
-  float* queries = task.scratch;
-  float* outputs = queries + kAttentionRows * size;
-  float* scores = outputs + kAttentionRows * size;
-
+/// What a task keeps for each query from page to page.
+struct Queries {
+  float* values;   // [query][head size], scaled.
+  float* outputs;  // The same shape.
+  float* scores;   // [query][kPageTokens]
   RunningSoftmax softmax[kAttentionRows];
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
-  for (int q = 0; q < count; ++q) {
-    const float* query = task.qkv.row<float>(token_of(q)) + head_of(q) * size;
-    for (int d = 0; d < size; d += kLanes) store(queries + q * size + d, load(query + d) * (layer.scale * kLog2E));
-    softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
-    positions[q] = task.first_position + token_of(q);
-    slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] * kLog2E : 0;
-  }
-  std::memset(outputs, 0, sizeof(float) * count * size);
+};
 
-  const int end = task.first_position + token_of(count - 1) + 1;
-  const int first_page = layer.first_visible(task.first_position + token_of(0)) / kPageTokens;
-  for (int start = first_page * kPageTokens; start < end; start += kPageTokens) {
+/// Adds one key/value head's part of a page, whose `tokens` are filled, to some queries. `next` is the part after it.
+template <class Stored, int kFetches>
+void attend_page(const Attention& layer, const std::byte* part, const std::byte* next, Range tokens, Queries& queries,
+                 Range rows) {
+  const ptrdiff_t size = layer.head_stride;
+  const ptrdiff_t slab = kPageTokens * size;
+  const auto* keys = reinterpret_cast<const Stored*>(part);
+  float* scores = queries.scores + ptrdiff_t{rows.begin} * kPageTokens;
+  const auto upcoming = [&](ptrdiff_t offset, ptrdiff_t panel_stride, int panels) {
+    const Upcoming by_panel = Upcoming::at(reinterpret_cast<const Stored*>(next) + offset, panel_stride);
+    // One row's tile walks four panels at once. Fetching in the order of addresses lets the hardware run ahead.
+    const bool is_one_tile = rows.size() == 1 && panels == 4 && 4 * kPanelVectors <= kAccumulators;
+    return is_one_tile ? Upcoming{by_panel.data, by_panel.group_bytes, 4 * by_panel.group_bytes} : by_panel;
+  };
+
+  const int key_panels = ceil_div(tokens.size(), kPanel);
+  multiply<Stored, kFetches>({queries.values + rows.begin * size, size, keys, size * kPanel, layer.head_stride, scores,
+                              kPageTokens, false, upcoming(0, size * kPanel, key_panels)},
+                             rows.size(), key_panels);
+  for (int q = rows.begin; q < rows.end; ++q) {
+    float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
+    const int first = layer.first_visible(queries.positions[q]) - tokens.begin;
+    const int last = queries.positions[q] - tokens.begin;
+    if (first > 0 || last < kPageTokens - 1 || queries.slopes[q] != 0) mask_page(own, first, last, queries.slopes[q]);
+    raise_largest(own, queries.softmax[q], queries.outputs + q * size, layer.head_stride);
+  }
+  for (int q = rows.begin; q < rows.end; ++q)
+    weigh_page(queries.scores + ptrdiff_t{q} * kPageTokens, queries.softmax[q]);
+
+  // Values past the filled tokens belong to nobody and may be NaN, so they are not even multiplied by zero.
+  constexpr ptrdiff_t kValuePanel = ptrdiff_t{kPageTokens} * kPanel;
+  const int value_panels = layer.head_stride / kPanel;
+  multiply<Stored, kFetches>(
+      {scores, kPageTokens, keys + slab, kValuePanel, tokens.size(), queries.outputs + rows.begin * size, size, true,
+       upcoming(slab, kValuePanel, value_panels)},
+      rows.size(), value_panels);
+}
+
+template <class Stored>
+void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
+  const Attention& layer = *task.layer;
+  const Range heads = task.kv_heads;
+  const int first_reader = layer.readers(heads.begin).begin;
+  for (int start = tokens.begin / kPageTokens * kPageTokens; start < tokens.end; start += kPageTokens) {
+    const Range filled{start, min_of(start + kPageTokens, tokens.end)};
     std::byte* page = task.pages[start / kPageTokens];
-    std::byte* next_page = start + kPageTokens < end ? task.pages[start / kPageTokens + 1] : page;
-    const auto* keys = reinterpret_cast<const Stored*>(layer.keys(page, task.kv_head));
-    const auto* values = reinterpret_cast<const Stored*>(layer.values(page, task.kv_head));
-    const auto* next_keys = reinterpret_cast<const Stored*>(layer.keys(next_page, task.kv_head));
-    const auto* next_values = reinterpret_cast<const Stored*>(layer.values(next_page, task.kv_head));
-    const int filled = min_of(kPageTokens, end - start);
-
-    multiply<Stored, kFetches>({queries, size, keys, size * kPanel, layer.head_stride, scores, kPageTokens, false,
-                                Upcoming::at(next_keys, size * kPanel)},
-                               count, ceil_div(filled, kPanel));
-    for (int q = 0; q < count; ++q) {
-      float* own = scores + ptrdiff_t{q} * kPageTokens;
-      const int first = layer.first_visible(positions[q]) - start;
-      if (first > 0 || positions[q] - start < kPageTokens - 1 || slopes[q] != 0) {
-        mask_page(own, first, positions[q] - start, slopes[q]);
-      }
-      raise_largest(own, softmax[q], outputs + q * size, layer.head_stride);
+    std::byte* next_page = filled.end < tokens.end ? task.pages[start / kPageTokens + 1] : page;
+    for (int head = heads.begin; head < heads.end; ++head) {
+      const Range readers = layer.readers(head);
+      const Range rows = heads.size() == 1 ? Range{0, task.queries.size()}
+                                           : Range{readers.begin - first_reader, readers.end - first_reader};
+      const std::byte* next = head + 1 < heads.end ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);
+      // Many tiles share the prefetching out.
+      const auto add =
+          rows.size() > int{sizeof(Stored)} * kTileRows ? attend_page<Stored, 1> : attend_page<Stored, sizeof(Stored)>;
+      add(layer, layer.keys(page, head), next, filled, queries, rows);
     }
-    for (int q = 0; q < count; ++q) weigh_page(scores + ptrdiff_t{q} * kPageTokens, softmax[q]);
-    // Values past `filled` belong to nobody and may be NaN, so they are not even multiplied by zero.
-    multiply<Stored, kFetches>({scores, kPageTokens, values, ptrdiff_t{kPageTokens} * kPanel, filled, outputs, size,
-                                true, Upcoming::at(next_values, ptrdiff_t{kPageTokens} * kPanel)},
-                               count, layer.head_stride / kPanel);
-  }
-
-  for (int q = 0; q < count; ++q) {
-    float* out = task.out.row<float>(token_of(q)) + head_of(q) * size;
-    const float share = 1 / sum_lanes(softmax[q].totals);
-    for (int d = 0; d < size; d += kLanes) store(out + d, load(outputs + q * size + d) * share);
   }
 }
 
 inline void attend(const AttentionTask& task) {
-  with_storage(task.layer->cache_type, [&]<class Stored>(Stored) {
-    // Many tiles share the prefetching out.
-    if (task.queries.size() > int{sizeof(Stored)} * kTileRows) return attend_stored<Stored, 1>(task);
-    attend_stored<Stored, sizeof(Stored)>(task);
-  });
+  const Attention& layer = *task.layer;
+  const ptrdiff_t size = layer.head_stride;
+  const Range readers = layer.readers(task.kv_heads);
+  const int count = task.queries.size();
+  const auto token_of = [&](int query) { return (task.queries.begin + query) / readers.size(); };
+  const auto head_of = [&](int query) { return readers.begin + (task.queries.begin + query) % readers.size(); };
+
+  Queries queries;
+  queries.values = task.scratch;
+  queries.outputs = queries.values + kAttentionRows * size;
+  queries.scores = queries.outputs + kAttentionRows * size;
+  for (int q = 0; q < count; ++q) {
+    const float* query = task.qkv.row<float>(token_of(q)) + head_of(q) * size;
+    for (int d = 0; d < size; d += kLanes)
+      store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
+    queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
+    queries.positions[q] = task.first_position + token_of(q);
+    queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] * kLog2E : 0;
+  }
+  std::memset(queries.outputs, 0, sizeof(float) * count * size);
+
+  const Range seen{layer.first_visible(task.first_position + token_of(0)),
+                   task.first_position + token_of(count - 1) + 1};
+  with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
+
+  for (int q = 0; q < count; ++q) {
+    float* out = task.out.row<float>(token_of(q)) + head_of(q) * size;
+    const float share = 1 / sum_lanes(queries.softmax[q].totals);
+    for (int d = 0; d < size; d += kLanes) store(out + d, load(queries.outputs + q * size + d) * share);
+  }
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA
