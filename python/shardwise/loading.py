@@ -57,8 +57,8 @@ def load(
         return load_folder(ModelFolder(model, revision), options, dtype)
 
 
-def stored_dtype(tensors: Tensors) -> _core.DType:
-    return tensors["layers.0.query.weight"].dtype
+def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
+    return tensors["layers.0.query.weight"].dtype if wanted is None else wanted
 
 
 def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
@@ -68,16 +68,22 @@ def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dt
     _core.require_fit(spec, options)
 
 
+def start_engine(
+    spec: _core.ModelSpec, tensors: Tensors, options: _core.EngineOptions, wanted: _core.DType | None
+) -> _core.Engine:
+    options.devices.dtype = choose_dtype(tensors, wanted)
+    with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
+        return _core.Engine(spec, tensors, options, observer)
+
+
 def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any) -> Model:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
     family, spec = describe(folder.config())
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, spec)
-    options.devices.dtype = stored_dtype(tensors) if wanted is None else wanted
     defaults = read_defaults(folder.generation_config(), spec)
     tokenizer = Tokenizer.from_folder(folder.companions)
-    with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
-        engine = _core.Engine(spec, tensors, options, observer)
+    engine = start_engine(spec, tensors, options, wanted)
     return Model(engine, spec, tokenizer, defaults, read_companions(folder.companions))
 
 
@@ -87,7 +93,7 @@ def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any) -> _core.DType:
     family, spec = describe(folder.config())
     spec.check_ranks(devices.check_rank_count("tp", tp))
     tensors = folder.tensors(family, spec)
-    saved = stored_dtype(tensors) if wanted is None else wanted
+    saved = choose_dtype(tensors, wanted)
     with progress_bar("Writing") as observer:
         _core.save_tensors(out, read_companions(folder.companions), spec, saved, tp, tensors, observer)
     return saved

@@ -15,7 +15,7 @@ from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
 from shardwise.families import describe
-from shardwise.loading import check_before_reading, stored_dtype
+from shardwise.loading import check_before_reading, choose_dtype
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,7 @@ def benchmark(
 
     placed, batch = checked.devices, max(workload.batch for workload in workloads)
     threads = placed.threads or _core.host_cores()
-    task = Task(
-        config, spec, tensors, wanted or stored_dtype(tensors), options, placed.names[0], threads, batch, length
-    )
+    task = Task(config, spec, tensors, choose_dtype(tensors, wanted), options, placed.names[0], threads, batch, length)
     gauge = Gauge(placed, threads)
     contestants, results = [Contestant("shardwise"), *peers], []
     with contextlib.ExitStack() as stack:

@@ -8,9 +8,8 @@ from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.errors import CheckpointError, ConfigError, InputError
 from shardwise.families import describe
-from shardwise.loading import check_before_reading, stored_dtype
+from shardwise.loading import check_before_reading, start_engine
 from shardwise.model import summarize
-from shardwise.progress import progress_bar
 from shardwise.text import Tokenizer, require_tokenizer
 from shardwise.verify.reference import require_room, trace_reference
 from shardwise.verify.subject import trace_engine
@@ -103,10 +102,8 @@ def verify(
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, whole)
     spec.tied_head = whole.tied_head  # The files may have untied it.
-    options.devices.dtype = stored_dtype(tensors) if wanted is None else wanted
 
-    with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
-        engine = _core.Engine(spec, tensors, options, observer)
+    engine = start_engine(spec, tensors, options, wanted)
     try:
         placement, (ids, ours) = summarize(engine), trace_engine(engine, spec, prompt, steps)
     finally:
