@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,17 @@ def worker(how: str, folder: str, device: str, repeats: int) -> None:
     report(runs[0] | {"seconds": min(run["seconds"] for run in runs)})
 
 
+def upload_rate() -> float:
+    """Bytes a second from pinned memory, at best."""
+    host = torch.ones(1 << 30, dtype=torch.uint8, pin_memory=True)
+    gpu, seconds = host.cuda(), []
+    for _ in range(5):
+        start = time.perf_counter()
+        gpu.copy_(host)
+        seconds.append(time.perf_counter() - start)
+    return host.numel() / min(seconds)
+
+
 def write_folders(shape: str, root: Path) -> None:
     model = random_model(shape, torch.float16)
     model.save_pretrained(root / "safetensors")
@@ -80,6 +92,8 @@ def main() -> None:
         rows,
         ["seconds", "weights", "host peak", *["gpu peak"] * (flags.device == "cuda")],
     )
+    if flags.device == "cuda":
+        print(f"The GPU takes {upload_rate() / 1e9:.1f} GB/s from pinned memory")
 
 
 if __name__ == "__main__":
