@@ -1,13 +1,16 @@
-"""How fast decoding reads the KV cache, in a model that has real heads and next to no weights."""
+"""Attention at long contexts, in a model that has real heads and next to no weights."""
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise import _core, devices
 from shardwise.bench.ceilings import Gauge
 from shardwise.bench.engines.own import load_random
-from shardwise.bench.run import linear_weight_bytes
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
 from shardwise.families import describe
@@ -16,36 +19,78 @@ from shardwise.model import Model
 _STEPS = 64
 
 
-def step_seconds(model: Model, tokens: int) -> float:
-    stream = model.stream([1] * tokens, max_new_tokens=_STEPS + 1)
-    early = len(next(stream).token_ids)
+def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
-    for _ in stream:
-        pass
-    return (time.perf_counter() - start) / (_STEPS + 1 - early)
+    action()
+    return time.perf_counter() - start
+
+
+def step_seconds(model: Model, batch: int, tokens: int) -> float:
+    """One prompt is timed from its first token on, which keeps a slow prefill's noise out."""
+    if batch == 1:
+        stream = model.stream([1] * tokens, max_new_tokens=_STEPS + 1)
+        early = len(next(stream).token_ids)
+        return seconds(lambda: list(stream)) / (_STEPS + 1 - early)
+    prompts = [[1] * tokens] * batch
+    whole = seconds(lambda: model.generate(prompts, max_new_tokens=_STEPS + 1))
+    return (whole - seconds(lambda: model.generate(prompts, max_new_tokens=1))) / _STEPS
+
+
+def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
+    """PyTorch's causal flash attention on the GPU, once for each layer."""
+    query, key, value = (
+        torch.randn(1, heads, tokens, spec.head_dim, dtype=torch.float16, device="cuda")
+        for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
+    )
+
+    def attend() -> None:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            for _ in spec.layers:
+                torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        torch.cuda.synchronize()
+
+    return statistics.median(seconds(attend) for _ in range(5))
+
+
+def measure(shape: str, flags: argparse.Namespace) -> None:
+    tokens, batches = flags.tokens, flags.batch or [1]
+    _, spec = describe(make_config(*SHAPES[shape]))
+    spec.hidden = spec.embedding = spec.mlp = spec.vocabulary = 16
+    spec.gated_mlp, spec.activation = False, _core.Activation.RELU
+    spec.context, spec.layers = tokens + _STEPS + 1, [_core.LayerSpec(spec.head_dim**-0.5)] * len(spec.layers)
+    options = devices.engine_options(device=flags.device)
+    if options.devices.on_gpu:
+        options.step_rows = max(batches) * tokens  # So that all prompts start to decode together.
+    gauge = Gauge(options.devices, _core.host_cores())
+    with load_random(spec, options, "float16") as model:
+        for batch in batches:
+            times = []
+            for _ in range(flags.repeats):
+                times.append(step_seconds(model, batch, tokens) - step_seconds(model, batch, 1))
+                gauge.sample()
+            cache = 2 * 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * tokens * batch
+            rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
+            print(f"{shape}, decode at batch {batch}: {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling")
+        if options.devices.on_gpu:
+            prompt = [position % spec.vocabulary for position in range(tokens)]
+            ours = statistics.median(seconds(lambda: model.generate(prompt, max_new_tokens=1)) for _ in range(5))
+            teraflop = 2 * tokens**2 * spec.heads * spec.head_dim * len(spec.layers) / 1e12
+            theirs = teraflop / flash_seconds(spec, tokens)
+            print(
+                f"{shape}, prefill with heads of {spec.head_dim}: {teraflop / ours:.0f} TFLOP/s; PyTorch {theirs:.0f}"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--batch", type=int, action="append", help="may be repeated")
     parser.add_argument("--repeats", type=int, default=5)
     flags = parser.parse_args()
-    _, spec = describe(make_config(*SHAPES[flags.shape]))
-    spec.hidden = spec.embedding = spec.mlp = spec.vocabulary = 16
-    spec.context, spec.layers = flags.tokens + _STEPS + 1, [_core.LayerSpec(spec.head_dim**-0.5)] * len(spec.layers)
-    options = devices.engine_options(device="cpu")
-    gauge, times = Gauge(options.devices, _core.host_cores()), []
-    with load_random(spec, options, "float16") as model:
-        for _ in range(flags.repeats):
-            times.append(step_seconds(model, flags.tokens) - step_seconds(model, 1))
-            gauge.sample()
-
-    cache = 2 * 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * flags.tokens
-    rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
-    weights = linear_weight_bytes(spec, options.devices.dtype)
-    print(f"{cache / 1e6:.0f} MB of cache beside {weights / 1e6:.1f} MB of weights")
-    print(f"{rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling of {ceiling / 1e9:.1f}")
+    for shape in flags.shapes:
+        measure(shape, flags)
 
 
 if __name__ == "__main__":

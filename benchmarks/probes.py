@@ -1,5 +1,6 @@
-"""Measures memory as the system and the driver report it, in fresh processes."""
+"""What the benchmarks share: step times, and memory as the system and the driver report it in fresh processes."""
 
+import functools
 import json
 import os
 import subprocess
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise
 from shardwise.bench.shapes import SHAPES
+from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.checkpoints.folder import make_config
 from shardwise.cli import output
 
@@ -31,6 +33,17 @@ def random_model(shape: str, dtype: torch.dtype) -> Any:
         for part in parameter.data.view(-1).split(len(run)):
             part.copy_(run[: len(part)])
     return model.eval()
+
+
+def step_milliseconds(model: shardwise.Model, vocabulary: int, *settings: dict[str, Any]) -> list[float]:
+    """At batch 1, for each set of options of `generate`."""
+
+    def generate(options: dict[str, Any], prompts: list[list[int]], count: int) -> list[list[int]]:
+        return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, **options)]
+
+    engines = [functools.partial(generate, options) for options in settings]
+    timings = time_in_turns(engines, Workload(1, 128, 128, 3), vocabulary)
+    return [timing.step.median for timing in timings if timing.step]
 
 
 def in_processes(count: int, device: str, *arguments: object) -> Figures:

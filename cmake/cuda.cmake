@@ -29,16 +29,30 @@ find_package(CUDAToolkit 12.3 REQUIRED)  # The first with programmatic edges in 
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/kernels/*.cu src/comm/gpu_*.cpp src/comm/*.cu)
 list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
-add_library(shardwise_cuda OBJECT ${cuda_sources})
-set_target_properties(shardwise_cuda PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
-target_link_libraries(shardwise_cuda PRIVATE shardwise_flags CUDA::cudart_static)
-target_compile_options(shardwise_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
+
+function(shardwise_cuda_objects name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_link_libraries(${name} PRIVATE shardwise_flags CUDA::cudart_static)
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
+  target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_sources})
+
+# Hopper's own instructions need a target of their own, which serves no other card.
+string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" wanted "${CMAKE_CUDA_ARCHITECTURES}")
+if(wanted MATCHES "(^|;)(90|all)")
+  file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/hopper/*.cu src/cuda/hopper/tensor_map.cpp)
+  shardwise_cuda_objects(shardwise_hopper 90a-real ${hopper_sources})
+else()
+  target_sources(shardwise_cuda PRIVATE src/cuda/hopper/absent.cpp)
+endif()
+
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architecture_names)
 set_source_files_properties(src/cuda/open.cpp PROPERTIES
   COMPILE_DEFINITIONS "SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\"")
 
 # The runtime is linked in and cuBLASLt is opened on demand, so the result loads where there is no driver.
-target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:shardwise_cuda>)
 target_link_libraries(shardwise_engine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -12,10 +12,12 @@ tests() {
 }
 
 sanitizer() {
-  local workload=tests/python/sanitizer_workload.py jobs=() status=0
+  local workload=tests/python/sanitizer_workload.py jobs=() only status=0
   for model in $(python "$workload"); do
     for tool in memcheck racecheck synccheck initcheck; do
-      (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+      # racecheck reports the cluster copies of cuBLASLt's kernels, so it watches ours alone.
+      [ "$tool" = racecheck ] && only=(--kernel-name kns=shardwise) || only=()
+      (compute-sanitizer --tool "$tool" "${only[@]}" --error-exitcode 1 --print-limit 5 --report-api-errors no \
         --show-backtrace device python "$workload" "$tool" "$model" 2>&1 | sed -u "s/^/$tool $model: /") &
       jobs+=($!)
     done

@@ -76,7 +76,7 @@ def engine_options(
 ) -> _core.EngineOptions:
     """In a job of several processes this one becomes one rank, and waits for the other `members` of its group."""
     options = _core.EngineOptions()
-    options.reproducible = arguments.flag("reproducible", reproducible)
+    options.devices.reproducible = arguments.flag("reproducible", reproducible)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()
     if threads is not None:

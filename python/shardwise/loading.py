@@ -38,7 +38,7 @@ def load(
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
-        reproducible: Gives the same bits for any rank count up to 8, any threads and any batch. CPU only.
+        reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
         timeout: Seconds that a rank waits for another.

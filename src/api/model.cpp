@@ -13,8 +13,10 @@ EngineOptions engine_options(const LoadOptions& given, DType stored) {
   if (!dtype) {
     fail(ErrorKind::Config, "dtype \"", *given.dtype, R"(" is not supported; use "float32", "float16" or "bfloat16")");
   }
-  return {.devices = {.names = given.devices, .dtype = *dtype, .threads = given.threads},
-          .reproducible = given.reproducible,
+  return {.devices = {.names = given.devices,
+                      .dtype = *dtype,
+                      .reproducible = given.reproducible,
+                      .threads = given.threads},
           .kv_cache_bytes = given.kv_cache_bytes};
 }
 

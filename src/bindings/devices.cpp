@@ -28,6 +28,7 @@ void bind_options(nb::module_& module) {
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def_rw("names", &DeviceOptions::names)
       .def_rw("dtype", &DeviceOptions::dtype)
+      .def_rw("reproducible", &DeviceOptions::reproducible)
       .def_rw("threads", &DeviceOptions::threads)
       .def_rw("library_folders", &DeviceOptions::library_folders)
       .def_prop_rw(

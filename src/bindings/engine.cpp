@@ -18,8 +18,6 @@ void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
-      .def_rw("reproducible", &EngineOptions::reproducible)
-      .def_rw("cuts", &EngineOptions::cuts)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("step_rows", &EngineOptions::step_rows)
       .def_rw("min_tokens", &EngineOptions::min_tokens)

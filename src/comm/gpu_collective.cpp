@@ -160,8 +160,9 @@ struct Ends {
 
 Links make_links(const Ends& ends, Medium medium) {
   int spin_blocks = kExchangeBlocks;
-  for (CudaBackend* backend : ends.backends) {  // One spinning block can take a whole multiprocessor.
-    spin_blocks = std::clamp(backend->queue().multiprocessors() / ends.sharers(backend), 1, spin_blocks);
+  // A spinning block can take a whole multiprocessor, and a cluster needs several free ones side by side.
+  for (CudaBackend* backend : ends.backends) {
+    spin_blocks = std::clamp(backend->queue().multiprocessors() / (2 * ends.sharers(backend)), 1, spin_blocks);
   }
   spin_blocks = ends.team->least(spin_blocks);
   Links links;
@@ -213,9 +214,15 @@ bool should_spin(const Ends& ends) {
 
 std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, const std::vector<CudaBackend*>& backends,
                                                       const std::shared_ptr<Team>& team, Seconds timeout) {
+  // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
+  int graph_rows = kMaxOutputs;
+  for (const CudaBackend* backend : backends) graph_rows = std::min(graph_rows, backend->recordable_rows());
+  graph_rows = team->least(graph_rows);
+
   std::vector<std::unique_ptr<Collective>> collectives;
   if (plan.ranks() == 1) {
-    backends.front()->use_graphs([&queue = backends.front()->queue()](cudaGraphExec_t graph) { queue.replay(graph); });
+    backends.front()->use_graphs([&queue = backends.front()->queue()](cudaGraphExec_t graph) { queue.replay(graph); },
+                                 graph_rows);
     collectives.push_back(std::make_unique<GpuCollective>(plan, 0, *backends.front(), nullptr, "none"));
     return collectives;
   }
@@ -232,7 +239,8 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, con
   for (size_t index = 0; index < backends.size(); ++index) {
     const int rank = team->rank() + static_cast<int>(index);
     if (spins)
-      backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); });
+      backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); },
+                                  graph_rows);
     collectives.push_back(
         std::make_unique<GpuCollective>(plan, rank, *backends[index], std::move(links[index]), transport));
   }

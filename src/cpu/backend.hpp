@@ -13,7 +13,7 @@
 namespace shardwise::cpu {
 
 /// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
-class CpuBackend final : public Backend {
+class CpuBackend : public Backend {
  public:
   explicit CpuBackend(int threads, std::optional<Site> site = {});
 

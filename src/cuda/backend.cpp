@@ -9,27 +9,19 @@ namespace shardwise::cuda {
 namespace {
 
 constexpr int kShortContext = 256;
-
-/// The order for a matrix that has all of its inputs: kLeaves runs of whole cache lines, in one tree.
-SumOrder whole_order(int inputs) {
-  constexpr int kUnit = 64;
-  SumOrder order{.parts = {{0, kLeaves}}, .leaf_count = kLeaves, .part_count = 1};
-  for (int leaf = 0; leaf < kLeaves; ++leaf) {
-    const Range units = even_part(ceil_div(inputs, kUnit), kLeaves, leaf);
-    order.leaves[leaf].runs[0] = {units.begin * kUnit, std::min(units.end * kUnit, inputs)};
-  }
-  return order;
-}
+constexpr size_t kMaxGraphs = 64;  // Each holds memory on the GPU.
 
 }  // namespace
 
-CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders)
+CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproducible,
+                         const std::vector<std::string>& library_folders)
     : ordinal_(gpu.ordinal),
       gpu_id_(gpu.id),
       threads_(threads),
+      reproducible_(reproducible),
       traits_(usual_traits(dtype)),
       queue_(gpu.architecture),
-      blas_(library_folders, ledger_),
+      products_(queue_, dtype, reproducible, library_folders, ledger_),
       slots_(queue_, ledger_) {
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
@@ -86,7 +78,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(queue_, batch, page_addresses);
-  if (launch_graph_ && step.single_count == step.row_count && is_skinny(step.row_count) && !batch.involves_host()) {
+  if (step.single_count == step.row_count && step.row_count <= graph_rows_ && !batch.involves_host()) {
     replay(step, forward);
   } else {
     forward(step);
@@ -98,9 +90,12 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
 void CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   step.single_context =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.single_context, kShortContext))));
-  Graph& graph = graphs_[{step.row_count, step.output_count, step.single_context}];
-  if (!graph) graph = queue_.record([&] { forward(step); });
-  launch_graph_(graph.get());
+  Recording& recording = graphs_[{step.row_count, step.output_count, step.single_context}];
+  recording.last_step = slots_.number();
+  if (!recording.graph) recording.graph = queue_.record([&] { forward(step); });
+  launch_graph_(recording.graph.get());
+  if (graphs_.size() <= kMaxGraphs) return;
+  graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
 }
 
 void CudaBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
@@ -114,37 +109,26 @@ void CudaBackend::rotary_angles(const Step& step, const float* frequencies, Rows
 void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(queue_, {.count = 0}, update, nullptr); }
 
 void CudaBackend::linear(Rows in, const Linear& layer, Rows out) {
-  if (out.empty()) return;
-  if (is_skinny(in.count)) return skinny_linear(queue_, in, layer, whole_order(in.width), out);
-  if (Blas::can_fuse(layer, out.dtype)) return blas_.multiply(queue_, in, layer, out);
-  const Rows product =
-      layer.gated ? dense_rows(gated_product_.data(), out.dtype, out.count, layer.weight.outputs) : out;
-  blas_.multiply(queue_, in, {.weight = layer.weight}, product);
-  linear_epilogue(queue_, product, layer, out);
+  products_.linear(in, layer, out, gated_product_.data());
 }
 
 void CudaBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
-  if (is_skinny(in.count)) return skinny_linear(queue_, in, {.weight = weight}, order, out.first);
-  // cuBLASLt has its own order of additions, so the first part gets the whole sum.
-  const int filled = in.empty() ? 0 : 1;
-  if (filled < out.count) {
-    queue_.clear(out.part(filled).data, sizeof(float) * (out.count - filled) * out.first.count * out.first.width);
-  }
-  if (filled > 0) blas_.multiply(queue_, in, {.weight = weight}, out.first);
+  products_.linear_partials(in, weight, order, out);
 }
 
 void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
   const AttentionArguments arguments{step, layer, qkv, out};
   if (!has_tensor_cores(queue_, layer.cache_type)) {
     append_to_cache(queue_, arguments, 0);
-    plain_attention(queue_, arguments);
+    plain_attention(queue_, arguments, reproducible_);
     return;
   }
   if (step.single_count > 0)
     decode_attention(queue_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
   if (step.single_count < step.sequence_count) {
     append_to_cache(queue_, arguments, step.single_count);
-    prefill_attention(queue_, arguments);
+    if (queue_.has_warpgroups() && !reproducible_) return warpgroup_attention(queue_, arguments);
+    prefill_attention(queue_, arguments, reproducible_);
   }
 }
 

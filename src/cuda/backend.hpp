@@ -5,7 +5,7 @@
 #include <optional>
 #include <tuple>
 
-#include "cuda/blas.hpp"
+#include "cuda/products.hpp"
 #include "cuda/step_slots.hpp"
 #include "cuda/uploader.hpp"
 #include "model/backend.hpp"
@@ -22,19 +22,25 @@ struct Gpu {
 /// Launches a step's graph. The transport provides it, since a graph may wait for those of other ranks.
 using GraphLauncher = std::function<void(cudaGraphExec_t graph)>;
 
-/// A rank on a GPU. Small decode steps are replayed from graphs of our own kernels; larger steps are launched
-/// as they come, with their products in cuBLASLt. The GPU must be current when it is built.
+/// A rank on a GPU. Decode steps that take only our own kernels are replayed from graphs; other steps are launched
+/// as they come. The GPU must be current when it is built.
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const Gpu& gpu, DType dtype, int threads, const std::vector<std::string>& library_folders);
+  CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproducible,
+              const std::vector<std::string>& library_folders);
 
   int ordinal() const { return ordinal_; }
   const std::string& gpu_id() const { return gpu_id_; }
   Queue& queue() { return queue_; }
   const StepSlots& slots() const { return slots_; }
 
-  /// Until this is called, every kernel is launched by itself.
-  void use_graphs(GraphLauncher launcher) { launch_graph_ = std::move(launcher); }
+  int recordable_rows() const { return products_.own_rows(); }
+
+  /// Replays decode steps of up to `rows`. Until this is called, every kernel is launched by itself.
+  void use_graphs(GraphLauncher launcher, int rows) {
+    launch_graph_ = std::move(launcher);
+    graph_rows_ = rows;
+  }
 
   const BackendTraits& traits() const override { return traits_; }
   void activate() override;
@@ -62,22 +68,28 @@ class CudaBackend final : public Backend {
   void sample(const Step& step, Rows logits) override;
 
  private:
-  bool is_skinny(int rows) const { return rows <= skinny_row_limit(has_tensor_cores(queue_, traits_.activations)); }
+  struct Recording {
+    Graph graph;
+    uint64_t last_step = 0;
+  };
+
   void replay(Step step, FunctionRef<void(const Step&)> forward);
 
   int ordinal_;
   std::string gpu_id_;
   int threads_;
+  bool reproducible_;
   BackendTraits traits_;
   Queue queue_;
-  Blas blas_;
+  Products products_;
   StepSlots slots_;
   std::optional<Uploader> uploader_;
   Buffer gated_product_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
   GraphLauncher launch_graph_;
-  std::map<std::tuple<int, int, int>, Graph> graphs_;  // By rows, outputs and context.
+  int graph_rows_ = 0;
+  std::map<std::tuple<int, int, int>, Recording> graphs_;  // By rows, outputs and context.
 };
 
 }  // namespace shardwise::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// Launchers for the kernels in kernels/. Those named after a Backend operation do what it describes.
+// Launchers for the kernels in kernels/ and hopper/. Those named after a Backend operation do what it describes.
 
 #include "cuda/queue.hpp"
 #include "cuda/sizes.hpp"
@@ -32,10 +32,14 @@ void embed(Queue& queue, const Step& step, const Table& tokens, const Table& pos
 void rotary_angles(Queue& queue, const Step& step, const float* frequencies, Rows out);
 void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
 
-// skinny_linear.cu
+// Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, both give
+// the same bits.
 
-/// A linear layer for a few rows, summed in `order`. Writes one result for each of its parts, one below the other.
-void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+/// For a few rows, though it takes any number.
+void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+
+/// For more, in a 16-bit type, if the queue has warpgroups.
+void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 // epilogue.cu
 
@@ -79,11 +83,14 @@ struct ChunkScratch {
 /// All of attention for the sequences of one row, their part of append_to_cache included.
 void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch);
 
-/// The other sequences, after append_to_cache.
-void prefill_attention(Queue& queue, const AttentionArguments& arguments);
+/// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.
+void prefill_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded);
+
+/// The same, faster, if the queue has warpgroups.
+void warpgroup_attention(Queue& queue, const AttentionArguments& arguments);
 
 /// Every sequence, after append_to_cache.
-void plain_attention(Queue& queue, const AttentionArguments& arguments);
+void plain_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded);
 
 // sample.cu
 

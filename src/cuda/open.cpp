@@ -1,14 +1,26 @@
 #include "cuda/open.hpp"
 
 #include <algorithm>
+#include <climits>
 
 #include "comm/gpu_collective.hpp"
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
+#include "core/host.hpp"
 #include "cuda/backend.hpp"
 
 namespace shardwise::cuda {
 namespace {
+
+/// SHARDWISE_GPU_KERNELS makes a card choose its kernels as an older one would.
+int newest_allowed() {
+  const auto cap = environment("SHARDWISE_GPU_KERNELS");
+  if (!cap) return INT_MAX;
+  for (const int architecture : {60, 70, 80, 90}) {
+    if (*cap == str_cat("sm_", architecture)) return architecture;
+  }
+  fail(ErrorKind::Config, "SHARDWISE_GPU_KERNELS=", *cap, " is unknown; use sm_60, sm_70, sm_80 or sm_90");
+}
 
 /// Makes a GPU current, or throws why it cannot run our kernels.
 Gpu select_gpu(int ordinal) {
@@ -27,9 +39,12 @@ Gpu select_gpu(int ordinal) {
   if (status != cudaSuccess) {
     cudaGetLastError();
     const int card = 10 * properties.major + properties.minor;
+    constexpr int kOldestOfCuda13 = 75;
     fail(ErrorKind::Device, gpu.name, " (sm_", card, ") cannot run this build, made for ", SHARDWISE_CUDA_ARCHITECTURES,
-         ": ", cudaGetErrorString(status), "; install again with CUDAARCHS=", card, ", or use device=\"cpu\"");
+         ": ", cudaGetErrorString(status), "; install again with CUDAARCHS=", card,
+         card < kOldestOfCuda13 ? " and CUDACXX set to CUDA 12's nvcc" : "", ", or use device=\"cpu\"");
   }
+  gpu.architecture = std::min(gpu.architecture, newest_allowed());
   return gpu;
 }
 
@@ -40,13 +55,7 @@ size_t free_memory() {
   return free;
 }
 
-bool has_bfloat16(int ordinal) {
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal), "describe the GPU");
-  return major >= 8;
-}
-
-void check_supported(const ModelSpec& spec, DType dtype, const Gpu& gpu) {
+void check_supported(const ModelSpec& spec) {
   if (spec.head_dim > kMaxHeadSize) {
     fail(ErrorKind::Config, "the model's head size is ", spec.head_dim, ", and the GPU kernels go up to ", kMaxHeadSize,
          "; use device=\"cpu\"");
@@ -54,9 +63,6 @@ void check_supported(const ModelSpec& spec, DType dtype, const Gpu& gpu) {
   if (spec.hidden > kMaxHidden) {
     fail(ErrorKind::Config, "the model's hidden size is ", spec.hidden, ", and the GPU kernels go up to ", kMaxHidden,
          "; use device=\"cpu\"");
-  }
-  if (dtype == DType::BFloat16 && !has_bfloat16(gpu.ordinal)) {
-    fail(ErrorKind::Config, "cuBLASLt has no bfloat16 on ", gpu.name, R"(; use dtype="float16" or "float32")");
   }
 }
 
@@ -91,8 +97,7 @@ GpuFacts describe_gpu(int ordinal) {
   GpuFacts facts{properties.name, properties.totalGlobalMem, 10 * properties.major + properties.minor};
   try {
     select_gpu(ordinal);
-    facts.dtypes = {DType::Float32, DType::Float16};
-    if (has_bfloat16(ordinal)) facts.dtypes.push_back(DType::BFloat16);
+    facts.dtypes = {DType::Float32, DType::Float16, DType::BFloat16};
   } catch (const Error& error) {
     facts.problem = error.what();
   }
@@ -103,25 +108,18 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
                                      const DeviceOptions& options) {
   std::vector<RankDevice> devices(ordinals.size());
   std::vector<CudaBackend*> backends;
-  std::vector<char> tensor_cores;
   constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
   const int threads = std::min(options.threads_per_rank(), ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
   options.team->agree([&] {
+    check_supported(spec);
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
-      check_supported(spec, options.dtype, gpu);
-      auto backend = std::make_unique<CudaBackend>(gpu, options.dtype, threads, options.library_folders);
-      tensor_cores.push_back(has_tensor_cores(backend->queue(), options.dtype) ? 1 : 0);
+      auto backend =
+          std::make_unique<CudaBackend>(gpu, options.dtype, threads, options.reproducible, options.library_folders);
       backends.push_back(backend.get());
       devices[index].backend = std::move(backend);
     }
   });
-  // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
-  tensor_cores = options.team->gather(tensor_cores);
-  if (const auto other = std::ranges::find(tensor_cores, 1 - tensor_cores.front()); other != tensor_cores.end()) {
-    fail(ErrorKind::Config, "the GPUs of ranks 0 and ", other - tensor_cores.begin(),
-         " are too far apart in age to share a 16-bit model; use cards of one kind, or dtype=\"float32\"");
-  }
   std::vector<std::unique_ptr<Collective>> collectives = connect_gpus(plan, backends, options.team, options.timeout);
   for (size_t index = 0; index < devices.size(); ++index) devices[index].collective = std::move(collectives[index]);
   return devices;
@@ -129,7 +127,7 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
 
 double measure_read_rate(int ordinal) {
   constexpr size_t kBytes = size_t{4} << 30;  // Far more than L2, and long beside a launch.
-  constexpr int kPasses = 10;
+  constexpr int kPasses = 200;  // The first are slower while the driver still clears memory that was just freed.
   Queue queue(select_gpu(ordinal).architecture);
   const size_t bytes = std::min(kBytes, free_memory() / 2) >> 20 << 20;
   MemoryLedger ledger;

@@ -1,8 +1,16 @@
 #include "cuda/queue.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace shardwise::cuda {
+namespace {
+
+cudaLaunchAttributeValue cluster_of(const LaunchShape& shape) {
+  return {.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1}};
+}
+
+}  // namespace
 
 Queue::Queue(int architecture) : architecture_(architecture) {
   cudaStream_t stream = nullptr;
@@ -10,7 +18,14 @@ Queue::Queue(int architecture) : architecture_(architecture) {
   stream_.reset(stream);
   int ordinal = 0;
   check(cudaGetDevice(&ordinal), "name the current GPU");
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, ordinal), "describe the GPU");
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, ordinal), "describe the GPU");
+    return value;
+  };
+  multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
+  shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  has_warpgroups_ = architecture == 90 && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 void Queue::synchronize() const { check(cudaStreamSynchronize(stream()), "finish its work"); }
@@ -21,24 +36,24 @@ void Queue::clear(void* data, size_t bytes) {
 }
 
 void Queue::configure(void* kernel, size_t shared_bytes) {
-  const auto [entry, first_use] = configured_.try_emplace(kernel, 0);
-  if (first_use) {
-    // Loads in flight are held in the L1 cache, so kernels that stream weights want most of the memory that it
-    // shares with shared memory: on an H200 a decode step took 25% longer at 100% than at 70%, and 6% longer at 70%
-    // than at 40%. Their small neighbours get the same split, because only kernels that agree on it can overlap.
-    constexpr size_t kSmallSharedBytes = 20 << 10;
-    constexpr int kSharedPercent = 10;
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-    if (attributes.sharedSizeBytes + shared_bytes <= kSmallSharedBytes) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
-            "load a kernel");
-    }
-  }
-  if (shared_bytes <= entry->second) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes)),
-        "give a kernel its shared memory");
-  entry->second = shared_bytes;
+  if (!configured_.insert(kernel).second) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  const auto set = [&](cudaFuncAttribute name, size_t value) {
+    check(cudaFuncSetAttribute(kernel, name, static_cast<int>(value)), "give a kernel its shared memory");
+  };
+  // The limit belongs to the kernel, whichever queue launches it, so it is always the most there is.
+  if (shared_bytes > 0)
+    return set(cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_ - attributes.sharedSizeBytes);
+
+  // Loads in flight are held in the L1 cache, so kernels that stream weights want most of the memory that it
+  // shares with shared memory: on an H200 a decode step took 25% longer at 100% than at 70%, and 6% longer at 70%
+  // than at 40%. Their small neighbours get the same split, because only kernels that agree on it can overlap.
+  constexpr size_t kSmallBytes = 20 << 10;
+  constexpr size_t kSmallPercent = 10;
+  const size_t two_blocks = std::min<size_t>(100, 210 * attributes.sharedSizeBytes / shared_bytes_);
+  set(cudaFuncAttributePreferredSharedMemoryCarveout,
+      attributes.sharedSizeBytes <= kSmallBytes ? kSmallPercent : two_blocks);
 }
 
 void Queue::launch_untyped(void* kernel, const LaunchShape& shape, void** arguments) {
@@ -46,15 +61,19 @@ void Queue::launch_untyped(void* kernel, const LaunchShape& shape, void** argume
   const bool overlap = std::exchange(may_overlap_, true) && architecture_ >= 90;
   if (recording()) return add_node(kernel, shape, arguments, overlap);
 
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) attributes[count++] = {.id = cudaLaunchAttributeClusterDimension, .val = cluster_of(shape)};
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
                                   .stream = stream(),
-                                  .attrs = &attribute,
-                                  .numAttrs = overlap ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
@@ -67,6 +86,11 @@ void Queue::add_node(void* kernel, const LaunchShape& shape, void** arguments, b
                                         .extra = nullptr};
   cudaGraphNode_t node = nullptr;
   check(cudaGraphAddKernelNode(&node, graph_, nullptr, 0, &parameters), "add a kernel to a graph");
+  if (shape.cluster > 1) {
+    const cudaLaunchAttributeValue cluster = cluster_of(shape);
+    check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeClusterDimension, &cluster),
+          "add a cluster to a graph");
+  }
   cudaGraphNode_t previous = std::exchange(last_node_, node);
   if (previous == nullptr) return;
 

@@ -2,7 +2,7 @@
 
 #include <array>
 #include <type_traits>
-#include <unordered_map>
+#include <unordered_set>
 
 #include "core/function_ref.hpp"
 #include "cuda/resources.hpp"
@@ -13,6 +13,7 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   size_t shared_bytes = 0;
+  int cluster = 1;  // Blocks along x.
 };
 
 /// A rank's stream. Kernels are launched through it, or recorded into a graph.
@@ -27,6 +28,8 @@ class Queue {
 
   cudaStream_t stream() const { return stream_.get(); }
   int architecture() const { return architecture_; }
+  /// Whether the kernels in hopper/ run here. Unlike others, they do not on newer cards.
+  bool has_warpgroups() const { return has_warpgroups_; }
   int multiprocessors() const { return multiprocessors_; }
 
   template <class... Params>
@@ -55,10 +58,12 @@ class Queue {
   Stream stream_;
   int architecture_;
   int multiprocessors_ = 0;
+  int shared_bytes_ = 0;  // The most for a block.
+  bool has_warpgroups_ = false;
   bool may_overlap_ = false;
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_node_ = nullptr;
-  std::unordered_map<void*, size_t> configured_;  // The most shared memory that each kernel was given.
+  std::unordered_set<void*> configured_;
 };
 
 }  // namespace shardwise::cuda

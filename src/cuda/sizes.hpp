@@ -18,8 +18,7 @@ inline BackendTraits usual_traits(DType dtype) {
   return {.activations = dtype, .gate_group = kGateGroup, .step_rows = kStepRows, .steps_in_flight = kStepsInFlight};
 }
 
-/// The most rows that go to our own matrix kernel instead of cuBLASLt.
-constexpr int skinny_row_limit(bool tensor_cores) { return tensor_cores ? 32 : 8; }
+inline constexpr int kPlainSkinnyRows = 8;  // Up to here no card uses cuBLASLt.
 
 /// Keys in a chunk of decode attention. They fill 64 registers a thread at most, which lets two blocks share a
 /// multiprocessor.
@@ -33,7 +32,7 @@ struct ScratchBytes {
   size_t chunk_arrivals = 0;
 
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
-    if (size.rows > skinny_row_limit(tensor_cores)) gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
+    if (size.rows > kPlainSkinnyRows) gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
     if (!tensor_cores) return;
     const size_t chunks =
         size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;

@@ -17,12 +17,14 @@ struct DeviceOptions {
   std::vector<std::string> names;  // One for each rank of this process: "cpu" or "cuda:N".
   std::shared_ptr<Team> team = std::make_shared<Team>();
   DType dtype = DType::Float32;
-  int threads = 0;  // For this process's ranks together; 0 for one on each core.
+  bool reproducible = false;  // The same bits for any ranks, threads, batch and chunking.
+  int threads = 0;            // For this process's ranks together; 0 for one on each core.
   Seconds timeout{600};
   std::vector<std::string> library_folders;  // Searched for cuBLASLt before the system's own.
 
   /// Of the whole model.
   int ranks() const { return team->is_alone() ? static_cast<int>(names.size()) : team->size(); }
+  Cuts cuts() const { return reproducible ? Cuts::OnLeaves : Cuts::Even; }
   bool on_gpu() const;
   int threads_per_rank() const;
   void validate() const;

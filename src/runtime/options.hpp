@@ -16,15 +16,11 @@ struct HandOver {
 
 struct EngineOptions {
   DeviceOptions devices;
-  bool reproducible = false;             // The same bits for any ranks, threads, batch and chunking.
-  Cuts cuts = Cuts::Even;                // Unless it is reproducible.
   std::optional<size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
   int step_rows = 0;                     // The most tokens in a step; 0 lets the back end choose.
   int min_tokens = 1;                    // Loading fails unless a sequence of this length fits.
   std::optional<HandOver> hand_over;
   std::map<std::string, size_t> freed_after_loading;  // Bytes, by device name, that the KV cache may count on.
-
-  Cuts plan_cuts() const { return reproducible ? Cuts::OnLeaves : cuts; }
 };
 
 }  // namespace shardwise

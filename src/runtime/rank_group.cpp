@@ -4,6 +4,7 @@
 
 #include "core/errors.hpp"
 #include "runtime/preflight.hpp"
+#include "runtime/self_test.hpp"
 
 namespace shardwise {
 
@@ -11,7 +12,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
                      ReadingObserver observer, const std::atomic<bool>& cancelled)
     : spec_(spec),
       options_(std::move(options)),
-      plan_(spec, options_.devices.ranks(), options_.plan_cuts()),
+      plan_(spec, options_.devices.ranks(), options_.devices.cuts()),
       ranks_(options_.devices.names.size()),
       threads_(size()) {
   const DType dtype = options_.devices.dtype;
@@ -27,7 +28,10 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     rank.weights.emplace(spec, plan_.shard(rank.number), dtype, traits(index));
     rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
   }
-  team().agree([&] { load(sources, observer, cancelled); });
+  team().agree([&] {
+    on_every_rank([&](Rank& rank) { self_test(*rank.device.backend, dtype, plan_.shard(rank.number).head_stride); });
+    load(sources, observer, cancelled);
+  });
 }
 
 void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {

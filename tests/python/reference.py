@@ -154,8 +154,8 @@ def assert_matches(model, reference, length=70, steps=8):
     assert decode_error(model, reference, [prompt[: length - 10], prompt[:5], prompt[:1]], steps) < TOLERANCE
 
 
-def load_with(reference, *, dtype=None, step_rows=0, cuts=_core.Cuts.EVEN, **options):
+def load_with(reference, *, dtype=None, step_rows=0, **options):
     """Loads with the engine's internal options."""
     engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
-    engine.step_rows, engine.cuts = step_rows, cuts
+    engine.step_rows = step_rows
     return load_folder(ModelFolder(reference.folder), engine, dtype)

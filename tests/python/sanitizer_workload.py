@@ -21,23 +21,30 @@ POST_NORM = {
 }
 BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
 
-# dtype, ranks, transport, spec
+HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
+AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
+PASCAL = {"SHARDWISE_GPU_KERNELS": "sm_60"}
+
+# dtype, options, variables, spec
 MODELS = [
-    ("float16", 1, "", {"heads": 10, "kv_heads": 1, "head_dim": 20, **GATED}),
-    ("bfloat16", 2, "", {"heads": 2, "head_dim": 128, "hidden": 2100, **PARALLEL, **BIASED}),
-    ("float16", 3, "host", {"heads": 3, "head_dim": 80, "alibi_slopes": [0.5, 0.2, 0.1], **POST_NORM}),
-    ("float16", 1, "", {"heads": 1, "head_dim": 256, "embedding_norm": True}),
-    ("float32", 2, "", {"heads": 3, "head_dim": 40, **GATED, **BIASED}),
+    ("float16", {}, {}, {"heads": 10, "kv_heads": 1, "head_dim": 20, **GATED}),
+    ("bfloat16", {"tp": 2}, {}, {"heads": 2, "head_dim": 128, "hidden": 2100, **PARALLEL, **BIASED}),
+    ("float16", {"tp": 3}, HOST | AMPERE, {"heads": 3, "head_dim": 80, "alibi_slopes": [0.5, 0.2, 0.1], **POST_NORM}),
+    ("float16", {}, {}, {"heads": 1, "head_dim": 256, "embedding_norm": True}),
+    ("float32", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **GATED, **BIASED}),
+    ("float16", {"reproducible": True}, {}, {"heads": 3, "head_dim": 40, "hidden": 1700, "mlp": 2500, **GATED}),
+    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, **BIASED}),
 ]
 
 
 def main(tool, index):
-    dtype, tp, transport, fields = MODELS[index]
-    os.environ["SHARDWISE_GPU_TRANSPORT"] = transport
+    dtype, changes, variables, fields = MODELS[index]
+    os.environ.update(variables)
     layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70)]
     usual = {"hidden": 72, "vocabulary": 5003, "context": 400, "mlp": 150, "activation": _core.Activation.GELU}
-    options = devices.engine_options(device="cuda:0", tp=tp, timeout=60)
-    if tool == "initcheck":  # It misses the bulk stores of cuBLASLt's kernels, so keep to steps that use only ours.
+    options = devices.engine_options(device="cuda:0", timeout=60, **changes)
+    # initcheck misses the bulk stores of cuBLASLt's kernels, so keep to steps that use only ours.
+    if tool == "initcheck":
         options.step_rows = 8 if dtype == "float32" else 32
     with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
         model.logits(range(70), positions=[0, 69])

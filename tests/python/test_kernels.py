@@ -1,5 +1,7 @@
 """Each kernel variant, at sizes that select it, and the error of 16-bit types."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -52,7 +54,7 @@ def test_large_shapes_in_16_bits(load, device, reference, case, dtype, tp):
     assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, device), prompts, steps=8)
 
 
-@pytest.mark.parametrize("batch", [1, 2, 5, 8, 9, 16, 17, 32, 33])
+@pytest.mark.parametrize("batch", [1, 2, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129, 256])
 @pytest.mark.parametrize("case", ["llama-256", "gptj-12_heads"])
 def test_every_batch_size_class(load, device, reference, case, batch):
     exact = reference(case)
@@ -73,6 +75,29 @@ def test_every_cpu_instruction_set(monkeypatch, reference, case, kernels):
     for dtype in HALF_TYPES:
         with shardwise.load(exact.folder, device="cpu", dtype=dtype) as model:
             assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, "cpu"), [exact.prompt(70)], steps=8)
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("kernels", ["sm_60", "sm_70", "sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "case", ["gpt2-head_64", "bloom-head_80", "gpt_neo-head_128", "gptj-head_256", "llama-group_12"]
+)
+def test_every_gpu_generation(monkeypatch, gpu, reference, case, kernels, reproducible):
+    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", kernels)
+    exact, options = reference(case), {"device": gpu, "tp": 2, "threads": 2, "reproducible": reproducible}
+    with shardwise.load(exact.folder, **options) as model:
+        assert re.search(r"sm_\d+(?= kernels)", repr(model))[0] <= kernels
+        assert_matches(model, exact)
+    prompts = [exact.prompt(length, seed=length) for length in (400, *range(1, 20))]
+    for dtype in HALF_TYPES:
+        with shardwise.load(exact.folder, dtype=dtype, **options) as model:
+            assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, gpu), prompts, steps=3)
+
+
+def test_an_unknown_gpu_generation_is_refused(monkeypatch, gpu, reference):
+    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", "volta")
+    with pytest.raises(ConfigError, match=r"volta.*sm_70"):
+        shardwise.load(reference("gpt2").folder, device=gpu)
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch, reference):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shardwise
-from cases import FAMILIES
+from cases import FAMILIES, LARGE
 from processes import SCRIPTS, reports, run_ranks
 from reference import assert_matches, decode, load_with
 from shardwise import _core
@@ -37,13 +37,14 @@ def outcome(model, prompt, crowd=(), place=0):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(data=st.data())
-def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, case, data):
+def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device, case, data):
     def number(least, most):
         return data.draw(st.integers(least, most))
 
     source = reference(case)
     monkeypatch.setenv("SHARDWISE_CPU_KERNELS", data.draw(st.sampled_from(_core.cpu_kernel_sets())))
-    fixed = {"device": "cpu", "reproducible": True, "dtype": data.draw(st.sampled_from(list(_core.DType.__members__)))}
+    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", data.draw(st.sampled_from(["sm_90", "sm_90", "sm_80", "sm_60"])))
+    fixed = {"device": device, "reproducible": True, "dtype": data.draw(st.sampled_from(list(_core.DType.__members__)))}
     prompt = source.prompt(number(1, 200))
     with load_with(source, threads=1, **fixed) as model:
         alone = outcome(model, prompt)
@@ -54,8 +55,20 @@ def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, case, 
         assert outcome(model, prompt, crowd, number(0, len(crowd))) == alone
 
 
-def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference):
-    source, options = reference("llama-256"), {"device": "cpu", "reproducible": True, "tp": 3}
+@pytest.mark.parametrize(("dtype", "step_rows"), [("float16", 0), ("bfloat16", 100)])
+@pytest.mark.parametrize("case", LARGE)
+def test_long_prompts_in_large_crowds(reference, device, case, dtype, step_rows):
+    """Crosses attention's chunks and window, at every head size, and decodes more than a tile of rows."""
+    source, fixed = reference(case), {"device": device, "reproducible": True, "dtype": dtype}
+    prompt, crowd = source.prompt(509), [source.prompt(1, seed) for seed in range(step_rows // 2 or 140)]
+    with load_with(source, **fixed) as model:
+        alone = outcome(model, prompt)
+    with load_with(source, tp=2, step_rows=step_rows, **fixed) as model:
+        assert outcome(model, prompt, crowd, 3) == alone
+
+
+def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference, device):
+    source, options = reference("llama-256"), {"device": device, "reproducible": True, "tp": 3}
     prompts = [source.prompt(60, seed) for seed in range(4)]
     with load_with(source, **options) as model:
         alone = [decode(model, [prompt], 80)[0][1].tobytes() for prompt in prompts]
@@ -64,24 +77,24 @@ def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference):
         assert [logits.tobytes() for _, logits in decode(model, prompts, 80)] == alone
 
 
-def test_processes_give_the_bits_of_threads(reference):
+def test_processes_give_the_bits_of_threads(reference, device):
     source = reference("gptj-12_heads")
-    with shardwise.load(source.folder, device="cpu", reproducible=True) as model:
+    with shardwise.load(source.folder, device=device, dtype="float16", reproducible=True) as model:
         logits = hashlib.sha256(model.logits(range(100)).tobytes()).hexdigest()
         tokens = model.generate([5], max_new_tokens=20, do_sample=True, seed=3).token_ids
-    found = reports(run_ranks("cpu", 3, SCRIPTS / "reproducible.py", source.folder)[0])
+    found = reports(run_ranks(device, 3, SCRIPTS / "reproducible.py", source.folder, device)[0])
     assert found == [{"logits": logits, "tokens": tokens}] * 3
 
 
 @pytest.mark.parametrize(("case", "ranks"), [("bloom-head_80", 3), ("gpt2-5_heads", 5), ("llama-cut_groups", 7)])
-def test_uneven_shards_are_right_planned_and_saved(reference, tmp_path, case, ranks):
+def test_uneven_shards_are_right_planned_and_saved(reference, device, tmp_path, case, ranks):
     source = reference(case)
-    planned = plan(source.folder, "--device", "cpu", "--tp", ranks, "--reproducible")["ranks"]
-    with shardwise.load(source.folder, device="cpu", tp=ranks, reproducible=True) as model:
+    planned = plan(source.folder, "--device", device, "--tp", ranks, "--reproducible")["ranks"]
+    with shardwise.load(source.folder, device=device, tp=ranks, reproducible=True) as model:
         assert_matches(model, source)
         assert [use.weights for use in model.memory()] == [use["weights"] for use in planned]
         model.save(tmp_path)
-        with shardwise.load(tmp_path, device="cpu", tp=2) as saved:
+        with shardwise.load(tmp_path, device=device, tp=2, reproducible=True) as saved:
             assert saved.logits([1, 2, 3]).tobytes() == model.logits([1, 2, 3]).tobytes()
 
 
@@ -98,8 +111,3 @@ def test_without_the_flag_a_lone_request_repeats(reference, load):
 def test_refusals(reference, options, message):
     with pytest.raises(shardwise.Error, match=message):
         shardwise.load(reference("gptj-12_heads").folder, **{"device": "cpu", "reproducible": True, **options})
-
-
-def test_a_gpu_refuses(reference, gpu):
-    with pytest.raises(shardwise.Error, match="not supported on a GPU"):
-        shardwise.load(reference("gpt2").folder, device=gpu, reproducible=True)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from reference import decode, load_with
-from shardwise import _core
 
 CASES = ["llama-256", "gptj-12_heads"]
 
@@ -20,17 +19,15 @@ def test_decoding_has_the_same_bits_on_any_ranks(reference, device, case, dtype)
     def bits(**options):
         return decoded_bits(reference(case), [[5]], device=device, dtype=dtype, **options)
 
-    alone = bits(tp=1)
-    for tp in (2, 4, 8):
-        np.testing.assert_array_equal(bits(tp=tp), alone)
-    for tp in (3, 5, 7):
-        np.testing.assert_array_equal(bits(tp=tp, cuts=_core.Cuts.ON_LEAVES), alone)
+    alone = bits(tp=1, reproducible=True)
+    for tp in (2, 3, 4, 5, 7, 8):
+        np.testing.assert_array_equal(bits(tp=tp, reproducible=True), alone)
     assert (bits(tp=3) != alone).any() or dtype == "float16"  # Other cuts do show in the bits.
 
 
 @pytest.mark.parametrize(("dtype", "batch"), [("float32", 7), ("bfloat16", 7), ("bfloat16", 13), ("bfloat16", 30)])
 @pytest.mark.parametrize("case", CASES)
 def test_decoding_has_the_same_bits_in_a_batch(reference, device, case, dtype, batch):
-    options = {"device": device, "dtype": dtype}
+    options = {"device": device, "dtype": dtype, "reproducible": True}
     together = decoded_bits(reference(case), [[5 + row] for row in range(batch)], **options)
     np.testing.assert_array_equal(together, decoded_bits(reference(case), [[5]], **options))

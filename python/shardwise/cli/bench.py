@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.bench.engines import NAMES, Contestant
+from shardwise.bench.engines import CHANGES, NAMES, Contestant
 from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Workload
@@ -54,9 +54,7 @@ def bench(
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
     peer: Annotated[
         list[str] | None,
-        typer.Option(
-            help=f"Also time {', '.join(NAMES)}. May be repeated. Add :DTYPE, or for shardwise :tp=N or :reproducible."
-        ),
+        typer.Option(help=f"Also time {', '.join(NAMES)}. May be repeated. After a colon: {CHANGES}."),
     ] = None,
     as_json: output.Json = False,
     tp: load_flags.Tp = None,

@@ -27,6 +27,19 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   return x;
 }
 
+/// Branches once for all values, so that their instructions can interleave.
+template <int kCount>
+__device__ __forceinline__ void activate(Activation activation, Quad (&values)[kCount]) {
+  using enum Activation;
+  constexpr Activation kAll[] = {Relu, ReluSquared, Gelu, GeluTanh, QuickGelu, Silu};
+#pragma unroll
+  for (const Activation known : kAll) {
+    if (activation != known) continue;
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) values[i / 4].at[i % 4] = activate(known, values[i / 4].at[i % 4]);
+  }
+}
+
 /// The row of a gated matrix that holds the gate for `output`. Its up row is kGateGroup further on.
 __device__ __forceinline__ int gate_row(int output) {
   return output / kGateGroup * 2 * kGateGroup + output % kGateGroup;

@@ -13,19 +13,59 @@ inline constexpr float kLog2E = 1.44269504F;
 /// Stands for the largest score before any key is seen. It is finite, so that masked scores weigh zero.
 inline constexpr float kNoScore = -FLT_MAX;
 
-/// Dimension `d` of a query or key head of a batch row, after the rotary embedding.
-template <class T>
-__device__ __forceinline__ T rotated(const Attention& layer, int row, const T* head, int d) {
-  const int pairs = layer.rotary_pairs;
-  if (d >= 2 * pairs) return head[d];
-  const bool halves = layer.rotary_layout == RotaryLayout::Halves;
-  const bool second = halves ? d >= pairs : d % 2 == 1;
-  const int gap = halves ? pairs : 1;
-  const int pair = halves ? d - (second ? pairs : 0) : d / 2;
-  const float2 angle = reinterpret_cast<const float2*>(layer.rotary)[row * pairs + pair];
-  const auto partner = static_cast<float>(head[second ? d - gap : d + gap]);
-  return T(fmaf(static_cast<float>(head[d]), angle.x, (second ? partner : -partner) * angle.y));
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
 }
+
+/// Joins chunks of keys that were weighed apart. They must come in order.
+struct ChunkMerger {
+  float largest = kNoScore;
+  float total = 0;
+  float kept = 0;
+  float added = 0;
+
+  __device__ void take(float chunk_largest, float chunk_total) {
+    const float top = fmaxf(largest, chunk_largest);
+    kept = fast_exp2(largest - top);
+    added = fast_exp2(chunk_largest - top);
+    largest = top;
+    total = joined(total, chunk_total);
+  }
+
+  /// One dimension of the output so far, with that of the chunk just taken.
+  __device__ float joined(float sum, float chunk_sum) const { return fmaf(sum, kept, chunk_sum * added); }
+};
+
+/// The rotary embedding of one dimension of a batch row's heads. It has no branch, so that all loads start together.
+class Rotation {
+ public:
+  __device__ Rotation(const Attention& layer, int row, int d) : d_(d), turns_(d < 2 * layer.rotary_pairs) {
+    const int pairs = layer.rotary_pairs;
+    const bool halves = layer.rotary_layout == RotaryLayout::Halves;
+    const int gap = halves ? pairs : 1;
+    second_ = halves ? d >= pairs : d % 2 == 1;
+    partner_ = turns_ ? d + (second_ ? -gap : gap) : d;
+    const int pair = halves ? d - (second_ ? pairs : 0) : d / 2;
+    if (turns_) angle_ = reinterpret_cast<const float2*>(layer.rotary)[row * pairs + pair];
+  }
+
+  template <class T>
+  __device__ T operator()(const T* head) const {
+    const auto own = static_cast<float>(head[d_]);
+    const auto partner = static_cast<float>(head[partner_]);
+    const float turned = fmaf(own, angle_.x, (second_ ? partner : -partner) * angle_.y);
+    return T(turns_ ? turned : own);
+  }
+
+ private:
+  int d_;
+  bool turns_;
+  bool second_;
+  int partner_;
+  float2 angle_{};
+};
 
 /// One key/value head of one sequence in the cache.
 template <class T>
@@ -83,6 +123,20 @@ struct QueryTile {
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
     rows = {begin, min(sequence.end, begin + tile_rows)};
     if (rows.size() > 0) first = step.rows[begin];
+  }
+
+  static __device__ int head() { return static_cast<int>(blockIdx.x); }
+
+  /// The positions that any of the rows sees, from the start of a page on.
+  __device__ Range keys(const Attention& layer) const {
+    return {layer.first_visible(first.position) / kPageTokens * kPageTokens, first.position + rows.size()};
+  }
+
+  /// The head's output from this warp's first row on, if each warp has 16.
+  __device__ Rows warp_output(const AttentionArguments& arguments) const {
+    const int size = arguments.layer.head_stride;
+    const int skipped = 16 * warp_index();
+    return arguments.out.rows(rows.begin + skipped, rows.size() - skipped).columns(head() * size, size);
   }
 
   static dim3 grid(const AttentionArguments& arguments, int tile_rows) {

@@ -69,12 +69,15 @@ struct alignas(sizeof(T) * kCount) Pack {
   T at[kCount];
 };
 
-/// Four floats that add as one.
+/// Four floats that add and multiply as one.
 struct alignas(16) Quad {
   float at[4];
 
   __device__ Quad operator+(const Quad& other) const {
     return {{at[0] + other.at[0], at[1] + other.at[1], at[2] + other.at[2], at[3] + other.at[3]}};
+  }
+  __device__ Quad operator*(const Quad& other) const {
+    return {{at[0] * other.at[0], at[1] * other.at[1], at[2] * other.at[2], at[3] * other.at[3]}};
   }
 };
 

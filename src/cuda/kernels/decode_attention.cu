@@ -1,9 +1,11 @@
 // Attention for sequences that bring one new token, fused with its rotation and its entry into the cache.
 //
-// A block takes one chunk of one key/value head, with up to eight of the query heads that read it. Chunk edges
-// depend on the position alone, and the last block to finish merges the chunks in order, so a sequence's bits
-// do not depend on the batch. Old keys go to registers and old values to shared memory while the kernel that
-// makes the query is still running.
+// A block takes chunks of one key/value head, with up to eight of the query heads that read it. Chunk edges depend
+// on the position alone, and the last block to finish merges the chunks in order, so a sequence's bits do not depend
+// on the batch. Old keys go to registers and old values to shared memory: the first chunk's while the kernel that
+// makes the query is still running, and the next one's as soon as there is room.
+//
+// Within a chunk the softmax runs on from page to page, so that prefill_attention can give the same bits.
 
 #include "cuda/kernels/attention.cuh"
 #include "cuda/kernels/tensor_core.cuh"
@@ -22,22 +24,24 @@ struct SharedTiles {
   alignas(16) T values[kChunk][kSize + 8];
   alignas(16) T queries[kHeads][kSize + 32];
   alignas(16) T new_key[kSize];
+  alignas(16) T new_value[kSize];
   alignas(16) T weights[kHeads][kChunk + 8];
   float largest[kWarps][kHeads];
-  float total[kWarps][kHeads];
   bool is_last;
 };
 
-/// One block's work, in the order that the kernel calls it.
+/// One block's work: every gridDim.y-th chunk.
 template <class T, int kSize>
-class Chunk {
+class Block {
  public:
   using Shared = SharedTiles<T, kSize>;
   static constexpr int kChunk = Shared::kChunk;
   static constexpr int kKeyRows = kChunk / kWarps / 8;  // Keys of which a lane holds a part.
   static constexpr int kSlabs = kSize / 32;
+  static constexpr int kPages = kChunk / kPageTokens;
+  static constexpr int kPageWarps = kWarps / kPages;
 
-  __device__ Chunk(const AttentionArguments& arguments, int head_tiles, Shared& shared)
+  __device__ Block(const AttentionArguments& arguments, int head_tiles, Shared& shared)
       : arguments_(arguments),
         layer_(arguments.layer),
         shared_(shared),
@@ -49,81 +53,118 @@ class Chunk {
     const Range readers = layer_.readers(kv_head_);
     const int first_head = readers.begin + static_cast<int>(blockIdx.x) % head_tiles * kHeads;
     heads_ = {first_head, min(first_head + kHeads, readers.end)};
-    const int first_key = layer_.first_visible(row_.position);
-    chunks_ = {first_key / kChunk, row_.position / kChunk + 1};
+    first_key_ = layer_.first_visible(row_.position);
+    chunks_ = {first_key_ / kChunk, row_.position / kChunk + 1};
     start_ = (chunks_.begin + static_cast<int>(blockIdx.y)) * kChunk;
-    old_keys_ = {max(first_key - start_, 0), min(row_.position - start_, kChunk)};
   }
 
   __device__ bool has_work() const { return heads_.size() > 0 && start_ <= row_.position; }
 
-  __device__ void fetch_cache() {
+  __device__ void run(ChunkScratch scratch) {
+    const int leap = static_cast<int>(gridDim.y) * kChunk;
+    T* pages = look_up(start_);
+    T* next_pages = look_up(start_ + leap);
+    fetch_keys(start_, pages);
+    fetch_values(pages);
+    wait_for_inputs();
+    take_new_token();
+    for (;;) {
+      const bool goes_on = start_ + leap <= row_.position;
+      if (own_key() < kChunk) store_new_token(pages);
+      pages = next_pages;
+      next_pages = look_up(start_ + 2 * leap);
+      float scores[kKeyRows / 2][4] = {};
+      multiply_keys(scores);
+      if (goes_on) fetch_keys(start_ + leap, pages);
+      weigh(scores);
+      sum_values(scratch.results);
+      if (!goes_on) break;
+      start_ += leap;
+      __syncthreads();
+      fetch_values(pages);
+    }
+    if (chunks_.size() > 1 && arrives_last(scratch.arrivals)) merge(scratch.results);
+  }
+
+ private:
+  __device__ bool is_cached(int position) const { return position >= first_key_ && position < row_.position; }
+
+  /// Lane i gets the keys of a chunk's page i. This goes first, since a load returns only after those before it.
+  __device__ T* look_up(int start) const {
+    return cache_.keys(min(start / kPageTokens + lane_index() % kPages, row_.position / kPageTokens) * kPageTokens);
+  }
+
+  __device__ T* key_in(T* pages, int key) const {
+    const uint64_t page = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pages), key / kPageTokens);
+    return bits_as<T*>(page) + key % kPageTokens * layer_.head_stride;
+  }
+
+  __device__ void fetch_keys(int start, T* pages) {
     const int stride = layer_.head_stride;
-    const int first = warp_index() * 8 * kKeyRows;
-    const T* keys = cache_.keys(min(start_ + first, row_.position));
+    const int first = start + warp_index() * 8 * kKeyRows;
+    const T* keys = key_in(pages, first - start);
 #pragma unroll
     for (int i = 0; i < kKeyRows * kSlabs; ++i) {
       const int key = i / kSlabs * 8 + lane_index() / 4;
       const int d = i % kSlabs * 32 + lane_index() % 4 * 8;
-      keys_[i / kSlabs][i % kSlabs] =
-          load_streaming(keys + key * stride + d, old_keys_.contains(first + key) && d < stride);
+      keys_[i / kSlabs][i % kSlabs] = load_streaming(keys + key * stride + d, is_cached(first + key) && d < stride);
     }
+  }
+
+  __device__ void fetch_values(T* pages) {
+    const int stride = layer_.head_stride;
 #pragma unroll
     for (int page = 0; page < kChunk; page += kPageTokens) {
       if (page > own_key()) break;
-      const T* values = cache_.values(start_ + page);
+      const T* values = key_in(pages, page) + kPageTokens * stride;
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) {
         const int key = (i * kThreads + thread_index()) / (kSize / 8);
         const int d = (i * kThreads + thread_index()) % (kSize / 8) * 8;
-        const bool present = old_keys_.contains(page + key) && d < stride;
         if (page + key == own_key()) continue;
-        copy_async(&shared_.values[page + key][d], values + (present ? key * stride + d : 0), present);
+        copy_async(&shared_.values[page + key][d], values + key * stride + d,
+                   is_cached(start_ + page + key) && d < stride);
       }
     }
   }
 
-  /// Brings in the queries, and the new key and value if they fall in this chunk.
+  /// Brings in the queries, and the new key and value.
   __device__ void take_new_token() {
+    constexpr int kAtOnce = kThreads / kSize;  // Heads that the block's threads cover.
     const T* qkv = arguments_.qkv.template row<T>(index_);
-    const bool owns_token = own_key() < kChunk;
     const int stride = layer_.head_stride;
     const int d = thread_index() % kSize;
-    constexpr int kAtOnce = kThreads / kSize;  // Heads that the block's threads cover.
     const int first = thread_index() / kSize;
-    const bool active = first < kAtOnce;
-    const bool present = active && d < stride;
-
-    T key(0.0F);
-    T value(0.0F);
-    if (owns_token && present && first == 0) {
-      key = rotated(layer_, index_, qkv + layer_.key_column(kv_head_), d);
-      value = qkv[layer_.value_column(kv_head_) + d];
-    }
+    const Rotation rotate(layer_, index_, min(d, stride - 1));
+    const T key = rotate(qkv + layer_.key_column(kv_head_));
+    const T value = qkv[layer_.value_column(kv_head_) + min(d, stride - 1)];
     T queries[kHeads / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kHeads / kAtOnce; ++i) {
-      const int head = heads_.begin + first + i * kAtOnce;
-      queries[i] = present && head < heads_.end ? rotated(layer_, index_, qkv + head * stride, d) : T(0.0F);
+      queries[i] = rotate(qkv + min(heads_.begin + first + i * kAtOnce, heads_.end - 1) * stride);
     }
+    const auto padded = [&](T element) { return d < stride ? element : T(0.0F); };
 #pragma unroll
     for (int i = 0; i < kHeads / kAtOnce; ++i) {
-      if (active) shared_.queries[first + i * kAtOnce][d] = queries[i];
+      if (first < kAtOnce) shared_.queries[first + i * kAtOnce][d] = padded(queries[i]);
     }
-    if (owns_token && first == 0) {
-      shared_.new_key[d] = key;
-      shared_.values[own_key()][d] = value;
-      if (present && stores_token_) {
-        cache_.keys(row_.position)[d] = key;
-        cache_.values(row_.position)[d] = value;
-      }
+    if (first == 0) {
+      shared_.new_key[d] = padded(key);
+      shared_.new_value[d] = padded(value);
     }
     __syncthreads();
   }
 
-  /// Leaves the softmax weights in shared memory, with their largest score and total for each warp.
-  __device__ void weigh() {
-    float scores[kKeyRows / 2][4] = {};
+  __device__ void store_new_token(T* pages) {
+    T* key = key_in(pages, own_key());
+    const int d = thread_index();
+    if (d < kSize) shared_.values[own_key()][d] = shared_.new_value[d];
+    if (d >= layer_.head_stride || !stores_token_) return;
+    key[d] = shared_.new_key[d];
+    key[kPageTokens * layer_.head_stride + d] = shared_.new_value[d];
+  }
+
+  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4]) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int d = slab * 32 + lane_index() % 4 * 8;
@@ -137,6 +178,10 @@ class Chunk {
         mma_32<T>(scores[tile], keys_[2 * tile][slab], keys_[2 * tile + 1][slab], query);
       }
     }
+  }
+
+  /// Leaves the softmax weights in shared memory, with the largest score of each warp.
+  __device__ void weigh(float (&scores)[kKeyRows / 2][4]) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Scorer scorer(layer_, min(heads_.begin + my_head(side), heads_.end - 1));
@@ -153,16 +198,18 @@ class Chunk {
     __syncthreads();
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      largest_[side] = over_warps(shared_.largest, side, Max{});
-      float total = 0;
+      float largest = kNoScore;
+      float mine = kNoScore;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        largest = fmaxf(largest, shared_.largest[warp][my_head(side)]);
+        largest_[warp / kPageWarps][side] = largest;
+        if (warp / kPageWarps == warp_index() / kPageWarps) mine = largest;
+      }
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
-        const T weight(exp2f(scores[i / 2][i % 2 * 2 + side] - largest_[side]));
-        shared_.weights[my_head(side)][my_key(i)] = weight;
-        total += static_cast<float>(weight);
+        shared_.weights[my_head(side)][my_key(i)] = T(fast_exp2(scores[i / 2][i % 2 * 2 + side] - mine));
       }
-      total = reduce_lanes<4>(total, Sum{});
-      if (lane_index() < 4) shared_.total[warp_index()][my_head(side)] = total;
     }
     wait_for_copies();
     __syncthreads();
@@ -172,22 +219,34 @@ class Chunk {
   __device__ void sum_values(float* results) {
     for (int d = 16 * warp_index(); d < layer_.head_stride; d += 16 * kWarps) {
       float sums[4] = {};
+      float totals[4] = {};
+      const uint32_t ones = pack_pair<T>(1, 1);
       const T* values = &shared_.values[0][d] + quarters_across(kSize + 8);
       const T* weights = &shared_.weights[lane_index() / 4][lane_index() % 4 * 2];
-      for (int page = old_keys_.begin / kPageTokens * kPageTokens; page < kChunk && page <= own_key();
-           page += kPageTokens) {
 #pragma unroll
-        for (int key = page; key < page + kPageTokens; key += 16) {
-          mma<T>(sums, load_matrices<true>(values + key * (kSize + 8)),
-                 *reinterpret_cast<const uint32_t*>(weights + key),
-                 *reinterpret_cast<const uint32_t*>(weights + key + 8));
+      for (int page = 0; page < kPages; ++page) {
+        const int first = page * kPageTokens;
+        if (start_ + first + kPageTokens <= first_key_ || first > own_key()) continue;
+#pragma unroll
+        for (int side = 0; side < 2 && page > 0; ++side) {
+          const float shrink = fast_exp2(largest_[max(page - 1, 0)][side] - largest_[page][side]);
+          sums[side] *= shrink;
+          sums[2 + side] *= shrink;
+          totals[side] *= shrink;
+        }
+#pragma unroll
+        for (int key = first; key < first + kPageTokens; key += 16) {
+          const uint32_t low = *reinterpret_cast<const uint32_t*>(weights + key);
+          const uint32_t high = *reinterpret_cast<const uint32_t*>(weights + key + 8);
+          mma<T>(sums, load_matrices<true>(values + key * (kSize + 8)), low, high);
+          mma<T>(totals, {ones, ones, ones, ones}, low, high);
         }
       }
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         const int head = heads_.begin + my_head(side);
         if (head >= heads_.end) continue;
-        const float total = over_warps(shared_.total, side, Sum{});
+        const float total = totals[side];
         const int dimension = d + lane_index() / 4;
         if (chunks_.size() == 1) {
           output(head)[dimension] = T(sums[side] / total);
@@ -197,67 +256,63 @@ class Chunk {
         float* result = result_of(results, start_ / kChunk, head);
         result[dimension] = sums[side];
         result[dimension + 8] = sums[2 + side];
-        if (dimension == 0) *reinterpret_cast<float2*>(result + layer_.head_stride) = {largest_[side], total};
+        if (dimension == 0)
+          *reinterpret_cast<float2*>(result + layer_.head_stride) = {largest_[kPages - 1][side], total};
       }
     }
   }
 
-  __device__ void merge_if_last(ChunkScratch scratch) {
-    if (chunks_.size() == 1) return;
+  __device__ bool arrives_last(int* arrivals) {
+    const unsigned others = min(chunks_.size(), static_cast<int>(gridDim.y)) - 1;
     __syncthreads();
+    if (others == 0) return true;
     if (thread_index() == 0) {
       __threadfence();
-      auto* arrivals = reinterpret_cast<unsigned*>(scratch.arrivals) + index_ * layer_.heads.size() + heads_.begin;
-      const unsigned others = chunks_.size() - 1;
-      shared_.is_last = atomicInc(arrivals, others) == others;  // The last one also wraps it to zero.
+      auto* count = reinterpret_cast<unsigned*>(arrivals) + index_ * layer_.heads.size() + heads_.begin;
+      shared_.is_last = atomicInc(count, others) == others;  // The last one also wraps it to zero.
       __threadfence();
     }
     __syncthreads();
-    if (!shared_.is_last) return;
+    return shared_.is_last;
+  }
 
+  /// A warp takes 64 dimensions of a head, and loads 32 chunks before it uses any.
+  __device__ void merge(float* results) {
     const int pairs = layer_.head_stride / 2;
-    for (int i = thread_index(); i < heads_.size() * pairs; i += kThreads) {
-      const int head = heads_.begin + i / pairs;
-      float largest = kNoScore;
-      float total = 0;
+    const int slices = ceil_div(pairs, kWarp);
+    const int pitch = layer_.heads.size() * (pairs + kResultTail / 2);
+    for (int task = warp_index(); task < heads_.size() * slices; task += kWarps) {
+      const int head = heads_.begin + task / slices;
+      const int pair = min(task % slices * kWarp + lane_index(), pairs - 1);
+      ChunkMerger merger;
       float2 sum{};
-      constexpr int kAhead = 8;  // Chunks loaded before any is used.
-      for (int first = chunks_.begin; first < chunks_.end; first += kAhead) {
-        float2 parts[kAhead];
-        float2 tails[kAhead];
+      for (int first = chunks_.begin; first < chunks_.end; first += kWarp) {
+        const auto* result = reinterpret_cast<const float2*>(result_of(results, first, head));
+        const int count = chunks_.end - first;
+        const float2 tail = lane_index() < count ? __ldcg(result + lane_index() * pitch + pairs) : float2{kNoScore, 0};
+        float2 parts[kWarp];
+        result += pair;
 #pragma unroll
-        for (int j = 0; j < kAhead; ++j) {
-          const auto* result = reinterpret_cast<const float2*>(result_of(scratch.results, first + j, head));
-          parts[j] = first + j < chunks_.end ? __ldcg(result + i % pairs) : float2{};
-          tails[j] = first + j < chunks_.end ? __ldcg(result + pairs) : float2{kNoScore, 0};
+        for (int j = 0; j < kWarp; ++j, result += pitch) {
+          asm volatile("" : "+l"(result));  // Or the compiler keeps all 32 offsets, and spills them.
+          parts[j] = j < count ? __ldcg(result) : float2{};
         }
 #pragma unroll
-        for (int j = 0; j < kAhead; ++j) {
-          const float top = fmaxf(largest, tails[j].x);
-          const float kept = exp2f(largest - top);
-          const float added = exp2f(tails[j].x - top);
-          sum = {fmaf(sum.x, kept, parts[j].x * added), fmaf(sum.y, kept, parts[j].y * added)};
-          total = fmaf(total, kept, tails[j].y * added);
-          largest = top;
+        for (int j = 0; j < kWarp; ++j) {
+          if (j % 4 == 0 && j >= count) break;
+          merger.take(__shfl_sync(kAllLanes, tail.x, j), __shfl_sync(kAllLanes, tail.y, j));
+          sum = {merger.joined(sum.x, parts[j].x), merger.joined(sum.y, parts[j].y)};
         }
       }
-      reinterpret_cast<uint32_t*>(output(head))[i % pairs] = pack_pair<T>(sum.x / total, sum.y / total);
+      if (task % slices * kWarp + lane_index() >= pairs) continue;
+      reinterpret_cast<uint32_t*>(output(head))[pair] = pack_pair<T>(sum.x / merger.total, sum.y / merger.total);
     }
   }
 
- private:
   __device__ int own_key() const { return row_.position - start_; }
   static __device__ int my_key(int i) { return (warp_index() * kKeyRows + i) * 8 + lane_index() / 4; }
   static __device__ int my_head(int side) { return lane_index() % 4 * 2 + side; }
   __device__ T* output(int head) const { return arguments_.out.template row<T>(index_) + head * layer_.head_stride; }
-
-  template <class Combine>
-  static __device__ float over_warps(const float (&by_warp)[kWarps][kHeads], int side, Combine combine) {
-    float value = by_warp[0][my_head(side)];
-#pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) value = combine(value, by_warp[warp][my_head(side)]);
-    return value;
-  }
 
   // Page tables do not overlap, so slots numbered from them do not either, given one spare for each sequence.
   __device__ float* result_of(float* results, int chunk, int head) const {
@@ -274,11 +329,11 @@ class Chunk {
   bool stores_token_;
   CachedHead<T> cache_;
   Range heads_;
-  Range chunks_;    // All that the query sees.
-  int start_;       // Position of this chunk's first key.
-  Range old_keys_;  // The visible ones that are already in the cache, counted from start_.
+  Range chunks_;  // All that the query sees.
+  int start_;     // Position of the present chunk's first key.
+  int first_key_;
   uint4 keys_[kKeyRows][kSlabs];
-  float largest_[2];
+  float largest_[kPages][2];  // Up to the end of each page.
 };
 
 template <class T, int kSize>
@@ -286,14 +341,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     decode_kernel(const AttentionArguments arguments, int head_tiles, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   release_next_kernel();
-  Chunk<T, kSize> chunk(arguments, head_tiles, *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory));
-  if (!chunk.has_work()) return;
-  chunk.fetch_cache();
-  wait_for_inputs();
-  chunk.take_new_token();
-  chunk.weigh();
-  chunk.sum_values(scratch.results);
-  chunk.merge_if_last(scratch);
+  Block<T, kSize> block(arguments, head_tiles, *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory));
+  if (block.has_work()) block.run(scratch);
 }
 
 }  // namespace
@@ -304,7 +353,11 @@ void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkSc
   int chunks = ceil_div(arguments.step.single_context, keys);
   if (layer.window > 0) chunks = min_of(chunks, ceil_div(layer.window - 1, keys) + 1);
   const int head_tiles = ceil_div(min_of(layer.group, layer.heads.size()), kHeads);
-  const dim3 grid(layer.kv_heads.size() * head_tiles, chunks, arguments.step.single_count);
+  // Enough blocks to even out sequences of unequal length, but few enough that each finds several chunks.
+  constexpr int kBlocksEach = 16;  // For a multiprocessor.
+  const int heads = layer.kv_heads.size() * head_tiles;
+  const int sharers = max_of(1, kBlocksEach * queue.multiprocessors() / (heads * arguments.step.single_count));
+  const dim3 grid(heads, min_of(chunks, sharers), arguments.step.single_count);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;

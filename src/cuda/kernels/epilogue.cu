@@ -18,17 +18,17 @@ __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
   const auto biased = [&](int column) {
     return load_quad(product.row<Out>(row) + column) + load_quad_or_zero<T>(layer.bias, column);
   };
+  const int column = layer.gated ? gate_row(first) : first;
   Quad values[kQuads];
+  Quad ups[kQuads];
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad) {
-    const int column = (layer.gated ? gate_row(first) : first) + 4 * quad;
-    values[quad] = biased(column);
-    const Quad up = layer.gated ? biased(column + kGateGroup) : Quad{{1, 1, 1, 1}};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[quad].at[i] = activate(layer.activation, values[quad].at[i]) * up.at[i];
+    values[quad] = biased(column + 4 * quad);
+    ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Quad{{1, 1, 1, 1}};
   }
+  activate(layer.activation, values);
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad) store_quad(out.row<Out>(row) + first + 4 * quad, values[quad]);
+  for (int quad = 0; quad < kQuads; ++quad) store_quad(out.row<Out>(row) + first + 4 * quad, values[quad] * ups[quad]);
 }
 
 }  // namespace

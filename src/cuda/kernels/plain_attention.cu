@@ -35,7 +35,7 @@ __device__ __forceinline__ void load_head(const T* head, int size, float (&to)[k
 
 constexpr int kSingleWarps = 16;
 
-/// A block takes one head of a sequence that has one row. Its warps share the keys out, and merge at the end.
+/// A block takes one head of one row. Its warps share the keys out, and merge at the end.
 template <class T, int kEach>
 __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const AttentionArguments arguments) {
   constexpr int kKeys = 4;  // Loaded together.
@@ -169,16 +169,17 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 
 }  // namespace
 
-void plain_attention(Queue& queue, const AttentionArguments& arguments) {
+void plain_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded) {
   const Step& step = arguments.step;
+  const int singles = as_decoded ? step.row_count : step.single_count;
   with_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<2, 4, kMaxHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
       constexpr int kEach = decltype(each)::value;
-      if (step.single_count > 0) {
-        queue.launch(single_kernel<T, kEach>,
-                     {dim3(arguments.layer.heads.size(), step.single_count), kSingleWarps * kWarp}, arguments);
+      if (singles > 0) {
+        queue.launch(single_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), singles), kSingleWarps * kWarp},
+                     arguments);
       }
-      if (step.single_count < step.sequence_count) {
+      if (singles < step.row_count) {
         queue.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},
                      arguments);
       }

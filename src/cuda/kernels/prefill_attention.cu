@@ -2,8 +2,7 @@
 // memory. A block takes a tile of queries of one head, and each warp 16 of them. A page's values arrive while
 // its scores are computed, and the next page's keys while its values are summed.
 
-#include "cuda/kernels/attention.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/kernels/softmax.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -36,106 +35,106 @@ struct SharedTiles {
   Tile<T, kSize> values;
 };
 
-/// A warp's 16 queries. A lane holds parts of rows g and g + 8, called sides 0 and 1.
+/// A warp's 16 queries.
 template <class T, int kSize>
-struct WarpState {
+struct Queries {
   static constexpr int kStride = Tile<T, kSize>::kStride;
-
-  float scores[kKeyTiles][4];
-  float output[kSize / 8][4] = {};
-  float largest[2] = {kNoScore, kNoScore};
-  float total[2] = {};
+  RunningSoftmax<T, kSize, kPageTokens> state;
 
   __device__ void multiply_keys(const SharedTiles<T, kSize>& shared) {
     const T* queries = shared.queries.at + 16 * warp_index() * kStride + quarters_down(kStride);
     const T* keys = shared.keys.at + quarters_across(kStride);
-#pragma unroll
-    for (int i = 0; i < 4 * kKeyTiles; ++i) scores[i / 4][i % 4] = 0;
 #pragma unroll
     for (int d = 0; d < kSize; d += 16) {
       const uint4 query = load_matrices<false>(queries + d);
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; tile += 2) {
         const uint4 key = load_matrices<false>(keys + 8 * tile * kStride + d);
-        mma<T>(scores[tile], query, key.x, key.y);
-        mma<T>(scores[tile + 1], query, key.z, key.w);
+        mma<T>(state.scores[tile], query, key.x, key.y);
+        mma<T>(state.scores[tile + 1], query, key.z, key.w);
       }
     }
   }
 
-  /// Turns products into weights. `distance` leads from the page's first key to the warp's first query.
-  __device__ void weigh(const Scorer& scorer, int distance, bool at_edge) {
-    distance += lane_index() / 4 - lane_index() % 4 * 2;
-    if (at_edge || !scorer.is_plain()) {
-#pragma unroll
-      for (int i = 0; i < 4 * kKeyTiles; ++i) {
-        scores[i / 4][i % 4] = scorer.masked(scores[i / 4][i % 4], distance + i / 2 % 2 * 8 - i / 4 * 8 - i % 2);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4 * kKeyTiles; ++i) scores[i / 4][i % 4] *= scorer.scale();
-    }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      float top = largest[side];
-#pragma unroll
-      for (int i = 0; i < 2 * kKeyTiles; ++i) top = fmaxf(top, scores[i / 2][2 * side + i % 2]);
-      top = reduce_lanes<1, 2>(top, Max{});
-      const float shrink = fast_exp2(largest[side] - top);
-      largest[side] = top;
-      total[side] *= shrink;
-#pragma unroll
-      for (int i = 0; i < kSize / 4; ++i) output[i / 2][2 * side + i % 2] *= shrink;
-#pragma unroll
-      for (int i = 0; i < 2 * kKeyTiles; ++i) {
-        float& score = scores[i / 2][2 * side + i % 2];
-        score = fast_exp2(score - top);
-        total[side] += score;
-      }
-    }
+  __device__ void add_page(const SharedTiles<T, kSize>& shared, const Attention& layer, const Scorer& scorer,
+                           int position, int start, bool /*is_last*/) {
+    state.weigh(layer, scorer, position, start);
+    add_values(shared);
   }
 
   __device__ void add_values(const SharedTiles<T, kSize>& shared) {
     const T* values = shared.values.at + quarters_down(kStride);
 #pragma unroll
-    for (int tile = 0; tile < kKeyTiles; tile += 2) {
-      const uint4 weights{pack_pair<T>(scores[tile][0], scores[tile][1]),
-                          pack_pair<T>(scores[tile][2], scores[tile][3]),
-                          pack_pair<T>(scores[tile + 1][0], scores[tile + 1][1]),
-                          pack_pair<T>(scores[tile + 1][2], scores[tile + 1][3])};
+    for (int key = 0; key < kPageTokens; key += 16) {
+      const uint4 weights = state.weights(key);
 #pragma unroll
       for (int d = 0; d < kSize; d += 16) {
-        const uint4 value = load_matrices<true>(values + 8 * tile * kStride + d);
-        mma<T>(output[d / 8], weights, value.x, value.y);
-        mma<T>(output[d / 8 + 1], weights, value.z, value.w);
+        const uint4 value = load_matrices<true>(values + key * kStride + d);
+        mma<T>(state.output[d / 8], weights, value.x, value.y);
+        mma<T>(state.output[d / 8 + 1], weights, value.z, value.w);
       }
     }
   }
 
-  /// `out` is the block's rows of its head.
+  __device__ void write(Rows out) const { state.write(out); }
+};
+
+/// The same with every rounding of decode_attention: its order of dimensions, its totals and its chunks.
+template <class T, int kSize>
+struct QueriesAsDecoded : Queries<T, kSize> {
+  using Base = Queries<T, kSize>;
+  using Base::kStride;
+  using Base::state;
+  float totals[4] = {};
+  float merged[kSize / 8][4] = {};
+  ChunkMerger mergers[2];
+
+  __device__ void multiply_keys(const SharedTiles<T, kSize>& shared) {
+#pragma unroll
+    for (int d = 0; d < kSize; d += 32) {
+      const auto piece = [&](const Tile<T, kSize>& tile, int row) {
+        return *reinterpret_cast<const uint4*>(&tile.at[(row + lane_index() / 4) * kStride + d + lane_index() % 4 * 8]);
+      };
+      const uint4 low = piece(shared.queries, 16 * warp_index());
+      const uint4 high = piece(shared.queries, 16 * warp_index() + 8);
+#pragma unroll
+      for (int tile = 0; tile < kKeyTiles; ++tile)
+        mma_32<T>(state.scores[tile], low, high, piece(shared.keys, 8 * tile));
+    }
+  }
+
+  __device__ void add_page(const SharedTiles<T, kSize>& shared, const Attention& layer, const Scorer& scorer,
+                           int position, int start, bool is_last) {
+    const float2 shrink = state.template weigh<true>(layer, scorer, position, start);
+    totals[0] *= shrink.x;
+    totals[2] *= shrink.y;
+    const uint32_t ones = pack_pair<T>(1, 1);
+#pragma unroll
+    for (int key = 0; key < kPageTokens; key += 16) mma<T>(totals, state.weights(key), ones, ones);
+    this->add_values(shared);
+    if (!is_last && (start + kPageTokens) % chunk_keys(kSize) != 0) return;
+
+#pragma unroll
+    for (int side = 0; side < 2; ++side) mergers[side].take(state.largest[side], totals[2 * side]);
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) {
+      merged[i / 4][i % 4] = mergers[i % 4 / 2].joined(merged[i / 4][i % 4], state.output[i / 4][i % 4]);
+    }
+    state = {};
+    totals[0] = totals[2] = 0;
+  }
+
   __device__ void write(Rows out) const {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float scale = 1 / reduce_lanes<1, 2>(total[side], Sum{});
-      const int row = 16 * warp_index() + 8 * side + lane_index() / 4;
-#pragma unroll
-      for (int d = 0; d < kSize; d += 8) {
-        if (row >= out.count || d >= out.width) break;
-        reinterpret_cast<uint32_t*>(out.row<T>(row) + d)[lane_index() % 4] =
-            pack_pair<T>(output[d / 8][2 * side] * scale, output[d / 8][2 * side + 1] * scale);
-      }
+      state.write_side(out, side, [&](int tile, int i) { return merged[tile][i] / mergers[side].total; });
     }
-  }
-
-  static __device__ float fast_exp2(float x) {
-    float result = 0;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
   }
 };
 
-template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, kSize > 128 ? 2 : 3) prefill_kernel(const AttentionArguments arguments) {
+template <class T, int kSize, bool kAsDecoded>
+__global__ void __launch_bounds__(kThreads, kSize > (kAsDecoded ? 64 : 128) ? 2 : 3)
+    prefill_kernel(const AttentionArguments arguments) {
   extern __shared__ uint4 shared_memory[];
   auto& shared = *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory);
   begin_kernel();
@@ -143,19 +142,16 @@ __global__ void __launch_bounds__(kThreads, kSize > 128 ? 2 : 3) prefill_kernel(
   if (tile.rows.size() == 0) return;
 
   const Attention& layer = arguments.layer;
-  const int head = static_cast<int>(blockIdx.x);
   const int size = layer.head_stride;
-  const CachedHead<T> cache(arguments, tile.first, layer.kv_head_of(head));
-  const Scorer scorer(layer, head);
-  const int end = tile.first.position + tile.rows.size();
-  const int begin = layer.first_visible(tile.first.position) / kPageTokens * kPageTokens;
-  const int warp_position = tile.first.position + 16 * warp_index();
+  const CachedHead<T> cache(arguments, tile.first, layer.kv_head_of(tile.head()));
+  const Scorer scorer(layer, tile.head());
+  const auto [begin, end] = tile.keys(layer);
 
-  shared.queries.fetch(arguments.qkv.row<T>(tile.rows.begin) + head * size, arguments.qkv.stride, tile.rows.size(),
-                       size);
+  shared.queries.fetch(arguments.qkv.row<T>(tile.rows.begin) + tile.head() * size, arguments.qkv.stride,
+                       tile.rows.size(), size);
   const T* keys = cache.keys(begin);
   shared.keys.fetch(keys, size, end - begin, size);
-  WarpState<T, kSize> state;
+  std::conditional_t<kAsDecoded, QueriesAsDecoded<T, kSize>, Queries<T, kSize>> queries;
   for (int start = begin; start < end; start += kPageTokens) {
     const int next = start + kPageTokens;
     const T* values = keys + kPageTokens * size;
@@ -163,24 +159,24 @@ __global__ void __launch_bounds__(kThreads, kSize > 128 ? 2 : 3) prefill_kernel(
     wait_for_copies();
     __syncthreads();
     shared.values.fetch(values, size, end - start, size);
-    state.multiply_keys(shared);
+#pragma unroll
+    for (int i = 0; i < 4 * kKeyTiles; ++i) queries.state.scores[i / 4][i % 4] = 0;
+    queries.multiply_keys(shared);
     wait_for_copies();
     __syncthreads();
     if (next < end) shared.keys.fetch(keys, size, end - next, size);
-    state.weigh(scorer, warp_position - start,
-                next - 1 > warp_position || start < layer.first_visible(warp_position + 15));
-    state.add_values(shared);
+    queries.add_page(shared, layer, scorer, tile.first.position + 16 * warp_index(), start, next >= end);
   }
-  state.write(arguments.out.rows(tile.rows.begin, tile.rows.size()).columns(head * size, size));
+  queries.write(tile.warp_output(arguments));
 }
 
 }  // namespace
 
-void prefill_attention(Queue& queue, const AttentionArguments& arguments) {
+void prefill_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      queue.launch(prefill_kernel<T, kSize>,
+      queue.launch(as_decoded ? prefill_kernel<T, kSize, true> : prefill_kernel<T, kSize, false>,
                    {QueryTile::grid(arguments, kRows), kThreads, sizeof(SharedTiles<T, kSize>)}, arguments);
     });
   });

@@ -19,14 +19,25 @@ struct Arguments {
   bool prefetches;  // While it waits, a block asks L2 for all of its weights.
 };
 
+/// Trades halves between lanes, so that the first product of mma_32 has a slab's first 16 columns.
+__device__ __forceinline__ uint4 regrouped(uint4 piece) {
+  const bool early = lane_index() % 4 < 2;
+  const uint32_t low = __shfl_xor_sync(kAllLanes, early ? piece.z : piece.x, 2);
+  const uint32_t high = __shfl_xor_sync(kAllLanes, early ? piece.w : piece.y, 2);
+  return early ? uint4{piece.x, piece.y, low, high} : uint4{low, high, piece.z, piece.w};
+}
+
 /// Sums on tensor cores. A lane holds inputs for token g of each group of 8.
-template <class Element, int kBandRows, int kTokenCount, int kSlabsInFlight>
+///
+/// Hopper rounds once for 16 columns, whatever their order, so regrouped slabs give the bits of tiled_linear.
+template <class Element, int kBandRows, int kTokenCount, int kSlabsInFlight, bool kAsTiled = false>
 struct TensorCoreSums {
   using T = Element;
   static constexpr int kBand = kBandRows;
   static constexpr int kTokens = kTokenCount;
   static constexpr int kDepth = kSlabsInFlight;
   static constexpr int kInputs = kTokens / 8;
+  static constexpr bool kRegroups = kAsTiled;
 
   float sums[kBand / 16][kInputs][4] = {};
 
@@ -56,25 +67,27 @@ struct TensorCoreSums {
 };
 
 /// Sums in float32 multiply-adds, for float32 models and older cards. A lane holds inputs for every token.
-template <class Element, int kTokenCount>
+template <class Element, int kBandRows, int kTokenCount, int kSlabsInFlight>
 struct PlainSums {
   using T = Element;
-  static constexpr int kBand = 16;
+  static constexpr int kBand = kBandRows;
+  static constexpr int kRows = kBand / 8;
   static constexpr int kTokens = kTokenCount;
-  static constexpr int kDepth = kTokens == 1 ? 4 : 2;
+  static constexpr int kDepth = kSlabsInFlight;
   static constexpr int kInputs = kTokens;
+  static constexpr bool kRegroups = false;
   static constexpr int kCount = sizeof(uint4) / sizeof(T);
 
-  float sums[2][kTokens] = {};
+  float sums[kRows][kTokens] = {};
 
   static __device__ int token_of_input(int input) { return input; }
 
-  __device__ void add(const uint4 (&weights)[2], const uint4 (&inputs)[kInputs]) {
+  __device__ void add(const uint4 (&weights)[kRows], const uint4 (&inputs)[kInputs]) {
 #pragma unroll
-    for (int pair = 0; pair < 2 * kTokens; ++pair) {
-      const auto weight = bits_as<Pack<T, kCount>>(weights[pair % 2]);
-      const auto input = bits_as<Pack<T, kCount>>(inputs[pair / 2]);
-      float& sum = sums[pair % 2][pair / 2];
+    for (int pair = 0; pair < kRows * kTokens; ++pair) {
+      const auto weight = bits_as<Pack<T, kCount>>(weights[pair % kRows]);
+      const auto input = bits_as<Pack<T, kCount>>(inputs[pair / kRows]);
+      float& sum = sums[pair % kRows][pair / kRows];
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         sum = fmaf(static_cast<float>(weight.at[i]), static_cast<float>(input.at[i]), sum);
@@ -84,9 +97,9 @@ struct PlainSums {
   template <int kStride>
   __device__ void store(float (&to)[kTokens][kStride]) const {
 #pragma unroll
-    for (int pair = 0; pair < 2 * kTokens; ++pair) {
-      const float sum = reduce_lanes<1, 2>(sums[pair % 2][pair / 2], Sum{});
-      if (lane_index() % 4 == 0) to[pair / 2][pair % 2 * 8 + lane_index() / 4] = sum;
+    for (int pair = 0; pair < kRows * kTokens; ++pair) {
+      const float sum = reduce_lanes<1, 2>(sums[pair % kRows][pair / kRows], Sum{});
+      if (lane_index() % 4 == 0) to[pair / kRows][pair % kRows * 8 + lane_index() / 4] = sum;
     }
   }
 };
@@ -161,6 +174,22 @@ __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_o
                                     first_token + Sums::token_of_input(i) < in.count && slabs.present(slab));
     }
   };
+  const auto arrange = [](auto& pieces) {
+    if constexpr (Sums::kRegroups) {
+#pragma unroll
+      for (uint4& piece : pieces) piece = regrouped(piece);
+    }
+  };
+  const auto add_slabs = [&](int first, bool weights_are_arranged) {
+#pragma unroll
+    for (int slot = 0; slot < Sums::kDepth; ++slot) {
+      if (!weights_are_arranged) arrange(weights[slot]);
+      arrange(inputs[slot]);
+      sums.add(weights[slot], inputs[slot]);
+      load_weights(slot, first + slot + Sums::kDepth);
+      load_inputs(slot, first + slot + Sums::kDepth);
+    }
+  };
 
 #pragma unroll
   for (int slot = 0; slot < Sums::kDepth; ++slot) load_weights(slot, slot);
@@ -170,14 +199,15 @@ __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_o
 #pragma unroll
   for (int slot = 0; slot < Sums::kDepth; ++slot) load_inputs(slot, slot);
 
-  for (int slab = 0; slab < slabs.count(); slab += Sums::kDepth) {
+  int slab = 0;
+  if (Sums::kRegroups &&
+      arguments.prefetches) {  // Where latency counts, this is done while the inputs are on their way.
 #pragma unroll
-    for (int slot = 0; slot < Sums::kDepth; ++slot) {
-      sums.add(weights[slot], inputs[slot]);
-      load_weights(slot, slab + slot + Sums::kDepth);
-      load_inputs(slot, slab + slot + Sums::kDepth);
-    }
+    for (auto& pieces : weights) arrange(pieces);
+    add_slabs(0, true);
+    slab = Sums::kDepth;
   }
+  for (; slab < slabs.count(); slab += Sums::kDepth) add_slabs(slab, false);
 }
 
 template <class Sums>
@@ -186,11 +216,13 @@ __global__ void __launch_bounds__(kLeaves* kWarp) skinny_kernel(const Arguments 
   constexpr int kBand = Sums::kBand;
   __shared__ float leaf_sums[kLeaves][Sums::kTokens][kBand + 4];
   __shared__ float biases[kBand];
+  static_assert(kBand <= kWarp);
   release_next_kernel();
 
   const Linear& layer = arguments.layer;
-  const int first_output = static_cast<int>(blockIdx.x) * kBand;
-  const int first_token = static_cast<int>(blockIdx.y) * Sums::kTokens;
+  const int first_output = static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y) * kBand;
+  const int first_token = static_cast<int>(blockIdx.x) * Sums::kTokens;
+  if (first_output >= layer.weight.outputs) return;
   const int outputs = min(kBand, layer.weight.outputs - first_output);
   const int tokens = min(Sums::kTokens, arguments.in.count - first_token);
   T bias(0.0F);
@@ -233,13 +265,30 @@ __global__ void __launch_bounds__(kLeaves* kWarp) skinny_kernel(const Arguments 
 
 template <class Sums>
 void launch(Queue& queue, const Arguments& arguments) {
-  const dim3 grid(ceil_div(arguments.layer.weight.outputs, Sums::kBand), ceil_div(arguments.in.count, Sums::kTokens));
+  constexpr int kMaxGridY = 65535;
+  const int bands = ceil_div(arguments.layer.weight.outputs, Sums::kBand);
+  const int layers = ceil_div(bands, kMaxGridY);
+  // Blocks with the same weights are neighbours, and find them in L2.
+  const dim3 grid(ceil_div(arguments.in.count, Sums::kTokens), ceil_div(bands, layers), layers);
   queue.launch(skinny_kernel<Sums>, {grid, arguments.order.leaf_count * kWarp}, arguments);
+}
+
+// More rows take a wider band, so that each load of the inputs serves more weights. More depth pays only where warps
+// are few, because its registers leave no room for the next kernel's blocks.
+template <class T, bool kAsTiled>
+void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
+  constexpr int kFewWarps = 4;  // For each multiprocessor.
+  const int warps = arguments.layer.weight.outputs / 16 * arguments.order.leaf_count;
+  const bool deep =
+      warps <= kFewWarps * queue.multiprocessors() && arguments.in.width > 128 * arguments.order.leaf_count;
+  if (arguments.in.count > 8) return launch<TensorCoreSums<T, 32, 16, 4, kAsTiled>>(queue, arguments);
+  if (deep) return launch<TensorCoreSums<T, 16, 8, 8, kAsTiled>>(queue, arguments);
+  launch<TensorCoreSums<T, 16, 8, 4, kAsTiled>>(queue, arguments);
 }
 
 }  // namespace
 
-void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
   // Prefetching takes 15% off a step of OPT-125m, whose products wait on latency, and adds 5% to larger models'.
   constexpr size_t kPrefetchedBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
@@ -247,15 +296,15 @@ void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& o
                             size_of(matrix.dtype) * matrix.outputs * matrix.inputs <= kPrefetchedBytes};
   if (!has_tensor_cores(queue, in.dtype)) {
     with_type(in.dtype, [&]<class T>(T) {
-      (in.count == 1 ? launch<PlainSums<T, 1>> : launch<PlainSums<T, 4>>)(queue, arguments);
+      if (in.count == 1) return launch<PlainSums<T, 16, 1, 4>>(queue, arguments);
+      if (in.count <= kPlainSkinnyRows) return launch<PlainSums<T, 16, 4, 2>>(queue, arguments);
+      launch<PlainSums<T, 32, 16, 1>>(queue, arguments);
     });
     return;
   }
-  // More rows take a wider band, so that each load of the inputs serves more weights. Twice the depth was slower,
-  // because its registers leave no room for the next kernel's blocks.
   with_16_bit_type(in.dtype, [&]<class T>(T) {
-    if (in.count <= 8) return launch<TensorCoreSums<T, 16, 8, 4>>(queue, arguments);
-    if (in.count <= 16) return launch<TensorCoreSums<T, 32, 16, 4>>(queue, arguments);
+    if (keeps_order && queue.has_warpgroups()) return launch_on_tensor_cores<T, true>(queue, arguments);
+    if (in.count <= 16) return launch_on_tensor_cores<T, false>(queue, arguments);
     launch<TensorCoreSums<T, 32, 32, 2>>(queue, arguments);
   });
 }

@@ -64,7 +64,7 @@ __device__ __forceinline__ int quarters_across(int stride) {
   return (lane_index() / 16 * 8 + lane_index() % 8) * stride + lane_index() / 8 % 2 * 8;
 }
 
-/// Starts copying 16 bytes to shared memory, or zeros if not `present`.
+/// Starts copying 16 bytes to shared memory, or zeros, with nothing read, if not `present`.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool present) {
   SHARDWISE_SM80("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(present ? 16 : 0) : "memory");

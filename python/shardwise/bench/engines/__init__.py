@@ -14,10 +14,13 @@ from shardwise.errors import ConfigError
 _ENGINES = {
     "shardwise": ("own", []),
     "transformers": ("pytorch", ["torch"]),
+    "cublas": ("cublas", ["torch"]),
     "llama.cpp": ("llama_cpp", ["llama_cpp", "gguf"]),
     "ctranslate2": ("ctranslate2", ["torch", "ctranslate2"]),
 }
 NAMES = list(_ENGINES)
+_SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
+CHANGES = "a dtype, compiled for transformers, or tp=N or reproducible for shardwise"
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,14 @@ class Contestant:
         for change in changes:
             if change in _core.DType.__members__:
                 dtype = _core.DType[change]
-            elif name == "shardwise" and change == "reproducible":
-                options["reproducible"] = True
+            elif (name, change) in _SWITCHES:
+                options[change] = True
             elif name == "shardwise" and change.startswith("tp=") and change[3:].isdecimal():
                 options["tp"] = int(change[3:])
             else:
-                raise ConfigError(f"--peer {label} has {change!r}; give a dtype, or for shardwise tp=N or reproducible")
+                raise ConfigError(f"--peer {label} has {change!r}; give {CHANGES}")
         for package in _ENGINES[name][1]:
-            extras.require(package, package, "torch" if name == "transformers" else "peers", f"--peer {name}")
+            extras.require(package, package, "torch" if package == "torch" else "peers", f"--peer {name}")
         return cls(label, name, dtype, options)
 
     def start(self, task: Task, stack: contextlib.ExitStack) -> Engine:

@@ -16,7 +16,7 @@ class Task:
     spec: _core.ModelSpec
     tensors: Tensors
     dtype: _core.DType
-    options: dict[str, Any]  # Of `devices.engine_options`.
+    options: dict[str, Any]  # Of `devices.engine_options`, and a peer's own.
     device: str  # The first rank's.
     threads: int
     batch: int  # The largest.

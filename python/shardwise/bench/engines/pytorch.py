@@ -1,4 +1,4 @@
-"""transformers on eager PyTorch, with the whole model on one device."""
+"""transformers on PyTorch, eager or compiled, with the whole model on one device."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ from shardwise.bench.engines.engine import Engine, Task
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.filling import fill
 from shardwise.compat.on_device import OnDevice
+from shardwise.errors import ConfigError
 
 
 def build_model(task: Task) -> Any:
@@ -23,6 +24,13 @@ def build_model(task: Task) -> Any:
     return model
 
 
+def _compile_decoding(model: Any, task: Task) -> None:
+    """With a static cache, transformers compiles the decode step itself."""
+    if task.device == "cpu":
+        raise ConfigError("--peer transformers:compiled needs a GPU; leave out :compiled, or use --device cuda")
+    model.generation_config.cache_implementation = "static"
+
+
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(task.threads)
@@ -30,6 +38,9 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     stack.callback(torch.cuda.empty_cache)
     stack.callback(model.to, "meta")
     model.generation_config = transformers.GenerationConfig(do_sample=False, pad_token_id=0)
+    compiled = task.options.get("compiled", False)
+    if compiled:
+        _compile_decoding(model, task)
 
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         ids = torch.tensor(prompts, device=task.device)
@@ -38,4 +49,5 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
         )
         return list(output[:, ids.shape[1] :].tolist())
 
-    return Engine(f"transformers {transformers.__version__} on PyTorch {torch.__version__}", task.dtype, generate)
+    versions = f"transformers {transformers.__version__} on PyTorch {torch.__version__}"
+    return Engine(versions + ", compiled with a static cache" * compiled, task.dtype, generate)

@@ -1,0 +1,63 @@
+"""A yardstick: only the model's matrix products, four a layer and the head, replayed from a CUDA graph."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from shardwise import _core
+from shardwise.bench.engines.engine import Engine, Task
+from shardwise.errors import ConfigError
+
+
+def layer_shapes(spec: _core.ModelSpec) -> list[tuple[int, int]]:
+    """As (outputs, inputs). Matrices that have the same input are one."""
+    return [
+        ((spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.hidden),
+        (spec.hidden, spec.heads * spec.head_dim),
+        (spec.mlp * (2 if spec.gated_mlp else 1), spec.hidden),
+        (spec.hidden, spec.mlp),
+    ]
+
+
+def start(task: Task, stack: contextlib.ExitStack) -> Engine:
+    if task.device == "cpu":
+        raise ConfigError("--peer cublas needs a GPU; leave it out, or use --device cuda")
+    stack.enter_context(torch.cuda.device(task.device))
+    stack.callback(torch.cuda.empty_cache)
+
+    def random(*shape: int) -> Any:
+        return torch.empty(shape, dtype=getattr(torch, task.dtype.name), device=task.device).normal_(std=0.02)
+
+    spec = task.spec
+    weights = [random(*shape) for shape in layer_shapes(spec) * len(spec.layers)]
+    weights.append(random(-(-spec.vocabulary // 16) * 16, spec.embedding))  # An odd size gets slower kernels.
+    stack.callback(weights.clear)
+
+    @functools.cache
+    def recorded(rows: int, outputs: int) -> tuple[Any, Any]:
+        """A graph, and the inputs that it reads."""
+        inputs = {width: random(rows, width) for width in {weight.shape[1] for weight in weights}}
+
+        def multiply() -> None:
+            for weight in weights:
+                torch.nn.functional.linear(
+                    inputs[weight.shape[1]][: outputs if weight is weights[-1] else rows], weight
+                )
+
+        multiply()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            multiply()
+        return graph, inputs
+
+    stack.callback(recorded.cache_clear)
+
+    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        for rows in [sum(map(len, prompts))] + [len(prompts)] * (new_tokens - 1):
+            recorded(rows, len(prompts))[0].replay()
+        torch.cuda.synchronize()
+        return []
+
+    return Engine(f"the matrix products alone, through PyTorch {torch.__version__}", task.dtype, generate)

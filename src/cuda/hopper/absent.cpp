@@ -1,0 +1,18 @@
+// Stands in for this folder in a build without sm_90, where has_warpgroups() is never true.
+
+#include "core/errors.hpp"
+#include "cuda/kernels.hpp"
+
+namespace shardwise::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail(ErrorKind::Device, "this build lacks sm_90's kernels; install it with CUDAARCHS=90");
+}
+
+}  // namespace
+
+void tiled_linear(Queue&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
+void warpgroup_attention(Queue&, const AttentionArguments&) { refuse(); }
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,69 @@
+#pragma once
+
+// Slots of shared memory that some warps fill and others read, in turn.
+
+#include "cuda/kernels/tensor_core.cuh"
+
+namespace shardwise::cuda {
+
+inline constexpr int kMaxSlots = 8;
+
+struct RingBarriers {
+  uint64_t filled[kMaxSlots];
+  uint64_t freed[kMaxSlots];
+
+  /// Every thread of the block calls this.
+  __device__ void start(int fillers, int reading_warps) {
+    if (const int slot = thread_index(); slot < kMaxSlots) {
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(filled + slot)), "r"(fillers));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(freed + slot)), "r"(reading_warps));
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+  }
+};
+
+/// One thread's place in the ring.
+class RingCursor {
+ public:
+  __device__ RingCursor(RingBarriers& barriers, int slots) : barriers_(barriers), slots_(slots) {}
+
+  __device__ int slot() const { return slot_; }
+
+  /// The barrier that copies into this slot report to.
+  __device__ uint32_t filled() const { return shared_address(barriers_.filled + slot_); }
+
+  __device__ void wait_until_filled() const { wait(filled(), lap_); }
+  __device__ void wait_until_free() const { wait(freed(), lap_ ^ 1); }
+
+  /// For a whole warp that has read the slot.
+  __device__ void release() {
+    __syncwarp();
+    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(freed()) : "memory");
+    advance();
+  }
+
+  __device__ void advance() {
+    if (++slot_ < slots_) return;
+    slot_ = 0;
+    lap_ ^= 1;
+  }
+
+ private:
+  __device__ uint32_t freed() const { return shared_address(barriers_.freed + slot_); }
+
+  static __device__ void wait(uint32_t barrier, int lap) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            barrier),
+        "r"(lap)
+        : "memory");
+  }
+
+  RingBarriers& barriers_;
+  int slots_;
+  int slot_ = 0;
+  int lap_ = 0;  // Its parity.
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,49 @@
+#include "runtime/self_test.hpp"
+
+#include "cpu/backend.hpp"
+#include "support.hpp"
+
+namespace shardwise {
+namespace {
+
+/// One kind of its kernels does nothing, as if it had been compiled away.
+class HollowBackend final : public cpu::CpuBackend {
+ public:
+  explicit HollowBackend(std::string hollow) : CpuBackend(1), hollow_(std::move(hollow)) {}
+
+  void linear(Rows in, const Linear& layer, Rows out) override {
+    if (hollow_ != "matrix product" || in.count <= kMaxOutputs) CpuBackend::linear(in, layer, out);
+  }
+  void normalize(const ResidualUpdate& update) override {
+    if (hollow_ != "norm") CpuBackend::normalize(update);
+  }
+  void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override {
+    if (hollow_ != "attention" || step.single_count == 0) CpuBackend::attention(step, layer, qkv, out);
+  }
+  void sample(const Step& step, Rows logits) override {
+    CpuBackend::sample(step, hollow_ == "sampling" ? logits.columns(0, 16) : logits);
+  }
+
+ private:
+  std::string hollow_;
+};
+
+TEST(SelfTest, PassesSoundKernels) {
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+    for (const int head_stride : {16, 80, 256, 1024}) {
+      HollowBackend backend("none");
+      EXPECT_NO_THROW(self_test(backend, dtype, head_stride));
+    }
+  }
+}
+
+TEST(SelfTest, NamesAFaultyKernel) {
+  for (const std::string kernel : {"matrix product", "norm", "attention", "sampling"}) {
+    HollowBackend backend(kernel);
+    EXPECT_TRUE(fails_with(ErrorKind::Device, "self-test in float16: the " + kernel + " kernel gave",
+                           [&] { self_test(backend, DType::Float16, 64); }));
+  }
+}
+
+}  // namespace
+}  // namespace shardwise
