@@ -8,6 +8,7 @@ PROMPT ?= The best way to split a large model across two devices is
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
 WERROR ?= OFF
+NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -22,7 +23,7 @@ ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
 
-.PHONY: run test test-oldest gpu lint format build build-tests clean
+.PHONY: run test test-oldest gpu pascal lint format build build-tests clean
 
 run: build
 	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
@@ -40,6 +41,12 @@ test-oldest: build-tests .venv/.test .venv/oldest/.done
 gpu: build .venv/.test
 	pip install --quiet accelerate
 	scripts/gpu_check.sh
+
+# Compiles the CUDA code for sm_61, which takes CUDA 12.
+pascal: .venv/.base $(NVCC_12)
+	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
+	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
+	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
 
 lint: build-tests .venv/.lint
 	ruff check .
@@ -85,6 +92,11 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*" psutil
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps accelerate
 	touch $@
+
+$(CURDIR)/.venv/cuda12/bin/nvcc: | .venv/.base
+	@command -v micromamba >/dev/null || { echo "install micromamba, or set NVCC_12 to CUDA 12's nvcc" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/cuda12 --channel conda-forge \
+	  cuda-nvcc-impl=12.9 cuda-cudart-static=12.9 libcublas-dev=12.9
 
 clean:
 	rm -rf build python/shardwise/_core.*

@@ -17,15 +17,26 @@ if(NOT SHARDWISE_CUDA)
   return()
 endif()
 
-# Machine code for Turing, for Ampere and Ada, and for Hopper, whose PTX also serves newer cards.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPU architectures")
+  set(usual_architectures ON)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
+# Where two toolkits are installed, the usual search can find the other one's runtime.
+find_library(CUDA_cudart_static_LIBRARY cudart_static PATHS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} NO_DEFAULT_PATH)
 find_package(CUDAToolkit 12.3 REQUIRED)  # The first with programmatic edges in graphs.
+
+# Machine code for Turing, for Ampere and Ada, and for Hopper, whose PTX also serves newer cards. CUDA 12 adds Pascal
+# and Volta.
+if(usual_architectures)
+  set(usual 75-real 80-real 90)
+  if(CUDAToolkit_VERSION VERSION_LESS 13)
+    list(PREPEND usual 60-real 70-real)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${usual} CACHE STRING "GPU architectures" FORCE)
+endif()
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/kernels/*.cu src/comm/gpu_*.cpp src/comm/*.cu)
 list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
@@ -35,7 +46,7 @@ function(shardwise_cuda_objects name architectures)
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(${name} PRIVATE shardwise_flags CUDA::cudart_static)
   target_compile_options(${name} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xfatbin=-compress-all>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Wno-deprecated-gpu-targets;-Xfatbin=-compress-all>"
     "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
   target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()

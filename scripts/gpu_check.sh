@@ -3,7 +3,7 @@
 #
 #   scripts/gpu_check.sh [tests] [sanitizer] [bench] [memory]     Default: all.
 #
-# PYTEST_ADDOPTS and BENCH_FLAGS pass options on.
+# PYTEST_ADDOPTS passes options on.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -27,9 +27,20 @@ sanitizer() {
 }
 
 bench() {
-  # shellcheck disable=SC2086  # The flags are meant to split.
-  python -m shardwise bench opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b --device cuda:0 \
-    --batch 1 --batch 16 --prompt-tokens 128 --prompt-tokens 896 ${BENCH_FLAGS:-}
+  local five=(opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b) run=(python -m shardwise bench --device cuda:0)
+  local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256})
+  mkdir -p build &&
+    "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers --json >build/steps.json &&
+    python benchmarks/chart.py build/steps.json build/steps.svg &&
+    "${run[@]}" "${five[@]}" --peer shardwise:reproducible --peer shardwise:bfloat16 --batch 1 --batch 16 &&
+    "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
+    "${run[@]}" gpt-neo-1.3b --dtype float32 --peer shardwise:reproducible &&
+    "${run[@]}" opt-125m llama-3-8b "${batches[@]}" --repeats 1 &&
+    "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
+    SHARDWISE_GPU_TRANSPORT=host "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
+    python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b --device cuda --tokens 8192 --batch 1 --batch 16 &&
+    python benchmarks/sampling.py llama-3-8b --device cuda &&
+    python benchmarks/slices.py gpt-j-6b llama-3-8b
 }
 
 memory() {

@@ -15,9 +15,11 @@ namespace {
 constexpr size_t kMaxPlans = 4096;
 
 // The library is never closed: it registers work to be done when the process exits.
-void* open_library(const std::vector<std::string>& folders) {
+void* open_library(const std::vector<std::string>& folders, int card) {
   const std::string own = str_cat("libcublasLt.so.", CUBLAS_VER_MAJOR);
-  const std::string other = str_cat("libcublasLt.so.", CUBLAS_VER_MAJOR == 12 ? 13 : 12);
+  // Either release will do, except that CUDA 13's lacks the older cards.
+  const int other_release = CUBLAS_VER_MAJOR == 12 && card >= kOldestOfCuda13 ? 13 : 12;
+  const std::string other = str_cat("libcublasLt.so.", other_release);
   for (const std::string& name : {own, other}) {
     if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD)) return library;
   }
@@ -161,8 +163,8 @@ struct Blas::State {
   std::map<std::tuple<int, int, int, ptrdiff_t, ptrdiff_t, DType, cublasLtEpilogue_t>, Plan> plans;
 };
 
-Blas::Blas(const std::vector<std::string>& folders, MemoryLedger& ledger)
-    : state_(new State{.api = {open_library(folders)}}) {
+Blas::Blas(const std::vector<std::string>& folders, int card, MemoryLedger& ledger)
+    : state_(new State{.api = {open_library(folders, card)}}) {
   state_->workspace = device_memory(kBlasWorkspaceBytes, Use::Workspace, ledger);
 }
 

@@ -14,7 +14,7 @@ namespace shardwise::cuda {
 class Blas {
  public:
   /// Takes a copy that is already loaded, else looks in `folders`, then where the system does.
-  Blas(const std::vector<std::string>& folders, MemoryLedger& ledger);
+  Blas(const std::vector<std::string>& folders, int card, MemoryLedger& ledger);
   ~Blas();
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;

@@ -39,7 +39,6 @@ Gpu select_gpu(int ordinal) {
   if (status != cudaSuccess) {
     cudaGetLastError();
     const int card = 10 * properties.major + properties.minor;
-    constexpr int kOldestOfCuda13 = 75;
     fail(ErrorKind::Device, gpu.name, " (sm_", card, ") cannot run this build, made for ", SHARDWISE_CUDA_ARCHITECTURES,
          ": ", cudaGetErrorString(status), "; install again with CUDAARCHS=", card,
          card < kOldestOfCuda13 ? " and CUDACXX set to CUDA 12's nvcc" : "", ", or use device=\"cpu\"");

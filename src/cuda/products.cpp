@@ -33,7 +33,7 @@ int count_own_rows(const Queue& queue, DType dtype, bool reproducible) {
 Products::Products(Queue& queue, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
                    MemoryLedger& ledger)
     : queue_(queue),
-      blas_(library_folders, ledger),
+      blas_(library_folders, queue.card(), ledger),
       reproducible_(reproducible),
       has_tiles_(queue.has_warpgroups() && has_tensor_cores(queue, dtype)),
       own_rows_(count_own_rows(queue, dtype, reproducible)) {}

@@ -25,7 +25,7 @@ Queue::Queue(int architecture) : architecture_(architecture) {
   };
   multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  has_warpgroups_ = architecture == 90 && attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  card_ = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
 }
 
 void Queue::synchronize() const { check(cudaStreamSynchronize(stream()), "finish its work"); }
@@ -45,6 +45,7 @@ void Queue::configure(void* kernel, size_t shared_bytes) {
   // The limit belongs to the kernel, whichever queue launches it, so it is always the most there is.
   if (shared_bytes > 0)
     return set(cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_ - attributes.sharedSizeBytes);
+  if (architecture_ < 70) return;  // Pascal's shared memory is its own.
 
   // Loads in flight are held in the L1 cache, so kernels that stream weights want most of the memory that it
   // shares with shared memory: on an H200 a decode step took 25% longer at 100% than at 70%, and 6% longer at 70%

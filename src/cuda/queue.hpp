@@ -9,6 +9,8 @@
 
 namespace shardwise::cuda {
 
+inline constexpr int kOldestOfCuda13 = 75;
+
 struct LaunchShape {
   dim3 grid;
   int threads = 0;
@@ -28,8 +30,9 @@ class Queue {
 
   cudaStream_t stream() const { return stream_.get(); }
   int architecture() const { return architecture_; }
+  int card() const { return card_; }  // Its own architecture.
   /// Whether the kernels in hopper/ run here. Unlike others, they do not on newer cards.
-  bool has_warpgroups() const { return has_warpgroups_; }
+  bool has_warpgroups() const { return architecture_ == 90 && card_ == 90; }
   int multiprocessors() const { return multiprocessors_; }
 
   template <class... Params>
@@ -57,9 +60,9 @@ class Queue {
 
   Stream stream_;
   int architecture_;
+  int card_ = 0;
   int multiprocessors_ = 0;
   int shared_bytes_ = 0;  // The most for a block.
-  bool has_warpgroups_ = false;
   bool may_overlap_ = false;
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_node_ = nullptr;

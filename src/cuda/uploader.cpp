@@ -18,7 +18,9 @@ Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
 void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = size_of(to.dtype) * to.inputs;
-  const auto band_rows = static_cast<int>(std::max<size_t>(kBandBytes / row_bytes, 1));
+  const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
+  const auto band_rows =
+      static_cast<int>(std::max<size_t>(std::clamp(share, kBandBytes / 8, kBandBytes) / row_bytes, 1));
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     check(cudaSetDevice(ordinal_), "select the GPU");
     std::swap(bands_[member][0], bands_[member][1]);

@@ -12,32 +12,31 @@ namespace {
 
 constexpr int kWidth = 64;
 constexpr int kPrompt = 20;
-constexpr int kRowCounts[] = {1, 12, 24, kMaxOutputs + 1};  // Each selects another kernel for products.
 constexpr int kRows = kMaxOutputs + 1;
+constexpr int kRowCounts[] = {1, 4, 12, 24, kRows};  // They select different kernels for products.
 
 /// -1, 0 or 1. Every type holds these exactly, and sums of kWidth of their products too.
-float pattern(int row, int column) {
-  constexpr int kPeriod = 1021;
-  static const std::vector<float> values = [] {
-    std::vector<float> drawn(kPeriod);
-    for (int i = 0; i < kPeriod; ++i) drawn[i] = static_cast<float>(mix_bits(i) % 3) - 1;
-    return drawn;
-  }();
-  return values[(row * 97 + column) % kPeriod];
-}
-
-float dot(int row, int column, int other_row, int other_column, int count) {
-  float sum = 0;
-  for (int i = 0; i < count; ++i) sum += pattern(row, column + i) * pattern(other_row, other_column + i);
-  return sum;
-}
-
-void fill(int first_row, Rows out) {
-  std::vector<float> values(out.width);
-  for (int row = 0; row < out.count; ++row) {
-    for (int column = 0; column < out.width; ++column) values[column] = pattern(first_row + row, column);
-    convert(values.data(), DType::Float32, out.at(row, 0), out.dtype, out.width);
+class Pattern {
+ public:
+  explicit Pattern(int width) : values_(kShift * (kRows + kWidth) + width) {
+    for (size_t index = 0; index < values_.size(); ++index)
+      values_[index] = static_cast<float>(mix_bits(index) % 3) - 1;
   }
+
+  const float* operator[](int row) const { return values_.data() + ptrdiff_t{kShift} * row; }
+
+  void fill(int first_row, Rows out) const {
+    for (int row = 0; row < out.count; ++row)
+      convert((*this)[first_row + row], DType::Float32, out.at(row, 0), out.dtype, out.width);
+  }
+
+ private:
+  static constexpr int kShift = 7;  // Rows overlap.
+  std::vector<float> values_;
+};
+
+float dot(const float* left, const float* right, int count) {
+  return std::transform_reduce(left, left + count, right, 0.0F);
 }
 
 class SelfTest {
@@ -54,10 +53,11 @@ class SelfTest {
 
   void check_products() {
     const Matrix weight{area(2), attention_.cache_type, kWidth, kWidth};
-    backend_.pack([](int first, Rows out) { fill(kRows + first, out); }, weight);
+    backend_.pack([&](int first, Rows out) { pattern_.fill(kRows + first, out); }, weight);
     const Rows in = given(0, activations_, kRows, kWidth);
     std::vector<float> answers(size_t{kRows} * kWidth);
-    for (int i = 0; i < kRows * kWidth; ++i) answers[i] = dot(i / kWidth, 0, kRows + i % kWidth, 0, kWidth);
+    for (int i = 0; i < kRows * kWidth; ++i)
+      answers[i] = dot(pattern_[i / kWidth], pattern_[kRows + i % kWidth], kWidth);
     for (const int rows : kRowCounts) {
       const Rows out = spoilt(DType::Float32, rows, kWidth);
       backend_.linear(in.rows(0, rows), {.weight = weight}, out);
@@ -70,8 +70,8 @@ class SelfTest {
     const Rows weight = given(1, activations_, 1, kWidth, 2);
     const Rows out = spoilt(activations_, 1, kWidth);
     backend_.normalize({in, out, {.weight = weight.data, .kind = NormKind::Rms, .width = kWidth}});
-    const float scale = std::sqrt(kWidth / dot(0, 0, 0, 0, kWidth));
-    expect("norm", out, kRounding, [&](int, int column) { return pattern(0, column) * scale * pattern(1, column); });
+    const float scale = std::sqrt(kWidth / dot(pattern_[0], pattern_[0], kWidth));
+    expect("norm", out, kRounding, [&](int, int column) { return pattern_[0][column] * scale * pattern_[1][column]; });
   }
 
   /// Row p of the pattern is the query, key and value of position p.
@@ -86,10 +86,10 @@ class SelfTest {
       if (column == 0) {
         weights.resize(position + 1);
         for (int key = 0; key <= position; ++key)
-          weights[key] = std::exp(attention_.scale * dot(position, 0, key, size, size));
+          weights[key] = std::exp(attention_.scale * dot(pattern_[position], pattern_[key] + size, size));
       }
       float sum = 0;
-      for (int key = 0; key <= position; ++key) sum += weights[key] * pattern(key, 2 * size + column);
+      for (int key = 0; key <= position; ++key) sum += weights[key] * pattern_[key][2 * size + column];
       return sum / std::accumulate(weights.begin(), weights.end(), 0.0F);
     });
   }
@@ -110,7 +110,7 @@ class SelfTest {
 
   Rows given(int first_row, DType dtype, int rows, int width, int place = 0) {
     std::vector<std::byte> bytes(size_of(dtype) * rows * width);
-    fill(first_row, dense_rows(bytes.data(), dtype, rows, width));
+    pattern_.fill(first_row, dense_rows(bytes.data(), dtype, rows, width));
     backend_.upload(bytes, area(place));
     return dense_rows(area(place), dtype, rows, width);
   }
@@ -154,6 +154,7 @@ class SelfTest {
   Backend& backend_;
   DType activations_;
   Attention attention_;
+  Pattern pattern_{std::max(kWidth, 3 * attention_.head_stride)};
   size_t area_bytes_ = sizeof(float) * std::max(kRows * kWidth, 3 * kPrompt * attention_.head_stride);
   Buffer memory_;  // Three areas, and then a page.
 };

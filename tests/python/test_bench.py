@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import shardwise
 from shardwise import _core
 from shardwise.bench.engines import Contestant
+from shardwise.bench.engines.cublas import layer_shapes
 from shardwise.bench.engines.engine import Task
 from shardwise.bench.run import linear_weight_bytes
 from shardwise.bench.shapes import SHAPES
@@ -62,10 +64,32 @@ def test_peers_generate_the_references_tokens(reference, peer, case):
         assert [generate(prompts, 6), generate(prompts[:1], 1)] == [expected, [expected[0][:1]]]
 
 
-@pytest.mark.parametrize(("label", "message"), [("vllm", "vllm is unknown"), ("transformers:tp=2", "has 'tp=2'")])
-def test_unknown_peers(label, message):
+def test_the_bare_products_are_the_models(reference):
+    _, spec = describe(ModelFolder(reference("llama-256").folder).config())
+    weights = len(spec.layers) * sum(map(math.prod, layer_shapes(spec))) + spec.vocabulary * spec.embedding
+    assert 2 * weights == linear_weight_bytes(spec, _core.DType.float16)
+
+
+def test_the_peers_of_a_gpu(reference, gpu):
+    flags = ["--device", gpu, "--prompt-tokens", "8", "--peer", "cublas", "--peer", "transformers:compiled", "--json"]
+    rows = json.loads(run("bench", str(reference("llama").folder), *flags).stdout)
+    assert "products alone" in rows[1]["description"]
+    assert "static cache" in rows[2]["description"]
+    assert all(row["step_ms"]["median"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        ("vllm", "vllm is unknown"),
+        ("transformers:tp=2", "has 'tp=2'"),
+        ("cublas", "needs a GPU"),
+        ("transformers:compiled", "needs a GPU"),
+    ],
+)
+def test_refused_peers(reference, label, message):
     with pytest.raises(shardwise.Error, match=message):
-        run("bench", "gpt-2", "--peer", label)
+        run("bench", str(reference("gpt2").folder), "--device", "cpu", "--peer", label)
 
 
 @pytest.mark.parametrize(

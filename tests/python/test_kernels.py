@@ -1,6 +1,7 @@
 """Each kernel variant, at sizes that select it, and the error of 16-bit types."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import cases
 import shardwise
+from processes import run
 from reference import TOLERANCE, Reference, assert_matches, build_model, decode, decode_error, error
 from shardwise import _core
 from shardwise.errors import ConfigError, DeviceError
@@ -92,6 +94,17 @@ def test_every_gpu_generation(monkeypatch, gpu, reference, case, kernels, reprod
     for dtype in HALF_TYPES:
         with shardwise.load(exact.folder, dtype=dtype, **options) as model:
             assert_as_accurate_as_transformers(model, exact, exact.in_type(dtype, gpu), prompts, steps=3)
+
+
+def test_a_card_that_the_build_cannot_serve_is_refused(gpu, reference):
+    """The driver is told to ignore machine code, and not to compile any either."""
+    command = [sys.executable, "-c", "import sys, shardwise; shardwise.load(sys.argv[1], device=sys.argv[2])"]
+    result = run(
+        [*command, reference("gpt2").folder, gpu], CUDA_FORCE_PTX_JIT=1, CUDA_DISABLE_PTX_JIT=1, CUDA_CACHE_DISABLE=1
+    )
+    assert re.search(r"DeviceError: .+ \(sm_(\d+)\) cannot run this build, made for .+ CUDAARCHS=\1", result.stderr), (
+        result.stderr
+    )
 
 
 def test_an_unknown_gpu_generation_is_refused(monkeypatch, gpu, reference):
