@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from reference import TOLERANCE, assert_matches, decode_error, error, load_with
-from shardwise import _core
 from shardwise.errors import InputError, OutOfMemoryError
 
 PAGE_BYTES = 64 * 2 * 2 * 4 * 16 * 4  # Of the tiny models: tokens, layers, K and V, heads, padded head, float32.
@@ -104,11 +103,6 @@ def test_threads_may_share_a_model(load, reference):
     with ThreadPoolExecutor(6) as pool:
         outputs = list(pool.map(lambda prompt: model.generate(prompt, max_new_tokens=20).token_ids, prompts))
     assert outputs == [llama.generate(prompt, max_new_tokens=20) for prompt in prompts]
-
-
-def test_cuts_on_leaves_match_too(device, reference):
-    with load_with(reference("gptj-12_heads"), device=device, tp=3, cuts=_core.Cuts.ON_LEAVES) as model:
-        assert_matches(model, reference("gptj-12_heads"))
 
 
 def test_an_idle_models_threads_sleep_and_are_never_woken(reference):

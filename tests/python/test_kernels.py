@@ -66,6 +66,16 @@ def test_every_batch_size_class(load, device, reference, case, batch):
     assert_as_accurate_as_transformers(model, exact, exact.in_type("float16", device), prompts, steps=4)
 
 
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_every_tile_and_cluster(gpu, reference, dtype, reproducible):
+    exact = reference("llama-wide_mlp")
+    peer = exact.in_type(dtype, gpu)
+    with shardwise.load(exact.folder, device=gpu, dtype=dtype, reproducible=reproducible) as model:
+        for length in (20, 50, 90, 120, 151, 251):
+            assert_as_accurate_as_transformers(model, exact, peer, [exact.prompt(length)], steps=2)
+
+
 @pytest.mark.parametrize("kernels", _core.cpu_kernel_sets())
 @pytest.mark.parametrize("case", [*cases.FAMILIES, "gpt2-5_heads", "gpt2-quick_gelu", "bloom-head_80", "llama-256"])
 def test_every_cpu_instruction_set(monkeypatch, reference, case, kernels):

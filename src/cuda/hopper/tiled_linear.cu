@@ -25,6 +25,7 @@ struct Arguments {
   Leaf leaves[kLeaves];
   int leaves_each;  // For a block of the cluster.
   int slots;
+  int tokens_each;  // For a tile. The rest of its room holds stale data, whose sums are dropped.
   Range tiles;
   Rows out;
 };
@@ -42,9 +43,9 @@ struct Tiling {
   static constexpr int kWeightBytes = kOutputs * kPanelRowBytes;
   static constexpr int kSlotBytes = kWeightBytes + kTokens * kPanelRowBytes;
 
-  // A tile's sums take the ring's place at the end, except for the largest tree, which parks its first half there.
+  // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
   // The ring is then free to run ahead, so such a block can take one tile after another.
-  static constexpr bool kParks = kTree && kTokens >= 128;
+  static constexpr bool kParks = kTree && kGroups > 1;
   static constexpr int kThreads = kSummers + (kParks ? kWarpgroup : 2 * kWarp);  // Only warpgroups can give registers.
   static constexpr int kSumStride = kOutputs + 4;                                // Free of bank conflicts.
   static constexpr int kSumBytes = sizeof(float) * kTokens * kSumStride;
@@ -72,7 +73,7 @@ __device__ __forceinline__ void for_each_tile(const Arguments& arguments, Visito
   const Range tiles = arguments.tiles;
 #pragma unroll 1
   for (int tile = tiles.begin + static_cast<int>(blockIdx.y); tile < tiles.end; tile += static_cast<int>(gridDim.y)) {
-    visit(Corner{tile % across * Tile::kTokens, tile / across * Tile::kOutputs});
+    visit(Corner{tile % across * arguments.tokens_each, tile / across * Tile::kOutputs});
     if constexpr (!Tile::kParks) return;
   }
 }
@@ -104,7 +105,7 @@ __device__ __forceinline__ void copy_panel(uint32_t to, const CUtensorMap& from,
 template <class Tile>
 __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t ring, RingCursor cursor, bool inputs) {
   const CUtensorMap& from = inputs ? arguments.inputs : arguments.weights;
-  const int bytes = inputs ? Tile::kSlotBytes - Tile::kWeightBytes : Tile::kWeightBytes;
+  const int bytes = inputs ? arguments.tokens_each * kPanelRowBytes : Tile::kWeightBytes;
   asm volatile("prefetch.tensormap [%0];" ::"l"(&from));
   if (inputs) wait_for_inputs();
   for_each_tile<Tile>(arguments, [&](Corner corner) {
@@ -223,7 +224,7 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
   constexpr int kAtOnce = min_of(4, kMaxCluster / kBlocks);  // Tokens.
   const Activation activation = arguments.layer.activation;
   const int shift = arguments.layer.gated ? 1 : 0;
-  const Rows out = arguments.out.rows(corner.token, min(Tile::kTokens, arguments.out.count - corner.token));
+  const Rows out = arguments.out.rows(corner.token, min(arguments.tokens_each, arguments.out.count - corner.token));
   constexpr int kQuads = Tile::kOutputs / 4;
   const int output = (thread_index() << shift) % kQuads * 4 >> shift;
   const int row = shift != 0 ? gate_row(output) : output;
@@ -310,6 +311,9 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors)
   return cluster;
 }
 
+/// Tiles share the tokens evenly, because the copy engine is slow at filling in rows that do not exist.
+int even_share(int tokens, int most) { return ceil_div(tokens, ceil_div(tokens, most)); }
+
 template <class Tile>
 int count_tiles(Rows in, const Matrix& weight) {
   return ceil_div(in.count, Tile::kTokens) * ceil_div(weight.outputs, Tile::kOutputs);
@@ -319,10 +323,12 @@ template <class Tile>
 void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   const Matrix& matrix = layer.weight;
   const int multiprocessors = queue.multiprocessors();
+  const int tokens_each = even_share(in.count, Tile::kTokens);
   Arguments arguments{
       .weights = map_panels(dense_rows(matrix.data, matrix.dtype, matrix.outputs, matrix.inputs), Tile::kOutputs),
-      .inputs = map_panels(in, Tile::kTokens),
+      .inputs = map_panels(in, tokens_each),
       .layer = layer,
+      .tokens_each = tokens_each,
       .out = out};
   std::ranges::copy(leaves, arguments.leaves);
   const auto launch_tiles = [&](Range tiles) {
@@ -356,6 +362,7 @@ void launch_part(Queue& queue, Rows in, const Linear& layer, std::span<const Lea
                      count_tiles<Medium>(in, layer.weight) <= 2 * queue.multiprocessors();
   if (in.count <= 32) return launch<Tiling<T, 1, 32, kTree>>(queue, in, layer, leaves, out);
   if (in.count <= 64 || small) return launch<Medium>(queue, in, layer, leaves, out);
+  if (even_share(in.count, 128) <= 96) return launch<Tiling<T, 2, 96, kTree>>(queue, in, layer, leaves, out);
   launch<Tiling<T, 2, 128, kTree>>(queue, in, layer, leaves, out);
 }
 

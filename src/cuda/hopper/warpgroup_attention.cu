@@ -14,6 +14,8 @@ constexpr int kQueries = kGroups * kGroupRows;
 constexpr int kThreads = (kGroups + 1) * kWarpgroup;
 constexpr int kSlots = 4;
 
+__device__ __forceinline__ int own_head() { return static_cast<int>(blockIdx.x); }
+
 /// Heads of kSize, as panels.
 template <int kRows, int kSize>
 struct Tile {
@@ -58,12 +60,12 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
                                           SharedTiles<kSize>& shared) {
   constexpr int kPages = SharedTiles<kSize>::kKeys / kPageTokens;
   const int size = arguments.layer.head_stride;
-  const CachedHead<T> cache(arguments, tile.first, arguments.layer.kv_head_of(tile.head()));
+  const CachedHead<T> cache(arguments, tile.first, arguments.layer.kv_head_of(own_head()));
   const Range keys = tile.keys(arguments.layer);
   wait_for_inputs();
 #pragma unroll 1
   for (int first = 0; first < kQueries; first += kGroupRows) {
-    const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + tile.head() * size;
+    const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + own_head() * size;
     shared.queries.fetch(first, queries, static_cast<int>(arguments.qkv.stride), tile.rows.size() - first, size);
   }
   RingCursor cursor(shared.barriers, kSlots);
@@ -92,7 +94,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
                                        SharedTiles<kSize>& shared) {
   constexpr int kKeys = SharedTiles<kSize>::kKeys;
   const Attention& layer = arguments.layer;
-  const Scorer scorer(layer, tile.head());
+  const Scorer scorer(layer, own_head());
   const Range keys = tile.keys(layer);
   RingCursor cursor(shared.barriers, kSlots);
   const auto next_tile = [&] {
@@ -135,7 +137,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
     });
     cursor.release();
   }
-  state.write(tile.warp_output(arguments));
+  state.write(tile.warp_output(arguments, own_head()));
 }
 
 template <class T, int kSize>

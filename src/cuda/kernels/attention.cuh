@@ -125,18 +125,16 @@ struct QueryTile {
     if (rows.size() > 0) first = step.rows[begin];
   }
 
-  static __device__ int head() { return static_cast<int>(blockIdx.x); }
-
   /// The positions that any of the rows sees, from the start of a page on.
   __device__ Range keys(const Attention& layer) const {
     return {layer.first_visible(first.position) / kPageTokens * kPageTokens, first.position + rows.size()};
   }
 
-  /// The head's output from this warp's first row on, if each warp has 16.
-  __device__ Rows warp_output(const AttentionArguments& arguments) const {
+  /// A head's output from this warp's first row on, if each warp has 16.
+  __device__ Rows warp_output(const AttentionArguments& arguments, int head) const {
     const int size = arguments.layer.head_stride;
     const int skipped = 16 * warp_index();
-    return arguments.out.rows(rows.begin + skipped, rows.size() - skipped).columns(head() * size, size);
+    return arguments.out.rows(rows.begin + skipped, rows.size() - skipped).columns(head * size, size);
   }
 
   static dim3 grid(const AttentionArguments& arguments, int tile_rows) {

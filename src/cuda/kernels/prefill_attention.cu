@@ -11,39 +11,56 @@ constexpr int kThreads = 4 * kWarp;
 constexpr int kRows = kPageTokens;  // Of every tile: queries, keys and values.
 constexpr int kKeyTiles = kPageTokens / 8;
 
-template <class T, int kSize>
+/// The usual padding keeps load_matrices free of bank conflicts.
+template <class T, int kSize, int kPadding = 8>
 struct alignas(16) Tile {
-  static constexpr int kStride = kSize + 8;  // Keeps load_matrices free of bank conflicts.
+  static constexpr int kStride = kSize + kPadding;
   T at[kRows * kStride];
 
   /// Starts copying `rows` x `width` elements. The rest becomes zero, whatever the memory there holds.
   __device__ void fetch(const T* from, ptrdiff_t stride, int rows, int width) {
+    constexpr int kLanes = kSize % 64 == 0 ? 8 : 4;  // For a row.
+    const int first = thread_index() % kLanes * 8;
+#pragma unroll 1
+    for (int row = thread_index() / kLanes; row < kRows; row += kThreads / kLanes) {
 #pragma unroll
-    for (int i = 0; i < kRows * kSize / 8; i += kThreads) {
-      const int row = (i + thread_index()) / (kSize / 8);
-      const int d = (i + thread_index()) % (kSize / 8) * 8;
-      const bool present = row < rows && d < width;
-      copy_async(at + row * kStride + d, from + (present ? row * stride + d : 0), present);
+      for (int d = 0; d < kSize; d += 8 * kLanes) {
+        copy_async(at + row * kStride + first + d, from + row * stride + first + d, row < rows && first + d < width);
+      }
     }
   }
 };
 
 template <class T, int kSize>
-struct SharedTiles {
-  Tile<T, kSize> queries;
-  Tile<T, kSize> keys;
-  Tile<T, kSize> values;
-};
+__device__ __forceinline__ void add_values(RunningSoftmax<T, kSize, kPageTokens>& state, const Tile<T, kSize>& tile) {
+  constexpr int kStride = Tile<T, kSize>::kStride;
+  const T* values = tile.at + quarters_down(kStride);
+#pragma unroll
+  for (int key = 0; key < kPageTokens; key += 16) {
+    const uint4 weights = state.weights(key);
+#pragma unroll
+    for (int d = 0; d < kSize; d += 16) {
+      const uint4 value = load_matrices<true>(values + key * kStride + d);
+      mma<T>(state.output[d / 8], weights, value.x, value.y);
+      mma<T>(state.output[d / 8 + 1], weights, value.z, value.w);
+    }
+  }
+}
 
 /// A warp's 16 queries.
-template <class T, int kSize>
+template <class Element, int kSize>
 struct Queries {
-  static constexpr int kStride = Tile<T, kSize>::kStride;
+  using T = Element;
+  static constexpr int kValueSize = kSize;  // A block's share of a head's output.
+  static constexpr int kShares = 1;
+  static constexpr int kBlocks = kSize > 128 ? 2 : 3;  // On a multiprocessor.
+  using KeyTile = Tile<T, kSize>;
+  static constexpr int kStride = KeyTile::kStride;
   RunningSoftmax<T, kSize, kPageTokens> state;
 
-  __device__ void multiply_keys(const SharedTiles<T, kSize>& shared) {
-    const T* queries = shared.queries.at + 16 * warp_index() * kStride + quarters_down(kStride);
-    const T* keys = shared.keys.at + quarters_across(kStride);
+  __device__ void multiply_keys(const KeyTile& query_tile, const KeyTile& key_tile) {
+    const T* queries = query_tile.at + 16 * warp_index() * kStride + quarters_down(kStride);
+    const T* keys = key_tile.at + quarters_across(kStride);
 #pragma unroll
     for (int d = 0; d < kSize; d += 16) {
       const uint4 query = load_matrices<false>(queries + d);
@@ -56,54 +73,44 @@ struct Queries {
     }
   }
 
-  __device__ void add_page(const SharedTiles<T, kSize>& shared, const Attention& layer, const Scorer& scorer,
-                           int position, int start, bool /*is_last*/) {
+  __device__ void add_page(const Tile<T, kSize>& values, const Attention& layer, const Scorer& scorer, int position,
+                           int start, bool /*is_last*/) {
     state.weigh(layer, scorer, position, start);
-    add_values(shared);
-  }
-
-  __device__ void add_values(const SharedTiles<T, kSize>& shared) {
-    const T* values = shared.values.at + quarters_down(kStride);
-#pragma unroll
-    for (int key = 0; key < kPageTokens; key += 16) {
-      const uint4 weights = state.weights(key);
-#pragma unroll
-      for (int d = 0; d < kSize; d += 16) {
-        const uint4 value = load_matrices<true>(values + key * kStride + d);
-        mma<T>(state.output[d / 8], weights, value.x, value.y);
-        mma<T>(state.output[d / 8 + 1], weights, value.z, value.w);
-      }
-    }
+    add_values(state, values);
   }
 
   __device__ void write(Rows out) const { state.write(out); }
 };
 
-/// The same with every rounding of decode_attention: its order of dimensions, its totals and its chunks.
-template <class T, int kSize>
-struct QueriesAsDecoded : Queries<T, kSize> {
-  using Base = Queries<T, kSize>;
-  using Base::kStride;
-  using Base::state;
+/// The same with every rounding of decode_attention: its order of dimensions, its totals and its chunks. That takes
+/// twice the registers for the output, so two blocks share the largest heads.
+template <class Element, int kSize>
+struct QueriesAsDecoded {
+  using T = Element;
+  static constexpr int kValueSize = min_of(kSize, 128);
+  static constexpr int kShares = kSize / kValueSize;
+  static constexpr int kBlocks = kSize > 64 ? 2 : 3;
+  using KeyTile = Tile<T, kSize, kSize % 64 == 0 ? 32 : 0>;  // Two rows' slabs then cover all banks.
+  RunningSoftmax<T, kValueSize, kPageTokens> state;
   float totals[4] = {};
-  float merged[kSize / 8][4] = {};
+  float merged[kValueSize / 8][4] = {};
   ChunkMerger mergers[2];
 
-  __device__ void multiply_keys(const SharedTiles<T, kSize>& shared) {
+  __device__ void multiply_keys(const KeyTile& queries, const KeyTile& keys) {
 #pragma unroll
     for (int d = 0; d < kSize; d += 32) {
-      const auto piece = [&](const Tile<T, kSize>& tile, int row) {
-        return *reinterpret_cast<const uint4*>(&tile.at[(row + lane_index() / 4) * kStride + d + lane_index() % 4 * 8]);
+      const auto piece = [&](const KeyTile& tile, int row) {
+        return *reinterpret_cast<const uint4*>(
+            &tile.at[(row + lane_index() / 4) * KeyTile::kStride + d + lane_index() % 4 * 8]);
       };
-      const uint4 low = piece(shared.queries, 16 * warp_index());
-      const uint4 high = piece(shared.queries, 16 * warp_index() + 8);
+      const uint4 low = piece(queries, 16 * warp_index());
+      const uint4 high = piece(queries, 16 * warp_index() + 8);
 #pragma unroll
-      for (int tile = 0; tile < kKeyTiles; ++tile)
-        mma_32<T>(state.scores[tile], low, high, piece(shared.keys, 8 * tile));
+      for (int tile = 0; tile < kKeyTiles; ++tile) mma_32<T>(state.scores[tile], low, high, piece(keys, 8 * tile));
     }
   }
 
-  __device__ void add_page(const SharedTiles<T, kSize>& shared, const Attention& layer, const Scorer& scorer,
+  __device__ void add_page(const Tile<T, kValueSize>& values, const Attention& layer, const Scorer& scorer,
                            int position, int start, bool is_last) {
     const float2 shrink = state.template weigh<true>(layer, scorer, position, start);
     totals[0] *= shrink.x;
@@ -111,13 +118,13 @@ struct QueriesAsDecoded : Queries<T, kSize> {
     const uint32_t ones = pack_pair<T>(1, 1);
 #pragma unroll
     for (int key = 0; key < kPageTokens; key += 16) mma<T>(totals, state.weights(key), ones, ones);
-    this->add_values(shared);
+    add_values(state, values);
     if (!is_last && (start + kPageTokens) % chunk_keys(kSize) != 0) return;
 
 #pragma unroll
     for (int side = 0; side < 2; ++side) mergers[side].take(state.largest[side], totals[2 * side]);
 #pragma unroll
-    for (int i = 0; i < kSize / 2; ++i) {
+    for (int i = 0; i < kValueSize / 2; ++i) {
       merged[i / 4][i % 4] = mergers[i % 4 / 2].joined(merged[i / 4][i % 4], state.output[i / 4][i % 4]);
     }
     state = {};
@@ -132,42 +139,58 @@ struct QueriesAsDecoded : Queries<T, kSize> {
   }
 };
 
-template <class T, int kSize, bool kAsDecoded>
-__global__ void __launch_bounds__(kThreads, kSize > (kAsDecoded ? 64 : 128) ? 2 : 3)
-    prefill_kernel(const AttentionArguments arguments) {
+template <class Warp>
+struct SharedTiles {
+  Warp::KeyTile queries;
+  Warp::KeyTile keys;
+  Tile<typename Warp::T, Warp::kValueSize> values;
+};
+
+template <class Warp>
+__global__ void __launch_bounds__(kThreads, Warp::kBlocks) prefill_kernel(const AttentionArguments arguments) {
+  using T = Warp::T;
   extern __shared__ uint4 shared_memory[];
-  auto& shared = *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory);
+  auto& shared = *reinterpret_cast<SharedTiles<Warp>*>(shared_memory);
   begin_kernel();
   const QueryTile tile(arguments.step, kRows);
   if (tile.rows.size() == 0) return;
 
   const Attention& layer = arguments.layer;
   const int size = layer.head_stride;
-  const CachedHead<T> cache(arguments, tile.first, layer.kv_head_of(tile.head()));
-  const Scorer scorer(layer, tile.head());
+  const int head = static_cast<int>(blockIdx.x) / Warp::kShares;
+  const int skipped = static_cast<int>(blockIdx.x) % Warp::kShares * Warp::kValueSize;  // Dimensions of the output.
+  const CachedHead<T> cache(arguments, tile.first, layer.kv_head_of(head));
+  const Scorer scorer(layer, head);
   const auto [begin, end] = tile.keys(layer);
 
-  shared.queries.fetch(arguments.qkv.row<T>(tile.rows.begin) + tile.head() * size, arguments.qkv.stride,
-                       tile.rows.size(), size);
+  shared.queries.fetch(arguments.qkv.row<T>(tile.rows.begin) + head * size, arguments.qkv.stride, tile.rows.size(),
+                       size);
   const T* keys = cache.keys(begin);
   shared.keys.fetch(keys, size, end - begin, size);
-  std::conditional_t<kAsDecoded, QueriesAsDecoded<T, kSize>, Queries<T, kSize>> queries;
+  Warp warp;
   for (int start = begin; start < end; start += kPageTokens) {
     const int next = start + kPageTokens;
-    const T* values = keys + kPageTokens * size;
+    const T* values = keys + kPageTokens * size + skipped;
     if (next < end) keys = cache.keys(next);
     wait_for_copies();
     __syncthreads();
-    shared.values.fetch(values, size, end - start, size);
+    shared.values.fetch(values, size, end - start, size - skipped);
 #pragma unroll
-    for (int i = 0; i < 4 * kKeyTiles; ++i) queries.state.scores[i / 4][i % 4] = 0;
-    queries.multiply_keys(shared);
+    for (int i = 0; i < 4 * kKeyTiles; ++i) warp.state.scores[i / 4][i % 4] = 0;
+    warp.multiply_keys(shared.queries, shared.keys);
     wait_for_copies();
     __syncthreads();
     if (next < end) shared.keys.fetch(keys, size, end - next, size);
-    queries.add_page(shared, layer, scorer, tile.first.position + 16 * warp_index(), start, next >= end);
+    warp.add_page(shared.values, layer, scorer, tile.first.position + 16 * warp_index(), start, next >= end);
   }
-  queries.write(tile.warp_output(arguments));
+  warp.write(tile.warp_output(arguments, head).columns(skipped, size - skipped));
+}
+
+template <class Warp>
+void launch(Queue& queue, const AttentionArguments& arguments) {
+  dim3 grid = QueryTile::grid(arguments, kRows);
+  grid.x *= Warp::kShares;
+  queue.launch(prefill_kernel<Warp>, {grid, kThreads, sizeof(SharedTiles<Warp>)}, arguments);
 }
 
 }  // namespace
@@ -176,8 +199,7 @@ void prefill_attention(Queue& queue, const AttentionArguments& arguments, bool a
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      queue.launch(as_decoded ? prefill_kernel<T, kSize, true> : prefill_kernel<T, kSize, false>,
-                   {QueryTile::grid(arguments, kRows), kThreads, sizeof(SharedTiles<T, kSize>)}, arguments);
+      (as_decoded ? launch<QueriesAsDecoded<T, kSize>> : launch<Queries<T, kSize>>)(queue, arguments);
     });
   });
 }

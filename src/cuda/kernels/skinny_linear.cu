@@ -210,9 +210,9 @@ __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_o
   for (; slab < slabs.count(); slab += Sums::kDepth) add_slabs(slab, false);
 }
 
-// The usual form must leave room for three blocks. Zero lets the compiler choose.
+// Regrouping must not cost the usual form its third block. Zero lets the compiler choose.
 template <class Sums>
-__global__ void __launch_bounds__(kLeaves* kWarp, Sums::kBand == 16 && Sums::kDepth == 4 ? 3 : 0)
+__global__ void __launch_bounds__(kLeaves* kWarp, Sums::kRegroups&& Sums::kBand* Sums::kDepth == 64 ? 3 : 0)
     skinny_kernel(const Arguments arguments) {
   using T = typename Sums::T;
   constexpr int kBand = Sums::kBand;
