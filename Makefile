@@ -37,9 +37,9 @@ test: build-tests .venv/.test
 test-oldest: build-tests .venv/.test .venv/oldest/.done
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q -p pytest_timeout $(OLDEST_TESTS)
 
-# The peer's device_map needs accelerate.
+# The peer's device_map needs accelerate, and the chart matplotlib.
 gpu: build .venv/.test
-	pip install --quiet accelerate
+	pip install --quiet accelerate matplotlib
 	scripts/gpu_check.sh
 
 # Compiles the CUDA code for sm_61, which takes CUDA 12.

@@ -60,7 +60,7 @@ def upload_rate() -> float:
         start = time.perf_counter()
         gpu.copy_(host)
         seconds.append(time.perf_counter() - start)
-    return host.numel() / min(seconds)
+    return int(host.numel()) / min(seconds)
 
 
 def write_folders(shape: str, root: Path) -> None:

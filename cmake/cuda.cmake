@@ -61,7 +61,7 @@ else()
   target_sources(shardwise_cuda PRIVATE src/cuda/hopper/absent.cpp)
 endif()
 
-list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architecture_names)
+list(JOIN wanted ", " architecture_names)
 set_source_files_properties(src/cuda/open.cpp PROPERTIES
   COMPILE_DEFINITIONS "SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\"")
 

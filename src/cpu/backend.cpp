@@ -11,19 +11,29 @@
 namespace shardwise::cpu {
 namespace {
 
+/// `Bits` is one element, or a pair that stays together.
 template <class Bits>
-void pack_panels(Rows band, Bits* to) {
-  for (int first = 0; first < band.count; first += kPanel) {
-    for (int k = 0; k < band.width; ++k) {
-      for (int lane = 0; lane < kPanel; ++lane) *to++ = band.row<Bits>(first + lane)[k];
+void pack_panels(Rows band, std::byte* panels) {
+  const size_t width = size_of(band.dtype) * band.width / sizeof(Bits);
+  const auto* from = reinterpret_cast<const Bits*>(band.data);
+  auto* to = reinterpret_cast<Bits*>(panels);
+  for (int first = 0; first < band.count; first += kPanel, from += kPanel * width) {
+    for (size_t k = 0; k < width; ++k) {
+      for (int lane = 0; lane < kPanel; ++lane) *to++ = from[lane * width + k];
     }
   }
 }
 
 template <class Bits>
-void unpack_row(const Matrix& from, int row, Bits* to) {
-  const Bits* panel = reinterpret_cast<const Bits*>(from.data) + ptrdiff_t{row / kPanel} * kPanel * from.inputs;
-  for (int k = 0; k < from.inputs; ++k) to[k] = panel[k * kPanel + row % kPanel];
+void unpack_row(const Matrix& from, int row, std::byte* out) {
+  const size_t width = size_of(from.dtype) * from.inputs / sizeof(Bits);
+  const Bits* panel = reinterpret_cast<const Bits*>(from.data) + row / kPanel * width * kPanel;
+  for (size_t k = 0; k < width; ++k) reinterpret_cast<Bits*>(out)[k] = panel[k * kPanel + row % kPanel];
+}
+
+/// Only bfloat16 products touch them.
+size_t rounded_input_bytes(const StepSize& size, const ScratchShape& shape) {
+  return sizeof(uint16_t) * (size.rows + kSpareRows) * (shape.widest_input + kSpareInputs);
 }
 
 size_t scratch_floats(const ScratchShape& shape) {
@@ -54,7 +64,8 @@ BackendTraits CpuBackend::usual_traits() {
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
-  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape));
+  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape)) +
+         rounded_input_bytes(size, shape);
 }
 
 Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
@@ -72,23 +83,14 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
     bands_[member].resize(row_bytes * count);
     const Rows band = dense_rows(bands_[member].data(), to.dtype, count, to.inputs);
     read(first, band);
-    std::byte* panels = to.data + first * row_bytes;
-    if (to.dtype == DType::Float32) {
-      pack_panels(band, reinterpret_cast<uint32_t*>(panels));
-    } else {
-      pack_panels(band, reinterpret_cast<uint16_t*>(panels));
-    }
+    (packs_words(to.dtype) ? pack_panels<uint32_t> : pack_panels<uint16_t>)(band, to.data + first * row_bytes);
   });
 }
 
 void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
   pool_.for_each(ceil_div(out.count, kPanel), [&](int task, int) {
     for (int row = task * kPanel; row < std::min((task + 1) * kPanel, out.count); ++row) {
-      if (from.dtype == DType::Float32) {
-        unpack_row(from, first + row, out.row<uint32_t>(row));
-      } else {
-        unpack_row(from, first + row, out.row<uint16_t>(row));
-      }
+      (packs_words(from.dtype) ? unpack_row<uint32_t> : unpack_row<uint16_t>)(from, first + row, out.at(row, 0));
     }
   });
 }
@@ -96,9 +98,11 @@ void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
 void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scratch_ = {};
   copied_logits_ = {};
+  rounded_inputs_ = {};
   scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
   copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);
+  rounded_inputs_ = allocate(rounded_input_bytes(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
   pages_.reserve(size.pages);
   sampled_.reserve(size.outputs);
@@ -172,7 +176,17 @@ void CpuBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& 
               .part_stride = out.first.count * out.first.stride});
 }
 
-void CpuBackend::run_linear(const LinearTask& whole) {
+Rows CpuBackend::round_inputs(Rows in) {
+  const Rows rounded{rounded_inputs_.data(), DType::BFloat16, in.count, in.width, in.width + kSpareInputs};
+  pool_.for_each(in.count, [&](int row, int) {
+    kernels_.round_to_bfloat16(in.row<float>(row), in.width, rounded.row<uint16_t>(row));
+    std::fill_n(rounded.row<uint16_t>(row) + in.width, kSpareInputs, 0);
+  });
+  return rounded;
+}
+
+void CpuBackend::run_linear(LinearTask whole) {
+  if (kernels_.takes_pairs(whole.layer.weight.dtype)) whole.in = round_inputs(whole.in);
   const int column_blocks = ceil_div(whole.outputs.size(), kTaskOutputs);
   const int row_blocks = ceil_div(whole.in.count, kTaskRows);
   const int widening_rows = rows_worth_widening(kernels_);

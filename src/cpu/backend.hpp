@@ -56,7 +56,9 @@ class CpuBackend : public Backend {
 
  private:
   float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
-  void run_linear(const LinearTask& whole);
+  bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
+  Rows round_inputs(Rows in);
+  void run_linear(LinearTask whole);
 
   const Kernels& kernels_;
   ThreadPool pool_;
@@ -66,6 +68,7 @@ class CpuBackend : public Backend {
   Buffer scratch_;
   size_t scratch_floats_ = 0;  // For each thread.
   Buffer copied_logits_;
+  Buffer rounded_inputs_;
 
   std::vector<BatchRow> rows_;
   std::vector<std::byte*> pages_;

@@ -8,6 +8,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace shardwise::cpu {
@@ -21,6 +23,29 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512_bf16 {
+extern const Kernels kKernels;
+}
+namespace amx {
+extern const Kernels kKernels;
+}
+
+#ifdef __x86_64__
+namespace {
+
+/// Linux gives a process the tile registers only on request.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  constexpr unsigned kTilesAndBfloat16 = 1U << 24 | 1U << 22;
+  std::array<unsigned, 4> id{};
+  return __get_cpuid_count(7, 0, id.data(), &id[1], &id[2], &id[3]) != 0 &&
+         (id[3] & kTilesAndBfloat16) == kTilesAndBfloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+}  // namespace
+#endif
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> sets{&portable::kKernels};
@@ -30,10 +55,14 @@ std::vector<const Kernels*> supported_kernels() {
   // These built-ins also check that the operating system saves the wider registers.
   if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   sets.push_back(&avx2::kKernels);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq")) {
-    sets.push_back(&avx512::kKernels);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) {
+    return sets;
   }
+  sets.push_back(&avx512::kKernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  sets.push_back(&avx512_bf16::kKernels);
+  if (may_use_amx()) sets.push_back(&amx::kKernels);
 #endif
   return sets;
 }
@@ -50,10 +79,11 @@ const Kernels& choose_kernels() {
   const std::vector<const Kernels*> sets = supported_kernels();
   const auto cap = environment("SHARDWISE_CPU_KERNELS");
   if (!cap) return *sets.back();
-  constexpr std::array<std::string_view, 3> kNames{"portable", "avx2", "avx512"};
+  constexpr std::array<std::string_view, 5> kNames{"portable", "avx2", "avx512", "avx512_bf16", "amx"};
   const size_t level = std::ranges::find(kNames, *cap) - kNames.begin();
   if (level == kNames.size()) {
-    fail(ErrorKind::Config, "SHARDWISE_CPU_KERNELS=", *cap, " is unknown; use portable, avx2 or avx512");
+    fail(ErrorKind::Config, "SHARDWISE_CPU_KERNELS=", *cap,
+         " is unknown; use portable, avx2, avx512, avx512_bf16 or amx");
   }
   return *sets[std::min(level, sets.size() - 1)];
 }

@@ -5,6 +5,9 @@
 // Activations are float32. A packed matrix is a list of panels of kPanel outputs, each stored input by
 // input: [outputs / kPanel][inputs][kPanel]. Every output is then one chain of multiply-adds over the inputs
 // in order, whatever the batch, the thread count and the vector width.
+//
+// Processors with bfloat16 products take two inputs at once. For them a bfloat16 panel is [inputs / 2][kPanel][2], and
+// a linear layer's inputs are rounded to bfloat16 first.
 
 #include <cstddef>
 #include <cstdint>
@@ -20,6 +23,10 @@ inline constexpr int kTaskOutputs = 64;     // Outputs in one task of a linear l
 inline constexpr int kTaskRows = 256;       // The most rows in one.
 inline constexpr int kWidenedInputs = 128;  // Of the block of weights that is widened at once.
 inline constexpr int kAttentionRows = 48;   // The most queries in one task of attention.
+
+/// AMX reads whole tiles: this many rows beyond a task's inputs, and this many zeros after each row.
+inline constexpr int kSpareRows = 16;
+inline constexpr int kSpareInputs = 32;  // A cache line, which also keeps rows in different sets of the cache.
 
 /// Some outputs of a linear layer, for some rows. With an `order` it leaves partial sums.
 struct LinearTask {
@@ -61,6 +68,10 @@ struct RowSummary {
 struct Kernels {
   const char* name;
   void (*linear)(const LinearTask& task);
+
+  /// Null unless the set has bfloat16 products. `count` is a multiple of kPanel.
+  void (*round_to_bfloat16)(const float* values, int count, uint16_t* to);
+  bool takes_pairs(DType weights) const { return round_to_bfloat16 != nullptr && weights == DType::BFloat16; }
 
   /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
   void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);

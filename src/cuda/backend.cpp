@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "core/errors.hpp"
 
@@ -9,6 +10,7 @@ namespace shardwise::cuda {
 namespace {
 
 constexpr int kShortContext = 256;
+constexpr int kAlwaysRecordedRows = 16;
 constexpr size_t kMaxGraphs = 64;  // Each holds memory on the GPU.
 
 }  // namespace
@@ -78,24 +80,29 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(queue_, batch, page_addresses);
-  if (step.single_count == step.row_count && step.row_count <= graph_rows_ && !batch.involves_host()) {
-    replay(step, forward);
-  } else {
-    forward(step);
-  }
+  const bool recordable =
+      step.single_count == step.row_count && step.row_count <= graph_rows_ && !batch.involves_host();
+  if (!recordable || !replay(step, forward)) forward(step);
   slots_.end(queue_);
 }
 
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
-void CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
+bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   step.single_context =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.single_context, kShortContext))));
-  Recording& recording = graphs_[{step.row_count, step.output_count, step.single_context}];
+  const GraphKey key{step.row_count, step.output_count, step.single_context};
+  // A large batch passes through many sizes as it drains, and most are not worth a graph.
+  const bool recurs = std::exchange(last_key_, key) == key;
+  if (step.row_count > kAlwaysRecordedRows && !recurs && !graphs_.contains(key)) return false;
+
+  Recording& recording = graphs_[key];
   recording.last_step = slots_.number();
   if (!recording.graph) recording.graph = queue_.record([&] { forward(step); });
   launch_graph_(recording.graph.get());
-  if (graphs_.size() <= kMaxGraphs) return;
-  graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
+  if (graphs_.size() > kMaxGraphs) {
+    graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
+  }
+  return true;
 }
 
 void CudaBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {

@@ -68,12 +68,14 @@ class CudaBackend final : public Backend {
   void sample(const Step& step, Rows logits) override;
 
  private:
+  using GraphKey = std::tuple<int, int, int>;  // Rows, outputs and context.
   struct Recording {
     Graph graph;
     uint64_t last_step = 0;
   };
 
-  void replay(Step step, FunctionRef<void(const Step&)> forward);
+  /// Returns false if the step is better launched kernel by kernel.
+  bool replay(Step step, FunctionRef<void(const Step&)> forward);
 
   int ordinal_;
   std::string gpu_id_;
@@ -89,7 +91,8 @@ class CudaBackend final : public Backend {
   Buffer chunk_arrivals_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;
-  std::map<std::tuple<int, int, int>, Recording> graphs_;  // By rows, outputs and context.
+  GraphKey last_key_;
+  std::map<GraphKey, Recording> graphs_;
 };
 
 }  // namespace shardwise::cuda

@@ -35,7 +35,8 @@ Gpu select_gpu(int ordinal) {
   Gpu gpu{.ordinal = ordinal, .name = properties.name, .id = str_cat(Digest().add(properties.uuid.bytes).value())};
   cudaError_t status = cudaSetDevice(ordinal);
   if (status == cudaSuccess) status = loaded_architecture(gpu.architecture);
-  if (status == cudaErrorMemoryAllocation) check(status, "start using the GPU");
+  if (status == cudaErrorMemoryAllocation || status == cudaErrorDevicesUnavailable)
+    check(status, "start using the GPU");
   if (status != cudaSuccess) {
     cudaGetLastError();
     const int card = 10 * properties.major + properties.minor;

@@ -26,6 +26,9 @@ Queue::Queue(int architecture) : architecture_(architecture) {
   multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
   shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   card_ = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "describe the driver");
+  can_overlap_ = architecture >= 90 && driver >= 12030;  // Graphs of older drivers cannot express it.
 }
 
 void Queue::synchronize() const { check(cudaStreamSynchronize(stream()), "finish its work"); }
@@ -59,7 +62,7 @@ void Queue::configure(void* kernel, size_t shared_bytes) {
 
 void Queue::launch_untyped(void* kernel, const LaunchShape& shape, void** arguments) {
   configure(kernel, shape.shared_bytes);
-  const bool overlap = std::exchange(may_overlap_, true) && architecture_ >= 90;
+  const bool overlap = std::exchange(may_overlap_, true) && can_overlap_;
   if (recording()) return add_node(kernel, shape, arguments, overlap);
 
   std::array<cudaLaunchAttribute, 2> attributes{};
@@ -86,20 +89,20 @@ void Queue::add_node(void* kernel, const LaunchShape& shape, void** arguments, b
                                         .kernelParams = arguments,
                                         .extra = nullptr};
   cudaGraphNode_t node = nullptr;
-  check(cudaGraphAddKernelNode(&node, graph_, nullptr, 0, &parameters), "add a kernel to a graph");
+  const size_t waits_for = last_node_ != nullptr && !overlap ? 1 : 0;
+  check(cudaGraphAddKernelNode(&node, graph_, waits_for > 0 ? &last_node_ : nullptr, waits_for, &parameters),
+        "add a kernel to a graph");
   if (shape.cluster > 1) {
     const cudaLaunchAttributeValue cluster = cluster_of(shape);
     check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeClusterDimension, &cluster),
           "add a cluster to a graph");
   }
   cudaGraphNode_t previous = std::exchange(last_node_, node);
-  if (previous == nullptr) return;
+  if (previous == nullptr || !overlap) return;
 
   cudaGraphEdgeData edge{};
-  if (overlap) {
-    edge.from_port = cudaGraphKernelNodePortProgrammatic;
-    edge.type = cudaGraphDependencyTypeProgrammatic;
-  }
+  edge.from_port = cudaGraphKernelNodePortProgrammatic;
+  edge.type = cudaGraphDependencyTypeProgrammatic;
 #if CUDART_VERSION >= 13000
   check(cudaGraphAddDependencies(graph_, &previous, &node, &edge, 1), "order a graph's kernels");
 #else

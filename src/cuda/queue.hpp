@@ -63,7 +63,8 @@ class Queue {
   int card_ = 0;
   int multiprocessors_ = 0;
   int shared_bytes_ = 0;  // The most for a block.
-  bool may_overlap_ = false;
+  bool can_overlap_ = false;
+  bool may_overlap_ = false;  // For the next kernel.
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_node_ = nullptr;
   std::unordered_set<void*> configured_;

@@ -43,6 +43,8 @@ ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) 
   return {.heads = shard.heads.size(),
           .kv_heads = shard.kv_heads.size(),
           .head_stride = shard.head_stride,
+          .widest_input =
+              std::max({padded(spec.hidden), padded(spec.embedding), shard.attention_width() + shard.mlp_width()}),
           .gated_outputs = spec.gated_mlp ? 2 * shard.mlp_width() : 0,
           .vocabulary = rank == 0 ? spec.vocabulary : 0};
 }

@@ -11,19 +11,22 @@ namespace shardwise {
 namespace {
 
 constexpr int kWidth = 64;
+constexpr int kInputs = 64 * kLeaves;  // Of products, so that no leaf is empty.
 constexpr int kPrompt = 20;
 constexpr int kRows = kMaxOutputs + 1;
-constexpr int kRowCounts[] = {1, 4, 12, 24, kRows};  // They select different kernels for products.
+constexpr int kRowCounts[] = {1, 4, 12, 24, 48, kRows};  // They select different kernels for products.
 
-/// -1, 0 or 1. Every type holds these exactly, and sums of kWidth of their products too.
+/// -1, 0 or 1. Every type holds these exactly. Rows repeat, so that answers are quick to work out.
 class Pattern {
  public:
-  explicit Pattern(int width) : values_(kShift * (kRows + kWidth) + width) {
+  static constexpr int kPeriod = 23;
+
+  explicit Pattern(int width) : values_(kShift * kPeriod + width) {
     for (size_t index = 0; index < values_.size(); ++index)
       values_[index] = static_cast<float>(mix_bits(index) % 3) - 1;
   }
 
-  const float* operator[](int row) const { return values_.data() + ptrdiff_t{kShift} * row; }
+  const float* operator[](int row) const { return values_.data() + ptrdiff_t{kShift} * (row % kPeriod); }
 
   void fill(int first_row, Rows out) const {
     for (int row = 0; row < out.count; ++row)
@@ -47,21 +50,25 @@ class SelfTest {
         attention_{
             .heads = {0, 1}, .kv_heads = {0, 1}, .head_stride = head_stride, .cache_type = dtype, .scale = 0.125F},
         memory_(backend.allocate(3 * area_bytes_ + attention_.layer_bytes(), Use::Workspace)) {
-    backend.reserve({.rows = kRows, .outputs = 1, .pages = 1},
-                    {.heads = 1, .kv_heads = 1, .head_stride = head_stride, .vocabulary = kWidth});
+    backend.reserve(
+        {.rows = kRows, .outputs = 1, .pages = 1},
+        {.heads = 1, .kv_heads = 1, .head_stride = head_stride, .widest_input = kInputs, .vocabulary = kWidth});
   }
 
   void check_products() {
-    const Matrix weight{area(2), attention_.cache_type, kWidth, kWidth};
-    backend_.pack([&](int first, Rows out) { pattern_.fill(kRows + first, out); }, weight);
-    const Rows in = given(0, activations_, kRows, kWidth);
-    std::vector<float> answers(size_t{kRows} * kWidth);
-    for (int i = 0; i < kRows * kWidth; ++i)
-      answers[i] = dot(pattern_[i / kWidth], pattern_[kRows + i % kWidth], kWidth);
+    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs};
+    backend_.pack([&](int first, Rows out) { pattern_.fill(first, out); }, weight);
+    const Rows in = given(0, activations_, kRows, kInputs);
+    constexpr int kPeriod = Pattern::kPeriod;
+    float answers[kPeriod][kPeriod];
+    for (int row = 0; row < kPeriod; ++row) {
+      for (int column = 0; column < kPeriod; ++column)
+        answers[row][column] = dot(pattern_[row], pattern_[column], kInputs);
+    }
     for (const int rows : kRowCounts) {
       const Rows out = spoilt(DType::Float32, rows, kWidth);
       backend_.linear(in.rows(0, rows), {.weight = weight}, out);
-      expect("matrix product", out, 0, [&](int row, int column) { return answers[row * kWidth + column]; });
+      expect("matrix product", out, 0, [&](int row, int column) { return answers[row % kPeriod][column % kPeriod]; });
     }
   }
 
@@ -154,8 +161,8 @@ class SelfTest {
   Backend& backend_;
   DType activations_;
   Attention attention_;
-  Pattern pattern_{std::max(kWidth, 3 * attention_.head_stride)};
-  size_t area_bytes_ = sizeof(float) * std::max(kRows * kWidth, 3 * kPrompt * attention_.head_stride);
+  Pattern pattern_{std::max(kInputs, 3 * attention_.head_stride)};
+  size_t area_bytes_ = sizeof(float) * std::max(kRows * kInputs, 3 * kPrompt * attention_.head_stride);
   Buffer memory_;  // Three areas, and then a page.
 };
 

@@ -1,6 +1,8 @@
+#include <bit>
 #include <cmath>
+#include <cstdlib>
 
-#include "cpu/kernels.hpp"
+#include "cpu/backend.hpp"
 #include "support.hpp"
 
 namespace shardwise::cpu {
@@ -68,6 +70,7 @@ TEST(CpuKernels, Every16BitWeightWidensExactly) {
     std::vector<float> expected(patterns.size());
     convert(patterns.data(), dtype, expected.data(), DType::Float32, patterns.size());
     for (const Kernels* kernels : supported_kernels()) {
+      if (kernels->takes_pairs(dtype)) continue;  // It widens nothing.
       const std::vector<float> outputs = through_layer(*kernels, patterns, dtype, Activation::None);
       for (size_t i = 0; i < patterns.size(); ++i) {
         ASSERT_TRUE(outputs[i] == expected[i] || (std::isnan(outputs[i]) && std::isnan(expected[i])))
@@ -77,45 +80,60 @@ TEST(CpuKernels, Every16BitWeightWidensExactly) {
   }
 }
 
+TEST(CpuKernels, InputsRoundAsWeightsDo) {
+  std::vector<float> values;
+  for (uint32_t high = 0; high < 1 << 16; ++high) {
+    for (const uint32_t low : {0, 0x7fff, 0x8000, 0x8001}) values.push_back(std::bit_cast<float>(high << 16 | low));
+  }
+  std::vector<uint16_t> expected(values.size());
+  convert(values.data(), DType::Float32, expected.data(), DType::BFloat16, values.size());
+  const Kernels& kernels = *supported_kernels().back();
+  if (!kernels.takes_pairs(DType::BFloat16)) GTEST_SKIP() << "this processor has no bfloat16 products";
+  std::vector<uint16_t> found(values.size());
+  kernels.round_to_bfloat16(values.data(), static_cast<int>(values.size()), found.data());
+  for (size_t i = 0; i < values.size(); ++i) {
+    ASSERT_TRUE(std::isnan(values[i]) ? (found[i] & 0x7fff) > 0x7f80 : found[i] == expected[i]) << values[i];
+  }
+}
+
 // Small whole numbers make every sum exact, so any order must give the same result.
 TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
   constexpr int kInputs = 2 * 1024 + 48;
   constexpr int kOutputs = kTaskOutputs + 3 * kPanel;
-  const auto weight = [](int output, int input) { return (output * 7 + input * input) % 13 - 6; };
-  std::vector<float> packed(size_t{kOutputs} * kInputs);
-  std::vector<float> x(size_t{kTaskRows} * kInputs);
-  for (int i = 0; i < std::ssize(packed); ++i) {
-    packed[i] = static_cast<float>(weight(i / (kPanel * kInputs) * kPanel + i % kPanel, i / kPanel % kInputs));
-  }
+  constexpr int kRows = kTaskRows + 3;
+  std::vector<float> weights(size_t{kOutputs} * kInputs);
+  std::vector<float> x(size_t{kRows} * kInputs);
+  for (int i = 0; i < std::ssize(weights); ++i) weights[i] = static_cast<float>(mix_bits(i) % 13) - 6;
   for (int i = 0; i < std::ssize(x); ++i) x[i] = static_cast<float>(i % 17 - 8);
-  std::vector<float> expected(size_t{kTaskRows} * kOutputs);
+  std::vector<float> expected(size_t{kRows} * kOutputs);
   for (int i = 0; i < std::ssize(expected); ++i) {
-    for (int k = 0; k < kInputs; ++k) expected[i] += x[i / kOutputs * kInputs + k] * weight(i % kOutputs, k);
+    for (int k = 0; k < kInputs; ++k)
+      expected[i] += x[i / kOutputs * kInputs + k] * weights[i % kOutputs * kInputs + k];
   }
 
-  std::vector<float> scratch(kLinearScratch);
-  std::vector<std::byte> stored(sizeof(float) * packed.size());
-  const auto check = [&](const Kernels& kernels, DType dtype, int rows, bool widens) {
-    std::vector<float> out(static_cast<size_t>(rows) * kOutputs);
-    for (const Range outputs : {Range{0, kTaskOutputs}, Range{kTaskOutputs, kOutputs}}) {
-      kernels.linear({.in = dense_rows(x.data(), DType::Float32, rows, kInputs),
-                      .layer = {{stored.data(), dtype, kOutputs, kInputs}},
-                      .outputs = outputs,
-                      .out = dense_rows(out.data(), DType::Float32, rows, kOutputs),
-                      .scratch = scratch.data(),
-                      .widens = widens});
+  const auto check = [&](DType dtype) {
+    CpuBackend backend(1);
+    backend.reserve({.rows = kRows}, {.widest_input = kInputs});
+    const Buffer stored = backend.allocate(size_of(dtype) * weights.size(), Use::Weights);
+    const Matrix matrix{stored.data(), dtype, kOutputs, kInputs};
+    backend.pack(
+        [&](int first, Rows out) {
+          convert(&weights[size_t{kInputs} * first], DType::Float32, out.data, dtype, size_t{kInputs} * out.count);
+        },
+        matrix);
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 25, 40, kTaskRows, kRows}) {
+      std::vector<float> out(static_cast<size_t>(rows) * kOutputs);
+      backend.linear(dense_rows(x.data(), DType::Float32, rows, kInputs), {matrix},
+                     dense_rows(out.data(), DType::Float32, rows, kOutputs));
+      EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
+          << backend.traits().description << ", " << name_of(dtype) << ", " << rows << " rows";
     }
-    EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
-        << kernels.name << ", " << name_of(dtype) << ", " << rows << " rows, widening " << widens;
   };
-  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
-    convert(packed.data(), DType::Float32, stored.data(), dtype, packed.size());
-    for (const Kernels* kernels : supported_kernels()) {
-      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 25, kTaskRows}) {
-        for (const bool widens : {false, true}) check(*kernels, dtype, rows, widens);
-      }
-    }
+  for (const Kernels* kernels : supported_kernels()) {
+    setenv("SHARDWISE_CPU_KERNELS", kernels->name, 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
+    for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) check(dtype);
   }
+  unsetenv("SHARDWISE_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe)
 }
 
 }  // namespace

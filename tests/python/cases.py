@@ -77,6 +77,7 @@ LARGE = {
     "gpt2-head_64": ("gpt2", {"n_embd": 320, "n_head": 5, "n_positions": 1024, "vocab_size": 9001}),
     "bloom-head_80": ("bloom", {"hidden_size": 240, "n_head": 3}),
     "gpt_neo-head_128": ("gpt_neo", {**_LONG, "hidden_size": 256, "num_heads": 2, "window_size": 300}),
+    "llama-head_160": ("llama", {**_LONG, "hidden_size": 64, "head_dim": 160}),
     "gptj-head_256": (
         "gptj",
         {"n_embd": 512, "n_head": 2, "rotary_dim": 64, "n_positions": 1024, "n_inner": 1100},

@@ -32,7 +32,7 @@ MODELS = [
     ("float16", {"tp": 3}, HOST | AMPERE, {"heads": 3, "head_dim": 80, "alibi_slopes": [0.5, 0.2, 0.1], **POST_NORM}),
     ("float16", {}, {}, {"heads": 1, "head_dim": 256, "embedding_norm": True}),
     ("float32", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **GATED, **BIASED}),
-    ("float16", {"reproducible": True}, {}, {"heads": 3, "head_dim": 40, "hidden": 1700, "mlp": 2500, **GATED}),
+    ("float16", {"reproducible": True}, {}, {"heads": 2, "head_dim": 160, "hidden": 1700, "mlp": 2500, **GATED}),
     ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, **BIASED}),
 ]
 

@@ -1,7 +1,13 @@
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/product.hpp"
+
+#ifdef __AMX_BF16__
+#include "cpu/kernels/amx_product.hpp"
+#endif
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
@@ -22,32 +28,36 @@ void widen_block(const Weight* weights, ptrdiff_t panel_stride, int panels, int 
 template <class Weight>
 void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   const Matrix& matrix = task.layer.weight;
-  const ptrdiff_t panel_stride = ptrdiff_t{matrix.inputs} * kPanel;
+  const int inputs = matrix.inputs / kInputsIn<Weight>;
+  const ptrdiff_t x_stride = task.in.stride / kInputsIn<Weight>;
+  const ptrdiff_t panel_stride = ptrdiff_t{inputs} * kPanel;
   const int rows = task.in.count;
   const int panels = task.outputs.size() / kPanel;
   const Weight* first = reinterpret_cast<const Weight*>(matrix.data) + task.outputs.begin / kPanel * panel_stride;
   const bool streams = rows <= kTileRows;  // One pass over the weights, so there is nothing to keep cached.
   constexpr int kInputBytes = sizeof(Weight) * kPanel;
-  const int block = streams ? matrix.inputs : (task.widens ? kWidenedInputs : kBlockBytes / kInputBytes);
-  const int ahead = min_of(streams ? rows * kStreamBytes / kInputBytes : block, matrix.inputs);
-  const int turn = matrix.inputs - ahead;  // From here on, what comes next is the start of the next task's panels.
+  const bool widens = task.widens && !streams && kInputsIn<Weight> == 1;
+  const int block = streams ? inputs : (widens ? kWidenedInputs : kBlockBytes / kInputBytes);
+  const int ahead = min_of(streams ? rows * kStreamBytes / kInputBytes : block, inputs);
+  const int turn = inputs - ahead;  // From here on, what comes next is the start of the next task's panels.
   float* widened = task.scratch + 4 * kSumsSize;
 
   bool resume = false;
-  for (const Range& run : leaf.runs) {
+  for (const Range& columns : leaf.runs) {
+    const Range run{columns.begin / kInputsIn<Weight>, columns.end / kInputsIn<Weight>};
     for (int k = run.begin, depth = 0; k < run.end; k += depth, resume = true) {
       depth = min_of(k < turn ? min_of(turn, run.end) - k : run.end - k, block);
-      const float* x = task.in.row<float>(0) + k;
+      const float* x = reinterpret_cast<const float*>(task.in.data) + k;
       const Weight* weights = first + ptrdiff_t{k} * kPanel;
       const Weight* next = weights + ptrdiff_t{ahead} * kPanel + (k < turn ? 0 : (panels - 1) * panel_stride);
       const Upcoming upcoming = Upcoming::at(next, panel_stride);
-      if (task.widens && !streams) {
+      if (widens) {
         widen_block(weights, panel_stride, panels, depth, widened);
         multiply<float, 1>(
-            {x, task.in.stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, upcoming}, rows,
+            {x, x_stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, upcoming}, rows,
             panels);
       } else {
-        multiply<Weight>({x, task.in.stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, upcoming}, rows,
+        multiply<Weight>({x, x_stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, upcoming}, rows,
                          panels);
       }
     }
@@ -55,12 +65,13 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   if (!resume) std::memset(sums, 0, sizeof(float) * rows * kTaskOutputs);
 }
 
+using LeafSummer = void (*)(const LinearTask& task, const Leaf& leaf, float* sums);
+
 /// Sums a subtree into the start of the scratch. Like a binary counter, each leaf joins its finished siblings.
-template <class Weight>
-void sum_subtree(const LinearTask& task, Range leaves) {
+inline void sum_subtree(const LinearTask& task, Range leaves, LeafSummer sum_one) {
   float* top = task.scratch;
   for (int index = 0; index < leaves.size(); ++index, top += kSumsSize) {
-    sum_leaf<Weight>(task, task.order->leaves[leaves.begin + index], top);
+    sum_one(task, task.order->leaves[leaves.begin + index], top);
     for (int bit = 1; (index & bit) != 0; bit *= 2) {
       top -= kSumsSize;
       for (int row = 0; row < task.in.count; ++row) {
@@ -99,30 +110,50 @@ inline void write_outputs(const LinearTask& task, ptrdiff_t offset) {
   with_activation(task.layer.activation, [&]<Activation kActivation>() { write_activated<kActivation>(task, offset); });
 }
 
+inline void sum_and_write(const LinearTask& task, LeafSummer sum_one) {
+  if (task.order == nullptr) {
+    sum_one(task, {{{0, task.layer.weight.inputs}, {0, 0}}}, task.scratch);
+    return write_outputs(task, 0);
+  }
+  for (int part = 0; part < task.order->part_count; ++part) {
+    sum_subtree(task, task.order->parts[part], sum_one);
+    write_outputs(task, part * task.part_stride);
+  }
+}
+
 inline void linear(const LinearTask& task) {
   for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
     __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
   }
-  with_storage(task.layer.weight.dtype, [&]<class Weight>(Weight) {
-    if (task.order == nullptr) {
-      sum_leaf<Weight>(task, {{{0, task.layer.weight.inputs}, {0, 0}}}, task.scratch);
-      write_outputs(task, 0);
-      return;
-    }
-    for (int part = 0; part < task.order->part_count; ++part) {
-      sum_subtree<Weight>(task, task.order->parts[part]);
-      write_outputs(task, part * task.part_stride);
-    }
-  });
+  if (task.layer.weight.dtype == DType::Float32) return sum_and_write(task, sum_leaf<float>);
+  if (task.layer.weight.dtype == DType::Float16) return sum_and_write(task, sum_leaf<Half>);
+#ifdef __AMX_BF16__
+  shape_tiles(task.in.count);
+  sum_and_write(task, sum_leaf_on_tiles);
+  release_tiles();
+#else
+  sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BrainPair, Brain> >);
+#endif
+}
+
+inline void round_to_bfloat16(const float* values, int count, uint16_t* to) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Shorts rounded = to_bfloat16(load(values + i));
+    std::memcpy(to + i, &rounded, sizeof(rounded));
+  }
 }
 
 inline void add_matrix_row(const Matrix& matrix, int row, float* out) {
+  const int together = kHasPairs && matrix.dtype == DType::BFloat16 ? 2 : 1;
   with_storage(matrix.dtype, [&]<class Weight>(Weight) {
-    const int lane = row % kLanes;
     const Weight* panel =
         reinterpret_cast<const Weight*>(matrix.data) + ptrdiff_t{row / kPanel} * kPanel * matrix.inputs;
-    const Weight* vector = panel + row % kPanel - lane;
-    for (int k = 0; k < matrix.inputs; ++k, vector += kPanel) out[k] += load(vector)[lane];
+    const int lane = row % kPanel * together % kLanes;
+    const Weight* vector = panel + row % kPanel * together - lane;
+    for (int k = 0; k < matrix.inputs; k += together, vector += kPanel * together) {
+      const Vec values = load(vector);
+      for (int i = 0; i < together; ++i) out[k + i] += values[lane + i];
+    }
   });
 }
 

@@ -12,6 +12,12 @@ inline constexpr int kTileRows = min_of(6, kAccumulators / kPanelVectors);
 inline constexpr int kGroup = 4;  // Inputs in one turn of the innermost loop.
 inline constexpr int kLine = 64;
 
+/// A product over pairs counts each pair as one input.
+template <class Weight>
+inline constexpr int kInputsIn = 1;
+template <>
+inline constexpr int kInputsIn<BrainPair> = 2;
+
 /// Panels that the product after this one will read, with as many inputs. This one brings them into the cache.
 struct Upcoming {
   const std::byte* data;
@@ -70,7 +76,13 @@ void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int 
     for (int row = 0; row < kRows; ++row) {
       const Vec value = splat(x[row * x_stride]);
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kInputsIn<Weight> == 2) {
+          accumulate_pairs(sum[row][v], value, weight[v]);
+        } else {
+          accumulate(sum[row][v], value, weight[v]);
+        }
+      }
     }
     ++x;
     weights += kPanel;

@@ -44,6 +44,17 @@ struct Brain {
   uint16_t bits;
 };
 
+/// Two bfloat16 values, which move about as the bits of one float.
+struct BrainPair {
+  float bits;
+};
+
+#ifdef __AVX512BF16__
+inline constexpr bool kHasPairs = true;
+#else
+inline constexpr bool kHasPairs = false;
+#endif
+
 /// Calls `visit` with a value of the storage type that `dtype` names.
 template <class Visitor>
 void with_storage(DType dtype, Visitor visit) {
@@ -124,6 +135,21 @@ SHARDWISE_SHARED void accumulate(Vec& sum, Vec a, Vec b) {
 #else
   sum = fma(a, b, sum);
 #endif
+}
+
+SHARDWISE_SHARED Vec load(const BrainPair* from) { return load(&from->bits); }
+
+/// sum += a . b, where each lane holds a BrainPair. Only for kHasPairs.
+template <class Pairs>
+SHARDWISE_SHARED void accumulate_pairs(Vec& sum, Pairs a, Pairs b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+/// To the nearest, and to even from halfway. NaN stays NaN.
+SHARDWISE_SHARED Shorts to_bfloat16(Vec value) {
+  const Words bits = __builtin_bit_cast(Words, value);
+  const Words rounded = (bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector(rounded >> 16, Shorts);
 }
 
 /// (0, 1, 2, ...)

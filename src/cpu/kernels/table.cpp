@@ -11,6 +11,7 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 extern const Kernels kKernels;
 const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .linear = linear,
+                       .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .append = append,
                        .attend = attend,
                        .update_row = update_row,

@@ -173,26 +173,35 @@ __device__ __forceinline__ void meet_summers() {
   asm volatile("bar.sync 1, %0;" ::"n"(Tile::kSummers) : "memory");
 }
 
+/// The subtrees of one, two and four leaves that wait for their right halves.
+template <class Tile>
+struct Subtrees {
+  Sums<Tile> one;
+  Sums<Tile> two;
+  Sums<Tile> four;
+
+  /// Turns a leaf's `sums` into those of the largest subtree that ends with it.
+  __device__ __forceinline__ void join(int leaf, Sums<Tile>& sums, float* parked) {
+    if (leaf % 2 == 1) sums.add([&](int i) { return one[i]; });
+    if (leaf % 4 == 3) sums.add([&](int i) { return two[i]; });
+    if (leaf == 7) sums.add([&](int i) { return Tile::kParks ? parked[sums.place(i)] : four[i]; });
+    if (leaf % 2 == 0) one = sums;
+    if (leaf % 4 == 1) two = sums;
+    if (leaf == 3 && Tile::kParks) sums.store(parked);
+    if (leaf == 3 && !Tile::kParks) four = sums;
+  }
+};
+
 template <class Tile>
 __device__ __forceinline__ void sum_tile(const Arguments& arguments, uint32_t ring, int group, RingCursor& cursor,
                                          float* tile) {
   Sums<Tile> sums;
-  Sums<Tile> one;  // The subtrees of one, two and four leaves that wait for their right halves.
-  Sums<Tile> two;
-  Sums<Tile> four;
+  Subtrees<Tile> subtrees;
 #pragma unroll 1
   for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
     if constexpr (Tile::kTree) sums = {};
     sums.add_leaf(own_leaf(arguments, leaf), ring, group, cursor);
-    if constexpr (Tile::kTree) {
-      if (leaf % 2 == 1) sums.add([&](int i) { return one[i]; });
-      if (leaf % 4 == 3) sums.add([&](int i) { return two[i]; });
-      if (leaf == 7) sums.add([&](int i) { return Tile::kParks ? tile[sums.place(i)] : four[i]; });
-      if (leaf % 2 == 0) one = sums;
-      if (leaf % 4 == 1) two = sums;
-      if (leaf == 3 && Tile::kParks) sums.store(tile);
-      if (leaf == 3 && !Tile::kParks) four = sums;
-    }
+    if constexpr (Tile::kTree) subtrees.join(leaf, sums, tile);
   }
   if (!Tile::kParks) meet_summers<Tile>();  // All have left the ring.
   sums.store(tile);
@@ -258,6 +267,18 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
 }
 
 template <class Tile>
+__device__ __forceinline__ void finish_together(const Arguments& arguments, Corner corner, const float* tile,
+                                                const float* biases) {
+  const auto meet = [] { gridDim.x == 1 ? meet_summers<Tile>() : meet_cluster(); };
+  meet();
+  if (gridDim.x == 1) finish_tile<Tile, 1>(arguments, corner, tile, biases);
+  if (gridDim.x == 2) finish_tile<Tile, 2>(arguments, corner, tile, biases);
+  if (gridDim.x == 4) finish_tile<Tile, 4>(arguments, corner, tile, biases);
+  if (gridDim.x == kMaxCluster) finish_tile<Tile, kMaxCluster>(arguments, corner, tile, biases);
+  meet();  // Everyone has read this block's sums.
+}
+
+template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kParks ? 1 : 2)
     tiled_kernel(const __grid_constant__ Arguments arguments) {
   using T = typename Tile::T;
@@ -283,13 +304,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kParks ? 1 : 2)
       sum_tile<Tile>(arguments, shared_address(memory), group, cursor, tile);
       if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
 
-      const auto meet = [] { gridDim.x == 1 ? meet_summers<Tile>() : meet_cluster(); };
-      meet();
-      if (gridDim.x == 1) finish_tile<Tile, 1>(arguments, corner, tile, tail.biases);
-      if (gridDim.x == 2) finish_tile<Tile, 2>(arguments, corner, tile, tail.biases);
-      if (gridDim.x == 4) finish_tile<Tile, 4>(arguments, corner, tile, tail.biases);
-      if (gridDim.x == kMaxCluster) finish_tile<Tile, kMaxCluster>(arguments, corner, tile, tail.biases);
-      meet();  // Everyone has read this block's sums.
+      finish_together<Tile>(arguments, corner, tile, tail.biases);
     });
   }
 }

@@ -112,7 +112,7 @@ class Scorer {
   int window_;
 };
 
-/// The rows that a block of a prefill kernel takes: grid x is the head, y the sequence, z the tile.
+/// The rows that a block of a prefill kernel takes: grid x is the head or a share of it, y the sequence, z the tile.
 /// Tiles count from the end, because later rows see more keys and long blocks should start first.
 struct QueryTile {
   Range rows;  // Empty if the sequence is too short to have this tile.

@@ -174,7 +174,7 @@ __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_o
                                     first_token + Sums::token_of_input(i) < in.count && slabs.present(slab));
     }
   };
-  const auto arrange = [](auto& pieces) {
+  const auto arrange = []([[maybe_unused]] auto& pieces) {
     if constexpr (Sums::kRegroups) {
 #pragma unroll
       for (uint4& piece : pieces) piece = regrouped(piece);
