@@ -12,12 +12,10 @@ tests() {
 }
 
 sanitizer() {
-  local workload=tests/python/sanitizer_workload.py jobs=() only status=0
+  local workload=tests/python/sanitizer_workload.py jobs=() status=0
   for model in $(python "$workload"); do
     for tool in memcheck racecheck synccheck initcheck; do
-      # racecheck reports the cluster copies of cuBLASLt's kernels, so it watches ours alone.
-      [ "$tool" = racecheck ] && only=(--kernel-name kns=shardwise) || only=()
-      (compute-sanitizer --tool "$tool" "${only[@]}" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+      (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 --report-api-errors no \
         --show-backtrace device python "$workload" "$tool" "$model" 2>&1 | sed -u "s/^/$tool $model: /") &
       jobs+=($!)
     done
@@ -33,6 +31,7 @@ bench() {
     "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers --json >build/steps.json &&
     python benchmarks/chart.py build/steps.json build/steps.svg &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --peer shardwise:bfloat16 --batch 1 --batch 16 &&
+    "${run[@]}" "${five[@]}" --prompt-tokens 896 --new-tokens 16 --repeats 7 &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
     "${run[@]}" gpt-neo-1.3b --dtype float32 --peer shardwise:reproducible &&
     "${run[@]}" opt-125m llama-3-8b "${batches[@]}" --repeats 1 &&

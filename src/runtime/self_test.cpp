@@ -13,8 +13,11 @@ namespace {
 constexpr int kWidth = 64;
 constexpr int kInputs = 64 * kLeaves;  // Of products, so that no leaf is empty.
 constexpr int kPrompt = 20;
-constexpr int kRows = kMaxOutputs + 1;
-constexpr int kRowCounts[] = {1, 4, 12, 24, 48, kRows};  // They select different kernels for products.
+constexpr int kRows = 48;
+static_assert(kRows <= kWidth, "an area must hold the inputs as well as the weights");
+
+// They select different kernels for products. More would make Hopper start cuBLASLt, which is slow to load.
+constexpr int kRowCounts[] = {1, 4, 12, 24, kRows};
 
 /// -1, 0 or 1. Every type holds these exactly. Rows repeat, so that answers are quick to work out.
 class Pattern {
@@ -162,7 +165,7 @@ class SelfTest {
   DType activations_;
   Attention attention_;
   Pattern pattern_{std::max(kInputs, 3 * attention_.head_stride)};
-  size_t area_bytes_ = sizeof(float) * std::max(kRows * kInputs, 3 * kPrompt * attention_.head_stride);
+  size_t area_bytes_ = sizeof(float) * std::max(kWidth * kInputs, 3 * kPrompt * attention_.head_stride);
   Buffer memory_;  // Three areas, and then a page.
 };
 

@@ -12,7 +12,7 @@ class HollowBackend final : public cpu::CpuBackend {
   explicit HollowBackend(std::string hollow) : CpuBackend(1), hollow_(std::move(hollow)) {}
 
   void linear(Rows in, const Linear& layer, Rows out) override {
-    if (hollow_ != "matrix product" || in.count <= kMaxOutputs) CpuBackend::linear(in, layer, out);
+    if (hollow_ != "matrix product" || in.count <= 32) CpuBackend::linear(in, layer, out);
   }
   void normalize(const ResidualUpdate& update) override {
     if (hollow_ != "norm") CpuBackend::normalize(update);

@@ -43,9 +43,12 @@ def main(tool, index):
     layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70)]
     usual = {"hidden": 72, "vocabulary": 5003, "context": 400, "mlp": 150, "activation": _core.Activation.GELU}
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
-    # initcheck misses the bulk stores of cuBLASLt's kernels, so keep to steps that use only ours.
-    if tool == "initcheck":
+    # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports
+    # their copies within a cluster.
+    if tool == "initcheck" or (tool == "racecheck" and variables):
         options.step_rows = 8 if dtype == "float32" else 32
+    elif tool == "racecheck":
+        options.step_rows = 256
     with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
         model.logits(range(70), positions=[0, 69])
         model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)
