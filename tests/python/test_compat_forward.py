@@ -1,6 +1,9 @@
 """A wrapped model's forward pass against transformers'."""
 
 import copy
+import functools
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -195,3 +198,20 @@ def test_inputs_that_cannot_be_run(wrap, reference):
     with pytest.raises(shardwise.Error, match="cannot be read or written"):
         cache[0]
     assert error(engine(ids, past_key_values=cache).logits[0], reference("gpt2").logits([1, 2, 3] * 2)[3:]) < TOLERANCE
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_pytorchs_threads_do_not_spin_beside_the_engine(wrap, reference, request):
+    engine = wrap(reference("gpt2"))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    engine(torch.tensor([[1]]))
+    before = set(Path("/proc/self/task").iterdir())
+    assert torch.ones(1 << 20).sum() == 1 << 20
+    helpers = set(Path("/proc/self/task").iterdir()) - before
+    assert helpers, "the first pass should have sent PyTorch's threads away"
+    engine(torch.tensor([[1]]))
+    deadline = time.monotonic() + 30
+    while any(map(Path.exists, helpers)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not any(map(Path.exists, helpers))

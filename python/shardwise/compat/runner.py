@@ -9,6 +9,7 @@ import torch
 
 from shardwise import _core
 from shardwise.compat.cache import EngineCache
+from shardwise.compat.openmp import rest_pytorchs_threads
 from shardwise.errors import ArgumentError, InputError
 from shardwise.families.family import Family
 
@@ -165,6 +166,8 @@ class Runner:
         """Each row's ticket takes the place of its earlier one in `tickets`."""
         for request in requests.values():
             request.keeps_cache = keep or not request.scored_positions  # A pass must ask for something.
+        if self.device.type == "cpu":
+            rest_pytorchs_threads()
         started = dict(zip(requests, self.engine.submit(list(requests.values())), strict=True))
         try:
             results = {row: ticket.result() for row, ticket in started.items()}
