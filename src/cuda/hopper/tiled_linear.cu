@@ -1,9 +1,9 @@
 // Linear layers for tens of rows and more, on Hopper.
 //
 // A block owns a tile of outputs and tokens. The copy engine fills a ring with slabs of 64 inputs, and brings the
-// first weights before the previous kernel has finished. Each warpgroup sums 64 of the outputs. Where
-// tiles are too few to occupy the GPU, a cluster of blocks shares one: each sums a subtree of the SumOrder, and
-// they join their sums through each other's shared memory.
+// first weights before the previous kernel has finished. Each warpgroup sums 64 of the outputs. Where tiles are too
+// few to occupy the GPU, a cluster of blocks shares one: each sums a subtree of the SumOrder, and they join their sums
+// through each other's shared memory.
 
 #include <algorithm>
 #include <span>
