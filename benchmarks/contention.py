@@ -4,7 +4,7 @@ import argparse
 import functools
 
 import torch
-from probes import random_model
+from probes import engine_tokens, random_model
 
 import shardwise
 from shardwise.bench.shapes import SHAPES
@@ -20,12 +20,8 @@ def main() -> None:
 
     def generate(threads: int, in_python: bool, prompts: list[list[int]], count: int) -> list[list[int]]:
         torch.set_num_threads(threads)
-        ids = torch.tensor(prompts)
         options = {"logits_processor": [lambda _, scores: scores]} if in_python else {}
-        output = engine.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, min_new_tokens=count, **options
-        )
-        return list(output[:, -count:].tolist())
+        return engine_tokens(engine, prompts, count, **options)
 
     cases = {
         "Our loop": (usual, False),

@@ -35,13 +35,21 @@ def random_model(shape: str, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def model_tokens(model: shardwise.Model, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:
+    return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, **options)]
+
+
+def engine_tokens(engine: Any, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:
+    """Exactly `count` for each prompt, from what `init_inference` returned."""
+    ids = torch.tensor(prompts, device=engine.device)
+    mask = torch.ones_like(ids)
+    tokens = engine.generate(ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, **options)
+    return list(tokens[:, -count:].tolist())
+
+
 def step_milliseconds(model: shardwise.Model, vocabulary: int, *settings: dict[str, Any]) -> list[float]:
     """At batch 1, for each set of options of `generate`."""
-
-    def generate(options: dict[str, Any], prompts: list[list[int]], count: int) -> list[list[int]]:
-        return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, **options)]
-
-    engines = [functools.partial(generate, options) for options in settings]
+    engines = [functools.partial(model_tokens, model, **options) for options in settings]
     timings = time_in_turns(engines, Workload(1, 128, 128, 3), vocabulary)
     return [timing.step.median for timing in timings if timing.step]
 

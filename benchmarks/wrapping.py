@@ -1,12 +1,13 @@
 """What init_inference costs: memory while it takes over a float32 model as float16, and time for each token."""
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
 
 import torch
-from probes import Watch, in_processes, random_model, report, show
+from probes import Watch, engine_tokens, in_processes, model_tokens, random_model, report, show
 
 import shardwise
 from shardwise.bench.shapes import SHAPES
@@ -28,14 +29,10 @@ def compare_speed(shape: str, device: str, new_tokens: int) -> None:
         engine = shardwise.init_inference(live, kernel_inject=True, save_mp_checkpoint_path=folder)
         model = shardwise.load(folder, device=device)
 
-    def wrapped(prompts: list[list[int]], count: int) -> list[list[int]]:
-        ids = torch.tensor(prompts, device=engine.device)
-        output = engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, min_new_tokens=count)
-        return list(output[:, -count:].tolist())
-
     def plain(prompts: list[list[int]], count: int) -> list[list[int]]:
-        return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, min_new_tokens=count)]
+        return model_tokens(model, prompts, count, min_new_tokens=count)
 
+    wrapped = functools.partial(engine_tokens, engine)
     timings = time_in_turns([plain, wrapped], Workload(1, 16, new_tokens, 15), live.config.vocab_size)
     figures = {}
     for name, timing in zip(("Model", "engine"), timings, strict=True):
