@@ -20,7 +20,6 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
     : ordinal_(gpu.ordinal),
       gpu_id_(gpu.id),
       threads_(threads),
-      reproducible_(reproducible),
       traits_(usual_traits(dtype)),
       queue_(gpu.architecture),
       products_(queue_, dtype, reproducible, library_folders, ledger_),
@@ -127,15 +126,15 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
   const AttentionArguments arguments{step, layer, qkv, out};
   if (!has_tensor_cores(queue_, layer.cache_type)) {
     append_to_cache(queue_, arguments, 0);
-    plain_attention(queue_, arguments, reproducible_);
+    plain_attention(queue_, arguments, products_.reproducible());
     return;
   }
   if (step.single_count > 0)
     decode_attention(queue_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
   if (step.single_count < step.sequence_count) {
     append_to_cache(queue_, arguments, step.single_count);
-    if (queue_.has_warpgroups() && !reproducible_) return warpgroup_attention(queue_, arguments);
-    prefill_attention(queue_, arguments, reproducible_);
+    if (queue_.has_warpgroups() && !products_.reproducible()) return warpgroup_attention(queue_, arguments);
+    prefill_attention(queue_, arguments, products_.reproducible());
   }
 }
 

@@ -80,7 +80,6 @@ class CudaBackend final : public Backend {
   int ordinal_;
   std::string gpu_id_;
   int threads_;
-  bool reproducible_;
   BackendTraits traits_;
   Queue queue_;
   Products products_;

@@ -32,7 +32,7 @@ void embed(Queue& queue, const Step& step, const Table& tokens, const Table& pos
 void rotary_angles(Queue& queue, const Step& step, const float* frequencies, Rows out);
 void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
 
-// Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, both give
+// Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.
 
 /// For a few rows, though it takes any number.
@@ -40,6 +40,9 @@ void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& o
 
 /// For more, in a 16-bit type, if the queue has warpgroups.
 void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+
+/// For more, where that is lacking. Does nothing, and returns false, if its tiles would leave most of the GPU idle.
+bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out);
 
 // epilogue.cu
 

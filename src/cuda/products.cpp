@@ -41,8 +41,9 @@ Products::Products(Queue& queue, DType dtype, bool reproducible, const std::vect
 void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the skinny kernel's wider form has too few warps.
   const int skinny_rows = order.leaf_count == kLeaves ? 16 : 8;
-  const bool tiled = has_tiles_ && in.count > skinny_rows;
-  (tiled ? tiled_linear : skinny_linear)(queue_, in, layer, order, out, reproducible_);
+  if (has_tiles_ && in.count > skinny_rows) return tiled_linear(queue_, in, layer, order, out, reproducible_);
+  if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out))
+    skinny_linear(queue_, in, layer, order, out, reproducible_);
 }
 
 void Products::linear(Rows in, const Linear& layer, Rows out, std::byte* scratch) {
@@ -58,12 +59,9 @@ void Products::linear_partials(Rows in, const Matrix& weight, const SumOrder& or
   // Only the skinny kernel takes a matrix with no inputs, and writes zeros.
   if (in.empty()) return skinny_linear(queue_, in, {.weight = weight}, order, out.first, false);
   // A rank of several has few leaves. Cutting its inputs anew gives more of the GPU something to do.
-  const bool cuts_anew = !reproducible_ && order.leaf_count < kLeaves && order.part_count == 1;
+  const bool cuts_anew = !reproducible_ && order.leaf_count < kLeaves;
   if (in.count <= own_rows_)
     return run_own(in, {.weight = weight}, cuts_anew ? whole_order(in.width) : order, out.first);
-  // cuBLASLt has its own order of additions, so the first part gets the whole sum.
-  if (out.count > 1)
-    queue_.clear(out.part(1).data, sizeof(float) * (out.count - 1) * out.first.count * out.first.width);
   blas_.multiply(queue_, in, {.weight = weight}, out.first);
 }
 

@@ -14,6 +14,8 @@ class Products {
   /// The most rows that are sure to take only our own kernels, which a graph can hold.
   int own_rows() const { return own_rows_; }
 
+  bool reproducible() const { return reproducible_; }
+
   /// As in Backend. `scratch` has room for a gated layer's whole product.
   void linear(Rows in, const Linear& layer, Rows out, std::byte* scratch);
   void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out);

@@ -13,11 +13,11 @@ namespace {
 constexpr int kWidth = 64;
 constexpr int kInputs = 64 * kLeaves;  // Of products, so that no leaf is empty.
 constexpr int kPrompt = 20;
-constexpr int kRows = 48;
+constexpr int kRows = 32;
 static_assert(kRows <= kWidth, "an area must hold the inputs as well as the weights");
 
-// They select different kernels for products. More would make Hopper start cuBLASLt, which is slow to load.
-constexpr int kRowCounts[] = {1, 4, 12, 24, kRows};
+// They select different kernels for products. More would start cuBLASLt on cards from sm_80, which is slow to load.
+constexpr int kRowCounts[] = {1, 4, 12, kRows};
 
 /// -1, 0 or 1. Every type holds these exactly. Rows repeat, so that answers are quick to work out.
 class Pattern {

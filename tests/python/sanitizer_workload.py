@@ -33,7 +33,8 @@ MODELS = [
     ("float16", {}, {}, {"heads": 1, "head_dim": 256, "embedding_norm": True}),
     ("float32", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **GATED, **BIASED}),
     ("float16", {"reproducible": True}, {}, {"heads": 2, "head_dim": 160, "hidden": 1700, "mlp": 2500, **GATED}),
-    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, **BIASED}),
+    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, "mlp": 900, **BIASED}),
+    ("float16", {"reproducible": True}, AMPERE, {"heads": 1, "head_dim": 16, "mlp": 1100, **GATED}),
 ]
 
 
@@ -45,10 +46,8 @@ def main(tool, index):
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
     # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports
     # their copies within a cluster.
-    if tool == "initcheck" or (tool == "racecheck" and variables):
-        options.step_rows = 8 if dtype == "float32" else 32
-    elif tool == "racecheck":
-        options.step_rows = 256
+    if tool in ("initcheck", "racecheck") and variables != PASCAL and not options.devices.reproducible:
+        options.step_rows = 8 if dtype == "float32" else 32 if variables or tool == "initcheck" else 256
     with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
         model.logits(range(70), positions=[0, 69])
         model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)

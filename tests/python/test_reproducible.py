@@ -67,6 +67,17 @@ def test_long_prompts_in_large_crowds(reference, device, case, dtype, step_rows)
         assert outcome(model, prompt, crowd, 3) == alone
 
 
+@pytest.mark.parametrize(("dtype", "kernels"), [("float32", "sm_90"), ("float16", "sm_80"), ("bfloat16", "sm_60")])
+@pytest.mark.parametrize("case", ["gptj-head_256", "llama-group_12"])
+def test_large_products_without_hoppers_tiles(reference, monkeypatch, gpu, case, dtype, kernels):
+    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", kernels)
+    source, fixed = reference(case), {"device": gpu, "reproducible": True, "dtype": dtype}
+    with load_with(source, step_rows=8, **fixed) as model:
+        alone = outcome(model, source.prompt(1001))
+    with load_with(source, tp=min(source.model.config.num_attention_heads, 3), **fixed) as model:
+        assert outcome(model, source.prompt(1001)) == alone
+
+
 def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference, device):
     source, options = reference("llama-256"), {"device": device, "reproducible": True, "tp": 3}
     prompts = [source.prompt(60, seed) for seed in range(4)]

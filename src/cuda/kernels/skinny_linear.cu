@@ -5,8 +5,7 @@
 // in shared memory, where the tree, the bias and the activation follow. One row takes the same instructions
 // as a full tile, so a row's bits do not depend on the batch.
 
-#include "cuda/kernels/activation.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/kernels/linear.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -102,31 +101,6 @@ struct PlainSums {
       if (lane_index() % 4 == 0) to[pair / kRows][pair % kRows * 8 + lane_index() / 4] = sum;
     }
   }
-};
-
-/// A leaf as a list of slabs: 64 bytes of a row, of which four lanes take 16 each.
-template <class T>
-class Slabs {
- public:
-  static constexpr int kWidth = 64 / sizeof(T);
-
-  __device__ explicit Slabs(const Leaf& leaf)
-      : first_(leaf.runs[0]), second_(leaf.runs[1]), first_count_(ceil_div(first_.size(), kWidth)) {}
-
-  __device__ int count() const { return first_count_ + ceil_div(second_.size(), kWidth); }
-
-  /// This lane's first column in a slab.
-  __device__ int column(int slab) const {
-    const int start = slab < first_count_ ? first_.begin : second_.begin - first_count_ * kWidth;
-    return start + slab * kWidth + lane_index() % 4 * (kWidth / 4);
-  }
-
-  __device__ bool present(int slab) const { return column(slab) < (slab < first_count_ ? first_.end : second_.end); }
-
- private:
-  Range first_;
-  Range second_;
-  int first_count_;
 };
 
 /// Asks L2 for a row's part of a leaf.
@@ -238,29 +212,19 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Sums::kRegroups&& Sums::kBand*
   if (thread_index() < kBand) biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();
 
-  const int shift = layer.gated ? 1 : 0;
-  const Rows& out = arguments.out;
   for (int part = 0; part < arguments.order.part_count; ++part) {
     const Range leaves = arguments.order.parts[part];
     for (int index = thread_index(); index < tokens * kBand; index += block_threads()) {
       const int token = index / kBand;
-      const int output = index % kBand;
-      if (output >= outputs >> shift) continue;
+      if (layer.gated && index % kBand >= kBand / 2) continue;
       const auto total = [&](int row) {
         float term[kLeaves];
 #pragma unroll
         for (int i = 0; i < kLeaves; ++i) term[i] = i < leaves.size() ? leaf_sums[leaves.begin + i][token][row] : 0;
         return tree_sum(term) + biases[row];
       };
-      float value = activate(layer.activation, total(layer.gated ? gate_row(output) : output));
-      if (layer.gated) value *= total(gate_row(output) + kGateGroup);
-      const int row = part * arguments.in.count + first_token + token;
-      const int column = (first_output >> shift) + output;
-      if (out.dtype == DType::Float32) {
-        out.row<float>(row)[column] = value;
-      } else {
-        out.row<T>(row)[column] = T(value);
-      }
+      write_result<T>(layer, first_output, index % kBand, total,
+                      arguments.out.rows(part * arguments.in.count + first_token + token, 1));
     }
   }
 }

@@ -1,0 +1,51 @@
+#pragma once
+
+// What the kernels that give each other's bits have in common: how a leaf is cut, and what follows the sums.
+
+#include "cuda/kernels/activation.cuh"
+#include "cuda/kernels/tensor_core.cuh"
+
+namespace shardwise::cuda {
+
+inline constexpr int kPieces = 4;  // Of 16 bytes, in a slab.
+
+/// A leaf as a list of slabs: 64 bytes of a row, of which four neighbouring threads take a piece each.
+template <class T>
+class Slabs {
+ public:
+  static constexpr int kWidth = kPieces * sizeof(uint4) / sizeof(T);
+
+  __device__ explicit Slabs(const Leaf& leaf)
+      : first_(leaf.runs[0]), second_(leaf.runs[1]), first_count_(ceil_div(first_.size(), kWidth)) {}
+
+  __device__ int count() const { return first_count_ + ceil_div(second_.size(), kWidth); }
+
+  /// This thread's first column in a slab.
+  __device__ int column(int slab) const {
+    const int start = slab < first_count_ ? first_.begin : second_.begin - first_count_ * kWidth;
+    return start + slab * kWidth + thread_index() % kPieces * (kWidth / kPieces);
+  }
+
+  __device__ bool present(int slab) const { return column(slab) < (slab < first_count_ ? first_.end : second_.end); }
+
+ private:
+  Range first_;
+  Range second_;
+  int first_count_;
+};
+
+/// Writes one result of a band of the matrix. `total` gives the sum and bias of a row of that band.
+template <class T, class Total>
+__device__ __forceinline__ void write_result(const Linear& layer, int first_output, int index, Total total, Rows out) {
+  const int column = (layer.gated ? first_output / 2 : first_output) + index;
+  if (column >= out.width) return;
+  float value = activate(layer.activation, total(layer.gated ? gate_row(index) : index));
+  if (layer.gated) value *= total(gate_row(index) + kGateGroup);
+  if (out.dtype == DType::Float32) {
+    out.row<float>(0)[column] = value;
+  } else {
+    out.row<T>(0)[column] = T(value);
+  }
+}
+
+}  // namespace shardwise::cuda
