@@ -11,6 +11,7 @@ from shardwise.errors import ConfigError
 from shardwise.job import Job
 from shardwise.teams import join_team, members_of_group
 
+QUANTIZATIONS = ("int8", "int4")
 _MAX_RANKS = 4096
 
 
@@ -18,8 +19,25 @@ def parse_dtype(dtype: Any) -> _core.DType:
     """Reads a type's name, or the PyTorch or NumPy type."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in _core.DType.__members__:
-        raise ConfigError(f'dtype={dtype!r} is not supported; use "float32", "float16" or "bfloat16"')
+        other = f', and quantize="{name}" for the weights' if name in QUANTIZATIONS else ""
+        raise ConfigError(f'dtype={dtype!r} is not supported; use "float32", "float16" or "bfloat16"{other}')
     return _core.DType[name]
+
+
+def parse_quantization(quantize: Any) -> _core.Quantization:
+    if quantize is None:
+        return _core.Quantization.none
+    if not isinstance(quantize, str) or quantize not in QUANTIZATIONS:
+        raise ConfigError(f'quantize={quantize!r} is not supported; use "int8" or "int4", or omit it')
+    return _core.Quantization[quantize]
+
+
+def quantization_name(quantization: _core.Quantization) -> str | None:
+    return quantization.name if quantization.name in QUANTIZATIONS else None
+
+
+def describe_types(dtype: str, quantize: str | None) -> str:
+    return f"{dtype} with {quantize} weights" if quantize else dtype
 
 
 def has_gpu() -> bool:

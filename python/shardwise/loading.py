@@ -8,7 +8,6 @@ from typing import Any
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder, read_companions
 from shardwise.checkpoints.views import Tensors
-from shardwise.families import describe
 from shardwise.generation import read_defaults
 from shardwise.job import current_job
 from shardwise.model import Model
@@ -23,6 +22,7 @@ def load(
     tp: int | None = None,
     device: str | Sequence[str] | None = None,
     dtype: Any = None,
+    quantize: str | None = None,
     reproducible: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
@@ -38,6 +38,7 @@ def load(
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
+        quantize: "int8" or "int4" stores the weights in that many bits. A folder that is quantised stays so.
         reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
@@ -54,11 +55,13 @@ def load(
         job=current_job(),
     )
     with telling_team(options.devices):
-        return load_folder(ModelFolder(model, revision), options, dtype)
+        return load_folder(ModelFolder(model, revision), options, dtype, quantize)
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
-    return tensors["layers.0.query.weight"].dtype if wanted is None else wanted
+    """A quantised matrix has no type of its own, and was saved with the other tensors'."""
+    types = (tensor.dtype for tensor in (tensors["layers.0.query.weight"], *tensors.values()))
+    return next(dtype for dtype in (wanted, *types, _core.DType.float16) if dtype is not None)
 
 
 def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
@@ -76,9 +79,9 @@ def start_engine(
         return _core.Engine(spec, tensors, options, observer)
 
 
-def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any) -> Model:
+def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None) -> Model:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
-    family, spec = describe(folder.config())
+    family, spec = folder.describe(devices.parse_quantization(quantize))
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)
@@ -87,13 +90,13 @@ def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any) -
     return Model(engine, spec, tokenizer, defaults, read_companions(folder.companions))
 
 
-def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any) -> _core.DType:
-    """Writes a pre-sharded folder without holding the model. Returns the type of its weights."""
+def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None) -> str:
+    """Writes a pre-sharded folder without holding the model. Returns its types, in words."""
     wanted = None if dtype is None else devices.parse_dtype(dtype)
-    family, spec = describe(folder.config())
+    family, spec = folder.describe(devices.parse_quantization(quantize))
     spec.check_ranks(devices.check_rank_count("tp", tp))
     tensors = folder.tensors(family, spec)
     saved = choose_dtype(tensors, wanted)
     with progress_bar("Writing") as observer:
         _core.save_tensors(out, read_companions(folder.companions), spec, saved, tp, tensors, observer)
-    return saved
+    return devices.describe_types(saved.name, devices.quantization_name(spec.quantization))

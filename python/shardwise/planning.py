@@ -8,7 +8,6 @@ from shardwise import _core, arguments, devices
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.errors import ConfigError
-from shardwise.families import describe
 from shardwise.results import RankMemory
 
 _USUAL_LENGTH = 2048
@@ -18,6 +17,7 @@ _USUAL_LENGTH = 2048
 class Plan:
     model: str
     dtype: str
+    quantize: str | None
     device: str  # "cpu" or "cuda".
     batch: int
     length: int
@@ -34,9 +34,11 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
-def _default_dtype(folder: ModelFolder, config: Any) -> Any:
+def _default_dtype(folder: ModelFolder) -> Any:
     manifest = folder.path / _core.MANIFEST_NAME
-    return read_json(manifest).get("dtype") if is_file(manifest) else config.to_dict().get("dtype") or "float32"
+    return (
+        read_json(manifest).get("dtype") if is_file(manifest) else folder.config().to_dict().get("dtype") or "float32"
+    )
 
 
 def _rooms_here(names: list[str]) -> tuple[list[_core.Room], int]:
@@ -55,6 +57,7 @@ def plan(
     tp: int | None,
     device: Any,
     dtype: str | None,
+    quantize: str | None,
     reproducible: bool,
     threads: int | None,
     batch: int,
@@ -66,9 +69,8 @@ def plan(
     size = None if memory is None else parse_size(memory)
     placed = devices.engine_options(tp=tp, device=device or ("cuda" if size else None), threads=threads).devices
     folder = ModelFolder(model, revision, config_only=True)
-    config = folder.config()
-    _, spec = describe(config)
-    stored = devices.parse_dtype(dtype or _default_dtype(folder, config))
+    _, spec = folder.describe(devices.parse_quantization(quantize))
+    stored = devices.parse_dtype(dtype or _default_dtype(folder))
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
@@ -85,4 +87,5 @@ def plan(
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
     verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
-    return Plan(model, stored.name, "cuda" if placed.on_gpu else "cpu", batch, length, ranks, not misfit, verdict)
+    quantized, kind = devices.quantization_name(spec.quantization), "cuda" if placed.on_gpu else "cpu"
+    return Plan(model, stored.name, quantized, kind, batch, length, ranks, not misfit, verdict)

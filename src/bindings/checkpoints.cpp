@@ -3,6 +3,7 @@
 #include "bindings/bindings.hpp"
 #include "bindings/gil.hpp"
 #include "core/errors.hpp"
+#include "load/quantized_sources.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -27,6 +28,7 @@ void bind_sources(nb::module_& module) {
                fail(ErrorKind::Checkpoint, storage.name(), " is truncated; copy it again");
              return nb::bytes(storage.read_text(offset, bytes).data(), bytes);
            })
+      .def("scale_bytes", &scale_bytes, "offset"_a, "width"_a, "scales"_a)
       .def_static(
           "open_file", [](const std::filesystem::path& path) { return open_file(path); }, "path"_a)
       .def_static(
@@ -48,8 +50,15 @@ void bind_sources(nb::module_& module) {
   nb::class_<Tile>(module, "Tile").def(nb::init<SourceTensor, int, int>(), "view"_a, "output"_a = 0, "input"_a = 0);
   nb::class_<TiledTensor>(module, "TiledTensor")
       .def(nb::init<std::vector<Tile>>(), "tiles"_a)
-      .def_prop_ro("dtype", [](const TiledTensor& tensor) { return tensor.tiles.at(0).view.dtype; })
+      .def_prop_ro("dtype",
+                   [](const TiledTensor& tensor) {
+                     const DType dtype = tensor.tiles.at(0).view.dtype;
+                     return is_block(dtype) ? std::nullopt : std::optional(dtype);
+                   })
       .def("read_rows", &read_rows, "outputs"_a, "first"_a, "out"_a.noconvert());
+  module.def("prepare_sources", [](const ModelSpec& spec, SourceTensors sources) {
+    return prepare_sources(spec, std::move(sources), [](const ReadingNotice&) {});
+  });
 }
 
 }  // namespace
@@ -61,6 +70,8 @@ void bind_checkpoints(nb::module_& module) {
       .def(nb::init<const std::filesystem::path&>(), nb::call_guard<WithoutGil>())
       .def_prop_ro("spec", [](const ShardedFolder& folder) { return folder.manifest.spec; })
       .def_ro("tensors", &ShardedFolder::tensors, nb::rv_policy::copy);
+  module.def("saved_spec",
+             [](const std::filesystem::path& folder) { return Manifest::read(folder / kManifestName).spec; });
   module.def("companions_folder", [](const std::filesystem::path& folder) {
     return companions_folder(folder, Manifest::read(folder / kManifestName));
   });

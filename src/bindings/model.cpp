@@ -15,6 +15,10 @@ void bind_enums(nb::module_& module) {
       .value("float32", DType::Float32)
       .value("float16", DType::Float16)
       .value("bfloat16", DType::BFloat16);
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("none", Quantization::None)
+      .value("int8", Quantization::Int8)
+      .value("int4", Quantization::Int4);
   nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
   nb::enum_<NormKind>(module, "NormKind").value("LAYER", NormKind::Layer).value("RMS", NormKind::Rms);
   nb::enum_<NormPlacement>(module, "NormPlacement")
@@ -73,6 +77,9 @@ void bind_spec(nb::module_& module) {
       .def_rw("alibi_slopes", &ModelSpec::alibi_slopes)
       .def_rw("rotary_frequencies", &ModelSpec::rotary_frequencies)
       .def_rw("rotary_layout", &ModelSpec::rotary_layout)
+      .def_rw("quantization", &ModelSpec::quantization)
+      .def("copy", [](const ModelSpec& spec) { return spec; })
+      .def("stored_bytes", &stored_bytes)
       .def("validate", &ModelSpec::validate)
       .def("check_ranks", [](const ModelSpec& spec, int ranks) { return ShardPlan(spec, ranks).ranks(); })
       .def("first_difference", &first_difference)

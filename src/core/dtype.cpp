@@ -1,5 +1,6 @@
 #include "core/dtype.hpp"
 
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -58,14 +59,9 @@ struct Half {
 
 template <class Visitor>
 void with_format(DType dtype, Visitor visit) {
-  switch (dtype) {
-    case DType::Float32:
-      return visit(Single{});
-    case DType::Float16:
-      return visit(Half{});
-    case DType::BFloat16:
-      return visit(Brain{});
-  }
+  if (dtype == DType::Float32) return visit(Single{});
+  if (dtype == DType::Float16) return visit(Half{});
+  visit(Brain{});
 }
 
 template <class From, class To>
@@ -81,8 +77,8 @@ void convert_run(const std::byte* from, std::byte* to, size_t count) {
 }  // namespace
 
 const char* name_of(DType dtype) {
-  if (dtype == DType::Float32) return "float32";
-  return dtype == DType::Float16 ? "float16" : "bfloat16";
+  constexpr std::array kNames{"float32", "float16", "bfloat16", "int8", "int4"};
+  return kNames.at(static_cast<size_t>(dtype));
 }
 
 std::optional<DType> dtype_named(std::string_view name) {

@@ -31,9 +31,30 @@ void unpack_row(const Matrix& from, int row, std::byte* out) {
   for (size_t k = 0; k < width; ++k) reinterpret_cast<Bits*>(out)[k] = panel[k * kPanel + row % kPanel];
 }
 
-/// Only bfloat16 products touch them.
+const TileLayout& tile_layout(DType type) {
+  constexpr TileLayout::Place kByLane = [](BlockFormat, int row, int index) { return index * kPanel + row; };
+  static const TileLayout kInt8(DType::Int8Block, kByLane, kByLane);
+  static const TileLayout kInt4(DType::Int4Block, kByLane, kByLane);
+  return type == DType::Int8Block ? kInt8 : kInt4;
+}
+
+void add_quantized_row(const Matrix& matrix, int row, float* out) {
+  const DType type = matrix.stored();
+  const std::byte* tile = matrix.data + row / kPanel * kPanel * matrix.row_bytes();
+  for (int first = 0; first < matrix.inputs; first += kBlockInputs, tile += format_of(type).tile_bytes()) {
+    std::byte block[size_of(DType::Int8Block)];
+    float values[kBlockInputs];
+    tile_layout(type).unpack(tile, row % kPanel, dense_rows(block, type, 1, 1));
+    decode_block(block, type, values);
+    for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += values[i];
+  }
+}
+
+/// Only bfloat16 and quantised products touch them.
 size_t rounded_input_bytes(const StepSize& size, const ScratchShape& shape) {
-  return sizeof(uint16_t) * (size.rows + kSpareRows) * (shape.widest_input + kSpareInputs);
+  const ptrdiff_t stride =
+      shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : shape.widest_input + kSpareInputs;
+  return sizeof(uint16_t) * (size.rows + kSpareRows) * stride;
 }
 
 size_t scratch_floats(const ScratchShape& shape) {
@@ -47,8 +68,12 @@ size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
 
 }  // namespace
 
-CpuBackend::CpuBackend(int threads, std::optional<Site> site)
-    : kernels_(choose_kernels()), pool_(threads), site_(std::move(site)), traits_(usual_traits()) {
+CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
+    : kernels_(choose_kernels()),
+      reproducible_(reproducible),
+      pool_(threads),
+      site_(std::move(site)),
+      traits_(usual_traits()) {
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
   if (site_) traits_.description += " on " + site_->describe();
 }
@@ -72,22 +97,26 @@ Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, us
 
 void CpuBackend::upload(std::span<const std::byte> bytes, std::byte* to) { std::ranges::copy(bytes, to); }
 
+void CpuBackend::clear(std::byte* data, size_t bytes) { std::memset(data, 0, bytes); }
+
 void CpuBackend::pack(RowReader read, const Matrix& to) {
   constexpr size_t kBandBytes = 1 << 20;
-  const size_t row_bytes = size_of(to.dtype) * to.inputs;
+  const size_t row_bytes = to.row_bytes();
   const int band_rows = round_up(static_cast<int>(ceil_div(kBandBytes, row_bytes)), kPanel);
   bands_.resize(pool_.size());
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
     bands_[member].resize(row_bytes * count);
-    const Rows band = dense_rows(bands_[member].data(), to.dtype, count, to.inputs);
+    const Rows band = to.rows_at(bands_[member].data(), count);
     read(first, band);
+    if (to.is_quantized()) return tile_layout(band.dtype).pack(band, to.data + first * row_bytes);
     (packs_words(to.dtype) ? pack_panels<uint32_t> : pack_panels<uint16_t>)(band, to.data + first * row_bytes);
   });
 }
 
 void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
+  if (from.is_quantized()) return tile_layout(from.stored()).unpack(from.data, first, out);
   pool_.for_each(ceil_div(out.count, kPanel), [&](int task, int) {
     for (int row = task * kPanel; row < std::min((task + 1) * kPanel, out.count); ++row) {
       (packs_words(from.dtype) ? unpack_row<uint32_t> : unpack_row<uint16_t>)(from, first + row, out.at(row, 0));
@@ -141,7 +170,9 @@ void CpuBackend::embed(const Step& step, const Table& tokens, const Table& posit
     }
     if (index >= step.row_count) return;
     const auto add = [&](const Table& table, int id) {
-      if (table.ids.contains(id)) kernels_.add_matrix_row(table.weight, id - table.ids.begin, to);
+      if (!table.ids.contains(id)) return;
+      (table.weight.is_quantized() ? add_quantized_row : kernels_.add_matrix_row)(table.weight, id - table.ids.begin,
+                                                                                  to);
     };
     add(tokens, step.rows[index].token);
     add(positions, step.rows[index].position_id);
@@ -185,18 +216,54 @@ Rows CpuBackend::round_inputs(Rows in) {
   return rounded;
 }
 
+Rows CpuBackend::make_whole_inputs(const LinearTask& task) {
+  const Matrix& matrix = task.layer.weight;
+  const Rows whole{rounded_inputs_.data(), DType::Float16, task.in.count, task.in.width,
+                   WholeInputs::of(matrix).stride()};
+  const Leaf all{{{0, matrix.inputs}}};
+  const std::span leaves =
+      task.order != nullptr ? std::span(task.order->leaves, task.order->leaf_count) : std::span(&all, 1);
+  pool_.for_each(whole.count, [&](int row, int) {
+    for (const Leaf& leaf : leaves) {
+      for (const Range& run : leaf.runs)
+        kernels_.make_whole(task.in.row<float>(row), run, matrix, whole.row<int16_t>(row));
+    }
+  });
+  return whole;
+}
+
+// Threads differ in speed, so each should have several tasks.
+int CpuBackend::task_outputs(const LinearTask& whole, int row_blocks) const {
+  constexpr int kTasksEach = 8;
+  const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
+  int outputs = kTaskOutputs;
+  while (outputs > least && pool_.size() > 2 && whole.outputs.size() / outputs * row_blocks < kTasksEach * pool_.size())
+    outputs /= 2;
+  return outputs;
+}
+
 void CpuBackend::run_linear(LinearTask whole) {
-  if (kernels_.takes_pairs(whole.layer.weight.dtype)) whole.in = round_inputs(whole.in);
-  const int column_blocks = ceil_div(whole.outputs.size(), kTaskOutputs);
+  constexpr int kRowsWorthExpanding = 8;
+  const Matrix& matrix = whole.layer.weight;
+  const bool expands =
+      kernels_.has_tiles && matrix.dtype == DType::BFloat16 && (reproducible_ || whole.in.count >= kRowsWorthExpanding);
+  whole.has_whole_inputs = matrix.is_quantized() && !expands;
+  if (whole.has_whole_inputs) {
+    whole.in = make_whole_inputs(whole);
+  } else if (kernels_.takes_pairs(matrix.dtype)) {
+    whole.in = round_inputs(whole.in);
+  }
   const int row_blocks = ceil_div(whole.in.count, kTaskRows);
+  const int outputs = task_outputs(whole, row_blocks);
+  const int column_blocks = ceil_div(whole.outputs.size(), outputs);
   const int widening_rows = rows_worth_widening(kernels_);
   pool_.for_each_in_runs(column_blocks * row_blocks, [&](int index, int member) {
     const Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
-    const int first = index % column_blocks * kTaskOutputs;
+    const int first = index % column_blocks * outputs;
     LinearTask task = whole;
     task.in = whole.in.rows(rows.begin, rows.size());
     task.out = whole.out.rows(rows.begin, rows.size());
-    task.outputs = {first, std::min(first + kTaskOutputs, whole.outputs.end)};
+    task.outputs = {first, std::min(first + outputs, whole.outputs.end)};
     task.scratch = scratch(member);
     task.widens = rows.size() >= widening_rows;
     kernels_.linear(task);

@@ -15,7 +15,7 @@ namespace shardwise::cpu {
 /// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(int threads, std::optional<Site> site = {});
+  explicit CpuBackend(int threads, std::optional<Site> site = {}, bool reproducible = false);
 
   /// For planning: the traits, less the description, and what reserve() takes.
   static BackendTraits usual_traits();
@@ -27,6 +27,7 @@ class CpuBackend : public Backend {
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
   void copy(const std::byte* from, std::byte* to, size_t bytes) override { upload({from, bytes}, to); }
+  void clear(std::byte* data, size_t bytes) override;
   void download(const std::byte* from, std::span<std::byte> to) override { upload({from, to.size()}, to.data()); }
   void pack(RowReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, Rows out) override;
@@ -58,9 +59,12 @@ class CpuBackend : public Backend {
   float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
   bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
   Rows round_inputs(Rows in);
+  Rows make_whole_inputs(const LinearTask& task);
+  int task_outputs(const LinearTask& whole, int row_blocks) const;
   void run_linear(LinearTask whole);
 
   const Kernels& kernels_;
+  bool reproducible_;
   ThreadPool pool_;
   std::optional<Site> site_;  // Until the threads have entered it.
   BackendTraits traits_;

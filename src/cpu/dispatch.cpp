@@ -23,6 +23,9 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512_vnni {
+extern const Kernels kKernels;
+}
 namespace avx512_bf16 {
 extern const Kernels kKernels;
 }
@@ -60,6 +63,8 @@ std::vector<const Kernels*> supported_kernels() {
     return sets;
   }
   sets.push_back(&avx512::kKernels);
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.push_back(&avx512_vnni::kKernels);
   if (!__builtin_cpu_supports("avx512bf16")) return sets;
   sets.push_back(&avx512_bf16::kKernels);
   if (may_use_amx()) sets.push_back(&amx::kKernels);
@@ -79,11 +84,11 @@ const Kernels& choose_kernels() {
   const std::vector<const Kernels*> sets = supported_kernels();
   const auto cap = environment("SHARDWISE_CPU_KERNELS");
   if (!cap) return *sets.back();
-  constexpr std::array<std::string_view, 5> kNames{"portable", "avx2", "avx512", "avx512_bf16", "amx"};
+  constexpr std::array<std::string_view, 6> kNames{"portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
   const size_t level = std::ranges::find(kNames, *cap) - kNames.begin();
   if (level == kNames.size()) {
     fail(ErrorKind::Config, "SHARDWISE_CPU_KERNELS=", *cap,
-         " is unknown; use portable, avx2, avx512, avx512_bf16 or amx");
+         " is unknown; use portable, avx2, avx512, avx512_vnni, avx512_bf16 or amx");
   }
   return *sets[std::min(level, sets.size() - 1)];
 }

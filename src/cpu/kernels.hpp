@@ -8,6 +8,8 @@
 //
 // Processors with bfloat16 products take two inputs at once. For them a bfloat16 panel is [inputs / 2][kPanel][2], and
 // a linear layer's inputs are rounded to bfloat16 first.
+//
+// A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs, except on AMX.
 
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +30,23 @@ inline constexpr int kAttentionRows = 48;   // The most queries in one task of a
 inline constexpr int kSpareRows = 16;
 inline constexpr int kSpareInputs = 32;  // A cache line, which also keeps rows in different sets of the cache.
 
+/// A row of inputs as 16-bit whole numbers. They have a scale for each group of the weights, or each part of a group
+/// that a leaf has, and that scale is stored once for every kPanel inputs. For float32 models a second plane holds
+/// what the first has missed.
+struct WholeInputs {
+  int width;
+  int planes;
+
+  SHARDWISE_SHARED static WholeInputs of(const Matrix& matrix) {
+    return {matrix.inputs, matrix.dtype == DType::Float32 ? 2 : 1};
+  }
+
+  // These count 16-bit elements.
+  SHARDWISE_SHARED ptrdiff_t plane_size() const { return width + width / kPanel * 2; }
+  SHARDWISE_SHARED ptrdiff_t scale_of(int input) const { return width + input / kPanel * 2; }
+  SHARDWISE_SHARED ptrdiff_t stride() const { return round_up<ptrdiff_t>(planes * plane_size(), 64) + kSpareInputs; }
+};
+
 /// Some outputs of a linear layer, for some rows. With an `order` it leaves partial sums.
 struct LinearTask {
   Rows in;
@@ -38,6 +57,7 @@ struct LinearTask {
   ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
   float* scratch = nullptr;
   bool widens = false;  // Copies the weights to float32 once, instead of converting them in every tile.
+  bool has_whole_inputs = false;
 };
 
 /// Room for one sum at each level of the tree, and one block of widened weights.
@@ -73,6 +93,10 @@ struct Kernels {
   void (*round_to_bfloat16)(const float* values, int count, uint16_t* to);
   bool takes_pairs(DType weights) const { return round_to_bfloat16 != nullptr && weights == DType::BFloat16; }
 
+  /// Writes one run of a row of WholeInputs.
+  void (*make_whole)(const float* values, Range run, const Matrix& matrix, int16_t* row);
+  bool has_tiles;  // AMX, which expands quantised weights to bfloat16.
+
   /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
   void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);
   void (*attend)(const AttentionTask& task);
@@ -80,7 +104,7 @@ struct Kernels {
   /// One row of a ResidualUpdate. `terms` point to first rows, in groups of kLeaves; null ones are zero.
   void (*update_row)(const float* const* terms, int term_count, const ResidualUpdate& update, int row);
 
-  /// Adds one row of a packed matrix to `out`.
+  /// Adds one row of a packed matrix, which is not quantised, to `out`.
   void (*add_matrix_row)(const Matrix& matrix, int row, float* out);
 
   RowSummary (*summarize)(const float* values, int count);

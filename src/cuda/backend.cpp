@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "cuda/tiles.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -50,8 +51,12 @@ void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
 }
 
 void CudaBackend::unpack(const Matrix& from, int first, Rows out) {
-  const size_t row_bytes = size_of(from.dtype) * from.inputs;
-  download(from.data + first * row_bytes, {out.data, out.count * row_bytes});
+  const size_t row_bytes = from.row_bytes();
+  if (!from.is_quantized()) return download(from.data + first * row_bytes, {out.data, out.count * row_bytes});
+  const int skipped = first % kTileBlocks;
+  std::vector<std::byte> tiles(round_up(skipped + out.count, kTileBlocks) * row_bytes);
+  download(from.data + (first - skipped) * row_bytes, tiles);
+  tile_layout(from.stored()).unpack(tiles.data(), skipped, out);
 }
 
 void CudaBackend::pack(RowReader read, const Matrix& to) {
@@ -67,10 +72,13 @@ void CudaBackend::finish_loading() {
 void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   graphs_.clear();  // They point into the old workspace.
   gated_product_ = {};
+  expanded_ = {};
   chunk_results_ = {};
   slots_.reserve(size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(queue_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
+  expanded_ = allocate(bytes.expanded, Use::Workspace);
+  products_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
   if (bytes.chunk_arrivals > 0) queue_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
@@ -114,9 +122,7 @@ void CudaBackend::rotary_angles(const Step& step, const float* frequencies, Rows
 
 void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(queue_, {.count = 0}, update, nullptr); }
 
-void CudaBackend::linear(Rows in, const Linear& layer, Rows out) {
-  products_.linear(in, layer, out, gated_product_.data());
-}
+void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { products_.linear(in, layer, out); }
 
 void CudaBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
   products_.linear_partials(in, weight, order, out);

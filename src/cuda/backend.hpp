@@ -48,6 +48,7 @@ class CudaBackend final : public Backend {
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
   void copy(const std::byte* from, std::byte* to, size_t bytes) override;
+  void clear(std::byte* data, size_t bytes) override { queue_.clear(data, bytes); }
   void download(const std::byte* from, std::span<std::byte> to) override;
   void pack(RowReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, Rows out) override;
@@ -86,6 +87,7 @@ class CudaBackend final : public Backend {
   StepSlots slots_;
   std::optional<Uploader> uploader_;
   Buffer gated_product_;
+  Buffer expanded_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
   GraphLauncher launch_graph_;

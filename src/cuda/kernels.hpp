@@ -35,14 +35,24 @@ void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
 // Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.
 
-/// For a few rows, though it takes any number.
+/// Whether a float32 product runs as three TF32 products. Only Hopper's tensor cores are sure to be fast enough.
+inline bool splits_floats(const Queue& queue, DType dtype, bool keeps_order) {
+  return keeps_order && dtype == DType::Float32 && queue.has_warpgroups();
+}
+
+/// For a few rows, though they take any number.
 void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+void quantized_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 /// For more, in a 16-bit type, if the queue has warpgroups.
 void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
-/// For more, where that is lacking. Does nothing, and returns false, if its tiles would leave most of the GPU idle.
-bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+/// For more, where that is lacking and the matrix is not quantised. Does nothing, and returns false, if its tiles would
+/// leave most of the GPU idle.
+bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+
+/// Writes rows of a quantised matrix, from `first` on, in the model's type.
+void expand_weights(Queue& queue, const Matrix& from, int first, const Matrix& to);
 
 // epilogue.cu
 

@@ -42,27 +42,55 @@ void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows
   // With fewer leaves, the skinny kernel's wider form has too few warps.
   const int skinny_rows = order.leaf_count == kLeaves ? 16 : 8;
   if (has_tiles_ && in.count > skinny_rows) return tiled_linear(queue_, in, layer, order, out, reproducible_);
-  if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out))
+  if (layer.weight.is_quantized()) return quantized_linear(queue_, in, layer, order, out, reproducible_);
+  if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out, reproducible_))
     skinny_linear(queue_, in, layer, order, out, reproducible_);
 }
 
-void Products::linear(Rows in, const Linear& layer, Rows out, std::byte* scratch) {
-  if (out.empty()) return;
+bool Products::expands(Rows in, const Matrix& weight) const {
+  const int packed_rows = has_tensor_cores(queue_, in.dtype) ? own_rows_ : kPlainSkinnyRows;
+  return weight.is_quantized() && !reproducible_ && !has_tiles_ && in.count > packed_rows;
+}
+
+void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
+  const Matrix& weight = layer.weight;
+  const size_t element = size_of(weight.dtype);
+  const auto most = static_cast<int>(scratch_.expanded_bytes / (element * weight.inputs * kTile)) * kTile;
+  const int each = padded(ceil_div(weight.outputs, ceil_div(weight.outputs, most)));
+  const int shift = layer.gated ? 1 : 0;
+  for (int first = 0; first < weight.outputs; first += each) {
+    Linear part = layer;
+    part.weight = {scratch_.expanded, weight.dtype, std::min(each, weight.outputs - first), weight.inputs};
+    if (layer.bias != nullptr) part.bias += element * first;
+    expand_weights(queue_, weight, first, part.weight);
+    queue_.fence();  // Kernels fetch their weights before they wait.
+    run_dense(in, part, out.columns(first >> shift, part.weight.outputs >> shift));
+  }
+}
+
+void Products::run_dense(Rows in, const Linear& layer, Rows out) {
   if (in.count <= own_rows_) return run_own(in, layer, whole_order(in.width), out);
   if (Blas::can_fuse(layer, out.dtype)) return blas_.multiply(queue_, in, layer, out);
-  const Rows product = layer.gated ? dense_rows(scratch, out.dtype, out.count, layer.weight.outputs) : out;
+  const Rows product =
+      layer.gated ? dense_rows(scratch_.gated_product, out.dtype, out.count, layer.weight.outputs) : out;
   blas_.multiply(queue_, in, {.weight = layer.weight}, product);
   linear_epilogue(queue_, product, layer, out);
+}
+
+void Products::linear(Rows in, const Linear& layer, Rows out) {
+  if (out.empty()) return;
+  if (expands(in, layer.weight)) return run_expanded(in, layer, out);
+  if (layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
+  run_dense(in, layer, out);
 }
 
 void Products::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
   // Only the skinny kernel takes a matrix with no inputs, and writes zeros.
   if (in.empty()) return skinny_linear(queue_, in, {.weight = weight}, order, out.first, false);
-  // A rank of several has few leaves. Cutting its inputs anew gives more of the GPU something to do.
-  const bool cuts_anew = !reproducible_ && order.leaf_count < kLeaves;
-  if (in.count <= own_rows_)
-    return run_own(in, {.weight = weight}, cuts_anew ? whole_order(in.width) : order, out.first);
-  blas_.multiply(queue_, in, {.weight = weight}, out.first);
+  // Without `reproducible` there is one part. A rank of several has few leaves, and cutting its inputs anew gives more
+  // of the GPU something to do.
+  if (!reproducible_) return linear(in, {.weight = weight}, out.first);
+  run_own(in, {.weight = weight}, order, out.first);
 }
 
 }  // namespace shardwise::cuda

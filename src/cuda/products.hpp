@@ -16,18 +16,29 @@ class Products {
 
   bool reproducible() const { return reproducible_; }
 
-  /// As in Backend. `scratch` has room for a gated layer's whole product.
-  void linear(Rows in, const Linear& layer, Rows out, std::byte* scratch);
+  struct Scratch {
+    std::byte* gated_product = nullptr;  // A gated layer's whole product.
+    std::byte* expanded = nullptr;       // Some rows of a quantised matrix.
+    size_t expanded_bytes = 0;
+  };
+  void use_scratch(Scratch scratch) { scratch_ = scratch; }
+
+  /// As in Backend.
+  void linear(Rows in, const Linear& layer, Rows out);
   void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out);
 
  private:
+  bool expands(Rows in, const Matrix& weight) const;
   void run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out);
+  void run_expanded(Rows in, const Linear& layer, Rows out);
+  void run_dense(Rows in, const Linear& layer, Rows out);
 
   Queue& queue_;
   Blas blas_;
   bool reproducible_;
   bool has_tiles_;
   int own_rows_;
+  Scratch scratch_;
 };
 
 }  // namespace shardwise::cuda

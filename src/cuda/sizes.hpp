@@ -28,11 +28,17 @@ inline constexpr int kResultTail = 2;  // A chunk's result is its output, then i
 
 struct ScratchBytes {
   size_t gated_product = 0;
+  size_t expanded = 0;
   size_t chunk_results = 0;
   size_t chunk_arrivals = 0;
 
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
-    if (size.rows > kPlainSkinnyRows) gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
+    if (size.rows > kPlainSkinnyRows) {
+      constexpr size_t kExpandedValues = 16 << 20;
+      gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
+      expanded =
+          size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
+    }
     if (!tensor_cores) return;
     const size_t chunks =
         size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
@@ -60,8 +66,8 @@ inline size_t half_box_bytes(const ShardPlan& plan, const StepSize& size, int hi
 inline size_t bytes_for(const ShardPlan& plan, int rank, const StepSize& size, const ScratchShape& shape, int hidden,
                         DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
-  return kBlasWorkspaceBytes + scratch.gated_product + scratch.chunk_results + scratch.chunk_arrivals +
-         partials_bytes(plan.shard(rank), size, hidden) +
+  return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
+         scratch.chunk_arrivals + partials_bytes(plan.shard(rank), size, hidden) +
          (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
 }
 

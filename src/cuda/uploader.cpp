@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cuda/tiles.hpp"
+
 namespace shardwise::cuda {
 namespace {
 
@@ -17,10 +19,11 @@ Uploader::Uploader(int ordinal, cudaStream_t stream, int threads)
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
 void Uploader::upload(RowReader read, const Matrix& to) {
-  const size_t row_bytes = size_of(to.dtype) * to.inputs;
+  const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
-  const auto band_rows =
-      static_cast<int>(std::max<size_t>(std::clamp(share, kBandBytes / 8, kBandBytes) / row_bytes, 1));
+  const int unit = to.is_quantized() ? kTileBlocks : 1;
+  const int band_rows =
+      std::max(static_cast<int>(std::clamp(share, kBandBytes / 8, kBandBytes) / row_bytes) / unit, 1) * unit;
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     check(cudaSetDevice(ordinal_), "select the GPU");
     std::swap(bands_[member][0], bands_[member][1]);
@@ -31,10 +34,13 @@ void Uploader::upload(RowReader read, const Matrix& to) {
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
     if (band.bytes < row_bytes * count) {
-      band.bytes = std::max(kBandBytes, row_bytes);
+      band.bytes = std::max(kBandBytes, row_bytes * unit);
       band.memory = pinned_memory(band.bytes);
     }
-    read(first, dense_rows(band.memory.data(), to.dtype, count, to.inputs));
+    std::vector<std::byte> blocks(to.is_quantized() ? row_bytes * count : 0);
+    const Rows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
+    read(first, rows);
+    if (to.is_quantized()) tile_layout(rows.dtype).pack(rows, band.memory.data());
     check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,
                           stream_),
           "copy weights");

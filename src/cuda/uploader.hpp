@@ -18,7 +18,7 @@ class Uploader {
   Uploader(const Uploader&) = delete;
   Uploader& operator=(const Uploader&) = delete;
 
-  /// Returns once the last copy is queued. The matrix is stored row by row.
+  /// Returns once the last copy is queued. The matrix is stored row by row, or in tiles if it is quantised.
   void upload(RowReader read, const Matrix& to);
 
  private:

@@ -25,7 +25,7 @@ Assembly Assembly::bias() const {
 void Assembly::read(const SourceTensors& sources, int first, Rows out) const {
   int64_t covered = 0;
   for (const Piece& piece : pieces) covered += int64_t{piece.outputs.span().size()} * piece.inputs.span().size();
-  if (covered < int64_t{outputs} * inputs) {
+  if (covered < int64_t{outputs} * out.width) {
     for (int row = 0; row < out.count; ++row) std::memset(out.at(row, 0), 0, size_of(out.dtype) * out.width);
   }
 

@@ -48,6 +48,7 @@ struct Assembly {
   int inputs = 0;
   std::vector<Piece> pieces;
   std::string suffix = ".weight";
+  Quantization quantization = Quantization::None;  // With one, the pieces count their inputs in blocks.
 
   /// The biases of the same outputs, as a matrix with one input.
   Assembly bias() const;

@@ -19,6 +19,7 @@ constexpr const char* kChecksums = "row_crc32c";
 
 /// Where a slice lies, from the end of the header on. A vector is stored as one row.
 struct Place {
+  DType dtype = DType::Float32;
   size_t rows = 0;
   size_t row_bytes = 0;
   size_t offset = 0;
@@ -27,31 +28,31 @@ struct Place {
   size_t bytes() const { return rows * row_bytes; }
 };
 
-bool is_vector(const std::string& name) { return name.ends_with(".bias") || name.ends_with("norm.weight"); }
-
 /// The checksums come first, and then the slices in the order of their names. So the manifest settles the layout.
 struct Layout {
   std::map<std::string, Place> places;
   size_t checksums = 0;
   size_t bytes = 0;
 
-  Layout(const RankFile& file, DType dtype) {
+  Layout(const RankFile& file, const Manifest& manifest) {
     for (const auto& [name, slice] : file.slices) {
       const size_t rows = is_vector(name) ? 1 : slice.outputs.size();
-      places[name] = {rows, size_of(dtype) * (slice.outputs.size() / rows) * slice.inputs.size(), 0, checksums};
+      const DType dtype = stored_type(manifest.dtype, quantization_of(manifest.spec, name));
+      places[name] = {dtype, rows, size_of(dtype) * (slice.outputs.size() / rows) * slice.inputs.size(), 0, checksums};
       checksums += rows;
     }
     bytes = sizeof(uint32_t) * checksums;
     for (auto& [name, place] : places) {
       place.offset = bytes;
-      if (__builtin_add_overflow(bytes, place.bytes(), &bytes)) bytes = SIZE_MAX;
+      if (place.row_bytes > SIZE_MAX / place.rows || __builtin_add_overflow(bytes, place.bytes(), &bytes))
+        bytes = SIZE_MAX;
     }
   }
 };
 
 /// It repeats all that the manifest says of the file, so that neither can be changed or swapped unnoticed.
 Json header_of(const Manifest& manifest, int rank, const Layout& layout) {
-  constexpr std::array kTypeNames{"F32", "F16", "BF16"};
+  constexpr std::array kTypeNames{"F32", "F16", "BF16", "U8", "U8"};
   const RankFile& file = manifest.ranks[rank];
   const auto entry = [](const char* type, const Json& shape, size_t offset, size_t bytes) {
     return Json{{"dtype", type}, {"shape", shape}, {"data_offsets", {offset, offset + bytes}}};
@@ -66,7 +67,8 @@ Json header_of(const Manifest& manifest, int rank, const Layout& layout) {
     Json shape = Json::array({slice.outputs.size()});
     if (!is_vector(name)) shape.push_back(slice.inputs.size());
     const Place& place = layout.places.at(name);
-    header[name] = entry(kTypeNames.at(static_cast<size_t>(manifest.dtype)), shape, place.offset, place.bytes());
+    if (is_block(place.dtype)) shape.push_back(size_of(place.dtype));
+    header[name] = entry(kTypeNames.at(static_cast<size_t>(place.dtype)), shape, place.offset, place.bytes());
   }
   return header;
 }
@@ -162,7 +164,7 @@ bool same_header(const std::string& text, Json expected) {
 void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, int rank, SliceReader read) {
   constexpr size_t kBandBytes = 4 << 20;
   RankFile& file = manifest.ranks[rank];
-  const Layout layout(file, manifest.dtype);
+  const Layout layout(file, manifest);
   std::string header = header_of(manifest, rank, layout).dump();
   header.resize(round_up<size_t>(header.size(), 8), ' ');
   const uint64_t length = header.size();
@@ -181,7 +183,7 @@ void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, in
       band.resize(rows * place.row_bytes);
       const int outputs = is_vector(name) ? slice.outputs.size() : static_cast<int>(rows);
       read(name, slice.outputs.begin + static_cast<int>(first), slice.inputs.begin,
-           dense_rows(band.data(), manifest.dtype, outputs, slice.inputs.size()));
+           dense_rows(band.data(), place.dtype, outputs, slice.inputs.size()));
       checksum_blocks(band.data(), place.row_bytes, std::span(sums).subspan(place.first_checksum + first, rows));
       out.write(data_start + place.offset + first * place.row_bytes, band);
     }
@@ -197,7 +199,7 @@ void open_rank_file(const std::filesystem::path& folder, const Manifest& manifes
   const std::shared_ptr<Storage> stored = open_file(folder / file.path);
   const std::string header = read_header(*stored, file);
   const size_t data_start = sizeof(uint64_t) + header.size();
-  const Layout layout(file, manifest.dtype);
+  const Layout layout(file, manifest);
   if (layout.bytes != stored->size() - data_start || !same_header(header, header_of(manifest, rank, layout))) {
     fail(ErrorKind::Checkpoint, (folder / kManifestName).string(), " does not describe ", stored->name(),
          ": it was edited, or belongs to another model; restore it, or save the model again");
@@ -205,7 +207,7 @@ void open_rank_file(const std::filesystem::path& folder, const Manifest& manifes
   for (const auto& [name, slice] : file.slices) {
     const SourceTensor view{.name = name,
                             .storage = std::make_shared<CheckedRows>(stored, name, data_start, layout.places.at(name)),
-                            .dtype = manifest.dtype,
+                            .dtype = layout.places.at(name).dtype,
                             .shape = {slice.outputs.size(), slice.inputs.size()},
                             .strides = {slice.inputs.size(), 1}};
     tensors[name].tiles.push_back({view, slice.outputs.begin, slice.inputs.begin});

@@ -52,7 +52,7 @@ RankWeights::RankWeights(const ModelSpec& spec, const Shard& shard, DType dtype,
 
 size_t RankWeights::bytes(size_t index) const {
   constexpr size_t kAlignment = 256;
-  return round_up(size_of(entries_[index].stored) * entries_[index].elements(), kAlignment);
+  return round_up(size_of(entries_[index].matrix().stored()) * entries_[index].elements(), kAlignment);
 }
 
 size_t RankWeights::bytes() const {
@@ -119,8 +119,8 @@ void RankWeights::read(Backend& backend, const std::string& tensor, int output, 
     for (const Run& all_rows : piece.outputs.runs) {
       const Run rows = all_rows.taking({output, output + out.count});
       if (rows.from.size() <= 0) continue;
-      band.resize(size_of(entry.stored) * rows.from.size() * entry.assembly.inputs);
-      const Rows stored = dense_rows(band.data(), entry.stored, rows.from.size(), entry.assembly.inputs);
+      band.resize(entry.matrix().row_bytes() * rows.from.size());
+      const Rows stored = entry.matrix().rows_at(band.data(), rows.from.size());
       if (entry.kind == Entry::Packed) {
         backend.unpack(entry.matrix(), rows.to, stored);
       } else {

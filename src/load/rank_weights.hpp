@@ -31,7 +31,8 @@ class RankWeights {
   /// Once all are loaded: where the forward pass finds them.
   Weights finish(Backend& backend) const;
 
-  /// Reads a canonical tensor back, from (`output`, `input`) on. `out` must lie within the rank's slice.
+  /// Reads a canonical tensor back, from (`output`, `input`) on. `out` must lie within the rank's slice, and
+  /// takes blocks if it is quantised.
   void read(Backend& backend, const std::string& tensor, int output, int input, Rows out) const;
 
  private:
@@ -41,13 +42,13 @@ class RankWeights {
     Kind kind;
     Assembly assembly;
     std::vector<float> constant;
-    DType stored;
+    DType stored;  // Unless it is quantised.
     std::byte* data = nullptr;
 
     size_t elements() const {
-      return kind == Constant ? constant.size() : size_t{1} * assembly.outputs * assembly.inputs;
+      return kind == Constant ? constant.size() : size_t{1} * assembly.outputs * matrix().width();
     }
-    Matrix matrix() const { return {data, stored, assembly.outputs, assembly.inputs}; }
+    Matrix matrix() const { return {data, stored, assembly.outputs, assembly.inputs, assembly.quantization}; }
   };
 
   class Lister;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/errors.hpp"
+#include "load/quantized_sources.hpp"
 #include "load/weight_layout.hpp"
 
 namespace shardwise {
@@ -16,8 +17,10 @@ std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, c
     RankFile& file = files.emplace_back(RankFile{.path = rank_file_name(rank, plan.ranks(), id)});
     for (auto [name, slice] : slices_of(spec, plan.shard(rank))) {
       const auto before = latest.find(name);
-      if (before != latest.end() && overlap(slice.inputs, before->second.inputs).size() > 0) {
-        slice.outputs.begin = std::max(slice.outputs.begin, before->second.outputs.end);
+      if (before != latest.end()) {
+        const bool has_new_outputs = slice.outputs.end > before->second.outputs.end;
+        const auto axis = has_new_outputs ? &Slice::outputs : &Slice::inputs;
+        (slice.*axis).begin = std::max((slice.*axis).begin, (before->second.*axis).end);
       }
       if (!slice.empty()) latest[name] = file.slices[name] = slice;
     }
@@ -30,7 +33,7 @@ std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, c
 ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Manifest::read(folder / kManifestName)) {
   for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank) open_rank_file(folder, manifest, rank, tensors);
   try {
-    check_sources(manifest.spec, tensors);
+    tensors = prepare_sources(manifest.spec, std::move(tensors), [](const ReadingNotice&) {});
   } catch (const Error& error) {
     fail(error.kind(), "cannot use ", (folder / kManifestName).string(), ": ", error.what());
   }
@@ -73,16 +76,15 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
 void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, int ranks,
                   const SourceTensors& sources, ReadingObserver observer) {
   const ShardPlan plan(spec, ranks);
-  check_sources(spec, sources);
+  const SourceTensors prepared = prepare_sources(spec, sources, observer);
   ReadingNotice notice;
-  for (const auto& [name, size] : required_tensors(spec))
-    notice.total_bytes += size_of(dtype) * size.first * size.second;
+  for (const auto& [name, bytes] : stored_bytes(spec, dtype)) notice.total_bytes += bytes;
   Team alone;
   save_ranks(request, spec, dtype, plan, alone, [&](int, const std::string& tensor, int output, int input, Rows out) {
     notice.tensors = {tensor};
     observer(notice);
-    sources.at(tensor).read(output, input, out);
-    notice.done_bytes += size_of(dtype) * out.count * out.width;
+    prepared.at(tensor).read(output, input, out);
+    notice.done_bytes += size_of(out.dtype) * out.count * out.width;
   });
   observer({{}, notice.done_bytes, notice.total_bytes});
 }

@@ -47,6 +47,40 @@ class File final : public Storage {
   size_t size_ = 0;
 };
 
+class ScaledBytes final : public Storage {
+ public:
+  ScaledBytes(std::shared_ptr<Storage> storage, size_t offset, size_t width, std::vector<float> scales)
+      : storage_(std::move(storage)), offset_(offset), width_(width), scales_(std::move(scales)) {
+    if (offset > storage_->size() || (storage_->size() - offset) / std::max<size_t>(width, 1) < scales_.size())
+      fail(ErrorKind::Checkpoint, name(), " is truncated; copy it again");
+  }
+
+  const std::string& name() const override { return storage_->name(); }
+  size_t size() const override { return kElement * width_ * scales_.size(); }
+
+  void read(size_t offset, size_t bytes, std::byte* to) const override {
+    constexpr size_t kAtOnce = 16 << 10;
+    int8_t codes[kAtOnce];
+    float values[kAtOnce];
+    for (size_t at = offset / kElement, end = (offset + bytes) / kElement; at < end;) {
+      const size_t count = std::min({end - at, width_ - at % width_, kAtOnce});
+      storage_->read(offset_ + at, count, reinterpret_cast<std::byte*>(codes));
+      const float scale = scales_[at / width_];
+      for (size_t i = 0; i < count; ++i) values[i] = static_cast<float>(codes[i]) * scale;
+      convert(values, DType::Float32, to + (at * kElement - offset), DType::Float16, count);
+      at += count;
+    }
+  }
+
+ private:
+  static constexpr size_t kElement = size_of(DType::Float16);
+
+  std::shared_ptr<Storage> storage_;
+  size_t offset_;
+  size_t width_;
+  std::vector<float> scales_;
+};
+
 /// Any view, as three dimensions.
 struct Layout {
   int64_t groups, group_size, inputs;
@@ -108,6 +142,32 @@ void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, 
   }
 }
 
+void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out) {
+  for (const Tile& tile : tiles) {
+    const Layout layout = layout_of(tile.view);
+    const auto row_count = static_cast<int>(layout.groups * layout.group_size);
+    const Range rows = overlap({output, output + out.count}, {tile.output, tile.output + row_count});
+    const Range columns =
+        overlap({input, input + out.width}, {tile.input, tile.input + static_cast<int>(layout.inputs)});
+    if (rows.size() <= 0 || columns.size() <= 0) continue;
+    tile.view.read(rows.begin - tile.output, columns.begin - tile.input,
+                   out.rows(rows.begin - output, rows.size()).columns(columns.begin - input, columns.size()));
+  }
+}
+
+void read_blocks(const std::vector<Tile>& tiles, const Quantizer& quantizer, int output, int first, Rows out) {
+  if (is_block(tiles.front().view.dtype)) return read_tiles(tiles, output, first, out);
+  constexpr int kBandValues = 256 << 10;
+  const Range inputs = quantizer.inputs_of({first, first + out.width});
+  const int band_rows = std::min(ceil_div(kBandValues, inputs.size()), out.count);
+  std::vector<float> band(size_t{1} * band_rows * inputs.size());
+  for (int row = 0; row < out.count; row += band_rows) {
+    const Rows values = dense_rows(band.data(), DType::Float32, std::min(band_rows, out.count - row), inputs.size());
+    read_tiles(tiles, output + row, inputs.begin, values);
+    quantizer.quantize(values, first, out.rows(row, values.count));
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<Storage> open_file(const std::string& path) { return std::make_shared<File>(path); }
@@ -116,6 +176,11 @@ std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes) {
   const auto memory = std::make_shared<LentMemory>("memory", bytes);
   memory->lend(data);
   return memory;
+}
+
+std::shared_ptr<Storage> scale_bytes(std::shared_ptr<Storage> storage, size_t offset, size_t width,
+                                     std::vector<float> scales) {
+  return std::make_shared<ScaledBytes>(std::move(storage), offset, width, std::move(scales));
 }
 
 void LentMemory::read(size_t offset, size_t bytes, std::byte* to) const {
@@ -166,6 +231,7 @@ void SourceTensor::read(int output, int input, Rows out) const {
 
 void TiledTensor::check(int outputs, int inputs) const {
   if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
+  if (quantizer && is_block(tiles.front().view.dtype) && inputs == quantizer->inputs) inputs = quantizer->blocks();
   const auto refuse = [&](const SourceTensor& view, const auto&... problem) {
     fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem...,
          " where the config needs ", outputs, " x ", inputs,
@@ -191,16 +257,14 @@ void TiledTensor::check(int outputs, int inputs) const {
 }
 
 void TiledTensor::read(int output, int input, Rows out) const {
-  for (const Tile& tile : tiles) {
-    const Layout layout = layout_of(tile.view);
-    const auto row_count = static_cast<int>(layout.groups * layout.group_size);
-    const Range rows = overlap({output, output + out.count}, {tile.output, tile.output + row_count});
-    const Range columns =
-        overlap({input, input + out.width}, {tile.input, tile.input + static_cast<int>(layout.inputs)});
-    if (rows.size() <= 0 || columns.size() <= 0) continue;
-    tile.view.read(rows.begin - tile.output, columns.begin - tile.input,
-                   out.rows(rows.begin - output, rows.size()).columns(columns.begin - input, columns.size()));
-  }
+  if (!quantizer) return read_tiles(tiles, output, input, out);
+  if (is_block(out.dtype)) return read_blocks(tiles, *quantizer, output, input, out);
+  if (out.dtype != DType::Float32 || out.width != quantizer->inputs)
+    fail(ErrorKind::State, "tensor ", tiles.front().view.name, " is quantised, and was read as if it were not");
+  std::vector<std::byte> bytes(size_of(quantizer->type) * out.count * quantizer->blocks());
+  const Rows blocks = dense_rows(bytes.data(), quantizer->type, out.count, quantizer->blocks());
+  read_blocks(tiles, *quantizer, output, 0, blocks);
+  quantizer->dequantize(blocks, 0, out);
 }
 
 }  // namespace shardwise

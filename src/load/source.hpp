@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "core/function_ref.hpp"
-#include "core/rows.hpp"
+#include "load/quantizer.hpp"
 
 namespace shardwise {
 
@@ -36,6 +37,10 @@ std::shared_ptr<Storage> open_file(const std::string& path);
 
 /// Host memory that the caller keeps alive.
 std::shared_ptr<Storage> borrow_memory(const void* data, size_t bytes);
+
+/// Dense rows of `width` signed bytes, from `offset` on, each times its scale. They read as float16.
+std::shared_ptr<Storage> scale_bytes(std::shared_ptr<Storage> storage, size_t offset, size_t width,
+                                     std::vector<float> scales);
 
 /// Host memory that is there only while the loader reads it, so that its owner need never hold a whole model.
 class LentMemory final : public Storage {
@@ -84,11 +89,12 @@ struct Tile {
 /// A matrix that may lie in several pieces, as in a checkpoint that was saved by several ranks.
 struct TiledTensor {
   std::vector<Tile> tiles;
+  std::optional<Quantizer> quantizer;  // Its tiles may hold its blocks already. If not, they are quantised when read.
 
   /// Throws unless the tiles cover a matrix of the given size, each element once.
   void check(int outputs, int inputs) const;
 
-  /// As SourceTensor::read.
+  /// As SourceTensor::read. A quantised matrix gives blocks, which `input` then counts, or else whole float32 rows.
   void read(int output, int input, Rows out) const;
 };
 

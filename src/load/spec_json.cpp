@@ -17,6 +17,7 @@ constexpr auto names_of(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names_of(NormPlacement) { return std::array{"before", "before_kept", "after"}; }
 constexpr auto names_of(BlockLayout) { return std::array{"sequential", "parallel", "parallel_shared_norm"}; }
 constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved"}; }
+constexpr auto names_of(Quantization) { return std::array{"none", "int8", "int4"}; }
 constexpr auto names_of(Activation) {
   return std::array{"none", "relu", "relu_squared", "gelu", "gelu_tanh", "quick_gelu", "silu"};
 }
@@ -140,12 +141,14 @@ int64_t integer_from_json(const Json& json, int64_t least, int64_t most) {
 Json spec_to_json(const ModelSpec& spec) {
   Json json;
   for_each_field(spec, [&](const char* name, const auto& value) { json[name] = written(value); });
+  if (spec.quantization != Quantization::None) json["quantization"] = written(spec.quantization);
   return json;
 }
 
 ModelSpec spec_from_json(const Json& json) {
   ModelSpec spec;
   for_each_field(spec, [&](const char* name, auto& value) { read(json.at(name), value); });
+  if (json.contains("quantization")) read(json["quantization"], spec.quantization);
   spec.validate();
   const Json known = spec_to_json(spec);
   for (const auto& field : json.items()) {

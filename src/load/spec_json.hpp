@@ -17,7 +17,8 @@ ModelSpec spec_from_json(const nlohmann::json& json);
 
 std::string spec_to_text(const ModelSpec& spec);
 
-/// The first field in which two specs differ by more than rounding, as "name (one against other)".
+/// The first field in which two specs differ by more than rounding, as "name (one against other)". Their
+/// quantisation may differ.
 std::optional<std::string> first_difference(const ModelSpec& one, const ModelSpec& other);
 
 nlohmann::json slices_to_json(const std::map<std::string, Slice>& slices);

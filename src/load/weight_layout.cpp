@@ -55,13 +55,15 @@ class Layout {
     layer.up = {store_.matrix(up), bias(up, spec_.mlp_bias), spec_.activation, spec_.gated_mlp};
 
     const bool parallel = spec_.block != BlockLayout::Sequential;
-    const int down_offset = parallel ? shard_.attention_width() : 0;
-    const Assembly out{hidden_,
-                       shard_.attention_width(),
-                       {{prefix + "attention_out", all_of(spec_.hidden), heads(spec_.heads, shard_.heads, 0)}}};
-    Assembly down{hidden_,
-                  down_offset + shard_.mlp_width(),
-                  {{prefix + "down", all_of(spec_.hidden), select_range(spec_.mlp, shard_.mlp, down_offset)}}};
+    const int down_offset = parallel ? shard_.attention_inputs.size() : 0;
+    const Selection attended = is_quantized() ? blocks(spec_.heads * shard_.head_stride, shard_.attention_inputs, 0)
+                                              : heads(spec_.heads, shard_.heads, 0);
+    const Selection expanded = is_quantized() ? blocks(spec_.mlp, shard_.mlp_inputs, down_offset)
+                                              : select_range(spec_.mlp, shard_.mlp, down_offset);
+    const Selection outputs = all_of(spec_.hidden);
+    const Assembly out =
+        matrix(hidden_, shard_.attention_inputs.size(), {{prefix + "attention_out", outputs, attended}});
+    Assembly down = matrix(hidden_, down_offset + shard_.mlp_inputs.size(), {{prefix + "down", outputs, expanded}});
     layer.attention_out_bias = bias(out, spec_.attention_out_bias);
     layer.down_bias = bias(down, spec_.mlp_bias);
     if (parallel) {
@@ -78,32 +80,45 @@ class Layout {
     return select_groups(total * size, {taken.begin * size, taken.end * size}, size, shard_.head_stride, to);
   }
 
+  bool is_quantized() const { return spec_.quantization != Quantization::None; }
+
+  static Selection blocks(int inputs, Range taken, int to) {
+    const int first = taken.begin / kBlockInputs;
+    return select_range(ceil_div(inputs, kBlockInputs), {first, first + taken.size() / kBlockInputs},
+                        to / kBlockInputs);
+  }
+
+  Selection all_inputs(int count) const { return all_of(stored_width(count, spec_.quantization)); }
+
+  Assembly matrix(int outputs, int inputs, std::vector<Piece> pieces) const {
+    Assembly result{outputs, inputs, std::move(pieces)};
+    result.quantization = quantization_of(spec_, result.pieces.front().tensor + result.suffix);
+    return result;
+  }
+
   Assembly qkv_rows(const std::string& prefix) const {
     const int keys = shard_.attention_width();
     const int values = keys + shard_.kv_heads.size() * shard_.head_stride;
-    const Selection inputs = all_of(spec_.hidden);
-    return {shard_.qkv_width(),
-            hidden_,
-            {{prefix + "query", heads(spec_.heads, shard_.heads, 0), inputs},
-             {prefix + "key", heads(spec_.kv_heads, shard_.kv_heads, keys), inputs},
-             {prefix + "value", heads(spec_.kv_heads, shard_.kv_heads, values), inputs}}};
+    const Selection inputs = all_inputs(spec_.hidden);
+    return matrix(shard_.qkv_width(), hidden_,
+                  {{prefix + "query", heads(spec_.heads, shard_.heads, 0), inputs},
+                   {prefix + "key", heads(spec_.kv_heads, shard_.kv_heads, keys), inputs},
+                   {prefix + "value", heads(spec_.kv_heads, shard_.kv_heads, values), inputs}});
   }
 
   Assembly up_rows(const std::string& prefix) const {
-    const Selection inputs = all_of(spec_.hidden);
+    const Selection inputs = all_inputs(spec_.hidden);
     if (!spec_.gated_mlp) {
-      return {shard_.mlp_width(), hidden_, {{prefix + "up", select_range(spec_.mlp, shard_.mlp), inputs}}};
+      return matrix(shard_.mlp_width(), hidden_, {{prefix + "up", select_range(spec_.mlp, shard_.mlp), inputs}});
     }
     const auto groups = [&](int to) { return select_groups(spec_.mlp, shard_.mlp, gate_group_, 2 * gate_group_, to); };
-    return {2 * shard_.mlp_width(),
-            hidden_,
-            {{prefix + "gate", groups(0), inputs}, {prefix + "up", groups(gate_group_), inputs}}};
+    return matrix(2 * shard_.mlp_width(), hidden_,
+                  {{prefix + "gate", groups(0), inputs}, {prefix + "up", groups(gate_group_), inputs}});
   }
 
   Assembly vocabulary_rows(const std::string& name) const {
-    return {padded(shard_.vocabulary.size()),
-            padded(spec_.embedding),
-            {{name, select_range(spec_.vocabulary, shard_.vocabulary), all_of(spec_.embedding)}}};
+    return matrix(padded(shard_.vocabulary.size()), padded(spec_.embedding),
+                  {{name, select_range(spec_.vocabulary, shard_.vocabulary), all_inputs(spec_.embedding)}});
   }
 
   static Assembly whole(const std::string& name, int outputs, int inputs) {
@@ -158,6 +173,12 @@ class ListingStore final : public WeightStore {
 
 }  // namespace
 
+Quantization quantization_of(const ModelSpec& spec, std::string_view tensor) {
+  if (spec.quantization == Quantization::None || is_vector(tensor)) return Quantization::None;
+  if (tensor.starts_with("layers.")) return spec.quantization;
+  return tensor == "tokens.weight" || tensor == "head.weight" ? Quantization::Int8 : Quantization::None;
+}
+
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard) {
   ListingStore store;
   lay_out_weights(spec, shard, kTile, store);
@@ -166,8 +187,17 @@ std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard
 
 std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec) {
   std::map<std::string, std::pair<int, int>> sizes;
-  for (const auto& [name, slice] : slices_of(spec, ShardPlan(spec, 1).shard(0))) sizes[name] = slice.whole;
+  ModelSpec plain = spec;
+  plain.quantization = Quantization::None;
+  for (const auto& [name, slice] : slices_of(plain, ShardPlan(plain, 1).shard(0))) sizes[name] = slice.whole;
   return sizes;
+}
+
+std::map<std::string, size_t> stored_bytes(const ModelSpec& spec, DType dtype) {
+  std::map<std::string, size_t> bytes;
+  for (const auto& [name, slice] : slices_of(spec, ShardPlan(spec, 1).shard(0)))
+    bytes[name] = size_of(stored_type(dtype, quantization_of(spec, name))) * slice.whole.first * slice.whole.second;
+  return bytes;
 }
 
 void check_sources(const ModelSpec& spec, const SourceTensors& sources) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "load/assembly.hpp"
@@ -41,11 +42,19 @@ struct Slice {
   bool empty() const { return outputs.size() <= 0 || inputs.size() <= 0; }
 };
 
-/// What a rank holds of each canonical tensor. Some slices may be empty.
+inline bool is_vector(std::string_view tensor) { return tensor.ends_with(".bias") || tensor.ends_with("norm.weight"); }
+
+/// How a canonical tensor is stored.
+Quantization quantization_of(const ModelSpec& spec, std::string_view tensor);
+
+/// What a rank holds of each canonical tensor, in stored elements. Some slices may be empty.
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard);
 
 /// The canonical name of every tensor that a model needs, with its outputs and inputs.
 std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec);
+
+/// The bytes of each as it is stored, without the padding that ranks add.
+std::map<std::string, size_t> stored_bytes(const ModelSpec& spec, DType dtype);
 
 /// Throws if one of them is missing or misshapen. Reads no weights.
 void check_sources(const ModelSpec& spec, const SourceTensors& sources);

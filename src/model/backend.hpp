@@ -26,6 +26,7 @@ struct ScratchShape {
   int widest_input = 0;  // Of any linear layer.
   int gated_outputs = 0;
   int vocabulary = 0;
+  size_t quantized_values = 0;  // No quantised matrix has more.
 };
 
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
@@ -50,8 +51,8 @@ class Backend {
 
   virtual Buffer allocate(size_t bytes, Use use) = 0;
   virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
-
   virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
+  virtual void clear(std::byte* data, size_t bytes) = 0;
 
   /// Waits for earlier work, and copies to the host.
   virtual void download(const std::byte* from, std::span<std::byte> to) = 0;
@@ -59,7 +60,7 @@ class Backend {
   /// Fills a matrix in this back end's layout, reading a band of rows at a time.
   virtual void pack(RowReader read, const Matrix& to) = 0;
 
-  /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its type.
+  /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its stored type.
   virtual void unpack(const Matrix& from, int first, Rows out) = 0;
 
   /// Frees whatever upload and pack needed, once their work is done.

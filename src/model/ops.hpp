@@ -14,9 +14,18 @@ namespace shardwise {
 /// A weight matrix [outputs, inputs] in the back end's own layout. Both sizes are multiples of kTile.
 struct Matrix {
   std::byte* data = nullptr;
-  DType dtype = DType::Float32;
+  DType dtype = DType::Float32;  // The model's, even if it is quantised.
   int outputs = 0;
   int inputs = 0;
+  Quantization quantization = Quantization::None;
+
+  SHARDWISE_SHARED bool is_quantized() const { return quantization != Quantization::None; }
+  SHARDWISE_SHARED DType stored() const { return stored_type(dtype, quantization); }
+  SHARDWISE_SHARED int width() const { return stored_width(inputs, quantization); }
+  SHARDWISE_SHARED size_t row_bytes() const { return size_of(stored()) * width(); }
+
+  /// Describes `count` of its rows, unpacked.
+  SHARDWISE_SHARED Rows rows_at(void* memory, int count) const { return dense_rows(memory, stored(), count, width()); }
 };
 
 /// A bias or a norm's parameters, in the back end's activation type. Null if the model has none.

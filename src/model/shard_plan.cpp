@@ -51,13 +51,22 @@ Shard make_shard(const ModelSpec& spec, int leaf_total, Range leaves) {
   shard.head_stride = padded(spec.head_dim);
   shard.attention_order = shard.mlp_order = shard.parallel_order = subtrees(leaves);
 
-  const auto attention_column = [&](int leaf) { return (heads.edge(leaf) - shard.heads.begin) * shard.head_stride; };
-  const auto mlp_column = [&](int leaf) { return padded(mlp.edge(leaf) - shard.mlp.begin); };
+  const auto held = [&](int begin, int width) {
+    if (spec.quantization == Quantization::None || width == 0) return Range{begin, begin + width};
+    return Range{begin / kBlockInputs * kBlockInputs, round_up(begin + width, kBlockInputs)};
+  };
+  shard.attention_inputs = held(shard.heads.begin * shard.head_stride, shard.attention_width());
+  shard.mlp_inputs = held(shard.mlp.begin, shard.mlp_width());
+
+  const auto attention_column = [&](int leaf) {
+    return heads.edge(leaf) * shard.head_stride - shard.attention_inputs.begin;
+  };
+  const auto mlp_column = [&](int leaf) { return padded(mlp.edge(leaf) - shard.mlp_inputs.begin); };
   for (int leaf = leaves.begin; leaf < leaves.end; ++leaf) {
     const int local = leaf - leaves.begin;
     const Range attention_run{attention_column(leaf), attention_column(leaf + 1)};
     const Range mlp_run{mlp_column(leaf), mlp_column(leaf + 1)};
-    const int offset = shard.attention_width();
+    const int offset = shard.attention_inputs.size();
     shard.attention_order.leaves[local].runs[0] = attention_run;
     shard.mlp_order.leaves[local].runs[0] = mlp_run;
     shard.parallel_order.leaves[local] = {{attention_run, {offset + mlp_run.begin, offset + mlp_run.end}}};

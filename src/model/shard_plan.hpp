@@ -29,6 +29,12 @@ struct Shard {
   Range positions;  // Rows of the learned position table.
 
   int head_stride = 0;  // Stored size of a head.
+
+  // The inputs that the rank holds of the attention output and of the down projection, counted with padded heads. They
+  // are its own, widened to whole blocks if those matrices are quantised. The activations for the others are zeros.
+  Range attention_inputs;
+  Range mlp_inputs;
+
   SumOrder attention_order;
   SumOrder mlp_order;
   SumOrder parallel_order;  // Attention and MLP columns side by side.
@@ -36,6 +42,9 @@ struct Shard {
   int qkv_width() const { return (heads.size() + 2 * kv_heads.size()) * head_stride; }
   int attention_width() const { return heads.size() * head_stride; }
   int mlp_width() const { return padded(mlp.size()); }
+  int attention_lead() const { return heads.begin * head_stride - attention_inputs.begin; }
+  int mlp_lead() const { return mlp.begin - mlp_inputs.begin; }
+  int inner_width() const { return attention_inputs.size() + mlp_inputs.size(); }
 };
 
 /// Gives whole heads, MLP columns and table rows to ranks, and fixes the order of their additions.

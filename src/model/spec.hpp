@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/blocks.hpp"
+
 namespace shardwise {
 
 enum class NormKind : uint8_t { Layer, Rms };
@@ -68,6 +70,8 @@ struct ModelSpec {
   std::vector<float> alibi_slopes;        // One a query head, or none.
   std::vector<float> rotary_frequencies;  // Radians a position, one a rotated pair, or none.
   RotaryLayout rotary_layout = RotaryLayout::Halves;
+
+  Quantization quantization = Quantization::None;  // Of the layers. The token table and the head then take 8 bits.
 
   /// Throws if the fields contradict each other.
   void validate() const;

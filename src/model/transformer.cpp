@@ -24,6 +24,8 @@ void Transformer::reserve(const StepSize& size) {
   // The old planes are freed first, so that they never count together with the new.
   activations_ = {spec_, shard_, collective_.rank(), backend_.traits().activations, size};
   activations_.allocate(backend_);
+  if (shard_.inner_width() > shard_.attention_width() + shard_.mlp_width())
+    backend_.clear(activations_.inner.all.data, activations_.inner.bytes());
   attention_.rotary = activations_.angles.buffer.data<float>();
   backend_.reserve(size, scratch_shape(spec_, shard_, collective_.rank()));
   collective_.reserve(size, padded(spec_.hidden));
@@ -82,8 +84,9 @@ void Transformer::run_layer(const Pass& step, int index) {
   const Rows normed = activations_.normed.first(step.row_count);
   const Rows qkv = activations_.qkv.first(step.row_count);
   const Rows inner = activations_.inner.first(step.row_count);
-  const Rows attended = inner.columns(0, shard_.attention_width());
-  const Rows expanded = inner.columns(shard_.attention_width(), shard_.mlp_width());
+  const Rows attended = inner.columns(0, shard_.attention_inputs.size());
+  const Rows expanded = inner.columns(attended.width, shard_.mlp_inputs.size());
+  const Rows own_expanded = expanded.columns(shard_.mlp_lead(), shard_.mlp_width());
 
   Attention attention = attention_;
   attention.layer_offset = index * attention.layer_bytes();
@@ -91,17 +94,17 @@ void Transformer::run_layer(const Pass& step, int index) {
   attention.window = spec_.layers[index].window;
 
   backend_.linear(normed, layer.qkv, qkv);
-  backend_.attention(step, attention, qkv, attended);
+  backend_.attention(step, attention, qkv, attended.columns(shard_.attention_lead(), shard_.attention_width()));
 
   if (spec_.block == BlockLayout::Sequential) {
     collective_.reduce_into(project(attended, layer.attention_out, shard_.attention_order),
                             update(step, layer.mlp_norm, layer.attention_out_bias));
-    backend_.linear(normed, layer.up, expanded);
+    backend_.linear(normed, layer.up, own_expanded);
     reduce_before_layer(step, index + 1, project(expanded, layer.down, shard_.mlp_order),
                         update(step, next_norm, layer.down_bias));
   } else {
     if (spec_.block == BlockLayout::Parallel) backend_.normalize(update(step, layer.mlp_norm));
-    backend_.linear(normed, layer.up, expanded);
+    backend_.linear(normed, layer.up, own_expanded);
     reduce_before_layer(step, index + 1, project(inner, layer.down, shard_.parallel_order),
                         update(step, next_norm, layer.attention_out_bias, layer.down_bias));
   }

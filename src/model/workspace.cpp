@@ -18,7 +18,7 @@ Activations::Activations(const ModelSpec& spec, const Shard& shard, int rank, DT
     : residual(sized(DType::Float32, size.rows, padded(spec.hidden))),
       normed(sized(dtype, size.rows, padded(spec.hidden))),
       qkv(sized(dtype, size.rows, shard.qkv_width())),
-      inner(sized(dtype, size.rows, shard.attention_width() + shard.mlp_width())),
+      inner(sized(dtype, size.rows, shard.inner_width())),
       narrow(sized(dtype, size.rows, spec.embedding != spec.hidden ? padded(spec.embedding) : 0)),
       given(sized(DType::Float32, rank == 0 ? size.embedded : 0, padded(spec.embedding))),
       angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.rotary_frequencies.size()))),
@@ -40,13 +40,17 @@ size_t Activations::bytes() const {
 }
 
 ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) {
+  const int widest = std::max({padded(spec.hidden), padded(spec.embedding), shard.inner_width()});
+  const int most = std::max({shard.qkv_width(), 2 * shard.inner_width(), padded(shard.vocabulary.size())});
   return {.heads = shard.heads.size(),
           .kv_heads = shard.kv_heads.size(),
           .head_stride = shard.head_stride,
-          .widest_input =
-              std::max({padded(spec.hidden), padded(spec.embedding), shard.attention_width() + shard.mlp_width()}),
+          .widest_input = widest,
           .gated_outputs = spec.gated_mlp ? 2 * shard.mlp_width() : 0,
-          .vocabulary = rank == 0 ? spec.vocabulary : 0};
+          .vocabulary = rank == 0 ? spec.vocabulary : 0,
+          .quantized_values = spec.quantization == Quantization::None
+                                  ? 0
+                                  : size_t{1} * most * padded(std::max(spec.hidden, spec.embedding))};
 }
 
 size_t page_bytes(const ModelSpec& spec, const Shard& shard, DType dtype) {

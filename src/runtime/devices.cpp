@@ -79,8 +79,8 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
   std::vector<RankDevice> devices;
   options.team->agree([&] {
     for (int rank = local.begin; rank < local.end; ++rank) {
-      auto backend =
-          std::make_unique<cpu::CpuBackend>(threads, sites.empty() ? std::nullopt : std::optional(sites[rank]));
+      auto backend = std::make_unique<cpu::CpuBackend>(
+          threads, sites.empty() ? std::nullopt : std::optional(sites[rank]), options.reproducible);
       auto collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
       devices.push_back({std::move(backend), std::move(collective)});
     }

@@ -107,6 +107,13 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
       ways += str_cat(ways.empty() ? "" : ", or ", "a 16-bit dtype", enough ? "" : " and ", ranks);
     }
   }
+  ModelSpec smaller = spec;
+  for (const Quantization quantization : {Quantization::Int8, Quantization::Int4}) {
+    smaller.quantization = quantization;
+    if (quantization <= spec.quantization || find_shortage(estimate_memory(smaller, setup), rooms)) continue;
+    ways += str_cat(ways.empty() ? "" : ", or ", "quantize=\"", name_of(stored_type(setup.dtype, quantization)), "\"");
+    break;
+  }
   if (!ways.empty()) return "it would fit with " + ways;
   return str_cat("no rank count or type would fit, so free some memory or use a smaller model",
                  setup.batch > 1 || setup.length > 1 ? ", batch or length" : "");

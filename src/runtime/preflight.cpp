@@ -16,8 +16,12 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
   constexpr int kValues = 16;
   Digest digest;
   for (const auto& [name, size] : required_tensors(spec)) {
-    float values[kValues] = {};
-    sources.at(name).read(size.first / 2, 0, dense_rows(values, DType::Float32, 1, std::min(size.second, kValues)));
+    const TiledTensor& tensor = sources.at(name);
+    std::byte values[size_of(DType::Int8Block)] = {};
+    static_assert(sizeof(values) >= sizeof(float) * kValues);
+    tensor.read(size.first / 2, 0,
+                tensor.quantizer ? dense_rows(values, tensor.quantizer->type, 1, 1)
+                                 : dense_rows(values, DType::Float32, 1, std::min(size.second, kValues)));
     digest.add(values);
   }
   return digest.value();
@@ -35,6 +39,7 @@ void require_same(Team& team, const char* what, const std::string& mine, const c
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
   Team& team = *options.devices.team;
   if (team.is_alone()) return;
+  require_same(team, "quantisation", str_cat(static_cast<int>(spec.quantization)), "give all the same quantize");
   require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
   require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
   require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");

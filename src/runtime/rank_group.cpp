@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
+#include "load/quantized_sources.hpp"
 #include "runtime/preflight.hpp"
 #include "runtime/self_test.hpp"
 
@@ -16,8 +17,9 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
       ranks_(options_.devices.names.size()),
       threads_(size()) {
   const DType dtype = options_.devices.dtype;
-  team().agree([&] { check_sources(spec, sources); });
-  require_same_model(spec, sources, options_);
+  SourceTensors prepared;
+  team().agree([&] { prepared = prepare_sources(spec, sources, observer); });
+  require_same_model(spec, prepared, options_);
   require_fit(spec, options_);
 
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
@@ -29,8 +31,10 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
   }
   team().agree([&] {
-    on_every_rank([&](Rank& rank) { self_test(*rank.device.backend, dtype, plan_.shard(rank.number).head_stride); });
-    load(sources, observer, cancelled);
+    on_every_rank([&](Rank& rank) {
+      self_test(*rank.device.backend, dtype, spec.quantization, plan_.shard(rank.number).head_stride);
+    });
+    load(prepared, observer, cancelled);
   });
 }
 
@@ -159,6 +163,17 @@ StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
   return {shared_tokens_, logits};
 }
 
+void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
+  const std::string name = "tokens.weight";
+  const DType stored = stored_type(out.dtype, quantization_of(spec_, name));
+  if (!is_block(stored)) return rank.weights->read(*rank.device.backend, name, id, 0, out);
+  const Quantizer quantizer{stored, out.width, out.width};
+  std::vector<std::byte> bytes(size_of(stored) * quantizer.blocks());
+  const Rows blocks = dense_rows(bytes.data(), stored, 1, quantizer.blocks());
+  rank.weights->read(*rank.device.backend, name, id, 0, blocks);
+  quantizer.dequantize(blocks, 0, out);
+}
+
 std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
   std::vector<float> rows(ids.size() * spec_.embedding);
   const SharedBlock shared = team().is_alone() ? SharedBlock() : team().share(sizeof(float) * rows.size());
@@ -168,7 +183,7 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
     on_every_rank([&](Rank& rank) {
       for (int index = 0; index < table.count; ++index) {
         if (!plan_.shard(rank.number).vocabulary.contains(ids[index])) continue;
-        rank.weights->read(*rank.device.backend, "tokens.weight", ids[index], 0, table.rows(index, 1));
+        read_token(rank, ids[index], table.rows(index, 1));
       }
     });
   });

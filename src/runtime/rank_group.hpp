@@ -64,6 +64,7 @@ class RankGroup {
 
   void on_every_rank(FunctionRef<void(Rank& rank)> job);
   void load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled);
+  void read_token(const Rank& rank, int id, Rows out) const;
   bool grow_cache(int pages);
   StepResult share_result(StepResult result, const Batch& batch);
 

@@ -36,6 +36,15 @@ class Pattern {
       convert((*this)[first_row + row], DType::Float32, out.at(row, 0), out.dtype, out.width);
   }
 
+  void fill_blocks(int first_row, Rows out) const {
+    constexpr float kScales[] = {0.25F, -0.5F};
+    for (int index = 0; index < out.count * out.width; ++index) {
+      const int row = index / out.width;
+      const int block = index % out.width;
+      encode_block((*this)[first_row + row] + ptrdiff_t{block} * kBlockInputs, kScales, out.dtype, out.at(row, block));
+    }
+  }
+
  private:
   static constexpr int kShift = 7;  // Rows overlap.
   std::vector<float> values_;
@@ -47,20 +56,26 @@ float dot(const float* left, const float* right, int count) {
 
 class SelfTest {
  public:
-  SelfTest(Backend& backend, DType dtype, int head_stride)
+  SelfTest(Backend& backend, DType dtype, Quantization quantization, int head_stride)
       : backend_(backend),
         activations_(backend.traits().activations),
         attention_{
             .heads = {0, 1}, .kv_heads = {0, 1}, .head_stride = head_stride, .cache_type = dtype, .scale = 0.125F},
         memory_(backend.allocate(3 * area_bytes_ + attention_.layer_bytes(), Use::Workspace)) {
-    backend.reserve(
-        {.rows = kRows, .outputs = 1, .pages = 1},
-        {.heads = 1, .kv_heads = 1, .head_stride = head_stride, .widest_input = kInputs, .vocabulary = kWidth});
+    backend.reserve({.rows = kRows, .outputs = 1, .pages = 1},
+                    {.heads = 1,
+                     .kv_heads = 1,
+                     .head_stride = head_stride,
+                     .widest_input = kInputs,
+                     .vocabulary = kWidth,
+                     .quantized_values = quantization == Quantization::None ? 0 : size_t{kWidth} * kInputs});
   }
 
-  void check_products() {
-    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs};
-    backend_.pack([&](int first, Rows out) { pattern_.fill(first, out); }, weight);
+  void check_products(Quantization quantization) {
+    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, quantization};
+    backend_.pack([&](int first,
+                      Rows out) { is_block(out.dtype) ? pattern_.fill_blocks(first, out) : pattern_.fill(first, out); },
+                  weight);
     const Rows in = given(0, activations_, kRows, kInputs);
     constexpr int kPeriod = Pattern::kPeriod;
     float answers[kPeriod][kPeriod];
@@ -71,7 +86,8 @@ class SelfTest {
     for (const int rows : kRowCounts) {
       const Rows out = spoilt(DType::Float32, rows, kWidth);
       backend_.linear(in.rows(0, rows), {.weight = weight}, out);
-      expect("matrix product", out, 0, [&](int row, int column) { return answers[row % kPeriod][column % kPeriod]; });
+      expect("matrix product", out, weight.is_quantized() ? kRounding : 0,
+             [&](int row, int column) { return answers[row % kPeriod][column % kPeriod]; });
     }
   }
 
@@ -171,9 +187,10 @@ class SelfTest {
 
 }  // namespace
 
-void self_test(Backend& backend, DType dtype, int head_stride) {
-  SelfTest test(backend, dtype, head_stride);
-  test.check_products();
+void self_test(Backend& backend, DType dtype, Quantization quantization, int head_stride) {
+  SelfTest test(backend, dtype, quantization, head_stride);
+  test.check_products(quantization);
+  if (quantization == Quantization::Int4) test.check_products(Quantization::Int8);
   test.check_norm();
   test.check_attention({0, kPrompt});
   test.check_attention({kPrompt, kPrompt + 1});

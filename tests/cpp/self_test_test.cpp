@@ -12,7 +12,7 @@ class HollowBackend final : public cpu::CpuBackend {
   explicit HollowBackend(std::string hollow) : CpuBackend(1), hollow_(std::move(hollow)) {}
 
   void linear(Rows in, const Linear& layer, Rows out) override {
-    if (hollow_ != "matrix product" || in.count <= 32) CpuBackend::linear(in, layer, out);
+    if (hollow_ != "matrix product" || in.count <= 16) CpuBackend::linear(in, layer, out);
   }
   void normalize(const ResidualUpdate& update) override {
     if (hollow_ != "norm") CpuBackend::normalize(update);
@@ -32,7 +32,8 @@ TEST(SelfTest, PassesSoundKernels) {
   for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
     for (const int head_stride : {16, 80, 256, 1024}) {
       HollowBackend backend("none");
-      EXPECT_NO_THROW(self_test(backend, dtype, head_stride));
+      for (const Quantization quantization : {Quantization::None, Quantization::Int4})
+        EXPECT_NO_THROW(self_test(backend, dtype, quantization, head_stride));
     }
   }
 }
@@ -41,7 +42,7 @@ TEST(SelfTest, NamesAFaultyKernel) {
   for (const std::string kernel : {"matrix product", "norm", "attention", "sampling"}) {
     HollowBackend backend(kernel);
     EXPECT_TRUE(fails_with(ErrorKind::Device, "self-test in float16: the " + kernel + " kernel gave",
-                           [&] { self_test(backend, DType::Float16, 64); }));
+                           [&] { self_test(backend, DType::Float16, Quantization::None, 64); }));
   }
 }
 

@@ -97,6 +97,10 @@ SPECIAL = {
         {"hidden_size": 256, "num_hidden_layers": 4, "intermediate_size": 768, "num_attention_heads": 8},
     ),
     "llama-wide_mlp": ("llama", {"hidden_size": 512, "intermediate_size": 4400, "mlp_bias": True}),
+    "llama-parts": (
+        "llama",
+        {"hidden_size": 4096, "head_dim": 16, "intermediate_size": 4200, "mlp_bias": True, "num_hidden_layers": 1},
+    ),
     "llama-ungrouped": ("llama", {"num_key_value_heads": 4}),
     "gptj-12_heads": ("gptj", {"n_embd": 192, "n_head": 12, "n_inner": 700}),
     "bloom-vocabulary": ("bloom", {"vocab_size": 100_000}),

@@ -14,6 +14,8 @@ import shardwise
 from cases import fields_of
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.filling import fill
 from shardwise.families import describe
 from shardwise.loading import load_folder
 
@@ -73,6 +75,15 @@ class Reference:
         )
         return Reference(model.to(device).eval(), self.folder)
 
+    def quantized(self, quantize, dtype="float32", device="cpu"):
+        """transformers on the values that the quantised weights stand for."""
+        model, (_, tensors) = (
+            meta_model(self.model.config, getattr(torch, dtype)),
+            quantized_tensors(self.folder, quantize),
+        )
+        fill(Anatomy(model), tensors, torch.device("cpu"), getattr(torch, dtype))
+        return Reference(model.to(device), self.folder)
+
     def prompt(self, length, seed=0):
         """Random ids that start with the last of the vocabulary, which a cut is likeliest to lose."""
         vocabulary = self.model.config.vocab_size
@@ -107,6 +118,12 @@ def save_word_tokenizer(folder, size=131):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
+
+
+def quantized_tensors(folder, quantize):
+    opened = ModelFolder(folder)
+    family, spec = opened.describe(devices.parse_quantization(quantize))
+    return spec, _core.prepare_sources(spec, opened.tensors(family, spec))
 
 
 def values_of(source):
@@ -154,8 +171,8 @@ def assert_matches(model, reference, length=70, steps=8):
     assert decode_error(model, reference, [prompt[: length - 10], prompt[:5], prompt[:1]], steps) < TOLERANCE
 
 
-def load_with(reference, *, dtype=None, step_rows=0, **options):
+def load_with(reference, *, dtype=None, quantize=None, step_rows=0, **options):
     """Loads with the engine's internal options."""
     engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
     engine.step_rows = step_rows
-    return load_folder(ModelFolder(reference.folder), engine, dtype)
+    return load_folder(ModelFolder(reference.folder), engine, dtype, quantize)

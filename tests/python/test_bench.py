@@ -12,8 +12,8 @@ from shardwise import _core
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.cublas import layer_shapes
 from shardwise.bench.engines.engine import Task
-from shardwise.bench.run import linear_weight_bytes
 from shardwise.bench.shapes import SHAPES
+from shardwise.bench.work import linear_weight_bytes
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.families import describe
 from test_cli import run

@@ -78,7 +78,7 @@ def canonical(theirs):
 LAYERS = {"gpt_neox": "gpt_neox.layers.", "opt": "model.decoder.layers.", "llama": "model.layers."}
 
 
-def save_as_deepspeed(theirs, folder, ranks, parts=2):
+def save_as_deepspeed(theirs, folder, ranks, parts=2, change=lambda layer, index, rank: layer):
     kind, spec, tensors = theirs.model.config.model_type, describe(theirs.model.config)[1], canonical(theirs)
     prefix = LAYERS.get(kind, "transformer.h.")
     outside = {name: tensor for name, tensor in theirs.model.state_dict().items() if not name.startswith(prefix)}
@@ -86,7 +86,7 @@ def save_as_deepspeed(theirs, folder, ranks, parts=2):
     for rank in range(ranks):
         state = {} if kind == "bloom" else dict(outside)
         for index in range(len(spec.layers)):
-            layer = kernel_layer(tensors, spec, index, rank, ranks, int(kind == "bloom"))
+            layer = change(kernel_layer(tensors, spec, index, rank, ranks, int(kind == "bloom")), index, rank)
             state |= {f"{prefix}{index}.{name}": tensor for name, tensor in layer.items()}
         for part in range(parts):
             torch.save(dict(list(state.items())[part::parts]), folder / f"tp_{rank:02}_{part:02}.pt")
@@ -105,6 +105,38 @@ def gptj(reference, tmp_path):
 def test_deepspeeds_layout_for_every_family(reference, tmp_path, case, ranks):
     description = save_as_deepspeed(reference(case), tmp_path, ranks)
     assert described_values(reference(case).model.config, description) == values_of(reference(case).folder)
+
+
+@pytest.mark.parametrize("how", ["after slicing", "before slicing", "transposed"])
+@pytest.mark.parametrize("case", ["gptj", "bloom", "llama-ungrouped"])
+def test_deepspeeds_8_bit_shards(reference, wrap, tmp_path, case, how):
+    theirs = reference(case)
+    config, spec = theirs.model.config, describe(theirs.model.config)[1]
+    wholes = [kernel_layer(canonical(theirs), spec, index, 0, 1, int(case == "bloom")) for index in range(2)]
+
+    def quantize(matrix, whole):
+        rows = matrix if how == "transposed" else matrix.t().contiguous()
+        own = scales = rows.abs().amax(1) / 128
+        if how == "before slicing":
+            scales = whole.abs().amax(0) / 128
+            own = own if len(scales) > len(own) else scales
+        codes = (rows / own[:, None]).round().clamp(-128, 127).to(torch.int8)
+        values = (codes * own[:, None]).half().float()
+        weight = torch.nn.Parameter(codes, requires_grad=False)
+        weight.scale = torch.cat([scales, torch.full((2 * len(scales),), 9.0)]).view(-1, 3)
+        return values if how == "transposed" else values.t(), [weight, weight.scale]
+
+    def saved(folder, form):
+        def change(layer, index, _):
+            return {n: quantize(t, wholes[index][n])[form] if t.ndim == 2 else t for n, t in layer.items()}
+
+        (tmp_path / folder).mkdir()
+        return save_as_deepspeed(theirs, tmp_path / folder, 2, change=change)
+
+    description = saved("bytes", 1)
+    assert described_values(config, description) == described_values(config, saved("floats", 0))
+    engine, ids = wrap(meta_model(config), 3, dtype=torch.int8, checkpoint=description), theirs.prompt(20)
+    assert error(engine(torch.tensor([ids], device=engine.device)).logits[0], theirs.logits(ids)) < 0.1
 
 
 def test_what_autotp_saves(reference, tmp_path):

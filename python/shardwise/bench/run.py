@@ -11,6 +11,7 @@ from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Timing, Workload, time_in_turns
+from shardwise.bench.work import linear_weight_bytes, prefill_operations
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
@@ -24,6 +25,7 @@ class Measurement:
     engine: str
     description: str
     dtype: str
+    quantize: str | None
     workload: Workload
     first_token_ms: Milliseconds
     step_ms: Milliseconds | None
@@ -34,34 +36,19 @@ class Measurement:
     arithmetic_share: float | None
 
 
-def _linear_weights(spec: _core.ModelSpec, prefix: str = "") -> int:
-    tables = {"positions.weight"} if spec.tied_head else {"positions.weight", "tokens.weight"}
-    sizes = [size for name, size in spec.required_tensors().items() if name.startswith(prefix) and name not in tables]
-    return sum(outputs * inputs for outputs, inputs in sizes if inputs > 1)
-
-
-def linear_weight_bytes(spec: _core.ModelSpec, dtype: _core.DType) -> int:
-    """What a decode step must read: every matrix but the embedding tables, the output head included."""
-    return _linear_weights(spec) * (4 if dtype == _core.DType.float32 else 2)
-
-
-def prefill_operations(spec: _core.ModelSpec, tokens: int) -> int:
-    """The multiplications and additions of one prompt, with the output head for its last token alone."""
-    in_layers = _linear_weights(spec, "layers.")
-    keys = sum(min(seen, layer.window or seen) for layer in spec.layers for seen in range(1, tokens + 1))
-    return 2 * (tokens * in_layers + _linear_weights(spec) - in_layers + 2 * keys * spec.heads * spec.head_dim)
-
-
 def _measurement(
     name: str, label: str, engine: Engine, spec: _core.ModelSpec, workload: Workload, timing: Timing, ceilings: Ceilings
 ) -> Measurement:
-    weight_bytes, peak = linear_weight_bytes(spec, engine.dtype), ceilings.float32_operations_per_second
+    stored, peak = spec.copy(), ceilings.float32_operations_per_second
+    stored.quantization = engine.quantization
+    weight_bytes = engine.weight_bytes or linear_weight_bytes(stored, engine.dtype)
     operations = workload.batch * prefill_operations(spec, workload.prompt_tokens)
     return Measurement(
         model=name,
         engine=label,
         description=engine.description,
         dtype=engine.dtype.name,
+        quantize=devices.quantization_name(engine.quantization),
         workload=workload,
         first_token_ms=timing.first_token,
         step_ms=timing.step,
@@ -80,6 +67,7 @@ def benchmark(
     peers: Sequence[Contestant] = (),
     *,
     dtype: str | None = None,
+    quantize: str | None = None,
     revision: str | None = None,
     random_weights: bool = False,
 ) -> list[Measurement]:
@@ -87,7 +75,10 @@ def benchmark(
     checked, wanted = devices.engine_options(**options), devices.parse_dtype(dtype) if dtype else None
     folder = None if name in SHAPES else ModelFolder(name, revision)
     config = folder.config() if folder else make_config(*SHAPES[name])
-    family, spec = describe(config)
+    quantization = devices.parse_quantization(quantize)
+    family, spec = folder.describe(quantization) if folder else describe(config)
+    if not folder:
+        spec.quantization = quantization
     length = max(workload.prompt_tokens + workload.new_tokens for workload in workloads)
     if length > spec.context:
         raise InputError(f"{length} prompt and new tokens pass {name}'s context of {spec.context}; ask for fewer")

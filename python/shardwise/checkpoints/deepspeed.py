@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from shardwise import _core
 from shardwise.checkpoints.files import read_tensors
-from shardwise.checkpoints.tensors import StoredTensor, View, join_ranks
+from shardwise.checkpoints.tensors import StoredTensor, View, dense_strides, join_ranks
 from shardwise.checkpoints.views import FUSED, Lookup, Tensors
 from shardwise.errors import CheckpointError
 from shardwise.families.family import Family
@@ -23,12 +26,14 @@ _KERNEL_NAMES = {
     "gate": "mlp.inter_",
     "down": "mlp.output_",
 }
+_INT8 = ("torch.int8", "I8")
 
 
 class _Rank:
     """What one rank saved: its layers under the kernels' names, or under Hugging Face's if AutoTP split them."""
 
-    def __init__(self, family: Family, spec: _core.ModelSpec, stored: dict[str, StoredTensor]) -> None:
+    def __init__(self, family: Family, spec: _core.ModelSpec, stored: dict[str, StoredTensor], number: int) -> None:
+        self._number = number
         self._family = family
         self._spec = spec
         self._lookup = Lookup(family, stored)
@@ -46,12 +51,44 @@ class _Rank:
             )
         _, index, role, parameter = canonical.split(".")
         tensor = self._lookup.require([f"{self._layer}{index}.{_KERNEL_NAMES[role]}{parameter[0]}"])
-        tensor.element_type()  # Quantised matrices lie the other way round, so their type is the better complaint.
-        view = tensor.matrix(transposed=True)
+        view = self._scaled(tensor, index, role) if tensor.type_name in _INT8 else tensor.matrix(transposed=True)
         if role in FUSED:
             by_head = self._family.model_type == "bloom"
             return view.unfused(FUSED.index(role), 3, run=self._spec.head_dim if by_head else None)
         return view.unfused(("up", "gate").index(role), 2) if role in ("up", "gate") and self._spec.gated_mlp else view
+
+    def _scaled(self, tensor: StoredTensor, layer: str, role: str) -> View:
+        """An 8-bit matrix. Each stored row has a scale, and is an output, except in what DeepSpeed 0.7.7 saved."""
+        scale = self._lookup.require([f"{tensor.name}.scale"])
+        is_sound = all(len(part.shape) == 2 and part.strides == dense_strides(part.shape) for part in (tensor, scale))
+        if not is_sound or scale.type_name != "F32" or not 0 < tensor.shape[0] <= scale.shape[0] <= scale.span:
+            raise CheckpointError(
+                f"{tensor} has shape {list(tensor.shape)} and scales of {list(scale.shape)} in {scale.type_name}, "
+                "which is not a float32 scale for each row; use the model's unquantised weights"
+            )
+        rows, width = tensor.shape
+        fused = self._lookup.require([f"{self._layer}{layer}.attention.attn_qkvw"])
+        transposed = fused.shape[-1:] != (self._spec.hidden,)
+        scales = np.frombuffer(scale.storage.read(scale.offset, 4 * scale.shape[0]), np.float32)
+        if len(scales) > rows:
+            scales = self._own_scales(tensor, scales, 1 if transposed else self._stacked(role))
+        storage = tensor.storage.scale_bytes(tensor.offset, width, scales.tolist())
+        return replace(tensor, storage=storage, type_name="F16", offset=0).matrix(transposed=transposed)
+
+    def _stacked(self, role: str) -> int:
+        """The matrices that were each sliced, and then put one below the other."""
+        if role in FUSED:
+            return 1 if self._family.model_type == "bloom" else 3
+        return 2 if role in ("up", "gate") and self._spec.gated_mlp else 1
+
+    def _own_scales(self, tensor: StoredTensor, scales: np.ndarray, stacked: int) -> np.ndarray:
+        """Of a matrix that was quantised before it was sliced."""
+        rows = tensor.shape[0]
+        if len(scales) % rows or rows % stacked or self._number >= len(scales) // rows:
+            raise CheckpointError(
+                f"{tensor} has {len(scales)} scales for {rows} rows; use the model's unquantised weights"
+            )
+        return scales.reshape(stacked, len(scales) // rows, -1)[:, self._number].ravel()
 
 
 def _files_by_rank(shards: Sequence[Path], ranks: int, description: str) -> list[Sequence[Path]]:
@@ -74,7 +111,8 @@ def read_shards(
     family: Family, spec: _core.ModelSpec, common: Sequence[Path], shards: Sequence[Path], ranks: int, description: str
 ) -> Tensors:
     whole = read_tensors(common)
-    saved = [_Rank(family, spec, read_tensors(files) | whole) for files in _files_by_rank(shards, ranks, description)]
+    by_rank = enumerate(_files_by_rank(shards, ranks, description))
+    saved = [_Rank(family, spec, read_tensors(files) | whole, number) for number, files in by_rank]
     if saved[0].has_layer(len(spec.layers)):
         raise CheckpointError(
             f"{description} holds more than the config's {len(spec.layers)} layers; "

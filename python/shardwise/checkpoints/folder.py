@@ -9,10 +9,10 @@ from typing import Any
 from shardwise import _core, arguments
 from shardwise.checkpoints.description import DESCRIPTION_NAME, Description
 from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
-from shardwise.checkpoints.sharded import read_sharded
+from shardwise.checkpoints.sharded import adopt_quantization, read_sharded
 from shardwise.checkpoints.views import Tensors, canonical_tensors
 from shardwise.errors import CheckpointError, ConfigError, NotFoundError
-from shardwise.families import family_of
+from shardwise.families import describe, family_of
 from shardwise.families.family import Family
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # Either may instead have an index of several files.
@@ -64,7 +64,7 @@ class ModelFolder:
         self.on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
         if self.on_hub:
             self.path = self._download(
-                ["config.json"] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True
+                ["config.json", _core.MANIFEST_NAME] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True
             )
             self._revision = self.path.name  # The commit, so that later files belong with these.
         elif revision is not None:
@@ -95,6 +95,13 @@ class ModelFolder:
     def config(self) -> Any:
         fields = self._config_fields()
         return make_config(family_of(fields.pop("model_type", None)).model_type, fields)
+
+    def describe(self, quantization: _core.Quantization) -> tuple[Family, _core.ModelSpec]:
+        family, spec = describe(self.config())
+        spec.quantization = quantization
+        if is_file(self.path / _core.MANIFEST_NAME):
+            adopt_quantization(spec, _core.saved_spec(self.path), self.name)
+        return family, spec
 
     def generation_config(self) -> dict[str, Any]:
         """Older models keep these settings in config.json."""

@@ -44,6 +44,8 @@ def _leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, A
     import torch
 
     if isinstance(value, list) and len(value) == 2:  # DeepSpeed pairs a weight with a scale.
+        if isinstance(value[1], torch.Tensor | OldTensor):
+            yield f"{name}.scale", value[1]
         value = value[0]
     if isinstance(value, torch.Tensor | OldTensor):
         yield name, value

@@ -4,11 +4,23 @@ from pathlib import Path
 
 from shardwise import _core
 from shardwise.checkpoints.views import Tensors
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ConfigError
+
+
+def adopt_quantization(spec: _core.ModelSpec, saved: _core.ModelSpec, folder: object) -> None:
+    """Quantised weights stay as they are."""
+    if saved.quantization == _core.Quantization.none:
+        return
+    if spec.quantization not in (_core.Quantization.none, saved.quantization):
+        raise ConfigError(
+            f"{folder} holds {saved.quantization.name} weights, which cannot become {spec.quantization.name}; "
+            "ask for no quantisation, or start from the unquantised model"
+        )
+    spec.quantization = saved.quantization
 
 
 def read_sharded(folder: Path, spec: _core.ModelSpec) -> Tensors:
-    """Whether the head is tied depends on the weights, so `spec` takes that from the folder."""
+    """Whether the head is tied depends on the weights, so `spec` takes that from the folder, and its quantisation."""
     saved = _core.ShardedFolder(folder)
     spec.tied_head = saved.spec.tied_head
     if difference := saved.spec.first_difference(spec):
@@ -16,4 +28,5 @@ def read_sharded(folder: Path, spec: _core.ModelSpec) -> Tensors:
             f"{folder / _core.MANIFEST_NAME} belongs to another model: it differs from the config in {difference}; "
             "use the config that these weights were saved with, or save the model again"
         )
+    adopt_quantization(spec, saved.spec, folder)
     return saved.tensors

@@ -30,7 +30,7 @@ def _print_table(results: list[Measurement]) -> None:
         batch, prompt = result.workload.batch, result.workload.prompt_tokens
         read, arithmetic = dataclasses.astuple(result.ceilings)
         table.add_row(
-            *(result.model, result.engine, result.dtype, str(batch), str(prompt)),
+            *(result.model, result.engine, result.quantize or result.dtype, str(batch), str(prompt)),
             *_cells(result.first_token_ms, batch * prompt, result.arithmetic_share, arithmetic),
             *_cells(result.step_ms, batch, result.read_share, read),
         )
@@ -60,6 +60,7 @@ def bench(
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
     reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     kv_cache_bytes: load_flags.KvCacheBytes = None,
@@ -82,6 +83,7 @@ def bench(
             workloads,
             peers,
             dtype=dtype,
+            quantize=quantize,
             revision=revision,
             random_weights=random_weights,
         )

@@ -21,6 +21,7 @@ Dtype = Annotated[
     str | None,
     typer.Option(help="float32, float16 or bfloat16. Default: the checkpoint's.", rich_help_panel=_PANEL),
 ]
+Quantize = Annotated[str | None, typer.Option(help="Store the weights as int8 or int4.", rich_help_panel=_PANEL)]
 Reproducible = Annotated[
     bool, typer.Option("--reproducible", help="The same bits for any ranks and batch.", rich_help_panel=_PANEL)
 ]

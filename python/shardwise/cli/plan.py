@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise import _core, planning
+from shardwise import _core, devices, planning
 from shardwise.cli import load_flags, output
 
 
@@ -18,7 +18,8 @@ def _print_table(result: planning.Plan) -> None:
         first, *others = alike
         table.add_row(f"{first}-{others[-1]}" if others else str(first), *row)
     work = f"{result.batch} sequence{'s' * (result.batch > 1)} of {result.length} tokens"
-    output.show(f"{result.model} in {result.dtype} on {result.device}, for {work}", table, result.verdict)
+    types = devices.describe_types(result.dtype, result.quantize)
+    output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
 
 
 def plan(
@@ -32,6 +33,7 @@ def plan(
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
     reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     revision: load_flags.Revision = None,
@@ -42,6 +44,7 @@ def plan(
         tp=tp,
         device=load_flags.split_devices(device),
         dtype=dtype,
+        quantize=quantize,
         reproducible=reproducible,
         threads=threads,
         batch=batch,

@@ -15,9 +15,10 @@ def shard(
     out: Annotated[str, typer.Argument(help="The folder to write.")],
     tp: load_flags.Tp = None,
     dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
     revision: load_flags.Revision = None,
 ) -> None:
     """Write a pre-sharded folder, or re-shard one. The model is never held in memory."""
     ranks = 1 if tp is None else tp
-    saved = loading.shard(ModelFolder(model, revision), arguments.folder("out", out), ranks, dtype)
-    print(f"{out}: {ranks} rank{'s' * (ranks > 1)} in {saved.name}", file=sys.stderr)
+    saved = loading.shard(ModelFolder(model, revision), arguments.folder("out", out), ranks, dtype, quantize)
+    print(f"{out}: {ranks} rank{'s' * (ranks > 1)} in {saved}", file=sys.stderr)

@@ -32,6 +32,8 @@ def _print_table(verdict: "Verdict") -> None:
             table.add_row("", f"transformers, {verdict.transformers_dtype}", "", *_cells(phase.transformers))
     failures = [f"{phase.name} first departs in {phase.departs_in}" for phase in verdict.phases if phase.departs_in]
     title = f"{verdict.model}, {verdict.layers} layer{'s' * (verdict.layers > 1)}: {verdict.placement}"
+    if verdict.quantize:
+        title += f"\nBoth sides have the same {verdict.quantize} weights."
     output.show(title, table, f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
 
 
@@ -44,6 +46,7 @@ def verify(
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
     reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     kv_cache_bytes: load_flags.KvCacheBytes = None,
@@ -65,7 +68,9 @@ def verify(
     )
     with telling_team(options.devices):
         folder = ModelFolder(model, revision)
-        verdict = run.verify(folder, options, dtype=dtype, layers=layers, text=prompt, steps=new_tokens)
+        verdict = run.verify(
+            folder, options, dtype=dtype, quantize=quantize, layers=layers, text=prompt, steps=new_tokens
+        )
     if options.devices.first_rank == 0:
         output.show_json(dataclasses.asdict(verdict)) if as_json else _print_table(verdict)
     raise typer.Exit(not verdict.passed)

@@ -31,6 +31,10 @@ def _compare_configs(anatomy: Anatomy, folder: ModelFolder) -> None:
             )
 
 
+def needs_download(checkpoint: Any) -> bool:
+    return isinstance(checkpoint, str) and not os.path.exists(checkpoint)  # noqa: PTH110 - Path raises on odd names
+
+
 def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> tuple[Tensors, Path]:
     """Its tensors and its folder. `checkpoint` is a description, the path of one, a folder or a hub name."""
     for name in (head := anatomy.other_parameters()):

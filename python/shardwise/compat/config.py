@@ -12,7 +12,7 @@ import torch
 
 from shardwise import arguments, devices
 from shardwise.checkpoints.files import read_json
-from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.errors import ConfigError
 
 _DTYPES = {
     torch.float16: ("fp16", "float16", "half", "torch.float16"),
@@ -76,6 +76,7 @@ _REFUSED = {
 @dataclass(frozen=True)
 class InferenceConfig:
     dtype: torch.dtype | None  # None keeps the model's.
+    is_int8: bool
     kernel_inject: bool
     tp_size: int
     members: list[int] | None  # The job's ranks that form this process's group, if the caller chose them.
@@ -89,7 +90,7 @@ class InferenceConfig:
 
     @property
     def only_casts(self) -> bool:
-        return self.tp_size == 1 and not self.kernel_inject
+        return self.tp_size == 1 and not self.kernel_inject and not self.is_int8
 
 
 def _warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -136,10 +137,8 @@ def _merged(config: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _dtype(value: Any) -> torch.dtype | None:
     found = next((dtype for dtype, names in _DTYPES.items() if value is dtype or value in names), None)
-    if found is torch.int8:
-        raise UnsupportedError(f"dtype={value!r} asks for 8-bit weights, which shardwise lacks; use torch.float16")
     if found is None and value is not None:
-        raise ConfigError(f"dtype={value!r} is not supported; use torch.float16, torch.bfloat16 or torch.float32")
+        raise ConfigError(f"dtype={value!r} is not supported; use torch.float16, bfloat16, float32 or int8")
     return found
 
 
@@ -208,8 +207,10 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
     if not isinstance(fields.get("injection_policy", {}), Mapping):
         raise arguments.wrong_type("injection_policy", fields["injection_policy"], "a dict keyed by layer class")
     tp_size, members = _group(fields)
+    dtype = _dtype(fields.get("dtype"))
     result = InferenceConfig(
-        dtype=_dtype(fields.get("dtype")),
+        dtype=torch.float16 if dtype is torch.int8 else dtype,
+        is_int8=dtype is torch.int8,
         kernel_inject=_flag(fields, "replace_with_kernel_inject"),
         tp_size=tp_size,
         members=members,
@@ -222,5 +223,5 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         timeout=arguments.real("timeout", fields.get("timeout", 600)),
     )
     if result.keep_on_host and not result.only_casts:
-        raise ConfigError("keep_module_on_host=True needs one rank and no kernel injection; omit it")
+        raise ConfigError("keep_module_on_host=True needs one rank and no kernel injection or int8; omit it")
     return result

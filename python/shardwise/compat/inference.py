@@ -14,7 +14,7 @@ from shardwise import _core, arguments, devices
 from shardwise.accelerator import get_accelerator
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
-from shardwise.compat.checkpoint import companions_of, open_checkpoint
+from shardwise.compat.checkpoint import companions_of, needs_download, open_checkpoint
 from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.filling import fill
@@ -46,7 +46,7 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     refuse_expert_layers(model)
     check_policy(model, settings.injection_policy)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if settings.kernel_inject and settings.tp_size == 1 and family not in FAMILIES:
+    if settings.kernel_inject and settings.tp_size == 1 and not settings.is_int8 and family not in FAMILIES:
         warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=2)
         settings = dataclasses.replace(settings, kernel_inject=False)
 
@@ -130,6 +130,7 @@ class _Loading:
             self._check_saving(anatomy)
         if anatomy and self._settings.checkpoint:
             fill(anatomy, self._open_checkpoint(anatomy), self._device, dtype)
+            anatomy.spec.quantization = _core.Quantization.none  # PyTorch holds the values that it stood for.
         require_weights(model)
 
         # A model loaded in 16 bits keeps some buffers in float32, which a needless cast would round.
@@ -157,6 +158,8 @@ class _Loading:
         )
         with telling_team(options.devices):
             anatomy = Anatomy(self._model)
+            if settings.is_int8:
+                anatomy.spec.quantization = _core.Quantization.int8
             anatomy.warn_of_hooks()
             self._check_saving(anatomy)
             if settings.min_tokens > (context := anatomy.spec.context):
@@ -174,7 +177,8 @@ class _Loading:
         agreement.align_device_generator(runner)
 
         weights = _core.format_bytes(max(use.weights for use in engine.memory()))
-        self._say(f"{self._family} in {self._dtype_name()}, {summarize(engine)}; {weights} of weights a rank")
+        types = devices.describe_types(self._dtype_name(), devices.quantization_name(anatomy.spec.quantization))
+        self._say(f"{self._family} in {types}, {summarize(engine)}; {weights} of weights a rank")
         if self._is_team and not settings.checkpoint:
             self._say(
                 "every rank loaded the whole model first; to avoid that, build it under OnDevice(dtype, device='meta') "
@@ -188,7 +192,8 @@ class _Loading:
     def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
         """The model's own weights, if it has any, stay until the others are in."""
         options.freed_after_loading = bytes_by_device(anatomy)
-        check_before_reading(anatomy.spec, options, options.devices.dtype)
+        if needs_download(self._settings.checkpoint):
+            check_before_reading(anatomy.spec, options, options.devices.dtype)
         tensors = self._open_checkpoint(anatomy)
         with progress_bar("Loading", shown=self._is_first) as observer:
             return _core.Engine(anatomy.spec, tensors, options, observer)

@@ -50,6 +50,7 @@ def describe_parameters(anatomy: Anatomy) -> dict[str, StoredTensor]:
 @dataclass
 class _Loan:
     memory: _core.LentMemory
+    is_matrix: bool  # A vector may be read twice, and stays to the end.
     names: list[str] = field(default_factory=list)  # In the model.
     unread: set[str] = field(default_factory=set)  # Canonical names.
     lent: torch.Tensor | None = None
@@ -78,7 +79,9 @@ class LiveWeights:
         loans: dict[_core.Storage, _Loan] = {}
         for canonical, view in views.items():
             assert isinstance(view.tensor.storage, _core.LentMemory)
-            loans.setdefault(view.tensor.storage, _Loan(view.tensor.storage)).unread.add(canonical)
+            loans.setdefault(view.tensor.storage, _Loan(view.tensor.storage, len(view.tensor.shape) > 1)).unread.add(
+                canonical
+            )
         warn_of_unused(name for name, tensor in stored.items() if tensor.storage not in loans)
         for name, tensor in stored.items():
             if tensor.storage in loans:
@@ -101,7 +104,7 @@ class LiveWeights:
             if not any(loan is other for other in wanted):
                 loan.memory.take_back()
                 loan.lent = None
-                if release and not loan.unread:
+                if release and not loan.unread and loan.is_matrix:
                     self._release(loan)
         if release and not wanted:  # The end. The engine sizes its cache next.
             give_back_memory()

@@ -48,24 +48,26 @@ def require_room(spec: _core.ModelSpec) -> None:
         )
 
 
-def _load(folder: ModelFolder, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
+def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
     models, options = transformers.AutoModelForCausalLM, {"attn_implementation": "eager", "dtype": dtype}
-    if folder.has_whole_weights():
+    if folder.has_whole_weights() and spec.quantization == _core.Quantization.none:
         return models.from_pretrained(folder.path, config=config, **options)
     with OnDevice(dtype, "meta"):
         model = models.from_config(config, **options)
-    fill(Anatomy(model), tensors, torch.device("cpu"), dtype)
+    anatomy = Anatomy(model)
+    anatomy.spec.tied_head = spec.tied_head
+    fill(anatomy, tensors, torch.device("cpu"), dtype)
     return model
 
 
-def trace_reference(folder: ModelFolder, layers: int, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
-    """transformers reads the files itself. Only if they are shards does it get our `tensors`."""
-    config = folder.config()
+def trace_reference(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
+    """transformers reads the files itself. Only if they are shards, or are to be quantised, does it get our `tensors`."""
+    config, layers = folder.config(), len(spec.layers)
     config.num_hidden_layers = layers
     for name in ("attention_layers", "layer_types"):
         if isinstance(kinds := getattr(config, name, None), list):
             setattr(config, name, kinds[:layers])
     with _quietly(), torch.no_grad():
-        model = _load(folder, config, tensors, getattr(torch, dtype)).eval()
+        model = _load(folder, spec, config, tensors, getattr(torch, dtype)).eval()
         output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)
     return Trace(output.logits[0].float().numpy(), [state[0].float().numpy() for state in output.hidden_states])

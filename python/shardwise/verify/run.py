@@ -7,7 +7,6 @@ import numpy as np
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.errors import CheckpointError, ConfigError, InputError
-from shardwise.families import describe
 from shardwise.loading import check_before_reading, start_engine
 from shardwise.model import summarize
 from shardwise.text import Tokenizer, require_tokenizer
@@ -42,6 +41,7 @@ class Verdict:
     model: str
     placement: str
     dtype: str
+    quantize: str | None
     transformers_dtype: str  # That sets the bound. It is bfloat16 where float16 overflows in transformers.
     layers: int
     phases: list[Phase]
@@ -88,12 +88,14 @@ def verify(
     options: _core.EngineOptions,
     *,
     dtype: str | None = None,
+    quantize: str | None = None,
     layers: int | None = None,
     text: str | None = None,
     steps: int = 32,
 ) -> Verdict:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
-    (family, whole), (_, spec) = describe(folder.config()), describe(folder.config())
+    family, whole = folder.describe(devices.parse_quantization(quantize))
+    spec = whole.copy()
     if layers is not None and not 1 <= layers <= len(spec.layers):
         raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
     spec.layers = spec.layers[:layers]
@@ -109,16 +111,18 @@ def verify(
     finally:
         engine.close()
 
-    exact = trace_reference(folder, len(spec.layers), tensors, "float32", ids)
+    tensors = _core.prepare_sources(spec, tensors)
+    exact = trace_reference(folder, spec, tensors, "float32", ids)
     if not np.isfinite(exact.logits).all():
         raise CheckpointError(f"{folder.name} gives NaN or infinity even in transformers' float32; restore its weights")
     narrow, yardstick = None, options.devices.dtype.name
     if yardstick != "float32":
-        narrow = trace_reference(folder, len(spec.layers), tensors, yardstick, ids)
+        narrow = trace_reference(folder, spec, tensors, yardstick, ids)
         if yardstick == "float16" and not np.isfinite(narrow.logits).all():
-            narrow = trace_reference(folder, len(spec.layers), tensors, yardstick := "bfloat16", ids)
+            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
     phases = [_judge(name, rows, ours, exact, narrow) for name, rows in spans.items()]
     passed = not any(phase.departs_in for phase in phases)
-    return Verdict(folder.name, placement, options.devices.dtype.name, yardstick, len(spec.layers), phases, passed)
+    types = options.devices.dtype.name, devices.quantization_name(spec.quantization)
+    return Verdict(folder.name, placement, *types, yardstick, len(spec.layers), phases, passed)

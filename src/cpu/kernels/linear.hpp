@@ -3,7 +3,7 @@
 #include <type_traits>
 
 #include "cpu/kernels/activation.hpp"
-#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/quantized.hpp"
 
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
@@ -13,7 +13,6 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 
 inline constexpr int kBlockBytes = 32 << 10;  // Of a panel. All of a task's stay in the second-level cache.
 inline constexpr int kStreamBytes = 384;      // How far a single pass over a panel prefetches, for each row.
-inline constexpr ptrdiff_t kSumsSize = ptrdiff_t{kTaskRows} * kTaskOutputs;
 
 template <class Weight>
 void widen_block(const Weight* weights, ptrdiff_t panel_stride, int panels, int depth, float* to) {
@@ -40,7 +39,7 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   const int block = streams ? inputs : (widens ? kWidenedInputs : kBlockBytes / kInputBytes);
   const int ahead = min_of(streams ? rows * kStreamBytes / kInputBytes : block, inputs);
   const int turn = inputs - ahead;  // From here on, what comes next is the start of the next task's panels.
-  float* widened = task.scratch + 4 * kSumsSize;
+  auto* widened = widening_scratch<float>(task);
 
   bool resume = false;
   for (const Range& columns : leaf.runs) {
@@ -125,11 +124,17 @@ inline void linear(const LinearTask& task) {
   for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
     __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
   }
+  constexpr BlockFormat kInt8 = format_of(DType::Int8Block);
+  constexpr BlockFormat kInt4 = format_of(DType::Int4Block);
+  const DType stored = task.layer.weight.stored();
+  if (task.has_whole_inputs)
+    return sum_and_write(task, stored == DType::Int8Block ? sum_leaf_of_codes<kInt8> : sum_leaf_of_codes<kInt4>);
   if (task.layer.weight.dtype == DType::Float32) return sum_and_write(task, sum_leaf<float>);
   if (task.layer.weight.dtype == DType::Float16) return sum_and_write(task, sum_leaf<Half>);
 #ifdef __AMX_BF16__
   shape_tiles(task.in.count);
-  sum_and_write(task, sum_leaf_on_tiles);
+  const LeafSummer expanding = stored == DType::Int8Block ? sum_expanded_leaf<kInt8> : sum_expanded_leaf<kInt4>;
+  sum_and_write(task, is_block(stored) ? expanding : sum_leaf_on_tiles);
   release_tiles();
 #else
   sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BrainPair, Brain> >);

@@ -12,6 +12,14 @@ inline constexpr int kTileRows = min_of(6, kAccumulators / kPanelVectors);
 inline constexpr int kGroup = 4;  // Inputs in one turn of the innermost loop.
 inline constexpr int kLine = 64;
 
+inline constexpr ptrdiff_t kSumsSize = ptrdiff_t{kTaskRows} * kTaskOutputs;
+
+/// The part of a linear task's scratch that follows the sums.
+template <class T>
+SHARDWISE_SHARED T* widening_scratch(const LinearTask& task) {
+  return reinterpret_cast<T*>(task.scratch + 4 * kSumsSize);
+}
+
 /// A product over pairs counts each pair as one input.
 template <class Weight>
 inline constexpr int kInputsIn = 1;

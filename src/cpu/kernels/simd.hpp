@@ -10,7 +10,7 @@
 
 #include "core/dtype.hpp"
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -35,6 +35,7 @@ inline constexpr int kAccumulators = 12;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));  // Two whole numbers in each lane.
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct Half {
@@ -53,6 +54,12 @@ struct BrainPair {
 inline constexpr bool kHasPairs = true;
 #else
 inline constexpr bool kHasPairs = false;
+#endif
+
+#ifdef __AMX_BF16__
+inline constexpr bool kHasTiles = true;
+#else
+inline constexpr bool kHasTiles = false;
 #endif
 
 /// Calls `visit` with a value of the storage type that `dtype` names.
@@ -140,9 +147,25 @@ SHARDWISE_SHARED void accumulate(Vec& sum, Vec a, Vec b) {
 SHARDWISE_SHARED Vec load(const BrainPair* from) { return load(&from->bits); }
 
 /// sum += a . b, where each lane holds a BrainPair. Only for kHasPairs.
-template <class Pairs>
-SHARDWISE_SHARED void accumulate_pairs(Vec& sum, Pairs a, Pairs b) {
+template <class Bits>
+SHARDWISE_SHARED void accumulate_pairs(Vec& sum, Bits a, Bits b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+/// sum += a . b, exactly.
+SHARDWISE_SHARED void accumulate(Ints& sum, Pairs a, Pairs b) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVX2__)
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#elif defined(__SSE2__)
+  sum += __builtin_bit_cast(Ints, _mm_madd_epi16(__builtin_bit_cast(__m128i, a), __builtin_bit_cast(__m128i, b)));
+#elif defined(__aarch64__)
+  sum += vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  for (int i = 0; i < 2 * kLanes; ++i) sum[i / 2] += a[i] * b[i];
+#endif
 }
 
 /// To the nearest, and to even from halfway. NaN stays NaN.

@@ -12,6 +12,8 @@ extern const Kernels kKernels;
 const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .linear = linear,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
+                       .make_whole = make_whole,
+                       .has_tiles = kHasTiles,
                        .append = append,
                        .attend = attend,
                        .update_row = update_row,

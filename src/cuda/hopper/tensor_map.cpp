@@ -6,24 +6,43 @@
 
 namespace shardwise::cuda {
 
-CUtensorMap map_panels(Rows rows, int panel_rows) {
+namespace {
+
+struct Extent {
+  int width;
+  int rows;
+};
+
+CUtensorMap map_boxes(std::byte* data, CUtensorMapDataType type, Extent whole, size_t row_bytes, Extent box,
+                      CUtensorMapSwizzle swizzle) {
   // Looked up, since linking to the driver would keep the package from loading where there is none.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   if (encode == nullptr) fail(ErrorKind::Device, "the NVIDIA driver lacks cuTensorMapEncodeTiled; update it");
 
-  const cuuint64_t size[] = {static_cast<cuuint64_t>(rows.width), static_cast<cuuint64_t>(rows.count)};
-  const cuuint64_t row_bytes = size_of(rows.dtype) * rows.stride;
-  const cuuint32_t panel[] = {64, static_cast<cuuint32_t>(panel_rows)};
+  const cuuint64_t size[] = {static_cast<cuuint64_t>(whole.width), static_cast<cuuint64_t>(whole.rows)};
+  const cuuint32_t box_size[] = {static_cast<cuuint32_t>(box.width), static_cast<cuuint32_t>(box.rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, rows.data, size, &row_bytes, panel, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, type, 2, data, size, &row_bytes, box_size, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail(ErrorKind::Device, "CUDA could not map a matrix of ", rows.count, " x ", rows.width, ": status ", status);
+    fail(ErrorKind::Device, "CUDA could not map a matrix of ", whole.rows, " x ", whole.width, ": status ", status);
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap map_panels(Rows rows, int panel_rows) {
+  return map_boxes(rows.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, {rows.width, rows.count},
+                   size_of(rows.dtype) * rows.stride, {64, panel_rows}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap map_tiles(const Matrix& matrix, int outputs) {
+  const int tile = format_of(matrix.stored()).tile_bytes() / kMappedBytes;
+  return map_boxes(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {tile * matrix.width(), matrix.outputs / kTileBlocks},
+                   kTileBlocks * matrix.row_bytes(), {tile, outputs / kTileBlocks}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace shardwise::cuda

@@ -3,7 +3,7 @@
 // A block owns a tile of outputs and tokens. The copy engine fills a ring with slabs of 64 inputs, and brings the
 // first weights before the previous kernel has finished. Each warpgroup sums 64 of the outputs. Where tiles are too
 // few to occupy the GPU, a cluster of blocks shares one: each sums a subtree of the SumOrder, and they join their sums
-// through each other's shared memory.
+// through each other's shared memory. Quantised weights stay packed in the ring, and are expanded into registers.
 
 #include <algorithm>
 #include <span>
@@ -12,6 +12,7 @@
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/hopper/warpgroup.cuh"
 #include "cuda/kernels/activation.cuh"
+#include "cuda/kernels/codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -31,16 +32,18 @@ struct Arguments {
 };
 
 /// Without kTree, a block sums all its leaves in one chain, which needs a quarter of the registers.
-template <class Element, int kGroupCount, int kTokenCount, bool kKeepsTree>
+template <class Element, int kGroupCount, int kTokenCount, bool kKeepsTree, bool kIsQuantized>
 struct Tiling {
   using T = Element;
   static constexpr int kGroups = kGroupCount;
   static constexpr int kTokens = kTokenCount;
   static constexpr bool kTree = kKeepsTree;
+  static constexpr bool kQuantized = kIsQuantized;
   static constexpr int kOutputs = kGroups * kGroupRows;
   static constexpr int kSummers = kGroups * kWarpgroup;
 
-  static constexpr int kWeightBytes = kOutputs * kPanelRowBytes;
+  static constexpr int kWeightBytes =
+      kQuantized ? round_up(kOutputs * kFormatOf<8>.bytes(), 1024) : kOutputs * kPanelRowBytes;
   static constexpr int kSlotBytes = kWeightBytes + kTokens * kPanelRowBytes;
 
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
@@ -82,13 +85,16 @@ __device__ __forceinline__ const Leaf& own_leaf(const Arguments& arguments, int 
   return arguments.leaves[blockIdx.x * arguments.leaves_each + index];
 }
 
-/// Calls `visit(column, width)` for each slab of a leaf. The last of a run may be narrow.
-template <class Visitor>
+/// Calls `visit(column, run)` for each slab of a leaf. The last of a run may reach beyond it, and where slabs are
+/// blocks, so may the first.
+template <class Tile, class Visitor>
 __device__ __forceinline__ void for_each_slab(const Leaf& leaf, Visitor visit) {
 #pragma unroll 1
   for (const Range& run : leaf.runs) {
 #pragma unroll 1
-    for (int column = run.begin; column < run.end; column += kPanelWidth) visit(column, run.end - column);
+    for (int column = Tile::kQuantized && run.size() > 0 ? run.begin & -kBlockInputs : run.begin; column < run.end;
+         column += kPanelWidth)
+      visit(column, run);
   }
 }
 
@@ -105,21 +111,50 @@ __device__ __forceinline__ void copy_panel(uint32_t to, const CUtensorMap& from,
 template <class Tile>
 __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t ring, RingCursor cursor, bool inputs) {
   const CUtensorMap& from = inputs ? arguments.inputs : arguments.weights;
-  const int bytes = inputs ? arguments.tokens_each * kPanelRowBytes : Tile::kWeightBytes;
+  const bool tiles = Tile::kQuantized && !inputs;
+  const int row_bytes = tiles ? static_cast<int>(size_of(arguments.layer.weight.stored())) : kPanelRowBytes;
+  const int bytes = (inputs ? arguments.tokens_each : Tile::kOutputs) * row_bytes;
   asm volatile("prefetch.tensormap [%0];" ::"l"(&from));
   if (inputs) wait_for_inputs();
   for_each_tile<Tile>(arguments, [&](Corner corner) {
 #pragma unroll 1
     for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
-      for_each_slab(own_leaf(arguments, leaf), [&](int column, int) {
+      for_each_slab<Tile>(own_leaf(arguments, leaf), [&](int column, Range) {
         cursor.wait_until_free();
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(cursor.filled()), "r"(bytes) : "memory");
         copy_panel(ring + cursor.slot() * Tile::kSlotBytes + (inputs ? Tile::kWeightBytes : 0), from,
-                   inputs ? corner.token : corner.output, column, cursor.filled());
+                   inputs ? corner.token : corner.output / (tiles ? kTileBlocks : 1),
+                   tiles ? column / kBlockInputs * (kTileBlocks / kMappedBytes) * row_bytes : column, cursor.filled());
         cursor.advance();
       });
     }
   });
+}
+
+/// This warp's tile as the operands of four products. Inputs outside `present` get weights of zero.
+template <class T, int kBits>
+__device__ __forceinline__ void expand_tile(const std::byte* tiles, Range present, uint4 (&operands)[4]) {
+  constexpr BlockFormat kFormat = kFormatOf<kBits>;
+  const std::byte* tile = tiles + warp_index() * kFormat.tile_bytes();
+  const int g = lane_index() / 4;
+  const int pair = lane_index() % 4;  // Of each 8 inputs.
+  const int shift = pair * kBits % 16;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    ScalePair scales = reinterpret_cast<const ScalePair*>(
+        tile + kFormat.tile_scales())[place_of_scale(kFormat, g, 16 * step / kFormat.group) / 2];
+    if (!present.contains(16 * step)) scales = {};
+    const auto words = [&](int eight) {
+      const int slot = (kBits == 8 ? eight / 4 * kWarp : 0) + slot_of(g, eight % 4);
+      return reinterpret_cast<const uint2*>(tile)[2 * slot + (kBits == 8 ? pair / 2 : eight / 4)];
+    };
+    const auto expand = [&](uint32_t word, int row) {
+      return expand_pair<kBits>(word >> shift, scales.doubled<T>(row));
+    };
+    const uint2 first = words(2 * step);
+    const uint2 second = words(2 * step + 1);
+    operands[step] = {expand(first.x, 0), expand(first.y, 1), expand(second.x, 0), expand(second.y, 1)};
+  }
 }
 
 /// A thread's share of a tile's sums.
@@ -147,8 +182,29 @@ struct Sums {
     for (int i = 0; i < kCount; ++i) (*this)[i] += term(i);
   }
 
+  __device__ void add_quantized_leaf(const Leaf& leaf, const std::byte* ring, bool has_8_bits, RingCursor& cursor) {
+    using T = typename Tile::T;
+    for_each_slab<Tile>(leaf, [&](int column, Range run) {
+      const std::byte* slot = ring + cursor.slot() * Tile::kSlotBytes;
+      const uint64_t inputs = panel_operand(shared_address(slot) + Tile::kWeightBytes);
+      const Range present{run.begin - column, run.end - column};
+      uint4 weights[4];
+      cursor.wait_until_filled();
+      has_8_bits ? expand_tile<T, 8>(slot, present, weights) : expand_tile<T, 4>(slot, present, weights);
+#pragma unroll
+      for (uint4& operand : weights)
+        asm volatile("" : "+r"(operand.x), "+r"(operand.y), "+r"(operand.z), "+r"(operand.w));
+      run_products(at, [&] {
+#pragma unroll
+        for (int step = 0; step < 4; ++step) group_mma_from_registers<T>(at, weights[step], inputs + 2 * step);
+      });
+      cursor.release();
+    });
+  }
+
   __device__ void add_leaf(const Leaf& leaf, uint32_t ring, int group, RingCursor& cursor) {
-    for_each_slab(leaf, [&](int, int width) {
+    for_each_slab<Tile>(leaf, [&](int column, Range run) {
+      const int width = run.end - column;
       const uint32_t slot = ring + cursor.slot() * Tile::kSlotBytes;
       const uint64_t weights = panel_operand(slot + group * kGroupRows * kPanelRowBytes);
       const uint64_t inputs = panel_operand(slot + Tile::kWeightBytes);
@@ -193,14 +249,19 @@ struct Subtrees {
 };
 
 template <class Tile>
-__device__ __forceinline__ void sum_tile(const Arguments& arguments, uint32_t ring, int group, RingCursor& cursor,
-                                         float* tile) {
+__device__ __forceinline__ void sum_tile(const Arguments& arguments, const std::byte* ring, int group,
+                                         RingCursor& cursor, float* tile) {
   Sums<Tile> sums;
   Subtrees<Tile> subtrees;
 #pragma unroll 1
   for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
     if constexpr (Tile::kTree) sums = {};
-    sums.add_leaf(own_leaf(arguments, leaf), ring, group, cursor);
+    if constexpr (Tile::kQuantized) {
+      sums.add_quantized_leaf(own_leaf(arguments, leaf), ring,
+                              arguments.layer.weight.quantization == Quantization::Int8, cursor);
+    } else {
+      sums.add_leaf(own_leaf(arguments, leaf), shared_address(ring), group, cursor);
+    }
     if constexpr (Tile::kTree) subtrees.join(leaf, sums, tile);
   }
   if (!Tile::kParks) meet_summers<Tile>();  // All have left the ring.
@@ -301,7 +362,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kParks ? 1 : 2)
       const int output = min(corner.output + thread_index() % Tile::kOutputs, layer.weight.outputs - 1);
       const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[output] : T(0.0F);
       wait_for_inputs();
-      sum_tile<Tile>(arguments, shared_address(memory), group, cursor, tile);
+      sum_tile<Tile>(arguments, memory, group, cursor, tile);
       if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
 
       finish_together<Tile>(arguments, corner, tile, tail.biases);
@@ -339,12 +400,13 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
   const Matrix& matrix = layer.weight;
   const int multiprocessors = queue.multiprocessors();
   const int tokens_each = even_share(in.count, Tile::kTokens);
-  Arguments arguments{
-      .weights = map_panels(dense_rows(matrix.data, matrix.dtype, matrix.outputs, matrix.inputs), Tile::kOutputs),
-      .inputs = map_panels(in, tokens_each),
-      .layer = layer,
-      .tokens_each = tokens_each,
-      .out = out};
+  Arguments arguments{.weights = Tile::kQuantized
+                                     ? map_tiles(matrix, Tile::kOutputs)
+                                     : map_panels(matrix.rows_at(matrix.data, matrix.outputs), Tile::kOutputs),
+                      .inputs = map_panels(in, tokens_each),
+                      .layer = layer,
+                      .tokens_each = tokens_each,
+                      .out = out};
   std::ranges::copy(leaves, arguments.leaves);
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = choose_cluster<Tile>(tiles.size(), leaves, multiprocessors);
@@ -369,16 +431,17 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
   launch_tiles({tiles - rest, tiles});
 }
 
-template <class T, bool kTree>
+template <class T, bool kTree, bool kQuantized>
 void launch_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
-  using Medium = Tiling<T, 1, 64, kTree>;
+  using Medium = Tiling<T, 1, 64, kTree, kQuantized>;
   constexpr int64_t kSmallProduct = int64_t{1} << 31;
   const bool small = int64_t{in.count} * layer.weight.outputs * layer.weight.inputs <= kSmallProduct &&
                      count_tiles<Medium>(in, layer.weight) <= 2 * queue.multiprocessors();
-  if (in.count <= 32) return launch<Tiling<T, 1, 32, kTree>>(queue, in, layer, leaves, out);
+  if (in.count <= 32) return launch<Tiling<T, 1, 32, kTree, kQuantized>>(queue, in, layer, leaves, out);
   if (in.count <= 64 || small) return launch<Medium>(queue, in, layer, leaves, out);
-  if (even_share(in.count, 128) <= 96) return launch<Tiling<T, 2, 96, kTree>>(queue, in, layer, leaves, out);
-  launch<Tiling<T, 2, 128, kTree>>(queue, in, layer, leaves, out);
+  if (even_share(in.count, 128) <= 96)
+    return launch<Tiling<T, 2, 96, kTree, kQuantized>>(queue, in, layer, leaves, out);
+  launch<Tiling<T, 2, 128, kTree, kQuantized>>(queue, in, layer, leaves, out);
 }
 
 }  // namespace
@@ -387,8 +450,9 @@ void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& or
   with_16_bit_type(in.dtype, [&]<class T>(T) {
     for (int part = 0; part < order.part_count; ++part) {
       const std::span leaves(order.leaves + order.parts[part].begin, order.parts[part].size());
-      (keeps_order ? launch_part<T, true> : launch_part<T, false>)(queue, in, layer, leaves,
-                                                                   out.rows(part * in.count, in.count));
+      const auto dense = keeps_order ? launch_part<T, true, false> : launch_part<T, false, false>;
+      const auto quantized = keeps_order ? launch_part<T, true, true> : launch_part<T, false, true>;
+      (layer.weight.is_quantized() ? quantized : dense)(queue, in, layer, leaves, out.rows(part * in.count, in.count));
     }
   });
 }

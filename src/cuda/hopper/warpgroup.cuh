@@ -79,6 +79,23 @@ __device__ __forceinline__ void group_mma(float (&sums)[kTiles][4], uint64_t a, 
   }
 }
 
+/// The same with `a` in registers, as for mma().
+template <class T, int kTiles>
+__device__ __forceinline__ void group_mma_from_registers(float (&sums)[kTiles][4], uint4 a, uint64_t b) {
+#define SHARDWISE_OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
+  if constexpr (kTiles == 4) {
+    SHARDWISE_WGMMA(32, 16, "1", "{%16, %17, %18, %19}, %20, p, 1, 1, 0", SHARDWISE_OPERANDS);
+  } else if constexpr (kTiles == 8) {
+    SHARDWISE_WGMMA(64, 32, "1", "{%32, %33, %34, %35}, %36, p, 1, 1, 0", SHARDWISE_OPERANDS);
+  } else if constexpr (kTiles == 12) {
+    SHARDWISE_WGMMA(96, 48, "1", "{%48, %49, %50, %51}, %52, p, 1, 1, 0", SHARDWISE_OPERANDS);
+  } else {
+    static_assert(kTiles == 16);
+    SHARDWISE_WGMMA(128, 64, "1", "{%64, %65, %66, %67}, %68, p, 1, 1, 0", SHARDWISE_OPERANDS);
+  }
+#undef SHARDWISE_OPERANDS
+}
+
 /// Eight tiles of sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` as for mma() and `b` 16 rows of a panel.
 template <class T>
 __device__ __forceinline__ void group_mma(float (*sums)[4], uint4 a, uint64_t b) {

@@ -253,7 +253,8 @@ bool launch(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, R
 
 }  // namespace
 
-bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+  if (splits_floats(queue, in.dtype, keeps_order)) return launch<TensorCoreTile<float>>(queue, in, layer, order, out);
   bool launched = false;
   if (has_tensor_cores(queue, in.dtype)) {
     with_16_bit_type(in.dtype, [&]<class T>(T) { launched = launch<TensorCoreTile<T>>(queue, in, layer, order, out); });

@@ -1,6 +1,6 @@
 // The small kernels that open a step and move its rows about.
 
-#include "cuda/kernels/common.cuh"
+#include "cuda/kernels/codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -17,10 +17,13 @@ __global__ void stage_kernel(const int32_t* from, int32_t* to, int words, int ro
   to[index] = is_token && word < 0 ? sampled[~word] : word;
 }
 
+/// Four columns of a row, or zeros if another rank holds it.
 template <class T>
-__device__ const T* table_row(const Table& table, int id) {
-  if (!table.ids.contains(id)) return nullptr;
-  return reinterpret_cast<const T*>(table.weight.data) + ptrdiff_t{id - table.ids.begin} * table.weight.inputs;
+__device__ Quad look_up(const Table& table, int id, int column) {
+  if (!table.ids.contains(id)) return {};
+  const Matrix& matrix = table.weight;
+  if (matrix.is_quantized()) return load_weights<8>(matrix, id - table.ids.begin, column);
+  return load_quad(reinterpret_cast<const T*>(matrix.data) + ptrdiff_t{id - table.ids.begin} * matrix.inputs + column);
 }
 
 template <class T, class Out>
@@ -30,9 +33,7 @@ __global__ void embed_kernel(Step step, Table tokens, Table positions, Rows adde
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   Quad sum{};
   if (row < step.row_count && column < out.width) {
-    if (const T* token = table_row<T>(tokens, step.rows[row].token)) sum = load_quad(token + column);
-    if (const T* position = table_row<T>(positions, step.rows[row].position_id))
-      sum = sum + load_quad(position + column);
+    sum = look_up<T>(tokens, step.rows[row].token, column) + look_up<T>(positions, step.rows[row].position_id, column);
   }
   wait_for_inputs();
   if (column >= out.width) return;

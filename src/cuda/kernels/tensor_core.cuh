@@ -30,12 +30,52 @@ __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint32_t b0, uint
   }
 }
 
-/// The same over 32 inputs, straight from row-major memory: a lane brings inputs 8t to 8t + 7 of rows g and
-/// g + 8 of `a`, and of column g of `b`. That permutes the inputs, but in the same way on both sides.
+/// A float as the sum of two TF32 values, to 22 bits. The instruction ignores the rest of the second.
+struct SplitFloats {
+  uint32_t large[4];
+  uint32_t small[4];
+
+  __device__ explicit SplitFloats(uint4 bits) {
+    const auto values = bits_as<Pack<uint32_t, 4>>(bits);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      large[i] = (values.at[i] + 0x1000) & 0xffffe000;
+      small[i] = __float_as_uint(__uint_as_float(values.at[i]) - __uint_as_float(large[i]));
+    }
+  }
+};
+
+/// sums[16 x 8] += a[16 x 16] * b[16 x 8] in TF32, with operands as for mma_32.
+__device__ __forceinline__ void mma_tf32(float (&sums)[4], const uint32_t* a_low, const uint32_t* a_high,
+                                         const uint32_t* b) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    // clang-format off
+    SHARDWISE_SM80("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                   : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                   : "r"(a_low[i]), "r"(a_high[i]), "r"(a_low[i + 1]), "r"(a_high[i + 1]), "r"(b[i]), "r"(b[i + 1]));
+    // clang-format on
+  }
+}
+
+/// mma() over 64 bytes of inputs, straight from row-major memory: a lane brings piece t of rows g and g + 8 of `a`, and
+/// of column g of `b`. That permutes the inputs, but in the same way on both sides.
 template <class T>
 __device__ __forceinline__ void mma_32(float (&sums)[4], uint4 a_low, uint4 a_high, uint4 b) {
-  mma<T>(sums, {a_low.x, a_high.x, a_low.y, a_high.y}, b.x, b.y);
-  mma<T>(sums, {a_low.z, a_high.z, a_low.w, a_high.w}, b.z, b.w);
+  if constexpr (std::is_same_v<T, float>) {
+    const SplitFloats low(a_low);
+    const SplitFloats high(a_high);
+    const SplitFloats across(b);
+    float own[4] = {};  // Tensor cores round towards zero, which a long chain would add up.
+    mma_tf32(own, low.small, high.small, across.large);
+    mma_tf32(own, low.large, high.large, across.small);
+    mma_tf32(own, low.large, high.large, across.large);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += own[i];
+  } else {
+    mma<T>(sums, {a_low.x, a_high.x, a_low.y, a_high.y}, b.x, b.y);
+    mma<T>(sums, {a_low.z, a_high.z, a_low.w, a_high.w}, b.z, b.w);
+  }
 }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {

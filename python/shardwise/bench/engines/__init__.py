@@ -6,7 +6,7 @@ import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise import _core, extras
+from shardwise import _core, devices, extras
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.errors import ConfigError
 
@@ -20,7 +20,7 @@ _ENGINES = {
 }
 NAMES = list(_ENGINES)
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
-CHANGES = "a dtype, compiled for transformers, or tp=N or reproducible for shardwise"
+CHANGES = "a dtype, int8 or int4 for shardwise and llama.cpp, compiled for transformers, or tp=N or reproducible for shardwise"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Contestant:
     name: str = "shardwise"
     dtype: _core.DType | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    quantization: _core.Quantization | None = None
 
     @classmethod
     def read(cls, label: str) -> "Contestant":
@@ -36,10 +37,12 @@ class Contestant:
         name, *changes = label.split(":")
         if name not in _ENGINES:
             raise ConfigError(f"--peer {label} is unknown; use {', '.join(_ENGINES)}")
-        dtype, options = None, dict[str, Any]()
+        dtype, options, quantization = None, dict[str, Any](), None
         for change in changes:
             if change in _core.DType.__members__:
                 dtype = _core.DType[change]
+            elif change in devices.QUANTIZATIONS and name in ("shardwise", "llama.cpp"):
+                quantization = _core.Quantization[change]
             elif (name, change) in _SWITCHES:
                 options[change] = True
             elif name == "shardwise" and change.startswith("tp=") and change[3:].isdecimal():
@@ -48,10 +51,13 @@ class Contestant:
                 raise ConfigError(f"--peer {label} has {change!r}; give {CHANGES}")
         for package in _ENGINES[name][1]:
             extras.require(package, package, "torch" if package == "torch" else "peers", f"--peer {name}")
-        return cls(label, name, dtype, options)
+        return cls(label, name, dtype, options, quantization)
 
     def start(self, task: Task, stack: contextlib.ExitStack) -> Engine:
         """`stack` frees it."""
-        changed = dataclasses.replace(task, dtype=self.dtype or task.dtype, options=task.options | self.options)
+        spec, dtype = task.spec.copy(), task.dtype if self.dtype is None else self.dtype
+        if self.quantization is not None:
+            spec.quantization = self.quantization
+        changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
         return engine

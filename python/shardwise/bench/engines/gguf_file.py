@@ -24,7 +24,7 @@ _NAMES = {
     "up": "ffn_up",
     "down": "ffn_down",
 }
-_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def _describe(writer: gguf.GGUFWriter, spec: _core.ModelSpec) -> None:
@@ -46,7 +46,18 @@ def _describe(writer: gguf.GGUFWriter, spec: _core.ModelSpec) -> None:
         writer.add_layer_norm_eps(spec.norm_epsilon)
 
 
-def write_gguf(task: Task, path: Path) -> None:
+def _stored_type(task: Task, canonical: str, is_vector: bool) -> gguf.GGMLQuantizationType:
+    """The same matrices are quantised as in shardwise."""
+    name = task.spec.quantization.name
+    if name == "none":
+        name = task.dtype.name
+    elif not canonical.startswith("layers."):
+        name = "int8"
+    return gguf.GGMLQuantizationType["F32" if is_vector or canonical.startswith("positions") else _TYPES[name]]
+
+
+def write_gguf(task: Task, path: Path) -> dict[str, int]:
+    """Returns the bytes of each tensor, by the canonical name of its first part."""
     spec, family, sizes = task.spec, task.config.model_type, task.spec.required_tensors()
     if family not in ("gpt2", "llama"):
         raise UnsupportedError(f"--peer llama.cpp is set up for gpt2 and llama, and this is {family}; omit it")
@@ -57,6 +68,7 @@ def write_gguf(task: Task, path: Path) -> None:
 
     writer = gguf.GGUFWriter(path, family, use_temp_file=True)
     _describe(writer, spec)
+    written = {}
     for canonical in sizes:
         *layer, role, parameter = canonical.split(".")
         name, values = _NAMES[role], read(canonical)
@@ -68,10 +80,12 @@ def write_gguf(task: Task, path: Path) -> None:
         elif role in ("query", "key"):  # llama.cpp rotates neighbours together.
             values = values.reshape(-1, 2, spec.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         is_vector = values.shape[1] == 1
-        stored = gguf.GGMLQuantizationType["F32" if is_vector or role == "positions" else _TYPES[task.dtype.name]]
+        stored = _stored_type(task, canonical, is_vector)
         data = gguf.quantize(values.ravel() if is_vector else values, stored)
         writer.add_tensor(".".join([*(["blk", layer[1]] if layer else []), name, parameter]), data, raw_dtype=stored)
+        written[canonical] = data.nbytes
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return written

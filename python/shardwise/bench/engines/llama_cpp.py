@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.engines.gguf_file import write_gguf
+from shardwise.bench.work import streamed_matrices
 from shardwise.errors import DeviceError, UnsupportedError
 
 
@@ -19,11 +20,12 @@ def _log_nothing(*_: Any) -> None:
     pass
 
 
-def _open(task: Task, stack: contextlib.ExitStack) -> Any:
+def _open(task: Task, stack: contextlib.ExitStack) -> tuple[Any, int]:
+    """The context, and the bytes that a step reads."""
     llama.llama_log_set(_log_nothing, None)
     llama.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(task, path := Path(folder, "model.gguf"))
+        sizes = write_gguf(task, path := Path(folder, "model.gguf"))
         if not (model := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
             raise UnsupportedError("llama.cpp cannot load this model; omit --peer llama.cpp")
     stack.callback(llama.llama_model_free, model)
@@ -35,13 +37,14 @@ def _open(task: Task, stack: contextlib.ExitStack) -> Any:
     if not (context := llama.llama_init_from_model(model, settings)):
         raise UnsupportedError(f"llama.cpp cannot run {task.batch} sequences of {task.length} tokens; ask for less")
     stack.callback(llama.llama_free, context)
-    return context
+    return context, sum(sizes.get(name, 0) for name in streamed_matrices(task.spec))
 
 
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     if task.device != "cpu":
         raise UnsupportedError("--peer llama.cpp runs on the CPU; omit it, or use --device cpu")
-    context, batch = _open(task, stack), llama.llama_batch_init(task.batch * task.length, 0, 1)
+    context, weight_bytes = _open(task, stack)
+    batch = llama.llama_batch_init(task.batch * task.length, 0, 1)
     stack.callback(llama.llama_batch_free, batch)
 
     def step(rows: list[list[int]], past: int) -> list[int]:
@@ -64,4 +67,10 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
         return [list(tokens) for tokens in zip(*steps, strict=True)]
 
     features = " ".join(re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode()))
-    return Engine(f"llama-cpp-python {llama.__version__} with {features}", task.dtype, generate)
+    return Engine(
+        f"llama-cpp-python {llama.__version__} with {features}",
+        task.dtype,
+        generate,
+        task.spec.quantization,
+        weight_bytes,
+    )

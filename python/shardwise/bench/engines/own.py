@@ -21,4 +21,4 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         return [completion.token_ids for completion in model.generate(prompts, max_new_tokens=new_tokens)]
 
-    return Engine(model._summary, task.dtype, generate)
+    return Engine(model._summary, task.dtype, generate, task.spec.quantization)

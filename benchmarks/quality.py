@@ -1,0 +1,72 @@
+"""What quantisation costs a model's predictions, beside plain round-to-nearest in 4 bits. Needs PyTorch."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import shardwise
+
+Predict = Callable[[list[int]], torch.Tensor]
+
+
+def round_to_nearest(model: Any) -> None:
+    """Groups of 32 whose largest value becomes -8, as in llama.cpp's Q4_0. The token table and the head stay exact."""
+    for module in model.base_model.modules():
+        if isinstance(module, torch.nn.Linear | transformers.pytorch_utils.Conv1D):
+            weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.t()
+            groups = weight.reshape(-1, 32)
+            step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+            weight.copy_(((groups / step).nan_to_num().round().clamp(-8, 7) * step.half()).view(weight.shape))
+
+
+def through_transformers(name: str, rounded: bool) -> Predict:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    if rounded:
+        round_to_nearest(model)
+    return lambda ids: model(torch.tensor([ids])).logits[0]
+
+
+def through_shardwise(name: str, **options: Any) -> Predict:
+    model = shardwise.load(name, **options)
+    return lambda ids: torch.tensor(model.logits(ids))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path, help="English, whose paragraphs may be wrapped")
+    parser.add_argument("--windows", type=int, default=20)
+    parser.add_argument("--window-tokens", type=int, default=512)
+    parser.add_argument("--device")
+    parser.add_argument("--dtype")
+    flags = parser.parse_args()
+    text = re.sub(r"(?<!\n)\n(?!\n)", " ", flags.text.read_text(encoding="utf-8"))
+    ids = transformers.AutoTokenizer.from_pretrained(flags.model)(text, verbose=False).input_ids
+    if len(ids) < (tokens := flags.windows * flags.window_tokens):
+        parser.error(f"{flags.text} has {len(ids)} tokens; give a text of {tokens} or more")
+
+    torch.set_grad_enabled(False)
+    engines = {
+        "float32": through_transformers(flags.model, False),
+        "plain int4": through_transformers(flags.model, True),
+    }
+    for quantize in ("int8", "int4"):
+        engines[quantize] = through_shardwise(flags.model, quantize=quantize, device=flags.device, dtype=flags.dtype)
+    totals = {name: torch.zeros(2, dtype=torch.float64) for name in engines}
+    for window in torch.tensor(ids[:tokens]).view(flags.windows, -1):
+        logs = {name: predict(window[:-1].tolist()).log_softmax(1) for name, predict in engines.items()}
+        for name, own in logs.items():
+            divergence = (logs["float32"].exp() * (logs["float32"] - own)).sum(1).mean()
+            totals[name] += torch.stack([-own.gather(1, window[1:, None]).mean(), divergence]) / flags.windows
+    for name, (loss, divergence) in totals.items():
+        change = (loss - totals["float32"][0]).exp() - 1
+        print(f"{name:10}  perplexity {loss.exp():.3f} ({change:+.2%})  KL {divergence:.5f}")
+
+
+if __name__ == "__main__":
+    main()

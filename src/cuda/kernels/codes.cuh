@@ -1,0 +1,85 @@
+#pragma once
+
+// Turns quantised codes into weights.
+
+#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/tiles.hpp"
+
+namespace shardwise::cuda {
+
+template <int kBits>
+inline constexpr BlockFormat kFormatOf = format_of(kBits == 8 ? DType::Int8Block : DType::Int4Block);
+
+/// Calls `visit` with the bits of a quantised matrix, as a constant.
+template <class Visitor>
+void with_bits(const Matrix& matrix, Visitor visit) {
+  with_ceiling<4, 8>(format_of(matrix.stored()).bits, visit);
+}
+
+/// The scales of rows g and g + 8, as they are stored.
+struct ScalePair {
+  uint32_t bits;
+
+  __device__ float operator[](int half) const { return __uint_as_float(half == 0 ? bits << 16 : bits & 0xffff0000); }
+
+  /// One of them twice, in a 16-bit type.
+  template <class T>
+  __device__ auto doubled(int half) const {
+    if constexpr (std::is_same_v<T, __half>) {
+      const __half2 both = __floats2half2_rn((*this)[0], (*this)[1]);
+      return half == 0 ? __low2half2(both) : __high2half2(both);
+    } else {
+      const auto both = bits_as<__nv_bfloat162>(bits);
+      return half == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
+    }
+  }
+};
+
+/// (bits & mask) ^ flipped in both halves, in one instruction.
+template <class Two, uint32_t kMask, uint32_t kFlipped>
+__device__ __forceinline__ Two masked(uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "n"(kMask * 0x10001), "n"(kFlipped * 0x10001));
+  return bits_as<Two>(bits);
+}
+
+/// The weights whose codes are the lowest bits of each half of `codes`, rounded once to the scale's type. A code goes
+/// into the mantissa of a power of two, which a subtraction takes away again.
+template <int kBits, class Two>
+__device__ __forceinline__ uint32_t expand_pair(uint32_t codes, Two scale) {
+  constexpr uint32_t kPower = std::is_same_v<Two, __half2> ? 0x6400 : 0x4300;  // 1024 or 128.
+  constexpr uint32_t kSign = 1 << (kBits - 1);
+  Two whole;
+  if constexpr (kBits == 8 && !std::is_same_v<Two, __half2>) {  // The sign does not fit, and doubles the power.
+    whole = __hsub2(masked<Two, kSign - 1, kPower>(codes), masked<Two, kSign, kPower>(codes));
+  } else {
+    whole = __hsub2(masked<Two, 2 * kSign - 1, kPower | kSign>(codes), bits_as<Two>((kPower | kSign) * 0x10001));
+  }
+  return bits_as<uint32_t>(__hmul2(whole, scale));
+}
+
+/// Input `index` of a word.
+template <int kBits>
+__device__ __forceinline__ float code_in(uint32_t word, int index) {
+  const int shift = index % 2 * 16 + index / 2 * kBits;
+  return static_cast<float>(static_cast<int32_t>(word << (32 - kBits - shift)) >> (32 - kBits));
+}
+
+/// Four weights of a row, from a column that is a multiple of 4.
+template <int kBits>
+__device__ __forceinline__ Quad load_weights(const Matrix& matrix, int row, int column) {
+  constexpr BlockFormat kFormat = kFormatOf<kBits>;
+  constexpr int kInWord = 32 / kBits;
+  const int input = column % kBlockInputs;
+  const std::byte* tile =
+      matrix.data + (ptrdiff_t{row / kTileBlocks} * matrix.width() + column / kBlockInputs) * kFormat.tile_bytes();
+  const uint32_t word =
+      reinterpret_cast<const uint32_t*>(tile)[place_of_word(kFormat, row % kTileBlocks, input / kInWord)];
+  const auto scale = static_cast<float>(reinterpret_cast<const __nv_bfloat16*>(
+      tile + kFormat.tile_scales())[place_of_scale(kFormat, row % kTileBlocks, input / kFormat.group)]);
+  Quad weights;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) weights.at[i] = code_in<kBits>(word, input % kInWord + i) * scale;
+  return weights;
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,205 @@
+"""8-bit and 4-bit weights. The reference is transformers on the values that they stand for."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+
+import shardwise
+from cases import FAMILIES, SHAPES
+from reference import (
+    Reference,
+    assert_matches,
+    decode_error,
+    error,
+    load_with,
+    meta_model,
+    quantized_tensors,
+    values_of,
+)
+from shardwise import _core, loading
+from shardwise.bench.shapes import SHAPES as REAL_SHAPES
+from shardwise.checkpoints.folder import ModelFolder, make_config
+from shardwise.families import describe
+from test_plan import plan
+from test_reproducible import outcome
+
+both = pytest.mark.parametrize("quantize", ["int8", "int4"])
+KERNELS = {"cpu": ("SHARDWISE_CPU_KERNELS", _core.cpu_kernel_sets())}
+KERNELS["cuda:0"] = ("SHARDWISE_GPU_KERNELS", ["sm_60", "sm_70", "sm_80", "sm_90"])
+
+
+def each_kernel_set(monkeypatch, device):
+    variable, names = KERNELS[device]
+    for name in names:
+        monkeypatch.setenv(variable, name)
+        yield name
+
+
+def matrices(source, quantize=None):
+    spec, tensors = quantized_tensors(source.folder, quantize)
+    sizes = spec.required_tensors()
+    return {
+        name: np.frombuffer(data, np.float32).reshape(sizes[name]) for name, data in values_of((spec, tensors)).items()
+    }
+
+
+def test_8_bit_values_are_within_half_a_step(reference):
+    exact, rounded = (matrices(reference("llama-256"), quantize) for quantize in (None, "int8"))
+    for name in ("layers.1.down.weight", "layers.0.attention_out.weight", "tokens.weight"):
+        blocks, misses = exact[name].reshape(-1, 64), (rounded[name] - exact[name]).reshape(-1, 64)
+        step = np.abs(blocks).max(axis=1) / 127 * (1 + 2**-7)  # A scale has 8 bits, and is rounded up.
+        assert (np.abs(misses).max(axis=1) <= step / 2).all()
+        assert np.abs(misses).mean() > step.mean() / 5
+    assert np.array_equal(rounded["final_norm.weight"], exact["final_norm.weight"])
+
+
+def test_4_bit_values_are_closer_than_plain_rounding(reference):
+    exact, rounded = (matrices(reference("llama-256"), q)["layers.1.up.weight"].reshape(-1, 32) for q in (None, "int4"))
+    step = np.take_along_axis(exact, np.abs(exact).argmax(axis=1)[:, None], axis=1) / -8
+    plain = np.rint(exact / step).clip(-8, 7) * step
+    assert np.square(rounded - exact).mean() < 0.92 * np.square(plain - exact).mean()
+    assert max(len(set(group)) for group in rounded[:500]) == 16
+
+
+def test_the_head_spares_the_inputs_that_its_norm_makes_large(reference, tmp_path):
+    model = copy.deepcopy(reference("llama-256").model)
+    model.model.norm.weight.data[70] = 17
+    exact, rounded = (matrices(Reference.saved(model, tmp_path), q)["head.weight"] for q in (None, "int8"))
+    misses = np.sqrt(np.square(rounded - exact).mean(axis=0))
+    assert misses[70] < np.median(misses) / 2.5
+
+
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 8.5), ("int4", 4.6)])
+@pytest.mark.parametrize("shape", REAL_SHAPES)
+def test_bits_for_each_weight(shape, quantize, most):
+    spec = describe(make_config(*REAL_SHAPES[shape]))[1]
+    spec.quantization, fewer = _core.Quantization[quantize], spec.copy()
+    fewer.quantization, fewer.layers = spec.quantization, spec.layers[1:]
+    setup = _core.Setup(4, _core.DType.float16, True, 1)
+    whole, less = (sum(use.weights for use in _core.estimate_memory(each, setup)) for each in (spec, fewer))
+    count = sum(a * b for name, (a, b) in spec.required_tensors().items() if name.startswith("layers.0."))
+    assert 8 * (whole - less) / count <= most
+
+
+@both
+@pytest.mark.parametrize("case", [*FAMILIES, *SHAPES])
+def test_every_family_and_shape(reference, load, case, quantize):
+    theirs = reference(case).quantized(quantize)
+    for ranks in (1, 3) if quantize == "int8" else (2, 4):
+        assert_matches(load(theirs, tp=ranks, quantize=quantize), theirs)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", ["bloom-head_80", "gptj-head_256", "llama-wide_mlp"])
+def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, dtype, quantize):
+    exact, narrow = reference(case).quantized(quantize), reference(case).quantized(quantize, dtype)
+    prompt = exact.prompt(256)
+    expected = exact.logits(prompt)
+    bound = 1e-4 if dtype == "float32" else 2 * error(narrow.logits(prompt), expected)
+    for kernels in each_kernel_set(monkeypatch, device):
+        with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize) as model:
+            for rows in (1, 2, 3, 4, 5, 9, 16, 19, 33, 90, 256):
+                miss = np.abs(model.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
+                assert miss < bound, (kernels, rows)
+
+
+def test_a_matrix_that_is_expanded_in_parts(reference, gpu):
+    theirs = reference("llama-parts").quantized("int4")
+    with load_with(theirs, device=gpu, quantize="int4") as model:
+        assert decode_error(model, theirs, [theirs.prompt(20)], 2) < 1e-4
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("case", "ranks"), [("bloom-head_80", 3), ("gptj-12_heads", 5), ("llama-cut_groups", 8)])
+def test_reproducible_where_cuts_go_through_groups(reference, monkeypatch, device, case, ranks, dtype, quantize):
+    source, fixed = reference(case), {"device": device, "reproducible": True, "dtype": dtype, "quantize": quantize}
+    prompt, crowd = source.prompt(150), [source.prompt(3, seed) for seed in range(11)]
+    for kernels in each_kernel_set(monkeypatch, device):
+        with load_with(source, threads=1, **fixed) as model:
+            alone = outcome(model, prompt)
+        with load_with(source, tp=ranks, threads=3 * ranks, step_rows=40, **fixed) as model:
+            assert outcome(model, prompt, crowd, 4) == alone, kernels
+
+
+@both
+@pytest.mark.parametrize("case", ["gpt2-5_heads", "bloom-6_heads", "gptj-12_heads", "llama-cut_groups", "opt-bare"])
+def test_saving_and_resharding_keep_the_values(reference, load, tmp_path, case, quantize):
+    source = reference(case)
+    expected = values_of(quantized_tensors(source.folder, quantize))
+    model = load(source, tp=3, quantize=quantize, dtype="float32")
+    model.save(tmp_path / "saved")
+    loading.shard(ModelFolder(source.folder), tmp_path / "written", 4, None, quantize)
+    loading.shard(ModelFolder(tmp_path / "saved"), tmp_path / "again", 2, None)
+    loading.shard(ModelFolder(tmp_path / "again"), tmp_path / "thrice", 1, None, quantize)
+    for name in ("saved", "written", "again", "thrice"):
+        assert values_of(tmp_path / name) == expected
+    assert load(tmp_path / "again", tp=3).logits(range(20)).tobytes() == model.logits(range(20)).tobytes()
+
+
+@pytest.mark.parametrize(("quantize", "block_bytes"), [("int8", 66), ("int4", 36)])
+def test_files_are_as_documented(reference, tmp_path, quantize, block_bytes):
+    source, name = reference("llama-256"), "layers.2.down.weight"
+    loading.shard(ModelFolder(source.folder), tmp_path, 1, "bfloat16", quantize)
+    assert json.loads((tmp_path / "shardwise.json").read_text())["spec"]["quantization"] == quantize
+    with safetensors.safe_open(next(tmp_path.glob("rank-*")), "np") as file:
+        blocks = file.get_tensor(name)
+    assert blocks.shape == (256, 12, block_bytes)
+    bits = int(quantize[3])
+    halves = blocks[..., : 8 * bits].copy().view("<i2").reshape(256, 12, -1, 1, 2)
+    codes = halves << np.int16(range(16 - bits, -1, -bits))[:, None] >> (16 - bits)
+    scales = (blocks[..., 8 * bits :].copy().view("<u2").astype(np.uint32) << 16).view(np.float32)
+    values = codes.reshape(*scales.shape, -1) * scales[..., None]
+    assert np.array_equal(values.reshape(256, -1), matrices(source, quantize)[name])
+    with shardwise.load(tmp_path, device="cpu") as model:
+        model.save(tmp_path)
+    assert json.loads((tmp_path / "shardwise.json").read_text())["dtype"] == "bfloat16"
+
+
+@both
+def test_plan_agrees_with_memory(reference, load, device, tmp_path, quantize):
+    source = reference("gptj-12_heads")
+    model = load(source, tp=3, quantize=quantize)
+    model.save(tmp_path)
+    for arguments in ((source.folder, "--quantize", quantize), (tmp_path,)):
+        planned = plan(*arguments, "--device", device, "--tp", 3)
+        assert planned["quantize"] == quantize
+        assert [use["weights"] for use in planned["ranks"]] == [use.weights for use in model.memory()]
+
+
+@pytest.mark.parametrize("options", [{"tp": 1, "replace_with_kernel_inject": False}, {"tp": 2}])
+@pytest.mark.parametrize("case", ["gpt2", "llama-256"])
+def test_init_inference_with_int8(reference, load, wrap, tmp_path, case, options):
+    source = reference(case)
+    engine = wrap(source, dtype=torch.int8, save_mp_checkpoint_path=tmp_path, **options)
+    ids = torch.tensor([source.prompt(30)], device=engine.device)
+    expected = load(source, tp=options["tp"], dtype="float16", quantize="int8").logits(ids[0])
+    assert torch.equal(engine(ids).logits[0].half().cpu(), torch.from_numpy(expected).half())
+    table = torch.tensor(matrices(source, "int8")["tokens.weight"])
+    assert torch.equal(engine.module.get_input_embeddings()(ids).cpu(), table[ids.cpu()].half())
+    again = wrap(meta_model(source.model.config), options["tp"], dtype=torch.half, checkpoint=str(tmp_path))
+    assert torch.equal(again(ids).logits, engine(ids).logits)
+
+
+@both
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_spoilt_weight_is_not_rounded_away(reference, load, tmp_path, quantize, value):
+    model = copy.deepcopy(reference("llama").model)
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] = value
+    with pytest.raises(shardwise.Error, match="NaN"):
+        load(Reference.saved(model, tmp_path), quantize=quantize, dtype="bfloat16").generate([1], max_new_tokens=1)
+
+
+def test_refusals(reference, tmp_path):
+    folder = reference("llama").folder
+    for value in ("int2", 8, True, "", ["int8"]):
+        with pytest.raises(shardwise.Error, match=r'quantize=.* use "int8" or "int4"'):
+            shardwise.load(folder, device="cpu", quantize=value)
+    loading.shard(ModelFolder(folder), tmp_path, 1, None, "int4")
+    with pytest.raises(shardwise.Error, match=r"holds int4 weights, which cannot become int8"):
+        shardwise.load(tmp_path, device="cpu", quantize="int8")
