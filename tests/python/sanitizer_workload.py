@@ -20,6 +20,7 @@ POST_NORM = {
     "learned_positions": True,
 }
 BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
+INT4 = {"quantization": _core.Quantization.int4}
 
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
@@ -35,6 +36,8 @@ MODELS = [
     ("float16", {"reproducible": True}, {}, {"heads": 2, "head_dim": 160, "hidden": 1700, "mlp": 2500, **GATED}),
     ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, "mlp": 900, **BIASED}),
     ("float16", {"reproducible": True}, AMPERE, {"heads": 1, "head_dim": 16, "mlp": 1100, **GATED}),
+    ("float16", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **INT4, **PARALLEL, **BIASED}),
+    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 16, "quantization": _core.Quantization.int8, **GATED}),
 ]
 
 

@@ -133,10 +133,10 @@ def test_deepspeeds_8_bit_shards(reference, wrap, tmp_path, case, how):
         (tmp_path / folder).mkdir()
         return save_as_deepspeed(theirs, tmp_path / folder, 2, change=change)
 
-    description = saved("bytes", 1)
-    assert described_values(config, description) == described_values(config, saved("floats", 0))
-    engine, ids = wrap(meta_model(config), 3, dtype=torch.int8, checkpoint=description), theirs.prompt(20)
-    assert error(engine(torch.tensor([ids], device=engine.device)).logits[0], theirs.logits(ids)) < 0.1
+    descriptions = saved("bytes", 1), saved("floats", 0)
+    assert described_values(config, descriptions[0]) == described_values(config, descriptions[1])
+    engines = [wrap(meta_model(config), 3, dtype=torch.int8, checkpoint=each) for each in descriptions]
+    assert torch.equal(*(engine(torch.arange(20, device=engine.device)[None]).logits for engine in engines))
 
 
 def test_what_autotp_saves(reference, tmp_path):

@@ -49,8 +49,9 @@ struct Tiling {
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
   // The ring is then free to run ahead, so such a block can take one tile after another.
   static constexpr bool kParks = kTree && kGroups > 1;
-  static constexpr int kThreads = kSummers + (kParks ? kWarpgroup : 2 * kWarp);  // Only warpgroups can give registers.
-  static constexpr int kSumStride = kOutputs + 4;                                // Free of bank conflicts.
+  static constexpr int kThreads = kSummers + (kParks ? kWarpgroup : 2 * kWarp);   // Only warpgroups can give registers.
+  static constexpr int kBlocks = kParks || (kQuantized && kTokens > 64) ? 1 : 2;  // For a multiprocessor.
+  static constexpr int kSumStride = kOutputs + 4;                                 // Free of bank conflicts.
   static constexpr int kSumBytes = sizeof(float) * kTokens * kSumStride;
 
   static SHARDWISE_SHARED int sums_offset(int slots) { return kParks ? slots * kSlotBytes : 0; }
@@ -131,9 +132,9 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t r
   });
 }
 
-/// This warp's tile as the operands of four products. Inputs outside `present` get weights of zero.
+/// This warp's tile as the operands of four products.
 template <class T, int kBits>
-__device__ __forceinline__ void expand_tile(const std::byte* tiles, Range present, uint4 (&operands)[4]) {
+__device__ __forceinline__ void expand_tile(const std::byte* tiles, uint4 (&operands)[4]) {
   constexpr BlockFormat kFormat = kFormatOf<kBits>;
   const std::byte* tile = tiles + warp_index() * kFormat.tile_bytes();
   const int g = lane_index() / 4;
@@ -141,9 +142,8 @@ __device__ __forceinline__ void expand_tile(const std::byte* tiles, Range presen
   const int shift = pair * kBits % 16;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    ScalePair scales = reinterpret_cast<const ScalePair*>(
+    const ScalePair scales = reinterpret_cast<const ScalePair*>(
         tile + kFormat.tile_scales())[place_of_scale(kFormat, g, 16 * step / kFormat.group) / 2];
-    if (!present.contains(16 * step)) scales = {};
     const auto words = [&](int eight) {
       const int slot = (kBits == 8 ? eight / 4 * kWarp : 0) + slot_of(g, eight % 4);
       return reinterpret_cast<const uint2*>(tile)[2 * slot + (kBits == 8 ? pair / 2 : eight / 4)];
@@ -187,16 +187,20 @@ struct Sums {
     for_each_slab<Tile>(leaf, [&](int column, Range run) {
       const std::byte* slot = ring + cursor.slot() * Tile::kSlotBytes;
       const uint64_t inputs = panel_operand(shared_address(slot) + Tile::kWeightBytes);
-      const Range present{run.begin - column, run.end - column};
       uint4 weights[4];
       cursor.wait_until_filled();
-      has_8_bits ? expand_tile<T, 8>(slot, present, weights) : expand_tile<T, 4>(slot, present, weights);
+      has_8_bits ? expand_tile<T, 8>(slot, weights) : expand_tile<T, 4>(slot, weights);
+      if (column < run.begin || column + kPanelWidth > run.end) {
+#pragma unroll
+        for (int step = 0; step < 4; ++step) weights[step] = run.contains(column + 16 * step) ? weights[step] : uint4{};
+      }
 #pragma unroll
       for (uint4& operand : weights)
         asm volatile("" : "+r"(operand.x), "+r"(operand.y), "+r"(operand.z), "+r"(operand.w));
       run_products(at, [&] {
 #pragma unroll
-        for (int step = 0; step < 4; ++step) group_mma_from_registers<T>(at, weights[step], inputs + 2 * step);
+        for (int step = 0; step < 4; ++step)
+          group_mma_from_registers<T, Tile::kTokens / 8>(at, weights[step], inputs + 2 * step);
       });
       cursor.release();
     });
@@ -340,7 +344,7 @@ __device__ __forceinline__ void finish_together(const Arguments& arguments, Corn
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::kParks ? 1 : 2)
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     tiled_kernel(const __grid_constant__ Arguments arguments) {
   using T = typename Tile::T;
   extern __shared__ __align__(1024) std::byte memory[];
@@ -379,6 +383,7 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors)
   const auto pays = [&](int cluster) {
     // Small tiles wait on memory. Some room stays free, for the next kernel to fetch its weights.
     if (Tile::kGroups == 1) return 2 * cluster * tiles <= 3 * multiprocessors;
+    if (Tile::kQuantized && Tile::kBlocks == 2) return cluster * tiles <= 2 * multiprocessors;
     const int room = cluster > 2 ? multiprocessors * 10 / 11 : multiprocessors;  // Large clusters pack less well.
     return cluster * tiles <= room && inputs / cluster >= kLeastInputs;
   };
@@ -410,8 +415,12 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
   std::ranges::copy(leaves, arguments.leaves);
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = choose_cluster<Tile>(tiles.size(), leaves, multiprocessors);
-    const bool alone = Tile::kParks || (Tile::kGroups > 1 && tiles.size() <= multiprocessors);
-    const int ring_bytes = (alone ? 160 : 96) << 10;  // Otherwise two blocks share a multiprocessor.
+    const bool alone =
+        Tile::kBlocks == 1 || (!Tile::kQuantized && Tile::kGroups > 1 && tiles.size() <= multiprocessors);
+    const int ring_bytes = (Tile::kTokens > 128 ? 208
+                            : alone             ? 160
+                                                : 96)
+                           << 10;  // Otherwise two blocks share a multiprocessor.
     arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
     arguments.slots = min_of(ring_bytes / Tile::kSlotBytes, kMaxSlots);
@@ -425,7 +434,7 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.
   const int tiles = count_tiles<Tile>(in, matrix);
-  const int rest = Tile::kGroups > 1 && tiles > multiprocessors ? tiles % multiprocessors : 0;
+  const int rest = Tile::kTokens > 64 && tiles > multiprocessors ? tiles % multiprocessors : 0;
   if (rest == 0 || choose_cluster<Tile>(rest, leaves, multiprocessors) == 1) return launch_tiles({0, tiles});
   launch_tiles({0, tiles - rest});
   launch_tiles({tiles - rest, tiles});
@@ -444,6 +453,14 @@ void launch_part(Queue& queue, Rows in, const Linear& layer, std::span<const Lea
   launch<Tiling<T, 2, 128, kTree, kQuantized>>(queue, in, layer, leaves, out);
 }
 
+// Expanding costs the same for any number of tokens, so tiles take as many as fit, and small ones need many warps.
+template <class T>
+void launch_quantized_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
+  with_ceiling<32, 64, 128, 192, 224, 256>(even_share(in.count, 256), [&](auto tokens) {
+    launch<Tiling<T, 2, decltype(tokens)::value, false, true>>(queue, in, layer, leaves, out);
+  });
+}
+
 }  // namespace
 
 void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
@@ -451,7 +468,7 @@ void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& or
     for (int part = 0; part < order.part_count; ++part) {
       const std::span leaves(order.leaves + order.parts[part].begin, order.parts[part].size());
       const auto dense = keeps_order ? launch_part<T, true, false> : launch_part<T, false, false>;
-      const auto quantized = keeps_order ? launch_part<T, true, true> : launch_part<T, false, true>;
+      const auto quantized = keeps_order ? launch_part<T, true, true> : launch_quantized_part<T>;
       (layer.weight.is_quantized() ? quantized : dense)(queue, in, layer, leaves, out.rows(part * in.count, in.count));
     }
   });

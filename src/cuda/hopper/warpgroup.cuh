@@ -81,7 +81,7 @@ __device__ __forceinline__ void group_mma(float (&sums)[kTiles][4], uint64_t a, 
 
 /// The same with `a` in registers, as for mma().
 template <class T, int kTiles>
-__device__ __forceinline__ void group_mma_from_registers(float (&sums)[kTiles][4], uint4 a, uint64_t b) {
+__device__ __forceinline__ void group_mma_from_registers(float (*sums)[4], uint4 a, uint64_t b) {
 #define SHARDWISE_OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
   if constexpr (kTiles == 4) {
     SHARDWISE_WGMMA(32, 16, "1", "{%16, %17, %18, %19}, %20, p, 1, 1, 0", SHARDWISE_OPERANDS);
@@ -90,8 +90,9 @@ __device__ __forceinline__ void group_mma_from_registers(float (&sums)[kTiles][4
   } else if constexpr (kTiles == 12) {
     SHARDWISE_WGMMA(96, 48, "1", "{%48, %49, %50, %51}, %52, p, 1, 1, 0", SHARDWISE_OPERANDS);
   } else {
-    static_assert(kTiles == 16);
+    static_assert(kTiles >= 16);
     SHARDWISE_WGMMA(128, 64, "1", "{%64, %65, %66, %67}, %68, p, 1, 1, 0", SHARDWISE_OPERANDS);
+    if constexpr (kTiles > 16) group_mma_from_registers<T, kTiles - 16>(sums + 16, a, b + 128 * kPanelRowBytes / 16);
   }
 #undef SHARDWISE_OPERANDS
 }

@@ -57,6 +57,13 @@ __device__ __forceinline__ uint32_t expand_pair(uint32_t codes, Two scale) {
   return bits_as<uint32_t>(__hmul2(whole, scale));
 }
 
+/// The same for the 4-bit codes above those, which float16 has room for without a shift.
+__device__ __forceinline__ uint32_t expand_next_pair(uint32_t codes, __half2 scale) {
+  const __half2 whole =
+      __hfma2(masked<__half2, 0xf0, 0x6480>(codes), __float2half2_rn(1.0F / 16), __float2half2_rn(-72));
+  return bits_as<uint32_t>(__hmul2(whole, scale));
+}
+
 /// Input `index` of a word.
 template <int kBits>
 __device__ __forceinline__ float code_in(uint32_t word, int index) {

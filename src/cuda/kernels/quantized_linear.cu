@@ -8,54 +8,43 @@ namespace {
 
 using namespace skinny;
 
-/// A leaf as a list of the blocks that it touches. Its two runs share none.
-class Blocks {
- public:
-  __device__ explicit Blocks(const Leaf& leaf)
-      : leaf_(leaf), first_(touched(leaf.runs[0])), second_(touched(leaf.runs[1])) {}
-
-  static __device__ Range touched(Range run) {
-    const int first = run.begin / kBlockInputs;
-    return {first, run.size() > 0 ? ceil_div(run.end, kBlockInputs) : first};
-  }
-
-  __device__ int count() const { return first_.size() + second_.size(); }
-  __device__ int at(int index) const {
-    return index + (index < first_.size() ? first_.begin : second_.begin - first_.size());
-  }
-  __device__ Range run_at(int index) const {
-    return index < first_.size() ? leaf_.runs[0] : index < count() ? leaf_.runs[1] : Range{};
-  }
-
- private:
-  Leaf leaf_;
-  Range first_;
-  Range second_;
-};
-
 /// A lane's share of a tile: 8 inputs in each half of the block, for two rows.
 template <int kBits>
 struct LaneCodes {
   static constexpr BlockFormat kFormat = kFormatOf<kBits>;
 
-  uint4 slots[kBits / 4];
-  Pack<ScalePair, kBits == 4 ? 2 : 1> scales;
+  uint4 slots[kBits / 4] = {};
+  ScalePair scales[kBits == 4 ? 2 : 1] = {};
 
-  __device__ void load(const std::byte* tile, bool present) {
-    const int g = lane_index() / 4;
+  /// Where this lane's share of a tile lies.
+  struct Source {
+    const std::byte* slots;
+    const std::byte* scales;
+
+    __device__ explicit Source(const std::byte* tile)
+        : slots(tile + sizeof(uint4) * slot_of(lane_index() / 4, lane_index() % 4)),
+          scales(tile + kFormat.tile_scales() + sizeof(LaneCodes::scales) * (lane_index() / 4)) {}
+
+    __device__ void advance(int tiles) {
+      slots += tiles * kFormat.tile_bytes();
+      scales += tiles * kFormat.tile_bytes();
+    }
+  };
+
+  /// Keeps what it has if the tile is not `present`.
+  __device__ void load(Source from, int tile, bool present) {
+    from.advance(tile);
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
-      slots[i] = load_streaming(tile + sizeof(uint4) * (i * kWarp + slot_of(g, lane_index() % 4)), present);
-    const std::byte* from = tile + kFormat.tile_scales() + sizeof(scales) * g;
-    scales = {};
+      slots[i] = load_streaming(from.slots + sizeof(uint4) * i * kWarp, present, slots[i]);
     if constexpr (kBits == 4) {
       asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0,%1}, [%2];}"
-                   : "+r"(scales.at[0].bits), "+r"(scales.at[1].bits)
-                   : "l"(from), "r"(static_cast<int>(present)));
+                   : "+r"(scales[0].bits), "+r"(scales[1].bits)
+                   : "l"(from.scales), "r"(static_cast<int>(present)));
     } else {
       asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
-                   : "+r"(scales.at[0].bits)
-                   : "l"(from), "r"(static_cast<int>(present)));
+                   : "+r"(scales[0].bits)
+                   : "l"(from.scales), "r"(static_cast<int>(present)));
     }
   }
 
@@ -65,14 +54,21 @@ struct LaneCodes {
     return slot.at[2 * (kBits == 8 ? input / 4 : half) + row];
   }
 
-  __device__ ScalePair scale(int half) const { return scales.at[kBits == 4 ? half : 0]; }
+  __device__ ScalePair scale(int half) const { return scales[kBits == 4 ? half : 0]; }
 
   template <class T>
   __device__ uint4 expanded(int half, int row) const {
     Pack<uint32_t, 4> pairs;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pairs.at[i] = expand_pair<kBits>(word(half, row, 2 * i) >> i * kBits % 16, scale(half).template doubled<T>(row));
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t codes = word(half, row, 2 * i);
+      const auto both = scale(half).template doubled<T>(row);
+      if constexpr (kBits == 4 && std::is_same_v<T, __half>) {
+        pairs.at[i] = i % 2 == 0 ? expand_pair<4>(codes >> 4 * i, both) : expand_next_pair(codes >> 4 * (i - 1), both);
+      } else {
+        pairs.at[i] = expand_pair<kBits>(codes >> i * kBits % 16, both);
+      }
+    }
     return bits_as<uint4>(pairs);
   }
 
@@ -119,55 +115,76 @@ struct Quantized {
     }
   }
 
-  static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_output, int first_token,
-                                                  Sums& sums) {
+  /// The first block and the last may hold other inputs too, which count as zeros.
+  static __device__ __forceinline__ void sum_run(const Arguments& arguments, Range run, int first_output,
+                                                 int first_token, Sums& sums) {
     const Matrix& matrix = arguments.layer.weight;
-    const Rows& in = arguments.in;
-    const Blocks blocks(arguments.order.leaves[warp_index()]);
-    const std::byte* tiles[kTiles];
+    const int first_block = run.begin / kBlockInputs;
+    const ptrdiff_t row_of_tiles = ptrdiff_t{ceil_div(matrix.inputs, kBlockInputs)} * kTileBytes;
+    typename LaneCodes<kBits>::Source source(matrix.data + first_output / kTileBlocks * row_of_tiles +
+                                             first_block * kTileBytes);
+    const ptrdiff_t to_last_tile = first_output + Sums::kBand <= matrix.outputs ? row_of_tiles : 0;
+    static_assert(kTiles <= 2);
+    int left = run.size() > 0 ? ceil_div(run.end, kBlockInputs) - first_block : 0;
+
+    const int column = first_block * kBlockInputs + lane_index() % 4 * 8;
+    int place = column - run.begin;
+    const T* tokens[Sums::kInputs];
+    unsigned sizes[Sums::kInputs];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      const int row = min(first_output + i * kTileBlocks, matrix.outputs - kTileBlocks);
-      tiles[i] = matrix.data + ptrdiff_t{row / kTileBlocks} * ceil_div(matrix.inputs, kBlockInputs) * kTileBytes;
+    for (int i = 0; i < Sums::kInputs; ++i) {
+      const int token = first_token + Sums::token_of_input(i);
+      tokens[i] = arguments.in.row<T>(token) + column;
+      sizes[i] = token < arguments.in.count ? run.size() : 0;
     }
 
     LaneCodes<kBits> codes[Sums::kDepth][kTiles];
     Inputs inputs[kInputDepth];
-    const auto load_codes = [&](int slot, int index) {
+    const auto load_codes = [&](int block) {
+      auto from = source;
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i)
-        codes[slot][i].load(tiles[i] + blocks.at(index) * kTileBytes, index < blocks.count());
+      for (auto& tile : codes[block % Sums::kDepth]) {
+        tile.load(from, block, block < left);
+        from.slots += to_last_tile;
+        from.scales += to_last_tile;
+      }
     };
-    const auto load_inputs = [&](int slot, int index) {
-      const int first = blocks.at(index) * kBlockInputs + lane_index() % 4 * 8;
-      const Range run = blocks.run_at(index);
+    const auto load_inputs = [&](int block) {
 #pragma unroll
       for (int i = 0; i < 2 * kPiecesInHalf * Sums::kInputs; ++i) {
         const int piece = i / Sums::kInputs;
-        const int half = first + piece / kPiecesInHalf * kBlockInputs / 2;
-        const int token = first_token + Sums::token_of_input(i % Sums::kInputs);
-        inputs[slot][piece][i % Sums::kInputs] = load_cached(
-            in.row<T>(token) + half + piece % kPiecesInHalf * kPieceWidth, token < in.count && run.contains(half));
+        const int half = block * kBlockInputs + piece / kPiecesInHalf * kBlockInputs / 2;
+        inputs[block % kInputDepth][piece][i % Sums::kInputs] =
+            load_cached(tokens[i % Sums::kInputs] + half + piece % kPiecesInHalf * kPieceWidth,
+                        static_cast<unsigned>(place + half) < sizes[i % Sums::kInputs]);
       }
     };
 
 #pragma unroll
-    for (int slot = 0; slot < Sums::kDepth; ++slot) load_codes(slot, slot);
-    if (const int index = Sums::kDepth + lane_index();
-        index < min(blocks.count(), arguments.prefetched / kBlockInputs)) {
-#pragma unroll
-      for (const std::byte* tile : tiles) prefetch(tile + blocks.at(index) * kTileBytes, kTileBytes);
-    }
+    for (int block = 0; block < Sums::kDepth; ++block) load_codes(block);
     wait_for_inputs();
 #pragma unroll
-    for (int slot = 0; slot < kInputDepth; ++slot) load_inputs(slot, slot);
-    for (int first = 0; first < blocks.count(); first += Sums::kDepth) {
+    for (int block = 0; block < kInputDepth; ++block) load_inputs(block);
+#pragma unroll 1
+    for (; left > 0; left -= Sums::kDepth) {
 #pragma unroll
-      for (int slot = 0; slot < Sums::kDepth; ++slot) {
-        add(sums, codes[slot], inputs[slot % kInputDepth]);
-        load_codes(slot, first + slot + Sums::kDepth);
-        load_inputs(slot % kInputDepth, first + slot + kInputDepth);
+      for (int block = 0; block < Sums::kDepth; ++block) {
+        add(sums, codes[block], inputs[block % kInputDepth]);
+        load_codes(block + Sums::kDepth);
+        load_inputs(block + kInputDepth);
       }
+      source.advance(Sums::kDepth);
+      place += Sums::kDepth * kBlockInputs;
+#pragma unroll
+      for (const T*& token : tokens) token += Sums::kDepth * kBlockInputs;
+    }
+  }
+
+  static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int output, int token, Sums& sums) {
+#pragma unroll 1
+    for (int index = 0; index < 2; ++index) {
+      const Range run = arguments.order.leaves[warp_index()].runs[index];
+      if (index == 0 || run.size() > 0) sum_run(arguments, run, output, token, sums);
     }
   }
 };
@@ -187,7 +204,8 @@ __global__ void expand_kernel(const std::byte* tiles, Matrix to) {
   const int blocks = ceil_div(to.inputs, kBlockInputs);
   release_next_kernel();
   LaneCodes<kBits> codes;
-  codes.load(tiles + (ptrdiff_t{blockIdx.x} * blocks + block) * LaneCodes<kBits>::kFormat.tile_bytes(), block < blocks);
+  const std::byte* first = tiles + ptrdiff_t{blockIdx.x} * blocks * LaneCodes<kBits>::kFormat.tile_bytes();
+  codes.load(typename LaneCodes<kBits>::Source(first), block, block < blocks);
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
