@@ -234,7 +234,7 @@ Rows CpuBackend::make_whole_inputs(const LinearTask& task) {
 
 // Threads differ in speed, so each should have several tasks.
 int CpuBackend::task_outputs(const LinearTask& whole, int row_blocks) const {
-  constexpr int kTasksEach = 8;
+  constexpr int kTasksEach = 4;
   const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
   int outputs = kTaskOutputs;
   while (outputs > least && pool_.size() > 2 && whole.outputs.size() / outputs * row_blocks < kTasksEach * pool_.size())

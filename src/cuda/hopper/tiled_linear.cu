@@ -49,7 +49,8 @@ struct Tiling {
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
   // The ring is then free to run ahead, so such a block can take one tile after another.
   static constexpr bool kParks = kTree && kGroups > 1;
-  static constexpr int kThreads = kSummers + (kParks ? kWarpgroup : 2 * kWarp);   // Only warpgroups can give registers.
+  static constexpr bool kTrades = kParks || kTokens > 192;  // Registers, which only a whole warpgroup can give.
+  static constexpr int kThreads = kSummers + (kTrades ? kWarpgroup : 2 * kWarp);
   static constexpr int kBlocks = kParks || (kQuantized && kTokens > 64) ? 1 : 2;  // For a multiprocessor.
   static constexpr int kSumStride = kOutputs + 4;                                 // Free of bank conflicts.
   static constexpr int kSumBytes = sizeof(float) * kTokens * kSumStride;
@@ -354,12 +355,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   RingCursor cursor(tail.barriers, arguments.slots);
   const int group = warpgroup_index();
   if (group == Tile::kGroups) {
-    if constexpr (Tile::kParks) give_registers();
+    if constexpr (Tile::kTrades) give_registers();
     if (lane_index() == 0 && warp_index() % 4 < 2) {
       fill_ring<Tile>(arguments, shared_address(memory), cursor, warp_index() % 4 == 1);
     }
   } else {
-    if constexpr (Tile::kParks) take_registers();
+    if constexpr (Tile::kTrades) take_registers();
     auto* tile = reinterpret_cast<float*>(memory + Tile::sums_offset(arguments.slots));
     for_each_tile<Tile>(arguments, [&](Corner corner) {
       const Linear& layer = arguments.layer;
