@@ -9,6 +9,7 @@ from typing import Any
 
 from shardwise import _core, arguments
 from shardwise.errors import CheckpointError, InputError
+from shardwise.extras import from_transformers
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What decoding makes of half a character.
@@ -34,10 +35,9 @@ class Tokenizer:
     def from_folder(cls, folder: Path) -> "Tokenizer | None":
         if not has_tokenizer(folder):
             return None
-        from transformers import AutoTokenizer
-
+        tokenizers = from_transformers("AutoTokenizer")
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(tokenizers.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise CheckpointError(
                 f"cannot load the tokenizer in {folder}: {error}; restore its files, or remove them to work with ids"

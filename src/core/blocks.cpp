@@ -1,6 +1,6 @@
 #include "core/blocks.hpp"
 
-#include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace shardwise {
@@ -14,16 +14,16 @@ constexpr int shift_in_word(int input) {
 template <BlockFormat kFormat>
 void encode(const float* values, const float* scales, std::byte* block) {
   constexpr int kBits = kFormat.bits;
-  constexpr float kLimit = 1 << (kBits - 1);
+  constexpr int32_t kLimit = 1 << (kBits - 1);
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
-  float rounded[kBlockInputs];
+  uint32_t codes[kBlockInputs];
   for (int group = 0; group < kFormat.groups(); ++group) {
     const float divisor = scales[group] != 0 ? scales[group] : 1;
-    for (int i = group * kFormat.group; i < (group + 1) * kFormat.group; ++i)
-      rounded[i] = std::min(std::max(values[i] / divisor + kRounder, kRounder - kLimit), kRounder + kLimit - 1);
+    for (int i = group * kFormat.group; i < (group + 1) * kFormat.group; ++i) {
+      const auto nearest = static_cast<int16_t>(std::bit_cast<uint32_t>(values[i] / divisor + kRounder));
+      codes[i] = min_of<int16_t>(max_of<int16_t>(nearest, -kLimit), kLimit - 1);
+    }
   }
-  uint32_t codes[kBlockInputs];
-  std::memcpy(codes, rounded, sizeof(codes));
   uint32_t words[kFormat.words()] = {};
   for (int word = 0; word < kFormat.words(); ++word) {
 #pragma GCC unroll 8

@@ -6,6 +6,10 @@
 
 #include "model/shard_plan.hpp"
 
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
 namespace shardwise {
 namespace {
 
@@ -16,6 +20,14 @@ constexpr int kLanes = 4;
 constexpr uint32_t kBrainStep = 1 << 16;  // Between neighbouring bfloat16 values, in the bits of a float.
 
 Lanes nearest(Lanes values) { return (values + 0x1.8p23F) - 0x1.8p23F; }
+
+Lanes clamp(Lanes values, float least, float most) {
+#ifdef __SSE__  // g++ would spend eight instructions.
+  return _mm_min_ps(_mm_max_ps(values, _mm_set1_ps(least)), _mm_set1_ps(most));
+#else
+  return values > most ? Lanes{} + most : (values > least ? values : Lanes{} + least);
+#endif
+}
 
 /// Away from zero by `bias` in the bits, and then towards zero.
 Lanes to_brain(Lanes values, LaneBits bias) {
@@ -61,21 +73,23 @@ float choose_4_bit_scale(const float* values, float peak) {
   float squares = 0;
   for (int i = 0; i < kGroup; ++i) squares += values[i] * values[i];
   const float typical = std::sqrt(squares / kGroup);
-  Best best{to_brain(Lanes{} + peak / -8, LaneBits{})[0]};
-  for (const Lanes& places : kPlaces) {
-    const Lanes inverses = places / peak;
-    Lanes cross{};
-    Lanes own{};
-    for (int i = 0; i < kGroup; ++i) {
-      Lanes codes = nearest(values[i] * inverses);
-      codes = codes < -8 ? Lanes{} - 8 : codes;
-      codes = codes > 7 ? Lanes{} + 7 : codes;
-      const Lanes weighed = (std::abs(values[i]) + typical) * codes;
-      cross += weighed * values[i];
-      own += weighed * codes;
+  const Lanes inverses[] = {kPlaces[0] / peak, kPlaces[1] / peak};
+  Lanes cross[2] = {};
+  Lanes own[2] = {};
+  for (int i = 0; i < kGroup; ++i) {
+    const Lanes value = values[i] - Lanes{};
+    const Lanes weight = (std::abs(values[i]) + typical) - Lanes{};
+#pragma GCC unroll 2
+    for (int some = 0; some < 2; ++some) {
+      const Lanes codes = clamp(nearest(value * inverses[some]), -8, 7);
+      cross[some] += weight * codes * value;
+      own[some] += weight * codes * codes;
     }
-    const Lanes scales = to_brain(cross / own, LaneBits{} + kBrainStep / 2);
-    best.offer(scales, scales * (scales * own - 2 * cross));
+  }
+  Best best{to_brain(Lanes{} + peak / -8, LaneBits{})[0]};
+  for (int some = 0; some < 2; ++some) {
+    const Lanes scales = to_brain(cross[some] / own[some], LaneBits{} + kBrainStep / 2);
+    best.offer(scales, scales * (scales * own[some] - 2 * cross[some]));
   }
   return best.scale;
 }

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -165,6 +167,14 @@ def test_an_index_cannot_lead_out_of_the_folder(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "../outside.safetensors"}}))
     with pytest.raises(CheckpointError, match="outside the model's folder"):
         shardwise.load(folder)
+
+
+def test_threads_may_be_the_first_to_load(folder):
+    script = """if True:
+        import sys, shardwise, concurrent.futures
+        for model in concurrent.futures.ThreadPoolExecutor(4).map(shardwise.load, sys.argv[1:]):
+            print(model.logits([1]).shape)"""
+    assert subprocess.check_output([sys.executable, "-c", script, *[folder] * 4], text=True) == "(1, 131)\n" * 4
 
 
 def test_a_path_that_is_no_folder(folder):

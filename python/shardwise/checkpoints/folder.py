@@ -12,6 +12,7 @@ from shardwise.checkpoints.files import is_file, read_json, read_tensors, requir
 from shardwise.checkpoints.sharded import adopt_quantization, read_sharded
 from shardwise.checkpoints.views import Tensors, canonical_tensors
 from shardwise.errors import CheckpointError, ConfigError, NotFoundError
+from shardwise.extras import from_transformers
 from shardwise.families import describe, family_of
 from shardwise.families.family import Family
 
@@ -108,9 +109,7 @@ class ModelFolder:
         path = self.companions / "generation_config.json"
         if path.is_file():
             return read_json(path)
-        from transformers import GenerationConfig
-
-        names = GenerationConfig().to_dict()
+        names = from_transformers("GenerationConfig")().to_dict()
         settings = {name: value for name, value in self._config_fields().items() if name in names}
         return {"eos_token_id": getattr(self.config(), "eos_token_id", None), **settings}
 
@@ -155,9 +154,8 @@ class ModelFolder:
 
 def make_config(model_type: str, fields: dict[str, Any]) -> Any:
     """transformers' config for these fields, which brings its defaults and its older spellings."""
-    from transformers import CONFIG_MAPPING
-
+    classes = from_transformers("CONFIG_MAPPING")
     try:
-        return CONFIG_MAPPING[model_type].from_dict(dict(fields))
+        return classes[model_type].from_dict(dict(fields))
     except Exception as error:  # Its validators raise classes of their own.
         raise ConfigError(f"transformers rejects the model's config: {error}; correct config.json") from error

@@ -4,6 +4,7 @@ from typing import Any
 
 from shardwise._core import Activation
 from shardwise.errors import ConfigError
+from shardwise.extras import from_transformers
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -89,9 +90,9 @@ class ConfigReader:
 
     def unread(self, irrelevant: frozenset[str]) -> dict[str, Any]:
         """Fields that transformers defines for this family and that we have not classified, with their defaults."""
-        from transformers import PretrainedConfig
-
-        known = self._read | irrelevant | _IRRELEVANT_EVERYWHERE | PretrainedConfig().to_dict().keys()
+        known = (
+            self._read | irrelevant | _IRRELEVANT_EVERYWHERE | from_transformers("PretrainedConfig")().to_dict().keys()
+        )
         return {name: value for name, value in type(self._config)().to_dict().items() if name not in known}
 
     def refuse_unread(self, irrelevant: frozenset[str]) -> None:

@@ -109,62 +109,82 @@ struct CodeProduct {
   float* sums;
 };
 
+/// What stays the same for all groups of a tile.
+struct CodeStrides {
+  ptrdiff_t x;
+  ptrdiff_t panel_bytes;
+  float* sums;
+};
+
+/// Adds `count` inputs of one group. Inlined, it makes g++ keep dozens of addresses on the stack.
+template <int kRows, int kPanels, BlockFormat kFormat>
+[[gnu::noinline]] void add_group(const CodeStrides& strides, const int16_t* x, const int16_t* x_scale,
+                                 const std::byte* words, const std::byte* scales, int count, ptrdiff_t ahead) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  constexpr int kPairs = kPanel / 2;  // In one turn of the loop.
+  const auto [x_stride, panel_bytes, sums] = strides;
+  const auto of_vector = [stride = panel_bytes](const std::byte* first, int v,
+                                                int bytes) __attribute__((always_inline)) {
+    return first + v / kPanelVectors * stride + ptrdiff_t{v % kPanelVectors} * kLanes * bytes;
+  };
+  Ints sum[kRows][kVectors] = {};
+  const int16_t* end = x + count;
+#pragma GCC unroll 1
+  do {
+    if constexpr (kFormat.bits < 16) {
+#pragma GCC unroll 4
+      for (int panel = 0; panel < kPanels; ++panel)
+        prefetch_inputs<kFormat, 2 * kPairs>(words + panel * panel_bytes + ahead);
+    }
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Pairs weight[kVectors];
+      asm("" : "+r"(words));  // Loads the word again, where g++ would keep it and spill sums.
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) weight[v] = load_pair<kFormat.bits>(of_vector(words, v, 4), pair);
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        const auto value =
+            __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + row * x_stride + ptrdiff_t{2} * pair));
+#pragma GCC unroll 16
+        for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
+      }
+    }
+    x += ptrdiff_t{2} * kPairs;
+    words += 2 * kPairs * kPanel * kFormat.bits / 8;
+  } while (x != end);
+
+#pragma GCC unroll 16
+  for (int v = 0; v < kVectors; ++v) {
+    const Vec scale = load(reinterpret_cast<const Brain*>(of_vector(scales, v, 2)));
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+      float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;
+      const Vec both = scale * load_bytes<float>(x_scale + row * x_stride);
+      store(total, fma(__builtin_convertvector(sum[row][v], Vec), both, load(total)));
+    }
+  }
+}
+
 template <int kRows, int kPanels, BlockFormat kFormat>
 void multiply_tile(const CodeProduct<kFormat>& product, int first_row, int first_panel) {
-  constexpr int kVectors = kPanels * kPanelVectors;
-  constexpr int kPairs = kPanel / 2;  // In one turn of the innermost loop.
   constexpr int kAhead = 16 / kFormat.bits;
   const LinearTask& task = product.task;
   const WholeInputs form = WholeInputs::of(task.layer.weight);
-  const Range inputs = product.inputs;
-  const ptrdiff_t x_stride = task.in.stride;
   Tiles<kFormat> tiles = product.tiles;
   tiles.data += first_panel * tiles.panel_bytes;
-  float* sums = product.sums + ptrdiff_t{first_row} * kTaskOutputs + ptrdiff_t{first_panel} * kPanel;
-  const auto of_vector = [&](const std::byte* first, int v, int element_bytes) __attribute__((always_inline)) {
-    return first + v / kPanelVectors * tiles.panel_bytes + ptrdiff_t{v % kPanelVectors} * kLanes * element_bytes;
-  };
-
-  const auto add_group = [&](const int16_t* x, Range group) __attribute__((always_inline)) {
-    Ints sum[kRows][kVectors] = {};
-    const std::byte* words = tiles.words(group.begin);
-    const ptrdiff_t ahead = bytes_ahead<kFormat>(task, tiles.panel_bytes, group.begin, kAhead);
-#pragma GCC unroll 1
-    for (int k = group.begin; k < group.end; k += 2 * kPairs, words += 2 * kPairs * kPanel * kFormat.bits / 8) {
-#pragma GCC unroll 4
-      for (int panel = 0; panel < (kFormat.bits < 16 ? kPanels : 0); ++panel)
-        prefetch_inputs<kFormat, 2 * kPairs>(words + panel * tiles.panel_bytes + ahead);
-#pragma GCC unroll 8
-      for (int pair = 0; pair < kPairs; ++pair) {
-        Pairs weight[kVectors];
-        const std::byte* from = words;
-        asm("" : "+r"(from));  // Loads the word again, where g++ would keep it and spill sums.
-#pragma GCC unroll 16
-        for (int v = 0; v < kVectors; ++v) weight[v] = load_pair<kFormat.bits>(of_vector(from, v, 4), pair);
-#pragma GCC unroll 6
-        for (int row = 0; row < kRows; ++row) {
-          const auto value = __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + row * x_stride + k + 2 * pair));
-#pragma GCC unroll 16
-          for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
-        }
-      }
-    }
-    const std::byte* scales = tiles.scales(group.begin);
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = load(reinterpret_cast<const Brain*>(of_vector(scales, v, 2)));
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) {
-        float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;
-        const Vec both = scale * load_bytes<float>(x + row * x_stride + form.scale_of(group.begin));
-        store(total, fma(__builtin_convertvector(sum[row][v], Vec), both, load(total)));
-      }
-    }
-  };
-  for (Range group{inputs.begin, 0}; group.begin < inputs.end; group.begin = group.end) {
-    group.end = end_of_group(group.begin, kFormat.group, inputs);
-    for (int plane = 0; plane < form.planes; ++plane)
-      add_group(task.in.row<int16_t>(first_row) + plane * form.plane_size(), group);
+  const CodeStrides strides{task.in.stride, tiles.panel_bytes,
+                            product.sums + ptrdiff_t{first_row} * kTaskOutputs + ptrdiff_t{first_panel} * kPanel};
+  const int16_t* first_x = task.in.row<int16_t>(first_row);
+  for (int begin = product.inputs.begin, end = 0; begin < product.inputs.end; begin = end) {
+    end = end_of_group(begin, kFormat.group, product.inputs);
+    const ptrdiff_t ahead = kFormat.bits < 16 ? bytes_ahead<kFormat>(task, tiles.panel_bytes, begin, kAhead) : 0;
+    const auto add = [&](const int16_t* x) __attribute__((always_inline)) {
+      add_group<kRows, kPanels, kFormat>(strides, x + begin, x + form.scale_of(begin), tiles.words(begin),
+                                         tiles.scales(begin), end - begin, ahead);
+    };
+    add(first_x);
+    if (form.planes > 1) add(first_x + form.plane_size());
   }
 }
 

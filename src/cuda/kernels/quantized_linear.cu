@@ -88,25 +88,25 @@ struct Quantized {
   using Sums = SumsType;
   using T = typename Sums::T;
   static constexpr int kBlocks = kBlockCount;
-  static constexpr int kTiles = Sums::kBand / kTileBlocks;
-  static constexpr int kInputDepth = Sums::kTokens <= 16 && !Sums::kIsPlain ? 2 : 1;
+  static_assert(Sums::kBand == kTileBlocks);
+  static constexpr int kInputDepth = Sums::kIsPlain ? 1 : 2;
   static constexpr int kPieceWidth = sizeof(uint4) / sizeof(T);
   static constexpr int kPiecesInHalf = 8 / kPieceWidth;
   static constexpr int kTileBytes = kFormatOf<kBits>.tile_bytes();
 
   using Inputs = uint4[2 * kPiecesInHalf][Sums::kInputs];
 
-  static __device__ __forceinline__ void add(Sums& sums, const LaneCodes<kBits> (&codes)[kTiles], Inputs& inputs) {
+  static __device__ __forceinline__ void add(Sums& sums, const LaneCodes<kBits>& codes, Inputs& inputs) {
 #pragma unroll
     for (int piece = 0; piece < 2 * kPiecesInHalf; ++piece) {
-      std::conditional_t<Sums::kIsPlain, Pack<float, kPieceWidth>, uint4> weights[2 * kTiles];
+      std::conditional_t<Sums::kIsPlain, Pack<float, kPieceWidth>, uint4> weights[2];
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
+      for (int i = 0; i < 2; ++i) {
         if constexpr (Sums::kIsPlain) {
-          weights[i] = codes[i / 2].template floats<kPieceWidth>(piece / kPiecesInHalf, i % 2,
-                                                                 piece % kPiecesInHalf * kPieceWidth);
+          weights[i] =
+              codes.template floats<kPieceWidth>(piece / kPiecesInHalf, i, piece % kPiecesInHalf * kPieceWidth);
         } else {
-          weights[i] = codes[i / 2].template expanded<T>(piece, i % 2);
+          weights[i] = codes.template expanded<T>(piece, i);
         }
       }
       arrange<Sums>(weights);
@@ -123,8 +123,6 @@ struct Quantized {
     const ptrdiff_t row_of_tiles = ptrdiff_t{ceil_div(matrix.inputs, kBlockInputs)} * kTileBytes;
     typename LaneCodes<kBits>::Source source(matrix.data + first_output / kTileBlocks * row_of_tiles +
                                              first_block * kTileBytes);
-    const ptrdiff_t to_last_tile = first_output + Sums::kBand <= matrix.outputs ? row_of_tiles : 0;
-    static_assert(kTiles <= 2);
     int left = run.size() > 0 ? ceil_div(run.end, kBlockInputs) - first_block : 0;
 
     const int column = first_block * kBlockInputs + lane_index() % 4 * 8;
@@ -138,17 +136,9 @@ struct Quantized {
       sizes[i] = token < arguments.in.count ? run.size() : 0;
     }
 
-    LaneCodes<kBits> codes[Sums::kDepth][kTiles];
+    LaneCodes<kBits> codes[Sums::kDepth];
     Inputs inputs[kInputDepth];
-    const auto load_codes = [&](int block) {
-      auto from = source;
-#pragma unroll
-      for (auto& tile : codes[block % Sums::kDepth]) {
-        tile.load(from, block, block < left);
-        from.slots += to_last_tile;
-        from.scales += to_last_tile;
-      }
-    };
+    const auto load_codes = [&](int block) { codes[block % Sums::kDepth].load(source, block, block < left); };
     const auto load_inputs = [&](int block) {
 #pragma unroll
       for (int i = 0; i < 2 * kPiecesInHalf * Sums::kInputs; ++i) {
@@ -189,10 +179,14 @@ struct Quantized {
   }
 };
 
+// Where blocks come in several rounds, many shallow ones hide each other's start and end.
 template <class T, int kBits, bool kAsTiled>
 void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
-  if (arguments.in.count > 8) return launch<Quantized<TensorCoreSums<T, 32, 16, 2, kAsTiled>, kBits>>(queue, arguments);
-  launch<Quantized<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kBits, 3>>(queue, arguments);
+  const bool one_round = arguments.layer.weight.outputs / kTileBlocks <= 2 * queue.multiprocessors();
+  if (arguments.in.count > 8)
+    return launch<Quantized<TensorCoreSums<T, 16, 16, 4, kAsTiled>, kBits, 2>>(queue, arguments);
+  if (one_round) return launch<Quantized<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kBits, 2>>(queue, arguments);
+  launch<Quantized<TensorCoreSums<T, 16, 8, 2, kAsTiled>, kBits, kAsTiled ? 3 : 4>>(queue, arguments);
 }
 
 constexpr int kExpandingWarps = 8;
@@ -223,7 +217,7 @@ __global__ void expand_kernel(const std::byte* tiles, Matrix to) {
 }  // namespace
 
 void quantized_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
-  const Arguments arguments{in, layer, order, out, 0};
+  const Arguments arguments{in, layer, order, out};
   with_bits(layer.weight, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     if (!has_tensor_cores(queue, in.dtype)) {

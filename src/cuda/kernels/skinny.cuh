@@ -16,7 +16,7 @@ struct Arguments {
   Linear layer;
   SumOrder order;
   Rows out;
-  int prefetched;  // Inputs of its leaf whose weights a warp asks L2 for while it waits.
+  bool prefetches = false;  // While it waits, a block asks L2 for all of its weights.
 };
 
 /// Trades halves between lanes, so that the first product of mma_32 has a slab's first 16 columns.
@@ -116,13 +116,6 @@ struct PlainSums {
     }
   }
 };
-
-/// Asks L2 for a multiple of 16 bytes.
-__device__ __forceinline__ void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
 
 /// A Reader has the Sums, a function that adds a warp's leaf to them, and the blocks that a multiprocessor should hold.
 template <class Reader, class Sums = typename Reader::Sums>

@@ -7,6 +7,18 @@ namespace {
 
 using namespace skinny;
 
+/// Asks L2 for a row's part of a leaf.
+template <class T>
+__device__ void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] const Leaf& leaf) {
+#if __CUDA_ARCH__ >= 900
+#pragma unroll
+  for (const Range& run : leaf.runs) {
+    const int bytes = run.size() * static_cast<int>(sizeof(T));
+    if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row + run.begin), "r"(bytes));
+  }
+#endif
+}
+
 template <class Sums>
 __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int first_output, int first_token,
                                                Sums& sums) {
@@ -54,17 +66,15 @@ __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int f
 
 #pragma unroll
   for (int slot = 0; slot < Sums::kDepth; ++slot) load_weights(slot, slot);
-  if (arguments.prefetched > 0 && slabs.count() > Sums::kDepth && lane_index() < Sums::kBand) {
-    const Range run = leaf.runs[0];
-    prefetch(weight_row(lane_index()) + run.begin, min(run.size(), arguments.prefetched) * static_cast<int>(sizeof(T)));
-  }
+  if (arguments.prefetches && slabs.count() > Sums::kDepth && lane_index() < Sums::kBand)
+    prefetch_row(weight_row(lane_index()), leaf);
   wait_for_inputs();
 #pragma unroll
   for (int slot = 0; slot < Sums::kDepth; ++slot) load_inputs(slot, slot);
 
   int slab = 0;
   // Where latency counts, this is done while the inputs are on their way.
-  if (Sums::kRegroups && arguments.prefetched > 0) {
+  if (Sums::kRegroups && arguments.prefetches) {
 #pragma unroll
     for (auto& pieces : weights) arrange<Sums>(pieces);
     add_slabs(0, true);
@@ -103,8 +113,7 @@ void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& o
   // Prefetching takes 15% off a step of OPT-125m, whose products wait on latency, and adds 5% to larger models'.
   constexpr size_t kPrefetchedBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
-  const Arguments arguments{in, layer, order, out,
-                            matrix.row_bytes() * matrix.outputs <= kPrefetchedBytes ? in.width : 0};
+  const Arguments arguments{in, layer, order, out, matrix.row_bytes() * matrix.outputs <= kPrefetchedBytes};
   if (splits_floats(queue, in.dtype, keeps_order)) {
     if (in.count <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(queue, arguments);
     return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(queue, arguments);
