@@ -8,6 +8,7 @@ from typing import Any
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder, read_companions
 from shardwise.checkpoints.views import Tensors
+from shardwise.errors import UnsupportedError
 from shardwise.generation import read_defaults
 from shardwise.job import current_job
 from shardwise.model import Model
@@ -38,7 +39,7 @@ def load(
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
-        quantize: "int8" or "int4" stores the weights in that many bits. A folder that is quantised stays so.
+        quantize: "int8" or "int4" stores the weights in that many bits. A folder that was saved so stays so.
         reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
@@ -64,6 +65,11 @@ def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
     return next(dtype for dtype in (wanted, *types, _core.DType.float16) if dtype is not None)
 
 
+def require_decoder(name: str, spec: _core.ModelSpec) -> None:
+    if not spec.causal:
+        raise UnsupportedError(f"{name} is an encoder, and predicts no next token; run it through init_inference")
+
+
 def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
     """Refuses what can never load before any weights are downloaded. Their type is taken to be the smallest."""
     spec.check_ranks(options.devices.ranks)
@@ -82,6 +88,7 @@ def start_engine(
 def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None) -> Model:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
     family, spec = folder.describe(devices.parse_quantization(quantize))
+    require_decoder(folder.name, spec)
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)

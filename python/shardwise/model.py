@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from shardwise import _core, arguments
+from shardwise import _core, arguments, devices
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import Options, Settings, blaming_defaults
 from shardwise.results import RankMemory
@@ -48,7 +48,8 @@ class Model:
         self._tokenizer = tokenizer
         self._defaults = defaults
         self._companions = dict(companions)
-        self._summary = summarize(engine)
+        quantized = devices.quantization_name(spec.quantization)
+        self._summary = summarize(engine) + (f"; {quantized} weights" if quantized else "")
 
     def generate(
         self,

@@ -37,6 +37,10 @@ void bind_enums(nb::module_& module) {
       .value("GELU_TANH", Activation::GeluTanh)
       .value("QUICK_GELU", Activation::QuickGelu)
       .value("SILU", Activation::Silu);
+  nb::enum_<RotaryScaling>(module, "RotaryScaling")
+      .value("FIXED", RotaryScaling::Fixed)
+      .value("DYNAMIC", RotaryScaling::Dynamic)
+      .value("SWITCHED", RotaryScaling::Switched);
   nb::enum_<RotaryLayout>(module, "RotaryLayout")
       .value("HALVES", RotaryLayout::Halves)
       .value("INTERLEAVED", RotaryLayout::Interleaved);
@@ -44,8 +48,9 @@ void bind_enums(nb::module_& module) {
 
 void bind_spec(nb::module_& module) {
   nb::class_<LayerSpec>(module, "LayerSpec")
-      .def(nb::init<float, int>(), "attention_scale"_a, "window"_a = 0)
+      .def(nb::init<float, int, bool>(), "attention_scale"_a, "window"_a = 0, "has_experts"_a = false)
       .def_ro("attention_scale", &LayerSpec::attention_scale)
+      .def_ro("has_experts", &LayerSpec::has_experts)
       .def_ro("window", &LayerSpec::window);
   nb::class_<ModelSpec>(module, "ModelSpec")
       .def(nb::init<>())
@@ -77,6 +82,26 @@ void bind_spec(nb::module_& module) {
       .def_rw("alibi_slopes", &ModelSpec::alibi_slopes)
       .def_rw("rotary_frequencies", &ModelSpec::rotary_frequencies)
       .def_rw("rotary_layout", &ModelSpec::rotary_layout)
+      .def_rw("causal", &ModelSpec::causal)
+      .def_rw("norm_offset", &ModelSpec::norm_offset)
+      .def_rw("head_norms", &ModelSpec::head_norms)
+      .def_rw("output_norms", &ModelSpec::output_norms)
+      .def_rw("embedding_scale", &ModelSpec::embedding_scale)
+      .def_rw("qkv_limit", &ModelSpec::qkv_limit)
+      .def_rw("score_cap", &ModelSpec::score_cap)
+      .def_rw("logit_cap", &ModelSpec::logit_cap)
+      .def_rw("experts", &ModelSpec::experts)
+      .def_rw("chosen_experts", &ModelSpec::chosen_experts)
+      .def_rw("expert_mlp", &ModelSpec::expert_mlp)
+      .def_rw("normalizes_choices", &ModelSpec::normalizes_choices)
+      .def_rw("token_types", &ModelSpec::token_types)
+      .def_rw("brain_alibi", &ModelSpec::brain_alibi)
+      .def_rw("rotary_gain", &ModelSpec::rotary_gain)
+      .def_rw("rotary_scaling", &ModelSpec::rotary_scaling)
+      .def_rw("rotary_threshold", &ModelSpec::rotary_threshold)
+      .def_rw("rotary_factor", &ModelSpec::rotary_factor)
+      .def_rw("long_rotary_frequencies", &ModelSpec::long_rotary_frequencies)
+      .def_rw("local_rotary_frequencies", &ModelSpec::local_rotary_frequencies)
       .def_rw("quantization", &ModelSpec::quantization)
       .def("copy", [](const ModelSpec& spec) { return spec; })
       .def("stored_bytes", &stored_bytes)

@@ -48,6 +48,7 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("past", &RequestSpec::past)
       .def_rw("past_length", &RequestSpec::past_length)
       .def_rw("position_ids", &RequestSpec::position_ids)
+      .def_rw("token_types", &RequestSpec::token_types)
       .def("set_embeddings",
            [](RequestSpec& spec, const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& values) {
              spec.embeddings.assign(values.data(), values.data() + values.size());

@@ -40,7 +40,7 @@ class GpuCollective final : public Collective {
   }
 
   Partials partials(int rows) override {
-    return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp_order.part_count};
+    return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp.order.part_count};
   }
 
   void reduce_into(Partials mine, const ResidualUpdate& update) override {

@@ -10,7 +10,7 @@ namespace shardwise {
 namespace {
 
 size_t partials_bytes(const Shard& shard, int rows, int hidden) {
-  return sizeof(float) * shard.mlp_order.part_count * rows * hidden;
+  return sizeof(float) * shard.mlp.order.part_count * rows * hidden;
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ void SharedMemoryCollective::connect() {
 Partials SharedMemoryCollective::partials_of(int rank, int rows) const {
   const Shard& shard = group_->plan.shard(rank);
   std::byte* first = group_->boxes[rank] + turn_ * partials_bytes(shard, size_.rows, hidden_);
-  return {dense_rows(first, DType::Float32, rows, hidden_), shard.mlp_order.part_count};
+  return {dense_rows(first, DType::Float32, rows, hidden_), shard.mlp.order.part_count};
 }
 
 std::byte* SharedMemoryCollective::outputs_of(int rank) const {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/errors.hpp"
+#include "cpu/experts.hpp"
 #include "cpu/memory.hpp"
 #include "cpu/sampler.hpp"
 
@@ -38,7 +39,7 @@ const TileLayout& tile_layout(DType type) {
   return type == DType::Int8Block ? kInt8 : kInt4;
 }
 
-void add_quantized_row(const Matrix& matrix, int row, float* out) {
+void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
   const DType type = matrix.stored();
   const std::byte* tile = matrix.data + row / kPanel * kPanel * matrix.row_bytes();
   for (int first = 0; first < matrix.inputs; first += kBlockInputs, tile += format_of(type).tile_bytes()) {
@@ -46,7 +47,7 @@ void add_quantized_row(const Matrix& matrix, int row, float* out) {
     float values[kBlockInputs];
     tile_layout(type).unpack(tile, row % kPanel, dense_rows(block, type, 1, 1));
     decode_block(block, type, values);
-    for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += values[i];
+    for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += scale * values[i];
   }
 }
 
@@ -54,7 +55,7 @@ void add_quantized_row(const Matrix& matrix, int row, float* out) {
 size_t rounded_input_bytes(const StepSize& size, const ScratchShape& shape) {
   const ptrdiff_t stride =
       shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : shape.widest_input + kSpareInputs;
-  return sizeof(uint16_t) * (size.rows + kSpareRows) * stride;
+  return sizeof(uint16_t) * (size.rows * shape.slots_each + kSpareRows) * stride;
 }
 
 size_t scratch_floats(const ScratchShape& shape) {
@@ -160,7 +161,7 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
 
 StepResult CpuBackend::finish_step() { return {sampled_, copied_logits_.data<float>()}; }
 
-void CpuBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
+void CpuBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
   pool_.for_each(out.count, [&](int index, int) {
     auto* to = out.row<float>(index);
     if (index < addend.count) {
@@ -169,22 +170,24 @@ void CpuBackend::embed(const Step& step, const Table& tokens, const Table& posit
       std::fill_n(to, out.width, 0.0F);
     }
     if (index >= step.row_count) return;
-    const auto add = [&](const Table& table, int id) {
+    const auto add = [&](const Table& table, int id, float scale) {
       if (!table.ids.contains(id)) return;
       (table.weight.is_quantized() ? add_quantized_row : kernels_.add_matrix_row)(table.weight, id - table.ids.begin,
-                                                                                  to);
+                                                                                  scale, to);
     };
-    add(tokens, step.rows[index].token);
-    add(positions, step.rows[index].position_id);
+    add(tables.tokens, step.rows[index].token, tables.token_scale);
+    add(tables.token_types, step.rows[index].token_type, 1);
+    add(tables.positions, step.rows[index].position_id, 1);
   });
 }
 
-void CpuBackend::rotary_angles(const Step& step, const float* frequencies, Rows out) {
+void CpuBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out) {
   pool_.for_each(out.count, [&](int row, int) {
     for (int column = 0; column < out.width; column += 2) {
-      const float angle = static_cast<float>(step.rows[row].position_id) * frequencies[column / 2];
-      out.row<float>(row)[column] = std::cos(angle);
-      out.row<float>(row)[column + 1] = std::sin(angle);
+      const float angle = static_cast<float>(step.rows[row].position_id) *
+                          rotary.frequency(column / 2, out.width / 2, step.rows[row].rotary_length);
+      out.row<float>(row)[column] = rotary.gain * std::cos(angle);
+      out.row<float>(row)[column + 1] = rotary.gain * std::sin(angle);
     }
   });
 }
@@ -195,16 +198,49 @@ void CpuBackend::sum_and_normalize(std::span<const float* const> terms, const Re
 }
 
 void CpuBackend::linear(Rows in, const Linear& layer, Rows out) {
-  run_linear({.in = in, .layer = layer, .outputs = {0, layer.weight.outputs}, .out = out});
+  run_linear({.in = in, .layer = layer, .outputs = {0, layer.outputs()}, .out = out});
 }
 
-void CpuBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
+void CpuBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
   run_linear({.in = in,
-              .layer = {.weight = weight},
+              .layer = layer,
               .order = &order,
-              .outputs = {0, weight.outputs},
+              .outputs = {0, layer.outputs()},
               .out = out.first,
               .part_stride = out.first.count * out.first.stride});
+}
+
+ExpertTiles CpuBackend::route(const Routing& routing, Rows in, Rows sorted) {
+  const Choices& choices = routing.choices;
+  pool_.for_each(in.count, [&](int token, int) { choose_experts(routing, token); });
+  const ExpertTiles tiles = sort_choices(routing, kTaskRows);
+  pool_.for_each(sorted.count, [&](int pick, int) {
+    std::copy_n(in.row<float>(pick / choices.chosen), in.width, sorted.row<float>(choices.slots[pick]));
+  });
+  return tiles;
+}
+
+void CpuBackend::mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
+  pool_.for_each(to.first.count, [&](int token, int) {
+    for (int part = 0; part < to.count; ++part) mix_token(choices, token, only, from.part(part), to.part(part));
+  });
+}
+
+void CpuBackend::adjust_heads(const HeadRules& rules, Rows qkv) {
+  pool_.for_each(qkv.count, [&](int row, int) {
+    if (rules.limit > 0) {
+      for (float& value : std::span(qkv.row<float>(row), qkv.width))
+        value = std::clamp(value, -rules.limit, rules.limit);
+    }
+    for (int index = 0; rules.query_norm.weight != nullptr && index < rules.heads + rules.kv_heads; ++index) {
+      const Rows head = qkv.columns(index * rules.head_stride, rules.head_stride);
+      kernels_.update_row(nullptr, 0, {head, head, index < rules.heads ? rules.query_norm : rules.key_norm}, row);
+    }
+  });
+}
+
+void CpuBackend::cap_logits(Rows logits, float cap) {
+  pool_.for_each(logits.count, [&](int row, int) { kernels_.cap(logits.row<float>(row), logits.width, cap); });
 }
 
 Rows CpuBackend::round_inputs(Rows in) {
@@ -244,23 +280,29 @@ int CpuBackend::task_outputs(const LinearTask& whole, int row_blocks) const {
 
 void CpuBackend::run_linear(LinearTask whole) {
   constexpr int kRowsWorthExpanding = 8;
+  if (whole.outputs.size() == 0) return;
+  const int row_blocks = whole.layer.has_experts() ? whole.layer.tiles.count : ceil_div(whole.in.count, kTaskRows);
   const Matrix& matrix = whole.layer.weight;
-  const bool expands =
-      kernels_.has_tiles && matrix.dtype == DType::BFloat16 && (reproducible_ || whole.in.count >= kRowsWorthExpanding);
+  const bool expands = kernels_.has_tiles && matrix.dtype == DType::BFloat16 &&
+                       (reproducible_ || whole.in.count >= kRowsWorthExpanding * row_blocks);
   whole.has_whole_inputs = matrix.is_quantized() && !expands;
   if (whole.has_whole_inputs) {
     whole.in = make_whole_inputs(whole);
   } else if (kernels_.takes_pairs(matrix.dtype)) {
     whole.in = round_inputs(whole.in);
   }
-  const int row_blocks = ceil_div(whole.in.count, kTaskRows);
   const int outputs = task_outputs(whole, row_blocks);
   const int column_blocks = ceil_div(whole.outputs.size(), outputs);
   const int widening_rows = rows_worth_widening(kernels_);
   pool_.for_each_in_runs(column_blocks * row_blocks, [&](int index, int member) {
-    const Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
+    Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
     const int first = index % column_blocks * outputs;
     LinearTask task = whole;
+    if (whole.layer.has_experts()) {
+      const ExpertTile& tile = whole.layer.tiles.tiles[index / column_blocks];
+      rows = {tile.first, tile.first + tile.count};
+      task.layer.weight.data += matrix.row_bytes() * tile.expert * whole.layer.outputs_each;
+    }
     task.in = whole.in.rows(rows.begin, rows.size());
     task.out = whole.out.rows(rows.begin, rows.size());
     task.outputs = {first, std::min(first + outputs, whole.outputs.end)};

@@ -105,7 +105,10 @@ struct Kernels {
   void (*update_row)(const float* const* terms, int term_count, const ResidualUpdate& update, int row);
 
   /// Adds one row of a packed matrix, which is not quantised, to `out`.
-  void (*add_matrix_row)(const Matrix& matrix, int row, float* out);
+  void (*add_matrix_row)(const Matrix& matrix, int row, float scale, float* out);
+
+  /// values = cap * tanh(values / cap), for a multiple of kPanel.
+  void (*cap)(float* values, int count, float cap);
 
   RowSummary (*summarize)(const float* values, int count);
   float (*sum_exp)(const float* values, int count, float shift);

@@ -77,7 +77,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   slots_.reserve(size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(queue_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
-  expanded_ = allocate(bytes.expanded, Use::Workspace);
+  expanded_ = allocate(products_.may_expand() ? bytes.expanded : 0, Use::Workspace);
   products_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
@@ -112,35 +112,48 @@ bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   return true;
 }
 
-void CudaBackend::embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
-  cuda::embed(queue_, step, tokens, positions, addend, out);
+void CudaBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
+  cuda::embed(queue_, step, tables, addend, out);
 }
 
-void CudaBackend::rotary_angles(const Step& step, const float* frequencies, Rows out) {
-  cuda::rotary_angles(queue_, step, frequencies, out);
+void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out) {
+  cuda::rotary_angles(queue_, step, rotary, out);
 }
 
 void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(queue_, {.count = 0}, update, nullptr); }
 
 void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { products_.linear(in, layer, out); }
 
-void CudaBackend::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
-  products_.linear_partials(in, weight, order, out);
+void CudaBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
+  products_.linear_partials(in, layer, order, out);
 }
+
+ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
+  return cuda::route(queue_, routing, in, sorted);
+}
+
+void CudaBackend::mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
+  cuda::mix_experts(queue_, choices, only.value_or(-1), from, to);
+}
+
+void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(queue_, rules, qkv); }
+
+void CudaBackend::cap_logits(Rows logits, float cap) { cuda::cap_logits(queue_, logits, cap); }
 
 void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
   const AttentionArguments arguments{step, layer, qkv, out};
+  const bool as_decoded = products_.reproducible() && layer.causal;
   if (!has_tensor_cores(queue_, layer.cache_type)) {
     append_to_cache(queue_, arguments, 0);
-    plain_attention(queue_, arguments, products_.reproducible());
+    plain_attention(queue_, arguments, as_decoded);
     return;
   }
   if (step.single_count > 0)
     decode_attention(queue_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
   if (step.single_count < step.sequence_count) {
     append_to_cache(queue_, arguments, step.single_count);
-    if (queue_.has_warpgroups() && !products_.reproducible()) return warpgroup_attention(queue_, arguments);
-    prefill_attention(queue_, arguments, products_.reproducible());
+    if (queue_.has_warpgroups() && !as_decoded) return warpgroup_attention(queue_, arguments);
+    prefill_attention(queue_, arguments, as_decoded);
   }
 }
 

@@ -59,11 +59,15 @@ class CudaBackend final : public Backend {
                   FunctionRef<void(const Step&)> forward) override;
   StepResult finish_step() override { return slots_.wait(); }
 
-  void embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) override;
-  void rotary_angles(const Step& step, const float* frequencies, Rows out) override;
+  void embed(const Step& step, const Tables& tables, Rows addend, Rows out) override;
+  void rotary_angles(const Step& step, const Rotary& rotary, Rows out) override;
   void normalize(const ResidualUpdate& update) override;
   void linear(Rows in, const Linear& layer, Rows out) override;
-  void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) override;
+  void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
+  ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
+  void mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) override;
+  void adjust_heads(const HeadRules& rules, Rows qkv) override;
+  void cap_logits(Rows logits, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;

@@ -28,12 +28,30 @@ struct StepHeader {
 void stage_step(Queue& queue, const std::byte* from, std::byte* to, size_t bytes, int row_count,
                 const int32_t* sampled);
 
-void embed(Queue& queue, const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out);
-void rotary_angles(Queue& queue, const Step& step, const float* frequencies, Rows out);
+void embed(Queue& queue, const Step& step, const Tables& tables, Rows addend, Rows out);
+void rotary_angles(Queue& queue, const Step& step, const Rotary& rotary, Rows out);
 void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
+void cap_logits(Queue& queue, Rows logits, float cap);
+
+// heads.cu
+
+void adjust_heads(Queue& queue, const HeadRules& rules, Rows qkv);
+
+// experts.cu
+
+ExpertTiles route(Queue& queue, const Routing& routing, Rows in, Rows sorted);
+void mix_experts(Queue& queue, const Choices& choices, int only, Partials from, Partials to);  // Negative for all.
 
 // Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.
+
+/// The most rows that meet the same weights.
+inline int rows_together(Rows in, const Linear& layer) { return layer.has_experts() ? layer.tiles.rows : in.count; }
+
+/// How many tiles of `size` rows a kernel must provide for.
+SHARDWISE_SHARED int count_token_tiles(int rows, const Linear& layer, int size) {
+  return layer.has_experts() ? layer.tiles.count * ceil_div(layer.tiles.rows, size) : ceil_div(rows, size);
+}
 
 /// Whether a float32 product runs as three TF32 products. Only Hopper's tensor cores are sure to be fast enough.
 inline bool splits_floats(const Queue& queue, DType dtype, bool keeps_order) {

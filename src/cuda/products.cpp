@@ -41,7 +41,8 @@ Products::Products(Queue& queue, DType dtype, bool reproducible, const std::vect
 void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the skinny kernel's wider form has too few warps.
   const int skinny_rows = order.leaf_count == kLeaves ? 16 : 8;
-  if (has_tiles_ && in.count > skinny_rows) return tiled_linear(queue_, in, layer, order, out, reproducible_);
+  if (has_tiles_ && rows_together(in, layer) > skinny_rows)
+    return tiled_linear(queue_, in, layer, order, out, reproducible_);
   if (layer.weight.is_quantized()) return quantized_linear(queue_, in, layer, order, out, reproducible_);
   if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out, reproducible_))
     skinny_linear(queue_, in, layer, order, out, reproducible_);
@@ -49,7 +50,7 @@ void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows
 
 bool Products::expands(Rows in, const Matrix& weight) const {
   const int packed_rows = has_tensor_cores(queue_, in.dtype) ? own_rows_ : kPlainSkinnyRows;
-  return weight.is_quantized() && !reproducible_ && !has_tiles_ && in.count > packed_rows;
+  return weight.is_quantized() && may_expand() && in.count > packed_rows;
 }
 
 void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
@@ -79,18 +80,18 @@ void Products::run_dense(Rows in, const Linear& layer, Rows out) {
 
 void Products::linear(Rows in, const Linear& layer, Rows out) {
   if (out.empty()) return;
-  if (expands(in, layer.weight)) return run_expanded(in, layer, out);
-  if (layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
+  if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
+  if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
   run_dense(in, layer, out);
 }
 
-void Products::linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) {
+void Products::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
   // Only the skinny kernel takes a matrix with no inputs, and writes zeros.
-  if (in.empty()) return skinny_linear(queue_, in, {.weight = weight}, order, out.first, false);
+  if (in.empty()) return skinny_linear(queue_, in, layer, order, out.first, false);
   // Without `reproducible` there is one part. A rank of several has few leaves, and cutting its inputs anew gives more
   // of the GPU something to do.
-  if (!reproducible_) return linear(in, {.weight = weight}, out.first);
-  run_own(in, {.weight = weight}, order, out.first);
+  if (!reproducible_) return linear(in, layer, out.first);
+  run_own(in, layer, order, out.first);
 }
 
 }  // namespace shardwise::cuda

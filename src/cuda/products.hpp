@@ -15,6 +15,7 @@ class Products {
   int own_rows() const { return own_rows_; }
 
   bool reproducible() const { return reproducible_; }
+  bool may_expand() const { return !reproducible_ && !has_tiles_; }
 
   struct Scratch {
     std::byte* gated_product = nullptr;  // A gated layer's whole product.
@@ -25,7 +26,7 @@ class Products {
 
   /// As in Backend.
   void linear(Rows in, const Linear& layer, Rows out);
-  void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out);
+  void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
 
  private:
   bool expands(Rows in, const Matrix& weight) const;

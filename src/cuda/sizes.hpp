@@ -48,7 +48,7 @@ struct ScratchBytes {
 };
 
 inline size_t partials_bytes(const Shard& shard, const StepSize& size, int hidden) {
-  return sizeof(float) * shard.mlp_order.part_count * size.rows * hidden;
+  return sizeof(float) * shard.mlp.order.part_count * size.rows * hidden;
 }
 
 /// Half of the box that each rank exchanges data through.

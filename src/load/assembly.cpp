@@ -30,6 +30,9 @@ void Assembly::read(const SourceTensors& sources, int first, Rows out) const {
   }
 
   for (const Piece& piece : pieces) {
+    const std::vector<Run>& runs = piece.outputs.runs;
+    if (runs.empty() || runs.front().to >= first + out.count || runs.back().to + runs.back().from.size() <= first)
+      continue;
     const TiledTensor& source = sources.at(piece.tensor + suffix);
     for (const Run& rows : piece.outputs.runs) {
       const int begin = std::max(rows.to, first);

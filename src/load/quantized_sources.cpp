@@ -8,7 +8,7 @@ namespace shardwise {
 SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer) {
   const std::string norm = "final_norm.weight";
   const auto sizes = required_tensors(spec);
-  Quantizer* of_head = nullptr;  // If it has yet to choose its scales.
+  std::vector<Quantizer*> of_tables;  // The token table too, so that it is the same with a head and without.
   for (const auto& [name, size] : sizes) {
     const auto found = sources.find(name);
     if (found == sources.end() || found->second.tiles.empty()) continue;
@@ -21,15 +21,16 @@ SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, Read
     }
     if (!is_block(wanted) || tensor.quantizer) continue;
     tensor.quantizer = {wanted, size.second, name.ends_with(".attention_out.weight") ? spec.head_dim : size.second};
-    if (!is_block(held) && name == (spec.tied_head ? "tokens.weight" : "head.weight")) of_head = &*tensor.quantizer;
+    if (!is_block(held) && !name.starts_with("layers.")) of_tables.push_back(&*tensor.quantizer);
   }
   check_sources(spec, sources);
 
-  if (of_head != nullptr && sizes.contains(norm) && spec.embedding == spec.hidden) {
+  if (!of_tables.empty() && sizes.contains(norm) && spec.embedding == spec.hidden) {
     observer({.tensors = {norm}});
     std::vector<float> weights(spec.hidden);
     sources.at(norm).read(0, 0, dense_rows(weights.data(), DType::Float32, spec.hidden, 1));
-    of_head->weigh_by_norm(std::move(weights));
+    for (float& weight : weights) weight += spec.norm_offset;
+    for (Quantizer* quantizer : of_tables) quantizer->weigh_by_norm(weights);
   }
   return sources;
 }

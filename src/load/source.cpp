@@ -156,6 +156,7 @@ void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out)
 }
 
 void read_blocks(const std::vector<Tile>& tiles, const Quantizer& quantizer, int output, int first, Rows out) {
+  if (out.empty()) return;
   if (is_block(tiles.front().view.dtype)) return read_tiles(tiles, output, first, out);
   constexpr int kBandValues = 256 << 10;
   const Range inputs = quantizer.inputs_of({first, first + out.width});

@@ -17,6 +17,7 @@ constexpr auto names_of(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names_of(NormPlacement) { return std::array{"before", "before_kept", "after"}; }
 constexpr auto names_of(BlockLayout) { return std::array{"sequential", "parallel", "parallel_shared_norm"}; }
 constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved"}; }
+constexpr auto names_of(RotaryScaling) { return std::array{"fixed", "dynamic", "switched"}; }
 constexpr auto names_of(Quantization) { return std::array{"none", "int8", "int4"}; }
 constexpr auto names_of(Activation) {
   return std::array{"none", "relu", "relu_squared", "gelu", "gelu_tanh", "quick_gelu", "silu"};
@@ -54,12 +55,40 @@ void for_each_field(Spec& spec, Visitor visit) {
   visit("rotary_layout", spec.rotary_layout);
 }
 
+/// These are left out where they have their defaults.
+template <class Spec, class Visitor>
+void for_each_optional_field(Spec& spec, Visitor visit) {
+  visit("causal", spec.causal);
+  visit("norm_offset", spec.norm_offset);
+  visit("head_norms", spec.head_norms);
+  visit("output_norms", spec.output_norms);
+  visit("embedding_scale", spec.embedding_scale);
+  visit("qkv_limit", spec.qkv_limit);
+  visit("score_cap", spec.score_cap);
+  visit("logit_cap", spec.logit_cap);
+  visit("experts", spec.experts);
+  visit("chosen_experts", spec.chosen_experts);
+  visit("expert_mlp", spec.expert_mlp);
+  visit("normalizes_choices", spec.normalizes_choices);
+  visit("token_types", spec.token_types);
+  visit("brain_alibi", spec.brain_alibi);
+  visit("rotary_gain", spec.rotary_gain);
+  visit("rotary_scaling", spec.rotary_scaling);
+  visit("rotary_threshold", spec.rotary_threshold);
+  visit("rotary_factor", spec.rotary_factor);
+  visit("long_rotary_frequencies", spec.long_rotary_frequencies);
+  visit("local_rotary_frequencies", spec.local_rotary_frequencies);
+  visit("quantization", spec.quantization);
+}
+
 template <class T>
 Json written(const T& value) {
   if constexpr (std::is_enum_v<T>) {
     return names_of(value).at(static_cast<size_t>(value));
   } else if constexpr (std::is_same_v<T, LayerSpec>) {
-    return {{"attention_scale", value.attention_scale}, {"window", value.window}};
+    Json layer{{"attention_scale", value.attention_scale}, {"window", value.window}};
+    if (value.has_experts) layer["has_experts"] = true;
+    return layer;
   } else if constexpr (std::is_arithmetic_v<T>) {
     return value;
   } else {
@@ -79,6 +108,7 @@ void read(const Json& json, T& value) {
   } else if constexpr (std::is_same_v<T, LayerSpec>) {
     read(json.at("attention_scale"), value.attention_scale);
     read(json.at("window"), value.window);
+    value.has_experts = json.value("has_experts", false);
   } else if constexpr (std::is_same_v<T, int>) {
     value = static_cast<int>(integer_from_json(json, 0, INT32_MAX));
   } else if constexpr (std::is_same_v<T, float>) {
@@ -102,6 +132,12 @@ std::optional<std::string> difference(const Json& one, const Json& other) {  // 
     if (auto found = difference(*mine, *theirs)) return found;
   }
   return std::nullopt;
+}
+
+Json optional_fields(const ModelSpec& spec) {
+  Json json;
+  for_each_optional_field(spec, [&](const char* name, const auto& value) { json[name] = written(value); });
+  return json;
 }
 
 }  // namespace
@@ -141,16 +177,22 @@ int64_t integer_from_json(const Json& json, int64_t least, int64_t most) {
 Json spec_to_json(const ModelSpec& spec) {
   Json json;
   for_each_field(spec, [&](const char* name, const auto& value) { json[name] = written(value); });
-  if (spec.quantization != Quantization::None) json["quantization"] = written(spec.quantization);
+  const Json defaults = optional_fields({});
+  for_each_optional_field(spec, [&](const char* name, const auto& value) {
+    if (written(value) != defaults.at(name)) json[name] = written(value);
+  });
   return json;
 }
 
 ModelSpec spec_from_json(const Json& json) {
   ModelSpec spec;
   for_each_field(spec, [&](const char* name, auto& value) { read(json.at(name), value); });
-  if (json.contains("quantization")) read(json["quantization"], spec.quantization);
+  for_each_optional_field(spec, [&](const char* name, auto& value) {
+    if (json.contains(name)) read(json[name], value);
+  });
   spec.validate();
-  const Json known = spec_to_json(spec);
+  Json known = spec_to_json(spec);
+  known.update(optional_fields(spec));
   for (const auto& field : json.items()) {
     if (!known.contains(field.key())) fail(ErrorKind::Checkpoint, "the spec's field ", field.key(), " is unknown");
   }
@@ -160,12 +202,16 @@ ModelSpec spec_from_json(const Json& json) {
 std::string spec_to_text(const ModelSpec& spec) { return spec_to_json(spec).dump(); }
 
 std::optional<std::string> first_difference(const ModelSpec& one, const ModelSpec& other) {
-  const Json theirs = spec_to_json(other);
+  Json theirs = spec_to_json(other);
+  theirs.update(optional_fields(other));
+  theirs["quantization"] = written(one.quantization);
   std::optional<std::string> first;
-  for_each_field(one, [&](const char* name, const auto& value) {
+  const auto compare = [&](const char* name, const auto& value) {
     const auto found = difference(written(value), theirs.at(name));
     if (found && !first) first = str_cat(name, " (", *found, ")");
-  });
+  };
+  for_each_field(one, compare);
+  for_each_optional_field(one, compare);
   return first;
 }
 

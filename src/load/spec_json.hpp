@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-/// A spec as docs/checkpoints.md describes it. Reading throws if a field is missing, unknown or out of range.
+/// A spec as docs/checkpoints.md describes it. Reading throws if a required field is missing, unknown or out of range.
 nlohmann::json spec_to_json(const ModelSpec& spec);
 ModelSpec spec_from_json(const nlohmann::json& json);
 

@@ -17,12 +17,20 @@ class Layout {
 
   Weights model() {
     Weights weights;
-    weights.tokens = {store_.matrix(vocabulary_rows("tokens")), shard_.vocabulary};
+    Tables& tables = weights.tables;
+    tables.token_scale = spec_.embedding_scale;
+    tables.tokens = {store_.matrix(vocabulary_rows("tokens")), shard_.vocabulary};
     if (spec_.learned_positions) {
       const Selection rows = select_range(spec_.context, shard_.positions);
-      weights.positions = {
+      tables.positions = {
           store_.matrix({padded(shard_.positions.size()), hidden_, {{"positions", rows, all_of(spec_.hidden)}}}),
           shard_.positions};
+    }
+    if (spec_.token_types > 0) {
+      const Selection rows = select_range(spec_.token_types, shard_.token_types);
+      tables.token_types = {
+          store_.matrix({padded(shard_.token_types.size()), hidden_, {{"token_types", rows, all_of(spec_.hidden)}}}),
+          shard_.token_types};
     }
     if (spec_.embedding != spec_.hidden) {
       weights.project_in.weight = store_.matrix(whole("project_in", spec_.hidden, spec_.embedding));
@@ -30,49 +38,83 @@ class Layout {
     }
     if (spec_.embedding_norm) weights.embedding_norm = norm("embedding_norm", true);
     for (size_t index = 0; index < spec_.layers.size(); ++index) {
-      weights.layers.push_back(layer(str_cat("layers.", index, ".")));
+      weights.layers.push_back(layer(str_cat("layers.", index, "."), spec_.layers[index].has_experts));
     }
     if (spec_.final_norm) weights.final_norm = norm("final_norm", false);
     if (spec_.norm_placement == NormPlacement::After) move_norms_to_their_readers(weights);
 
     const Assembly head = vocabulary_rows("head");
-    weights.head = {spec_.tied_head ? weights.tokens.weight : store_.matrix(head), bias(head, spec_.head_bias)};
-    weights.rotary_frequencies = store_.exact(spec_.rotary_frequencies);
+    weights.head = {spec_.tied_head ? tables.tokens.weight : store_.matrix(head), bias(head, spec_.head_bias)};
+    weights.rotary = {store_.exact(spec_.rotary_frequencies),
+                      spec_.rotary_gain,
+                      spec_.rotary_scaling,
+                      spec_.rotary_threshold,
+                      spec_.rotary_factor,
+                      store_.exact(spec_.long_rotary_frequencies)};
+    weights.local_rotary = {store_.exact(spec_.local_rotary_frequencies)};
     weights.alibi_slopes = store_.exact(spec_.alibi_slopes);
     return weights;
   }
 
  private:
-  LayerWeights layer(const std::string& prefix) {
+  LayerWeights layer(const std::string& prefix, bool has_experts) {
     const bool kept = spec_.norm_placement != NormPlacement::Before;
     LayerWeights layer;
     layer.attention_norm = norm(prefix + "attention_norm", kept);
     if (spec_.block != BlockLayout::ParallelSharedNorm) layer.mlp_norm = norm(prefix + "mlp_norm", kept);
 
+    if (spec_.head_norms) {
+      layer.query_norm = norm(prefix + "query_norm", false, spec_.head_dim);
+      layer.key_norm = norm(prefix + "key_norm", false, spec_.head_dim);
+    }
+    if (spec_.output_norms) {
+      layer.attention_out_norm = norm(prefix + "attention_out_norm", false);
+      layer.down_norm = norm(prefix + "down_norm", false);
+    }
+
     const Assembly qkv = qkv_rows(prefix);
     layer.qkv = {store_.matrix(qkv), bias(qkv, spec_.qkv_bias)};
-    const Assembly up = up_rows(prefix);
+    const Selection attended = is_quantized() ? blocks(spec_.heads * shard_.head_stride, shard_.attention_inputs, 0)
+                                              : heads(spec_.heads, shard_.heads, 0);
+    const Assembly out =
+        matrix(hidden_, shard_.attention_inputs.size(), {{prefix + "attention_out", all_of(spec_.hidden), attended}});
+    layer.attention_out_bias = bias(out, spec_.attention_out_bias);
+    if (spec_.block == BlockLayout::Sequential) layer.attention_out.weight = store_.matrix(out);
+    has_experts ? add_experts(prefix, layer) : add_mlp(prefix, out, layer);
+    return layer;
+  }
+
+  void add_mlp(const std::string& prefix, const Assembly& attention_out, LayerWeights& layer) {
+    const MlpShare& share = shard_.mlp;
+    const Assembly up =
+        matrix((spec_.gated_mlp ? 2 : 1) * share.width(), hidden_, up_rows(prefix, spec_.mlp, share, 0));
     layer.up = {store_.matrix(up), bias(up, spec_.mlp_bias), spec_.activation, spec_.gated_mlp};
 
     const bool parallel = spec_.block != BlockLayout::Sequential;
-    const int down_offset = parallel ? shard_.attention_inputs.size() : 0;
-    const Selection attended = is_quantized() ? blocks(spec_.heads * shard_.head_stride, shard_.attention_inputs, 0)
-                                              : heads(spec_.heads, shard_.heads, 0);
-    const Selection expanded = is_quantized() ? blocks(spec_.mlp, shard_.mlp_inputs, down_offset)
-                                              : select_range(spec_.mlp, shard_.mlp, down_offset);
-    const Selection outputs = all_of(spec_.hidden);
-    const Assembly out =
-        matrix(hidden_, shard_.attention_inputs.size(), {{prefix + "attention_out", outputs, attended}});
-    Assembly down = matrix(hidden_, down_offset + shard_.mlp_inputs.size(), {{prefix + "down", outputs, expanded}});
-    layer.attention_out_bias = bias(out, spec_.attention_out_bias);
+    const int offset = parallel ? attention_out.inputs : 0;
+    Assembly down = matrix(hidden_, offset + share.inputs.size(),
+                           {{prefix + "down", all_of(spec_.hidden), down_columns(spec_.mlp, share, offset)}});
     layer.down_bias = bias(down, spec_.mlp_bias);
-    if (parallel) {
-      down.pieces.push_back(out.pieces.front());
-    } else {
-      layer.attention_out = store_.matrix(out);
+    if (parallel) down.pieces.push_back(attention_out.pieces.front());
+    layer.down.weight = store_.matrix(down);
+  }
+
+  void add_experts(const std::string& prefix, LayerWeights& layer) {
+    const MlpShare& share = shard_.expert;
+    const int up_each = 2 * share.width();
+    std::vector<Piece> ups;
+    std::vector<Piece> downs;
+    for (int expert = 0; expert < spec_.experts; ++expert) {
+      const std::string own = str_cat(prefix, "experts.", expert, ".");
+      std::ranges::move(up_rows(own, spec_.expert_mlp, share, expert * up_each), std::back_inserter(ups));
+      downs.push_back({own + "down", select_range(spec_.hidden, {0, spec_.hidden}, expert * hidden_),
+                       down_columns(spec_.expert_mlp, share, 0)});
     }
-    layer.down = store_.matrix(down);
-    return layer;
+    layer.router.weight = store_.matrix(whole(prefix + "router", spec_.experts, spec_.hidden));
+    layer.up = {store_.matrix(matrix(spec_.experts * up_each, hidden_, std::move(ups))), nullptr, spec_.activation,
+                true, up_each};
+    layer.down = {.weight = store_.matrix(matrix(spec_.experts * hidden_, share.inputs.size(), std::move(downs))),
+                  .outputs_each = hidden_};
   }
 
   Selection heads(int total, Range taken, int to) const {
@@ -106,14 +148,17 @@ class Layout {
                    {prefix + "value", heads(spec_.kv_heads, shard_.kv_heads, values), inputs}});
   }
 
-  Assembly up_rows(const std::string& prefix) const {
+  std::vector<Piece> up_rows(const std::string& prefix, int width, const MlpShare& share, int to) const {
     const Selection inputs = all_inputs(spec_.hidden);
-    if (!spec_.gated_mlp) {
-      return matrix(shard_.mlp_width(), hidden_, {{prefix + "up", select_range(spec_.mlp, shard_.mlp), inputs}});
-    }
-    const auto groups = [&](int to) { return select_groups(spec_.mlp, shard_.mlp, gate_group_, 2 * gate_group_, to); };
-    return matrix(2 * shard_.mlp_width(), hidden_,
-                  {{prefix + "gate", groups(0), inputs}, {prefix + "up", groups(gate_group_), inputs}});
+    if (!spec_.gated_mlp) return {{prefix + "up", select_range(width, share.columns, to), inputs}};
+    const auto groups = [&](int first) {
+      return select_groups(width, share.columns, gate_group_, 2 * gate_group_, first);
+    };
+    return {{prefix + "gate", groups(to), inputs}, {prefix + "up", groups(to + gate_group_), inputs}};
+  }
+
+  Selection down_columns(int width, const MlpShare& share, int to) const {
+    return is_quantized() ? blocks(width, share.inputs, to) : select_range(width, share.columns, to);
   }
 
   Assembly vocabulary_rows(const std::string& name) const {
@@ -127,16 +172,19 @@ class Layout {
 
   Vector bias(const Assembly& weight, bool present) { return present ? store_.vector(weight.bias()) : nullptr; }
 
-  Norm norm(const std::string& name, bool replaces_residual) {
-    const Assembly weight{hidden_, 1, {{name, all_of(spec_.hidden), all_of(1)}}};
-    std::vector<float> ones(hidden_);
-    std::fill_n(ones.begin(), spec_.hidden, 1.0F);
+  Norm norm(const std::string& name, bool replaces_residual) { return norm(name, replaces_residual, spec_.hidden); }
+
+  Norm norm(const std::string& name, bool replaces_residual, int width) {
+    const Assembly weight{padded(width), 1, {{name, all_of(width), all_of(1)}}};
+    std::vector<float> ones(padded(width));
+    std::fill_n(ones.begin(), width, 1.0F);
     return {.weight = spec_.norm_weight ? store_.vector(weight) : store_.constant(ones),
             .bias = bias(weight, spec_.norm_bias),
             .kind = spec_.norm,
             .epsilon = spec_.norm_epsilon,
-            .width = spec_.hidden,
-            .replaces_residual = replaces_residual};
+            .width = width,
+            .replaces_residual = replaces_residual,
+            .offset = spec_.norm_offset};
   }
 
   static void move_norms_to_their_readers(Weights& weights) {
@@ -174,7 +222,8 @@ class ListingStore final : public WeightStore {
 }  // namespace
 
 Quantization quantization_of(const ModelSpec& spec, std::string_view tensor) {
-  if (spec.quantization == Quantization::None || is_vector(tensor)) return Quantization::None;
+  if (spec.quantization == Quantization::None || is_vector(tensor) || tensor.ends_with(".router.weight"))
+    return Quantization::None;
   if (tensor.starts_with("layers.")) return spec.quantization;
   return tensor == "tokens.weight" || tensor == "head.weight" ? Quantization::Int8 : Quantization::None;
 }

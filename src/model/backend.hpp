@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -26,6 +27,7 @@ struct ScratchShape {
   int widest_input = 0;  // Of any linear layer.
   int gated_outputs = 0;
   int vocabulary = 0;
+  int slots_each = 1;           // Rows of a linear layer for each token.
   size_t quantized_values = 0;  // No quantised matrix has more.
 };
 
@@ -81,12 +83,11 @@ class Backend {
 
   // Operations.
 
-  /// out[row] = tokens[token] + positions[position] + addend[row], where an empty table or an id that
-  /// another rank holds gives zero, and `addend` may be empty. Rows of `out` past the step's are zeroed.
-  virtual void embed(const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) = 0;
+  /// out[row] = the row's entries in the tables + addend[row], which may be empty. Rows past the step's are zeroed.
+  virtual void embed(const Step& step, const Tables& tables, Rows addend, Rows out) = 0;
 
-  /// out[row] = (cos, sin) of the row's position times each frequency.
-  virtual void rotary_angles(const Step& step, const float* frequencies, Rows out) = 0;
+  /// out[row] = (cos, sin) of the row's position times each frequency, times the gain.
+  virtual void rotary_angles(const Step& step, const Rotary& rotary, Rows out) = 0;
 
   /// A ResidualUpdate with nothing to add: only the norm.
   virtual void normalize(const ResidualUpdate& update) = 0;
@@ -94,7 +95,18 @@ class Backend {
   virtual void linear(Rows in, const Linear& layer, Rows out) = 0;
 
   /// The product of a matrix whose inputs are split between ranks, left as partial sums.
-  virtual void linear_partials(Rows in, const Matrix& weight, const SumOrder& order, Partials out) = 0;
+  virtual void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) = 0;
+
+  /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
+  virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
+
+  /// to[token] = the weighted sum of its slots in `from`; or with `only`, that one choice's slot as it is.
+  virtual void mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) = 0;
+
+  virtual void adjust_heads(const HeadRules& rules, Rows qkv) = 0;
+
+  /// logits = cap * tanh(logits / cap)
+  virtual void cap_logits(Rows logits, float cap) = 0;
 
   /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
   virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;

@@ -18,9 +18,11 @@ struct BatchRow {
   /// An id, or ~i for the token that output i of the previous step sampled. The second form lets a step
   /// be queued before the host has seen the last one's result.
   int32_t token = 0;
-  int32_t position = 0;     // In its sequence, and so in the cache.
-  int32_t page_table = 0;   // Where the pages of its sequence start in the step's list.
-  int32_t position_id = 0;  // What learned and rotary embeddings take for the position.
+  int32_t position = 0;       // In its sequence, and so in the cache.
+  int32_t page_table = 0;     // Where the pages of its sequence start in the step's list.
+  int32_t position_id = 0;    // What learned and rotary embeddings take for the position.
+  int32_t rotary_length = 0;  // The length that rotary scaling goes by.
+  int32_t token_type = 0;
 };
 
 /// The sizes that a rank's buffers must cover to run a step.

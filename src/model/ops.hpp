@@ -2,10 +2,12 @@
 
 // The arguments of back-end operations. They are plain data, so that kernels can take them by value.
 
+#include <cmath>
 #include <cstddef>
 
 #include "core/rows.hpp"
 #include "model/batch.hpp"
+#include "model/experts.hpp"
 #include "model/spec.hpp"
 #include "model/sum_order.hpp"
 
@@ -38,12 +40,41 @@ struct Linear {
   Vector bias = nullptr;
   Activation activation = Activation::None;
   bool gated = false;
+  int outputs_each = 0;  // If the matrix is several experts', one below the other.
+  ExpertTiles tiles;     // Which rows of the input then go to which.
+
+  SHARDWISE_SHARED bool has_experts() const { return outputs_each > 0; }
+  SHARDWISE_SHARED int outputs() const { return has_experts() ? outputs_each : weight.outputs; }
 };
 
 /// A rank's rows of an embedding table.
 struct Table {
   Matrix weight;
   Range ids;
+};
+
+/// An empty table, or an id that another rank holds, gives zeros.
+struct Tables {
+  Table tokens;
+  Table positions;
+  Table token_types;
+  float token_scale = 1;
+};
+
+struct Rotary {
+  const float* frequencies = nullptr;
+  float gain = 1;
+  RotaryScaling scaling = RotaryScaling::Fixed;
+  int threshold = 0;
+  float factor = 1;
+  const float* long_frequencies = nullptr;
+
+  SHARDWISE_SHARED float frequency(int pair, int pairs, int length) const {
+    if (scaling == RotaryScaling::Fixed || length <= threshold) return frequencies[pair];
+    if (scaling == RotaryScaling::Switched) return long_frequencies[pair];
+    const double stretch = double{factor} * length / threshold - (factor - 1);
+    return static_cast<float>(frequencies[pair] * pow(stretch, -static_cast<double>(pair) / max_of(pairs - 1, 1)));
+  }
 };
 
 /// A rank's float32 partial sums: `count` parts, one below the other, each of `first.count` rows.
@@ -61,15 +92,29 @@ struct Norm {
   float epsilon = 0;
   int width = 0;                   // Without padding.
   bool replaces_residual = false;  // The normed values are also the next residual.
+  float offset = 0;                // Added to the weights.
 };
 
-/// residual += biases + the ranks' partial sums; then normed = norm(residual).
+/// What happens to a row of queries, keys and values before attention: first the limit, and then the norms.
+struct HeadRules {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_stride = 0;
+  float limit = 0;
+  Norm query_norm;
+  Norm key_norm;
+};
+
+/// residual += sum_norm(biases + scale * the ranks' partial sums); then normed = norm(residual).
 struct ResidualUpdate {
   Rows residual;  // float32
   Rows normed;
   Norm norm;
   Vector biases[2] = {nullptr, nullptr};  // Added after the sum, or they would count once for every rank.
   bool starts_residual = false;           // The old residual counts as zero.
+  Norm sum_norm;
+  const float* scales = nullptr;  // If any, `scale_stride` apart from row to row.
+  int scale_stride = 0;
 };
 
 /// A rank's heads, and where one layer keeps them in a page.
@@ -82,7 +127,10 @@ struct Attention {
   size_t layer_offset = 0;  // Bytes from the start of a page.
 
   float scale = 1;
+  float cap = 0;
+  bool causal = true;  // If not, each sequence is whole in the step.
   int window = 0;
+  bool brain_alibi = false;
   const float* alibi_slopes = nullptr;  // By the whole model's head index.
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;

@@ -20,9 +20,9 @@ struct Axis {
 
 /// MLP columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless
 /// the model is too narrow to give every head a group.
-int mlp_unit(const ModelSpec& spec) {
+int mlp_unit(const ModelSpec& spec, int width) {
   int unit = 64;
-  while (unit > kTile && spec.mlp / unit < std::max(spec.heads, kLeaves)) unit /= 2;
+  while (unit > kTile && width / unit < std::max(spec.heads, kLeaves)) unit /= 2;
   return unit;
 }
 
@@ -39,36 +39,41 @@ SumOrder subtrees(Range leaves) {
   return order;
 }
 
+Range held_inputs(const ModelSpec& spec, int begin, int width) {
+  if (spec.quantization == Quantization::None || width == 0) return {begin, begin + width};
+  return {begin / kBlockInputs * kBlockInputs, round_up(begin + width, kBlockInputs)};
+}
+
+MlpShare share_mlp(const ModelSpec& spec, int width, int leaf_total, Range leaves) {
+  const Axis axis{width, mlp_unit(spec, width), leaf_total};
+  MlpShare share{.columns = axis.span(leaves), .order = subtrees(leaves)};
+  share.inputs = held_inputs(spec, share.columns.begin, share.width());
+  const auto column = [&](int leaf) { return padded(axis.edge(leaf) - share.inputs.begin); };
+  for (int leaf = leaves.begin; leaf < leaves.end; ++leaf)
+    share.order.leaves[leaf - leaves.begin].runs[0] = {column(leaf), column(leaf + 1)};
+  return share;
+}
+
 Shard make_shard(const ModelSpec& spec, int leaf_total, Range leaves) {
   const Axis heads{spec.heads, 1, leaf_total};
-  const Axis mlp{spec.mlp, mlp_unit(spec), leaf_total};
   const int group = spec.heads / spec.kv_heads;
 
   Shard shard;
   shard.heads = heads.span(leaves);
   shard.kv_heads = {shard.heads.begin / group, ceil_div(shard.heads.end, group)};
-  shard.mlp = mlp.span(leaves);
+  shard.mlp = share_mlp(spec, spec.mlp, leaf_total, leaves);
+  shard.expert = share_mlp(spec, spec.expert_mlp, leaf_total, leaves);
   shard.head_stride = padded(spec.head_dim);
-  shard.attention_order = shard.mlp_order = shard.parallel_order = subtrees(leaves);
+  shard.attention_inputs = held_inputs(spec, shard.heads.begin * shard.head_stride, shard.attention_width());
+  shard.attention_order = shard.parallel_order = subtrees(leaves);
 
-  const auto held = [&](int begin, int width) {
-    if (spec.quantization == Quantization::None || width == 0) return Range{begin, begin + width};
-    return Range{begin / kBlockInputs * kBlockInputs, round_up(begin + width, kBlockInputs)};
-  };
-  shard.attention_inputs = held(shard.heads.begin * shard.head_stride, shard.attention_width());
-  shard.mlp_inputs = held(shard.mlp.begin, shard.mlp_width());
-
-  const auto attention_column = [&](int leaf) {
-    return heads.edge(leaf) * shard.head_stride - shard.attention_inputs.begin;
-  };
-  const auto mlp_column = [&](int leaf) { return padded(mlp.edge(leaf) - shard.mlp_inputs.begin); };
+  const auto column = [&](int leaf) { return heads.edge(leaf) * shard.head_stride - shard.attention_inputs.begin; };
   for (int leaf = leaves.begin; leaf < leaves.end; ++leaf) {
     const int local = leaf - leaves.begin;
-    const Range attention_run{attention_column(leaf), attention_column(leaf + 1)};
-    const Range mlp_run{mlp_column(leaf), mlp_column(leaf + 1)};
+    const Range attention_run{column(leaf), column(leaf + 1)};
+    const Range mlp_run = shard.mlp.order.leaves[local].runs[0];
     const int offset = shard.attention_inputs.size();
     shard.attention_order.leaves[local].runs[0] = attention_run;
-    shard.mlp_order.leaves[local].runs[0] = mlp_run;
     shard.parallel_order.leaves[local] = {{attention_run, {offset + mlp_run.begin, offset + mlp_run.end}}};
   }
   return shard;
@@ -100,8 +105,9 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
     Shard shard = make_shard(spec, leaf_total, leaves);
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
-    for (int part = 0; part < shard.mlp_order.part_count; ++part) {
-      slots_[leaves.begin + shard.mlp_order.parts[part].begin] = {rank, part};
+    if (rank == 0) shard.token_types = {0, spec.token_types};
+    for (int part = 0; part < shard.mlp.order.part_count; ++part) {
+      slots_[leaves.begin + shard.mlp.order.parts[part].begin] = {rank, part};
     }
     shards_.push_back(shard);
   }

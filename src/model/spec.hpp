@@ -31,9 +31,17 @@ enum class RotaryLayout : uint8_t {
   Interleaved,  // 2i with 2i + 1
 };
 
+/// How rotary frequencies follow a sequence's length, once that passes a threshold.
+enum class RotaryScaling : uint8_t {
+  Fixed,
+  Dynamic,   // Their base grows with it.
+  Switched,  // Others take over, and a sequence that is being generated is run again with those.
+};
+
 struct LayerSpec {
   float attention_scale = 1;  // Multiplies query . key.
   int window = 0;             // Keys that a query sees, its own included; 0 for all.
+  bool has_experts = false;
 };
 
 /// Everything that decides a model's arithmetic. The forward pass knows nothing else about a family.
@@ -48,6 +56,7 @@ struct ModelSpec {
   int mlp = 0;
   std::vector<LayerSpec> layers;
 
+  bool causal = true;  // Otherwise each token sees its whole sequence, and there is no head.
   BlockLayout block = BlockLayout::Sequential;
   Activation activation = Activation::None;
   bool gated_mlp = false;  // activation(gate(x)) * up(x)
@@ -59,6 +68,19 @@ struct ModelSpec {
   bool norm_bias = true;
   bool embedding_norm = false;
   bool final_norm = true;
+  float norm_offset = 0;      // Added to the weights of every norm.
+  bool head_norms = false;    // Each query and key is normed before it is rotated.
+  bool output_norms = false;  // So is what attention and the MLP add to the residual.
+
+  float embedding_scale = 1;  // Of the token table's rows.
+  float qkv_limit = 0;        // Queries, keys and values are clamped to it, unless it is 0.
+  float score_cap = 0;        // Scores become cap * tanh(score / cap), unless it is 0.
+  float logit_cap = 0;        // The same for logits.
+
+  int experts = 0;  // Gated MLPs that stand in for a layer's own.
+  int chosen_experts = 0;
+  int expert_mlp = 0;
+  bool normalizes_choices = false;  // The chosen experts' weights add up to 1.
 
   bool qkv_bias = false;
   bool attention_out_bias = false;
@@ -70,6 +92,14 @@ struct ModelSpec {
   std::vector<float> alibi_slopes;        // One a query head, or none.
   std::vector<float> rotary_frequencies;  // Radians a position, one a rotated pair, or none.
   RotaryLayout rotary_layout = RotaryLayout::Halves;
+  int token_types = 0;       // Rows of a table that is added like the positions.
+  bool brain_alibi = false;  // ALiBi is slope times the key's position, in bfloat16, and is scaled with the scores.
+  float rotary_gain = 1;     // Multiplies the rotated dimensions.
+  RotaryScaling rotary_scaling = RotaryScaling::Fixed;
+  int rotary_threshold = 0;
+  float rotary_factor = 1;                      // For Dynamic.
+  std::vector<float> long_rotary_frequencies;   // For Switched.
+  std::vector<float> local_rotary_frequencies;  // If any, for layers with a window, with no gain or scaling.
 
   Quantization quantization = Quantization::None;  // Of the layers. The token table and the head then take 8 bits.
 

@@ -4,10 +4,11 @@
 
 namespace shardwise {
 
-Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, Weights weights, Backend& backend,
-                         Collective& collective)
+Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, bool reproducible, Weights weights,
+                         Backend& backend, Collective& collective)
     : spec_(spec),
       shard_(shard),
+      reproducible_(reproducible),
       weights_(std::move(weights)),
       backend_(backend),
       collective_(collective),
@@ -16,6 +17,9 @@ Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype,
                  .group = spec.heads / spec.kv_heads,
                  .head_stride = shard.head_stride,
                  .cache_type = dtype,
+                 .cap = spec.score_cap,
+                 .causal = spec.causal,
+                 .brain_alibi = spec.brain_alibi,
                  .alibi_slopes = weights_.alibi_slopes,
                  .rotary_pairs = static_cast<int>(spec.rotary_frequencies.size()),
                  .rotary_layout = spec.rotary_layout} {}
@@ -24,9 +28,10 @@ void Transformer::reserve(const StepSize& size) {
   // The old planes are freed first, so that they never count together with the new.
   activations_ = {spec_, shard_, collective_.rank(), backend_.traits().activations, size};
   activations_.allocate(backend_);
-  if (shard_.inner_width() > shard_.attention_width() + shard_.mlp_width())
+  if (shard_.inner_width() > shard_.attention_width() + shard_.mlp.width())
     backend_.clear(activations_.inner.all.data, activations_.inner.bytes());
-  attention_.rotary = activations_.angles.buffer.data<float>();
+  if (shard_.expert.inputs.size() > shard_.expert.width())
+    backend_.clear(activations_.expert_inner.all.data, activations_.expert_inner.bytes());
   backend_.reserve(size, scratch_shape(spec_, shard_, collective_.rank()));
   collective_.reserve(size, padded(spec_.hidden));
 }
@@ -49,8 +54,10 @@ ResidualUpdate Transformer::update(const Step& step, const Norm& norm, Vector bi
 // Each table row lives on one rank and is zero on the others, so the all-reduce gives everyone the lookup.
 void Transformer::embed(const Pass& step) {
   if (attention_.rotary_pairs > 0) {
-    backend_.rotary_angles(step, weights_.rotary_frequencies, activations_.angles.first(step.row_count));
+    backend_.rotary_angles(step, weights_.rotary, activations_.angles.first(step.row_count));
   }
+  if (!spec_.local_rotary_frequencies.empty())
+    backend_.rotary_angles(step, weights_.local_rotary, activations_.local_angles.first(step.row_count));
   Rows given;
   if (collective_.rank() == 0 && !step.batch.embeddings.empty()) {
     given = activations_.given.first(step.row_count);
@@ -60,11 +67,12 @@ void Transformer::embed(const Pass& step) {
   const Rows all_parts = partials.first.rows(0, partials.count * step.row_count);
   if (projects_embeddings()) {
     const Rows narrow = activations_.narrow.first(step.row_count);
-    backend_.embed(step, weights_.tokens, {}, given, narrow);
+    Tables wide = weights_.tables;
+    backend_.embed(step, {.tokens = std::exchange(wide.tokens, {}), .token_scale = wide.token_scale}, given, narrow);
     backend_.linear(narrow, weights_.project_in, partials.first);
-    backend_.embed(step, {}, weights_.positions, partials.first, all_parts);
+    backend_.embed(step, wide, partials.first, all_parts);
   } else {
-    backend_.embed(step, weights_.tokens, weights_.positions, given, all_parts);
+    backend_.embed(step, weights_.tables, given, all_parts);
   }
 
   const Norm& first_norm = weights_.layers.front().attention_norm;
@@ -82,26 +90,22 @@ void Transformer::run_layer(const Pass& step, int index) {
   const bool last = index + 1 == std::ssize(weights_.layers);
   const Norm& next_norm = last ? weights_.final_norm : weights_.layers[index + 1].attention_norm;
   const Rows normed = activations_.normed.first(step.row_count);
-  const Rows qkv = activations_.qkv.first(step.row_count);
   const Rows inner = activations_.inner.first(step.row_count);
   const Rows attended = inner.columns(0, shard_.attention_inputs.size());
-  const Rows expanded = inner.columns(attended.width, shard_.mlp_inputs.size());
-  const Rows own_expanded = expanded.columns(shard_.mlp_lead(), shard_.mlp_width());
+  const Rows expanded = inner.columns(attended.width, shard_.mlp.inputs.size());
+  const Rows own_expanded = expanded.columns(shard_.mlp.lead(), shard_.mlp.width());
 
-  Attention attention = attention_;
-  attention.layer_offset = index * attention.layer_bytes();
-  attention.scale = spec_.layers[index].attention_scale;
-  attention.window = spec_.layers[index].window;
-
-  backend_.linear(normed, layer.qkv, qkv);
-  backend_.attention(step, attention, qkv, attended.columns(shard_.attention_lead(), shard_.attention_width()));
+  attend(step, index, attended.columns(shard_.attention_lead(), shard_.attention_width()));
 
   if (spec_.block == BlockLayout::Sequential) {
-    collective_.reduce_into(project(attended, layer.attention_out, shard_.attention_order),
-                            update(step, layer.mlp_norm, layer.attention_out_bias));
+    ResidualUpdate after_attention = update(step, layer.mlp_norm, layer.attention_out_bias);
+    after_attention.sum_norm = layer.attention_out_norm;
+    collective_.reduce_into(project(attended, layer.attention_out, shard_.attention_order), after_attention);
+    ResidualUpdate after_mlp = update(step, next_norm, layer.down_bias);
+    after_mlp.sum_norm = layer.down_norm;
+    if (spec_.layers[index].has_experts) return run_experts(step, index, after_mlp);
     backend_.linear(normed, layer.up, own_expanded);
-    reduce_before_layer(step, index + 1, project(expanded, layer.down, shard_.mlp_order),
-                        update(step, next_norm, layer.down_bias));
+    reduce_before_layer(step, index + 1, project(expanded, layer.down, shard_.mlp.order), after_mlp);
   } else {
     if (spec_.block == BlockLayout::Parallel) backend_.normalize(update(step, layer.mlp_norm));
     backend_.linear(normed, layer.up, own_expanded);
@@ -110,9 +114,61 @@ void Transformer::run_layer(const Pass& step, int index) {
   }
 }
 
-Partials Transformer::project(Rows in, const Matrix& weight, const SumOrder& order) {
+void Transformer::attend(const Pass& step, int index, Rows out) {
+  const LayerWeights& layer = weights_.layers[index];
+  Attention attention = attention_;
+  attention.layer_offset = index * attention.layer_bytes();
+  attention.scale = spec_.layers[index].attention_scale;
+  attention.window = spec_.layers[index].window;
+  const bool is_local = attention.window > 0 && !spec_.local_rotary_frequencies.empty();
+  attention.rotary = (is_local ? activations_.local_angles : activations_.angles).buffer.data<float>();
+
+  const Rows qkv = activations_.qkv.first(step.row_count);
+  backend_.linear(activations_.normed.first(step.row_count), layer.qkv, qkv);
+  if (spec_.head_norms || spec_.qkv_limit > 0) {
+    backend_.adjust_heads({shard_.heads.size(), shard_.kv_heads.size(), shard_.head_stride, spec_.qkv_limit,
+                           layer.query_norm, layer.key_norm},
+                          qkv);
+  }
+  backend_.attention(step, attention, qkv, out);
+}
+
+void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update) {
+  const LayerWeights& layer = weights_.layers[index];
+  const int slots = step.row_count * spec_.chosen_experts;
+  const Rows words = activations_.routing.all;
+  const Choices choices{spec_.chosen_experts, words.row<int32_t>(0), words.row<int32_t>(1), words.row<float>(2)};
+  const Rows logits = activations_.router_logits.first(step.row_count);
+  const Rows sorted = activations_.sorted.first(slots);
+  const Rows inner = activations_.expert_inner.first(slots);
+  const Partials outputs{activations_.expert_outputs.first(slots), shard_.expert.order.part_count};
+
+  backend_.linear(update.normed, layer.router, logits);
+  Linear up = layer.up;
+  Linear down = layer.down;
+  up.tiles = down.tiles = backend_.route({logits.columns(0, spec_.experts), spec_.normalizes_choices, choices,
+                                          reinterpret_cast<ExpertTile*>(words.at(3, 0))},
+                                         update.normed, sorted);
+  backend_.linear(sorted, up, inner.columns(shard_.expert.lead(), shard_.expert.width()));
+  backend_.linear_partials(inner, down, shard_.expert.order, outputs);
+
+  // Weighing a rank's part rounds otherwise than weighing the whole, so the same bits take an all-reduce a choice.
+  const int rounds = reproducible_ ? choices.chosen : 1;
+  for (int round = 0; round < rounds; ++round) {
+    const Partials partials = collective_.partials(step.row_count);
+    backend_.mix_experts(choices, reproducible_ ? std::optional(round) : std::nullopt, outputs, partials);
+    update.scales = reproducible_ ? choices.weights + round : nullptr;
+    update.scale_stride = choices.chosen;
+    if (round + 1 == rounds) return reduce_before_layer(step, index + 1, partials, update);
+    ResidualUpdate without_norm = update;
+    without_norm.norm = {};
+    collective_.reduce_into(partials, without_norm);
+  }
+}
+
+Partials Transformer::project(Rows in, const Linear& layer, const SumOrder& order) {
   const Partials partials = collective_.partials(in.count);
-  backend_.linear_partials(in, weight, order, partials);
+  backend_.linear_partials(in, layer, order, partials);
   return partials;
 }
 
@@ -160,7 +216,9 @@ void Transformer::produce_outputs(const Step& step) {
     hidden = narrow;
   }
   const Rows logits = activations_.logits.first(step.output_count);
-  backend_.linear(hidden, weights_.head, logits.columns(0, weights_.head.weight.outputs));
+  const Rows own_logits = logits.columns(0, weights_.head.weight.outputs);
+  backend_.linear(hidden, weights_.head, own_logits);
+  if (spec_.logit_cap > 0 && !own_logits.empty()) backend_.cap_logits(own_logits, spec_.logit_cap);
   collective_.gather_logits(logits);
   if (collective_.rank() == 0) backend_.sample(step, logits.columns(0, spec_.vocabulary));
   collective_.broadcast_tokens(step.sampled, step.output_count);

@@ -14,8 +14,8 @@ namespace shardwise {
 /// The forward pass of one rank, for every family and back end. The referenced objects must outlive it.
 class Transformer {
  public:
-  Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, Weights weights, Backend& backend,
-              Collective& collective);
+  Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, bool reproducible, Weights weights,
+              Backend& backend, Collective& collective);
 
   /// Sizes the activations and the back end's scratch for steps up to `size`.
   void reserve(const StepSize& size);
@@ -32,7 +32,9 @@ class Transformer {
 
   void embed(const Pass& step);
   void run_layer(const Pass& step, int index);
-  Partials project(Rows in, const Matrix& weight, const SumOrder& order);
+  void attend(const Pass& step, int index, Rows out);
+  void run_experts(const Pass& step, int index, ResidualUpdate update);
+  Partials project(Rows in, const Linear& layer, const SumOrder& order);
   void reduce_before_layer(const Pass& step, int index, Partials partials, ResidualUpdate update);
   void record_last_state(const Pass& step);
   void record(const Pass& step, int state, Rows from, int width);
@@ -42,6 +44,7 @@ class Transformer {
 
   const ModelSpec& spec_;
   const Shard& shard_;
+  bool reproducible_;
   Weights weights_;
   Backend& backend_;
   Collective& collective_;

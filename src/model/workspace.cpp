@@ -6,9 +6,11 @@
 namespace shardwise {
 namespace {
 
-constexpr Plane Activations::* kPlanes[] = {&Activations::residual, &Activations::normed,   &Activations::qkv,
-                                            &Activations::inner,    &Activations::narrow,   &Activations::given,
-                                            &Activations::angles,   &Activations::selected, &Activations::logits};
+constexpr Plane Activations::* kPlanes[] = {
+    &Activations::residual, &Activations::normed,       &Activations::qkv,           &Activations::inner,
+    &Activations::narrow,   &Activations::given,        &Activations::angles,        &Activations::selected,
+    &Activations::logits,   &Activations::local_angles, &Activations::router_logits, &Activations::routing,
+    &Activations::sorted,   &Activations::expert_inner, &Activations::expert_outputs};
 
 Plane sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
 
@@ -22,8 +24,15 @@ Activations::Activations(const ModelSpec& spec, const Shard& shard, int rank, DT
       narrow(sized(dtype, size.rows, spec.embedding != spec.hidden ? padded(spec.embedding) : 0)),
       given(sized(DType::Float32, rank == 0 ? size.embedded : 0, padded(spec.embedding))),
       angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.rotary_frequencies.size()))),
+      local_angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.local_rotary_frequencies.size()))),
       selected(sized(dtype, size.outputs, padded(spec.hidden))),
-      logits(sized(DType::Float32, size.outputs, padded(rank == 0 ? spec.vocabulary : shard.vocabulary.size()))) {}
+      logits(sized(DType::Float32, size.outputs, padded(rank == 0 ? spec.vocabulary : shard.vocabulary.size()))),
+      router_logits(sized(DType::Float32, size.rows, padded(spec.experts))),
+      routing(sized(DType::Float32, 6, size.rows * spec.chosen_experts)),
+      sorted(sized(dtype, size.rows * spec.chosen_experts, padded(spec.hidden))),
+      expert_inner(sized(dtype, size.rows * spec.chosen_experts, shard.expert.inputs.size())),
+      expert_outputs(sized(DType::Float32, shard.expert.order.part_count * size.rows * spec.chosen_experts,
+                           padded(spec.hidden))) {}
 
 void Activations::allocate(Backend& backend) {
   for (const auto member : kPlanes) {
@@ -40,14 +49,16 @@ size_t Activations::bytes() const {
 }
 
 ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) {
-  const int widest = std::max({padded(spec.hidden), padded(spec.embedding), shard.inner_width()});
+  const int widest =
+      std::max({padded(spec.hidden), padded(spec.embedding), shard.inner_width(), shard.expert.inputs.size()});
   const int most = std::max({shard.qkv_width(), 2 * shard.inner_width(), padded(shard.vocabulary.size())});
   return {.heads = shard.heads.size(),
           .kv_heads = shard.kv_heads.size(),
           .head_stride = shard.head_stride,
           .widest_input = widest,
-          .gated_outputs = spec.gated_mlp ? 2 * shard.mlp_width() : 0,
+          .gated_outputs = spec.gated_mlp ? 2 * shard.mlp.width() : 0,
           .vocabulary = rank == 0 ? spec.vocabulary : 0,
+          .slots_each = std::max(spec.chosen_experts, 1),
           .quantized_values = spec.quantization == Quantization::None
                                   ? 0
                                   : size_t{1} * most * padded(std::max(spec.hidden, spec.embedding))};

@@ -34,8 +34,9 @@ std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const Sha
   const BackendTraits traits = traits_of(setup);
   const int running = std::min(setup.batch, kMaxOutputs);
   const int pages = running * ceil_div(setup.length, kPageTokens);
-  const StepSize size =
-      covering({}, {.rows = std::min(running * setup.length, traits.step_rows), .outputs = running, .pages = pages});
+  const int step_rows = std::max(traits.step_rows, spec.causal ? 0 : setup.length);
+  const StepSize size = covering(
+      {}, {.rows = std::min(running * setup.length, step_rows), .outputs = spec.causal ? running : 0, .pages = pages});
   const int64_t pool =
       PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
 
@@ -94,24 +95,29 @@ std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room)
 
 std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms, size_t room) {
   const bool can_spread = setup.on_gpu || rooms.front().id != "cpu";
-  const auto spread = [&](const Setup& tried) {
-    const std::optional<int> ranks = can_spread ? fewest_ranks(spec, tried, room) : std::nullopt;
+  const auto spread = [&](const ModelSpec& model, const Setup& tried) {
+    const std::optional<int> ranks = can_spread ? fewest_ranks(model, tried, room) : std::nullopt;
     return ranks ? str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "") : "";
   };
-  std::string ways = spread(setup);
+  std::string ways = spread(spec, setup);
   if (setup.dtype == DType::Float32) {
     Setup narrow = setup;
     narrow.dtype = DType::Float16;
     const bool enough = !find_shortage(estimate_memory(spec, narrow), rooms);
-    if (const std::string ranks = enough ? "" : spread(narrow); enough || !ranks.empty()) {
+    if (const std::string ranks = enough ? "" : spread(spec, narrow); enough || !ranks.empty()) {
       ways += str_cat(ways.empty() ? "" : ", or ", "a 16-bit dtype", enough ? "" : " and ", ranks);
     }
   }
   ModelSpec smaller = spec;
   for (const Quantization quantization : {Quantization::Int8, Quantization::Int4}) {
     smaller.quantization = quantization;
-    if (quantization <= spec.quantization || find_shortage(estimate_memory(smaller, setup), rooms)) continue;
-    ways += str_cat(ways.empty() ? "" : ", or ", "quantize=\"", name_of(stored_type(setup.dtype, quantization)), "\"");
+    if (quantization <= spec.quantization) continue;
+    const bool enough = !find_shortage(estimate_memory(smaller, setup), rooms);
+    const std::string ranks = enough || !ways.empty() ? "" : spread(smaller, setup);
+    if (!enough && ranks.empty()) continue;
+    ways += str_cat(ways.empty() ? "" : ", or ", name_of(stored_type(setup.dtype, quantization)), " weights",
+                    enough ? "" : " and ", ranks, " (quantize, on the unquantised model",
+                    quantization == Quantization::Int8 ? ", or init_inference's dtype)" : ")");
     break;
   }
   if (!ways.empty()) return "it would fit with " + ways;

@@ -61,7 +61,8 @@ void RankGroup::load(const SourceTensors& sources, ReadingObserver observer, con
   on_every_rank([&](Rank& rank) {
     Backend& backend = *rank.device.backend;
     rank.model = std::make_unique<Transformer>(spec_, plan_.shard(rank.number), options_.devices.dtype,
-                                               rank.weights->finish(backend), backend, *rank.device.collective);
+                                               options_.devices.reproducible, rank.weights->finish(backend), backend,
+                                               *rank.device.collective);
   });
   observer({{}, notice.done_bytes, notice.total_bytes});
 }
@@ -188,6 +189,7 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
     });
   });
   if (!team().is_alone()) std::copy_n(filled, rows.size(), rows.begin());
+  for (float& value : rows) value *= spec_.embedding_scale;
   return rows;
 }
 

@@ -39,6 +39,11 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
     require(id >= 0 && id < model.context, "position id ", id, " is outside the model's context; use 0 to ",
             model.context - 1);
   }
+  require(pass.token_types.empty() || std::ssize(pass.token_types) == length, "there are ", pass.token_types.size(),
+          " token types for ", length, " tokens; give one each");
+  for (const int32_t type : pass.token_types)
+    require(type >= 0 && type < model.token_types, "token type ", type, " is unknown; the model has ",
+            model.token_types, ", counted from 0");
   require(pass.embeddings.empty() || std::ssize(pass.embeddings) == length * model.embedding,
           "the embeddings do not have the model's width of ", model.embedding);
 }
@@ -58,10 +63,12 @@ void RequestSpec::validate(const ModelSpec& model) const {
   require(past_length + length <= model.context, "the prompt has ", past_length + length,
           " tokens, but the model's context holds ", model.context, "; shorten it");
   validate_ids(prompt, "token", model.vocabulary + (embeddings.empty() ? 0 : 1));
+  require(model.causal || (hidden_states != HiddenStates::None && scored_positions.empty() && past == 0),
+          "the model is an encoder, and gives only hidden states; run it through init_inference");
   if (is_pass()) return validate_pass(*this, model);
 
-  require(past == 0 && past_length == 0 && position_ids.empty() && embeddings.empty(),
-          "a past, position ids and embeddings are for forward passes alone");
+  require(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
+          "a past, position ids, token types and embeddings are for forward passes alone");
   validate_ids(also_penalised, "token", model.vocabulary);
   require(length < model.context, "the prompt fills the model's context of ", model.context,
           " tokens and leaves no room for a new one; shorten it");
@@ -84,6 +91,7 @@ void RequestSpec::validate(const ModelSpec& model) const {
 
 void RequestSpec::add_to(Digest& digest) const {
   digest.add(prompt, scored_positions, hidden_states, keeps_cache, past, past_length, position_ids, embeddings)
+      .add(token_types)
       .add(max_new_tokens.value_or(-1), min_new_tokens, end_tokens, also_penalised, logprobs, top_logprobs, keep_logits)
       .add(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
   for (const std::string& stop : stop_strings) digest.add(stop);

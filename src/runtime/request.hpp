@@ -34,6 +34,7 @@ struct RequestSpec {
   uint64_t past = 0;         // The id of such a request. The prompt follows its first `past_length` tokens.
   int past_length = 0;
   std::vector<int32_t> position_ids;  // One a token; by default its place in the sequence.
+  std::vector<int32_t> token_types;   // One a token; by default 0.
 
   /// [tokens, embedding width], added to the table's rows. The id just past the vocabulary then has no row.
   std::vector<float> embeddings;

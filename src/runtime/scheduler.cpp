@@ -58,6 +58,7 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
 
 PlannedStep Scheduler::plan() {
   retire_finished();
+  for (const auto& sequence : running_) sequence->follow_rotary_switch();
   make_room_for_running();
 
   std::vector<std::pair<std::shared_ptr<Sequence>, int>> chosen;
@@ -65,6 +66,10 @@ PlannedStep Scheduler::plan() {
   int outputs_left = kMaxOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
     int count = std::min(sequence->runnable(), rows_left);
+    if (!spec_.causal && count < sequence->runnable()) {  // It cannot be cut, so it waits or has the step to itself.
+      count = chosen.empty() ? sequence->runnable() : 0;
+      rows_left = count;
+    }
     if (sequence->outputs_within(count) > outputs_left) count = std::min(count - 1, outputs_left);
     if (count <= 0) return;
     rows_left -= count;
@@ -110,7 +115,7 @@ void Scheduler::commit(const PlannedStep& step, const StepResult& result) const 
 
 void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& error) {
   const int rows = step.batch.size().rows;
-  if (rows == 1) return step.members.front()->fail(error);
+  if (rows == 1 || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->unschedule(step.batch.sequences[index].size());
   }
@@ -155,6 +160,7 @@ bool Scheduler::admit_next() {
   if (waiting_.empty() || std::ssize(running_) >= kMaxOutputs) return false;
   Sequence& next = *waiting_.front();
   if (next.awaits_result()) return false;
+  next.follow_rotary_switch();
   if (!give_pages(next)) {
     if (running_.empty()) fail_for_lack_of_pages(next);
     return false;

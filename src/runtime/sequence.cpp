@@ -36,6 +36,8 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int
       model_(model),
       stop_strings_(spec_.stop_strings, spec_.token_bytes.get(), spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
+      first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
+                                               : std::ranges::max(spec_.position_ids) + 1),
       computed_(spec_.past_length) {
   for (const int32_t token : spec_.prompt) remember(token);
   for (const int32_t token : spec_.also_penalised) penalise_from_now(token);
@@ -80,7 +82,8 @@ void Sequence::schedule(int count, Batch& batch) {
   for (int index = first_token; index < first_token + count; ++index) {
     const int position = spec_.past_length + index;
     batch.rows.push_back({index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position, page_table,
-                          spec_.position_ids.empty() ? position : spec_.position_ids[index]});
+                          spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position),
+                          spec_.token_types.empty() ? 0 : spec_.token_types[index]});
   }
 
   for (int left = outputs_within(count); left > 0; --left) {
@@ -96,6 +99,19 @@ void Sequence::schedule(int count, Batch& batch) {
   }
   computed_ += count;
   ++open_steps_;
+}
+
+// As in transformers, where the prompt is one pass and each new token another.
+int Sequence::rotary_length(int position) const {
+  return spec_.is_pass() ? first_length_ : std::max(first_length_, position + 1);
+}
+
+void Sequence::follow_rotary_switch() {
+  const int threshold = model_.rotary_threshold;
+  if (model_.rotary_scaling != RotaryScaling::Switched || spec_.is_pass()) return;
+  if (first_length_ > threshold || length() <= threshold) return;
+  first_length_ = length();
+  restart();
 }
 
 void Sequence::add_embeddings(int count, Batch& batch) const {

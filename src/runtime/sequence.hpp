@@ -48,6 +48,9 @@ class Sequence {
   /// Forgets its own keys and values, so that its tokens will be run again.
   void restart() { computed_ = spec_.past_length; }
 
+  /// Restarts it when it first needs the long rotary frequencies, which its cached keys lack.
+  void follow_rotary_switch();
+
   void cancel();
   void fail(std::exception_ptr error);
 
@@ -57,6 +60,7 @@ class Sequence {
 
  private:
   void add_embeddings(int count, Batch& batch) const;
+  int rotary_length(int position) const;
   int new_tokens() const { return length() - static_cast<int>(spec_.prompt.size()); }
   Output sampling_output(Batch& batch) const;
   void accept_token(const Sampled& sampled, std::span<const float> logits);
@@ -70,6 +74,7 @@ class Sequence {
   std::vector<int32_t> tokens_;    // After the past.
   std::vector<int32_t> distinct_;  // Sorted; kept only for the repetition penalty.
   int max_length_;
+  int first_length_;     // What rotary scaling takes for the length of the prompt.
   int computed_;         // Tokens whose keys and values are in the cache, or on their way.
   int in_flight_ = 0;    // Tokens that are being sampled.
   int last_output_ = 0;  // Where the latest of those stands among its step's outputs.

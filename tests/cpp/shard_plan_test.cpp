@@ -7,10 +7,11 @@
 namespace shardwise {
 namespace {
 
-void expect_partition(const ShardPlan& plan, Range Shard::* axis, int size, int unit) {
+template <class Axis>
+void expect_partition(const ShardPlan& plan, Axis axis, int size, int unit) {
   int next = 0;
   for (int rank = 0; rank < plan.ranks(); ++rank) {
-    const Range range = plan.shard(rank).*axis;
+    const Range range = std::invoke(axis, plan.shard(rank));
     ASSERT_EQ(range.begin, next);
     ASSERT_LE(range.size(), unit * ceil_div(ceil_div(size, unit), plan.ranks()));
     next = range.end;
@@ -24,7 +25,7 @@ TEST(ShardPlan, EveryRankCountSharesEverythingOutEvenly) {
     for (int ranks = 1; ranks <= heads; ++ranks) {
       const ShardPlan plan(spec, ranks);
       expect_partition(plan, &Shard::heads, heads, 1);
-      expect_partition(plan, &Shard::mlp, spec.mlp, 64);
+      expect_partition(plan, [](const Shard& shard) { return shard.mlp.columns; }, spec.mlp, 64);
       expect_partition(plan, &Shard::vocabulary, spec.vocabulary, kTile);
       for (int rank = 0; rank < ranks; ++rank) {
         const Shard& shard = plan.shard(rank);
@@ -52,11 +53,11 @@ std::string mlp_formula(const ShardPlan& plan) {
     const SumSlot slot = plan.slots()[index];
     if (slot.rank < 0) continue;
     const Shard& shard = plan.shard(slot.rank);
-    const Range part = shard.mlp_order.parts[slot.part];
+    const Range part = shard.mlp.order.parts[slot.part];
     Formula leaves[kLeaves];
     for (int leaf = 0; leaf < part.size(); ++leaf) {
-      const Range run = shard.mlp_order.leaves[part.begin + leaf].runs[0];
-      leaves[leaf].text = str_cat(shard.mlp.begin + run.begin, ":", shard.mlp.begin + run.end);
+      const Range run = shard.mlp.order.leaves[part.begin + leaf].runs[0];
+      leaves[leaf].text = str_cat(shard.mlp.columns.begin + run.begin, ":", shard.mlp.columns.begin + run.end);
     }
     slots[index] = tree_sum(leaves);
   }

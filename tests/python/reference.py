@@ -26,15 +26,15 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(2)
 
 
-def build_model(case):
+def build_model(case, task="CausalLM"):
     """Biases, norms and the scale are far from transformers' initial values, which hide most faults."""
     model_type, fields = fields_of(case)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     deviation = 0.2 * (32 / config.hidden_size) ** 0.5
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim >= 2:
             parameter.data.normal_(0, deviation, generator=generator)
         elif name.endswith("bias"):
             parameter.data.normal_(0, 0.2, generator=generator)

@@ -21,6 +21,8 @@ POST_NORM = {
 }
 BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
 INT4 = {"quantization": _core.Quantization.int4}
+EXPERTS = {"experts": 5, "chosen_experts": 2, "expert_mlp": 90}
+CAPPED = {"head_norms": True, "output_norms": True, "score_cap": 5, "logit_cap": 5, "token_types": 2}
 
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
@@ -38,13 +40,15 @@ MODELS = [
     ("float16", {"reproducible": True}, AMPERE, {"heads": 1, "head_dim": 16, "mlp": 1100, **GATED}),
     ("float16", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **INT4, **PARALLEL, **BIASED}),
     ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 16, "quantization": _core.Quantization.int8, **GATED}),
+    ("float16", {"reproducible": True, "tp": 2}, {}, {"heads": 2, "head_dim": 24, **EXPERTS, **GATED}),
+    ("bfloat16", {}, {}, {"heads": 2, "head_dim": 40, **CAPPED, **GATED}),
 ]
 
 
 def main(tool, index):
     dtype, changes, variables, fields = MODELS[index]
     os.environ.update(variables)
-    layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70)]
+    layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70, "experts" in fields)]
     usual = {"hidden": 72, "vocabulary": 5003, "context": 400, "mlp": 150, "activation": _core.Activation.GELU}
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
     # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports

@@ -1,13 +1,20 @@
 """Every family and config option gives transformers' logits, on any number of ranks."""
 
+import copy
 import json
+import re
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import transformers
+from typer.testing import CliRunner
 
 import cases
-from reference import TOLERANCE, assert_matches, error
+from reference import TOLERANCE, assert_matches, decode, error, load_with
+from shardwise.cli import app
 from shardwise.errors import ConfigError
 from shardwise.families import FAMILIES, describe
 from shardwise.families.config import ConfigReader
@@ -50,8 +57,35 @@ def test_every_spelling_of_rotary_scaling(load, reference, tmp_path, case, spell
     assert_matches(load(tmp_path), reference(case))
 
 
+def test_dynamic_rotary_follows_the_prompt_and_then_each_token(reference, device):
+    theirs = reference("llama-dynamic_rope")
+    with load_with(theirs, device=device, tp=2, step_rows=16) as model:
+        for length in (28, 50):
+            prompt, fresh = theirs.prompt(length), copy.deepcopy(theirs.model)  # transformers keeps the longest so far.
+            ((tokens, logits),) = decode(model, [prompt], 10)
+            output = fresh.generate(
+                torch.tensor([prompt]), max_new_tokens=10, output_logits=True, return_dict_in_generate=True
+            )
+            assert tokens == output.sequences[0, length:].tolist()
+            assert error(logits, torch.cat(output.logits)) < TOLERANCE
+
+
+def test_long_rotary_takes_over_during_generation(reference, device):
+    theirs = reference("phi3-long_rope")
+    with load_with(theirs, device=device, tp=2, step_rows=16) as model:
+        prompt = theirs.prompt(64)
+        ((tokens, logits),) = decode(model, [prompt], 10)
+    assert error(logits, np.stack([theirs.logits(prompt + tokens[:step])[-1] for step in range(10)])) < TOLERANCE
+
+
+def test_the_docs_and_the_report_list_every_family():
+    table = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
+    assert sorted(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) == sorted(FAMILIES)
+    assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == list(FAMILIES)
+
+
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in cases.FAMILIES.values()} == FAMILIES.keys()
+    assert {model_type for model_type, _ in (cases.FAMILIES | cases.ENCODERS).values()} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=list(FAMILIES))
@@ -65,8 +99,14 @@ def test_every_config_field_is_classified(family):
 @pytest.mark.parametrize(
     ("model_type", "fields", "named"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "rope_type='spiral'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
+        ("falcon", {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn=2"),
+        ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln=True"),
+        ("mpt", {"expansion_ratio": 2}, "expansion_ratio=2"),
+        ("mixtral", {"num_experts_per_tok": 9}, "chooses 9 of 8 experts"),
+        ("bert", {"is_decoder": True}, "is_decoder=True"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"num_key_value_heads": 5}, "5 key/value heads"),

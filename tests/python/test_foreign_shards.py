@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from cases import FAMILIES
+from cases import FIRST_FAMILIES
 from reference import TOLERANCE, error, meta_model, values_of
 from shardwise.checkpoints.description import Description
 from shardwise.checkpoints.folder import ModelFolder
@@ -101,7 +101,7 @@ def gptj(reference, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
-@pytest.mark.parametrize("case", [*(name for name in FAMILIES if name != "llama"), "llama-ungrouped"])
+@pytest.mark.parametrize("case", [*(name for name in FIRST_FAMILIES if name != "llama"), "llama-ungrouped"])
 def test_deepspeeds_layout_for_every_family(reference, tmp_path, case, ranks):
     description = save_as_deepspeed(reference(case), tmp_path, ranks)
     assert described_values(reference(case).model.config, description) == values_of(reference(case).folder)

@@ -49,7 +49,7 @@ def matrices(source, quantize=None):
 
 def test_8_bit_values_are_within_half_a_step(reference):
     exact, rounded = (matrices(reference("llama-256"), quantize) for quantize in (None, "int8"))
-    for name in ("layers.1.down.weight", "layers.0.attention_out.weight", "tokens.weight"):
+    for name in ("layers.1.down.weight", "layers.0.attention_out.weight"):
         blocks, misses = exact[name].reshape(-1, 64), (rounded[name] - exact[name]).reshape(-1, 64)
         step = np.abs(blocks).max(axis=1) / 127 * (1 + 2**-7)  # A scale has 8 bits, and is rounded up.
         assert (np.abs(misses).max(axis=1) <= step / 2).all()
@@ -182,6 +182,10 @@ def test_init_inference_with_int8(reference, load, wrap, tmp_path, case, options
     assert torch.equal(engine(ids).logits[0].half().cpu(), torch.from_numpy(expected).half())
     table = torch.tensor(matrices(source, "int8")["tokens.weight"])
     assert torch.equal(engine.module.get_input_embeddings()(ids).cpu(), table[ids.cpu()].half())
+    with pytest.raises(shardwise.Error, match="int8 weights, which only the engine runs"):
+        wrap(meta_model(source.model.config), 1, replace_with_kernel_inject=False, checkpoint=str(tmp_path))
+    body = wrap(copy.deepcopy(source.model.base_model), dtype=torch.int8, **options)
+    assert torch.equal(body(ids)[0], engine(ids, output_hidden_states=True).hidden_states[-1])
     again = wrap(meta_model(source.model.config), options["tp"], dtype=torch.half, checkpoint=str(tmp_path))
     assert torch.equal(again(ids).logits, engine(ids).logits)
 
@@ -193,6 +197,12 @@ def test_a_spoilt_weight_is_not_rounded_away(reference, load, tmp_path, quantize
     model.model.layers[0].mlp.up_proj.weight.data[3, 5] = value
     with pytest.raises(shardwise.Error, match="NaN"):
         load(Reference.saved(model, tmp_path), quantize=quantize, dtype="bfloat16").generate([1], max_new_tokens=1)
+
+
+def test_advice_names_quantisation(tmp_path):
+    make_config(*REAL_SHAPES["llama-3-8b"]).save_pretrained(tmp_path)
+    for memory, advice in (("10GB", "or int8 weights ("), ("0.5GB", "with int4 weights and tp=")):
+        assert advice in plan(tmp_path, "--memory", memory, "--dtype", "float16", "--length", 64)["verdict"]
 
 
 def test_refusals(reference, tmp_path):

@@ -16,7 +16,7 @@ from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
 from shardwise.families import describe
-from shardwise.loading import check_before_reading, choose_dtype
+from shardwise.loading import check_before_reading, choose_dtype, require_decoder
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ def benchmark(
     family, spec = folder.describe(quantization) if folder else describe(config)
     if not folder:
         spec.quantization = quantization
+    require_decoder(name, spec)
     length = max(workload.prompt_tokens + workload.new_tokens for workload in workloads)
     if length > spec.context:
         raise InputError(f"{length} prompt and new tokens pass {name}'s context of {spec.context}; ask for fewer")

@@ -26,6 +26,7 @@ _KERNEL_NAMES = {
     "gate": "mlp.inter_",
     "down": "mlp.output_",
 }
+_FAMILIES = ("bloom", "gpt2", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt", "qwen2", "qwen3")
 _INT8 = ("torch.int8", "I8")
 
 
@@ -36,9 +37,9 @@ class _Rank:
         self._number = number
         self._family = family
         self._spec = spec
-        self._lookup = Lookup(family, stored)
+        self._lookup = Lookup(family, spec, stored)
         self._injected = any(name.endswith("attention.attn_qkvw") for name in stored)
-        self._layer = self._lookup.module("attention_norm.weight").name.partition("{}")[0]
+        self._layer = self._lookup.names("layers.#.attention_norm.weight")[0].partition("#")[0]
 
     def has_layer(self, index: int) -> bool:
         names = [f"{self._layer}{index}.norm_w", *self._lookup.names(f"layers.{index}.attention_norm.weight")]
@@ -46,20 +47,23 @@ class _Rank:
 
     def view(self, canonical: str) -> View:
         if not (self._injected and canonical.startswith("layers.")):
-            return self._lookup.view(
-                canonical, self._lookup.require(self._lookup.names(canonical)), self._spec.head_dim
-            )
+            return self._lookup.view(canonical, self._lookup.require(self._lookup.names(canonical)))
         _, index, role, parameter = canonical.split(".")
         tensor = self._lookup.require([f"{self._layer}{index}.{_KERNEL_NAMES[role]}{parameter[0]}"])
         view = self._scaled(tensor, index, role) if tensor.type_name in _INT8 else tensor.matrix(transposed=True)
         if role in FUSED:
             by_head = self._family.model_type == "bloom"
-            return view.unfused(FUSED.index(role), 3, run=self._spec.head_dim if by_head else None)
-        return view.unfused(("up", "gate").index(role), 2) if role in ("up", "gate") and self._spec.gated_mlp else view
+            return view.unfused(FUSED.index(role), (1, 1, 1), unit=self._spec.head_dim if by_head else None)
+        return (
+            view.unfused(("up", "gate").index(role), (1, 1))
+            if role in ("up", "gate") and self._spec.gated_mlp
+            else view
+        )
 
     def _scaled(self, tensor: StoredTensor, layer: str, role: str) -> View:
         """An 8-bit matrix. Each stored row has a scale, and is an output, except in what DeepSpeed 0.7.7 saved."""
-        scale = self._lookup.require([f"{tensor.name}.scale"])
+        if not (scale := self._lookup.find([f"{tensor.name}.scale"])):
+            raise CheckpointError(f"{tensor} has 8-bit values and no scales; use the model's unquantised weights")
         is_sound = all(len(part.shape) == 2 and part.strides == dense_strides(part.shape) for part in (tensor, scale))
         if not is_sound or scale.type_name != "F32" or not 0 < tensor.shape[0] <= scale.shape[0] <= scale.span:
             raise CheckpointError(
@@ -110,6 +114,11 @@ def _files_by_rank(shards: Sequence[Path], ranks: int, description: str) -> list
 def read_shards(
     family: Family, spec: _core.ModelSpec, common: Sequence[Path], shards: Sequence[Path], ranks: int, description: str
 ) -> Tensors:
+    if family.model_type not in _FAMILIES:
+        raise CheckpointError(
+            f"{description} lists DeepSpeed's shards of a {family.model_type} model, whose layout shardwise does not "
+            "know; use the model's own weights"
+        )
     whole = read_tensors(common)
     by_rank = enumerate(_files_by_rank(shards, ranks, description))
     saved = [_Rank(family, spec, read_tensors(files) | whole, number) for number, files in by_rank]

@@ -73,7 +73,7 @@ class _Rank:
         if role not in FUSED:
             return view
         run = None if self._version == 0 else 1 if self._version == 1 else self._spec.head_dim
-        return view.unfused(FUSED.index(role), 3, run=run)
+        return view.unfused(FUSED.index(role), (1, 1, 1), unit=run)
 
 
 def _without_padding(views: list[View], rows: int) -> list[View]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shardwise import _core
@@ -62,6 +63,13 @@ class StoredTensor:
         (outputs, output_stride), (inputs, input_stride) = axes[::-1] if transposed and len(self.shape) == 2 else axes
         return View(self, 0, (1, outputs, inputs), (0, output_stride, input_stride))
 
+    def matrix_of(self, expert: int) -> View:
+        if len(self.shape) != 3 or expert >= self.shape[0]:
+            raise CheckpointError(f"{self} has shape {list(self.shape)}, and so no expert {expert}; use another config")
+        return View(
+            self, expert * self.strides[0], (1, self.shape[1], self.shape[2]), (0, self.strides[1], self.strides[2])
+        )
+
 
 @dataclass(frozen=True)
 class View:
@@ -79,18 +87,19 @@ class View:
     def rows(self, first: int, count: int) -> View:
         return replace(self, first=self.first + first * self.strides[1], shape=(1, count, self.shape[2]))
 
-    def unfused(self, part: int, parts: int, *, run: int | None = None) -> View:
-        """One of several matrices whose rows take turns, `run` rows at a time; by default all of each in turn."""
+    def unfused(self, part: int, shares: Sequence[int], *, unit: int | None = None) -> View:
+        """One of several matrices whose rows take turns, each with its share of units; by default in a single turn."""
         outputs, inputs = self.size
-        run = run or max(outputs // parts, 1)
-        if outputs % (parts * run) != 0:
+        unit = unit or max(outputs // sum(shares), 1)
+        turn = sum(shares) * unit
+        if outputs % turn != 0:
             raise CheckpointError(
-                f"{self.tensor} has {outputs} outputs where the config needs a multiple of {parts * run}; "
+                f"{self.tensor} has {outputs} outputs where the config needs a multiple of {turn}; "
                 "use the config that belongs to these weights"
             )
         _, stride, input_stride = self.strides
-        shape, strides = (outputs // (parts * run), run, inputs), (parts * run * stride, stride, input_stride)
-        return View(self.tensor, self.first + part * run * stride, shape, strides)
+        shape, strides = (outputs // turn, shares[part] * unit, inputs), (turn * stride, stride, input_stride)
+        return View(self.tensor, self.first + sum(shares[:part]) * unit * stride, shape, strides)
 
     def tile(self, output: int = 0, input: int = 0) -> _core.Tile:
         tensor = self.tensor

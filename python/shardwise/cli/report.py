@@ -10,6 +10,7 @@ import typer
 
 from shardwise import _core
 from shardwise.cli import output
+from shardwise.families import FAMILIES
 
 _PACKAGES = ("shardwise", "transformers", "torch", "huggingface_hub", "numpy", "deepspeed")
 
@@ -57,6 +58,7 @@ def _facts() -> dict[str, Any]:
         "gpu_problem": census.problem or None,
         "cuda": _core.describe_cuda_build() or None,
         "libraries": _libraries(),
+        "families": list(FAMILIES),
     }
 
 
@@ -85,4 +87,9 @@ def report(
         libraries.add_row(name, version)
     if not hide_operator_status:
         libraries.add_row("GPU kernels", facts["cuda"] or "not built")
-    output.show(devices, *([] if hide_errors_and_warnings else problems), libraries)
+    output.show(
+        devices,
+        *([] if hide_errors_and_warnings else problems),
+        libraries,
+        f"Families: {', '.join(facts['families'])}.",
+    )

@@ -33,13 +33,17 @@ class Anatomy:
         self.spec: _core.ModelSpec = spec
         self.embedding = model.get_input_embeddings()
         self.body = next(module for module in model.modules() if any(c is self.embedding for c in module.children()))
-        self.is_causal = isinstance(model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)])
+        if not spec.causal:
+            self.body = model.base_model
+        self.is_causal = spec.causal and isinstance(model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)])
         if not self.is_causal:
             spec.tied_head, spec.head_bias = True, False  # No head to load.
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """Those that the engine replaces, by their names in the model."""
         replaced = set((self.model if self.is_causal else self.body).modules())
+        if (pooler := getattr(self.body, "pooler", None)) is not None:
+            replaced -= set(pooler.modules())
         return {name: module for name, module in self.model.named_modules() if module in replaced}
 
     def parameters(self) -> dict[str, torch.Tensor]:

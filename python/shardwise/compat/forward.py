@@ -1,11 +1,16 @@
 """The forward methods of a model that the engine has taken over, with transformers' arguments and outputs."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    BaseModelOutputWithPoolingAndCrossAttentions,
+    CausalLMOutputWithPast,
+)
 
 from shardwise import _core
 from shardwise.compat.cache import CACHE, EngineCache
@@ -14,6 +19,7 @@ from shardwise.errors import ArgumentError, UnsupportedError
 
 _REFUSED = {
     "output_attentions": "the engine never forms attention maps; use transformers for those",
+    "output_router_logits": "the engine keeps its routing to itself; set it to False",
     "head_mask": "the engine runs every head; omit it",
     "encoder_hidden_states": "the engine has no cross-attention; omit it",
     "encoder_attention_mask": "the engine has no cross-attention; omit it",
@@ -55,7 +61,7 @@ class Call:
         self.given = {name: value for name, value in (positional | kwargs).items() if value is not None}
         self._config = module.config
         for name, advice in _REFUSED.items():
-            if self.given.get(name, False) is not False or (name == "output_attentions" and self.setting(name)):
+            if self.given.get(name, False) is not False or (name.startswith("output_") and self.setting(name)):
                 raise UnsupportedError(f"{name} is not supported: {advice}")
         get = self.given.get
         token_types = get("token_type_ids") if "token_type_ids" in declared else None  # Other families ignore them.
@@ -70,7 +76,7 @@ class Call:
         """The logits, the hidden states, and the output fields that the body and the head have in common."""
         given = self.given.get("cache", self.given.get("past_key_values"))
         cache = None if given is None else EngineCache.adopt(given, runner.engine)
-        if cache is None and self.setting("use_cache"):
+        if cache is None and self.setting("use_cache") and runner.spec.causal:
             cache = EngineCache(runner.engine)
         shows_all = self.setting("output_hidden_states")
         hidden = _core.HiddenStates.ALL if shows_all else least
@@ -88,9 +94,32 @@ class Call:
         return output if self.setting("return_dict") else output.to_tuple()
 
 
-def body_forward(runner: Runner, call: Call) -> Any:
+def body_forward(body: Any, runner: Runner, call: Call) -> Any:
     _, states, common = call.run(runner, None, _core.HiddenStates.LAST)
     return call.returned(BaseModelOutputWithPast(last_hidden_state=states[-1], **common))
+
+
+def _positions_after(pad_id: int, inputs: Inputs) -> torch.Tensor:
+    if inputs.ids is None:
+        return torch.arange(inputs.embeddings.shape[1]) + pad_id + 1
+    is_real = inputs.ids != pad_id
+    return (is_real.cumsum(-1) * is_real + pad_id).flatten(0, -2)
+
+
+def encoder_forward(body: Any, runner: Runner, call: Call) -> Any:
+    """The pooler stays in PyTorch."""
+    inputs = call.inputs
+    has_tokens = isinstance(inputs.embeddings if inputs.ids is None else inputs.ids, torch.Tensor)
+    if runner.family.positions_follow_pad_id and inputs.positions is None and has_tokens:
+        call.inputs = dataclasses.replace(inputs, positions=_positions_after(body.config.pad_token_id, inputs))
+    _, states, common = call.run(runner, None, _core.HiddenStates.LAST)
+    pooler = getattr(body, "pooler", None)
+    output = BaseModelOutputWithPoolingAndCrossAttentions(
+        last_hidden_state=states[-1],
+        pooler_output=None if pooler is None else pooler(states[-1]),
+        hidden_states=common["hidden_states"],
+    )
+    return call.returned(output)
 
 
 def causal_forward(model: Any, runner: Runner, call: Call) -> Any:

@@ -129,8 +129,12 @@ class _Loading:
         if anatomy:
             self._check_saving(anatomy)
         if anatomy and self._settings.checkpoint:
-            fill(anatomy, self._open_checkpoint(anatomy), self._device, dtype)
-            anatomy.spec.quantization = _core.Quantization.none  # PyTorch holds the values that it stood for.
+            tensors = self._open_checkpoint(anatomy)
+            if name := devices.quantization_name(anatomy.spec.quantization):
+                raise ConfigError(
+                    f"the checkpoint has {name} weights, which only the engine runs; set replace_with_kernel_inject=True"
+                )
+            fill(anatomy, tensors, self._device, dtype)
         require_weights(model)
 
         # A model loaded in 16 bits keeps some buffers in float32, which a needless cast would round.

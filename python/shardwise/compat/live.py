@@ -63,7 +63,7 @@ class LiveWeights:
         require_weights(anatomy.model)
         self._anatomy = anatomy
         stored = describe_parameters(anatomy)
-        lookup = Lookup(anatomy.family, stored)
+        lookup = Lookup(anatomy.family, anatomy.spec, stored)
         tokens, head = (lookup.find(lookup.names(name)) for name in ("tokens.weight", "head.weight"))
         if tokens and head:
             anatomy.spec.tied_head = tokens.storage is head.storage

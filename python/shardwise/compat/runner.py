@@ -111,7 +111,7 @@ class Runner:
             ids = np.full(added.shape[:2], self.spec.vocabulary)  # The id without a row.
         if ids.size == 0:
             raise InputError(f"the inputs have shape {list(ids.shape)}; give at least one token")
-        if inputs.token_types is not None:
+        if inputs.token_types is not None and not self.spec.token_types:  # Such a model takes them for tokens.
             types = self.look_up(inputs.token_types).to("cpu", torch.float32).numpy()
             _per_token("token_type_ids", inputs.token_types.flatten(0, -2), ids.shape)
             types = np.broadcast_to(types.reshape(-1, *types.shape[-2:]), (*ids.shape, self.spec.embedding))
@@ -135,6 +135,8 @@ class Runner:
         mask = _full_mask(inputs.mask, cache, ids.shape)
         past, real = mask[:, : -ids.shape[1]], mask[:, -ids.shape[1] :]
         positions = self._positions(inputs.positions, mask, ids.shape)
+        has_types = inputs.token_types is not None and self.spec.token_types
+        types = _per_token("token_type_ids", inputs.token_types, ids.shape) if has_types else None
         latest = real.cumsum(axis=1) - 1  # For each position, the real token that stands for it.
         wanted = latest[:, :0] if kept is None else latest[:, kept]
         tickets: list[_core.Ticket | None] = list(cache.tickets if cache is not None else []) or [None] * len(ids)
@@ -149,6 +151,8 @@ class Runner:
                 request.past, request.past_length = earlier.id, int(past[row].sum())
             if positions is not None:
                 request.position_ids = positions[row, real[row]].tolist()
+            if types is not None:
+                request.token_types = types[row, real[row]].tolist()
             if added is not None:
                 request.set_embeddings(np.ascontiguousarray(added[row, real[row]]))
             requests[row] = request
@@ -165,7 +169,8 @@ class Runner:
     ) -> dict[int, _core.Progress]:
         """Each row's ticket takes the place of its earlier one in `tickets`."""
         for request in requests.values():
-            request.keeps_cache = keep or not request.scored_positions  # A pass must ask for something.
+            asks = request.scored_positions or request.hidden_states != _core.HiddenStates.NONE
+            request.keeps_cache = keep or not asks  # A pass must ask for something.
         if self.device.type == "cpu":
             rest_pytorchs_threads()
         started = dict(zip(requests, self.engine.submit(list(requests.values())), strict=True))

@@ -8,7 +8,7 @@ import torch
 from shardwise.compat import agreement, fast_path
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.cache import CACHE, EngineCache
-from shardwise.compat.forward import Call, body_forward, causal_forward
+from shardwise.compat.forward import Call, body_forward, causal_forward, encoder_forward
 from shardwise.compat.live import empty_out, give_back_memory
 from shardwise.compat.runner import Runner
 from shardwise.errors import StateError, UnsupportedError
@@ -144,7 +144,8 @@ def take_over(anatomy: Anatomy, runner: Runner | None, device: torch.device, dty
         anatomy.embedding.forward = runner.look_up
 
     model._shardwise = body._shardwise = runner
-    _give_class(body, TakenOver, lambda self, call: body_forward(self._runner, call))
+    run = body_forward if anatomy.spec.causal else encoder_forward
+    _give_class(body, TakenOver, lambda self, call: run(self, self._runner, call))
     if anatomy.is_causal:
         _give_class(model, Generating, lambda self, call: causal_forward(self, self._runner, call))
     elif model is not body:

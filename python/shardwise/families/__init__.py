@@ -1,16 +1,19 @@
 """The model families. Each is a short file of data: a config becomes a spec, and tensors get canonical names."""
 
+import importlib
 from typing import Any
 
 from shardwise import _core
 from shardwise.errors import ConfigError
-from shardwise.families import bloom, gpt2, gpt_neo, gpt_neox, gptj, llama, opt
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 
-FAMILIES: dict[str, Family] = {
-    module.FAMILY.model_type: module.FAMILY for module in (bloom, gpt2, gpt_neo, gpt_neox, gptj, llama, opt)
-}
+_FILES = """
+    bert bloom codegen distilbert falcon gemma2 gemma3 gpt2 gpt_bigcode gpt_neo gpt_neox gptj llama mistral mixtral mpt
+    opt phi phi3 qwen2 qwen3 qwen3_moe roberta starcoder2
+"""
+_DEFINED = (importlib.import_module(f"{__name__}.{name}").FAMILY for name in _FILES.split())
+FAMILIES: dict[str, Family] = {family.model_type: family for family in _DEFINED}
 
 
 def family_of(model_type: object) -> Family:

@@ -1,5 +1,6 @@
 """Reads a transformers config, and keeps track of which fields were read."""
 
+import math
 from typing import Any
 
 from shardwise._core import Activation
@@ -64,6 +65,13 @@ class ConfigReader:
             raise ConfigError(f"the model's config has {name}={value!r}; it must be between 1 and {_MAX_SIZE}")
         return value
 
+    def positive(self, name: str, default: float = 0) -> float:
+        """`default` stands for None."""
+        value = self.get(name)
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ConfigError(f"the model's config has {name}={value!r}; it must be a positive number")
+        return float(default if value is None else value)
+
     def activation(self, name: str) -> Activation:
         value = self.get(name)
         if value not in _ACTIVATIONS:
@@ -74,6 +82,11 @@ class ConfigReader:
         if self.get(name):
             raise self.refusal(name, self.get(name), advice)
 
+    def require(self, name: str, value: object) -> None:
+        """For a field that transformers accepts and ignores, so that it would run another model than was trained."""
+        if self.get(name, value) != value:
+            raise self.refusal(name, self.get(name), f"only {value!r} works")
+
     @staticmethod
     def refusal(name: str, value: object, advice: str) -> ConfigError:
         return ConfigError(f"the model's config has {name}={value!r}, which shardwise does not implement; {advice}")
@@ -82,7 +95,7 @@ class ConfigReader:
         """Refuses what transformers lets any config switch on."""
         self.refuse_if_set("quantization_config", "use the model's unquantised weights")
         self.refuse_if_set("pruned_heads", "use the unpruned model")
-        self.refuse_if_set("add_cross_attention", "it runs decoder-only models")
+        self.refuse_if_set("add_cross_attention", "it has no cross-attention")
         if self.get("is_causal", True) is False:
             raise self.refusal("is_causal", False, "it runs causal models")
         if overrides := self._config.to_dict().get("per_layer_config"):

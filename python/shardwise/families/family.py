@@ -11,21 +11,22 @@ from shardwise.families.config import ConfigReader
 
 
 class Fusion(enum.Enum):
-    """How one matrix holds queries, keys and values."""
+    """How one matrix holds queries, keys and values, or gates and up projections."""
 
-    STACKED = enum.auto()  # All queries, then all keys, then all values.
-    BY_HEAD = enum.auto()  # Each head's query, key and value together.
+    STACKED = enum.auto()  # All of the first kind, then all of the next.
+    BY_HEAD = enum.auto()  # For each key/value head: its queries, its key and its value.
+    IN_QUARTERS = enum.auto()  # Four times: a quarter of the queries, of the values and of the keys.
 
 
 @dataclass(frozen=True)
 class Module:
     """Where a checkpoint keeps one canonical module's weight and bias."""
 
-    name: str  # Without the base model's prefix. "{}" stands for the layer's number.
+    name: str  # Without the base model's prefix. "{}" stands for the layer's number, and a second for the expert's.
     transposed: bool = False  # The weight is stored [inputs, outputs].
     fusion: Fusion | None = None
     skipped_rows: int = 0
-    also_named: tuple[str, ...] = ()
+    all_experts: bool = False  # `name` is a whole tensor's, which is [experts, outputs, inputs].
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,11 @@ class Family:
     model_type: str
     spec: Callable[[ConfigReader], _core.ModelSpec]
     prefix: str  # Of the base model's tensors. A checkpoint may lack it.
-    modules: Mapping[str, str | Module]  # By canonical name. A fused matrix is listed once, as "qkv".
-    irrelevant: frozenset[str]  # Config fields that cannot change the logits.
+    # By canonical name, with a tuple for alternatives. A fused matrix is listed once, as "qkv" or "gate_up".
+    modules: Mapping[str, str | Module | tuple[str | Module, ...]]
+    irrelevant: frozenset[str] = frozenset()  # Config fields that cannot change the logits.
     positions_skip_padding: bool = False  # How transformers numbers tokens when it is given no position ids.
+    positions_follow_pad_id: bool = False  # It counts them from that id, and gives padding tokens that position.
 
 
 def make_spec(*, hidden: int, heads: int, **fields: Any) -> _core.ModelSpec:
@@ -58,6 +61,19 @@ def head_size(hidden: int, heads: int) -> int:
     return hidden // heads
 
 
-def uniform_layers(count: int, head_dim: int) -> list[_core.LayerSpec]:
-    """Layers that see all earlier tokens and scale their scores in the usual way."""
-    return [_core.LayerSpec(head_dim**-0.5)] * count
+def uniform_layers(count: int, head_dim: int, window: int = 0) -> list[_core.LayerSpec]:
+    """Layers that scale their scores in the usual way."""
+    return [_core.LayerSpec(head_dim**-0.5, window)] * count
+
+
+def sliding_window(config: ConfigReader) -> int:
+    return 0 if config.get("sliding_window") is None else config.size("sliding_window")
+
+
+def typed_layers(config: ConfigReader, scale: float) -> list[_core.LayerSpec]:
+    """For a config that says which of its layers have a window."""
+    kinds, count, window = config.get("layer_types", []), config.size("num_hidden_layers"), sliding_window(config)
+    windows = {"full_attention": 0} | ({"sliding_attention": window} if window else {})
+    if len(kinds) < count or not set(kinds) <= windows.keys():
+        raise config.refusal("layer_types", kinds, f"give one of {', '.join(windows)} for each of {count} layers")
+    return [_core.LayerSpec(scale, windows[kind]) for kind in kinds[:count]]

@@ -3,7 +3,7 @@
 from shardwise._core import BlockLayout, ModelSpec
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
-from shardwise.families.positions import rope_parameters, rotary_frequencies
+from shardwise.families.positions import partial_rotary, rope_parameters
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -11,10 +11,8 @@ def _spec(config: ConfigReader) -> ModelSpec:
     head_dim = head_size(hidden, heads)
     if config.get("head_dim", head_dim) != head_dim:
         raise config.refusal("head_dim", config.head_dim, f"this family's heads have {head_dim} dimensions")
-    rope = rope_parameters(config)
     return make_spec(
         vocabulary=config.size("vocab_size"),
-        context=config.size("max_position_embeddings"),
         hidden=hidden,
         heads=heads,
         mlp=config.size("intermediate_size"),
@@ -26,7 +24,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
         attention_out_bias=config.attention_bias,
         mlp_bias=True,
         tied_head=config.tie_word_embeddings,
-        rotary_frequencies=rotary_frequencies(int(head_dim * rope["partial_rotary_factor"]), rope),
+        **partial_rotary(head_dim, rope_parameters(config)),
     )
 
 
@@ -43,7 +41,6 @@ FAMILY = Family(
         "up": "layers.{}.mlp.dense_h_to_4h",
         "down": "layers.{}.mlp.dense_4h_to_h",
         "final_norm": "final_layer_norm",
-        "head": Module("embed_out", also_named=("lm_head",)),
+        "head": ("embed_out", "lm_head"),
     },
-    irrelevant=frozenset(),
 )

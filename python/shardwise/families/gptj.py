@@ -3,14 +3,13 @@
 from shardwise._core import BlockLayout, ModelSpec, RotaryLayout
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, head_size, make_spec, uniform_layers
-from shardwise.families.positions import rotary_frequencies
+from shardwise.families.positions import rotary
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads = config.size("n_embd"), config.size("n_head")
     return make_spec(
         vocabulary=config.size("vocab_size"),
-        context=config.size("n_positions"),
         hidden=hidden,
         heads=heads,
         mlp=config.size("n_inner", 4 * hidden),
@@ -21,8 +20,11 @@ def _spec(config: ConfigReader) -> ModelSpec:
         mlp_bias=True,
         head_bias=True,
         tied_head=config.tie_word_embeddings,
-        rotary_frequencies=rotary_frequencies(config.size("rotary_dim", hidden), {"rope_theta": 10000}),
         rotary_layout=RotaryLayout.INTERLEAVED,
+        **rotary(
+            config.size("rotary_dim", hidden),
+            {"rope_theta": 1e4, "max_position_embeddings": config.size("n_positions")},
+        ),
     )
 
 
@@ -42,5 +44,4 @@ FAMILY = Family(
         "final_norm": "ln_f",
         "head": "lm_head",
     },
-    irrelevant=frozenset(),
 )

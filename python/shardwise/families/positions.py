@@ -7,20 +7,29 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from shardwise._core import RotaryScaling
 from shardwise.errors import ConfigError
 from shardwise.families.config import ConfigReader
 
 Floats = npt.NDArray[np.float32]
 
 
-def rope_parameters(config: ConfigReader) -> dict[str, Any]:
+def rope_parameters(config: ConfigReader, kind_of_layer: str | None = None) -> dict[str, Any]:
     """The rotary settings under their current names, however this version of transformers stores them."""
     older = {
         "rope_theta": config.get("rope_theta", config.get("rotary_emb_base", 10000.0)),
         "partial_rotary_factor": config.get("partial_rotary_factor", config.get("rotary_pct", 1.0)),
+        "max_position_embeddings": config.size("max_position_embeddings"),
+        "original_max_position_embeddings": config.get(
+            "original_max_position_embeddings", config.max_position_embeddings
+        ),
     }
-    scaling = config.get("rope_scaling", {})
-    parameters = {**older, **config.get("rope_parameters", scaling)}
+    given = config.get("rope_parameters", config.get("rope_scaling", {}))
+    if kind_of_layer in given:
+        given = given[kind_of_layer]
+    elif kind_of_layer == "sliding_attention":
+        given = {"rope_theta": config.get("rope_local_base_freq")}
+    parameters = {**older, **{name: value for name, value in given.items() if value is not None}}
     return {"rope_type": parameters.get("type", "default"), **parameters}
 
 
@@ -39,7 +48,35 @@ def _stretch_long_waves(frequencies: Floats, parameters: dict[str, Any]) -> Floa
     return np.asarray(frequencies * (kept + (1 - kept) / _positive(parameters, "factor")), np.float32)
 
 
-def rotary_frequencies(dimensions: int, parameters: dict[str, Any]) -> list[float]:
+def _yarn(frequencies: Floats, parameters: dict[str, Any]) -> tuple[Floats, float]:
+    """Slows the long waves too, with a ramp over the pairs. Also returns the gain."""
+    factor, pairs = _positive(parameters, "factor"), len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        period = _positive(parameters, "original_max_position_embeddings") / (2 * math.pi * times)
+        return pairs * math.log(period, parameters["rope_theta"])
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    low, high = pair_that_turns(parameters.get("beta_fast") or 32), pair_that_turns(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+    strengths = parameters.get("mscale", 0), parameters.get("mscale_all_dim", 0)
+    stretched = np.asarray(frequencies * (1 - slowed + slowed / factor), np.float32)
+    return stretched, gain(strengths[0]) / gain(strengths[1]) if all(strengths) else gain(1)
+
+
+def _divided(frequencies: Floats, parameters: dict[str, Any], name: str) -> list[float]:
+    factors = parameters.get(name)
+    if not isinstance(factors, list | tuple) or len(factors) != len(frequencies):
+        raise ConfigError(f"the model's rotary settings have {name}={factors!r}; give {len(frequencies)} numbers")
+    return list((frequencies / np.array([_positive({name: each}, name) for each in factors], np.float32)).tolist())
+
+
+def _base_frequencies(dimensions: int, parameters: dict[str, Any]) -> Floats:
     """Radians a position for each pair, rounded to float32 where transformers rounds them."""
     if dimensions % 2 != 0:
         raise ConfigError(
@@ -48,18 +85,54 @@ def rotary_frequencies(dimensions: int, parameters: dict[str, Any]) -> list[floa
     exponents = np.arange(0, dimensions, 2, dtype=np.float32) / np.float32(max(dimensions, 1))
     periods = _positive(parameters, "rope_theta") ** exponents.astype(np.float64)
     frequencies: Floats = np.reciprocal(periods.astype(np.float32))
-    kind = parameters.get("rope_type", "default")
-    if kind == "linear":
+    return frequencies
+
+
+def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The spec's rotary fields, and its context, which some kinds of scaling lengthen."""
+    frequencies, kind = _base_frequencies(dimensions, parameters), parameters.get("rope_type", "default")
+    context: int = parameters["max_position_embeddings"]
+    fields: dict[str, Any] = {"context": context}
+    if kind in ("yarn", "longrope"):
+        original = _positive(parameters, "original_max_position_embeddings")
+        parameters = {"factor": context / original, **parameters}
+        factor = _positive(parameters, "factor")
+        if kind == "yarn":
+            frequencies, gain = _yarn(frequencies, parameters)
+            fields["context"] = max(context, int(original * factor))
+        else:
+            gain = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+            fields |= {"rotary_scaling": RotaryScaling.SWITCHED, "rotary_threshold": int(original)}
+            fields["long_rotary_frequencies"] = _divided(frequencies, parameters, "long_factor")
+            frequencies = np.array(_divided(frequencies, parameters, "short_factor"), np.float32)
+        fields["rotary_gain"] = _positive({"attention_factor": gain, **parameters}, "attention_factor")
+    elif kind == "dynamic":
+        fields |= {"rotary_scaling": RotaryScaling.DYNAMIC, "rotary_threshold": context}
+        fields["rotary_factor"] = factor = _positive(parameters, "factor")
+        fields["context"] = max(context, int(context * factor))
+    elif kind == "linear":
         frequencies = frequencies / np.float32(_positive(parameters, "factor"))
     elif kind == "llama3":
         frequencies = _stretch_long_waves(frequencies, parameters)
     elif kind != "default":
-        raise ConfigReader.refusal("rope_type", kind, "the rotary types are default, linear and llama3")
-    return [float(frequency) for frequency in frequencies]
+        raise ConfigReader.refusal(
+            "rope_type", kind, "the types are default, linear, dynamic, yarn, longrope and llama3"
+        )
+    return fields | {"rotary_frequencies": frequencies.tolist()}
 
 
-def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series down to 2^-8 for a power of two of heads. Any more take the steps in between."""
+def whole_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:
+    if (share := parameters["partial_rotary_factor"]) != 1:
+        raise ConfigReader.refusal("partial_rotary_factor", share, "this family rotates whole heads")
+    return rotary(head_dim, parameters)
+
+
+def partial_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:
+    return rotary(int(head_dim * parameters["partial_rotary_factor"]), parameters)
+
+
+def alibi_slopes(heads: int, most: float = 8) -> list[float]:
+    """A geometric series down to 2^-most for a power of two of heads. Any more take the steps in between."""
     whole = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
-    return [2 ** (-4 * step / whole) for step in steps]
+    return [2 ** (-most * step / (2 * whole)) for step in steps]

@@ -7,7 +7,7 @@ import numpy as np
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.errors import CheckpointError, ConfigError, InputError
-from shardwise.loading import check_before_reading, start_engine
+from shardwise.loading import check_before_reading, require_decoder, start_engine
 from shardwise.model import summarize
 from shardwise.text import Tokenizer, require_tokenizer
 from shardwise.verify.reference import require_room, trace_reference
@@ -95,10 +95,12 @@ def verify(
 ) -> Verdict:
     wanted = None if dtype is None else devices.parse_dtype(dtype)
     family, whole = folder.describe(devices.parse_quantization(quantize))
+    require_decoder(folder.name, whole)
     spec = whole.copy()
     if layers is not None and not 1 <= layers <= len(spec.layers):
         raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
     spec.layers = spec.layers[:layers]
+    spec.experts *= any(layer.has_experts for layer in spec.layers)
     prompt = _prompt(folder, spec, text, steps)
     require_room(spec)
     check_before_reading(spec, options, wanted)

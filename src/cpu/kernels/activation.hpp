@@ -39,6 +39,14 @@ SHARDWISE_SHARED Vec activate(Activation activation, Vec x) {
   return x;
 }
 
+/// Infinity becomes NaN, so that an overflow still shows.
+inline void cap_values(float* values, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec value = load(values + i);
+    store(values + i, cap - 2 * cap / (exp(value * (2 / cap)) + 1.0F) + value * 0.0F);
+  }
+}
+
 /// Calls `visit` with the activation as its template argument, which keeps the choice out of its loops.
 template <class Visitor>
 void with_activation(Activation activation, Visitor visit) {

@@ -6,6 +6,7 @@
 // as [head size / kPanel][tokens][kPanel]. Page edges depend only on the position, and a page that a query
 // cannot see changes none of its bits, so prefill and decode give the same result.
 
+#include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/product.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
@@ -72,6 +73,15 @@ inline void mask_page(float* scores, int first, int own, float slope) {
   }
 }
 
+/// As ModelSpec::brain_alibi describes, for a page whose first key is at `start`.
+inline void add_brain_alibi(float* scores, int start, float slope, float scale) {
+  const auto rounded = [](Vec value) { return as_floats(__builtin_convertvector(to_bfloat16(value), Words) << 16); };
+  for (int i = 0; i < kPageTokens; i += kLanes) {
+    const Vec bias = rounded(rounded(splat(slope)) * rounded(lane_numbers() + static_cast<float>(start + i)));
+    store(scores + i, fma(bias, splat(scale * kLog2E), load(scores + i)));
+  }
+}
+
 /// Moves a query's reference point up to the largest score of a page, and rescales its `output` to that.
 inline void raise_largest(const float* scores, RunningSoftmax& state, float* output, int head_stride) {
   Vec top = load(scores);
@@ -131,7 +141,10 @@ void attend_page(const Attention& layer, const std::byte* part, const std::byte*
     float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
     const int first = layer.first_visible(queries.positions[q]) - tokens.begin;
     const int last = queries.positions[q] - tokens.begin;
-    if (first > 0 || last < kPageTokens - 1 || queries.slopes[q] != 0) mask_page(own, first, last, queries.slopes[q]);
+    if (layer.brain_alibi) add_brain_alibi(own, tokens.begin, queries.slopes[q], layer.scale);
+    if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
+    const float slope = layer.brain_alibi ? 0 : queries.slopes[q] * kLog2E;
+    if (first > 0 || last < kPageTokens - 1 || slope != 0) mask_page(own, first, last, slope);
     raise_largest(own, queries.softmax[q], queries.outputs + q * size, layer.head_stride);
   }
   for (int q = rows.begin; q < rows.end; ++q)
@@ -175,6 +188,9 @@ inline void attend(const AttentionTask& task) {
   const int count = task.queries.size();
   const auto token_of = [&](int query) { return (task.queries.begin + query) / readers.size(); };
   const auto head_of = [&](int query) { return readers.begin + (task.queries.begin + query) % readers.size(); };
+  const auto last_seen = [&](int query) {
+    return task.first_position + (layer.causal ? token_of(query) : task.qkv.count - 1);
+  };
 
   Queries queries;
   queries.values = task.scratch;
@@ -185,13 +201,12 @@ inline void attend(const AttentionTask& task) {
     for (int d = 0; d < size; d += kLanes)
       store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
     queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
-    queries.positions[q] = task.first_position + token_of(q);
-    queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] * kLog2E : 0;
+    queries.positions[q] = last_seen(q);
+    queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
   }
   std::memset(queries.outputs, 0, sizeof(float) * count * size);
 
-  const Range seen{layer.first_visible(task.first_position + token_of(0)),
-                   task.first_position + token_of(count - 1) + 1};
+  const Range seen{layer.first_visible(task.first_position + token_of(0)), last_seen(count - 1) + 1};
   with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
 
   for (int q = 0; q < count; ++q) {

@@ -148,7 +148,7 @@ inline void round_to_bfloat16(const float* values, int count, uint16_t* to) {
   }
 }
 
-inline void add_matrix_row(const Matrix& matrix, int row, float* out) {
+inline void add_matrix_row(const Matrix& matrix, int row, float scale, float* out) {
   const int together = kHasPairs && matrix.dtype == DType::BFloat16 ? 2 : 1;
   with_storage(matrix.dtype, [&]<class Weight>(Weight) {
     const Weight* panel =
@@ -157,7 +157,7 @@ inline void add_matrix_row(const Matrix& matrix, int row, float* out) {
     const Weight* vector = panel + row % kPanel * together - lane;
     for (int k = 0; k < matrix.inputs; k += together, vector += kPanel * together) {
       const Vec values = load(vector);
-      for (int i = 0; i < together; ++i) out[k + i] += values[lane + i];
+      for (int i = 0; i < together; ++i) out[k + i] += scale * values[lane + i];
     }
   });
 }

@@ -15,9 +15,11 @@ SHARDWISE_SHARED void add_sums(const ResidualUpdate& update, int row, SumAt sum_
   const int width = update.residual.width;
   const Vector biases[] = {update.biases[0], update.biases[1]};
   const bool starts = update.starts_residual;
+  const float scale = update.scales != nullptr ? update.scales[ptrdiff_t{row} * update.scale_stride] : 1;
   float* residual = update.residual.row<float>(row);
   for (int i = 0; i < width; i += kLanes) {
-    const Vec sum = sum_at(ptrdiff_t{row} * width + i) + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
+    const Vec sum =
+        sum_at(ptrdiff_t{row} * width + i) * scale + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
     store(residual + i, starts ? sum : load(residual + i) + sum);
   }
 }
@@ -43,8 +45,7 @@ inline void add_terms(const float* const* terms, int term_count, const ResidualU
   });
 }
 
-inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
-  if (term_count > 0) add_terms(terms, term_count, update, row);
+inline void normalize_row(const ResidualUpdate& update, int row) {
   const Norm& norm = update.norm;
   const int width = update.residual.width;
   float* residual = update.residual.row<float>(row);
@@ -67,11 +68,24 @@ inline void update_row(const float* const* terms, int term_count, const Residual
   }
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / count + norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
-    const Vec value =
-        fma((load(residual + i) - mean) * scale, load_or_zero(norm.weight, i), load_or_zero(norm.bias, i));
+    const Vec value = fma((load(residual + i) - mean) * scale, load_or_zero(norm.weight, i) + norm.offset,
+                          load_or_zero(norm.bias, i));
     store(normed + i, value);
     if (norm.replaces_residual) store(residual + i, value);
   }
+}
+
+inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
+  if (term_count > 0 && update.sum_norm.weight != nullptr) {
+    const ResidualUpdate alone{
+        update.normed, update.normed, update.sum_norm, {update.biases[0], update.biases[1]}, true};
+    add_terms(terms, term_count, alone, row);
+    normalize_row(alone, row);
+    add_sums({.residual = update.residual}, row, [&](ptrdiff_t at) { return load(update.normed.row<float>(0) + at); });
+  } else if (term_count > 0) {
+    add_terms(terms, term_count, update, row);
+  }
+  normalize_row(update, row);
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA

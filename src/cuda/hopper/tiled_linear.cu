@@ -11,8 +11,8 @@
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/hopper/warpgroup.cuh"
-#include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/linear.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -67,18 +67,19 @@ struct Tiling {
 };
 
 struct Corner {
-  int token;
+  TokenTile tokens;
   int output;
 };
 
 /// Grid x is the block of the cluster. Tiles with the same weights are neighbours.
 template <class Tile, class Visitor>
 __device__ __forceinline__ void for_each_tile(const Arguments& arguments, Visitor visit) {
-  const int across = ceil_div(arguments.out.count, Tile::kTokens);
+  const int across = count_token_tiles(arguments.out.count, arguments.layer, Tile::kTokens);
   const Range tiles = arguments.tiles;
 #pragma unroll 1
   for (int tile = tiles.begin + static_cast<int>(blockIdx.y); tile < tiles.end; tile += static_cast<int>(gridDim.y)) {
-    visit(Corner{tile % across * arguments.tokens_each, tile / across * Tile::kOutputs});
+    const TokenTile tokens(arguments.layer, arguments.out.count, tile % across, arguments.tokens_each);
+    if (tokens.count > 0) visit(Corner{tokens, tile / across * Tile::kOutputs});
     if constexpr (!Tile::kParks) return;
   }
 }
@@ -125,7 +126,7 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t r
         cursor.wait_until_free();
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(cursor.filled()), "r"(bytes) : "memory");
         copy_panel(ring + cursor.slot() * Tile::kSlotBytes + (inputs ? Tile::kWeightBytes : 0), from,
-                   inputs ? corner.token : corner.output / (tiles ? kTileBlocks : 1),
+                   inputs ? corner.tokens.first : (corner.tokens.weights + corner.output) / (tiles ? kTileBlocks : 1),
                    tiles ? column / kBlockInputs * (kTileBlocks / kMappedBytes) * row_bytes : column, cursor.filled());
         cursor.advance();
       });
@@ -299,7 +300,7 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
   constexpr int kAtOnce = min_of(4, kMaxCluster / kBlocks);  // Tokens.
   const Activation activation = arguments.layer.activation;
   const int shift = arguments.layer.gated ? 1 : 0;
-  const Rows out = arguments.out.rows(corner.token, min(arguments.tokens_each, arguments.out.count - corner.token));
+  const Rows out = arguments.out.rows(corner.tokens.first, corner.tokens.count);
   constexpr int kQuads = Tile::kOutputs / 4;
   const int output = (thread_index() << shift) % kQuads * 4 >> shift;
   const int row = shift != 0 ? gate_row(output) : output;
@@ -397,15 +398,15 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors)
 int even_share(int tokens, int most) { return ceil_div(tokens, ceil_div(tokens, most)); }
 
 template <class Tile>
-int count_tiles(Rows in, const Matrix& weight) {
-  return ceil_div(in.count, Tile::kTokens) * ceil_div(weight.outputs, Tile::kOutputs);
+int count_tiles(Rows in, const Linear& layer) {
+  return count_token_tiles(in.count, layer, Tile::kTokens) * ceil_div(layer.outputs(), Tile::kOutputs);
 }
 
 template <class Tile>
 void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   const Matrix& matrix = layer.weight;
   const int multiprocessors = queue.multiprocessors();
-  const int tokens_each = even_share(in.count, Tile::kTokens);
+  const int tokens_each = even_share(rows_together(in, layer), Tile::kTokens);
   Arguments arguments{.weights = Tile::kQuantized
                                      ? map_tiles(matrix, Tile::kOutputs)
                                      : map_panels(matrix.rows_at(matrix.data, matrix.outputs), Tile::kOutputs),
@@ -434,8 +435,9 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
   };
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.
-  const int tiles = count_tiles<Tile>(in, matrix);
-  const int rest = Tile::kTokens > 64 && tiles > multiprocessors ? tiles % multiprocessors : 0;
+  // An expert's tokens come in any order, so all of its tiles must add alike.
+  const int tiles = count_tiles<Tile>(in, layer);
+  const int rest = Tile::kTokens > 64 && !layer.has_experts() && tiles > multiprocessors ? tiles % multiprocessors : 0;
   if (rest == 0 || choose_cluster<Tile>(rest, leaves, multiprocessors) == 1) return launch_tiles({0, tiles});
   launch_tiles({0, tiles - rest});
   launch_tiles({tiles - rest, tiles});
@@ -445,19 +447,19 @@ template <class T, bool kTree, bool kQuantized>
 void launch_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   using Medium = Tiling<T, 1, 64, kTree, kQuantized>;
   constexpr int64_t kSmallProduct = int64_t{1} << 31;
-  const bool small = int64_t{in.count} * layer.weight.outputs * layer.weight.inputs <= kSmallProduct &&
-                     count_tiles<Medium>(in, layer.weight) <= 2 * queue.multiprocessors();
-  if (in.count <= 32) return launch<Tiling<T, 1, 32, kTree, kQuantized>>(queue, in, layer, leaves, out);
-  if (in.count <= 64 || small) return launch<Medium>(queue, in, layer, leaves, out);
-  if (even_share(in.count, 128) <= 96)
-    return launch<Tiling<T, 2, 96, kTree, kQuantized>>(queue, in, layer, leaves, out);
+  const bool small = int64_t{in.count} * layer.outputs() * layer.weight.inputs <= kSmallProduct &&
+                     count_tiles<Medium>(in, layer) <= 2 * queue.multiprocessors();
+  const int rows = rows_together(in, layer);
+  if (rows <= 32) return launch<Tiling<T, 1, 32, kTree, kQuantized>>(queue, in, layer, leaves, out);
+  if (rows <= 64 || small) return launch<Medium>(queue, in, layer, leaves, out);
+  if (even_share(rows, 128) <= 96) return launch<Tiling<T, 2, 96, kTree, kQuantized>>(queue, in, layer, leaves, out);
   launch<Tiling<T, 2, 128, kTree, kQuantized>>(queue, in, layer, leaves, out);
 }
 
 // Expanding costs the same for any number of tokens, so tiles take as many as fit, and small ones need many warps.
 template <class T>
 void launch_quantized_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
-  with_ceiling<32, 64, 128, 192, 224, 256>(even_share(in.count, 256), [&](auto tokens) {
+  with_ceiling<32, 64, 128, 192, 224, 256>(even_share(rows_together(in, layer), 256), [&](auto tokens) {
     launch<Tiling<T, 2, decltype(tokens)::value, false, true>>(queue, in, layer, leaves, out);
   });
 }

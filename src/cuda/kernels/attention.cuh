@@ -92,9 +92,29 @@ class CachedHead {
 class Scorer {
  public:
   __device__ Scorer(const Attention& layer, int head)
-      : scale_(layer.scale * kLog2E),
-        slope_(layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head] * kLog2E : 0),
+      : layer_(layer),
+        head_(head),
+        scale_(layer.scale * kLog2E),
+        slope_(layer.alibi_slopes != nullptr && !layer.brain_alibi
+                   ? layer.alibi_slopes[layer.heads.begin + head] * kLog2E
+                   : 0),
         window_(layer.window > 0 ? layer.window : INT32_MAX) {}
+
+  /// What few models do to their products, before anything else. `product(i)` belongs to the key at `position(i)`.
+  template <int kCount, class Product, class Position>
+  __device__ void adjust(Product product, Position position) const {
+    if (layer_.brain_alibi) {
+      const auto rounded = [](float value) { return static_cast<float>(__nv_bfloat16(value)); };
+      const float slope = rounded(layer_.alibi_slopes[layer_.heads.begin + head_]);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) product(i) += rounded(slope * rounded(static_cast<float>(position(i))));
+    }
+    if (layer_.cap > 0) {
+      const float cap = layer_.cap / layer_.scale;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) product(i) = capped(product(i), cap);
+    }
+  }
 
   /// `distance` is the query's position minus the key's.
   __device__ float visible(float product, int distance) const {
@@ -107,6 +127,8 @@ class Scorer {
   __device__ float scale() const { return scale_; }
 
  private:
+  const Attention& layer_;
+  int head_;
   float scale_;
   float slope_;
   int window_;
@@ -117,17 +139,24 @@ class Scorer {
 struct QueryTile {
   Range rows;  // Empty if the sequence is too short to have this tile.
   BatchRow first;
+  int length;  // Of the sequence's run.
 
   __device__ QueryTile(const Step& step, int tile_rows) {
     const Range sequence = step.sequences[step.single_count + blockIdx.y];
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
+    length = sequence.size();
     rows = {begin, min(sequence.end, begin + tile_rows)};
     if (rows.size() > 0) first = step.rows[begin];
   }
 
+  /// The last position that a row of the tile sees.
+  __device__ int reach(const Attention& layer, int row) const {
+    return layer.causal ? first.position + row : length - 1;
+  }
+
   /// The positions that any of the rows sees, from the start of a page on.
   __device__ Range keys(const Attention& layer) const {
-    return {layer.first_visible(first.position) / kPageTokens * kPageTokens, first.position + rows.size()};
+    return {layer.first_visible(first.position) / kPageTokens * kPageTokens, reach(layer, rows.size() - 1) + 1};
   }
 
   /// A head's output from this warp's first row on, if each warp has 16.

@@ -223,15 +223,16 @@ __global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const Argument
   extern __shared__ __align__(16) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
   begin_kernel();
-  const int across = ceil_div(arguments.in.count, Block::kTokens);
-  const auto block = static_cast<int>(blockIdx.x);
-  const Place corner{block / across * Block::kOutputs, block % across * Block::kTokens};
-  sum_tile<Tile>(arguments, corner, shared);
-
   const Linear& layer = arguments.layer;
+  const int across = count_token_tiles(arguments.in.count, layer, Block::kTokens);
+  const auto block = static_cast<int>(blockIdx.x);
+  const TokenTile tile(layer, arguments.in.count, block % across, Block::kTokens);
+  if (tile.count <= 0) return;
+  const Place corner{block / across * Block::kOutputs, tile.first};
+  sum_tile<Tile>(arguments, {tile.weights + corner.output, corner.token}, shared);
+
   const int results = layer.gated ? Block::kOutputs / 2 : Block::kOutputs;
-  const int tokens = min(Block::kTokens, arguments.in.count - corner.token);
-  for (int token = thread_index() / results; token < tokens; token += Block::kThreads / results) {
+  for (int token = thread_index() / results; token < tile.count; token += Block::kThreads / results) {
     const auto total = [&](int row) {
       const auto* bias = reinterpret_cast<const T*>(layer.bias);
       return shared.sums[token][row] + (bias != nullptr ? static_cast<float>(bias[corner.output + row]) : 0);
@@ -242,8 +243,8 @@ __global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const Argument
 
 template <class Tile, class Block = Blocking<Tile>>
 bool launch(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
-  const int tiles = ceil_div(in.count, Block::kTokens) * ceil_div(layer.weight.outputs, Block::kOutputs);
-  if (in.count < Block::kTokens || 2 * tiles < queue.multiprocessors()) return false;
+  const int tiles = count_token_tiles(in.count, layer, Block::kTokens) * ceil_div(layer.outputs(), Block::kOutputs);
+  if (rows_together(in, layer) < Block::kTokens || 2 * tiles < queue.multiprocessors()) return false;
   for (int part = 0; part < order.part_count; ++part) {
     queue.launch(blocked_kernel<Tile>, {dim3(tiles), Block::kThreads, sizeof(typename Block::Shared)},
                  {in, layer, order, order.parts[part], out.rows(part * in.count, in.count)});

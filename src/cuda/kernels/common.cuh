@@ -79,6 +79,9 @@ struct alignas(16) Quad {
   __device__ Quad operator*(const Quad& other) const {
     return {{at[0] * other.at[0], at[1] * other.at[1], at[2] * other.at[2], at[3] * other.at[3]}};
   }
+  __device__ Quad operator*(float factor) const {
+    return {{__fmul_rn(at[0], factor), __fmul_rn(at[1], factor), __fmul_rn(at[2], factor), __fmul_rn(at[3], factor)}};
+  }
 };
 
 template <class To, class From>
@@ -105,6 +108,18 @@ __device__ __forceinline__ Quad load_quad_or_zero(Vector vector, int column) {
 template <class T>
 __device__ __forceinline__ void store_quad(T* to, const Quad& quad) {
   *reinterpret_cast<Pack<T, 4>*>(to) = {{T(quad.at[0]), T(quad.at[1]), T(quad.at[2]), T(quad.at[3])}};
+}
+
+/// For a whole block.
+__device__ __forceinline__ void copy_row(Rows from, Rows to) {
+  const auto count = static_cast<int>(from.width * size_of(from.dtype) / sizeof(uint4));
+  for (int i = thread_index(); i < count; i += block_threads()) to.row<uint4>(0)[i] = from.row<uint4>(0)[i];
+}
+
+/// cap * tanh(x / cap). Infinity becomes NaN, so that an overflow still shows.
+__device__ __forceinline__ float capped(float x, float cap) {
+  const float rest = __fdividef(2, __fadd_rn(__expf(__fmul_rn(x, 2 / cap)), 1));
+  return fmaf(x, 0, fmaf(-cap, rest, cap));
 }
 
 struct Sum {

@@ -185,6 +185,8 @@ class Block {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Scorer scorer(layer_, min(heads_.begin + my_head(side), heads_.end - 1));
+      scorer.adjust<kKeyRows>([&](int i) -> float& { return scores[i / 2][i % 2 * 2 + side]; },
+                              [&](int i) { return start_ + my_key(i); });
       float largest = kNoScore;
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {

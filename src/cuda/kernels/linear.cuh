@@ -34,6 +34,24 @@ class Slabs {
   int first_count_;
 };
 
+/// The tokens that a block takes, which may be none, and the first row of their weights.
+struct TokenTile {
+  int first;
+  int count;
+  int weights;
+
+  __device__ TokenTile(const Linear& layer, int rows, int index, int size)
+      : first(index * size), count(min(size, rows - first)), weights(0) {
+    if (!layer.has_experts()) return;
+    wait_for_inputs();
+    const int parts = ceil_div(layer.tiles.rows, size);
+    const ExpertTile tile = layer.tiles.tiles[index / parts];
+    first = tile.first + index % parts * size;
+    count = min(size, tile.first + tile.count - first);
+    weights = tile.expert * layer.outputs_each;
+  }
+};
+
 /// Writes one result of a band of the matrix. `total` gives the sum and bias of a row of that band.
 template <class T, class Total>
 __device__ __forceinline__ void write_result(const Linear& layer, int first_output, int index, Total total, Rows out) {

@@ -67,7 +67,9 @@ __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const Atten
       float product = 0;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) product = fmaf(query[i], keys[j][i], product);
-      const float score = scorer.masked(reduce_lanes(product, Sum{}), row.position - first - j);
+      float whole[] = {reduce_lanes(product, Sum{})};
+      scorer.adjust<1>([&](int i) -> float& { return whole[i]; }, [&](int) { return first + j; });
+      const float score = scorer.masked(whole[0], row.position - first - j);
       state.raise_to(score);
       const float weight = exp2f(score - state.largest);
       state.total += weight;
@@ -123,7 +125,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
   }
 
   RunningOutput<kEach> states[kWarpQueries];
-  const int end = rows.first.position + rows.rows.size();
+  const int end = rows.keys(layer).end;
   for (int start = layer.first_visible(rows.first.position) / kWarp * kWarp; start < end; start += kWarp) {
     fill_tile(cache.keys(start), end - start, size, tile);
     float weights[kWarpQueries] = {};
@@ -134,9 +136,10 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 #pragma unroll
       for (int q = 0; q < kWarpQueries; ++q) weights[q] = fmaf(query.at[q], key, weights[q]);
     }
+    scorer.adjust<kWarpQueries>([&](int q) -> float& { return weights[q]; }, [&](int) { return start + lane_index(); });
 #pragma unroll
     for (int q = 0; q < kWarpQueries; ++q) {
-      const float score = scorer.masked(weights[q], rows.first.position + first_query + q - start - lane_index());
+      const float score = scorer.masked(weights[q], rows.reach(layer, first_query + q) - start - lane_index());
       states[q].raise_to(reduce_lanes(score, Max{}));
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];

@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, Warp::kBlocks) prefill_kernel(const 
     wait_for_copies();
     __syncthreads();
     if (next < end) shared.keys.fetch(keys, size, end - next, size);
-    warp.add_page(shared.values, layer, scorer, tile.first.position + 16 * warp_index(), start, next >= end);
+    warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, next >= end);
   }
   warp.write(tile.warp_output(arguments, head).columns(skipped, size - skipped));
 }

@@ -182,8 +182,9 @@ struct Quantized {
 // Where blocks come in several rounds, many shallow ones hide each other's start and end.
 template <class T, int kBits, bool kAsTiled>
 void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
-  const bool one_round = arguments.layer.weight.outputs / kTileBlocks <= 2 * queue.multiprocessors();
-  if (arguments.in.count > 8)
+  const bool one_round =
+      count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / kTileBlocks <= 2 * queue.multiprocessors();
+  if (rows_together(arguments.in, arguments.layer) > 8)
     return launch<Quantized<TensorCoreSums<T, 16, 16, 4, kAsTiled>, kBits, 2>>(queue, arguments);
   if (one_round) return launch<Quantized<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kBits, 2>>(queue, arguments);
   launch<Quantized<TensorCoreSums<T, 16, 8, 2, kAsTiled>, kBits, kAsTiled ? 3 : 4>>(queue, arguments);
@@ -222,7 +223,7 @@ void quantized_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder
     constexpr int kBits = decltype(bits)::value;
     if (!has_tensor_cores(queue, in.dtype)) {
       return with_type(in.dtype, [&]<class T>(T) {
-        if (in.count == 1) return launch<Quantized<PlainSums<T, 16, 1, 4>, kBits>>(queue, arguments);
+        if (rows_together(in, layer) == 1) return launch<Quantized<PlainSums<T, 16, 1, 4>, kBits>>(queue, arguments);
         launch<Quantized<PlainSums<T, 16, 4, 2>, kBits>>(queue, arguments);
       });
     }

@@ -54,11 +54,12 @@ __device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, c
   const float scale = rsqrtf(reduce_block(squares, Sum{}, 0.0F) / count + norm.epsilon);
 #pragma unroll
   for (int i = 0; i < 4 * kQuads; ++i) {
-    x[i / 4].at[i % 4] = fmaf(x[i / 4].at[i % 4] * scale, weight[i / 4].at[i % 4], bias[i / 4].at[i % 4]);
+    x[i / 4].at[i % 4] = fmaf(x[i / 4].at[i % 4] * scale, weight[i / 4].at[i % 4] + norm.offset, bias[i / 4].at[i % 4]);
   }
 }
 
-template <class T, int kQuads, bool kExchanges>
+/// Only the kElaborate form has a norm or a scale for the sum.
+template <class T, int kQuads, bool kExchanges, bool kElaborate>
 __global__ void __launch_bounds__(kMaxThreads)
     residual_kernel(Partials mine, ResidualUpdate update, Exchange exchange) {
   if (!kExchanges || !exchange.shares_device) release_next_kernel();
@@ -72,10 +73,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   Quad added[kQuads] = {};
   Quad weight[kQuads] = {};
   Quad bias[kQuads] = {};
+  Quad sum_weight[kQuads] = {};
+  Quad sum_bias[kQuads] = {};
   for_my_columns([&](int i, int column) {
     added[i] = load_quad_or_zero<T>(update.biases[0], column) + load_quad_or_zero<T>(update.biases[1], column);
     weight[i] = load_quad_or_zero<T>(update.norm.weight, column);
     bias[i] = load_quad_or_zero<T>(update.norm.bias, column);
+    if (!kElaborate) return;
+    sum_weight[i] = load_quad_or_zero<T>(update.sum_norm.weight, column);
+    sum_bias[i] = load_quad_or_zero<T>(update.sum_norm.bias, column);
   });
   wait_for_inputs();
 
@@ -89,13 +95,20 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int row = static_cast<int>(blockIdx.x); row < update.residual.count; row += static_cast<int>(gridDim.x)) {
     float* residual = update.residual.row<float>(row);
     Quad x[kQuads] = {};
+    Quad sums[kQuads] = {};
+    const float scale = kElaborate && update.scales != nullptr ? update.scales[row * update.scale_stride] : 1;
     for_my_columns([&](int i, int column) {
       if (!update.starts_residual) x[i] = load_quad(residual + column);
       if (mine.count == 0) return;
       const Quad sum =
           kExchanges ? sum_of_ranks(mine, exchange, turn, row, column) : load_quad(mine.first.row<float>(row) + column);
-      x[i] = x[i] + (sum + added[i]);
+      sums[i] = (kElaborate ? sum * scale : sum) + added[i];
+      if (!kElaborate) x[i] = x[i] + sums[i];
     });
+    if constexpr (kElaborate) {
+      if (update.sum_norm.weight != nullptr) normalize(sums, update.sum_norm, sum_weight, sum_bias);
+      for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
+    }
     const auto store_residual = [&](int i, int column) { store_quad(residual + column, x[i]); };
     if (mine.count > 0 && !update.norm.replaces_residual) for_my_columns(store_residual);
     if (update.norm.weight != nullptr) normalize(x, update.norm, weight, bias);
@@ -114,7 +127,11 @@ void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, 
   with_type(update.normed.dtype, [&]<class T>(T) {
     with_ceiling<1, 2, 4, kMaxHidden / 4 / kMaxThreads>(ceil_div(quads, kMaxThreads), [&](auto each) {
       constexpr int kQuads = decltype(each)::value;
-      queue.launch(exchange != nullptr ? residual_kernel<T, kQuads, true> : residual_kernel<T, kQuads, false>,
+      const auto usual =
+          exchange != nullptr ? residual_kernel<T, kQuads, true, false> : residual_kernel<T, kQuads, false, false>;
+      const auto elaborate =
+          exchange != nullptr ? residual_kernel<T, kQuads, true, true> : residual_kernel<T, kQuads, false, true>;
+      queue.launch(update.sum_norm.weight != nullptr || update.scales != nullptr ? elaborate : usual,
                    {dim3(blocks), round_up(ceil_div(quads, kQuads), kWarp)}, mine, update,
                    exchange != nullptr ? *exchange : Exchange{});
     });

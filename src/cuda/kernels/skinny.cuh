@@ -129,24 +129,23 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel
 
   const Linear& layer = arguments.layer;
   const int first_output = static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y) * kBand;
-  const int first_token = static_cast<int>(blockIdx.x) * Sums::kTokens;
-  if (first_output >= layer.weight.outputs) return;
-  const int outputs = min(kBand, layer.weight.outputs - first_output);
-  const int tokens = min(Sums::kTokens, arguments.in.count - first_token);
+  const TokenTile tile(layer, arguments.in.count, static_cast<int>(blockIdx.x), Sums::kTokens);
+  if (first_output >= layer.outputs() || tile.count <= 0) return;
+  const int outputs = min(kBand, layer.outputs() - first_output);
   T bias(0.0F);
   if (layer.bias != nullptr && thread_index() < outputs) {
     bias = reinterpret_cast<const T*>(layer.bias)[first_output + thread_index()];
   }
 
   Sums sums;
-  Reader::sum_leaf(arguments, first_output, first_token, sums);
+  Reader::sum_leaf(arguments, tile.weights + first_output, tile.first, sums);
   sums.store(leaf_sums[warp_index()]);
   if (thread_index() < kBand) biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();
 
   for (int part = 0; part < arguments.order.part_count; ++part) {
     const Range leaves = arguments.order.parts[part];
-    for (int index = thread_index(); index < tokens * kBand; index += block_threads()) {
+    for (int index = thread_index(); index < tile.count * kBand; index += block_threads()) {
       const int token = index / kBand;
       if (layer.gated && index % kBand >= kBand / 2) continue;
       const auto total = [&](int row) {
@@ -156,7 +155,7 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel
         return tree_sum(term) + biases[row];
       };
       write_result<T>(layer, first_output, index % kBand, total,
-                      arguments.out.rows(part * arguments.in.count + first_token + token, 1));
+                      arguments.out.rows(part * arguments.in.count + tile.first + token, 1));
     }
   }
 }
@@ -164,10 +163,11 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel
 template <class Reader, class Sums = typename Reader::Sums>
 void launch(Queue& queue, const Arguments& arguments) {
   constexpr int kMaxGridY = 65535;
-  const int bands = ceil_div(arguments.layer.weight.outputs, Sums::kBand);
+  const int bands = ceil_div(arguments.layer.outputs(), Sums::kBand);
   const int layers = ceil_div(bands, kMaxGridY);
   // Blocks with the same weights are neighbours, and find them in L2.
-  const dim3 grid(ceil_div(arguments.in.count, Sums::kTokens), ceil_div(bands, layers), layers);
+  const dim3 grid(count_token_tiles(arguments.in.count, arguments.layer, Sums::kTokens), ceil_div(bands, layers),
+                  layers);
   queue.launch(skinny_kernel<Reader>, {grid, arguments.order.leaf_count * kWarp}, arguments);
 }
 

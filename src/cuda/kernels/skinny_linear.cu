@@ -99,10 +99,12 @@ struct Dense {
 template <class T, bool kAsTiled>
 void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
   constexpr int kFewWarps = 4;  // For each multiprocessor.
-  const int warps = arguments.layer.weight.outputs / 16 * arguments.order.leaf_count;
+  const int warps =
+      count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / 16 * arguments.order.leaf_count;
   const bool deep =
       warps <= kFewWarps * queue.multiprocessors() && arguments.in.width > 128 * arguments.order.leaf_count;
-  if (arguments.in.count > 8) return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>>>(queue, arguments);
+  if (rows_together(arguments.in, arguments.layer) > 8)
+    return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>>>(queue, arguments);
   if (deep) return launch<Dense<TensorCoreSums<T, 16, 8, 8, kAsTiled>>>(queue, arguments);
   launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>>>(queue, arguments);
 }
@@ -115,20 +117,20 @@ void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& o
   const Matrix& matrix = layer.weight;
   const Arguments arguments{in, layer, order, out, matrix.row_bytes() * matrix.outputs <= kPrefetchedBytes};
   if (splits_floats(queue, in.dtype, keeps_order)) {
-    if (in.count <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(queue, arguments);
+    if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(queue, arguments);
     return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(queue, arguments);
   }
   if (!has_tensor_cores(queue, in.dtype)) {
     with_type(in.dtype, [&]<class T>(T) {
-      if (in.count == 1) return launch<Dense<PlainSums<T, 16, 1, 4>>>(queue, arguments);
-      if (in.count <= kPlainSkinnyRows) return launch<Dense<PlainSums<T, 16, 4, 2>>>(queue, arguments);
+      if (rows_together(in, layer) == 1) return launch<Dense<PlainSums<T, 16, 1, 4>>>(queue, arguments);
+      if (rows_together(in, layer) <= kPlainSkinnyRows) return launch<Dense<PlainSums<T, 16, 4, 2>>>(queue, arguments);
       launch<Dense<PlainSums<T, 32, 16, 1>>>(queue, arguments);
     });
     return;
   }
   with_16_bit_type(in.dtype, [&]<class T>(T) {
     if (keeps_order && queue.has_warpgroups()) return launch_on_tensor_cores<T, true>(queue, arguments);
-    if (in.count <= 16) return launch_on_tensor_cores<T, false>(queue, arguments);
+    if (rows_together(in, layer) <= 16) return launch_on_tensor_cores<T, false>(queue, arguments);
     launch<Dense<TensorCoreSums<T, 32, 32, 2>>>(queue, arguments);
   });
 }

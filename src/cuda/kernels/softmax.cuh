@@ -17,16 +17,20 @@ struct RunningSoftmax {
   float total[2] = {};  // Of this lane's keys.
 
   /// Turns the products for the keys from `start` on into weights, and returns by how much each side's older weights
-  /// shrink. The first query is at `position`. kAsDecoded rounds as decode_attention does.
+  /// shrink. The first query sees up to `position`. kAsDecoded rounds as decode_attention does.
   template <bool kAsDecoded = false>
   __device__ float2 weigh(const Attention& layer, const Scorer& scorer, int position, int start) {
+    scorer.adjust<4 * kKeyTiles>([&](int i) -> float& { return scores[i / 4][i % 4]; },
+                                 [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; });
     const bool at_edge = start + kKeys - 1 > position || start < layer.first_visible(position + 15);
     float scale = 1;  // That the scores still lack.
     if (at_edge || !scorer.is_plain()) {
-      const int distance = position - start + lane_index() / 4 - lane_index() % 4 * 2;
+      const int down = layer.causal ? 1 : 0;
+      const int distance = position - start + down * (lane_index() / 4) - lane_index() % 4 * 2;
 #pragma unroll
       for (int i = 0; i < 4 * kKeyTiles; ++i) {
-        scores[i / 4][i % 4] = scorer.masked(scores[i / 4][i % 4], distance + i / 2 % 2 * 8 - i / 4 * 8 - i % 2);
+        scores[i / 4][i % 4] =
+            scorer.masked(scores[i / 4][i % 4], distance + down * (i / 2 % 2 * 8) - i / 4 * 8 - i % 2);
       }
     } else if constexpr (kAsDecoded) {
 #pragma unroll

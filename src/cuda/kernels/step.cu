@@ -27,13 +27,16 @@ __device__ Quad look_up(const Table& table, int id, int column) {
 }
 
 template <class T, class Out>
-__global__ void embed_kernel(Step step, Table tokens, Table positions, Rows addend, Rows out) {
+__global__ void embed_kernel(Step step, Tables tables, Rows addend, Rows out) {
   release_next_kernel();
   const int row = static_cast<int>(blockIdx.x);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   Quad sum{};
   if (row < step.row_count && column < out.width) {
-    sum = look_up<T>(tokens, step.rows[row].token, column) + look_up<T>(positions, step.rows[row].position_id, column);
+    const BatchRow own = step.rows[row];
+    sum = look_up<T>(tables.tokens, own.token, column) * tables.token_scale +
+          look_up<T>(tables.token_types, own.token_type, column) +
+          look_up<T>(tables.positions, own.position_id, column);
   }
   wait_for_inputs();
   if (column >= out.width) return;
@@ -41,23 +44,33 @@ __global__ void embed_kernel(Step step, Table tokens, Table positions, Rows adde
   store_quad(out.row<Out>(row) + column, sum);
 }
 
-__global__ void angles_kernel(Step step, const float* frequencies, Rows out) {
+__global__ void angles_kernel(Step step, Rotary rotary, Rows out) {
   begin_kernel();
   const int row = static_cast<int>(blockIdx.x);
   for (int pair = thread_index(); 2 * pair < out.width; pair += block_threads()) {
     float2 angle;
-    sincosf(static_cast<float>(step.rows[row].position_id) * frequencies[pair], &angle.y, &angle.x);
-    reinterpret_cast<float2*>(out.row<float>(row))[pair] = angle;
+    sincosf(static_cast<float>(step.rows[row].position_id) *
+                rotary.frequency(pair, out.width / 2, step.rows[row].rotary_length),
+            &angle.y, &angle.x);
+    reinterpret_cast<float2*>(out.row<float>(row))[pair] = {rotary.gain * angle.x, rotary.gain * angle.y};
   }
 }
 
 __global__ void select_kernel(Step step, Rows in, Rows out) {
   begin_kernel();
   const int index = static_cast<int>(blockIdx.x);
-  const auto* from = reinterpret_cast<const uint4*>(in.at(step.outputs[index].row, 0));
-  auto* to = reinterpret_cast<uint4*>(out.at(index, 0));
-  const auto count = static_cast<int>(in.width * size_of(in.dtype) / sizeof(uint4));
-  for (int i = thread_index(); i < count; i += kThreads) to[i] = from[i];
+  copy_row(in.rows(step.outputs[index].row, 1), out.rows(index, 1));
+}
+
+__global__ void cap_kernel(Rows logits, float cap) {
+  begin_kernel();
+  const int column = 4 * (static_cast<int>(blockIdx.x) * kThreads + thread_index());
+  if (column >= logits.width) return;
+  float* place = logits.row<float>(static_cast<int>(blockIdx.y)) + column;
+  Quad values = load_quad(place);
+#pragma unroll
+  for (float& value : values.at) value = capped(value, cap);
+  store_quad(place, values);
 }
 
 }  // namespace
@@ -71,18 +84,26 @@ void stage_step(Queue& queue, const std::byte* from, std::byte* to, size_t bytes
   queue.fence();  // Kernels read the description before they wait for their inputs.
 }
 
-void embed(Queue& queue, const Step& step, const Table& tokens, const Table& positions, Rows addend, Rows out) {
-  with_type(tokens.ids.size() > 0 ? tokens.weight.dtype : positions.weight.dtype, [&]<class T>(T) {
-    const LaunchShape shape{dim3(out.count, ceil_div(out.width, 4 * kThreads)), kThreads};
-    // A rank that holds no row of either table writes zeros, which are the same in both 16-bit types.
-    using Narrow = std::conditional_t<std::is_same_v<T, float>, __half, T>;
-    queue.launch(out.dtype == DType::Float32 ? embed_kernel<T, float> : embed_kernel<T, Narrow>, shape, step, tokens,
-                 positions, addend, out);
-  });
+void embed(Queue& queue, const Step& step, const Tables& tables, Rows addend, Rows out) {
+  with_type((tables.tokens.ids.size() > 0      ? tables.tokens
+             : tables.positions.ids.size() > 0 ? tables.positions
+                                               : tables.token_types)
+                .weight.dtype,
+            [&]<class T>(T) {
+              const LaunchShape shape{dim3(out.count, ceil_div(out.width, 4 * kThreads)), kThreads};
+              // A rank that holds no row of any table writes zeros, which are the same in both 16-bit types.
+              using Narrow = std::conditional_t<std::is_same_v<T, float>, __half, T>;
+              queue.launch(out.dtype == DType::Float32 ? embed_kernel<T, float> : embed_kernel<T, Narrow>, shape, step,
+                           tables, addend, out);
+            });
 }
 
-void rotary_angles(Queue& queue, const Step& step, const float* frequencies, Rows out) {
-  queue.launch(angles_kernel, {dim3(out.count), 2 * kWarp}, step, frequencies, out);
+void rotary_angles(Queue& queue, const Step& step, const Rotary& rotary, Rows out) {
+  queue.launch(angles_kernel, {dim3(out.count), 2 * kWarp}, step, rotary, out);
+}
+
+void cap_logits(Queue& queue, Rows logits, float cap) {
+  queue.launch(cap_kernel, {dim3(ceil_div(logits.width, 4 * kThreads), logits.count), kThreads}, logits, cap);
 }
 
 void select_outputs(Queue& queue, const Step& step, Rows in, Rows out) {

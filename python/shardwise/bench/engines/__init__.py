@@ -56,8 +56,8 @@ class Contestant:
     def start(self, task: Task, stack: contextlib.ExitStack) -> Engine:
         """`stack` frees it."""
         spec, dtype = task.spec.copy(), task.dtype if self.dtype is None else self.dtype
-        if self.quantization is not None:
-            spec.quantization = self.quantization
+        if self.quantization is not None or self.dtype is not None:
+            spec.quantization = self.quantization or _core.Quantization.none
         changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
         return engine

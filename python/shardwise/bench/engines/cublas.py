@@ -24,6 +24,8 @@ def layer_shapes(spec: _core.ModelSpec) -> list[tuple[int, int]]:
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     if task.device == "cpu":
         raise ConfigError("--peer cublas needs a GPU; leave it out, or use --device cuda")
+    if task.spec.experts:
+        raise ConfigError("--peer cublas has no yardstick for experts; leave it out")
     stack.enter_context(torch.cuda.device(task.device))
     stack.callback(torch.cuda.empty_cache)
 

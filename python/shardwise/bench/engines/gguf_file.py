@@ -81,6 +81,8 @@ def write_gguf(task: Task, path: Path) -> dict[str, int]:
             values = values.reshape(-1, 2, spec.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         is_vector = values.shape[1] == 1
         stored = _stored_type(task, canonical, is_vector)
+        if not is_vector and values.shape[1] % gguf.GGML_QUANT_SIZES[stored][0] != 0:
+            raise UnsupportedError(f"llama.cpp cannot store rows of {values.shape[1]} as {stored.name}; omit that peer")
         data = gguf.quantize(values.ravel() if is_vector else values, stored)
         writer.add_tensor(".".join([*(["blk", layer[1]] if layer else []), name, parameter]), data, raw_dtype=stored)
         written[canonical] = data.nbytes

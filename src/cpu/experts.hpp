@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include "model/experts.hpp"
+
+namespace shardwise::cpu {
+
+/// Fills in one token's experts and weights.
+void choose_experts(const Routing& routing, int token);
+
+/// Once all have chosen: fills in the slots, and the tiles, of up to `tile_rows` each.
+ExpertTiles sort_choices(const Routing& routing, int tile_rows);
+
+/// As Backend::mix_experts, for one token and one part.
+void mix_token(const Choices& choices, int token, std::optional<int> only, Rows from, Rows to);
+
+}  // namespace shardwise::cpu
