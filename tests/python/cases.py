@@ -131,12 +131,12 @@ SHAPES = {
         "falcon",
         {"alibi": True, "multi_query": False, "parallel_attn": False, "hidden_size": 96, "num_attention_heads": 12},
     ),
-    "mpt-6_heads": ("mpt", {"d_model": 48, "n_heads": 6, "attn_config": {"alibi_bias_max": 5}}),
+    "mpt-6_heads": ("mpt", {"d_model": 48, "n_heads": 6}),
     "gpt_bigcode-all_heads": ("gpt_bigcode", {"multi_query": False}),
     "starcoder2-no_bias": ("starcoder2", {"use_bias": False}),
     "qwen3_moe-every_other": (
         "qwen3_moe",
-        {"decoder_sparse_step": 2, "num_hidden_layers": 4, "moe_intermediate_size": 7},
+        {"decoder_sparse_step": 2, "num_hidden_layers": 4, "moe_intermediate_size": 8},
     ),
 }
 

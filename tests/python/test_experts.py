@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 
 from reference import load_with
 from test_quantization import each_kernel_set
 from test_reproducible import outcome
 
 
-def typical_error(logits, expected):
-    """In 16 bits a near tie may go to another expert, in transformers too, so a few positions say nothing."""
-    return np.quantile(np.abs(logits - expected).max(axis=1), 0.8) / np.abs(expected).max()
+def clear_choices(theirs, prompt):
+    """In 16 bits a near tie may go to another expert, in transformers too. The model has one layer."""
+    with torch.no_grad():
+        scores = theirs.model(torch.tensor([prompt]), output_router_logits=True).router_logits[0].sort().values
+    return (scores[:, -2] - scores[:, -3] > scores.std() / 5).numpy()
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -18,12 +21,17 @@ def typical_error(logits, expected):
 def test_every_kernel_for_experts(reference, monkeypatch, device, dtype, quantize):
     exact, narrow = (reference("mixtral-wide").quantized(quantize, each) for each in ("float32", dtype))
     prompt = exact.prompt(700 if device != "cpu" else 300)
-    expected = exact.logits(prompt)
-    bound = 1e-4 if dtype == "float32" else 2 * typical_error(narrow.logits(prompt), expected)
+    expected, clear = exact.logits(prompt), clear_choices(exact, prompt)
+    assert clear.mean() > 0.5
+
+    def miss(logits):
+        return np.abs(logits - expected[: len(logits)])[clear[: len(logits)]].max(initial=0) / np.abs(expected).max()
+
+    bound = 1e-4 if dtype == "float32" else 2 * miss(narrow.logits(prompt))
     for kernels in each_kernel_set(monkeypatch, device):
         with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize) as model:
             for rows in (1, 4, 12, 40, 100, len(prompt)):
-                assert typical_error(model.logits(prompt[:rows]), expected[:rows]) < bound, (kernels, rows)
+                assert miss(model.logits(prompt[:rows])) < bound, (kernels, rows)
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("float32", None), ("float16", None), ("bfloat16", "int8")])

@@ -80,7 +80,8 @@ def test_long_rotary_takes_over_during_generation(reference, device):
 
 def test_the_docs_and_the_report_list_every_family():
     table = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
-    assert sorted(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) == sorted(FAMILIES)
+    table = re.sub(r"### Rotary.*?\n## ", "", table, flags=re.DOTALL)
+    assert sorted(re.findall(r"^\| `(\w+)` \| (?!Models)", table, re.MULTILINE)) == sorted(FAMILIES)
     assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == list(FAMILIES)
 
 

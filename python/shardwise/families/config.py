@@ -56,7 +56,8 @@ class ConfigReader:
         return getattr(self._config, name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        value = getattr(self, name, None)
+        self._read.add(name)
+        value = getattr(self._config, name, None)
         return default if value is None else value
 
     def size(self, name: str, default: int | None = None) -> int:

@@ -12,10 +12,11 @@ def _spec(config: ConfigReader) -> ModelSpec:
         config.require(name, value)
     for name, value in {"alibi": True, "qk_ln": False, "prefix_lm": False, "attn_type": "multihead_attention"}.items():
         attention.require(name, value)
+    attention.require("alibi_bias_max", 8)
     if not config.norm_type.endswith("layernorm"):
         raise config.refusal("norm_type", config.norm_type, "this family has layer norms")
     attention.refuse_unread(
-        frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv", "alibi_bias_max"})
+        frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv"})
     )
     scale = attention.positive("softmax_scale", head_size(hidden, heads) ** -0.5)
     return make_spec(
@@ -30,7 +31,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
         norm_bias=False,
         qkv_limit=attention.positive("clip_qkv") if attention.clip_qkv else 0,
         tied_head=config.tie_word_embeddings,
-        alibi_slopes=alibi_slopes(heads, attention.positive("alibi_bias_max", 8)),
+        alibi_slopes=alibi_slopes(heads),
     )
 
 

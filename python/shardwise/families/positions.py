@@ -131,8 +131,8 @@ def partial_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:
     return rotary(int(head_dim * parameters["partial_rotary_factor"]), parameters)
 
 
-def alibi_slopes(heads: int, most: float = 8) -> list[float]:
-    """A geometric series down to 2^-most for a power of two of heads. Any more take the steps in between."""
+def alibi_slopes(heads: int) -> list[float]:
+    """A geometric series down to 2^-8 for a power of two of heads. Any more take the steps in between."""
     whole = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
-    return [2 ** (-most * step / (2 * whole)) for step in steps]
+    return [2 ** (-4 * step / whole) for step in steps]
