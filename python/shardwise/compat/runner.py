@@ -87,6 +87,9 @@ class Runner:
     is_team: bool
     times: list[float] | None = None  # Milliseconds of each forward pass, while profiling is on.
 
+    def exchange(self, topic: str, mine: bytes) -> list[bytes]:
+        return self.engine.exchange(topic, mine)
+
     def look_up(self, ids: Any) -> torch.Tensor:
         """Rows of the token table."""
         numbers = whole_numbers("input_ids", ids)
