@@ -156,11 +156,11 @@ def test_a_meta_model_needs_a_checkpoint(wrap, reference, options):
 
 
 def test_a_model_without_kernels(wrap):
-    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=4, vocab_size=131)
-    with pytest.raises(ValueError, match="model type 'bert' is not supported"):
-        wrap(transformers.BertModel(config))
+    config = transformers.GraniteConfig(
+        hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4, vocab_size=131
+    )
     with pytest.warns(UserWarning, match="only cast and moved"):
-        assert wrap(transformers.BertModel(config), tp=1, dtype="bf16").dtype == torch.bfloat16
+        assert wrap(transformers.GraniteModel(config), tp=1, dtype="bf16").dtype == torch.bfloat16
 
 
 def test_hooks_that_will_not_run_are_named(wrap, reference):

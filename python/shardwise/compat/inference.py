@@ -21,6 +21,8 @@ from shardwise.compat.filling import fill
 from shardwise.compat.live import LiveWeights, bytes_by_device, give_back_memory, require_weights
 from shardwise.compat.parking import Parking, stuck_parameters
 from shardwise.compat.runner import Runner
+from shardwise.compat.split.lockstep import SplitModel
+from shardwise.compat.split.start import split_model
 from shardwise.compat.takeover import TakenOver, take_over
 from shardwise.errors import ConfigError, OutOfMemoryError, StateError
 from shardwise.families import FAMILIES
@@ -35,7 +37,8 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     """DeepSpeed's entry point. It changes `model` in place, and returns a module that wraps it.
 
     With one rank and no kernel injection the model is only cast and moved. Otherwise the engine takes this rank's
-    slice of each weight, the original is freed, and the model's `forward` and `generate` run on the engine.
+    slice of each weight, the original is freed, and the model's `forward` and `generate` run on the engine. A model
+    of a family that the engine lacks is split inside PyTorch, by `injection_policy` or else by transformers' plan.
     `config` is a dict or the path of a JSON file, and keywords add to it; docs/deepspeed.md lists the fields.
     """
     settings = read_config(config, kwargs)
@@ -43,6 +46,8 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
         raise arguments.wrong_type("model", model, "a PyTorch module")
     if any(isinstance(module, TakenOver) for module in model.modules()):
         raise StateError("the engine holds this model's weights already; load the model again to wrap it anew")
+    if any(isinstance(module, SplitModel) for module in model.modules()):
+        raise StateError("this model is split already; load it again to wrap it anew")
     refuse_expert_layers(model)
     check_policy(model, settings.injection_policy)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
@@ -54,6 +59,9 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     if job:
         start_distributed(job, settings.timeout)
     loading = _Loading(model, settings, job, family)
+    if settings.tp_size > 1 and family not in FAMILIES:
+        loading.split_in_pytorch()
+        return InferenceEngine(model, None)
     return InferenceEngine(model, loading.cast_and_move() if settings.only_casts else loading.start_engine())
 
 
@@ -150,6 +158,10 @@ class _Loading:
                 lambda names, *_: live.lend(names, release=False),
             )
         return None
+
+    def split_in_pytorch(self) -> None:
+        summary = split_model(self._model, self._settings, self._job, self._family, self._device)
+        self._say(f"{self._family} in {self._dtype_name()}, {summary}")
 
     def start_engine(self) -> Runner:
         settings = self._settings

@@ -1,0 +1,1 @@
+"""Splits a model that the engine has no family for, inside PyTorch."""

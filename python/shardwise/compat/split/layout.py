@@ -1,0 +1,84 @@
+"""Which part of which module each rank keeps."""
+
+import enum
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+from shardwise.errors import ConfigError
+
+
+class Side(enum.Enum):
+    """What a cut divides."""
+
+    OUTPUTS = enum.auto()  # Of a linear layer.
+    INPUTS = enum.auto()  # Of a linear layer. The ranks' products are added up.
+    VOCABULARY = enum.auto()  # Of an embedding.
+
+
+@dataclass(frozen=True)
+class Cut:
+    side: Side
+    spans: list[slice]  # By rank.
+    is_alone: bool = False  # It takes and gives whole tensors, so the modules around it notice nothing.
+
+    @property
+    def axis(self) -> int:
+        """Of the weight."""
+        return 1 if self.side is Side.INPUTS else 0
+
+
+@dataclass
+class Layout:
+    """The keys are paths in the model, and each list has an entry for each rank."""
+
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    head_tables: dict[str, list[slice]] = field(default_factory=dict)  # Parameters whose last axis is the heads.
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # Attributes, such as a number of heads.
+
+    def add(self, other: "Layout") -> None:
+        self.cuts |= other.cuts
+        self.head_tables |= other.head_tables
+        self.sizes |= other.sizes
+
+    def parameters(self, model: torch.nn.Module) -> dict[str, tuple[int, list[slice]]]:
+        """The axis and the spans of each one that is cut."""
+        found = {path: (-1, spans) for path, spans in self.head_tables.items()}
+        for path, cut in self.cuts.items():
+            found[f"{path}.weight"] = cut.axis, cut.spans
+            if cut.side is Side.OUTPUTS and model.get_submodule(path).bias is not None:
+                found[f"{path}.bias"] = 0, cut.spans
+        return found
+
+
+def even_spans(count: int, ranks: int, what: str) -> list[slice]:
+    if ranks > count:
+        raise ConfigError(f"tp_size={ranks} is more than the {count} {what}; use {count} or fewer")
+    return list(itertools.starmap(slice, itertools.pairwise(count * rank // ranks for rank in range(ranks + 1))))
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def is_inside(path: str, ancestor: str) -> bool:
+    return not ancestor or path.startswith(f"{ancestor}.")
+
+
+def owner_of(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:
+    """The module that has this attribute, and the attribute's name."""
+    return model.get_submodule(parent_of(path)), last_name(path)
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Any other, such as a quantised or an offloaded one, does more than a product with its `weight`."""
+    return (
+        type(module).forward is torch.nn.Linear.forward
+        and "forward" not in vars(module)
+        and type(module._parameters.get("weight")) is torch.nn.Parameter
+    )

@@ -1,0 +1,57 @@
+"""Leaves a rank with its share of the weights, on its device."""
+
+import hashlib
+import re
+from collections import defaultdict
+
+import torch
+
+from shardwise.compat.live import give_back_memory
+from shardwise.compat.split.layout import Layout, owner_of
+
+
+def fingerprint(model: torch.nn.Module, layout: Layout) -> bytes:
+    """Of where the cuts fall, and of a few values of each weight that is cut."""
+    digest = hashlib.sha256(repr(layout).encode())
+    for path in layout.cuts:
+        weight = model.get_submodule(path).weight.detach()
+        digest.update(weight[len(weight) // 2, :16].float().cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def _type_for(model: torch.nn.Module, path: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """As from_pretrained does, this spares rotary angles, and modules that would overflow in float16."""
+    if dtype is None or not tensor.is_floating_point() or path.endswith("inv_freq"):
+        return tensor.dtype
+    spared = list(getattr(model, "_keep_in_fp32_modules_strict", None) or [])
+    if dtype == torch.float16:
+        spared += getattr(model, "_keep_in_fp32_modules", None) or []
+    return torch.float32 if any(f".{name}." in f".{path}." for name in spared) else dtype
+
+
+def keep_share(
+    model: torch.nn.Module, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype | None
+) -> None:
+    """Each original is freed before the next is read, and only the share goes to the device."""
+    users = defaultdict(list)  # A tied parameter stays tied.
+    for path, (axis, spans) in layout.parameters(model).items():
+        users[id(model.get_parameter(path)), axis, spans[rank].start, spans[rank].stop].append(path)
+    for (_, axis, start, stop), paths in users.items():
+        part = model.get_parameter(paths[0]).detach().narrow(axis, start, stop - start)
+        part = part.to(
+            device, _type_for(model, paths[0], part, dtype), copy=True, memory_format=torch.contiguous_format
+        )
+        share = torch.nn.Parameter(part, requires_grad=model.get_parameter(paths[0]).requires_grad)
+        for path in paths:
+            setattr(*owner_of(model, path), share)
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        tensor.data = tensor.data.to(device, _type_for(model, path, tensor, dtype))
+    give_back_memory()
+
+
+def whole_matrices(model: torch.nn.Module, layout: Layout) -> list[str]:
+    """The names of those that every rank keeps, with a star for the layers' numbers."""
+    divided = (path for path, (_, spans) in layout.parameters(model).items() if spans[0] != spans[-1])
+    cut = {model.get_parameter(path) for path in divided}
+    whole = (path for path, parameter in model.named_parameters() if parameter.ndim > 1 and parameter not in cut)
+    return list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path.removesuffix(".weight")) for path in whole))
