@@ -45,7 +45,7 @@ def test_a_split_model_matches_the_whole_one(device, case):
     for name, parameter in build(case)[0].named_parameters():
         is_named = re.sub(r"\.\d+\b", ".*", name).removesuffix(".weight") in named
         assert is_named == (parameter.ndim > 1 and name not in first["shares"]), name
-        if re.search(r"(layers?|block)\.\d.*weight", name) and "norm" not in name.lower():
+        if re.search(r"(layers?|block)\.\d", name) and parameter.ndim > 1 and not re.search(r"norm|gate\.", name):
             assert is_named == (
                 (case == "granite-mlp" and "self_attn" in name)
                 or (case == "granite-one-key" and bool(re.search("[kv]_proj", name)))
@@ -69,7 +69,7 @@ def test_misuse_is_an_error_on_every_rank(device):
         "attentions": "UnsupportedError: output_attentions",
         "backward": "UnsupportedError: a split model has no backward pass",
         "save": "UnsupportedError: a split model cannot be saved",
-        "copy": "UnsupportedError: a split model cannot be saved or copied",
+        "copy": "UnsupportedError: a split model cannot be saved, copied",
         "again": "StateError: this model is split already",
     }.items():
         assert all(rank[name].startswith(message) for rank in found), (name, found[0][name])

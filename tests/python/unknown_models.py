@@ -37,6 +37,12 @@ CASES = {
     "granite-mlp": ("granite", "CausalLM", _DECODER | {"mlp_bias": True}, {"GraniteDecoderLayer": ["down_proj"]}),
     "olmo2": ("olmo2", "CausalLM", _DECODER | {"attention_bias": True}, {}),  # A norm spans all heads.
     "cohere": ("cohere", "CausalLM", _DECODER | {"use_qk_norm": True}, {}),  # Its plan overlooks these norms.
+    "olmoe": (
+        "olmoe",
+        "CausalLM",
+        _DECODER | {"intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2},
+        {},
+    ),
     "glm4": ("glm4", "CausalLM", _DECODER | {"head_dim": 8}, {}),  # The MLP's inputs are fused.
 }
 

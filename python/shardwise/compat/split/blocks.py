@@ -15,6 +15,7 @@ from shardwise.compat.split.layout import (
     is_plain_linear,
     last_name,
     parent_of,
+    scaled,
 )
 from shardwise.errors import ConfigError
 
@@ -92,7 +93,7 @@ def _share_heads(heads: int, key_heads: int, ranks: int, attention: str) -> tupl
     what, group = f"attention heads of {attention or 'the model'}", heads // key_heads
     if ranks <= key_heads:
         keys = even_spans(key_heads, ranks, what)
-        return _scaled(keys, group), keys
+        return scaled(keys, group), keys
     even_spans(heads, ranks, what)
     queries, keys = [], []
     for key, holders in enumerate(even_spans(ranks, key_heads, what)):
@@ -100,10 +101,6 @@ def _share_heads(heads: int, key_heads: int, ranks: int, attention: str) -> tupl
             queries.append(slice(key * group + span.start, key * group + span.stop))
             keys.append(slice(key, key + 1))
     return queries, keys
-
-
-def _scaled(spans: list[slice], factor: int) -> list[slice]:
-    return [slice(span.start * factor, span.stop * factor) for span in spans]
 
 
 def _cut_attention(model: torch.nn.Module, query: str, key: str, value: str, output: str, ranks: int) -> Layout:
@@ -127,10 +124,10 @@ def _cut_attention(model: torch.nn.Module, query: str, key: str, value: str, out
     value_size = value_width // key_heads
     layout = Layout()
     layout.cuts = {
-        query: Cut(Side.OUTPUTS, _scaled(queries, head_size)),
-        key: Cut(Side.OUTPUTS, _scaled(keys, head_size)),
-        value: Cut(Side.OUTPUTS, _scaled(keys, value_size)),
-        output: Cut(Side.INPUTS, _scaled(queries, value_size)),
+        query: Cut(Side.OUTPUTS, scaled(queries, head_size)),
+        key: Cut(Side.OUTPUTS, scaled(keys, head_size)),
+        value: Cut(Side.OUTPUTS, scaled(keys, value_size)),
+        output: Cut(Side.INPUTS, scaled(queries, value_size)),
     }
     counts, key_counts = ([span.stop - span.start for span in spans] for spans in (queries, keys))
     for names, whole, parts in [

@@ -63,20 +63,31 @@ class _VocabularyShare(_Share):
         return _between_ranks(self._group.add_up, rows.masked_fill(is_foreign[..., None], 0)).to(rows.dtype)
 
 
-_SHARES = {Side.OUTPUTS: _OutputsShare, Side.INPUTS: _InputsShare, Side.VOCABULARY: _VocabularyShare}
+class _ExpertsShare(_Share):
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        mine = super().forward(*args, **kwargs)  # type: ignore[misc]
+        return _between_ranks(self._group.add_up, mine).to(mine.dtype)
 
 
-@functools.cache
-def with_mixin(given: type, mixin: type) -> type:
-    """It keeps the name, by which transformers looks classes up."""
-    return type(given.__name__, (mixin, given), {"__module__": given.__module__})
+_SHARES = {
+    Side.OUTPUTS: _OutputsShare,
+    Side.INPUTS: _InputsShare,
+    Side.VOCABULARY: _VocabularyShare,
+    Side.EXPERTS: _ExpertsShare,
+}
+
+
+def mix_in(module: Any, mixin: type) -> None:
+    """The module's class keeps its name, by which transformers looks it up."""
+    given = type(module)
+    module.__class__ = type(given.__name__, (mixin, given), {"__module__": given.__module__})
 
 
 def become_share(module: Any, cut: Cut, group: Group) -> None:
     """For a module whose weight has been cut. It stays the same object, with its hooks."""
-    module.__class__ = with_mixin(type(module), _SHARES[cut.side])
+    mix_in(module, _SHARES[cut.side])
     module._cut, module._group = cut, group
     if cut.side is Side.VOCABULARY:
         module.padding_idx = None  # It only matters to gradients, and may lie beyond this rank's rows.
-    else:
+    elif cut.side is not Side.EXPERTS:
         module.out_features, module.in_features = module.weight.shape

@@ -15,6 +15,7 @@ class Side(enum.Enum):
     OUTPUTS = enum.auto()  # Of a linear layer.
     INPUTS = enum.auto()  # Of a linear layer. The ranks' products are added up.
     VOCABULARY = enum.auto()  # Of an embedding.
+    EXPERTS = enum.auto()  # The inner columns of each MLP in a stack of experts.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Cut:
     def axis(self) -> int:
         """Of the weight."""
         return 1 if self.side is Side.INPUTS else 0
+
+
+@dataclass(frozen=True)
+class ParameterCut:
+    axis: int
+    spans: list[slice]
+    pieces: int = 1  # Projections that lie one after the other along the axis, and are each cut alike.
+
+    def part(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
+        span = self.spans[rank]
+        pieces = whole.detach().chunk(self.pieces, self.axis)
+        return torch.cat([piece.narrow(self.axis, span.start, span.stop - span.start) for piece in pieces], self.axis)
 
 
 @dataclass
@@ -42,13 +55,16 @@ class Layout:
         self.head_tables |= other.head_tables
         self.sizes |= other.sizes
 
-    def parameters(self, model: torch.nn.Module) -> dict[str, tuple[int, list[slice]]]:
-        """The axis and the spans of each one that is cut."""
-        found = {path: (-1, spans) for path, spans in self.head_tables.items()}
+    def parameters(self, model: torch.nn.Module) -> dict[str, ParameterCut]:
+        found = {path: ParameterCut(-1, spans) for path, spans in self.head_tables.items()}
         for path, cut in self.cuts.items():
-            found[f"{path}.weight"] = cut.axis, cut.spans
+            if cut.side is Side.EXPERTS:
+                found[f"{path}.gate_up_proj"] = ParameterCut(1, cut.spans, pieces=2)
+                found[f"{path}.down_proj"] = ParameterCut(2, cut.spans)
+            else:
+                found[f"{path}.weight"] = ParameterCut(cut.axis, cut.spans)
             if cut.side is Side.OUTPUTS and model.get_submodule(path).bias is not None:
-                found[f"{path}.bias"] = 0, cut.spans
+                found[f"{path}.bias"] = ParameterCut(0, cut.spans)
         return found
 
 
@@ -56,6 +72,10 @@ def even_spans(count: int, ranks: int, what: str) -> list[slice]:
     if ranks > count:
         raise ConfigError(f"tp_size={ranks} is more than the {count} {what}; use {count} or fewer")
     return list(itertools.starmap(slice, itertools.pairwise(count * rank // ranks for rank in range(ranks + 1))))
+
+
+def scaled(spans: list[slice], factor: int) -> list[slice]:
+    return [slice(span.start * factor, span.stop * factor) for span in spans]
 
 
 def parent_of(path: str) -> str:
@@ -68,6 +88,10 @@ def last_name(path: str) -> str:
 
 def is_inside(path: str, ancestor: str) -> bool:
     return not ancestor or path.startswith(f"{ancestor}.")
+
+
+def is_in_a_layer(path: str) -> bool:
+    return any(name.isdecimal() for name in path.split("."))
 
 
 def owner_of(model: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:

@@ -9,7 +9,7 @@ import transformers
 
 from shardwise.compat import agreement
 from shardwise.compat.split.group import Group
-from shardwise.compat.split.layers import with_mixin
+from shardwise.compat.split.layers import mix_in
 from shardwise.errors import InputError, UnsupportedError
 
 
@@ -43,16 +43,16 @@ def _before_forward(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     _check_call(model, "forward", args, kwargs)
 
 
-def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
+def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise UnsupportedError(
-        "a split model cannot be saved or copied, as a rank holds only its share; do that beforehand"
+        "a split model cannot be saved, copied or resized, as a rank holds only its share; do that beforehand"
     )
 
 
 class SplitModel:
     _group: Group
 
-    save_pretrained = __reduce_ex__ = _refuse_saving
+    save_pretrained = __reduce_ex__ = resize_token_embeddings = _refuse
 
 
 class _GeneratingSplitModel(SplitModel):
@@ -73,7 +73,7 @@ def keep_in_step(model: torch.nn.Module, group: Group) -> None:
     for module in model.modules():
         generates = isinstance(module, transformers.GenerationMixin)
         if generates or module is model:
-            module.__class__ = with_mixin(type(module), _GeneratingSplitModel if generates else SplitModel)
+            mix_in(module, _GeneratingSplitModel if generates else SplitModel)
             module._group = group
             module.register_forward_pre_hook(_before_forward, with_kwargs=True)
     agreement.align_device_generator(group)

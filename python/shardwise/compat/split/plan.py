@@ -1,12 +1,14 @@
 """A layout from the tensor-parallel plan that a transformers model carries."""
 
+import contextlib
+import math
 import re
 from collections import defaultdict
 
 import torch
 
 from shardwise.compat.split.blocks import BlockError, cut_block, find_blocks
-from shardwise.compat.split.layout import Cut, Layout, Side, even_spans, is_plain_linear
+from shardwise.compat.split.layout import Cut, Layout, Side, even_spans, is_plain_linear, scaled
 
 # The styles whose activations stay divided from one linear layer to the next.
 _OPENING, _CLOSING = ("colwise", "unit_colwise"), ("rowwise", "unit_rowwise")
@@ -36,6 +38,24 @@ def _cut_alone(module: torch.nn.Module, style: str, ranks: int) -> Cut | None:
     return Cut(side, even_spans(count, ranks, "rows"), is_alone=True) if count >= ranks else None
 
 
+def _cut_experts(module: torch.nn.Module, ranks: int) -> Cut | None:
+    """For transformers' usual stack: [experts, gate and up, hidden] and [experts, hidden, inner], with no biases."""
+    is_usual = (
+        [name for name, _ in module.named_parameters()] == ["gate_up_proj", "down_proj"]
+        and getattr(module, "is_concatenated", False)
+        and not getattr(module, "is_transposed", True)
+        and not getattr(module, "has_post_expert_norm", False)
+        and "forward" not in vars(module)
+    )
+    if not is_usual:
+        return None
+    inner = module.down_proj.shape[2]
+    unit = math.gcd(inner, 8)  # Grouped products need rows that are multiples of 16 bytes.
+    if inner // unit < ranks:
+        return None
+    return Cut(Side.EXPERTS, scaled(even_spans(inner // unit, ranks, "columns"), unit), is_alone=True)
+
+
 def _drop_unequal_ties(model: torch.nn.Module, cuts: dict[str, Cut]) -> None:
     """Cutting a shared matrix for only one of its users would add to the memory."""
     users = defaultdict(list)
@@ -56,9 +76,10 @@ def plan_layout(model: torch.nn.Module, ranks: int, *, in_blocks: bool = True) -
             layout.cuts[path] = cut
     _drop_unequal_ties(model, layout.cuts)
     chained = [path for path in layout.cuts if in_blocks and styles[path] in _OPENING + _CLOSING]
+    for path, module in model.named_modules():
+        if styles and hasattr(module, "gate_up_proj") and (cut := _cut_experts(module, ranks)):
+            layout.cuts[path] = cut
     for block in find_blocks([path for path in chained if styles[path] in _CLOSING], chained):
-        try:
+        with contextlib.suppress(BlockError):
             layout.add(cut_block(model, block, ranks))
-        except BlockError:
-            continue
     return layout

@@ -7,7 +7,7 @@ from shardwise.compat.config import InferenceConfig
 from shardwise.compat.split.blocks import BlockError
 from shardwise.compat.split.group import Group
 from shardwise.compat.split.layers import become_share
-from shardwise.compat.split.layout import Layout, Side, owner_of
+from shardwise.compat.split.layout import Layout, is_in_a_layer, owner_of
 from shardwise.compat.split.lockstep import keep_in_step
 from shardwise.compat.split.plan import plan_layout
 from shardwise.compat.split.policy import advice, cannot_be_honoured, named_outputs, policy_layout
@@ -47,7 +47,7 @@ def split_model(
     ranks, policy = settings.tp_size, named_outputs(settings.injection_policy)
     _refuse_what_needs_the_engine(model, settings, family)
     layout = policy_layout(model, policy, ranks) if policy else plan_layout(model, ranks)
-    if all(cut.side is Side.VOCABULARY or "." not in path for path, cut in layout.cuts.items()) and not policy:
+    if not policy and not any(map(is_in_a_layer, layout.cuts)):  # Some plans name only the embedding and the head.
         raise ConfigError(
             f"shardwise has no kernels for {family} models and transformers has no usable tensor-parallel plan for "
             f"them, so tp_size={ranks} needs an injection_policy; {advice(model)}"

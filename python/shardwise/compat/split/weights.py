@@ -13,9 +13,9 @@ from shardwise.compat.split.layout import Layout, owner_of
 def fingerprint(model: torch.nn.Module, layout: Layout) -> bytes:
     """Of where the cuts fall, and of a few values of each weight that is cut."""
     digest = hashlib.sha256(repr(layout).encode())
-    for path in layout.cuts:
-        weight = model.get_submodule(path).weight.detach()
-        digest.update(weight[len(weight) // 2, :16].float().cpu().numpy().tobytes())
+    for path in layout.parameters(model):
+        weight = model.get_parameter(path).detach()
+        digest.update(weight[len(weight) // 2].flatten()[:16].float().cpu().numpy().tobytes())
     return digest.digest()
 
 
@@ -33,16 +33,16 @@ def keep_share(
     model: torch.nn.Module, layout: Layout, rank: int, device: torch.device, dtype: torch.dtype | None
 ) -> None:
     """Each original is freed before the next is read, and only the share goes to the device."""
-    users = defaultdict(list)  # A tied parameter stays tied.
-    for path, (axis, spans) in layout.parameters(model).items():
-        users[id(model.get_parameter(path)), axis, spans[rank].start, spans[rank].stop].append(path)
-    for (_, axis, start, stop), paths in users.items():
-        part = model.get_parameter(paths[0]).detach().narrow(axis, start, stop - start)
-        part = part.to(
-            device, _type_for(model, paths[0], part, dtype), copy=True, memory_format=torch.contiguous_format
-        )
-        share = torch.nn.Parameter(part, requires_grad=model.get_parameter(paths[0]).requires_grad)
-        for path in paths:
+    if all(parameter.dtype == dtype for parameter in model.parameters() if parameter.is_floating_point()):
+        dtype = None  # A needless cast would round the buffers that were kept in float32.
+    cuts, users = layout.parameters(model), defaultdict(list)  # A tied parameter stays tied.
+    for path, cut in cuts.items():
+        users[id(model.get_parameter(path)), repr(cut)].append(path)
+    for first, *others in users.values():
+        part = cuts[first].part(model.get_parameter(first), rank)
+        part = part.to(device, _type_for(model, first, part, dtype)).contiguous()
+        share = torch.nn.Parameter(part, requires_grad=model.get_parameter(first).requires_grad)
+        for path in (first, *others):
             setattr(*owner_of(model, path), share)
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         tensor.data = tensor.data.to(device, _type_for(model, path, tensor, dtype))
@@ -51,7 +51,7 @@ def keep_share(
 
 def whole_matrices(model: torch.nn.Module, layout: Layout) -> list[str]:
     """The names of those that every rank keeps, with a star for the layers' numbers."""
-    divided = (path for path, (_, spans) in layout.parameters(model).items() if spans[0] != spans[-1])
+    divided = (path for path, cut in layout.parameters(model).items() if cut.spans[0] != cut.spans[-1])
     cut = {model.get_parameter(path) for path in divided}
     whole = (path for path, parameter in model.named_parameters() if parameter.ndim > 1 and parameter not in cut)
     return list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path.removesuffix(".weight")) for path in whole))
