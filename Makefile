@@ -15,7 +15,7 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case.
-OLDEST_TESTS ?= -k "(compat or families or init_inference or unedited or installed_too) and not opt-bare"
+OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too) and not opt-bare"
 
 export PATH := $(BIN):$(PATH)
 export MODEL PROMPT
@@ -31,6 +31,7 @@ run: build
 test: build-tests .venv/.test
 	$(BUILD)/shardwise_tests --gtest_brief=1
 	$(BUILD)/shardwise_sanitized_tests --gtest_brief=1
+	$(BUILD)/shardwise_thread_tests --gtest_brief=1
 	pytest -q
 
 # The tests that lean on transformers' internals, with the oldest release that is supported, and accelerate.

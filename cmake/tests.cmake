@@ -15,3 +15,13 @@ target_compile_options(shardwise_sanitized_tests PRIVATE ${sanitizers} -Og -g1)
 target_link_options(shardwise_sanitized_tests PRIVATE ${sanitizers})
 target_link_libraries(shardwise_sanitized_tests PRIVATE shardwise_engine GTest::gtest_main)
 add_test(NAME files COMMAND shardwise_sanitized_tests)
+
+# So is the code where threads meet, with ThreadSanitizer.
+file(GLOB threaded_sources CONFIGURE_DEPENDS tests/cpp/threads/*.cpp src/runtime/*.cpp)
+list(FILTER threaded_sources EXCLUDE REGEX "(devices|footprint|preflight|self_test)\\.cpp$")
+add_executable(shardwise_thread_tests ${threaded_sources} src/core/counter.cpp src/core/thread_pool.cpp
+  src/comm/barrier.cpp src/comm/shared_memory.cpp)
+target_compile_options(shardwise_thread_tests PRIVATE -fsanitize=thread -Og -g1)
+target_link_options(shardwise_thread_tests PRIVATE -fsanitize=thread)
+target_link_libraries(shardwise_thread_tests PRIVATE shardwise_engine GTest::gtest_main)
+add_test(NAME threads COMMAND shardwise_thread_tests)

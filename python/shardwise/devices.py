@@ -86,6 +86,7 @@ def engine_options(
     tp: int | None = None,
     device: Any = None,
     reproducible: bool = False,
+    prefix_cache: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
     timeout: float = 600,
@@ -95,6 +96,7 @@ def engine_options(
     """In a job of several processes this one becomes one rank, and waits for the other `members` of its group."""
     options = _core.EngineOptions()
     options.devices.reproducible = arguments.flag("reproducible", reproducible)
+    options.prefix_cache = arguments.flag("prefix_cache", prefix_cache)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()
     if threads is not None:

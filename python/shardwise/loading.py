@@ -25,6 +25,7 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     reproducible: bool = False,
+    prefix_cache: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | None = None,
     timeout: float = 600,
@@ -41,6 +42,7 @@ def load(
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
         quantize: "int8" or "int4" stores the weights in that many bits. A folder that was saved so stays so.
         reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
+        prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
         timeout: Seconds that a rank waits for another.
@@ -50,6 +52,7 @@ def load(
         tp=tp,
         device=device,
         reproducible=reproducible,
+        prefix_cache=prefix_cache,
         threads=threads,
         kv_cache_bytes=kv_cache_bytes,
         timeout=timeout,

@@ -19,6 +19,7 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
+      .def_rw("prefix_cache", &EngineOptions::prefix_cache)
       .def_rw("step_rows", &EngineOptions::step_rows)
       .def_rw("min_tokens", &EngineOptions::min_tokens)
       .def_rw("freed_after_loading", &EngineOptions::freed_after_loading)
@@ -62,6 +63,16 @@ void bind_engine(nb::module_& module) {
       .def_ro("ranks", &Placement::ranks)
       .def_ro("descriptions", &Placement::descriptions)
       .def_ro("transport", &Placement::transport);
+  nb::class_<SchedulerStats>(module, "SchedulerStats")
+      .def_ro("running", &SchedulerStats::running)
+      .def_ro("waiting", &SchedulerStats::waiting)
+      .def_ro("pages_in_use", &SchedulerStats::pages_in_use)
+      .def_ro("pages_cached", &SchedulerStats::pages_cached)
+      .def_ro("page_capacity", &SchedulerStats::page_capacity)
+      .def_ro("steps", &SchedulerStats::steps)
+      .def_ro("preemptions", &SchedulerStats::preemptions)
+      .def_ro("prefix_hit_tokens", &SchedulerStats::prefix_hit_tokens)
+      .def_prop_ro("page_tokens", [](const SchedulerStats&) { return kPageTokens; });
 
   module.def("require_fit",
              [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });
@@ -81,6 +92,7 @@ void bind_engine(nb::module_& module) {
            })
       .def("memory", &Engine::memory)
       .def("placement", &Engine::placement)
+      .def("stats", &Engine::stats)
       .def("close", &Engine::close, nb::call_guard<WithoutGil>());
 }
 

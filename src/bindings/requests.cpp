@@ -27,14 +27,25 @@ struct TokenTable {
   }
 };
 
+/// Likewise.
+struct SharedBell {
+  std::shared_ptr<Bell> bell = std::make_shared<Bell>();
+};
+
 void bind_request_spec(nb::module_& module) {
+  nb::class_<SharedBell>(module, "Bell")
+      .def(nb::init<>())
+      .def("fileno", [](const SharedBell& shared) { return shared.bell->descriptor(); })
+      .def("clear", [](const SharedBell& shared) { shared.bell->clear(); });
   nb::class_<TokenTable>(module, "TokenTable").def(nb::init<const std::vector<nb::bytes>&>());
   nb::class_<SamplingOptions>(module, "SamplingOptions")
       .def_rw("temperature", &SamplingOptions::temperature)
       .def_rw("top_k", &SamplingOptions::top_k)
       .def_rw("top_p", &SamplingOptions::top_p)
       .def_rw("min_p", &SamplingOptions::min_p)
-      .def_rw("repetition_penalty", &SamplingOptions::repetition_penalty);
+      .def_rw("repetition_penalty", &SamplingOptions::repetition_penalty)
+      .def_rw("frequency_penalty", &SamplingOptions::frequency_penalty)
+      .def_rw("presence_penalty", &SamplingOptions::presence_penalty);
   nb::enum_<HiddenStates>(module, "HiddenStates")
       .value("NONE", HiddenStates::None)
       .value("LAST", HiddenStates::Last)
@@ -42,6 +53,10 @@ void bind_request_spec(nb::module_& module) {
   nb::class_<RequestSpec>(module, "RequestSpec")
       .def(nb::init<>())
       .def_rw("prompt", &RequestSpec::prompt)
+      .def_prop_rw(
+          "bell",
+          [](const RequestSpec& spec) { return spec.bell ? std::optional(SharedBell{spec.bell}) : std::nullopt; },
+          [](RequestSpec& spec, const SharedBell& shared) { spec.bell = shared.bell; })
       .def_rw("scored_positions", &RequestSpec::scored_positions)
       .def_rw("hidden_states", &RequestSpec::hidden_states)
       .def_rw("keeps_cache", &RequestSpec::keeps_cache)
@@ -54,6 +69,8 @@ void bind_request_spec(nb::module_& module) {
              spec.embeddings.assign(values.data(), values.data() + values.size());
            })
       .def_rw("also_penalised", &RequestSpec::also_penalised)
+      .def_rw("logit_bias", &RequestSpec::logit_bias)
+      .def_rw("stops_span_prompt", &RequestSpec::stops_span_prompt)
       .def_rw("max_new_tokens", &RequestSpec::max_new_tokens, nb::arg().none())
       .def_rw("min_new_tokens", &RequestSpec::min_new_tokens)
       .def_rw("end_tokens", &RequestSpec::end_tokens)
@@ -85,11 +102,13 @@ void bind_requests(nb::module_& module) {
       .def_ro("tokens", &Progress::tokens)
       .def_ro("logprobs", &Progress::logprobs)
       .def_ro("top_logprobs", &Progress::top_logprobs)
+      .def_ro("cached_tokens", &Progress::cached_tokens)
       .def_ro("finish", &Progress::finish)
       .def_prop_ro("logits", [](Progress& progress) { return as_array(progress.logits); })
       .def_prop_ro("hidden", [](Progress& progress) { return as_array(progress.hidden); });
   nb::class_<Ticket>(module, "Ticket")
       .def_prop_ro("id", [](const Ticket& ticket) { return ticket.request().id(); })
+      .def("take", [](const Ticket& ticket) { return ticket.request().take(); })
       .def("next", [](const Ticket& ticket) { return wait_and_take(ticket, Request::Until::NextToken); })
       .def("result", [](const Ticket& ticket) { return wait_and_take(ticket, Request::Until::End); })
       .def("cancel", [](const Ticket& ticket) { ticket.request().cancel(); });

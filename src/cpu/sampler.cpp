@@ -6,17 +6,6 @@
 namespace shardwise::cpu {
 namespace {
 
-void apply_marks(const Step& step, const Output& output, std::span<float> logits) {
-  const float penalty = output.options.repetition_penalty;
-  const int32_t own_token = step.rows[output.row].token;
-  logits[own_token] = penalise(logits[own_token], penalty);
-  for (int i = output.penalised.begin; i < output.penalised.end; ++i) {
-    const int32_t token = step.marked[i];
-    if (token != own_token) logits[token] = penalise(logits[token], penalty);
-  }
-  for (int i = output.banned.begin; i < output.banned.end; ++i) logits[step.marked[i]] = -INFINITY;
-}
-
 /// The k-th largest logit. Most logits fail one comparison with the least of the best so far.
 float top_k_threshold(std::span<const float> logits, int k, float* heap) {
   return *(std::partial_sort_copy(logits.begin(), logits.end(), heap, heap + k, std::greater{}) - 1);
@@ -71,20 +60,18 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   if (!finite) return {};
   Sampled sampled;
   if (output.wants_logprob) sampled.log_sum = largest + logf(kernels.sum_exp(logits.data(), count, largest));
+  if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
-  const float penalty = output.options.repetition_penalty;
-  if (penalty != 1 || output.banned.size() > 0) {
-    apply_marks(step, output, logits);
+  const Marks marks{output, step.marked, step.rows[output.row].token};
+  if (output.changes_logits()) {
+    marks.apply(logits.data(), 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
     if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
   }
   sampled.token = output.options.temperature > 0
                       ? draw(logits, largest, output, scratch)
                       : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
-  sampled.logit = logits[sampled.token];
-  if (is_penalised(output, step.marked, step.rows[output.row].token, sampled.token)) {
-    sampled.logit = penalise(sampled.logit, 1 / penalty);
-  }
+  sampled.logit = marks.undo(logits[sampled.token], sampled.token);
   return sampled;
 }
 

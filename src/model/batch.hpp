@@ -51,7 +51,7 @@ struct Batch {
   std::vector<Range> sequences;  // Ranges of rows. Those of one row come first.
   std::vector<int32_t> pages;
   std::vector<Output> outputs;  // In the order of their rows.
-  std::vector<int32_t> marked;  // Token ids that outputs penalise or ban.
+  std::vector<int32_t> marked;  // Token ids that outputs penalise, shift or ban.
   int copies = 0;
 
   std::vector<PageCopy> page_copies;  // Made before the step.

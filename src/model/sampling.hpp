@@ -2,13 +2,14 @@
 
 // What a sampler does, and the arithmetic that the CPU's and the GPU's share.
 //
-// In order: repetition penalty, banned tokens, temperature, top-k, top-p, min-p. Each filter comes down to a
-// threshold on the logit, so equal logits are kept or dropped together. The token is the survivor with the
-// largest logit plus Gumbel noise. The noise is a hash of the seed, the position and the token id, so a draw
-// does not depend on the batch, the ranks or the order of the search.
+// In order: repetition penalty, shifts (logit bias, frequency and presence penalties), banned tokens, temperature,
+// top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are kept or dropped
+// together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of the seed, the
+// position and the token id, so a draw does not depend on the batch, the ranks or the order of the search.
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "core/arithmetic.hpp"
 
@@ -20,7 +21,13 @@ struct SamplingOptions {
   float top_p = 1;
   float min_p = 0;
   float repetition_penalty = 1;
+  float frequency_penalty = 0;  // Taken off a token's logit for each time that it has been generated.
+  float presence_penalty = 0;   // Taken off once.
+
+  SHARDWISE_SHARED bool counts_tokens() const { return frequency_penalty != 0 || presence_penalty != 0; }
 };
+
+inline constexpr int32_t kNoToken = -1;
 
 /// A row of the batch whose logits are wanted, and what to do with them.
 struct Output {
@@ -31,14 +38,19 @@ struct Output {
   uint64_t noise_key = 0;
   Range penalised;  // Rising ids in the step's marked tokens. The row's own token is penalised too.
   Range banned;     // More ids in the marked tokens.
+  Range shifted;    // More rising ids. As many counts of them follow, and then the bits of as many biases.
+  bool counts_own_token = false;   // The row's own token was generated, and is not in those counts yet.
+  int32_t given_token = kNoToken;  // Is scored, in place of choosing one.
+
+  SHARDWISE_SHARED bool changes_logits() const {
+    return options.repetition_penalty != 1 || banned.size() > 0 || shifted.size() > 0 || counts_own_token;
+  }
 };
 
-inline constexpr int32_t kNoToken = -1;  // The logits held NaN or infinity.
-
 struct Sampled {
-  int32_t token = kNoToken;
-  float logit = 0;    // The token's, before any penalty.
-  float log_sum = 0;  // log(sum(exp(logits))), if the output wants a logprob.
+  int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
+  float logit = 0;           // The token's, before any penalty.
+  float log_sum = 0;         // log(sum(exp(logits))), if the output wants a logprob.
 };
 
 SHARDWISE_SHARED uint64_t mix_bits(uint64_t bits) {  // The SplitMix64 finaliser.
@@ -54,15 +66,59 @@ SHARDWISE_SHARED uint64_t derive_key(uint64_t key, uint64_t index) {
 
 SHARDWISE_SHARED float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
 
-/// Whether the repetition penalty applies to `token`. `own_token` is that of the output's row.
-SHARDWISE_SHARED bool is_penalised(const Output& output, const int32_t* marked, int32_t own_token, int32_t token) {
-  Range left = output.penalised;
-  while (left.size() > 1) {
-    const int middle = left.begin + left.size() / 2;
-    (marked[middle] <= token ? left.begin : left.end) = middle;
+/// Where `token` stands among the rising ids `among` of the marked tokens, or -1.
+SHARDWISE_SHARED int find_marked(Range among, const int32_t* marked, int32_t token) {
+  while (among.size() > 1) {
+    const int middle = among.begin + among.size() / 2;
+    (marked[middle] <= token ? among.begin : among.end) = middle;
   }
-  return token == own_token || (left.size() == 1 && marked[left.begin] == token);
+  return among.size() == 1 && marked[among.begin] == token ? among.begin : -1;
 }
+
+/// An output's penalties and biases.
+struct Marks {
+  const Output& output;
+  const int32_t* marked;
+  int32_t own_token;  // That of the output's row.
+
+  /// Applies them to a row of logits. Worker `worker` of `workers` does its share, and calls `meet` between stages.
+  template <class Meet>
+  SHARDWISE_SHARED void apply(float* logits, int worker, int workers, Meet meet) const {
+    const float penalty = output.options.repetition_penalty;
+    if (worker == 0) logits[own_token] = penalise(logits[own_token], penalty);
+    for (int i = output.penalised.begin + worker; i < output.penalised.end; i += workers) {
+      if (marked[i] != own_token) logits[marked[i]] = penalise(logits[marked[i]], penalty);
+    }
+    meet();
+    if (worker == 0) logits[own_token] += shift(own_token, find_marked(output.shifted, marked, own_token));
+    for (int i = output.shifted.begin + worker; i < output.shifted.end; i += workers) {
+      if (marked[i] != own_token) logits[marked[i]] += shift(marked[i], i);
+    }
+    meet();
+    for (int i = output.banned.begin + worker; i < output.banned.end; i += workers) logits[marked[i]] = -INFINITY;
+    meet();
+  }
+
+  /// The logit that `token` had before.
+  SHARDWISE_SHARED float undo(float logit, int32_t token) const {
+    logit -= shift(token, find_marked(output.shifted, marked, token));
+    const bool was_penalised = token == own_token || find_marked(output.penalised, marked, token) >= 0;
+    return was_penalised ? penalise(logit, 1 / output.options.repetition_penalty) : logit;
+  }
+
+  /// `place` is as find_marked gives it.
+  SHARDWISE_SHARED float shift(int32_t token, int place) const {
+    int count = output.counts_own_token && token == own_token ? 1 : 0;
+    float bias = 0;
+    if (place >= 0) {
+      count += marked[place + output.shifted.size()];
+      memcpy(&bias, &marked[place + 2 * output.shifted.size()], sizeof(bias));
+    }
+    const SamplingOptions& options = output.options;
+    return count == 0 ? bias
+                      : bias - fmaf(options.frequency_penalty, static_cast<float>(count), options.presence_penalty);
+  }
+};
 
 /// A token's weight beside the likeliest one's, in fixed point so that sums do not depend on their order.
 /// `scaled` is (logit - largest) / temperature. 2^24 such weights fit in 64 bits.

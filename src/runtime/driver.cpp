@@ -65,6 +65,19 @@ void Driver::enqueue(Call call) {
   wake_.notify_all();
 }
 
+SchedulerStats Driver::stats() {
+  const std::scoped_lock lock(mutex_);
+  if (ended_) std::rethrow_exception(ended_);
+  SchedulerStats stats = stats_;
+  for (const Call& call : inbox_) stats.waiting += static_cast<int>(call.requests.size());
+  return stats;
+}
+
+void Driver::publish_stats() {
+  const std::scoped_lock lock(mutex_);
+  stats_ = scheduler_->stats();
+}
+
 void Driver::with_ranks(FunctionRef<void(const RankGroup&)> use) {
   const std::scoped_lock lock(mutex_);
   if (!ranks_) std::rethrow_exception(ended_);
@@ -76,7 +89,8 @@ void Driver::run(const SourceTensors& sources) {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
     scheduler_.emplace(spec_, options_.step_rows > 0 ? options_.step_rows : ranks_->traits(0).step_rows,
-                       ranks_->make_page_pool());
+                       ranks_->make_page_pool(), options_.prefix_cache);
+    publish_stats();
     {
       const std::scoped_lock lock(mutex_);
       loaded_ = true;
@@ -104,6 +118,7 @@ void Driver::run(const SourceTensors& sources) {
 void Driver::serve() {
   while (take_calls()) {
     PlannedStep step = scheduler_->plan();
+    publish_stats();
     if (step.batch.rows.empty()) {
       finish_steps_until(0);
       continue;
@@ -147,6 +162,7 @@ bool Driver::take_calls() {
     }
     lock.lock();
     inbox_.pop_front();
+    stats_ = scheduler_->stats();
   }
   scheduler_->drop(decision.cancelled);
   return true;

@@ -30,6 +30,9 @@ class Driver {
 
   void enqueue(Call call);
 
+  /// As of the last step that was planned. Throws once the thread has ended.
+  SchedulerStats stats();
+
   /// Calls `use` while the ranks are sure to exist, or throws why they are gone.
   void with_ranks(FunctionRef<void(const RankGroup&)> use);
 
@@ -37,6 +40,7 @@ class Driver {
   void run(const SourceTensors& sources);
   void tell_caller(const ReadingNotice& notice);
   void serve();
+  void publish_stats();
   bool take_calls();
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
@@ -55,6 +59,7 @@ class Driver {
   const ReadingNotice* notice_ = nullptr;  // The thread waits until the caller has seen it.
   bool loaded_ = false;
   std::deque<Call> inbox_;
+  SchedulerStats stats_;
   std::exception_ptr ended_;
 
   std::mutex join_mutex_;

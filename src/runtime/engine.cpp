@@ -91,6 +91,8 @@ Placement Engine::placement() const {
   return placement;
 }
 
+SchedulerStats Engine::stats() const { return driver().stats(); }
+
 void Engine::close() {
   if (owner_.is_current()) driver_->stop();
 }

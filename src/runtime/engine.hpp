@@ -8,6 +8,7 @@
 #include "core/process.hpp"
 #include "runtime/rank_group.hpp"
 #include "runtime/request.hpp"
+#include "runtime/scheduler.hpp"
 
 namespace shardwise {
 
@@ -23,8 +24,8 @@ struct Placement {
 /// A loaded model. A thread of its own loads it, runs its steps and frees it, so callers only submit
 /// requests and wait, from any number of threads.
 ///
-/// In a team, all processes make the same calls in the same order, except memory(), placement() and close(). A call
-/// that differs fails on all of them, and the model stays usable.
+/// In a team, all processes make the same calls in the same order, except memory(), placement(), stats() and close().
+/// A call that differs fails on all of them, and the model stays usable.
 class Engine {
  public:
   /// Called now and then during a wait. It may throw to give up waiting.
@@ -53,6 +54,9 @@ class Engine {
 
   std::vector<MemoryUse> memory() const;
   Placement placement() const;
+
+  /// Throws once the engine has failed or is closed.
+  SchedulerStats stats() const;
 
   /// Fails the requests that are still running and frees everything. Safe to call again.
   void close();

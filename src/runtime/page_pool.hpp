@@ -3,12 +3,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <span>
 #include <vector>
+
+#include "runtime/prefix_index.hpp"
 
 namespace shardwise {
 
 /// Hands out page numbers of the KV cache, which are the same on every rank, and grows the cache on demand.
+///
+/// A page in the prefix index keeps its contents when it is released. It is taken for other use only once the cache
+/// cannot grow: the longest unused first, and of one sequence the last page first.
 class PagePool {
  public:
   /// Adds `count` pages on every rank, or on none and returns false.
@@ -32,11 +38,16 @@ class PagePool {
   std::vector<int32_t> share(std::span<const int32_t> pages);
   void release(std::vector<int32_t>& pages);
 
+  /// Only pages that are held may be added to it.
+  PrefixIndex& prefixes() { return prefixes_; }
+
   int capacity() const { return capacity_; }
-  int in_use() const { return size() - static_cast<int>(free_.size()); }
+  int cached() const { return static_cast<int>(cached_.size()); }
+  int in_use() const { return size() - static_cast<int>(free_.size()) - cached(); }
 
  private:
   int size() const { return static_cast<int>(holds_.size()); }
+  bool find_free(int missing);
   bool try_grow(int count);
 
   int capacity_;
@@ -44,6 +55,9 @@ class PagePool {
   Grow grow_;
   std::vector<int32_t> holds_;  // On each page.
   std::vector<int32_t> free_;
+  PrefixIndex prefixes_;
+  std::list<int32_t> cached_;                            // In the index and not held, longest unused first.
+  std::vector<std::list<int32_t>::iterator> cached_at_;  // For each page, while it is in that list.
 };
 
 }  // namespace shardwise

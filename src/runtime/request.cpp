@@ -16,6 +16,11 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorKind::Input, parts...);
 }
 
+void require_shift(const char* what, float value) {
+  constexpr float kLargest = 100;
+  require(std::abs(value) <= kLargest, what, value, " is out of range; use ", -kLargest, " to ", kLargest);
+}
+
 void validate_sampling(const SamplingOptions& options) {
   require(options.temperature == 0 || (options.temperature > 0 && std::isnormal(options.temperature)),
           "temperature=", options.temperature, " is out of range; use a positive number");
@@ -24,6 +29,8 @@ void validate_sampling(const SamplingOptions& options) {
   require(options.min_p >= 0 && options.min_p <= 1, "min_p=", options.min_p, " is out of range; use 0 to 1");
   require(options.repetition_penalty > 0 && std::isnormal(options.repetition_penalty),
           "repetition_penalty=", options.repetition_penalty, " is out of range; use a positive number, or 1 for none");
+  require_shift("frequency_penalty=", options.frequency_penalty);
+  require_shift("presence_penalty=", options.presence_penalty);
 }
 
 void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
@@ -32,6 +39,8 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
   require(scored.empty() || (scored.front() >= 0 && scored.back() < length &&
                              std::ranges::adjacent_find(scored, std::greater_equal{}) == scored.end()),
           "scored positions must rise, from 0 to at most ", length - 1);
+  require(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
+          "a position has a logprob only if a token follows it");
   require(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
   require(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ", pass.position_ids.size(),
           " position ids for ", length, " tokens; give one each");
@@ -65,6 +74,8 @@ void RequestSpec::validate(const ModelSpec& model) const {
   validate_ids(prompt, "token", model.vocabulary + (embeddings.empty() ? 0 : 1));
   require(model.causal || (hidden_states != HiddenStates::None && scored_positions.empty() && past == 0),
           "the model is an encoder, and gives only hidden states; run it through init_inference");
+  require(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
+          " is out of range; use 0 to ", model.vocabulary);
   if (is_pass()) return validate_pass(*this, model);
 
   require(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
@@ -77,8 +88,10 @@ void RequestSpec::validate(const ModelSpec& model) const {
   require(std::min(min_new_tokens, max_new_tokens.value_or(INT32_MAX)) <= model.context - length,
           "min_new_tokens=", min_new_tokens, " cannot be met, since the model's context has room for ",
           model.context - length, " more; lower it or shorten the prompt");
-  require(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
-          " is out of range; use 0 to ", model.vocabulary);
+  for (const auto& [token, bias] : logit_bias) {
+    validate_ids({token}, "logit_bias token", model.vocabulary);
+    require_shift("a logit_bias of ", bias);
+  }
   validate_ids(end_tokens, "end token", model.vocabulary);
   require(min_new_tokens == 0 || std::ssize(std::set(end_tokens.begin(), end_tokens.end())) < model.vocabulary,
           "every token is an end token, so min_new_tokens=", min_new_tokens, " cannot be met; drop one of them");
@@ -91,15 +104,16 @@ void RequestSpec::validate(const ModelSpec& model) const {
 
 void RequestSpec::add_to(Digest& digest) const {
   digest.add(prompt, scored_positions, hidden_states, keeps_cache, past, past_length, position_ids, embeddings)
-      .add(token_types)
+      .add(token_types, bell != nullptr, stops_span_prompt, sampling.frequency_penalty, sampling.presence_penalty)
       .add(max_new_tokens.value_or(-1), min_new_tokens, end_tokens, also_penalised, logprobs, top_logprobs, keep_logits)
       .add(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
   for (const std::string& stop : stop_strings) digest.add(stop);
+  for (const auto& [token, bias] : logit_bias) digest.add(token, bias);
 }
 
 Request::Request(RequestSpec spec, const ModelSpec& model) : spec_(std::move(spec)) {
   spec_.validate(model);
-  const size_t logits = spec_.scored_positions.size() * model.vocabulary;
+  const size_t logits = spec_.logprobs ? 0 : spec_.scored_positions.size() * model.vocabulary;
   const size_t hidden = HiddenLayout(model, spec_.hidden_states).floats(static_cast<int>(spec_.prompt.size()));
   try {
     if (!Host().has_room_for(sizeof(float) * (logits + hidden))) throw std::bad_alloc();
@@ -126,6 +140,7 @@ bool Request::wait(Until event, Seconds timeout) {
 Progress Request::take() {
   const std::scoped_lock lock(mutex_);
   if (error_ && progress_.tokens.empty()) std::rethrow_exception(error_);
+  if (error_ && spec_.bell) spec_.bell->ring();  // The error is still to be taken.
   Progress next;
   next.finish = progress_.finish;
   return std::exchange(progress_, std::move(next));
@@ -141,6 +156,7 @@ void Request::fail(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
   if (progress_.finish == Finish::Running && !error_) error_ = std::move(error);
   changed_.notify_all();
+  if (spec_.bell) spec_.bell->ring();
 }
 
 }  // namespace shardwise

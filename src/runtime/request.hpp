@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <exception>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -15,6 +16,7 @@
 #include "model/batch.hpp"
 #include "model/sampling.hpp"
 #include "model/spec.hpp"
+#include "runtime/bell.hpp"
 #include "runtime/stop_strings.hpp"
 
 namespace shardwise {
@@ -25,10 +27,13 @@ void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabul
 /// One sequence to generate or to score.
 struct RequestSpec {
   std::vector<int32_t> prompt;
+  std::shared_ptr<Bell> bell;  // Rung whenever there is news. Steps stay short while such a request decodes.
 
   // A forward pass. A request that asks for logits, hidden states or a cache generates nothing.
 
-  std::vector<int32_t> scored_positions;  // Rising indices into the prompt, whose logits are wanted.
+  /// Rising indices into the prompt, whose logits are wanted. With `logprobs` it gets, in their place, the token that
+  /// follows each in the prompt, as if that had been generated.
+  std::vector<int32_t> scored_positions;
   HiddenStates hidden_states = HiddenStates::None;
   bool keeps_cache = false;  // Its keys and values stay, for later passes to go on from, until it is cancelled.
   uint64_t past = 0;         // The id of such a request. The prompt follows its first `past_length` tokens.
@@ -46,9 +51,11 @@ struct RequestSpec {
   std::vector<int32_t> end_tokens;
   std::vector<std::string> stop_strings;
   std::shared_ptr<const TokenBytes> token_bytes;  // Needed for stop strings.
+  bool stops_span_prompt = true;                  // A stop string may begin in the prompt.
 
   SamplingOptions sampling;
   std::vector<int32_t> also_penalised;  // Ids that the repetition penalty treats as seen.
+  std::map<int32_t, float> logit_bias;
   uint64_t seed = 0;
   uint32_t draw = 0;  // Tells apart the completions of one prompt and seed.
 
@@ -79,6 +86,7 @@ struct Progress {
   std::vector<std::vector<TokenLogprob>> top_logprobs;
   std::vector<float> logits;  // Whole rows, one after another.
   std::vector<float> hidden;  // As HiddenLayout describes. They come with the finish.
+  int cached_tokens = 0;      // Of the prompt, found in the prefix cache. It comes with every token.
   Finish finish = Finish::Running;
 };
 
@@ -115,6 +123,7 @@ class Request {
     const std::scoped_lock lock(mutex_);
     add(progress_);
     if (ready(awaited_)) changed_.notify_all();
+    if (spec_.bell) spec_.bell->ring();
   }
 
   void fail(std::exception_ptr error);

@@ -58,11 +58,14 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
 
 PlannedStep Scheduler::plan() {
   retire_finished();
-  for (const auto& sequence : running_) sequence->follow_rotary_switch();
+  for (const auto& sequence : running_) {
+    index_written_pages(*sequence);
+    if (sequence->switches_rotary()) restart(*sequence);
+  }
   make_room_for_running();
 
   std::vector<std::pair<std::shared_ptr<Sequence>, int>> chosen;
-  int rows_left = row_limit_;
+  int rows_left = rows_of_next_step();
   int outputs_left = kMaxOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
     int count = std::min(sequence->runnable(), rows_left);
@@ -96,7 +99,8 @@ PlannedStep Scheduler::plan() {
   return step;
 }
 
-void Scheduler::commit(const PlannedStep& step, const StepResult& result) const {
+void Scheduler::commit(const PlannedStep& step, const StepResult& result) {
+  ++counts_.steps;
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {
     const int copy = step.batch.outputs[index].copy_to;
@@ -115,10 +119,10 @@ void Scheduler::commit(const PlannedStep& step, const StepResult& result) const 
 
 void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& error) {
   const int rows = step.batch.size().rows;
-  if (rows == 1 || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->unschedule(step.batch.sequences[index].size());
   }
+  if (rows == 1 || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
   row_limit_ = rows / 2;
 }
 
@@ -128,6 +132,16 @@ void Scheduler::fail_all(const std::exception_ptr& error) {
   retire_finished();
 }
 
+SchedulerStats Scheduler::stats() const {
+  SchedulerStats stats = counts_;
+  stats.running = static_cast<int>(running_.size());
+  stats.waiting = static_cast<int>(waiting_.size());
+  stats.pages_in_use = pages_.in_use();
+  stats.pages_cached = pages_.cached();
+  stats.page_capacity = pages_.capacity();
+  return stats;
+}
+
 // A step in flight may still use the pages freed here. That is safe, because steps run in order.
 void Scheduler::retire_finished() {
   const auto retire = [&](const std::shared_ptr<Sequence>& sequence) {
@@ -135,6 +149,7 @@ void Scheduler::retire_finished() {
     if (sequence->leaves_cache()) {
       kept_[sequence->request()->id()] = {sequence->request(), pages_.share(sequence->pages), sequence->length()};
     }
+    index_written_pages(*sequence);
     pages_.release(sequence->pages);
     pages_.release(sequence->past_pages);
     return true;
@@ -143,14 +158,27 @@ void Scheduler::retire_finished() {
   std::erase_if(waiting_, retire);
 }
 
+int Scheduler::rows_of_next_step() const {
+  constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
+  const auto streams = [](const auto& sequence) {
+    return sequence->request()->spec().bell && sequence->runnable() == 1;
+  };
+  return std::ranges::any_of(running_, streams) ? std::min(row_limit_, kRowsWhileStreaming) : row_limit_;
+}
+
+void Scheduler::restart(Sequence& sequence) {
+  pages_.release(sequence.pages);
+  sequence.restart();
+}
+
 void Scheduler::make_room_for_running() {
   for (size_t index = 0; index < running_.size();) {
     if (running_[index]->runnable() == 0 || give_pages(*running_[index])) {
       ++index;
       continue;
     }
-    pages_.release(running_.back()->pages);
-    running_.back()->restart();
+    restart(*running_.back());
+    ++counts_.preemptions;
     waiting_.push_front(std::move(running_.back()));
     running_.pop_back();
   }
@@ -160,7 +188,11 @@ bool Scheduler::admit_next() {
   if (waiting_.empty() || std::ssize(running_) >= kMaxOutputs) return false;
   Sequence& next = *waiting_.front();
   if (next.awaits_result()) return false;
-  next.follow_rotary_switch();
+  next.switches_rotary();
+  if (shares_prefixes(next)) {
+    find_prefix(next);
+    if (is_being_written(next)) return false;
+  }
   if (!give_pages(next)) {
     if (running_.empty()) fail_for_lack_of_pages(next);
     return false;
@@ -172,13 +204,48 @@ bool Scheduler::admit_next() {
 
 bool Scheduler::give_pages(Sequence& sequence) {
   const bool starts = sequence.pages.empty();
-  if (starts) {
+  if (starts && shares_prefixes(sequence)) {
+    sequence.pages = pages_.share(find_prefix(sequence));
+  } else if (starts) {
     const size_t shared = sequence.past_pages.size() - (sequence.copies_last_past_page ? 1 : 0);
     sequence.pages = pages_.share(std::span(sequence.past_pages).first(shared));
   }
-  if (pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens))) return true;
-  if (starts) pages_.release(sequence.pages);
-  return false;
+  const bool fits = pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens));
+  if (starts && !fits) pages_.release(sequence.pages);
+  if (starts && fits && shares_prefixes(sequence)) counts_.prefix_hit_tokens += sequence.skip_indexed_pages();
+  return fits;
+}
+
+// Only between steps, when none can be withdrawn any more. A later step finds the pages written, as steps run in order.
+void Scheduler::index_written_pages(Sequence& sequence) {
+  if (!shares_prefixes(sequence)) return;
+  for (int& page = sequence.indexed_pages; page < sequence.written_pages(); ++page) {
+    sequence.prefix = pages_.prefixes().add(sequence.prefix, sequence.tokens_of_page(page), sequence.pages[page]);
+  }
+}
+
+std::vector<int32_t> Scheduler::find_prefix(Sequence& sequence) {
+  std::vector<int32_t> pages;
+  sequence.prefix = sequence.root();
+  for (sequence.indexed_pages = 0; sequence.indexed_pages < sequence.skippable_pages(); ++sequence.indexed_pages) {
+    const auto entry = pages_.prefixes().find(sequence.prefix, sequence.tokens_of_page(sequence.indexed_pages));
+    if (!entry) break;
+    sequence.prefix = entry->name;
+    pages.push_back(entry->page);
+  }
+  return pages;
+}
+
+/// Whether a running prompt has yet to write the first page that `wanting` did not find.
+bool Scheduler::is_being_written(const Sequence& wanting) const {
+  const int page = wanting.indexed_pages;
+  return page < wanting.skippable_pages() &&
+         std::ranges::any_of(
+             running_,
+             [&](const auto& other) {
+               return shares_prefixes(*other) && other->prefix == wanting.prefix && page < other->skippable_pages() &&
+                      std::ranges::equal(other->tokens_of_page(page), wanting.tokens_of_page(page));
+             });
 }
 
 void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {

@@ -21,15 +21,34 @@ struct PlannedStep {
   std::vector<float> hidden;  // For the forward pass to fill, if the batch asks for hidden states.
 };
 
+/// What a scheduler holds now, and has done so far.
+struct SchedulerStats {
+  int running = 0;
+  int waiting = 0;
+  int pages_in_use = 0;
+  int pages_cached = 0;  // Held by the prefix cache alone, until they are needed.
+  int page_capacity = 0;
+  int64_t steps = 0;
+  int64_t preemptions = 0;
+  int64_t prefix_hit_tokens = 0;
+};
+
 /// Decides which tokens run in each step. It touches no device, and one thread drives it.
 ///
 /// Sequences that are decoding come first, then prompts in order of arrival, cut to fit the step. When pages
 /// run out the youngest sequence gives up its own and is run again later. One step may be planned while the
 /// one before it is still in flight. Schedulers that get the same calls and results decide alike.
+///
+/// With the prefix cache, a sequence that generates starts after the pages that others have written for the same
+/// tokens. If one is just writing such a page, it waits for that.
 class Scheduler {
  public:
-  Scheduler(const ModelSpec& spec, int step_rows, PagePool pages)
-      : spec_(spec), step_rows_(step_rows), row_limit_(step_rows), pages_(std::move(pages)) {}
+  Scheduler(const ModelSpec& spec, int step_rows, PagePool pages, bool prefix_cache = false)
+      : spec_(spec),
+        step_rows_(step_rows),
+        row_limit_(step_rows),
+        prefix_cache_(prefix_cache),
+        pages_(std::move(pages)) {}
 
   /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
@@ -44,7 +63,7 @@ class Scheduler {
   PlannedStep plan();
 
   /// Gives a finished step's results to their requests.
-  void commit(const PlannedStep& step, const StepResult& result) const;
+  void commit(const PlannedStep& step, const StepResult& result);
 
   /// Takes back a step for which there is no memory, so that smaller ones are planned. A step of one row
   /// fails its request with `error` instead. No other step may be in flight.
@@ -52,7 +71,7 @@ class Scheduler {
 
   void fail_all(const std::exception_ptr& error);
 
-  const PagePool& pages() const { return pages_; }
+  SchedulerStats stats() const;
 
  private:
   struct KeptCache {
@@ -64,19 +83,30 @@ class Scheduler {
 
   void attach_past(Sequence& sequence);
   void retire_finished();
+  int rows_of_next_step() const;
+  void restart(Sequence& sequence);
   void make_room_for_running();
   bool admit_next();
   bool give_pages(Sequence& sequence);
   void fail_for_lack_of_pages(Sequence& sequence);
 
+  bool shares_prefixes(const Sequence& sequence) const {
+    return prefix_cache_ && !sequence.request()->spec().is_pass();
+  }
+  void index_written_pages(Sequence& sequence);
+  std::vector<int32_t> find_prefix(Sequence& sequence);
+  bool is_being_written(const Sequence& wanting) const;
+
   const ModelSpec& spec_;
   int step_rows_;
   int row_limit_;  // Less than step_rows_ from a withdrawal until the scheduler is next idle.
+  bool prefix_cache_;
   PagePool pages_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
   std::deque<std::shared_ptr<Sequence>> waiting_;
   std::map<uint64_t, KeptCache> kept_;
   uint64_t last_id_ = 0;
+  SchedulerStats counts_;
 };
 
 }  // namespace shardwise

@@ -34,27 +34,17 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int
     : request_(std::move(request)),
       spec_(request_->spec()),
       model_(model),
-      stop_strings_(spec_.stop_strings, spec_.token_bytes.get(), spec_.prompt),
+      stop_strings_(spec_.stop_strings, spec_.token_bytes.get(),
+                    std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0)),
+      marks_(spec_),
+      tokens_(spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
       first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
                                                : std::ranges::max(spec_.position_ids) + 1),
       computed_(spec_.past_length) {
-  for (const int32_t token : spec_.prompt) remember(token);
-  for (const int32_t token : spec_.also_penalised) penalise_from_now(token);
   if (spec_.is_pass() && !spec_.keeps_cache && spec_.hidden_states == HiddenStates::None) {
     tokens_.resize(spec_.scored_positions.back() + 1);
   }
-}
-
-void Sequence::remember(int32_t token) {
-  tokens_.push_back(token);
-  penalise_from_now(token);
-}
-
-void Sequence::penalise_from_now(int32_t token) {
-  if (spec_.sampling.repetition_penalty == 1) return;
-  const auto place = std::ranges::lower_bound(distinct_, token);
-  if (place == distinct_.end() || *place != token) distinct_.insert(place, token);
 }
 
 int Sequence::runnable() const {
@@ -88,9 +78,9 @@ void Sequence::schedule(int count, Batch& batch) {
 
   for (int left = outputs_within(count); left > 0; --left) {
     if (spec_.is_pass()) {
-      Output& output = batch.outputs.emplace_back();
-      output.row = first_row + spec_.scored_positions[scores_started_++] - first_token;
-      output.copy_to = batch.copies++;
+      const int position = spec_.scored_positions[scores_started_++];
+      batch.outputs.push_back(scoring_output(position, batch));
+      batch.outputs.back().row = first_row + position - first_token;
     } else {
       last_output_ = static_cast<int>(batch.outputs.size());
       batch.outputs.push_back(sampling_output(batch));
@@ -106,12 +96,23 @@ int Sequence::rotary_length(int position) const {
   return spec_.is_pass() ? first_length_ : std::max(first_length_, position + 1);
 }
 
-void Sequence::follow_rotary_switch() {
+bool Sequence::switches_rotary() {
   const int threshold = model_.rotary_threshold;
-  if (model_.rotary_scaling != RotaryScaling::Switched || spec_.is_pass()) return;
-  if (first_length_ > threshold || length() <= threshold) return;
+  if (model_.rotary_scaling != RotaryScaling::Switched || spec_.is_pass()) return false;
+  if (first_length_ > threshold || length() <= threshold) return false;
   first_length_ = length();
-  restart();
+  return true;
+}
+
+// Beyond the threshold, rotary scaling makes a key depend on how long the prompt was.
+PrefixIndex::Name Sequence::root() const {
+  if (model_.rotary_scaling == RotaryScaling::Fixed || first_length_ <= model_.rotary_threshold) return 0;
+  return model_.rotary_scaling == RotaryScaling::Switched ? -1 : -first_length_;
+}
+
+int Sequence::skip_indexed_pages() {
+  computed_ = indexed_pages * kPageTokens;
+  return cached_tokens_ ? 0 : cached_tokens_.emplace(computed_);
 }
 
 void Sequence::add_embeddings(int count, Batch& batch) const {
@@ -132,18 +133,21 @@ void Sequence::unschedule(int count) {
 }
 
 Output Sequence::sampling_output(Batch& batch) const {
-  const auto mark = [&](std::span<const int32_t> ids) {
-    const auto begin = static_cast<int>(batch.marked.size());
-    batch.marked.insert(batch.marked.end(), ids.begin(), ids.end());
-    return Range{begin, static_cast<int>(batch.marked.size())};
-  };
-  return {.row = static_cast<int>(batch.rows.size()) - 1,
-          .copy_to = spec_.keep_logits || spec_.top_logprobs > 0 ? batch.copies++ : -1,
-          .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
-          .options = spec_.sampling,
-          .noise_key = derive_key(derive_key(mix_bits(spec_.seed), spec_.draw), length()),
-          .penalised = mark(distinct_),
-          .banned = new_tokens() < spec_.min_new_tokens ? mark(spec_.end_tokens) : Range{}};
+  Output output{.row = static_cast<int>(batch.rows.size()) - 1,
+                .copy_to = spec_.keep_logits || spec_.top_logprobs > 0 ? batch.copies++ : -1,
+                .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
+                .options = spec_.sampling,
+                .noise_key = derive_key(derive_key(mix_bits(spec_.seed), spec_.draw), length()),
+                .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
+  marks_.mark(output, batch.marked, new_tokens() < spec_.min_new_tokens);
+  return output;
+}
+
+Output Sequence::scoring_output(int position, Batch& batch) const {
+  if (!spec_.logprobs) return {.copy_to = batch.copies++};
+  return {.copy_to = spec_.top_logprobs > 0 ? batch.copies++ : -1,
+          .wants_logprob = true,
+          .given_token = spec_.prompt[position + 1]};
 }
 
 void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
@@ -154,6 +158,7 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
                                        "overflows its type: load it with dtype=\"bfloat16\" or \"float32\"")));
   } else if (spec_.is_pass()) {
     ++scores_done_;
+    if (spec_.logprobs) return publish_token(sampled, logits, Finish::Running);
     request_->publish(
         [&](Progress& progress) { progress.logits.insert(progress.logits.end(), logits.begin(), logits.end()); });
   } else {
@@ -163,13 +168,17 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
 
 void Sequence::accept_token(const Sampled& sampled, std::span<const float> logits) {
   --in_flight_;
-  remember(sampled.token);
+  tokens_.push_back(sampled.token);
+  marks_.add_generated(sampled.token);
   Finish finish = std::ssize(tokens_) >= max_length_ ? Finish::Length : Finish::Running;
   if (stop_strings_.push(sampled.token) || std::ranges::count(spec_.end_tokens, sampled.token) > 0) {
     finish = Finish::Stop;
   }
   finished_ = finish != Finish::Running;
+  publish_token(sampled, logits, finish);
+}
 
+void Sequence::publish_token(const Sampled& sampled, std::span<const float> logits, Finish finish) {
   std::vector<TokenLogprob> top;
   if (spec_.top_logprobs > 0) top = likeliest(logits, sampled.log_sum, spec_.top_logprobs);
   request_->publish([&](Progress& progress) {
@@ -177,6 +186,7 @@ void Sequence::accept_token(const Sampled& sampled, std::span<const float> logit
     if (spec_.logprobs) progress.logprobs.push_back(sampled.logit - sampled.log_sum);
     if (!top.empty()) progress.top_logprobs.push_back(std::move(top));
     if (spec_.keep_logits) progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
+    progress.cached_tokens = cached_tokens_.value_or(0);
     progress.finish = finish;
   });
 }

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "model/batch.hpp"
+#include "runtime/prefix_index.hpp"
 #include "runtime/request.hpp"
 #include "runtime/stop_strings.hpp"
+#include "runtime/token_marks.hpp"
 
 namespace shardwise {
 
@@ -48,8 +52,27 @@ class Sequence {
   /// Forgets its own keys and values, so that its tokens will be run again.
   void restart() { computed_ = spec_.past_length; }
 
-  /// Restarts it when it first needs the long rotary frequencies, which its cached keys lack.
-  void follow_rotary_switch();
+  /// True once, when it first needs the long rotary frequencies. Its keys lack them, so it must be restarted.
+  bool switches_rotary();
+
+  // For the prefix cache.
+
+  /// The name of its empty prefix. Sequences with the same one give the same tokens the same keys and values.
+  PrefixIndex::Name root() const;
+
+  /// Its first pages that are full and written, or will be by steps in flight.
+  int written_pages() const { return std::min(computed_, static_cast<int>(tokens_.size())) / kPageTokens; }
+
+  /// Its first pages that need not be run. The last token always is, for its logits.
+  int skippable_pages() const { return static_cast<int>(tokens_.size() - 1) / kPageTokens; }
+
+  PrefixIndex::Tokens tokens_of_page(int page) const {
+    return std::span(tokens_).subspan(static_cast<size_t>(page) * kPageTokens).first<kPageTokens>();
+  }
+
+  /// Starts after the pages that it has found in the index. Returns the tokens that this spares its prompt, which
+  /// count only the first time.
+  int skip_indexed_pages();
 
   void cancel();
   void fail(std::exception_ptr error);
@@ -57,22 +80,25 @@ class Sequence {
   std::vector<int32_t> pages;          // Empty while it waits.
   std::vector<int32_t> past_pages;     // Held from the start.
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
+  int indexed_pages = 0;               // Its first pages, that the prefix index knows.
+  PrefixIndex::Name prefix = 0;        // Their name.
 
  private:
   void add_embeddings(int count, Batch& batch) const;
   int rotary_length(int position) const;
   int new_tokens() const { return length() - static_cast<int>(spec_.prompt.size()); }
   Output sampling_output(Batch& batch) const;
+  Output scoring_output(int position, Batch& batch) const;
   void accept_token(const Sampled& sampled, std::span<const float> logits);
-  void remember(int32_t token);
-  void penalise_from_now(int32_t token);
+  void publish_token(const Sampled& sampled, std::span<const float> logits, Finish finish);
 
   std::shared_ptr<Request> request_;
   const RequestSpec& spec_;
   const ModelSpec& model_;
   StopStrings stop_strings_;
-  std::vector<int32_t> tokens_;    // After the past.
-  std::vector<int32_t> distinct_;  // Sorted; kept only for the repetition penalty.
+  TokenMarks marks_;
+  std::vector<int32_t> tokens_;  // After the past.
+  std::optional<int> cached_tokens_;
   int max_length_;
   int first_length_;     // What rotary scaling takes for the length of the prompt.
   int computed_;         // Tokens whose keys and values are in the cache, or on their way.

@@ -39,8 +39,10 @@ class HashModel {
 };
 
 /// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
-void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight, int affordable_rows = INT32_MAX) {
-  HashModel model;
+void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight, int affordable_rows = INT32_MAX,
+           HashModel* used = nullptr) {
+  HashModel fresh;
+  HashModel& model = used != nullptr ? *used : fresh;
   std::deque<std::pair<PlannedStep, std::vector<Sampled>>> in_flight;
   for (int round = 0; !scheduler.idle(); ++round) {
     ASSERT_LT(round, 100'000) << "the scheduler makes no progress";
@@ -78,8 +80,73 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
     }
     drain(scheduler, step_rows, 1 + seed % 2, up_to(150));
     for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
-    EXPECT_EQ(scheduler.pages().in_use(), 0);
+    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
   }
+}
+
+std::shared_ptr<Request> add(Scheduler& scheduler, const ModelSpec& spec, std::vector<int32_t> prompt, int new_tokens) {
+  auto request = std::make_shared<Request>(
+      RequestSpec{.prompt = std::move(prompt), .max_new_tokens = new_tokens, .end_tokens = {7}}, spec);
+  scheduler.add(request);
+  return request;
+}
+
+TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
+  const ModelSpec spec = small_spec();
+  SchedulerStats total;
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+    const int step_rows = up_to(200);
+    Scheduler scheduler(spec, step_rows, PagePool(5 + up_to(12), 2, [](int) { return true; }), true);
+    std::vector<std::shared_ptr<Request>> requests;
+    for (int index = 0; index < 24; ++index) {
+      std::vector<int32_t> prompt;  // Pages of two kinds, so that the same page follows different ones.
+      for (int pages = up_to(4); pages > 0; --pages) prompt.resize(prompt.size() + kPageTokens, up_to(2));
+      if (up_to(3) > 1) prompt.resize(up_to(static_cast<int>(prompt.size())));
+      requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
+    }
+    drain(scheduler, step_rows, 1 + seed % 2, up_to(300));
+    for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
+    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+    total.preemptions += scheduler.stats().preemptions;
+    total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
+  }
+  EXPECT_GT(total.preemptions, 60);
+  EXPECT_GT(total.prefix_hit_tokens, 60 * 10 * kPageTokens);
+}
+
+TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, 2048, PagePool(64, 64, [](int) { return true; }), true);
+  std::vector<std::shared_ptr<Request>> requests(4);
+  for (auto& request : requests) request = add(scheduler, spec, std::vector<int32_t>(256, 1), 1);
+  drain(scheduler, 2048, 2);
+  for (const auto& request : requests) EXPECT_EQ(request->take().cached_tokens, request == requests[0] ? 0 : 192);
+}
+
+TEST(Scheduler, ThePrefixThatWasUsedLongestAgoGoesFirstFromItsEnd) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, 2048, PagePool(6, 6, [](int) { return true; }), true);
+  HashModel model;
+  const auto cached = [&](int32_t token) {
+    const auto request = add(scheduler, spec, std::vector<int32_t>(130, token), 1);
+    drain(scheduler, 2048, 1, INT32_MAX, &model);
+    const Progress progress = request->take();
+    EXPECT_EQ(progress.tokens, alone(request->spec()));
+    return progress.cached_tokens;
+  };
+  for (const auto& [token, found] : {std::pair{1, 0}, {2, 0}, {1, 128}, {3, 0}, {1, 128}, {2, 64}}) {
+    EXPECT_EQ(cached(token), found) << token;
+  }
+}
+
+TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, 2048, PagePool(256, 256, [](int) { return true; }));
+  scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {1}, .bell = std::make_shared<Bell>()}, spec));
+  for (int count = 0; count < 16; ++count) add(scheduler, spec, std::vector<int32_t>(500), 1);
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 2048);
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 1024);
 }
 
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
@@ -92,7 +159,7 @@ TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   scheduler.drop(scheduler.cancelled());
   EXPECT_TRUE(scheduler.plan().batch.rows.empty());
   EXPECT_EQ(request->take().finish, Finish::Cancelled);
-  EXPECT_EQ(scheduler.pages().in_use(), 0);
+  EXPECT_EQ(scheduler.stats().pages_in_use, 0);
 }
 
 TEST(Scheduler, ACacheThatCannotGrowFailsOnlyWhatDoesNotFit) {
@@ -104,15 +171,9 @@ TEST(Scheduler, ACacheThatCannotGrowFailsOnlyWhatDoesNotFit) {
     return fits;
   };
   Scheduler scheduler(spec, 64, PagePool(100, 100, grow));
-  const auto add = [&](int length) {
-    auto request = std::make_shared<Request>(
-        RequestSpec{.prompt = std::vector<int32_t>(length), .max_new_tokens = 2, .end_tokens = {7}}, spec);
-    scheduler.add(request);
-    return request;
-  };
-  const auto before = add(100);
-  const auto large = add(200);
-  const auto after = add(150);
+  const auto before = add(scheduler, spec, std::vector<int32_t>(100), 2);
+  const auto large = add(scheduler, spec, std::vector<int32_t>(200), 2);
+  const auto after = add(scheduler, spec, std::vector<int32_t>(150), 2);
   drain(scheduler, 64, 2);
   EXPECT_TRUE(fails_with(ErrorKind::OutOfMemory, "200 tokens: the device has no memory", [&] { large->take(); }));
   for (const auto& request : {before, after}) EXPECT_EQ(request->take().tokens, alone(request->spec()));

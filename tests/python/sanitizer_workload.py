@@ -62,6 +62,12 @@ def main(tool, index):
             model.generate([[7]] * batch, max_new_tokens=2)
         for filters in ({"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}, {"top_p": 0.5}) if index == 0 else ():
             model.generate([3, 4], max_new_tokens=1, do_sample=True, **filters)
+        shifted, scored = _core.RequestSpec(), _core.RequestSpec()
+        shifted.prompt, shifted.max_new_tokens, shifted.logprobs, shifted.logit_bias = [3], 4, True, {3: 9, 5002: 1}
+        shifted.sampling.frequency_penalty = 1
+        scored.prompt, scored.scored_positions, scored.logprobs = [3, 5002], [0], True
+        for ticket in model._engine.submit([shifted, scored]) if index == 0 else ():
+            ticket.result()
         print(dtype, model, flush=True)
 
 

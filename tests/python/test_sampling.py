@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import shardwise
+from shardwise import _core
 from shardwise.errors import InputError
 
 PROMPT = [3, 14, 15, 92, 65, 3]
@@ -65,6 +66,48 @@ def test_repetition_penalty_gives_transformers_tokens(load, reference, penalty):
     out = load(gpt2, tp=2).generate(PROMPT, max_new_tokens=60, repetition_penalty=penalty)
     assert out.token_ids == gpt2.generate(PROMPT, max_new_tokens=60, repetition_penalty=penalty)
     assert out.token_ids != gpt2.generate(PROMPT, max_new_tokens=60)
+
+
+def run_request(model, sampling=None, **fields):
+    request = _core.RequestSpec()
+    for target, values in ((request, fields), (request.sampling, sampling or {})):
+        for name, value in values.items():
+            setattr(target, name, value)
+    return model._engine.submit([request])[0].result()
+
+
+@pytest.mark.parametrize(
+    ("frequency", "presence", "repetition", "bias"),
+    [(0.3, 0, 1, {}), (0, 0.8, 1, {}), (-0.05, 0.4, 1.3, {3: 2.5, 130: 3, 0: -100}), (0, 0, 1, {17: 100})],
+)
+def test_counted_penalties_and_biases(load, reference, frequency, presence, repetition, bias):
+    gpt2, steps = reference("gpt2"), 90
+    sampling = {"frequency_penalty": frequency, "presence_penalty": presence, "repetition_penalty": repetition}
+    out = run_request(load(gpt2, tp=2), sampling, prompt=PROMPT, max_new_tokens=steps, logit_bias=bias, logprobs=True)
+    logits = torch.tensor(gpt2.logits(PROMPT + out.tokens[:-1])[-steps:])
+    np.testing.assert_allclose(out.logprobs, logits.log_softmax(-1)[range(steps), out.tokens], atol=1e-4)
+    assert out.tokens != logits.argmax(-1).tolist()
+
+    repeat = transformers.RepetitionPenaltyLogitsProcessor(float(repetition))
+    for step, token in enumerate(out.tokens):
+        counts = torch.bincount(torch.tensor(out.tokens[:step], dtype=torch.long), minlength=131)
+        scores = repeat(torch.tensor([PROMPT + out.tokens[:step]]), logits[step : step + 1])[0]
+        scores = scores - frequency * counts - presence * (counts > 0)
+        scores[list(bias)] += torch.tensor(list(bias.values()))
+        assert token == scores.argmax(), step
+
+
+def test_the_logprobs_of_a_prompt(load, reference):
+    source = reference("opt-2048")
+    model, prompt = load(source, tp=2), source.prompt(300)
+    expected = torch.tensor(source.logits(prompt)[:-1]).log_softmax(-1)
+    for top in (0, 2):
+        out = run_request(model, prompt=prompt, scored_positions=range(299), logprobs=True, top_logprobs=top)
+        assert out.tokens == prompt[1:]
+        np.testing.assert_allclose(out.logprobs, expected[range(299), prompt[1:]], atol=1e-4)
+    assert [[entry.token for entry in step] for step in out.top_logprobs] == expected.topk(2).indices.tolist()
+    with pytest.raises(InputError, match="only if a token follows"):
+        run_request(model, prompt=prompt, scored_positions=[299], logprobs=True)
 
 
 def test_a_seed_belongs_to_its_request(load, reference):

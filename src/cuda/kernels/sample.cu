@@ -93,20 +93,6 @@ __device__ Choice scan(const Candidates& row, float& poison) {
   return best;
 }
 
-__device__ void apply_marks(const Step& step, const Output& output, float* logits) {
-  const float penalty = output.options.repetition_penalty;
-  const int32_t own_token = step.rows[output.row].token;
-  if (thread_index() == 0) logits[own_token] = penalise(logits[own_token], penalty);
-  for (int i = output.penalised.begin + thread_index(); i < output.penalised.end; i += kThreads) {
-    const int32_t token = step.marked[i];
-    if (token != own_token) logits[token] = penalise(logits[token], penalty);
-  }
-  __syncthreads();
-  for (int i = output.banned.begin + thread_index(); i < output.banned.end; i += kThreads)
-    logits[step.marked[i]] = -INFINITY;
-  __syncthreads();
-}
-
 /// The logits at or above `floor`, in shared memory if they fit.
 __device__ Candidates narrow(const Candidates& row, float floor) {
   __shared__ float logits[kMaxCandidates];
@@ -170,10 +156,12 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (output.wants_logprob) {
     sampled.log_sum = best.score + logf(candidates.sum([&](float logit) { return __expf(logit - best.score); }));
   }
+  if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
   const SamplingOptions& options = output.options;
-  if (options.repetition_penalty != 1 || output.banned.size() > 0) {
-    apply_marks(step, output, logits);
+  const auto marks = [&] { return Marks{output, step.marked, step.rows[output.row].token}; };
+  if (output.changes_logits()) {
+    marks().apply(logits, thread_index(), kThreads, [] { __syncthreads(); });
     mine = scan(candidates, poison);
     best = best_in_block(mine);
     if (!(fabsf(best.score) < FLT_MAX)) return {};  // An extreme penalty can overflow.
@@ -192,9 +180,7 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
     sampled.token = best_in_block(choice).token;
     sampled.logit = logits[sampled.token];
   }
-  if (output.wants_logprob && is_penalised(output, step.marked, step.rows[output.row].token, sampled.token)) {
-    sampled.logit = penalise(sampled.logit, 1 / options.repetition_penalty);
-  }
+  if (output.wants_logprob) sampled.logit = marks().undo(sampled.logit, sampled.token);
   return sampled;
 }
 

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "../support.hpp"
+#include "../values.hpp"
 #include "load/sharded_folder.hpp"
 
 namespace shardwise {
@@ -22,28 +23,8 @@ inline void write_file(const std::filesystem::path& path, const std::string& tex
   std::ofstream(path, std::ios::binary) << text;
 }
 
-/// Every value of a model, by canonical name.
-using Values = std::map<std::string, std::vector<float>>;
-
-inline Values random_values(const ModelSpec& spec, uint32_t seed) {
-  std::mt19937 random(seed);
-  Values values;
-  for (const auto& [name, size] : required_tensors(spec)) {
-    for (int index = 0; index < size.first * size.second; ++index) values[name].push_back(random() % 4096);
-  }
-  return values;
-}
-
 inline void save_values(const SaveRequest& request, const ModelSpec& spec, const Values& values, int ranks) {
-  SourceTensors sources;
-  for (const auto& [name, size] : required_tensors(spec)) {
-    const std::vector<float>& data = values.at(name);
-    sources[name].tiles = {{{.name = name,
-                             .storage = borrow_memory(data.data(), sizeof(float) * data.size()),
-                             .shape = {size.first, size.second},
-                             .strides = {size.second, 1}}}};
-  }
-  save_tensors(request, spec, DType::Float32, ranks, sources, [](const ReadingNotice&) {});
+  save_tensors(request, spec, DType::Float32, ranks, sources_of(spec, values), [](const ReadingNotice&) {});
 }
 
 inline Values read_values(const ShardedFolder& folder) {
