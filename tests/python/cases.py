@@ -186,6 +186,9 @@ SPECIAL = {
     "gpt2-vocabulary": ("gpt2", {"vocab_size": 20011}),
 }
 
+# For the worst error in 16 bits. A choice among experts would make that a matter of luck; test_experts.py covers it.
+SMOOTH_FAMILIES = [*(name for name in FAMILIES if name not in ("mixtral", "qwen3_moe")), "mixtral-all_chosen"]
+
 
 def fields_of(case):
     """The model type and every config field of a case."""

@@ -26,11 +26,16 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(2)
 
 
+def attention_of(config):
+    """Up to transformers 5.17, Falcon's eager attention adds ALiBi twice."""
+    return {"attn_implementation": "sdpa" if getattr(config, "alibi", False) else "eager"}
+
+
 def build_model(case, task="CausalLM"):
     """Biases, norms and the scale are far from transformers' initial values, which hide most faults."""
     model_type, fields = fields_of(case)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, attn_implementation="eager").eval()
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, **attention_of(config)).eval()
     generator = torch.Generator().manual_seed(0)
     deviation = 0.2 * (32 / config.hidden_size) ** 0.5
     for name, parameter in model.named_parameters():
@@ -71,7 +76,7 @@ class Reference:
 
     def in_type(self, dtype, device):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=getattr(torch, dtype), attn_implementation="eager"
+            self.folder, dtype=getattr(torch, dtype), **attention_of(self.model.config)
         )
         return Reference(model.to(device).eval(), self.folder)
 
@@ -110,7 +115,7 @@ class Reference:
 
 def meta_model(config, dtype=torch.float32):
     with shardwise.OnDevice(dtype=dtype, device="meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="eager").eval()
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **attention_of(config)).eval()
 
 
 def save_word_tokenizer(folder, size=131):

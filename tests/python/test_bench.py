@@ -94,7 +94,13 @@ def test_refused_peers(reference, label, message):
 
 @pytest.mark.parametrize(
     ("shape", "gigabytes"),
-    list(zip(SHAPES, [0.247, 0.247, 2.622, 5.290, 11.687, 15.009, 2.471], strict=True)),
+    list(
+        zip(
+            SHAPES,
+            [0.247, 0.247, 2.622, 5.290, 11.687, 15.009, 2.471, 15.136, 18.482, 13.843, 12.880, 3.353],
+            strict=True,
+        )
+    ),
 )
 def test_built_in_shapes_have_the_real_models_sizes(shape, gigabytes):
     _, spec = describe(make_config(*SHAPES[shape]))

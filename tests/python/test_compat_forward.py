@@ -83,6 +83,14 @@ def test_token_types(wrap, reference):
     assert error(wrap(reference("gpt2"))(**inputs).logits, reference("gpt2").model(**inputs).logits) < TOLERANCE
 
 
+@pytest.mark.parametrize("case", ["llama", "gemma2", "gemma3_text"])
+def test_embeddings_are_scaled_where_transformers_scales_them(wrap, reference, case):
+    theirs, engine, ids = reference(case).model, wrap(reference(case)), torch.tensor([reference(case).prompt(6)])
+    embeddings = theirs.get_input_embeddings()(ids).detach()
+    assert error(engine.module.get_input_embeddings()(ids), embeddings) < TOLERANCE
+    assert error(engine(inputs_embeds=embeddings).logits, theirs(ids).logits) < TOLERANCE
+
+
 @pytest.mark.parametrize("case", FAMILIES)
 def test_loss_and_tuples(wrap, reference, case):
     inputs = reference(case).batch([8, 5], "right")

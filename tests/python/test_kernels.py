@@ -33,7 +33,7 @@ def assert_as_accurate_as_transformers(model, exact, peer, prompts, steps):
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize("case", [*cases.FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"])
+@pytest.mark.parametrize("case", [*cases.SMOOTH_FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"])
 def test_16_bit_error(load, device, reference, case, dtype, tp):
     exact = reference(case)
     prompts = [exact.prompt(length, seed=length) for length in (60, 5, 1)]
@@ -77,7 +77,9 @@ def test_every_tile_and_cluster(gpu, reference, dtype, reproducible):
 
 
 @pytest.mark.parametrize("kernels", _core.cpu_kernel_sets())
-@pytest.mark.parametrize("case", [*cases.FAMILIES, "gpt2-5_heads", "gpt2-quick_gelu", "bloom-head_80", "llama-256"])
+@pytest.mark.parametrize(
+    "case", [*cases.SMOOTH_FAMILIES, "gpt2-5_heads", "gpt2-quick_gelu", "bloom-head_80", "llama-256"]
+)
 def test_every_cpu_instruction_set(monkeypatch, reference, case, kernels):
     monkeypatch.setenv("SHARDWISE_CPU_KERNELS", kernels)
     exact = reference(case)

@@ -3,6 +3,7 @@
 SHARDWISE_TEST_MODELS names other models or folders to test in their place, with commas between.
 """
 
+import copy
 import functools
 import os
 
@@ -78,3 +79,30 @@ def test_a_chat_ends_its_turn(load):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     assert (out.token_ids, out.finish_reason) == (reference.generate(prompt, max_new_tokens=100), "stop")
     assert "Paris" in out.text
+
+
+@pytest.mark.skipif(GPT2 not in MODELS, reason="other models were asked for")
+@pytest.mark.parametrize(
+    ("name", "task", "answers"),
+    [
+        ("google-bert/bert-base-uncased", "fill-mask", {"The capital of France is [MASK].": "paris"}),
+        (
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            "text-classification",
+            {"A fine film.": "POSITIVE", "Two long hours that I shall never get back, and no plot.": "NEGATIVE"},
+        ),
+    ],
+)
+@torch.no_grad()
+def test_encoders_on_two_ranks(wrap, device, name, task, answers):
+    try:
+        theirs = transformers.pipeline(task, name, device="cpu", dtype=torch.float32)
+    except (OSError, ValueError) as problem:
+        pytest.skip(str(problem))
+    ours = transformers.pipeline(task, copy.deepcopy(theirs.model), tokenizer=theirs.tokenizer, device=device)
+    ours.model = wrap(ours.model)
+    for text, answer in answers.items():
+        assert answer in ours(text)[0].values()
+        batch = theirs.tokenizer(text, return_tensors="pt")
+        expected = theirs.model(**batch).logits
+        assert error(ours.model(**batch.to(device)).logits, expected) < TOLERANCE

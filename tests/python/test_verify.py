@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import shardwise
-from cases import FAMILIES
+from cases import FAMILIES, FIRST_FAMILIES
 from processes import LAUNCH, run
 from reference import Reference
 from shardwise import _core
@@ -48,7 +48,7 @@ def plant(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("case", [*FAMILIES, "opt-post_norm_projected"])
+@pytest.mark.parametrize("case", [*FAMILIES, "opt-post_norm_projected", "falcon-alibi"])
 def test_every_family_passes(reference, device, case, dtype):
     verdict = verify(reference(case), "--device", device, "--tp", 3, "--dtype", dtype)
     assert verdict["passed"]
@@ -98,11 +98,11 @@ def test_overflow_is_a_failure_with_a_place(reference, device, tmp_path):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [*FIRST_FAMILIES, "gemma3_text", "qwen3_moe"])
 def test_only_the_first_layers(reference, load, device, plant, tmp_path, case, sharded):
     load(reference(case), tp=2).save(tmp_path)
     source = tmp_path if sharded else reference(case)
-    plant(lambda _, tensors: tensors.update({"layers.1.up.weight": tensors["layers.0.up.weight"]}))
+    plant(lambda _, tensors: tensors.update({"layers.1.value.weight": tensors["layers.0.value.weight"]}))
     assert [verify(source, "--device", device, "--layers", count)["passed"] for count in (1, 2)] == [True, False]
 
 

@@ -31,8 +31,11 @@ def _compare_configs(anatomy: Anatomy, folder: ModelFolder) -> None:
             )
 
 
-def needs_download(checkpoint: Any) -> bool:
-    return isinstance(checkpoint, str) and not os.path.exists(checkpoint)  # noqa: PTH110 - Path raises on odd names
+def may_be_quantized(checkpoint: Any) -> bool:
+    """Whether it is a description or a pre-sharded folder, whose size the model's config does not tell."""
+    if not isinstance(checkpoint, str | os.PathLike):
+        return True
+    return is_file(Path(checkpoint)) or is_file(Path(checkpoint, _core.MANIFEST_NAME))
 
 
 def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> tuple[Tensors, Path]:

@@ -14,7 +14,7 @@ from shardwise import _core, arguments, devices
 from shardwise.accelerator import get_accelerator
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
-from shardwise.compat.checkpoint import companions_of, needs_download, open_checkpoint
+from shardwise.compat.checkpoint import companions_of, may_be_quantized, open_checkpoint
 from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.filling import fill
@@ -140,7 +140,7 @@ class _Loading:
             tensors = self._open_checkpoint(anatomy)
             if name := devices.quantization_name(anatomy.spec.quantization):
                 raise ConfigError(
-                    f"the checkpoint has {name} weights, which only the engine runs; set replace_with_kernel_inject=True"
+                    f"the checkpoint has {name} weights, which need the engine; set replace_with_kernel_inject=True"
                 )
             fill(anatomy, tensors, self._device, dtype)
         require_weights(model)
@@ -189,6 +189,8 @@ class _Loading:
                 self._load_checkpoint(anatomy, options) if settings.checkpoint else self._load_live(anatomy, options)
             )
         runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
+        if not hasattr(self._model.get_input_embeddings(), "embed_scale"):
+            runner.late_scale = anatomy.spec.embedding_scale
         take_over(anatomy, runner, self._device, self._dtype)
         agreement.align_device_generator(runner)
 
@@ -208,7 +210,7 @@ class _Loading:
     def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
         """The model's own weights, if it has any, stay until the others are in."""
         options.freed_after_loading = bytes_by_device(anatomy)
-        if needs_download(self._settings.checkpoint):
+        if not may_be_quantized(self._settings.checkpoint):
             check_before_reading(anatomy.spec, options, options.devices.dtype)
         tensors = self._open_checkpoint(anatomy)
         with progress_bar("Loading", shown=self._is_first) as observer:

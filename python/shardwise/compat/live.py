@@ -50,7 +50,7 @@ def describe_parameters(anatomy: Anatomy) -> dict[str, StoredTensor]:
 @dataclass
 class _Loan:
     memory: _core.LentMemory
-    is_matrix: bool  # A vector may be read twice, and stays to the end.
+    stays: bool = False  # To the end, as it is read twice.
     names: list[str] = field(default_factory=list)  # In the model.
     unread: set[str] = field(default_factory=set)  # Canonical names.
     lent: torch.Tensor | None = None
@@ -69,19 +69,22 @@ class LiveWeights:
             anatomy.spec.tied_head = tokens.storage is head.storage
         views = canonical_views(anatomy.family, anatomy.spec, stored)
         self.tensors = whole_tensors(views)
-        self._loans = self._plan_loans(stored, views)
+        quantizes = anatomy.spec.quantization != _core.Quantization.none  # That weighs the head by the final norm.
+        self._loans = self._plan_loans(stored, views, ["final_norm.weight"] if quantizes else [])
         self._open: list[_Loan] = []
         self._untrimmed = 0
         self.has_released = False
 
     @staticmethod
-    def _plan_loans(stored: dict[str, StoredTensor], views: dict[str, View]) -> dict[str, _Loan]:
+    def _plan_loans(
+        stored: dict[str, StoredTensor], views: dict[str, View], read_twice: Sequence[str]
+    ) -> dict[str, _Loan]:
         loans: dict[_core.Storage, _Loan] = {}
         for canonical, view in views.items():
             assert isinstance(view.tensor.storage, _core.LentMemory)
-            loans.setdefault(view.tensor.storage, _Loan(view.tensor.storage, len(view.tensor.shape) > 1)).unread.add(
-                canonical
-            )
+            loan = loans.setdefault(view.tensor.storage, _Loan(view.tensor.storage))
+            loan.unread.add(canonical)
+            loan.stays |= canonical in read_twice
         warn_of_unused(name for name, tensor in stored.items() if tensor.storage not in loans)
         for name, tensor in stored.items():
             if tensor.storage in loans:
@@ -104,7 +107,7 @@ class LiveWeights:
             if not any(loan is other for other in wanted):
                 loan.memory.take_back()
                 loan.lent = None
-                if release and not loan.unread and loan.is_matrix:
+                if release and not loan.unread and not loan.stays:
                     self._release(loan)
         if release and not wanted:  # The end. The engine sizes its cache next.
             give_back_memory()

@@ -85,6 +85,7 @@ class Runner:
     device: torch.device
     dtype: torch.dtype
     is_team: bool
+    late_scale: float = 1  # The part of the embeddings' scale that the body applies, and not the table's module.
     times: list[float] | None = None  # Milliseconds of each forward pass, while profiling is on.
 
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
@@ -94,7 +95,7 @@ class Runner:
         """Rows of the token table."""
         numbers = whole_numbers("input_ids", ids)
         distinct, places = np.unique(numbers.ravel(), return_inverse=True)
-        rows = self.engine.look_up(distinct.tolist()).reshape(-1, self.spec.embedding)
+        rows = self.engine.look_up(distinct.tolist()).reshape(-1, self.spec.embedding) / self.late_scale
         return torch.from_numpy(rows[places].reshape(*numbers.shape, self.spec.embedding)).to(self.device, self.dtype)
 
     def _tokens(self, inputs: Inputs) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float32] | None]:
@@ -106,7 +107,7 @@ class Runner:
             ids = np.atleast_2d(whole_numbers("input_ids", inputs.ids))
             ids = ids.reshape(np.prod(ids.shape[:-1]), ids.shape[-1])
         else:
-            added = inputs.embeddings.detach().to("cpu", torch.float32).numpy()
+            added = inputs.embeddings.detach().to("cpu", torch.float32).numpy() * self.late_scale
             if added.ndim != 3 or added.shape[2] != self.spec.embedding:
                 raise InputError(
                     f"inputs_embeds has shape {list(added.shape)}; give [batch, tokens, {self.spec.embedding}]"

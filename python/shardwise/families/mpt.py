@@ -8,6 +8,7 @@ from shardwise.families.positions import alibi_slopes
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads, attention = config.size("d_model"), config.size("n_heads"), ConfigReader(config.attn_config)
+    value: object
     for name, value in {"no_bias": True, "expansion_ratio": 4, "logit_scale": None}.items():
         config.require(name, value)
     for name, value in {"alibi": True, "qk_ln": False, "prefix_lm": False, "attn_type": "multihead_attention"}.items():

@@ -49,7 +49,8 @@ def require_room(spec: _core.ModelSpec) -> None:
 
 
 def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
-    models, options = transformers.AutoModelForCausalLM, {"attn_implementation": "eager", "dtype": dtype}
+    attention = "sdpa" if config.model_type == "falcon" else "eager"  # Up to 5.17, Falcon's eager one adds ALiBi twice.
+    models, options = transformers.AutoModelForCausalLM, {"attn_implementation": attention, "dtype": dtype}
     if folder.has_whole_weights() and spec.quantization == _core.Quantization.none:
         return models.from_pretrained(folder.path, config=config, **options)
     with OnDevice(dtype, "meta"):
@@ -61,7 +62,7 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tens
 
 
 def trace_reference(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
-    """transformers reads the files itself. Only if they are shards, or are to be quantised, does it get our `tensors`."""
+    """transformers reads the files itself. It gets our `tensors` only if they are shards or are quantised."""
     config, layers = folder.config(), len(spec.layers)
     config.num_hidden_layers = layers
     for name in ("attention_layers", "layer_types"):

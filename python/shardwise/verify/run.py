@@ -63,23 +63,23 @@ def _prompt(folder: ModelFolder, spec: _core.ModelSpec, text: str | None, steps:
     return [int(token) for token in np.random.default_rng(0).integers(spec.vocabulary, size=length)]
 
 
-def _first_departure(rows: slice, ours: Trace, exact: Trace, narrow: Trace | None) -> str:
+def _first_departure(rows: slice, ours: Trace, exact: Trace, narrow: Trace | None, typical: bool) -> str:
     layers = len(ours.states) - 1
     places = ["the embeddings", *(f"layer {index}" for index in range(layers))]
     places[-1] += " or the final norm"
     for index, place in enumerate(places):
-        theirs = state_error(narrow.states[index][rows], exact.states[index][rows]) if narrow else 0
-        if state_error(ours.states[index][rows], exact.states[index][rows]) > max(2 * theirs, _FLOAT32_BOUND):
+        theirs = state_error(narrow.states[index][rows], exact.states[index][rows], typical) if narrow else 0
+        if state_error(ours.states[index][rows], exact.states[index][rows], typical) > max(2 * theirs, _FLOAT32_BOUND):
             return place
     return "the output head"
 
 
-def _judge(name: str, rows: slice, ours: Trace, exact: Trace, narrow: Trace | None) -> Phase:
-    engine = distance(ours.logits[rows], exact.logits[rows])
-    theirs = distance(narrow.logits[rows], exact.logits[rows]) if narrow else None
+def _judge(name: str, rows: slice, ours: Trace, exact: Trace, narrow: Trace | None, typical: bool) -> Phase:
+    engine = distance(ours.logits[rows], exact.logits[rows], typical)
+    theirs = distance(narrow.logits[rows], exact.logits[rows], typical) if narrow else None
     bound = 2 * theirs.logit_error if theirs else _FLOAT32_BOUND
     passes = engine is not None and engine.logit_error <= bound
-    departure = None if passes else _first_departure(rows, ours, exact, narrow)
+    departure = None if passes else _first_departure(rows, ours, exact, narrow, typical)
     return Phase(name, len(ours.logits[rows]), engine, theirs, bound, departure)
 
 
@@ -124,7 +124,9 @@ def verify(
             narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
-    phases = [_judge(name, rows, ours, exact, narrow) for name, rows in spans.items()]
+    # In 16 bits a near tie sends a token to another expert now and then, on either side, and the worst error is luck.
+    typical = narrow is not None and spec.experts > 0
+    phases = [_judge(name, rows, ours, exact, narrow, typical) for name, rows in spans.items()]
     passed = not any(phase.departs_in for phase in phases)
     types = options.devices.dtype.name, devices.quantization_name(spec.quantization)
     return Verdict(folder.name, placement, *types, yardstick, len(spec.layers), phases, passed)

@@ -16,7 +16,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Distance:
-    logit_error: float  # The largest, as a share of the largest logit.
+    logit_error: float  # Of the worst position, or of the typical one, as a share of the largest logit.
     top_1_agreement: float
     kl_divergence: float  # The mean over positions, in nats.
 
@@ -27,21 +27,27 @@ def _log_softmax(logits: Values) -> npt.NDArray[np.float64]:
     return result
 
 
-def distance(logits: Values, exact: Values) -> Distance | None:
+def _over_positions(errors: Values, typical: bool) -> float:
+    return float(np.median(errors) if typical else errors.max())
+
+
+def distance(logits: Values, exact: Values, typical: bool) -> Distance | None:
     """None if the logits hold NaN or infinity."""
     if not np.isfinite(logits).all():
         return None
     ours, theirs = _log_softmax(logits), _log_softmax(exact)
     return Distance(
-        float(np.abs(logits - exact).max() / max(np.abs(exact).max(), np.finfo(np.float32).tiny)),
+        _over_positions(
+            np.abs(logits - exact).max(axis=1) / max(np.abs(exact).max(), np.finfo(np.float32).tiny), typical
+        ),
         float(np.mean(logits.argmax(axis=1) == exact.argmax(axis=1))),
         max(float((np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()), 0),
     )
 
 
-def state_error(state: Values, exact: Values) -> float:
+def state_error(state: Values, exact: Values, typical: bool) -> float:
     """Token by token, because trained models give a few tokens values large enough to hide all others."""
     if not np.isfinite(state).all():
         return np.inf
     scales = np.abs(exact).max(axis=1).clip(np.finfo(np.float32).tiny)
-    return float((np.abs(state - exact).max(axis=1) / scales).max())
+    return _over_positions(np.abs(state - exact).max(axis=1) / scales, typical)

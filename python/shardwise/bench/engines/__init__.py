@@ -20,7 +20,7 @@ _ENGINES = {
 }
 NAMES = list(_ENGINES)
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
-CHANGES = "a dtype, int8 or int4 for shardwise and llama.cpp, compiled for transformers, or tp=N or reproducible for shardwise"
+CHANGES = "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N or reproducible (shardwise)"
 
 
 @dataclass(frozen=True)
