@@ -26,7 +26,7 @@ sanitizer() {
 
 bench() {
   local five=(opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b) run=(python -m shardwise bench --device cuda:0)
-  local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256})
+  local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256}) narrow=(--peer shardwise:int8 --peer shardwise:int4)
   mkdir -p build &&
     "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers --json >build/steps.json &&
     python benchmarks/chart.py build/steps.json build/steps.svg &&
@@ -37,6 +37,10 @@ bench() {
     "${run[@]}" opt-125m llama-3-8b "${batches[@]}" --repeats 1 &&
     "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
     SHARDWISE_GPU_TRANSPORT=host "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
+    "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --batch 1 --batch 16 &&
+    "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
+    "${run[@]}" qwen3-8b gemma-2-9b falcon-7b mixtral-8x7b-half qwen3-30b-a3b-half &&
+    python benchmarks/encoder.py &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b --device cuda --tokens 8192 --batch 1 --batch 16 &&
     python benchmarks/sampling.py llama-3-8b --device cuda &&
     python benchmarks/slices.py gpt-j-6b llama-3-8b
