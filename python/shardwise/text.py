@@ -43,13 +43,21 @@ class Tokenizer:
                 f"cannot load the tokenizer in {folder}: {error}; restore its files, or remove them to work with ids"
             ) from error
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(arguments.text("the prompt", text), verbose=False)) if text else []
 
     def encode_chat(self, messages: Any) -> list[int]:
+        return self.encode_rendered(self.render_chat(messages))
+
+    def render_chat(self, messages: Any) -> str:
+        """transformers runs the template in Jinja's immutable sandbox."""
         if not isinstance(messages, list | tuple) or not all(isinstance(entry, Mapping) for entry in messages):
             raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
-        if not self._tokenizer.chat_template:
+        if not self.has_chat_template:
             raise InputError("messages needs a chat template, and this model has none; pass a prompt instead")
         if not messages or not all("role" in entry and "content" in entry for entry in messages):
             raise InputError('messages must hold at least one message, each with a "role" and a "content"')
@@ -57,32 +65,46 @@ class Tokenizer:
             text = self._tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the model's chat template rejects these messages: {error}") from error
-        return list(self._tokenizer.encode(arguments.text("messages", text), add_special_tokens=False, verbose=False))
+        return arguments.text("messages", text)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A chat template has written the special tokens already."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
     @functools.cached_property
-    def token_table(self) -> _core.TokenTable:
-        """The bytes that each id adds to a text, for the engine to find stop strings in."""
+    def special_tokens(self) -> dict[str, int]:
+        """The tokens that `decode` leaves out."""
+        added = self._tokenizer.get_added_vocab().items()
+        return {name: index for name, index in added if self.decode([index]) != self.decode([index], special=True)}
+
+    def token_bytes(self) -> list[bytes]:
+        """The bytes that each id adds to a text. A special token has those of its name."""
         tokens = self._tokenizer.convert_ids_to_tokens(list(range(len(self._tokenizer))))
         added = self._tokenizer.get_added_vocab()
         decoder = self._tokenizer.backend_tokenizer.decoder if self._tokenizer.is_fast else None
         byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         alphabet = _byte_alphabet()
         anchor = self._tokenizer.encode("a", add_special_tokens=False)  # Keeps a leading space from being dropped.
-        skipped = len(self.decode(anchor))
+        skipped = len(self.decode(anchor, special=True))
 
         def spell(index: int, token: str | None) -> bytes:
-            if token is None or token in added:
+            if token is None or token in self.special_tokens:
                 return (token or "").encode()
-            if byte_level:
-                return b"".join(alphabet.get(letter) or letter.encode() for letter in token)
-            if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            if byte_level and token not in added:
+                return b"".join([alphabet.get(letter) or letter.encode() for letter in token])
+            if not byte_level and re.fullmatch("<0x[0-9A-F]{2}>", token):
                 return bytes.fromhex(token[3:5])
             return self.decode([*anchor, index], special=True)[skipped:].encode()
 
-        return _core.TokenTable([spell(index, token) for index, token in enumerate(tokens)])
+        return [spell(index, token) for index, token in enumerate(tokens)]
+
+    @functools.cached_property
+    def token_table(self) -> _core.TokenTable:
+        """For the engine to find stop strings in."""
+        return _core.TokenTable(self.token_bytes())
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, need: str, alternative: str) -> Tokenizer:

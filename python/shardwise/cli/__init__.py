@@ -8,9 +8,11 @@ import warnings
 import typer
 
 from shardwise.cli.bench import bench
+from shardwise.cli.chat import chat
 from shardwise.cli.generate import generate
 from shardwise.cli.plan import plan
 from shardwise.cli.report import report
+from shardwise.cli.serve import serve
 from shardwise.cli.shard import shard
 from shardwise.cli.verify import verify
 from shardwise.errors import Error
@@ -23,6 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command()(plan)
 app.command()(shard)
 app.command()(verify)

@@ -1,0 +1,125 @@
+"""`shardwise chat`."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli import load_flags
+from shardwise.cli.serve import require_one_process
+from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
+from shardwise.loading import load
+from shardwise.model import Model
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
+_ROOM_FOR_REPLY = 1024  # Tokens, unless the context is small or --max-new-tokens says otherwise.
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+class Conversation:
+    def __init__(self, name: str, model: Model, system: str | None, options: dict[str, Any]) -> None:
+        if model._tokenizer is None or not model._tokenizer.has_chat_template:
+            raise UnsupportedError(f"{name} has no chat template; use a model tuned for chat, or shardwise generate")
+        self._model = model
+        self._tokenizer = model._tokenizer
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+        self._options = options
+        stats = model._engine.stats()
+        context = min(model._spec.context, stats.page_capacity * stats.page_tokens)
+        self._longest_prompt = context - min(options.get("max_new_tokens", _ROOM_FOR_REPLY), context // 4)
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def answer(self, text: str) -> None:
+        """Prints the reply. Ctrl-C cuts it short; an error leaves the conversation as it was."""
+        turns = [*self._turns, {"role": "user", "content": text}]
+        while len(ids := self._tokenizer.encode_chat(self._opening + turns)) > self._longest_prompt and len(turns) > 1:
+            del turns[:2]
+        reply, reason = "", None
+        with contextlib.closing(self._model.stream(ids, **self._options)) as stream:
+            if dropped := (len(self._turns) + 1 - len(turns)) // 2:
+                _note(f"(The context is full, so the model no longer sees the oldest {dropped} of your messages.)")
+            with contextlib.suppress(KeyboardInterrupt):
+                for chunk in stream:
+                    part, reason = chunk.text or "", chunk.finish_reason
+                    reply += part
+                    print(_CONTROLS.sub("", part) if sys.stdout.isatty() else part, end="", flush=True)
+        print(flush=True)
+        if reason == "length":
+            _note("(The reply reached its length limit.)")
+        self._turns = [*turns, {"role": "assistant", "content": reply}]
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer)
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives input() editing and history
+
+    _note("/clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.")
+    while True:
+        try:
+            yield input("> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:
+            _note("")
+        except EOFError:
+            return _note("")
+
+
+def chat(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder, with a chat template.")],
+    system: Annotated[str | None, typer.Option(help="A system message to open with.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    tp: load_flags.Tp = None,
+    device: load_flags.Device = None,
+    dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
+    reproducible: load_flags.Reproducible = False,
+    threads: load_flags.Threads = None,
+    kv_cache_bytes: load_flags.KvCacheBytes = None,
+    timeout: load_flags.Timeout = 600,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Talk with a model in the terminal. Each line is a message."""
+    require_one_process("chat")
+    given = {"max_new_tokens": max_new_tokens, "seed": seed}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if temperature is not None:
+        options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+
+    with load(
+        model,
+        tp=tp,
+        device=load_flags.split_devices(device),
+        dtype=dtype,
+        quantize=quantize,
+        reproducible=reproducible,
+        prefix_cache=True,
+        threads=threads,
+        kv_cache_bytes=kv_cache_bytes,
+        timeout=timeout,
+        revision=revision,
+    ) as loaded:
+        conversation = Conversation(model, loaded, system, options)
+        _note(f"{model}: {loaded._summary}")
+        for line in _lines():
+            if line.strip() == "/clear":
+                conversation.clear()
+            elif line.strip():
+                try:
+                    conversation.answer(line)
+                except (InputError, OutOfMemoryError) as error:
+                    if not sys.stdin.isatty():  # A script must not go on as if it had its answer.
+                        raise
+                    _note(f"error: {error}")

@@ -1,0 +1,100 @@
+"""`shardwise serve`."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from shardwise import extras
+from shardwise.cli import load_flags
+from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.job import current_job
+from shardwise.loading import load
+from shardwise.server.limits import Limits
+
+_KEY_VARIABLE = "SHARDWISE_API_KEY"
+_PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}
+
+
+def require_one_process(command: str) -> None:
+    job = current_job()
+    if job and job.size > 1:
+        raise UnsupportedError(
+            f"shardwise {command} drives every rank from one process, and a launcher started {job.size}; "
+            f"run it without the launcher, with --tp {job.size}"
+        )
+
+
+def _api_key(flag: str | None) -> str | None:
+    """An empty key is usually an unset shell variable, which must not leave the server open."""
+    source, key = (_KEY_VARIABLE, os.environ.get(_KEY_VARIABLE)) if flag is None else ("--api-key", flag)
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        problem = "holds a space or a character outside ASCII" if key else "is empty"
+        raise ConfigError(f"{source} {problem}; give a key of letters, digits and punctuation, or leave it out")
+    return key
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for name, level in {"shardwise.server": logging.INFO, "uvicorn": logging.WARNING}.items():
+        logging.getLogger(name).setLevel(level)
+        logging.getLogger(name).addHandler(handler)
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(help=f"What clients must send. Default: ${_KEY_VARIABLE}.")] = None,
+    name: Annotated[str | None, typer.Option(help="What clients call the model. Default: MODEL.")] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="Choices that may run or wait at once.")] = Limits.queue,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Limits.body_bytes,
+    no_prefix_cache: Annotated[
+        bool, typer.Option("--no-prefix-cache", help="Do not reuse the KV cache of earlier prompts.")
+    ] = False,
+    tp: load_flags.Tp = None,
+    device: load_flags.Device = None,
+    dtype: load_flags.Dtype = None,
+    quantize: load_flags.Quantize = None,
+    reproducible: load_flags.Reproducible = False,
+    threads: load_flags.Threads = None,
+    kv_cache_bytes: load_flags.KvCacheBytes = None,
+    timeout: load_flags.Timeout = 600,
+    revision: load_flags.Revision = None,
+) -> None:
+    """Serve a model over OpenAI's HTTP interface."""
+    require_one_process("serve")
+    key = _api_key(api_key)
+    for module, package in _PACKAGES.items():
+        extras.require(module, package, "serve", "shardwise serve")
+    from shardwise.server import running
+    from shardwise.server.served import ServedModel
+
+    with running.bind(host, port) as listener:
+        if key is None and not running.is_loopback(listener):
+            warnings.warn(f"anyone who can reach {host} can use the model; set {_KEY_VARIABLE}", stacklevel=1)
+        with load(
+            model,
+            tp=tp,
+            device=load_flags.split_devices(device),
+            dtype=dtype,
+            quantize=quantize,
+            reproducible=reproducible,
+            prefix_cache=not no_prefix_cache,
+            threads=threads,
+            kv_cache_bytes=kv_cache_bytes,
+            timeout=timeout,
+            revision=revision,
+        ) as loaded:
+            print(f"{model}: {loaded._summary}", file=sys.stderr)
+            served = ServedModel(loaded, name or model)
+            server = running.Server(served, listener, Limits(max_body_bytes, max_queue), key)
+            _log_to_stderr()
+            running.tune_process()
+            server.serve_until_stopped()
+            served.engine.stats()  # If the engine has failed, so does the command.

@@ -1,0 +1,149 @@
+"""The JSON of the two routes' replies.
+
+It is written as text, since all but a few bytes of a chunk are the same for a whole stream. A token's logprobs are
+written when it arrives, so a large reply is never a tree of objects, and never encoded in one long pause.
+"""
+
+import abc
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwise import _core
+from shardwise.server.served import ServedModel
+
+Entry = tuple[str, ...]  # One token's logprobs, as the fragments that its format needs.
+
+
+@dataclass(slots=True)
+class Piece:
+    """A choice, or the next part of one."""
+
+    index: int
+    text: str
+    logprobs: list[Entry] | None
+    finish_reason: str | None
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def json(self) -> str:
+        counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
+        details = {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
+        return json.dumps({**counts, "total_tokens": sum(counts.values()), **details}, separators=(",", ":"))
+
+
+def _number(logprob: float) -> str:
+    return repr(max(logprob, -9999.0))  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Format(abc.ABC):
+    """Of one reply."""
+
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, model: ServedModel) -> None:
+        self.id = self.ID_PREFIX + secrets.token_hex(12)
+        self._token_names = model.token_names
+        self._head = f'"id":"{self.id}","created":{int(time.time())},"model":{json.dumps(model.name)}'
+
+    def whole(self, choices: Sequence[Piece], usage: Usage) -> str:
+        written = ",".join([self._choice(choice, self._whole_text(choice)) for choice in choices])
+        return f'{{{self._head},"object":"{self.OBJECT}","choices":[{written}],"usage":{usage.json()}}}'
+
+    def chunk(self, piece: Piece | None, usage: str | None) -> str:
+        """`usage` is JSON, or None to leave the field out."""
+        written = self._choice(piece, self._chunk_text(piece)) if piece else ""
+        tail = f',"usage":{usage}' if usage else ""
+        return f'{{{self._head},"object":"{self.CHUNK_OBJECT}","choices":[{written}]{tail}}}'
+
+    def _choice(self, piece: Piece, text: str) -> str:
+        logprobs = "null" if piece.logprobs is None else self._logprobs(piece.logprobs)
+        finish = f'"{piece.finish_reason}"' if piece.finish_reason else "null"
+        return f'{{"index":{piece.index},{text},"logprobs":{logprobs},"finish_reason":{finish}}}'
+
+    @abc.abstractmethod
+    def entry(self, token: int, logprob: float | None, top: Sequence[_core.TokenLogprob], offset: int) -> Entry:
+        """The first token of an echoed prompt has no logprob."""
+
+    @abc.abstractmethod
+    def _logprobs(self, entries: Sequence[Entry]) -> str: ...
+
+    @abc.abstractmethod
+    def _whole_text(self, choice: Piece) -> str: ...
+
+    @abc.abstractmethod
+    def _chunk_text(self, piece: Piece) -> str: ...
+
+
+class CompletionFormat(Format):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+    _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+    def entry(self, token: int, logprob: float | None, top: Sequence[_core.TokenLogprob], offset: int) -> Entry:
+        name = self._name(token)
+        if logprob is None:
+            return name, "null", "null", str(offset)
+        likeliest: dict[str, float] = {}
+        for other in top:  # Of two tokens with one spelling, the likelier stays.
+            likeliest.setdefault(self._name(other.token), other.logprob)
+        likeliest.setdefault(name, logprob)
+        written = ",".join([f"{key}:{_number(value)}" for key, value in likeliest.items()])
+        return name, _number(logprob), f"{{{written}}}", str(offset)
+
+    def _name(self, token: int) -> str:
+        data = self._token_names[token]
+        try:
+            return json.dumps(data.decode())
+        except UnicodeDecodeError:
+            return json.dumps("bytes:" + "".join(f"\\x{byte:02x}" for byte in data))
+
+    def _logprobs(self, entries: Sequence[Entry]) -> str:
+        columns = (f'"{name}":[{",".join([entry[i] for entry in entries])}]' for i, name in enumerate(self._COLUMNS))
+        return f"{{{','.join(columns)}}}"
+
+    def _whole_text(self, choice: Piece) -> str:
+        return f'"text":{json.dumps(choice.text)}'
+
+    def _chunk_text(self, piece: Piece) -> str:
+        return self._whole_text(piece)
+
+
+class ChatFormat(Format):
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        self._begun: set[int] = set()
+
+    def entry(self, token: int, logprob: float | None, top: Sequence[_core.TokenLogprob], offset: int) -> Entry:
+        assert logprob is not None  # A chat has no echo.
+        others = ",".join([f"{{{self._fields(other.token, other.logprob)}}}" for other in top])
+        return (f'{{{self._fields(token, logprob)},"top_logprobs":[{others}]}}',)
+
+    def _fields(self, token: int, logprob: float) -> str:
+        data = self._token_names[token]
+        name = json.dumps(data.decode(errors="backslashreplace"))
+        return f'"token":{name},"logprob":{_number(logprob)},"bytes":{list(data)}'
+
+    def _logprobs(self, entries: Sequence[Entry]) -> str:
+        return f'{{"content":[{",".join([entry[0] for entry in entries])}],"refusal":null}}'
+
+    def _whole_text(self, choice: Piece) -> str:
+        return f'"message":{{"role":"assistant","content":{json.dumps(choice.text)},"refusal":null}}'
+
+    def _chunk_text(self, piece: Piece) -> str:
+        role = "" if piece.index in self._begun else '"role":"assistant",'
+        self._begun.add(piece.index)
+        return f'"delta":{{{role}"content":{json.dumps(piece.text)}}}'

@@ -1,0 +1,97 @@
+"""What every request passes: the key's check on the way in; errors, metrics and the log on the way out."""
+
+import hashlib
+import hmac
+import logging
+import time
+import traceback
+from collections.abc import Awaitable, Collection
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardwise.errors import Error
+from shardwise.server.choices import Tally
+from shardwise.server.errors import ApiError
+from shardwise.server.metrics import Metrics
+from shardwise.server.replies import break_off
+
+log = logging.getLogger("shardwise.server")
+
+_CLIENT_LEFT = 499  # nginx's number.
+_PROBES = ("/health", "/metrics")
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them does not even give away the key's."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+class Gate:
+    """Nothing that a client wrote reaches the log or a label: no body, no path, and no message that may quote one."""
+
+    def __init__(self, app: ASGIApp, *, routes: Collection[str], api_key: str | None, metrics: Metrics) -> None:
+        self._app = app
+        self._routes = routes
+        self._key = None if api_key is None else _digest(api_key)
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        route = scope["path"] if scope["path"] in self._routes else "other"
+        tally = scope.setdefault("state", {})["tally"] = Tally()
+        status = 0
+
+        def noting_status(message: Message) -> Awaitable[None]:
+            nonlocal status
+            status = status or message["status"]
+            return send(message)
+
+        try:
+            if route != "/health":
+                self._check_key(Headers(scope=scope))
+            await self._app(scope, receive, noting_status)
+        except ClientDisconnect:
+            status = _CLIENT_LEFT
+        except Exception as cause:
+            error, started = _public(cause), status != 0
+            status = error.status
+            await (break_off(send, error) if started else error.response()(scope, receive, send))
+            # A future that holds an error is also held by its traceback. That cycle would keep the body in memory.
+            traceback.clear_frames(cause.__traceback__)
+        finally:
+            self._metrics.record(route, status, tally)
+            if route not in _PROBES:
+                _log_request(route, status, tally)
+
+    def _check_key(self, headers: Headers) -> None:
+        if self._key is None:
+            return
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if not (hmac.compare_digest(_digest(key.strip()), self._key) and scheme.lower() == "bearer"):
+            message = "the API key is wrong or missing; send it in the header Authorization: Bearer KEY"
+            raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+
+def _public(cause: Exception) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    if isinstance(cause, Error):
+        error = ApiError.of(cause)
+        if error.status >= 500:  # The engine knows only ids, and these errors name none.
+            log.error("%s", cause)
+        return error
+    log.error(
+        "%s while serving a request:\n%s", type(cause).__name__, "".join(traceback.format_tb(cause.__traceback__))
+    )
+    return ApiError(500, "the server met an error of its own; its log has the details", code="internal_error")
+
+
+def _log_request(route: str, status: int, tally: Tally) -> None:
+    usage, work = tally.usage, ""
+    if tally.id:
+        counts = f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), {usage.completion_tokens} new"
+        work = f": {tally.id}, {counts}"
+    log.info("%d %s in %.3f s%s", status, route, time.monotonic() - tally.arrived, work)

@@ -1,0 +1,17 @@
+"""What the server accepts. docs/serving.md states each of these."""
+
+from dataclasses import dataclass
+
+MAX_CHOICES = 128  # Prompts times `n`.
+MAX_MESSAGES = 8192  # Also the parts of one message.
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 4 * 2**20
+    queue: int = 1024  # Choices that are running or waiting.
+    patience: float = 60  # Seconds for a client to send its body, or to go on reading a reply.

@@ -1,0 +1,89 @@
+"""The engine's progress, on the event loop. One descriptor wakes the loop for all requests; none has a thread."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from shardwise import _core
+
+_RUNNING = _core.Finish.RUNNING
+
+News = tuple[int, list[int], _core.Progress]  # The request's place in its job, its new tokens, and the rest.
+
+
+class Job:
+    """Requests that were submitted together."""
+
+    def __init__(self, tickets: list[_core.Ticket]) -> None:
+        self._running = dict(enumerate(tickets))
+        self._news: list[News] = []
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def over(self) -> bool:
+        return not (self._running or self._news or self._error)
+
+    async def news(self) -> list[News]:
+        """Waits for progress. Raises a request's error after the progress that came before it."""
+        while not self._news:
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        news, self._news = self._news, []
+        return news
+
+    def collect(self) -> None:
+        try:
+            for index, ticket in list(self._running.items()):
+                progress = ticket.take()
+                tokens, ended = progress.tokens, progress.finish is not _RUNNING
+                if tokens or ended:
+                    self._news.append((index, tokens, progress))
+                if ended:
+                    del self._running[index]
+        except Exception as error:  # It belongs to the task that waits, and must not keep other jobs from their news.
+            self._error = error
+            self.cancel()
+        if self._news or self._error:
+            self._changed.set()
+
+    def cancel(self) -> None:
+        for ticket in self._running.values():
+            ticket.cancel()
+        self._running.clear()
+
+
+class Relay:
+    def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
+        self._bell = _core.Bell()
+        self._jobs: dict[Job, None] = {}  # A set, in order of arrival.
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._bell.fileno(), self._collect)
+        try:
+            yield
+        finally:
+            loop.remove_reader(self._bell.fileno())
+
+    @contextlib.contextmanager
+    def submit(self, requests: list[_core.RequestSpec]) -> Iterator[Job]:
+        """Leaving the block cancels what still runs."""
+        for request in requests:
+            request.bell = self._bell
+        job = Job(self._engine.submit(requests))
+        self._jobs[job] = None
+        try:
+            yield job
+        finally:
+            del self._jobs[job]
+            job.cancel()
+
+    def _collect(self) -> None:
+        self._bell.clear()  # First, so that news which comes meanwhile rings again.
+        for job in self._jobs:
+            job.collect()

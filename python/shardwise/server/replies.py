@@ -1,0 +1,79 @@
+"""The two ways of sending a reply: as server-sent events, or whole."""
+
+from typing import Protocol
+
+from starlette.types import Send
+
+from shardwise.server.errors import ApiError
+from shardwise.server.formats import Format, Piece, Usage
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds events back.
+]
+
+
+class Reply(Protocol):
+    async def add(self, pieces: list[Piece]) -> None: ...
+
+    async def finish(self, usage: Usage) -> None: ...
+
+
+async def _start(send: Send, form: Format, headers: list[tuple[bytes, bytes]]) -> None:
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": [*headers, (b"x-request-id", form.id.encode())]}
+    )
+
+
+class EventStream:
+    """The status goes out with the first event, so a request that fails in the queue still gets its own."""
+
+    def __init__(self, send: Send, form: Format, *, with_usage: bool) -> None:
+        self._send = send
+        self._form = form
+        self._no_usage_yet = "null" if with_usage else None
+        self._started = False
+
+    async def add(self, pieces: list[Piece]) -> None:
+        events = ""
+        for piece in pieces:
+            if piece.text or piece.logprobs or piece.finish_reason:
+                events += f"data: {self._form.chunk(piece, self._no_usage_yet)}\n\n"
+        if not events:
+            return
+        if not self._started:
+            self._started = True
+            await _start(self._send, self._form, _EVENT_HEADERS)
+        await self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+
+    async def finish(self, usage: Usage) -> None:
+        counts = f"data: {self._form.chunk(None, usage.json())}\n\n" if self._no_usage_yet else ""
+        await self._send({"type": "http.response.body", "body": f"{counts}data: [DONE]\n\n".encode()})
+
+
+async def break_off(send: Send, error: ApiError) -> None:
+    """Ends a stream that has begun. OpenAI's clients raise this event."""
+    await send({"type": "http.response.body", "body": f"data: {error.json()}\n\n".encode()})
+
+
+class WholeReply:
+    def __init__(self, send: Send, form: Format) -> None:
+        self._send = send
+        self._form = form
+        self._choices: dict[int, Piece] = {}
+
+    async def add(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            choice = self._choices.setdefault(piece.index, piece)
+            if choice is not piece:
+                choice.text += piece.text
+                choice.finish_reason = piece.finish_reason
+                if choice.logprobs is not None and piece.logprobs:
+                    choice.logprobs += piece.logprobs
+
+    async def finish(self, usage: Usage) -> None:
+        body = self._form.whole([self._choices[index] for index in sorted(self._choices)], usage).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await _start(self._send, self._form, headers)
+        await self._send({"type": "http.response.body", "body": body})

@@ -1,0 +1,72 @@
+"""Tokens' bytes as text: whole characters, no stop string, and where each token starts."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+_DROPPED = 16  # Bytes, such as white space, that a tokenizer may have dropped before a token.
+
+
+class Transcript:
+    """Holds back half a character, and whatever may turn out to be the start of a stop string.
+
+    The engine searches the same bytes and ends on the token that completes a stop string, so only the last
+    `push` can hold one.
+    """
+
+    def __init__(self, stops: Sequence[bytes]) -> None:
+        self._stops = stops
+        self._held = b""
+
+    def push(self, data: bytes, *, last: bool) -> str:
+        data = self._held + data
+        end = len(data)
+        for stop in self._stops:
+            start = data.find(stop) if last else _start_of_unfinished(stop, data)
+            if 0 <= start < end:
+                end = start
+        text, used = utf_8_decode(data[:end], "replace", last)
+        self._held = data[used:]
+        return text
+
+
+def _start_of_unfinished(stop: bytes, data: bytes) -> int:
+    start = data.find(stop[0], max(0, len(data) - len(stop)))
+    while start >= 0 and not stop.startswith(data[start:]):
+        start = data.find(stop[0], start + 1)
+    return start
+
+
+class Cursor:
+    """Counts characters. A token that continues a character starts where that character does."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._count = start
+        self._held = b""
+
+    def advance(self, data: bytes) -> int:
+        """Returns the offset of `data`, and moves past it."""
+        if self._held and data and data[0] & 0xC0 != 0x80:  # The character before stays broken.
+            self._count += len(self._held.decode(errors="replace"))
+            self._held = b""
+        start, data = self._count, self._held + data
+        text, used = utf_8_decode(data, "replace", False)
+        self._count += len(text)
+        self._held = data[used:]
+        return start
+
+
+def token_offsets(text: str, tokens: Sequence[bytes]) -> list[int]:
+    """Where each token of a prompt starts in it. A tokenizer may add tokens and spaces, and drop or change text."""
+    data, cursor, offsets = text.encode(), Cursor(), []
+    place = reach = 0  # `reach` is how much text the tokens that were not found may stand for.
+    for token in tokens:
+        bare = token.removeprefix(b" ")
+        if data.startswith(token, place):
+            end, reach = place + len(token), 0
+        elif (start := data.find(bare, place, place + len(bare) + reach + _DROPPED)) >= 0:
+            end, reach = start + len(bare), 0
+        else:
+            end, reach = place, reach + 2 * len(token)
+        offsets.append(cursor.advance(data[place:end]))
+        place = end
+    return offsets
