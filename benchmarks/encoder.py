@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import statistics
 import time
 from typing import Any
@@ -22,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=50)
+    parser.add_argument("--turns", type=int, default=5, help="of 20 calls, for each side")
     flags = parser.parse_args()
     torch.set_grad_enabled(False)
     theirs = transformers.BertModel(transformers.BertConfig()).eval().half()
@@ -31,8 +32,8 @@ def main() -> None:
 
     ids = torch.randint(theirs.config.vocab_size, (flags.batch, flags.tokens), device=ours.device)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
-    rounds = [[milliseconds(model, batch) for model in (ours, theirs)] for _ in range(5 + flags.repeats)][5:]
-    own, other = (statistics.median(times) for times in zip(*rounds, strict=True))
+    turns = [[[milliseconds(model, batch) for _ in range(20)] for model in (ours, theirs)] for _ in range(flags.turns)]
+    own, other = (statistics.median(itertools.chain(*times)) for times in zip(*turns, strict=True))
     print(f"shardwise {own:.2f} ms, transformers {other:.2f} ms: {other / own:.1f} times as fast")
 
 

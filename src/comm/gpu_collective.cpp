@@ -222,7 +222,7 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, con
   std::vector<std::unique_ptr<Collective>> collectives;
   if (plan.ranks() == 1) {
     backends.front()->use_graphs([&queue = backends.front()->queue()](cudaGraphExec_t graph) { queue.replay(graph); },
-                                 graph_rows);
+                                 graph_rows, true);
     collectives.push_back(std::make_unique<GpuCollective>(plan, 0, *backends.front(), nullptr, "none"));
     return collectives;
   }
@@ -240,7 +240,7 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, con
     const int rank = team->rank() + static_cast<int>(index);
     if (spins)
       backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); },
-                                  graph_rows);
+                                  graph_rows, false);
     collectives.push_back(
         std::make_unique<GpuCollective>(plan, rank, *backends[index], std::move(links[index]), transport));
   }

@@ -5,13 +5,11 @@
 #include <unistd.h>
 
 #include <climits>
-#include <thread>
 
 namespace shardwise {
 namespace {
 
-constexpr int kSpins = 64;                          // About 2 us: enough for threads that finish a kernel together.
-constexpr std::chrono::milliseconds kYieldTime{2};  // Outlasts the gap between two steps.
+constexpr int kSpins = 64;  // About 2 us: enough for threads that finish a kernel together.
 
 void relax() {
 #if defined(__x86_64__)
@@ -37,12 +35,8 @@ bool Counter::wait_for(uint64_t target, Seconds timeout) {
     if (reached()) return true;
     relax();
   }
-  const auto sleep_from = std::chrono::steady_clock::now() + kYieldTime;
-  while (std::chrono::steady_clock::now() < sleep_from) {
-    if (reached()) return true;
-    std::this_thread::yield();
-  }
-  const auto deadline = sleep_from + timeout;
+  if (yield_until(reached)) return true;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   ++sleepers_;
   for (uint32_t seen = wakeups_; !reached(); seen = wakeups_) {
     const auto left = std::chrono::ceil<std::chrono::nanoseconds>(deadline - std::chrono::steady_clock::now()).count();

@@ -3,10 +3,23 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <thread>
 
 namespace shardwise {
 
 using Seconds = std::chrono::duration<double>;
+
+/// Offers this thread's core to others until `done` holds, for 2 ms at most. That outlasts the gap between two steps,
+/// and spares the time that it takes to wake a thread.
+template <class Done>
+bool yield_until(Done done) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
+  while (!done()) {
+    if (std::chrono::steady_clock::now() >= end) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
 
 /// A number that only rises, and that threads can wait for. It also works in zeroed memory that processes share.
 ///

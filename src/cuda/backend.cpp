@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kShortContext = 256;
 constexpr int kAlwaysRecordedRows = 16;
+constexpr size_t kLandingBytes = 512 << 10;
 constexpr size_t kMaxGraphs = 64;  // Each holds memory on the GPU.
 
 }  // namespace
@@ -24,7 +25,8 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       traits_(usual_traits(dtype)),
       queue_(gpu.architecture),
       products_(queue_, dtype, reproducible, library_folders, ledger_),
-      slots_(queue_, ledger_) {
+      slots_(queue_, ledger_),
+      landing_(pinned_memory(kLandingBytes)) {
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
 
@@ -44,10 +46,13 @@ void CudaBackend::copy(const std::byte* from, std::byte* to, size_t bytes) {
 
 void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
   // A copy to pageable memory blocks. Waiting beforehand keeps that short, while other ranks still have to launch.
-  queue_.synchronize();
-  check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, queue_.stream()), "copy from the GPU");
+  const bool lands = to.size() <= kLandingBytes;
+  if (!lands) queue_.synchronize();
+  check(cudaMemcpyAsync(lands ? landing_.data() : to.data(), from, to.size(), cudaMemcpyDeviceToHost, queue_.stream()),
+        "copy from the GPU");
   queue_.synchronize();
   queue_.fence();
+  if (lands) std::copy_n(landing_.data(), to.size(), to.data());
 }
 
 void CudaBackend::unpack(const Matrix& from, int first, Rows out) {
@@ -87,8 +92,9 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(queue_, batch, page_addresses);
-  const bool recordable =
-      step.single_count == step.row_count && step.row_count <= graph_rows_ && !batch.involves_host();
+  const bool encodes = is_alone_ && step.output_count == 0 && batch.hidden_states == HiddenStates::Last;
+  const bool decodes = step.single_count == step.row_count && batch.hidden_states == HiddenStates::None;
+  const bool recordable = (decodes || encodes) && step.row_count <= graph_rows_ && !batch.involves_host();
   if (!recordable || !replay(step, forward)) forward(step);
   slots_.end(queue_);
 }
@@ -97,10 +103,12 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
 bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   step.single_context =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.single_context, kShortContext))));
-  const GraphKey key{step.row_count, step.output_count, step.single_context};
+  const GraphKey key{step.row_count,    step.sequence_count, step.output_count,
+                     step.single_count, step.single_context, step.longest_run};
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
-  if (step.row_count > kAlwaysRecordedRows && !recurs && !graphs_.contains(key)) return false;
+  const bool is_usual = step.row_count <= kAlwaysRecordedRows && step.longest_run == 1;
+  if (!is_usual && !recurs && !graphs_.contains(key)) return false;
 
   Recording& recording = graphs_[key];
   recording.last_step = slots_.number();

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <optional>
-#include <tuple>
 
 #include "cuda/products.hpp"
 #include "cuda/step_slots.hpp"
@@ -36,8 +36,10 @@ class CudaBackend final : public Backend {
 
   int recordable_rows() const { return products_.own_rows(); }
 
-  /// Replays decode steps of up to `rows`. Until this is called, every kernel is launched by itself.
-  void use_graphs(GraphLauncher launcher, int rows) {
+  /// Replays decode steps of up to `rows`, and on a lone rank also an encoder's steps. Until this is called, every
+  /// kernel is launched by itself.
+  void use_graphs(GraphLauncher launcher, int rows, bool is_alone) {
+    is_alone_ = is_alone;
     launch_graph_ = std::move(launcher);
     graph_rows_ = rows;
   }
@@ -73,7 +75,7 @@ class CudaBackend final : public Backend {
   void sample(const Step& step, Rows logits) override;
 
  private:
-  using GraphKey = std::tuple<int, int, int>;  // Rows, outputs and context.
+  using GraphKey = std::array<int, 6>;  // The counts of a Step.
   struct Recording {
     Graph graph;
     uint64_t last_step = 0;
@@ -90,13 +92,15 @@ class CudaBackend final : public Backend {
   Products products_;
   StepSlots slots_;
   std::optional<Uploader> uploader_;
+  Buffer landing_;  // Pinned, for small downloads.
   Buffer gated_product_;
   Buffer expanded_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;
-  GraphKey last_key_;
+  bool is_alone_ = false;
+  GraphKey last_key_{};
   std::map<GraphKey, Recording> graphs_;
 };
 

@@ -59,7 +59,7 @@ struct Batch {
   HiddenStates hidden_states = HiddenStates::None;
 
   /// Whether the host takes part in the middle of the step, which therefore cannot be recorded.
-  bool involves_host() const { return !embeddings.empty() || hidden_states != HiddenStates::None; }
+  bool involves_host() const { return !embeddings.empty() || hidden_states == HiddenStates::All; }
 
   StepSize size() const {
     return {static_cast<int>(rows.size()),

@@ -40,7 +40,6 @@ void Transformer::forward(const Step& step, const Batch& batch, std::span<float>
   const Pass pass{step, batch, hidden};
   embed(pass);
   for (int layer = 0; layer < std::ssize(weights_.layers); ++layer) run_layer(pass, layer);
-  if (!hidden.empty()) record_last_state(pass);
   if (step.output_count > 0) produce_outputs(step);
 }
 
@@ -182,7 +181,8 @@ void Transformer::reduce_before_layer(const Pass& step, int index, Partials part
   if (norm_waits) backend_.normalize(this->update(step, norm));
 }
 
-void Transformer::record_last_state(const Pass& step) {
+void Transformer::record_last_state(const Batch& batch, std::span<float> hidden) {
+  const Pass step{describe(batch), batch, hidden};
   Rows last = activations_.normed.first(step.row_count);
   if (projects_embeddings()) {
     backend_.linear(last, weights_.project_out, activations_.narrow.first(step.row_count));
@@ -193,9 +193,10 @@ void Transformer::record_last_state(const Pass& step) {
 
 void Transformer::record(const Pass& step, int state, Rows from, int width) {
   if (step.hidden.empty()) return;
-  std::vector<std::byte> bytes(size_of(from.dtype) * from.count * from.width);
-  backend_.download(from.data, bytes);
-  from.data = bytes.data();
+  const size_t bytes = size_of(from.dtype) * from.count * from.width;
+  if (downloaded_.size() < bytes) downloaded_.resize(bytes);
+  backend_.download(from.data, std::span(downloaded_).first(bytes));
+  from.data = downloaded_.data();
   const HiddenLayout layout(spec_, step.batch.hidden_states);
   for (int row = 0; row < from.count; ++row) {
     convert(from.at(row, 0), from.dtype, &step.hidden[layout.offset(state, row, from.count)], DType::Float32, width);

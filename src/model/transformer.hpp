@@ -24,6 +24,9 @@ class Transformer {
   /// given `hidden` fills it with the states that the batch asks for, as HiddenLayout describes.
   void forward(const Step& step, const Batch& batch, std::span<float> hidden);
 
+  /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be recorded.
+  void record_last_state(const Batch& batch, std::span<float> hidden);
+
  private:
   struct Pass : Step {
     const Batch& batch;
@@ -36,7 +39,6 @@ class Transformer {
   void run_experts(const Pass& step, int index, ResidualUpdate update);
   Partials project(Rows in, const Linear& layer, const SumOrder& order);
   void reduce_before_layer(const Pass& step, int index, Partials partials, ResidualUpdate update);
-  void record_last_state(const Pass& step);
   void record(const Pass& step, int state, Rows from, int width);
   void produce_outputs(const Step& step);
   ResidualUpdate update(const Step& step, const Norm& norm, Vector bias = nullptr, Vector other_bias = nullptr) const;
@@ -50,6 +52,7 @@ class Transformer {
   Collective& collective_;
   Attention attention_;  // The fields that all layers share.
   Activations activations_;
+  std::vector<std::byte> downloaded_;
 };
 
 }  // namespace shardwise

@@ -59,9 +59,12 @@ void Driver::stop() {
 }
 
 void Driver::enqueue(Call call) {
-  const std::scoped_lock lock(mutex_);
-  if (ended_) std::rethrow_exception(ended_);
-  inbox_.push_back(std::move(call));
+  {
+    const std::scoped_lock lock(mutex_);
+    if (ended_) std::rethrow_exception(ended_);
+    inbox_.push_back(std::move(call));
+  }
+  has_calls_ = true;
   wake_.notify_all();
 }
 
@@ -139,11 +142,14 @@ void Driver::finish_steps_until(int left) {
 
 /// Waits for a call if there is nothing else to do. Returns false on stop().
 bool Driver::take_calls() {
+  const bool idle = in_flight_.empty() && scheduler_->idle();
+  if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
   Proposal proposal;
   {
     std::unique_lock lock(mutex_);
-    if (in_flight_.empty() && scheduler_->idle()) wake_.wait(lock, [&] { return stopping_ || !inbox_.empty(); });
+    if (idle) wake_.wait(lock, [&] { return stopping_ || !inbox_.empty(); });
     if (stopping_) return false;
+    has_calls_ = false;
     for (const Call& call : inbox_) proposal.calls.push_back(call.digest);
   }
   proposal.cancelled = scheduler_->cancelled();

@@ -28,6 +28,9 @@ class Driver {
   const ModelSpec& spec() const { return spec_; }
   bool is_alone() const { return options_.devices.team->is_alone(); }
 
+  /// Whether threads spin for a moment before they sleep. On the CPU that would take cores from the work.
+  bool spins() const { return spins_; }
+
   void enqueue(Call call);
 
   /// As of the last step that was planned. Throws once the thread has ended.
@@ -49,10 +52,12 @@ class Driver {
 
   const ModelSpec spec_;
   const EngineOptions options_;
+  const bool spins_ = options_.devices.on_gpu();
   std::unique_ptr<RankGroup> ranks_;
   std::optional<Scheduler> scheduler_;
   std::deque<PlannedStep> in_flight_;
   std::atomic<bool> stopping_{false};
+  std::atomic<bool> has_calls_{false};  // A hint, for spinning.
 
   std::mutex mutex_;  // For the fields below it, and for freeing the ranks.
   std::condition_variable wake_;

@@ -34,7 +34,7 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
   Digest digest;
   for (RequestSpec& request : specs) {
     if (!driver().is_alone()) request.add_to(digest);
-    requests.push_back(std::make_shared<Request>(std::move(request), spec()));
+    requests.push_back(std::make_shared<Request>(std::move(request), spec(), driver_->spins()));
   }
   driver().enqueue({.digest = digest.value(), .requests = requests});
   return requests;

@@ -133,9 +133,9 @@ void RankGroup::start_step(const Batch& batch, std::span<float> hidden) {
     try {
       Backend& backend = *rank.device.backend;
       for (const auto& [from, to] : batch.page_copies) backend.copy(rank.pages[from], rank.pages[to], rank.page_bytes);
-      backend.start_step(batch, rank.pages, [&](const Step& step) {
-        rank.model->forward(step, batch, &rank == &ranks_.front() ? hidden : std::span<float>());
-      });
+      const std::span<float> wanted = &rank == &ranks_.front() ? hidden : std::span<float>();
+      backend.start_step(batch, rank.pages, [&](const Step& step) { rank.model->forward(step, batch, wanted); });
+      if (!wanted.empty()) rank.model->record_last_state(batch, wanted);
     } catch (...) {
       // Only the first failure is a cause. The others come from being woken.
       if (failed.exchange(true)) return;

@@ -111,7 +111,8 @@ void RequestSpec::add_to(Digest& digest) const {
   for (const auto& [token, bias] : logit_bias) digest.add(token, bias);
 }
 
-Request::Request(RequestSpec spec, const ModelSpec& model) : spec_(std::move(spec)) {
+Request::Request(RequestSpec spec, const ModelSpec& model, bool spins)
+    : spec_(std::move(spec)), spins_(spins && spec_.is_pass()) {
   spec_.validate(model);
   const size_t logits = spec_.logprobs ? 0 : spec_.scored_positions.size() * model.vocabulary;
   const size_t hidden = HiddenLayout(model, spec_.hidden_states).floats(static_cast<int>(spec_.prompt.size()));
@@ -132,6 +133,8 @@ bool Request::ready(Until event) const {
 
 bool Request::wait(Until event, Seconds timeout) {
   owner_.require_current();
+  yield_until([&] { return !spins_; });
+  spins_ = false;
   std::unique_lock lock(mutex_);
   awaited_ = event;
   return changed_.wait_for(lock, timeout, [&] { return ready(event); });

@@ -94,7 +94,8 @@ struct Progress {
 class Request {
  public:
   /// Throws if the model cannot serve the request, or the host cannot hold its results.
-  Request(RequestSpec spec, const ModelSpec& model);
+  /// With `spins`, the first wait for a forward pass keeps its core for a moment.
+  Request(RequestSpec spec, const ModelSpec& model, bool spins = false);
 
   const RequestSpec& spec() const { return spec_; }
 
@@ -122,6 +123,7 @@ class Request {
   void publish(Add add) {
     const std::scoped_lock lock(mutex_);
     add(progress_);
+    if (progress_.finish != Finish::Running) spins_ = false;
     if (ready(awaited_)) changed_.notify_all();
     if (spec_.bell) spec_.bell->ring();
   }
@@ -135,6 +137,7 @@ class Request {
   OwningProcess owner_;
   std::atomic<uint64_t> id_{0};
   std::atomic<bool> cancelled_{false};
+  std::atomic<bool> spins_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Until awaited_ = Until::End;

@@ -99,7 +99,7 @@ PlannedStep Scheduler::plan() {
   return step;
 }
 
-void Scheduler::commit(const PlannedStep& step, const StepResult& result) {
+void Scheduler::commit(PlannedStep& step, const StepResult& result) {
   ++counts_.steps;
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {

@@ -63,7 +63,7 @@ class Scheduler {
   PlannedStep plan();
 
   /// Gives a finished step's results to their requests.
-  void commit(const PlannedStep& step, const StepResult& result);
+  void commit(PlannedStep& step, const StepResult& result);
 
   /// Takes back a step for which there is no memory, so that smaller ones are planned. A step of one row
   /// fails its request with `error` instead. No other step may be in flight.

@@ -191,12 +191,11 @@ void Sequence::publish_token(const Sampled& sampled, std::span<const float> logi
   });
 }
 
-void Sequence::end_step(const Batch& batch, Range rows, std::span<const float> hidden) {
-  --open_steps_;
-  if (finished_ || !spec_.is_pass()) return;
+void Sequence::collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden) {
   const HiddenLayout given(model_, batch.hidden_states);
   const HiddenLayout wanted(model_, spec_.hidden_states);
   const auto tokens = static_cast<int>(tokens_.size());
+  if (batch.sequences.size() == 1 && rows.size() == tokens) return hidden_.swap(hidden);
   hidden_.resize(wanted.floats(tokens));
   for (int state = 0; state < wanted.states; ++state) {
     const size_t from =
@@ -204,6 +203,12 @@ void Sequence::end_step(const Batch& batch, Range rows, std::span<const float> h
     const size_t to = wanted.offset(state, batch.rows[rows.begin].position - spec_.past_length, tokens);
     std::copy_n(&hidden[from], static_cast<size_t>(rows.size()) * wanted.width, &hidden_[to]);
   }
+}
+
+void Sequence::end_step(const Batch& batch, Range rows, std::vector<float>& hidden) {
+  --open_steps_;
+  if (finished_ || !spec_.is_pass()) return;
+  collect_hidden(batch, rows, hidden);
   if (open_steps_ > 0 || computed_ < length()) return;
   finished_ = completed_ = true;
   request_->publish([&](Progress& progress) {

@@ -46,8 +46,9 @@ class Sequence {
   /// Receives the oldest scheduled output. `logits` is empty unless the output asked for a copy.
   void accept(const Sampled& sampled, std::span<const float> logits);
 
-  /// Ends the oldest step that it is in, after accept(). Its rows there are `rows`.
-  void end_step(const Batch& batch, Range rows, std::span<const float> hidden);
+  /// Ends the oldest step that it is in, after accept(). Its rows there are `rows`. It takes `hidden` if all
+  /// of that is its own.
+  void end_step(const Batch& batch, Range rows, std::vector<float>& hidden);
 
   /// Forgets its own keys and values, so that its tokens will be run again.
   void restart() { computed_ = spec_.past_length; }
@@ -85,6 +86,7 @@ class Sequence {
 
  private:
   void add_embeddings(int count, Batch& batch) const;
+  void collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden);
   int rotary_length(int position) const;
   int new_tokens() const { return length() - static_cast<int>(spec_.prompt.size()); }
   Output sampling_output(Batch& batch) const;

@@ -48,6 +48,19 @@ def test_a_sequence_that_is_longer_than_a_step(wrap, monkeypatch, dtype, kernels
     assert error(engine(**padded_batch(theirs, [555], engine.device))[0], expected) < bound
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@torch.no_grad()
+def test_steps_of_one_shape_keep_their_own_tokens(wrap, dtype):
+    """A GPU replays such steps from a graph."""
+    theirs = build_model("bert", "MaskedLM").bert
+    engine, narrow = wrap(copy.deepcopy(theirs), 1, dtype=dtype), copy.deepcopy(theirs).to(getattr(torch, dtype))
+    for turn, lengths in enumerate([[7]] * 3 + [[128]] * 3 + [[70, 20, 30], [70, 25, 25], [30, 70, 20], [7]]):
+        batch = padded_batch(theirs, lengths)
+        batch["input_ids"], real = (batch["input_ids"] + turn) % 131, batch["attention_mask"] == 1
+        expected, found = theirs(**batch)[0][real], engine(**{k: v.to(engine.device) for k, v in batch.items()})[0]
+        assert error(found.cpu()[real], expected) < max(2 * error(narrow(**batch)[0][real], expected), TOLERANCE)
+
+
 @pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering", "MultipleChoice"])
 @pytest.mark.parametrize("case", ENCODERS)
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """The forward methods of a model that the engine has taken over, with transformers' arguments and outputs."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -47,14 +48,22 @@ def _guarded(result: torch.Tensor) -> torch.Tensor:
     return _NoBackward.apply(torch.empty(0, device="cpu", requires_grad=True), lambda: result)
 
 
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> tuple[frozenset[str], list[str]]:
+    """All of its names, and those that may be given by position."""
+    declared = inspect.signature(forward).parameters
+    return frozenset(declared), [name for name, entry in declared.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD][
+        1:
+    ]
+
+
 class Call:
     """One call's arguments by name. Their order differs between families and releases, so `original` supplies it."""
 
     def __init__(
         self, module: Any, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        declared = inspect.signature(original).parameters
-        names = [name for name, entry in declared.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD][1:]
+        declared, names = _parameters(original)
         positional = dict(zip(names, args, strict=False))
         if len(args) > len(names) or positional.keys() & kwargs.keys():
             raise ArgumentError(f"forward got too many arguments, or one twice; it takes {', '.join(names)}")

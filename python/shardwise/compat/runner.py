@@ -1,5 +1,6 @@
 """Runs transformers' padded batches on the engine, which takes each row's real tokens alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,8 @@ def whole_numbers(name: str, tensor: Any) -> npt.NDArray[np.int64]:
 
 def _per_token(name: str, tensor: Any, shape: tuple[int, int]) -> npt.NDArray[np.int64]:
     numbers = whole_numbers(name, tensor)
+    if numbers.shape == shape:
+        return numbers
     if numbers.ndim not in (1, 2) or numbers.shape[-1] != shape[1] or numbers.size not in (shape[1], np.prod(shape)):
         raise InputError(f"{name} has shape {list(numbers.shape)} for inputs of shape {list(shape)}; make them alike")
     return np.broadcast_to(numbers, shape)
@@ -43,7 +46,8 @@ def _full_mask(given: Any, cache: EngineCache | None, shape: tuple[int, int]) ->
         return np.concatenate([past, np.ones(shape, bool)], axis=1)
     if not isinstance(given, torch.Tensor) or given.ndim > 2:
         raise InputError("attention_mask is no [batch, tokens] tensor; the engine takes only a mask of padding")
-    mask: Mask = np.atleast_2d((given != 0).cpu().numpy())
+    given = given.cpu()
+    mask: Mask = np.atleast_2d((given.float() if given.is_floating_point() else given).detach().numpy() != 0)
     if mask.shape != (rows, past.shape[1] + count):
         raise InputError(
             f"attention_mask has shape {list(mask.shape)} for {rows} rows of {past.shape[1]} cached and {count} new "
@@ -105,7 +109,7 @@ class Runner:
         added = None
         if inputs.embeddings is None:
             ids = np.atleast_2d(whole_numbers("input_ids", inputs.ids))
-            ids = ids.reshape(np.prod(ids.shape[:-1]), ids.shape[-1])
+            ids = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
         else:
             added = inputs.embeddings.detach().to("cpu", torch.float32).numpy() * self.late_scale
             if added.ndim != 3 or added.shape[2] != self.spec.embedding:
@@ -149,7 +153,8 @@ class Runner:
         for row in np.flatnonzero(real.any(axis=1)).tolist():
             request = _core.RequestSpec()
             request.prompt = ids[row, real[row]].tolist()
-            request.scored_positions = np.unique(wanted[row][wanted[row] >= 0]).tolist()
+            if kept is not None:
+                request.scored_positions = np.unique(wanted[row][wanted[row] >= 0]).tolist()
             request.hidden_states = hidden
             if (earlier := tickets[row]) is not None:
                 request.past, request.past_length = earlier.id, int(past[row].sum())
@@ -204,9 +209,16 @@ class Runner:
             return ()
         inner = len(self.spec.layers) if hidden == _core.HiddenStates.ALL else 0
         widths = [self.spec.hidden] * inner + [self.spec.embedding]
-        states = [torch.zeros((*latest.shape, width), device=self.device, dtype=self.dtype) for width in widths]
-        for row, result in results.items():
-            values = result.hidden.reshape(len(widths), -1, max(self.spec.hidden, self.spec.embedding))
-            for state, rows in zip(states, values, strict=True):
-                _spread(rows[:, : state.shape[2]], latest[row], state[row])
-        return tuple(states)
+        stride = max(self.spec.hidden, self.spec.embedding)
+        rows = [result.hidden.reshape(len(widths), -1, stride) for result in results.values()]
+        counts = latest[:, -1] + 1
+        is_padded = counts.sum() < latest.size
+        if is_padded:
+            rows.append(np.zeros((len(widths), 1, stride), np.float32))  # For positions before any real token.
+        packed = torch.from_numpy(rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1))
+        packed = packed.to(self.device).to(self.dtype)
+        if is_padded:
+            picks = np.where(latest < 0, -1, latest + (counts.cumsum() - counts)[:, None])
+            packed = packed[:, torch.from_numpy(picks.ravel())]
+        states = packed.view(len(widths), *latest.shape, stride)
+        return tuple(states[index, :, :, :width].contiguous() for index, width in enumerate(widths))
