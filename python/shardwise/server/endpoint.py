@@ -47,9 +47,9 @@ class Endpoint:
         with self.queue.places(1):
             order = await asyncio.get_running_loop().run_in_executor(self.workers, self.make_order, self.model, content)
         form = self.make_format(self.model)
-        reply: Reply = (
-            EventStream(send, form, with_usage=order.stream_usage) if order.stream else WholeReply(send, form)
-        )
+        reply: Reply = WholeReply(send, form)
+        if order.stream:
+            reply = EventStream(send, form, order.choices, with_usage=order.stream_usage)
         with self.queue.places(order.choices):
             await Producer(self.model, self.relay, order, form, tally).run(reply)
 

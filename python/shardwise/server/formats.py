@@ -61,9 +61,14 @@ class Format(abc.ABC):
 
     def chunk(self, piece: Piece | None, usage: str | None) -> str:
         """`usage` is JSON, or None to leave the field out."""
-        written = self._choice(piece, self._chunk_text(piece)) if piece else ""
+        return self._chunk(self._choice(piece, self._chunk_text(piece)) if piece else "", usage)
+
+    def opening_chunks(self, choices: int, usage: str | None) -> list[str]:
+        return []
+
+    def _chunk(self, choice: str, usage: str | None) -> str:
         tail = f',"usage":{usage}' if usage else ""
-        return f'{{{self._head},"object":"{self.CHUNK_OBJECT}","choices":[{written}]{tail}}}'
+        return f'{{{self._head},"object":"{self.CHUNK_OBJECT}","choices":[{choice}]{tail}}}'
 
     def _choice(self, piece: Piece, text: str) -> str:
         logprobs = "null" if piece.logprobs is None else self._logprobs(piece.logprobs)
@@ -123,9 +128,10 @@ class ChatFormat(Format):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel) -> None:
-        super().__init__(model)
-        self._begun: set[int] = set()
+    def opening_chunks(self, choices: int, usage: str | None) -> list[str]:
+        """OpenAI's client can assemble a stream only if the choices first appear in order, and empty."""
+        delta = '"delta":{"role":"assistant","content":""}'
+        return [self._chunk(self._choice(Piece(i, "", None, None), delta), usage) for i in range(choices)]
 
     def entry(self, token: int, logprob: float | None, top: Sequence[_core.TokenLogprob], offset: int) -> Entry:
         assert logprob is not None  # A chat has no echo.
@@ -144,6 +150,4 @@ class ChatFormat(Format):
         return f'"message":{{"role":"assistant","content":{json.dumps(choice.text)},"refusal":null}}'
 
     def _chunk_text(self, piece: Piece) -> str:
-        role = "" if piece.index in self._begun else '"role":"assistant",'
-        self._begun.add(piece.index)
-        return f'"delta":{{{role}"content":{json.dumps(piece.text)}}}'
+        return f'"delta":{{"content":{json.dumps(piece.text)}}}'

@@ -1,12 +1,14 @@
 """The engine's progress, on the event loop. One descriptor wakes the loop for all requests; none has a thread."""
 
 import asyncio
+import collections
 import contextlib
 from collections.abc import Iterator
 
 from shardwise import _core
 
 _RUNNING = _core.Finish.RUNNING
+_HELPING = 64  # Tokens. With 20 logprobs each, writing them takes about 3 ms.
 
 News = tuple[int, list[int], _core.Progress]  # The request's place in its job, its new tokens, and the rest.
 
@@ -16,7 +18,7 @@ class Job:
 
     def __init__(self, tickets: list[_core.Ticket]) -> None:
         self._running = dict(enumerate(tickets))
-        self._news: list[News] = []
+        self._news: collections.deque[News] = collections.deque()
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -25,13 +27,21 @@ class Job:
         return not (self._running or self._news or self._error)
 
     async def news(self) -> list[News]:
-        """Waits for progress. Raises a request's error after the progress that came before it."""
+        """Waits for progress. Raises a request's error after the progress that came before it.
+
+        A backlog comes in helpings, and other jobs have their turns between them.
+        """
+        if self._news:
+            await asyncio.sleep(0)
         while not self._news:
             if self._error:
                 raise self._error
             self._changed.clear()
             await self._changed.wait()
-        news, self._news = self._news, []
+        news, tokens = [], 0
+        while self._news and tokens < _HELPING:
+            news.append(self._news.popleft())
+            tokens += len(news[-1][1])
         return news
 
     def collect(self) -> None:

@@ -29,9 +29,10 @@ async def _start(send: Send, form: Format, headers: list[tuple[bytes, bytes]]) -
 class EventStream:
     """The status goes out with the first event, so a request that fails in the queue still gets its own."""
 
-    def __init__(self, send: Send, form: Format, *, with_usage: bool) -> None:
+    def __init__(self, send: Send, form: Format, choices: int, *, with_usage: bool) -> None:
         self._send = send
         self._form = form
+        self._choices = choices
         self._no_usage_yet = "null" if with_usage else None
         self._started = False
 
@@ -44,6 +45,8 @@ class EventStream:
             return
         if not self._started:
             self._started = True
+            openings = self._form.opening_chunks(self._choices, self._no_usage_yet)
+            events = "".join(f"data: {chunk}\n\n" for chunk in openings) + events
             await _start(self._send, self._form, _EVENT_HEADERS)
         await self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 

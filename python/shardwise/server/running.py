@@ -51,6 +51,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             make_app(model, limits, api_key),
             http="h11",  # It bounds the size of a request's head, which httptools does not.
+            loop="asyncio",  # uvloop saved 1.5 of 32 microseconds a token; most go to the socket.
             ws="none",
             lifespan="on",
             log_config=None,
@@ -109,4 +110,5 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.collect()
     gc.freeze()  # A full collection would walk all that transformers imported, and stall every stream meanwhile.
+    gc.set_threshold(10_000)  # Or parsing a large body would set off one full collection after another.
     sys.setswitchinterval(0.001)  # The loop waits this long for a thread that renders a template, at every wake.
