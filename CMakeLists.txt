@@ -27,9 +27,9 @@ target_compile_options(shardwise_flags INTERFACE
 find_package(Threads REQUIRED)
 include(cmake/json.cmake)
 file(GLOB portable_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp)
-add_library(shardwise_engine STATIC ${portable_sources} src/comm/barrier.cpp src/comm/shared_memory.cpp
-  src/comm/team.cpp)
+  src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp src/comm/*.cpp)
+list(FILTER portable_sources EXCLUDE REGEX "/src/comm/gpu_[a-z_]+\\.cpp$")
+add_library(shardwise_engine STATIC ${portable_sources})
 target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)
 
 # The CPU kernels are one source file, compiled once for each instruction set.

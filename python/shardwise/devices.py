@@ -76,8 +76,8 @@ def own_gpu(job: Job) -> str:
 
 
 def _library_folders() -> list[str]:
-    """Where NVIDIA's wheels put cuBLASLt."""
-    folders = (Path(entry, "nvidia", package, "lib") for entry in sys.path for package in ("cu13", "cublas"))
+    """Where NVIDIA's wheels put cuBLASLt and NCCL."""
+    folders = (Path(entry, "nvidia", package, "lib") for entry in sys.path for package in ("cu13", "cublas", "nccl"))
     return [str(folder) for folder in folders if folder.is_dir() and folder.is_absolute()]
 
 

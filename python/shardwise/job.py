@@ -1,6 +1,10 @@
 """The job that a launcher has started this process in, if any."""
 
+import contextlib
+import fcntl
 import os
+import socket
+import struct
 import sys
 import zlib
 from collections.abc import Mapping
@@ -63,6 +67,19 @@ def current_job() -> Job | None:
     return Job(rank, size, _number(os.environ, "LOCAL_RANK", 0) if os.environ.get("LOCAL_RANK") else rank, size)
 
 
+def _interface_towards(host: str) -> str | None:
+    """None if that is the loopback one, or cannot be told."""
+    read_address = 0x8915  # SIOCGIFADDR
+    with contextlib.suppress(OSError, UnicodeError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # This only looks up the route.
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has no address.
+                if own[0] != 127 and fcntl.ioctl(probe, read_address, struct.pack("40s", name.encode()))[20:24] == own:
+                    return name
+    return None
+
+
 def _export(job: Job, port: int | None) -> None:
     """MPI and Slurm name no meeting point. The port comes from the job's name, so that two jobs keep apart."""
     if "MASTER_ADDR" not in os.environ and job.local_size < job.size:
@@ -71,6 +88,9 @@ def _export(job: Job, port: int | None) -> None:
     usual_port = 10_000 + zlib.crc32(os.fsencode(name)) % 19_000 if name else 29_500
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(port or usual_port))
+    # gloo would go by this host's name, which often means loopback.
+    if job.local_size < job.size and (interface := _interface_towards(os.environ["MASTER_ADDR"])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.size))
     os.environ.update(LOCAL_RANK=str(job.local_rank), LOCAL_WORLD_SIZE=str(job.local_size))
 

@@ -1,10 +1,11 @@
-"""Brings together the processes that run one model. From then on they talk through shared memory."""
+"""Brings together the processes that run one model. They then talk through shared memory, or across hosts."""
 
 import contextlib
 import json
 import os
 import time
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,9 @@ def members_of_group(job: Job, tp: int) -> list[int]:
 
 
 def _place() -> str:
-    """Equal for processes that can map each other's memory."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
+    """Equal for the processes of one host or container. NCCL_HOSTID tells hosts apart here as it does in NCCL."""
+    spaces = [str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net")]
+    return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text(), *spaces, os.environ.get("NCCL_HOSTID", "")])
 
 
 class _Meeting:
@@ -35,7 +37,8 @@ class _Meeting:
 
     def __init__(self, job: Job, members: Sequence[int], timeout: float) -> None:
         self._rank, self._members, self._timeout = job.rank, members, timeout
-        self._store = start_distributed(job, timeout).distributed_c10d._get_default_store()
+        self._distributed = start_distributed(job, timeout)
+        self._store = self._distributed.distributed_c10d._get_default_store()
         group = f"shardwise/{','.join(map(str, members))}"
         self._name = f"{group}/{self._ask('add', f'{group}/meetings/{job.rank}', 1)}"
 
@@ -61,6 +64,18 @@ class _Meeting:
                 time.sleep(0.005)
         return [json.loads(self._ask("get", key)) for key in keys.values()]
 
+    def connect(self) -> Any:
+        """A gloo group of the members, in which the job's other processes need take no part."""
+        store = self._distributed.PrefixStore(f"{self._name}/gloo", self._store)
+        rank, timeout = self._members.index(self._rank), timedelta(seconds=self._timeout)
+        try:
+            return self._distributed.ProcessGroupGloo(store, rank, len(self._members), timeout)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"rank {self._rank} could not reach the ranks on other hosts ({str(error).splitlines()[0]}); "
+                "set GLOO_SOCKET_IFNAME to an interface that all hosts share"
+            ) from error
+
 
 def _threads(job: Job, cards: list[dict[str, Any]]) -> int:
     """All the cores that the launcher has set aside for this process, or else its share of those it may use."""
@@ -68,13 +83,15 @@ def _threads(job: Job, cards: list[dict[str, Any]]) -> int:
     return max(1, _core.host_cores() // (1 if len(set(cpus)) == len(cpus) else job.local_size))
 
 
-def _require_one_place(members: Sequence[int], cards: list[dict[str, Any]]) -> None:
-    for member, card in zip(members, cards, strict=True):
-        if card["place"] != cards[0]["place"]:
-            raise ConfigError(
-                f"ranks {members[0]} and {member} are on different hosts or in different containers, and the ranks of "
-                "one model must share memory; use no more ranks for it than one host has"
-            )
+def _share_memory(devices: _core.DeviceOptions, meeting: _Meeting, rank: int, cards: list[dict[str, Any]]) -> None:
+    try:
+        if rank > 0:
+            devices.join_team(rank, len(cards), bytes.fromhex(cards[0]["address"]))
+    finally:
+        # The team's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
+        meeting.post("joined", None)
+        if rank == 0:
+            meeting.collect("joined")
 
 
 def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) -> None:
@@ -89,23 +106,23 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
     meeting = _Meeting(job, members, devices.timeout)
     meeting.post("card", {"place": _place(), "cpus": sorted(os.sched_getaffinity(0)), "address": address.hex()})
     cards = meeting.collect("card")
-    try:
-        _require_one_place(members, cards)
-        if rank > 0:
-            devices.join_team(rank, len(members), bytes.fromhex(cards[0]["address"]))
-    finally:
-        # The team's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
-        meeting.post("joined", None)
-        if rank == 0:
-            meeting.collect("joined")
-    devices.threads = devices.threads or _threads(job, cards)
+    places = [card["place"] for card in cards]
+    if len(set(places)) == 1:
+        _share_memory(devices, meeting, rank, cards)
+    else:
+        from shardwise.network import Network
+
+        group = meeting.connect()
+        Network(devices.span_hosts(rank, [places.index(place) for place in places]), group, devices.timeout)
+    devices.threads = devices.threads or _threads(job, [card for card in cards if card["place"] == places[rank]])
 
 
 @contextlib.contextmanager
 def telling_team(devices: _core.DeviceOptions) -> Iterator[None]:
     """If loading fails in this process, the others get the reason instead of waiting."""
     try:
-        with sharing_checks(devices.first_rank, devices.ranks // len(devices.names)):
+        here = devices.ranks_here  # Another host may have other files.
+        with sharing_checks(here.index(devices.first_rank), len(here)):
             yield
     except BaseException as error:
         reason = str(error).encode(errors="replace").decode() or type(error).__name__

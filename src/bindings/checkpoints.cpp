@@ -77,7 +77,7 @@ void bind_checkpoints(nb::module_& module) {
   });
   module.def("check_saving",
              [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
-               const FolderUpdate abandoned(folder, save_request(folder, companions).companions);
+               const FolderUpdate abandoned(folder, save_request(folder, companions).companions, random_id());
              });
   module.def("save_tensors",
              [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,

@@ -2,6 +2,8 @@
 
 #include "runtime/devices.hpp"
 
+#include <nanobind/stl/tuple.h>
+
 #include <cstring>
 
 #include "bindings/bindings.hpp"
@@ -22,6 +24,36 @@ void join_team(DeviceOptions& options, int rank, int size, const nb::bytes& addr
     fail(ErrorKind::Config, "rank 0 runs another release of shardwise; use one on all");
   std::memcpy(static_cast<void*>(&handle), address.data(), sizeof(handle));
   options.team = std::make_shared<Team>(rank, size, options.timeout, handle);
+}
+
+nb::object as_memory(std::span<std::byte> bytes) {
+  if (bytes.empty()) return nb::none();
+  return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes), PyBUF_WRITE));
+}
+
+void bind_relay(nb::module_& module) {
+  using Told = std::tuple<bool, nb::bytes, uint64_t>;  // Whether it is a timeout, its reason and its rounds.
+  nb::class_<Relay>(module, "Relay")
+      .def("next_round", &Relay::next_round, nb::call_guard<WithoutGil>())
+      .def("outgoing", [](Relay& relay, int to) { return as_memory(relay.outgoing(to)); })
+      .def("incoming", [](Relay& relay, int from) { return as_memory(relay.incoming(from)); })
+      .def("awaits", &Relay::awaits)
+      .def("deliver", &Relay::deliver)
+      .def("leave", [](Relay& relay) { relay.leave(str_cat("rank ", relay.rank(), " ", Team::kClosed)); })
+      .def("wait_until_left", &Relay::wait_until_left, nb::call_guard<WithoutGil>())
+      .def("report",
+           [](Relay& relay, bool timed_out, const std::string& reason, uint64_t rounds) {
+             relay.report({timed_out ? ErrorKind::Timeout : ErrorKind::State, reason, rounds});
+           })
+      .def("wait_for_failure", [](const Relay& relay, double seconds) -> std::optional<Told> {
+        const auto found = [&] {
+          const WithoutGil released;
+          return relay.wait_for_failure(Seconds(seconds));
+        }();
+        if (!found) return std::nullopt;
+        return Told{found->kind == ErrorKind::Timeout, nb::bytes(found->reason.data(), found->reason.size()),
+                    found->rounds};
+      });
 }
 
 void bind_options(nb::module_& module) {
@@ -45,6 +77,14 @@ void bind_options(nb::module_& module) {
              return nb::bytes(&options.team->address(), sizeof(SharedBlock::Handle));
            })
       .def("join_team", &join_team)
+      .def("span_hosts",
+           [](DeviceOptions& options, int rank, const std::vector<int>& hosts) {
+             auto relay = std::make_shared<Relay>(rank, static_cast<int>(hosts.size()), options.timeout);
+             options.team = std::make_shared<Team>(relay, hosts);
+             return relay;
+           })
+      .def_prop_ro("ranks_here",
+                   [](const DeviceOptions& options) { return options.team->ranks_here(options.team->size()); })
       .def("leave_team", [](DeviceOptions& options, const std::string& event) { options.team->abort(event); });
 }
 
@@ -70,6 +110,7 @@ void bind_planning(nb::module_& module) {
 }  // namespace
 
 void bind_devices(nb::module_& module) {
+  bind_relay(module);
   bind_options(module);
   bind_planning(module);
   nb::class_<GpuCensus>(module, "GpuCensus").def_ro("count", &GpuCensus::count).def_ro("problem", &GpuCensus::problem);

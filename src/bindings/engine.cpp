@@ -20,6 +20,7 @@ void bind_options(nb::module_& module) {
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("prefix_cache", &EngineOptions::prefix_cache)
+      .def_rw("led", &EngineOptions::led)
       .def_rw("step_rows", &EngineOptions::step_rows)
       .def_rw("min_tokens", &EngineOptions::min_tokens)
       .def_rw("freed_after_loading", &EngineOptions::freed_after_loading)
@@ -84,6 +85,7 @@ void bind_engine(nb::module_& module) {
              for (auto& request : engine.submit(std::move(specs))) tickets.append(Ticket(std::move(request)));
              return nb::typed<nb::list, Ticket>(std::move(tickets));
            })
+      .def("follow", [](Engine& engine) { waiting(engine, &Engine::follow); })
       .def("look_up", &look_up)
       .def("exchange", &exchange)
       .def("save",

@@ -70,7 +70,7 @@ class GpuCollective final : public Collective {
       fail(ErrorKind::Timeout, timeout_message(alarm.waiter, alarm.missing, link_->group().barrier.timeout()));
     }
     if (cause != Alarm::Aborted) return;
-    if (link_->group().team->is_broken()) link_->group().team->meet();  // Throws, and knows why.
+    link_->group().team->check();
     fail(ErrorKind::State, kAnotherRankFailed);
   }
 

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "comm/gpu_collective.hpp"
+#include "comm/gpu_hosts.hpp"
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
@@ -120,6 +121,11 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
       devices[index].backend = std::move(backend);
     }
   });
+  if (options.team->spans_hosts()) {
+    devices.front().collective = std::make_unique<NcclCollective>(
+        plan, options.team, *backends.front(), options.reproducible, options.library_folders, options.timeout);
+    return devices;
+  }
   std::vector<std::unique_ptr<Collective>> collectives = connect_gpus(plan, backends, options.team, options.timeout);
   for (size_t index = 0; index < devices.size(); ++index) devices[index].collective = std::move(collectives[index]);
   return devices;

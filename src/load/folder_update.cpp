@@ -20,13 +20,6 @@ constexpr std::string_view kStaging = ".saving-";
 constexpr std::string_view kDiscarded = ".discarded-";
 constexpr const char* kCopies = ".copies";  // Inside the staging folder.
 
-std::string random_id() {
-  std::random_device source;
-  char digits[17];
-  std::snprintf(digits, sizeof(digits), "%08" PRIx32 "%08" PRIx32, uint32_t{source()}, uint32_t{source()});
-  return digits;
-}
-
 bool is_scratch_folder(const std::string& name) {
   return std::ranges::any_of(std::array{kStaging, kDiscarded}, [&](std::string_view prefix) {
     return name.starts_with(prefix) && name.size() == prefix.size() + 16 &&
@@ -64,6 +57,13 @@ void in_folder(const fs::path& folder, Action action) {
 
 }  // namespace
 
+std::string random_id() {
+  std::random_device source;
+  char digits[17];
+  std::snprintf(digits, sizeof(digits), "%08" PRIx32 "%08" PRIx32, uint32_t{source()}, uint32_t{source()});
+  return digits;
+}
+
 std::string rank_file_name(int rank, int ranks, const std::string& id) {
   return str_cat("rank-", rank, "-of-", ranks, "-", id, ".safetensors");
 }
@@ -75,8 +75,8 @@ fs::path companions_folder(const fs::path& folder, const Manifest& manifest) {
   return fs::is_directory(staging_folder(folder, manifest.id), ignored) ? staging_folder(folder, manifest.id) : folder;
 }
 
-FolderUpdate::FolderUpdate(fs::path folder, Companions companions)
-    : folder_(std::move(folder)), companions_(std::move(companions)), id_(random_id()) {
+FolderUpdate::FolderUpdate(fs::path folder, Companions companions, std::string id)
+    : folder_(std::move(folder)), companions_(std::move(companions)), id_(std::move(id)) {
   in_folder(folder_, [&] {
     fs::create_directories(folder_);
     lock();

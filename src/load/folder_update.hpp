@@ -13,6 +13,9 @@ namespace shardwise {
 /// The small files that are saved beside the weights: their contents by name.
 using Companions = std::map<std::string, std::string>;
 
+/// Names a save.
+std::string random_id();
+
 std::string rank_file_name(int rank, int ranks, const std::string& id);
 
 /// Where the files of a save are written first.
@@ -29,12 +32,10 @@ std::filesystem::path companions_folder(const std::filesystem::path& folder, con
 class FolderUpdate {
  public:
   /// Makes and locks the folder. Throws if the update would overwrite a file that no save wrote.
-  FolderUpdate(std::filesystem::path folder, Companions companions);
+  FolderUpdate(std::filesystem::path folder, Companions companions, std::string id);
   ~FolderUpdate();
   FolderUpdate(const FolderUpdate&) = delete;
   FolderUpdate& operator=(const FolderUpdate&) = delete;
-
-  const std::string& id() const { return id_; }
 
   /// The manifest's rank files must be in the staging folder. Its lists of companions are filled in here.
   void commit(Manifest manifest);

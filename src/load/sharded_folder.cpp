@@ -41,27 +41,41 @@ ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Man
 
 void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan, Team& team,
                 RankReader read) {
-  std::optional<FolderUpdate> update;
-  team.agree([&] {
-    if (team.rank() == 0) update.emplace(request.folder, request.companions);
-  });
-  Manifest manifest{.id = team.exchange(update ? update->id() : "").front(), .spec = spec, .dtype = dtype};
+  Manifest manifest{.id = team.announce(random_id()), .spec = spec, .dtype = dtype};
   manifest.ranks = plan_files(spec, plan, manifest.id);
+  const std::filesystem::path staging = staging_folder(request.folder, manifest.id);
 
   struct Written {
     uint64_t bytes;
     uint64_t header_checksum;
   };
   std::vector<Written> written;
-  team.agree([&] {
-    const Range mine = team.local_ranks(plan.ranks());
-    for (int rank = mine.begin; rank < mine.end; ++rank) {
-      write_rank_file(
-          staging_folder(request.folder, manifest.id), manifest, rank,
-          [&](const std::string& tensor, int output, int input, Rows out) { read(rank, tensor, output, input, out); });
-      written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
+  const auto write = [&](int rank) {
+    if (std::error_code ignored; team.spans_hosts() && !std::filesystem::is_directory(staging, ignored)) {
+      fail(ErrorKind::Storage, request.folder.string(),
+           " is not the folder that rank 0 sees; save to a file system that all hosts share");
     }
-  });
+    write_rank_file(staging, manifest, rank, [&](const std::string& tensor, int output, int input, Rows out) {
+      team.check();
+      read(rank, tensor, output, input, out);
+    });
+    written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
+  };
+  std::optional<FolderUpdate> update;
+  try {
+    team.agree([&] {
+      if (team.rank() == 0) update.emplace(request.folder, request.companions, manifest.id);
+    });
+    team.agree([&] {
+      const Range mine = team.local_ranks(plan.ranks());
+      for (int rank = mine.begin; rank < mine.end; ++rank) write(rank);
+    });
+  } catch (...) {
+    // Rank 0 may be the one that is gone. Without this rank's next message it cannot commit.
+    std::error_code ignored;
+    if (team.rank() != 0) std::filesystem::remove_all(staging, ignored);
+    throw;
+  }
   written = team.gather(written);
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     manifest.ranks[rank].bytes = written[rank].bytes;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/wire.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -44,6 +46,40 @@ Decision decide(Team& team, Proposal mine) {
     std::erase_if(decision.cancelled, [&](uint64_t id) { return !std::ranges::binary_search(other.cancelled, id); });
   }
   return decision;
+}
+
+void Orders::give(Team& team, std::span<const std::shared_ptr<Request>> requests,
+                  const std::vector<uint64_t>& cancelled) {
+  WireWriter wire;
+  wire(cancelled, requests.size());
+  for (const auto& request : requests) {
+    const RequestSpec& spec = request->spec();
+    RequestSpec::visit_fields(spec, wire);
+    const bool has_new_table = spec.token_bytes != nullptr && spec.token_bytes != token_bytes_;
+    wire(spec.bell != nullptr, has_new_table);
+    if (!has_new_table) continue;
+    token_bytes_ = spec.token_bytes;
+    wire(token_bytes_->bytes);
+  }
+  team.announce(wire.text);
+}
+
+std::vector<std::shared_ptr<Request>> Orders::take(Team& team, const ModelSpec& model,
+                                                   std::vector<uint64_t>& cancelled) {
+  const std::string text = team.announce({});
+  WireReader wire(text);
+  wire(cancelled);
+  std::vector<std::shared_ptr<Request>> requests(wire.next<size_t>());
+  for (auto& request : requests) {
+    RequestSpec spec;
+    RequestSpec::visit_fields(spec, wire);
+    if (wire.next<bool>()) spec.bell = bell_ = bell_ ? bell_ : std::make_shared<Bell>();
+    if (wire.next<bool>())
+      token_bytes_ = std::make_shared<TokenBytes>(TokenBytes{wire.next<std::vector<std::string>>()});
+    spec.token_bytes = token_bytes_;
+    request = std::make_shared<Request>(std::move(spec), model);
+  }
+  return requests;
 }
 
 }  // namespace shardwise

@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "comm/team.hpp"
@@ -35,5 +36,18 @@ struct Decision {
 };
 
 Decision decide(Team& team, Proposal mine);
+
+/// In a team that rank 0 leads, carries its requests and cancellations to the others.
+class Orders {
+ public:
+  void give(Team& team, std::span<const std::shared_ptr<Request>> requests, const std::vector<uint64_t>& cancelled);
+
+  /// Returns the requests, and sets `cancelled`.
+  std::vector<std::shared_ptr<Request>> take(Team& team, const ModelSpec& model, std::vector<uint64_t>& cancelled);
+
+ private:
+  std::shared_ptr<const TokenBytes> token_bytes_;  // The last that travelled.
+  std::shared_ptr<Bell> bell_;                     // Stands in for rank 0's, since having one shapes the steps.
+};
 
 }  // namespace shardwise

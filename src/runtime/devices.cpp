@@ -6,6 +6,7 @@
 #include <set>
 #include <string_view>
 
+#include "comm/relayed.hpp"
 #include "comm/shared_memory.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
@@ -75,13 +76,21 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
   const auto group = std::make_shared<SharedMemoryGroup>(plan, options.team, options.timeout);
   const Range local = options.team->local_ranks(plan.ranks());
   const int threads = options.threads_per_rank();
-  const std::vector<cpu::Site> sites = cpu::place_ranks(cpu::find_nodes(allowed_cpus()), plan.ranks(), threads);
+  const std::vector<int> here = options.team->ranks_here(plan.ranks());
+  const std::vector<cpu::Site> sites =
+      cpu::place_ranks(cpu::find_nodes(allowed_cpus()), static_cast<int>(here.size()), threads);
   std::vector<RankDevice> devices;
   options.team->agree([&] {
     for (int rank = local.begin; rank < local.end; ++rank) {
+      const auto place = std::ranges::find(here, rank) - here.begin();
       auto backend = std::make_unique<cpu::CpuBackend>(
-          threads, sites.empty() ? std::nullopt : std::optional(sites[rank]), options.reproducible);
-      auto collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
+          threads, sites.empty() ? std::nullopt : std::optional(sites[place]), options.reproducible);
+      std::unique_ptr<Collective> collective;
+      if (options.team->spans_hosts()) {
+        collective = std::make_unique<RelayedCollective>(plan, options.team, *backend);
+      } else {
+        collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
+      }
       devices.push_back({std::move(backend), std::move(collective)});
     }
   });

@@ -20,7 +20,7 @@ struct DeviceOptions {
   bool reproducible = false;  // The same bits for any ranks, threads, batch and chunking.
   int threads = 0;            // For this process's ranks together; 0 for one on each core.
   Seconds timeout{600};
-  std::vector<std::string> library_folders;  // Searched for cuBLASLt before the system's own.
+  std::vector<std::string> library_folders;  // Searched for cuBLASLt and NCCL before the system's own.
 
   /// Of the whole model.
   int ranks() const { return team->is_alone() ? static_cast<int>(names.size()) : team->size(); }

@@ -52,13 +52,16 @@ void Driver::stop() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  options_.devices.team->abort("has closed its model or ended; every rank must make the same calls");
+  options_.devices.team->abort(Team::kClosed);
   wake_.notify_all();
   const std::scoped_lock lock(join_mutex_);
   if (thread_.joinable()) thread_.join();
 }
 
 void Driver::enqueue(Call call) {
+  if (is_led() && (call.task || options_.devices.team->rank() != 0)) {
+    fail(ErrorKind::State, "this model takes only requests, and only from rank 0; load another for anything else");
+  }
   {
     const std::scoped_lock lock(mutex_);
     if (ended_) std::rethrow_exception(ended_);
@@ -66,6 +69,20 @@ void Driver::enqueue(Call call) {
   }
   has_calls_ = true;
   wake_.notify_all();
+}
+
+void Driver::follow(FunctionRef<void()> poll) {
+  std::unique_lock lock(mutex_);
+  while (!wake_.wait_for(lock, std::chrono::milliseconds(100), [&] { return ended_ != nullptr; })) {
+    lock.unlock();
+    poll();
+    lock.lock();
+  }
+  try {
+    std::rethrow_exception(ended_);
+  } catch (const Error& error) {
+    if (!std::string_view(error.what()).ends_with(str_cat("rank 0 ", Team::kClosed))) throw;
+  }
 }
 
 SchedulerStats Driver::stats() {
@@ -142,6 +159,7 @@ void Driver::finish_steps_until(int left) {
 
 /// Waits for a call if there is nothing else to do. Returns false on stop().
 bool Driver::take_calls() {
+  if (is_led()) return options_.devices.team->rank() == 0 ? lead() : obey();
   const bool idle = in_flight_.empty() && scheduler_->idle();
   if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
   Proposal proposal;
@@ -172,6 +190,35 @@ bool Driver::take_calls() {
   }
   scheduler_->drop(decision.cancelled);
   return true;
+}
+
+// It gives orders now and then even when idle, so that the others do not time out, and so that it finds out if one is
+// gone.
+bool Driver::lead() {
+  const Seconds longest_silence = std::min(Seconds(1), options_.devices.timeout / 4);
+  std::vector<std::shared_ptr<Request>> requests;
+  {
+    std::unique_lock lock(mutex_);
+    if (in_flight_.empty() && scheduler_->idle()) {
+      wake_.wait_for(lock, longest_silence, [&] { return stopping_ || !inbox_.empty(); });
+    }
+    if (stopping_) return false;
+    for (const Call& call : std::exchange(inbox_, {}))
+      requests.insert(requests.end(), call.requests.begin(), call.requests.end());
+    for (const auto& request : requests) scheduler_->add(request);
+    stats_ = scheduler_->stats();
+  }
+  const std::vector<uint64_t> cancelled = scheduler_->cancelled();
+  orders_.give(ranks_->team(), requests, cancelled);
+  scheduler_->drop(cancelled);
+  return true;
+}
+
+bool Driver::obey() {
+  std::vector<uint64_t> cancelled;
+  for (auto& request : orders_.take(ranks_->team(), spec_, cancelled)) scheduler_->add(std::move(request));
+  scheduler_->drop(cancelled);
+  return !stopping_;
 }
 
 void Driver::carry_out(Call& call) {

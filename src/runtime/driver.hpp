@@ -33,6 +33,9 @@ class Driver {
 
   void enqueue(Call call);
 
+  /// Waits until rank 0 closes its model. Throws if anything else ends the thread.
+  void follow(FunctionRef<void()> poll);
+
   /// As of the last step that was planned. Throws once the thread has ended.
   SchedulerStats stats();
 
@@ -44,7 +47,10 @@ class Driver {
   void tell_caller(const ReadingNotice& notice);
   void serve();
   void publish_stats();
+  bool is_led() const { return options_.led && !is_alone(); }
   bool take_calls();
+  bool lead();
+  bool obey();
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
   void finish_steps_until(int left);
@@ -56,6 +62,7 @@ class Driver {
   std::unique_ptr<RankGroup> ranks_;
   std::optional<Scheduler> scheduler_;
   std::deque<PlannedStep> in_flight_;
+  Orders orders_;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_calls_{false};  // A hint, for spinning.
 

@@ -40,6 +40,8 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
   return requests;
 }
 
+void Engine::follow(Poll poll) { driver().follow(poll); }
+
 template <class Result>
 Result Engine::run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll) {
   const auto result = std::make_shared<Result>();

@@ -43,6 +43,9 @@ class Engine {
   /// Queues all of the requests, or none if one is invalid.
   std::vector<std::shared_ptr<Request>> submit(std::vector<RequestSpec> specs);
 
+  /// For the other ranks of a team that rank 0 leads: returns once that has closed its model.
+  void follow(Poll poll);
+
   /// Rows of the token table, as [ids, embedding width].
   std::vector<float> look_up(std::vector<int32_t> ids, Poll poll);
 

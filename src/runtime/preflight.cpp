@@ -43,8 +43,8 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
   require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
   require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");
-  const Digest settings = Digest().add(options.devices.reproducible, options.prefix_cache, options.step_rows,
-                                       options.min_tokens, options.hand_over.has_value());
+  const Digest settings = Digest().add(options.devices.reproducible, options.prefix_cache, options.led,
+                                       options.step_rows, options.min_tokens, options.hand_over.has_value());
   require_same(team, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
   team.agree(
@@ -63,7 +63,8 @@ std::vector<Room> look_at_rooms(const EngineOptions& options) {
   });
   if (team.is_alone()) return rooms;
 
-  const Room mine = rooms.front();
+  Room mine = rooms.front();
+  if (!options.devices.on_gpu()) mine.id += str_cat("@", team.host());
   rooms.clear();
   for (const std::string& text : team.exchange(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
     Room& room = rooms.emplace_back();

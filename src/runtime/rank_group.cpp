@@ -53,6 +53,7 @@ void RankGroup::load(const SourceTensors& sources, ReadingObserver observer, con
   ReadingNotice notice;
   for (const Rank& rank : ranks_) notice.total_bytes += rank.weights->bytes();
   for (size_t index = 0; index < first.count(); ++index) {
+    team().check();
     notice.tensors = first.sources_of(index);
     if (!notice.tensors.empty()) observer(notice);
     on_every_rank([&](Rank& rank) { rank.weights->load_next(sources, *rank.device.backend, slab_bytes, cancelled); });
@@ -120,7 +121,9 @@ void RankGroup::make_room_for(const StepSize& size) {
   reserved_ = {};
   team().agree([&] { on_every_rank([&](Rank& rank) { rank.model->reserve(wanted); }); });
   on_every_rank([](Rank& rank) { rank.device.collective->connect(); });
-  if (!team().is_alone() && wanted.copies > 0) {
+  if (team().spans_hosts()) {
+    team().agree([&] { relayed_logits_.resize(size_t{1} * wanted.copies * spec_.vocabulary); });
+  } else if (!team().is_alone() && wanted.copies > 0) {
     shared_logits_ = {};
     shared_logits_ = team().share(sizeof(float) * wanted.copies * spec_.vocabulary);
   }
@@ -154,14 +157,17 @@ StepResult RankGroup::finish_step(const Batch& batch) {
 
 // A process gets here only if its own part of the step went well, so nobody accepts what a failed rank has spoilt.
 StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
-  auto* logits = reinterpret_cast<float*>(shared_logits_.data());
-  if (batch.copies > 0) {
-    team().meet();  // The last step's have been read.
-    if (team().rank() == 0) std::copy_n(result.logits, size_t{1} * batch.copies * spec_.vocabulary, logits);
+  const bool relayed = team().spans_hosts();
+  const std::span logits(relayed ? relayed_logits_.data() : reinterpret_cast<float*>(shared_logits_.data()),
+                         size_t{1} * batch.copies * spec_.vocabulary);
+  if (!logits.empty()) {
+    if (!relayed) team().meet();  // The last step's have been read.
+    if (team().rank() == 0) std::copy_n(result.logits, logits.size(), logits.begin());
+    if (relayed) team().broadcast(0, std::as_writable_bytes(logits));
   }
   if (team().rank() != 0) result.sampled = {};
   shared_tokens_ = team().gather<Sampled>({result.sampled.begin(), result.sampled.end()});
-  return {shared_tokens_, logits};
+  return {shared_tokens_, logits.data()};
 }
 
 void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
@@ -177,8 +183,9 @@ void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
 
 std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
   std::vector<float> rows(ids.size() * spec_.embedding);
-  const SharedBlock shared = team().is_alone() ? SharedBlock() : team().share(sizeof(float) * rows.size());
-  float* filled = team().is_alone() ? rows.data() : reinterpret_cast<float*>(shared.data());
+  const bool shares = !team().is_alone() && !team().spans_hosts();
+  const SharedBlock shared = shares ? team().share(sizeof(float) * rows.size()) : SharedBlock();
+  float* filled = shares ? reinterpret_cast<float*>(shared.data()) : rows.data();
   const Rows table = dense_rows(filled, DType::Float32, static_cast<int>(ids.size()), spec_.embedding);
   team().agree([&] {
     on_every_rank([&](Rank& rank) {
@@ -188,7 +195,15 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
       }
     });
   });
-  if (!team().is_alone()) std::copy_n(filled, rows.size(), rows.begin());
+  if (shares) std::copy_n(filled, rows.size(), rows.begin());
+  for (int owner = 0; team().spans_hosts() && owner < team().size(); ++owner) {
+    std::vector<float> theirs = rows;
+    team().broadcast(owner, std::as_writable_bytes(std::span(theirs)));
+    for (int index = 0; index < table.count; ++index) {
+      if (!plan_.shard(owner).vocabulary.contains(ids[index])) continue;
+      std::copy_n(&theirs[size_t{1} * index * table.width], table.width, table.row<float>(index));
+    }
+  }
   for (float& value : rows) value *= spec_.embedding_scale;
   return rows;
 }

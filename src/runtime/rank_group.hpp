@@ -76,6 +76,7 @@ class RankGroup {
   StepSize reserved_;
   std::vector<Sampled> shared_tokens_;  // Rank 0's results, as the other processes get them.
   SharedBlock shared_logits_;
+  std::vector<float> relayed_logits_;
 };
 
 }  // namespace shardwise

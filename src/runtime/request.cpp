@@ -7,6 +7,7 @@
 
 #include "core/errors.hpp"
 #include "core/host.hpp"
+#include "runtime/wire.hpp"
 
 namespace shardwise {
 namespace {
@@ -103,12 +104,9 @@ void RequestSpec::validate(const ModelSpec& model) const {
 }
 
 void RequestSpec::add_to(Digest& digest) const {
-  digest.add(prompt, scored_positions, hidden_states, keeps_cache, past, past_length, position_ids, embeddings)
-      .add(token_types, bell != nullptr, stops_span_prompt, sampling.frequency_penalty, sampling.presence_penalty)
-      .add(max_new_tokens.value_or(-1), min_new_tokens, end_tokens, also_penalised, logprobs, top_logprobs, keep_logits)
-      .add(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty);
-  for (const std::string& stop : stop_strings) digest.add(stop);
-  for (const auto& [token, bias] : logit_bias) digest.add(token, bias);
+  WireWriter wire;
+  visit_fields(*this, wire);
+  digest.add(wire.text, bell != nullptr);
 }
 
 Request::Request(RequestSpec spec, const ModelSpec& model, bool spins)

@@ -68,6 +68,15 @@ struct RequestSpec {
   /// Throws if the model cannot serve this request.
   void validate(const ModelSpec& model) const;
 
+  /// Calls `visit` with the plain fields that ranks must agree on.
+  template <class Self, class Visit>
+  static void visit_fields(Self& spec, Visit& visit) {
+    visit(spec.prompt, spec.scored_positions, spec.hidden_states, spec.keeps_cache, spec.past, spec.past_length,
+          spec.position_ids, spec.token_types, spec.embeddings, spec.max_new_tokens, spec.min_new_tokens,
+          spec.end_tokens, spec.stop_strings, spec.stops_span_prompt, spec.sampling, spec.also_penalised,
+          spec.logit_bias, spec.logprobs, spec.top_logprobs, spec.keep_logits);
+  }
+
   /// Adds all that ranks must agree on. Only rank 0 samples, so the seed is left out.
   void add_to(Digest& digest) const;
 };

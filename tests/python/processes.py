@@ -34,12 +34,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_by_hand(ranks, script, *arguments, **variables):
-    """With no launcher to end the others when one fails. Each is a node with one slot, so all may use GPU 0."""
+def job_variables(ranks, hosts=None):
+    """For each rank. Each is a node with one slot, so all may use GPU 0. `hosts` has a letter for each."""
     common = {"WORLD_SIZE": ranks, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    apart = [{"NCCL_HOSTID": host, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"} for host in hosts or ""]
+    return [{"RANK": rank, **common, **(apart[rank] if hosts else {})} for rank in range(ranks)]
+
+
+def start_by_hand(ranks, script, *arguments, hosts=None, **variables):
+    """With no launcher to end the others when one fails."""
     command = list(map(str, [sys.executable, "-u", SHIM / "shardwise_rank.py", script, *arguments]))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    started = [subprocess.Popen(command, env=environment(RANK=r, **common, **variables), **pipes) for r in range(ranks)]
+    started = [
+        subprocess.Popen(command, env=environment(**own, **variables), **pipes) for own in job_variables(ranks, hosts)
+    ]
     try:
         outputs = [process.communicate(timeout=240) for process in started]
     finally:
@@ -51,7 +59,7 @@ def start_by_hand(ranks, script, *arguments, **variables):
 def run_ranks(device, ranks, script, *arguments, **variables):
     """Runs a script that must succeed, and returns its output and its errors."""
     variables["DS_ACCELERATOR"] = "cpu" if device == "cpu" else None
-    if device == "cpu" or _core.count_gpus().count >= ranks:
+    if "hosts" not in variables and (device == "cpu" or _core.count_gpus().count >= ranks):
         results = [run([*LAUNCH, "--num_gpus", ranks, "--no_local_rank", script, *arguments], **variables)]
     else:
         results = start_by_hand(ranks, script, *arguments, **variables)

@@ -143,7 +143,7 @@ def failure(*arguments, **variables):
 
 
 def test_mistakes_show_before_the_model_loads(monkeypatch):
-    assert "without the launcher, with --tp 2" in failure("model", RANK="0", WORLD_SIZE="2")
+    assert "--tp 3 differs from the 2 ranks" in failure("model", "--tp", 3, RANK="0", WORLD_SIZE="2")
     assert "SHARDWISE_API_KEY is empty" in failure("model", SHARDWISE_API_KEY="")
     assert "--api-key holds a space" in failure("model", "--api-key", "a b", SHARDWISE_API_KEY="fine")
     with socket.create_server(("127.0.0.1", 0)) as taken:

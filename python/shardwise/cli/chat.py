@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli import load_flags
-from shardwise.cli.serve import require_one_process
 from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
+from shardwise.job import current_job
 from shardwise.loading import load
 from shardwise.model import Model
 
@@ -92,7 +92,8 @@ def chat(
     revision: load_flags.Revision = None,
 ) -> None:
     """Talk with a model in the terminal. Each line is a message."""
-    require_one_process("chat")
+    if (job := current_job()) and job.size > 1:
+        raise UnsupportedError(f"shardwise chat needs the terminal; run it without the launcher, with --tp {job.size}")
     given = {"max_new_tokens": max_new_tokens, "seed": seed}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if temperature is not None:

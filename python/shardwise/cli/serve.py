@@ -3,30 +3,25 @@
 import logging
 import os
 import re
+import signal
 import sys
 import warnings
 from typing import Annotated
 
 import typer
 
-from shardwise import extras
+from shardwise import devices, extras
+from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import load_flags
-from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.errors import ConfigError
 from shardwise.job import current_job
-from shardwise.loading import load
+from shardwise.loading import load_folder
+from shardwise.model import Model
 from shardwise.server.limits import Limits
+from shardwise.teams import telling_team
 
 _KEY_VARIABLE = "SHARDWISE_API_KEY"
 _PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}
-
-
-def require_one_process(command: str) -> None:
-    job = current_job()
-    if job and job.size > 1:
-        raise UnsupportedError(
-            f"shardwise {command} drives every rank from one process, and a launcher started {job.size}; "
-            f"run it without the launcher, with --tp {job.size}"
-        )
 
 
 def _api_key(flag: str | None) -> str | None:
@@ -44,6 +39,13 @@ def _log_to_stderr() -> None:
     for name, level in {"shardwise.server": logging.INFO, "uvicorn": logging.WARNING}.items():
         logging.getLogger(name).setLevel(level)
         logging.getLogger(name).addHandler(handler)
+
+
+def _follow(model: Model) -> None:
+    """A signal is rank 0's to obey, which needs the others to finish its requests."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    model._engine.follow()
 
 
 def serve(
@@ -68,7 +70,29 @@ def serve(
     revision: load_flags.Revision = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
-    require_one_process("serve")
+    job = current_job()
+    if job and job.size > 1 and tp not in (None, job.size):
+        raise ConfigError(f"--tp {tp} differs from the {job.size} ranks that the launcher started; leave it out")
+
+    def load() -> Model:
+        options = devices.engine_options(
+            tp=tp,
+            device=load_flags.split_devices(device),
+            reproducible=reproducible,
+            prefix_cache=not no_prefix_cache,
+            threads=threads,
+            kv_cache_bytes=kv_cache_bytes,
+            timeout=timeout,
+            job=job,
+        )
+        options.led = True
+        with telling_team(options.devices):
+            return load_folder(ModelFolder(model, revision), options, dtype, quantize)
+
+    if job and job.rank > 0:
+        with load() as loaded:
+            _follow(loaded)
+        return
     key = _api_key(api_key)
     for module, package in _PACKAGES.items():
         extras.require(module, package, "serve", "shardwise serve")
@@ -78,19 +102,7 @@ def serve(
     with running.bind(host, port) as listener:
         if key is None and not running.is_loopback(listener):
             warnings.warn(f"anyone who can reach {host} can use the model; set {_KEY_VARIABLE}", stacklevel=1)
-        with load(
-            model,
-            tp=tp,
-            device=load_flags.split_devices(device),
-            dtype=dtype,
-            quantize=quantize,
-            reproducible=reproducible,
-            prefix_cache=not no_prefix_cache,
-            threads=threads,
-            kv_cache_bytes=kv_cache_bytes,
-            timeout=timeout,
-            revision=revision,
-        ) as loaded:
+        with load() as loaded:
             print(f"{model}: {loaded._summary}", file=sys.stderr)
             served = ServedModel(loaded, name or model)
             server = running.Server(served, listener, Limits(max_body_bytes, max_queue), key)

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "comm/team.hpp"
+#include "cuda/backend.hpp"
+
+namespace shardwise::cuda {
+
+/// A team's NCCL communicator. NCCL is found at run time, and its operations take their place in the back end's queue.
+///
+/// NCCL has no deadlines. So a thread watches the team, and ends NCCL's waits when that breaks.
+class Nccl {
+ public:
+  /// One side of a transfer.
+  struct Parcel {
+    int rank;
+    std::byte* data;
+    size_t bytes;
+  };
+
+  Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout);
+  ~Nccl();
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+
+  void sum(float* values, size_t count);
+  void broadcast(std::byte* data, size_t bytes);  // From rank 0.
+  void transfer(const std::vector<Parcel>& sent, const std::vector<Parcel>& received);
+
+ private:
+  struct Api;
+
+  void start(const std::vector<std::string>& folders, Seconds timeout);
+  void run(FunctionRef<int(void* communicator, cudaStream_t stream)> operation);
+  void watch(const std::stop_token& stop);
+  void check(int status, const char* action) const;
+
+  std::shared_ptr<Team> team_;
+  CudaBackend& backend_;
+  std::shared_ptr<const Api> api_;
+  std::timed_mutex in_use_;
+  std::atomic<void*> communicator_{nullptr};
+  std::jthread watcher_;
+};
+
+}  // namespace shardwise::cuda

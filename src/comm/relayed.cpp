@@ -1,0 +1,66 @@
+#include "comm/relayed.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardwise {
+
+RelayedCollective::RelayedCollective(ShardPlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend)
+    : plan_(std::move(plan)),
+      team_(std::move(team)),
+      backend_(backend),
+      expected_(plan_.ranks()),
+      terms_(plan_.slots().size()) {}
+
+Partials RelayedCollective::partials_at(std::byte* data, int owner, int rows) const {
+  return {dense_rows(data, DType::Float32, rows, hidden_), plan_.shard(owner).mlp.order.part_count};
+}
+
+size_t RelayedCollective::partials_bytes(int owner, int rows) const {
+  return sizeof(float) * plan_.shard(owner).mlp.order.part_count * rows * hidden_;
+}
+
+void RelayedCollective::reserve(const StepSize& size, int hidden) {
+  hidden_ = hidden;
+  partials_ = {};
+  partials_ = backend_.allocate(partials_bytes(rank(), size.rows), Use::Workspace);
+}
+
+void RelayedCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
+  const int rows = mine.first.count;
+  Relay& relay = team_->relay();
+  for (int other = 0; other < plan_.ranks(); ++other) expected_[other] = partials_bytes(other, rows);
+  relay.transfer({mine.first.data, expected_[rank()]}, Relay::kEveryone, expected_);
+  std::ranges::transform(plan_.slots(), terms_.begin(), [&](const SumSlot& slot) -> const float* {
+    if (slot.rank < 0) return nullptr;
+    const Partials theirs = slot.rank == rank() ? mine : partials_at(relay.incoming(slot.rank).data(), slot.rank, rows);
+    return theirs.part(slot.part).row<const float>(0);
+  });
+  backend_.sum_and_normalize(terms_, update);
+}
+
+void RelayedCollective::gather_logits(Rows logits) {
+  Relay& relay = team_->relay();
+  const auto width = [&](int owner) { return static_cast<size_t>(plan_.shard(owner).vocabulary.size()); };
+  for (int other = 0; other < plan_.ranks(); ++other) {
+    expected_[other] = rank() == 0 ? sizeof(float) * logits.count * width(other) : 0;
+  }
+  own_logits_.clear();
+  for (int row = 0; rank() != 0 && row < logits.count; ++row) {
+    own_logits_.insert(own_logits_.end(), logits.row<float>(row), logits.row<float>(row) + width(rank()));
+  }
+  relay.transfer(std::as_bytes(std::span(own_logits_)), 0, expected_);
+  for (int other = 1; rank() == 0 && other < plan_.ranks(); ++other) {
+    const size_t bytes = sizeof(float) * width(other);
+    for (int row = 0; row < logits.count; ++row) {
+      std::ranges::copy(relay.incoming(other).subspan(row * bytes, bytes),
+                        logits.at(row, plan_.shard(other).vocabulary.begin));
+    }
+  }
+}
+
+void RelayedCollective::broadcast_tokens(int32_t* tokens, int count) {
+  team_->broadcast(0, std::as_writable_bytes(std::span(tokens, count)));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,89 @@
+#pragma once
+
+// Values as bytes, between processes of one build.
+
+#include <map>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace shardwise {
+
+class WireWriter {
+ public:
+  template <class... Values>
+  void operator()(const Values&... values) {
+    (put(values), ...);
+  }
+
+  std::string text;
+
+ private:
+  template <class T>
+  void put(const T& value) {
+    if constexpr (std::ranges::range<T>) {
+      put(value.size());
+      for (const auto& element : value) put(element);
+    } else {
+      static_assert(std::is_trivially_copyable_v<T>);
+      text.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    }
+  }
+
+  template <class A, class B>
+  void put(const std::pair<A, B>& pair) {
+    (*this)(pair.first, pair.second);
+  }
+
+  template <class T>
+  void put(const std::optional<T>& value) {
+    (*this)(value.has_value(), value.value_or(T{}));
+  }
+};
+
+class WireReader {
+ public:
+  explicit WireReader(std::string_view text) : text_(text) {}
+
+  template <class... Values>
+  void operator()(Values&... values) {
+    (take(values), ...);
+  }
+
+  template <class T>
+  T next() {
+    T value{};
+    take(value);
+    return value;
+  }
+
+ private:
+  template <class T>
+  void take(T& value) {
+    if constexpr (std::ranges::range<T>) {
+      value.resize(next<size_t>());
+      for (auto& element : value) take(element);
+    } else {
+      text_.remove_prefix(text_.copy(reinterpret_cast<char*>(&value), sizeof(value)));
+    }
+  }
+
+  template <class Key, class Value>
+  void take(std::map<Key, Value>& map) {
+    for (auto left = next<size_t>(); left > 0; --left) take(map[next<Key>()]);
+  }
+
+  template <class T>
+  void take(std::optional<T>& value) {
+    const bool present = next<bool>();
+    take(value.emplace());
+    if (!present) value.reset();
+  }
+
+  std::string_view text_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,19 @@
+"""Loads and closes a model again and again, and reports what is left: across_hosts.py MODEL DEVICE."""
+
+import sys
+import threading
+import time
+from pathlib import Path
+
+import shardwise
+from processes import report
+
+counts = []
+for _ in range(6):
+    with shardwise.load(sys.argv[1], device=sys.argv[2], dtype="float16", reproducible=True, timeout=60) as model:
+        logits = model.logits(range(100)).tobytes().hex()
+        tokens = model.generate([5], do_sample=True, seed=1, max_new_tokens=20).token_ids
+    while any(thread.name == "shardwise-network" for thread in threading.enumerate()):
+        time.sleep(0.01)
+    counts.append([len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")])
+report(logits=logits, tokens=tokens, counts=counts, summary=repr(model))
