@@ -23,14 +23,13 @@ ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
 
-.PHONY: run test test-oldest gpu pascal lint format build build-tests clean
+.PHONY: run test test-oldest test-package gpu pascal wheel lint format build build-tests clean
 
 run: build
 	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
 
 test: build-tests .venv/.test
 	$(BUILD)/shardwise_tests --gtest_brief=1
-	$(BUILD)/shardwise_sanitized_tests --gtest_brief=1
 	$(BUILD)/shardwise_thread_tests --gtest_brief=1
 	pytest -q
 
@@ -48,6 +47,16 @@ pascal: .venv/.base $(NVCC_12)
 	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
 	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
+
+# The sdist, and from it the wheel for every card from Pascal on, in dist/.
+wheel: .venv/.package $(NVCC_12)
+	CUDACXX=$(NVCC_12) python -m build --outdir build/dist --config-setting cmake.define.SHARDWISE_CUDA=ON
+	auditwheel repair --wheel-dir dist build/dist/*.whl
+	mv build/dist/*.tar.gz dist/ && rm -r build/dist
+
+# ROUTES picks among wheel, sdist and git.
+test-package: .venv/.package
+	scripts/package_check.sh $(ROUTES)
 
 lint: build-tests .venv/.lint
 	ruff check .
@@ -89,6 +98,10 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	$(INSTALL) ".[$*]"
 	touch $@
 
+.venv/.package: .venv/.base
+	$(BIN)/pip install --quiet auditwheel build patchelf
+	touch $@
+
 .venv/oldest/.done: .venv/.base
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*" psutil
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps accelerate
@@ -100,4 +113,4 @@ $(CURDIR)/.venv/cuda12/bin/nvcc: | .venv/.base
 	  cuda-nvcc-impl=12.9 cuda-cudart-static=12.9 libcublas-dev=12.9
 
 clean:
-	rm -rf build python/shardwise/_core.*
+	rm -rf build dist python/shardwise/_core.*

@@ -46,7 +46,8 @@ function(shardwise_cuda_objects name architectures)
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(${name} PRIVATE shardwise_flags CUDA::cudart_static)
   target_compile_options(${name} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Wno-deprecated-gpu-targets;-Xfatbin=-compress-all>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets;-Xfatbin=-compress-all>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:${SKBUILD}>>>:-lineinfo>"  # For profilers. It would swell a wheel.
     "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
   target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()

@@ -1,27 +1,21 @@
 enable_testing()
 find_package(GTest REQUIRED)
 
-file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
-add_executable(shardwise_tests ${test_sources})
-target_link_libraries(shardwise_tests PRIVATE shardwise_engine GTest::gtest_main)
-add_test(NAME engine COMMAND shardwise_tests)
+# The sources are compiled again with the sanitizers. The rest of the engine comes from its library.
+function(shardwise_test name sanitizers)
+  add_executable(${name} ${ARGN})
+  target_compile_options(${name} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -Og -g1)
+  target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
+  target_link_libraries(${name} PRIVATE shardwise_engine GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
 
-# The code that reads and writes files is compiled again, with AddressSanitizer and UndefinedBehaviorSanitizer.
-file(GLOB sanitized_sources CONFIGURE_DEPENDS tests/cpp/sanitized/*.cpp src/load/*.cpp)
-add_executable(shardwise_sanitized_tests ${sanitized_sources} src/core/checksum.cpp src/core/dtype.cpp
-  src/model/shard_plan.cpp src/model/spec.cpp)
-set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-target_compile_options(shardwise_sanitized_tests PRIVATE ${sanitizers} -Og -g1)
-target_link_options(shardwise_sanitized_tests PRIVATE ${sanitizers})
-target_link_libraries(shardwise_sanitized_tests PRIVATE shardwise_engine GTest::gtest_main)
-add_test(NAME files COMMAND shardwise_sanitized_tests)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp tests/cpp/files/*.cpp)
+shardwise_test(shardwise_tests address,undefined ${test_sources} ${portable_sources})
 
-# So is the code where threads meet, with ThreadSanitizer.
-file(GLOB threaded_sources CONFIGURE_DEPENDS tests/cpp/threads/*.cpp src/runtime/*.cpp)
-list(FILTER threaded_sources EXCLUDE REGEX "(devices|footprint|preflight|self_test)\\.cpp$")
-add_executable(shardwise_thread_tests ${threaded_sources} src/core/counter.cpp src/core/thread_pool.cpp
-  src/comm/barrier.cpp src/comm/shared_memory.cpp)
-target_compile_options(shardwise_thread_tests PRIVATE -fsanitize=thread -Og -g1)
-target_link_options(shardwise_thread_tests PRIVATE -fsanitize=thread)
-target_link_libraries(shardwise_thread_tests PRIVATE shardwise_engine GTest::gtest_main)
-add_test(NAME threads COMMAND shardwise_thread_tests)
+# The code where threads meet.
+file(GLOB thread_test_sources CONFIGURE_DEPENDS tests/cpp/threads/*.cpp)
+set(threaded_sources ${portable_sources})
+list(FILTER threaded_sources INCLUDE REGEX
+  "/(barrier|bell|counter|driver|engine|rank_group|request|scheduler|sequence|shared_memory|thread_pool)\\.cpp$")
+shardwise_test(shardwise_thread_tests thread ${thread_test_sources} ${threaded_sources})
