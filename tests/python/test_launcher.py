@@ -97,7 +97,7 @@ def test_a_hostfile_of_this_host(script, tmp_path):
     (tmp_path / "hosts").write_bytes("\ufeff# ours\r\nlocalhost\tslots=3  # big\r\n\r\nother slots=2\r\n".encode())
     assert len(shown(launch("-H", tmp_path / "hosts", "--num_nodes", 1, script(SHOW)))) == 3
     assert len(shown(launch("-H", tmp_path / "hosts", "--exclude", "other@localhost:0", script(SHOW)))) == 2
-    assert "starts ranks on this host" in launch("-H", tmp_path / "hosts", script(SHOW)).stderr
+    assert "there is no ssh on the PATH" in launch("-H", tmp_path / "hosts", script(SHOW), PATH="").stderr
 
 
 def test_modules_programs_logs_and_cores(script, tmp_path):
@@ -162,6 +162,36 @@ def test_the_first_failure_ends_everything(script, tmp_path, action, status, mes
     assert result.returncode == status
     assert message in result.stderr
     assert not any(is_running(process) for rank in started(tmp_path) for process in rank)
+
+
+# It finishes its work on SIGTERM, which takes as many seconds as its last argument says.
+DRAIN = """
+import os, signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("ready")
+signal.sigwait([signal.SIGTERM])
+print("draining")
+time.sleep(float(sys.argv[-1]))
+print("drained")
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "limit", "signals", "rest"),
+    [("3.3", 3600, 1, "drained\n"), ("3600", 3600, 2, ""), ("3600", 0, 1, None)],
+    ids=["longer than after a failure", "second signal", "out of time"],
+)
+def test_sigterm_lets_ranks_finish_their_work(script, work, limit, signals, rest):
+    variables = environment(CUDA_VISIBLE_DEVICES="", SHARDWISE_DRAIN_SECONDS=limit)
+    command = [*LAUNCH, "-q", "--num_gpus", "1", script(DRAIN), work]
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as launcher:
+        assert launcher.stdout.readline() == "ready\n"
+        launcher.terminate()
+        assert launcher.stdout.readline() == ("" if rest is None else "draining\n")
+        if signals == 2:
+            launcher.terminate()
+        assert launcher.stdout.read() == (rest or "")
+    assert launcher.returncode == 1
 
 
 def test_ranks_die_with_a_killed_launcher(script, tmp_path):

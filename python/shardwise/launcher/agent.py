@@ -1,0 +1,194 @@
+"""The launcher's agent on one host. It runs that host's ranks, and ends them when told to or when left alone."""
+
+import argparse
+import contextlib
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import time
+
+from shardwise.errors import Error
+from shardwise.launcher import sockets, tree
+from shardwise.launcher.limits import GRACE_SECONDS
+from shardwise.launcher.line import Inbox, Line, Message, greeting, write_all
+from shardwise.launcher.orders import Orders
+from shardwise.launcher.outcome import Outcome, signalled
+from shardwise.launcher.torchrun import Torchrun
+
+
+class Agent:
+    """With `own_orders` it is itself a launcher that the user started, so it takes none and keeps its output."""
+
+    def __init__(self, line: Line, inbox: Inbox, own_orders: Orders | None = None) -> None:
+        self._line, self._inbox, self._orders = line, inbox, own_orders
+        self._relays_output = own_orders is None
+        self._torchrun: Torchrun | None = None
+        self._answerer: sockets.Answerer | None = None
+        self._resources = contextlib.ExitStack()
+        self._relays: list[threading.Thread] = []
+        self._signals = 0
+        self._grace: float | None = None  # Set once the ranks are to be stopped.
+        self._is_urgent = False
+        self._is_alone = False
+        self._own_problem: Outcome | None = None
+        self._verdict: Outcome | None = None
+
+    def run(self) -> Outcome:
+        with self._resources:
+            while self._grace is None:
+                try:
+                    self._work(self._inbox.take())
+                except (Error, OSError) as error:
+                    self._fail(Outcome(1, f"on {self._name}: {error}"))
+            frozen = self._torchrun.frozen() if self._torchrun else []
+            left = self._torchrun.stop_ranks(self._grace, self._must_hurry) if self._torchrun else []
+            self._line.send("stopped", frozen=frozen, loose_ends=left)
+            while self._verdict is None and not self._is_alone and self._signals < 2:
+                self._heed(self._inbox.take())
+        self._say_goodbye()
+        return self._verdict or (self._own_problem or Outcome(1, "the job was stopped")).after_stopping(frozen, left)
+
+    @property
+    def _name(self) -> str:
+        return self._orders.host.name if self._orders else socket.gethostname()
+
+    def _fail(self, problem: Outcome, grace: float = GRACE_SECONDS) -> None:
+        self._own_problem = self._own_problem or problem
+        if self._grace is None:
+            self._grace = grace
+            self._line.send("failed", status=problem.status, problem=problem.problem, grace=grace)
+
+    def _heed(self, message: Message) -> None:
+        """The messages that count at any time."""
+        if message.kind == "stop":
+            self._is_urgent |= message.body["grace"] == 0
+            self._grace = message.body["grace"] if self._grace is None else self._grace
+        elif message.kind == "finish":
+            self._verdict = Outcome(**message.body)
+        elif message.kind == "hang up":
+            self._is_alone = True
+        elif message.kind == "lost":
+            self._is_alone = True
+            self._is_urgent |= self._grace is not None
+            self._fail(Outcome(1, f"lost touch with the first host's launcher: {message.body['reason']}"))
+        elif message.kind == "signal":
+            self._signals += 1
+            number = message.body["number"]
+            grace = self._orders.limits.grace_after(number) if self._orders else GRACE_SECONDS
+            self._fail(signalled(f"the launcher on {self._name}", number), grace)
+            if self._signals == 2:
+                self._is_urgent = True
+                self._line.send("hurry")
+
+    def _must_hurry(self) -> bool:
+        while (message := self._inbox.take(0)).kind != "nothing":
+            self._heed(message)
+        return self._is_urgent
+
+    def _work(self, message: Message) -> None:
+        self._heed(message)
+        if message.kind == "orders":
+            self._orders = self._orders or Orders.from_json(message.body)
+            self._prepare(self._orders)
+        elif message.kind == "probe":
+            self._probe(**message.body)
+        elif self._torchrun and message.kind == "start":
+            self._start(self._torchrun, **message.body)
+        elif self._torchrun and (outcome := self._torchrun.follow(message)):
+            if outcome.problem:
+                self._fail(outcome)
+            else:
+                self._line.send("done")
+
+    def _prepare(self, orders: Orders) -> None:
+        self._torchrun = Torchrun(orders, self._inbox)
+        self._resources.callback(self._torchrun.close)
+        warnings: list[str] = []
+        meeting = None
+        if orders.node == 0:
+            port = orders.port or 0
+            if not orders.is_port_agreed:
+                port = self._resources.enter_context(sockets.reserved_port("", port, warnings))
+            key = secrets.token_hex()
+            self._answerer = sockets.Answerer(port, key, socket.socket.close)
+            meeting = {"addresses": sockets.own_addresses(), "port": port, "key": key}
+        slots = self._torchrun.slots
+        self._line.send("ready", count=slots.count, gpus=slots.gpus, warnings=warnings, meeting=meeting)
+
+    def _probe(self, address: str, port: int, key: str) -> None:
+        try:
+            with sockets.call(address, port, key) as connection:
+                self._line.send("probed", address=connection.getpeername()[0], problem=None)
+        except OSError as error:
+            self._line.send("probed", address=None, problem=error.strerror or str(error))
+
+    def _start(self, torchrun: Torchrun, address: str, port: int) -> None:
+        if self._answerer:
+            self._answerer.close()
+        with contextlib.ExitStack() as pipes:
+            stdout, stderr = (self._open_relay(stream, pipes) if self._relays_output else None for stream in (1, 2))
+            torchrun.start(address, port, stdout=stdout, stderr=stderr)
+
+    def _open_relay(self, stream: int, pipes: contextlib.ExitStack) -> int:
+        reading, writing = os.pipe()
+        pipes.callback(os.close, writing)
+
+        def relay() -> None:
+            while data := os.read(reading, 1 << 20):  # All that the pipe holds, so that no write is cut in two.
+                self._line.send_output(stream, data)
+
+        self._relays.append(threading.Thread(target=relay, daemon=True))
+        self._relays[-1].start()
+        return writing
+
+    def _say_goodbye(self) -> None:
+        """After the last of the output, for as long as anybody listens."""
+
+        def finish() -> None:
+            for relay in self._relays:
+                relay.join()
+            self._line.send("bye")
+
+        threading.Thread(target=finish, daemon=True).start()
+        while not self._is_alone and self._signals < 2:
+            self._heed(self._inbox.take())
+
+
+def _await_call(name: str, inbox: Inbox, seconds: float) -> socket.socket | None:
+    """The key goes out on stdout, which only the launcher reads. On a command line, anybody could."""
+    key = secrets.token_hex()
+    answerer = sockets.Answerer(0, key, lambda connection: inbox.post("call", connection=connection))
+    write_all(1, greeting(name=name, addresses=sockets.own_addresses(), port=answerer.port, key=key))
+    stdout_closed = select.poll()
+    stdout_closed.register(1, 0)
+    deadline = time.monotonic() + seconds
+    with contextlib.closing(answerer):
+        while time.monotonic() < deadline and not stdout_closed.poll(0):
+            message = inbox.take()
+            if message.kind != "nothing":
+                return message.body.get("connection")
+    return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="the agent of shardwise launch")
+    parser.add_argument("--silence", type=float, required=True)
+    parser.add_argument("--listen", action="store_true", help="await a call, because stdin does not reach this host")
+    parser.add_argument("--name", help="which of the job's hosts this is")
+    parser.add_argument("--name_from", metavar="VARIABLE")
+    flags = parser.parse_args()
+    name = os.environ.get(flags.name_from, "") if flags.name_from else flags.name
+    inbox = Inbox()
+    tree.take_charge(lambda number: inbox.post("signal", number=number))
+    if flags.listen:
+        if not (connection := _await_call(name, inbox, 4 * flags.silence)):
+            sys.exit(f"error: the launcher did not call its agent on {socket.gethostname()}")
+        reading = writing = connection.detach()
+    else:
+        write_all(1, greeting(name=name))
+        reading, writing = os.dup(0), os.dup(1)
+        os.dup2(2, 1)  # Nothing else may write into the line.
+    Agent(Line(reading, writing, inbox, flags.silence), inbox).run()

@@ -1,0 +1,39 @@
+"""How a job ended, in words."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int = 0
+    problem: str | None = None
+
+    def after_stopping(self, frozen: Sequence[str], loose_ends: Sequence[str]) -> "Outcome":
+        """Adds what came to light while the ranks were stopped."""
+        if self.problem is None:
+            return Outcome(1, "; ".join(loose_ends)) if loose_ends else self
+        notes = [f"{rank} was frozen (by SIGSTOP or a debugger)" for rank in frozen]
+        ending = f"all {'other ' * bool(loose_ends)}ranks have been stopped"
+        return Outcome(self.status, "; ".join(dict.fromkeys([self.problem, *notes, *loose_ends, ending])))
+
+
+def how_it_ended(code: int) -> str:
+    """`code` is an exit status, or minus a signal."""
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", as happens when the host runs out of memory" if code == -signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
+def failure(who: str, code: int) -> Outcome:
+    return Outcome(code % 256 or 1, f"{who} {how_it_ended(code)}")
+
+
+def signalled(who: str, number: int) -> Outcome:
+    return Outcome(1, f"{who} got {signal.Signals(number).name}")
+
+
+def survivors(processes: Sequence[int], host: str) -> list[str]:
+    return [f"process {process} on {host} outlived SIGKILL" for process in processes]

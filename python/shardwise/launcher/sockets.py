@@ -1,0 +1,106 @@
+"""Ports and addresses, and calls between hosts in which both ends prove that they hold the same key."""
+
+import contextlib
+import fcntl
+import hmac
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+
+_CALL_SECONDS = 5
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+_PROOF_BYTES = 32
+
+
+@contextlib.contextmanager
+def reserved_port(address: str, wanted: int | None, warn: list[str]) -> Iterator[int]:
+    """Holds a port for the whole job, so that no other launcher takes it before the job listens on it."""
+    with socket.socket() as holder:
+        try:
+            holder.bind((address, wanted or 0))
+        except OSError as error:
+            holder.bind((address, 0))
+            warn.append(f"port {wanted} cannot be used ({error.strerror}), so this job takes {holder.getsockname()[1]}")
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Set after binding, it lets only the job in.
+        yield holder.getsockname()[1]
+
+
+def own_addresses() -> list[str]:
+    """The likeliest for another host to reach comes first, and loopback last."""
+    found = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has no IPv4 address.
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", os.fsencode(name)))
+                found.append(socket.inet_ntoa(answer[20:24]))
+    return sorted(dict.fromkeys(found), key=is_loopback)
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def _receive(connection: socket.socket) -> bytes:
+    data = b""
+    while len(data) < _PROOF_BYTES:
+        if not (more := connection.recv(_PROOF_BYTES - len(data))):
+            raise ConnectionError("another program answers there")
+        data += more
+    return data
+
+
+def _shake_hands(connection: socket.socket, key: str, own_role: bytes, other_role: bytes) -> None:
+    connection.settimeout(_CALL_SECONDS)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    challenge = secrets.token_bytes(_PROOF_BYTES)
+    connection.sendall(challenge)
+    connection.sendall(hmac.digest(key.encode(), own_role + _receive(connection), "sha256"))
+    if not hmac.compare_digest(_receive(connection), hmac.digest(key.encode(), other_role + challenge, "sha256")):
+        raise ConnectionError("another program answers there")
+    connection.settimeout(None)
+
+
+def call(address: str, port: int, key: str) -> socket.socket:
+    """Raises OSError unless an `Answerer` with this key is there."""
+    try:
+        connection = socket.create_connection((address, port), _CALL_SECONDS)
+    except UnicodeError as error:
+        raise OSError("that is no host name") from error
+    try:
+        _shake_hands(connection, key, b"caller", b"answerer")
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+class Answerer:
+    """Listens on all of this host's addresses. Each caller that holds the key goes to `on_call`, on a thread."""
+
+    def __init__(self, port: int, key: str, on_call: Callable[[socket.socket], object]) -> None:
+        is_dual = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual else socket.AF_INET
+        self._listener = socket.create_server(("", port), family=family, backlog=1024, dualstack_ipv6=is_dual)
+        self._key, self._on_call = key, on_call
+        self.port: int = self._listener.getsockname()[1]
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):  # It has been closed.
+            while True:
+                threading.Thread(target=self._answer, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        try:
+            _shake_hands(connection, self._key, b"answerer", b"caller")
+            self._on_call(connection)
+        except OSError:
+            connection.close()
+
+    def close(self) -> None:
+        """Frees the port for another listener. Calls that were answered go on."""
+        with contextlib.suppress(OSError), self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
