@@ -152,6 +152,7 @@ subprocess.run([sys.executable, '-c', {probe!r}])
         ("os.kill(os.getpid(), 9)", 247, "rank 1 was ended by signal 9"),
         ("os.kill(os.getppid(), 15)", 1, "got SIGTERM"),
         ("os.kill(os.getppid(), 2)", 1, "got SIGINT"),
+        ("os.kill(os.getppid(), 9)", 247, "supervisor was ended by signal 9"),
     ],
 )
 def test_the_first_failure_ends_everything(script, tmp_path, action, status, message):
@@ -194,15 +195,28 @@ def test_sigterm_lets_ranks_finish_their_work(script, work, limit, signals, rest
     assert launcher.returncode == 1
 
 
-def test_ranks_die_with_a_killed_launcher(script, tmp_path):
+def test_a_frozen_rank_is_named(script, tmp_path):
+    path = script("""
+import os, pathlib, signal, sys, time
+note = pathlib.Path("process")
+if os.environ["RANK"] == "0":
+    note.symlink_to(f"/proc/{os.getpid()}/stat")
+    os.kill(os.getpid(), signal.SIGSTOP)
+while not (note.exists() and ") T " in note.read_text()):
+    time.sleep(0.01)
+sys.exit(4)
+""")
+    result = launch("--num_gpus", 2, path, cwd=tmp_path)
+    assert "rank 1 exited with status 4; rank 0 was frozen" in result.stderr
+    assert not (tmp_path / "process").exists()
+
+
+def test_nothing_outlives_a_killed_launcher(script, tmp_path):
     command = [*LAUNCH, "-q", "--num_gpus", "2", script(LINGER), "pass"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(CUDA_VISIBLE_DEVICES="")) as launcher:
         wait_until(lambda: len(list(tmp_path.glob("pids?"))) == 2)
         launcher.kill()
-    ranks, children = zip(*started(tmp_path), strict=True)
-    for child in children:
-        os.kill(child, signal.SIGKILL)
-    wait_until(lambda: not any(map(is_running, ranks)))
+    wait_until(lambda: not any(is_running(process) for rank in started(tmp_path) for process in rank))
     assert launcher.returncode == -signal.SIGKILL
 
 
@@ -232,6 +246,8 @@ torch.distributed.destroy_process_group()
         (["--include", "worker-1:0"], "names 'worker-1:0'"),
         (["--exclude", "localhost:0,2"], "leaves no slot"),
         (["--include", "localhost", "--num_gpus", 1], "rule each other out"),
+        (["--no_ssh", "--node_rank", 1], "--node_rank=1 is too high for 1 host"),
+        (["--no_python", "absent"], "No such file or directory: 'absent'"),
         (["--module", "--no_python"], "give one of them"),
         (["--autotuning", "run"], "is for training"),
         (["--master_port", 70000], "is no port"),

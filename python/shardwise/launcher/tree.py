@@ -16,6 +16,7 @@ from shardwise.launcher.limits import GRACE_SECONDS
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # For prctl.
 _DYING_SECONDS = 60  # Unmapping a large model takes a while. Past this, a process is stuck in a driver.
+_prctl = ctypes.CDLL(None).prctl
 
 
 @dataclass(frozen=True)
@@ -27,23 +28,28 @@ class _Process:
 
 def take_charge(on_signal: Callable[[int], object]) -> None:
     """From now on orphans become children of this process, and signals that would end it go to `on_signal`."""
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+    _prctl(_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for number in _STOP_SIGNALS:
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda got, _: on_signal(got))
 
 
+def follow_parent(parent: int, number: int) -> None:
+    """This process gets that signal when its parent dies."""
+    _prctl(_SET_PARENT_DEATH_SIGNAL, number)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def start(
     command: Sequence[str], *, cpus: Sequence[int] | None = None, orphaned: int = signal.SIGKILL, **options: Any
 ) -> "subprocess.Popen[bytes]":
     """Starts a child that gets the signal `orphaned` if this process is killed outright. For the main thread only."""
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+    parent = os.getpid()
 
     def prepare() -> None:
-        prctl(_SET_PARENT_DEATH_SIGNAL, orphaned)
-        if os.getppid() != parent:
-            os._exit(1)
+        follow_parent(parent, orphaned)
         if cpus:
             os.sched_setaffinity(0, cpus)
 
