@@ -195,32 +195,17 @@ def test_other_carriers(cluster, work, launcher, program):
     assert_all_ends(cluster)
 
 
-def test_a_killed_rank_ends_the_job_and_secrets_never_show(cluster, work):
-    (work / ".deepspeed_env").write_text("TOKEN=swordfish")
-    launcher = cluster.start("--log_level=debug", "obey.py", "assert os.environ['TOKEN']", cwd=work)
-    ranks = await_ranks(work, launcher)
-    commands = "\n".join(cluster.processes().values())
-    assert commands.count("torch.distributed.run") == 2
-    os.kill(ranks[2], signal.SIGKILL)
-    result = finish(launcher)
-    assert result.returncode == 247
-    assert last_line(result).startswith("error: rank 2 on beta was ended by signal 9")
-    assert "swordfish" not in commands + result.stderr
-    assert not cluster.processes()
-
-
-def test_a_frozen_rank_is_named_and_ended_and_no_output_is_lost(cluster, work):
+def test_a_killed_rank_and_a_frozen_one_are_named_and_no_output_is_lost(cluster, work):
     launcher = cluster.start("obey.py", "pass", cwd=work)
     ranks = await_ranks(work, launcher)
-    os.kill(ranks[1], signal.SIGSTOP)
-    wait_until(lambda: state(ranks[1]) == "T")
-    order(work, 0, "sys.stdout.buffer.write(b'\\xff\\0' * 2_000_000); sys.stderr.write('timed out\\n'); sys.exit(3)")
+    os.kill(ranks[0], signal.SIGSTOP)
+    wait_until(lambda: state(ranks[0]) == "T")
+    flood = "sys.stdout.buffer.write(b'\\xff\\0' * 2_000_000); print('last words', file=sys.stderr)"
+    order(work, 2, f"{flood}; os.kill(os.getpid(), 9)")
     result = finish(launcher)
-    assert (result.returncode, result.stdout == os.fsdecode(b"\xff\0") * 2_000_000) == (3, True)
-    assert result.stderr.endswith(
-        "timed out\nerror: rank 0 on alpha exited with status 3; rank 1 on beta was frozen (by SIGSTOP or a debugger); "
-        "all ranks have been stopped\n"
-    )
+    assert (result.returncode, result.stdout == os.fsdecode(b"\xff\0") * 2_000_000) == (247, True)
+    assert "last words\nerror: rank 2 on beta was ended by signal 9" in result.stderr
+    assert "; rank 0 on alpha was frozen" in last_line(result)
     assert not cluster.processes()
 
 
@@ -239,14 +224,18 @@ def test_both_sides_end_when_the_link_goes_silent(cluster, work):
     assert last_line(result).startswith("error: lost touch with beta (ranks 1-2): nothing came for 4 s")
 
 
-def test_nothing_outlives_a_killed_launcher_or_agent(cluster, work):
-    launcher = cluster.start("obey.py", "pass", cwd=work)
+def test_nothing_outlives_a_killed_launcher_or_agent_and_no_secret_shows(cluster, work):
+    (work / ".deepspeed_env").write_text("TOKEN=swordfish")
+    launcher = cluster.start("--log_level=debug", "obey.py", "assert os.environ['TOKEN']", cwd=work)
     os.kill(await_ranks(work, launcher)[1], signal.SIGSTOP)
     commands = cluster.processes()
     (agent,) = (one for one in cluster.hosts[1].processes() if "launcher.agent" in commands.get(one, ""))
     os.kill(agent, signal.SIGKILL)
     launcher.kill()
-    assert finish(launcher).returncode == -signal.SIGKILL
+    result = finish(launcher)
+    assert result.returncode == -signal.SIGKILL
+    assert sum("torch.distributed.run" in command for command in commands.values()) == 2
+    assert "swordfish" not in "".join([*commands.values(), result.stderr])
     assert_all_ends(cluster)
 
 

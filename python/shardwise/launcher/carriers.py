@@ -80,7 +80,7 @@ def _through_pdsh(flags: argparse.Namespace, limits: Limits, host: Host, node: i
 def _through_slurm(flags: argparse.Namespace, limits: Limits, names: list[str]) -> Carrier:
     """Slurm numbers tasks in an order of its own, so agents go by their nodes' names."""
     layout = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1", f"--nodelist={','.join(names)}"]
-    options = ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *flags.launcher_args]
+    options = ["--job-name=shardwise", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *flags.launcher_args]
     agent = _agent(flags, limits, "--listen", "--name_from=SLURMD_NODENAME")
     return Carrier(["srun", *layout, *options, *agent], {name: node for node, name in enumerate(names)})
 

@@ -16,7 +16,7 @@ from shardwise.launcher.limits import GRACE_SECONDS, Limits
 from shardwise.launcher.outcome import Outcome, failure, signalled, survivors
 from shardwise.launcher.ranks import Rank
 
-_ORPHANED = signal.SIGUSR1
+_HURRY = signal.SIGUSR1  # The child cannot count signals itself, since whoever signals by name reaches both processes.
 
 
 def _wait(ranks: dict[int, int], received: list[int]) -> Outcome:
@@ -31,10 +31,9 @@ def _wait(ranks: dict[int, int], received: list[int]) -> Outcome:
 
 
 def _run_ranks(ranks: Sequence[Rank], limits: Limits, received: list[int], launcher: int) -> Outcome:
-    os.setsid()  # A signal to the launcher's group must count once.
+    os.setsid()  # It must outlive a SIGKILL to the launcher's group.
     tree.take_charge(received.append)
-    signal.signal(_ORPHANED, lambda number, _: received.append(number))
-    tree.follow_parent(launcher, _ORPHANED)
+    tree.follow_parent(launcher, _HURRY)
     try:
         processes = [rank.start() for rank in ranks]
     except (OSError, ValueError) as error:
@@ -43,15 +42,17 @@ def _run_ranks(ranks: Sequence[Rank], limits: Limits, received: list[int], launc
     outcome = _wait(by_id, received)
     frozen = sorted(by_id[session] for session in tree.frozen_sessions() if session in by_id)
     grace = limits.grace_after(received[0]) if received else GRACE_SECONDS
-    left = tree.end_descendants(grace, sessions=by_id, is_urgent=lambda: len(received) > 1 or _ORPHANED in received)
+    left = tree.end_descendants(grace, sessions=by_id, is_urgent=lambda: _HURRY in received)
     return outcome.after_stopping([f"rank {rank}" for rank in frozen], survivors(left, "this host"))
 
 
 def _pass_signals_on(child: int, received: list[int]) -> int:
     """Until it ends. Returns how."""
+    passed = 0
     while (code := dict(tree.ended_children()).get(child)) is None:
-        if received:
-            os.kill(child, received.pop(0))
+        if len(received) > passed:
+            os.kill(child, _HURRY if passed else received[0])
+            passed += 1
         time.sleep(0.005)
     return code
 
@@ -60,6 +61,7 @@ def supervise(ranks: Sequence[Rank], limits: Limits) -> Outcome:
     """Waits until all ranks have ended, one has failed, or a signal says to stop. Call it once in a process."""
     received: list[int] = []
     tree.take_charge(received.append)
+    signal.signal(_HURRY, lambda number, _: received.append(number))
     launcher, (reading, writing) = os.getpid(), os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -71,6 +73,6 @@ def supervise(ranks: Sequence[Rank], limits: Limits) -> Outcome:
             os._exit(1)
     os.close(writing)
     code = _pass_signals_on(child, received)
-    tree.end_descendants(is_urgent=lambda: bool(received))
+    tree.end_descendants(0)
     with os.fdopen(reading, "rb") as pipe:
         return Outcome(**json.loads(report)) if (report := pipe.read()) else failure("the ranks' supervisor", code)
