@@ -80,6 +80,12 @@ def _interface_towards(host: str) -> str | None:
     return None
 
 
+def choose_interface() -> None:
+    """gloo would go by this host's name, which often means loopback."""
+    if "MASTER_ADDR" in os.environ and (interface := _interface_towards(os.environ["MASTER_ADDR"])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 def _export(job: Job, port: int | None) -> None:
     """MPI and Slurm name no meeting point. The port comes from the job's name, so that two jobs keep apart."""
     if "MASTER_ADDR" not in os.environ and job.local_size < job.size:
@@ -88,9 +94,8 @@ def _export(job: Job, port: int | None) -> None:
     usual_port = 10_000 + zlib.crc32(os.fsencode(name)) % 19_000 if name else 29_500
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(port or usual_port))
-    # gloo would go by this host's name, which often means loopback.
-    if job.local_size < job.size and (interface := _interface_towards(os.environ["MASTER_ADDR"])):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if job.local_size < job.size:
+        choose_interface()
     os.environ.update(RANK=str(job.rank), WORLD_SIZE=str(job.size))
     os.environ.update(LOCAL_RANK=str(job.local_rank), LOCAL_WORLD_SIZE=str(job.local_size))
 

@@ -41,9 +41,7 @@ class Network:
         self._relay, self._group, self._timeout = relay, group, timeout
         self._others = [rank for rank in range(group.size()) if rank != group.rank()]
         self._heard = dict.fromkeys(self._others, time.monotonic())
-        self._notes: collections.deque[Any] = collections.deque(
-            maxlen=16 * len(self._others)
-        )  # On their way.
+        self._notes: collections.deque[Any] = collections.deque(maxlen=16 * len(self._others))  # On their way.
         self._listeners = [_start(self._listen, rank) for rank in self._others]
         self._carrier = _start(self._carry)
         atexit.register(self._stop)  # A thread that is still inside PyTorch would abort the process as it exits.

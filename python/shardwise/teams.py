@@ -9,10 +9,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import shardwise
 from shardwise import _core
 from shardwise.checkpoints.archives import sharing_checks
 from shardwise.errors import ConfigError, RankTimeoutError, StateError
-from shardwise.job import Job, start_distributed
+from shardwise.job import Job, choose_interface, start_distributed
 
 
 def members_of_group(job: Job, tp: int) -> list[int]:
@@ -66,6 +67,7 @@ class _Meeting:
 
     def connect(self) -> Any:
         """A gloo group of the members, in which the job's other processes need take no part."""
+        choose_interface()
         store = self._distributed.PrefixStore(f"{self._name}/gloo", self._store)
         rank, timeout = self._members.index(self._rank), timedelta(seconds=self._timeout)
         try:
@@ -80,7 +82,8 @@ class _Meeting:
 def _threads(job: Job, cards: list[dict[str, Any]]) -> int:
     """All the cores that the launcher has set aside for this process, or else its share of those it may use."""
     cpus = [cpu for card in cards for cpu in card["cpus"]]
-    return max(1, _core.host_cores() // (1 if len(set(cpus)) == len(cpus) else job.local_size))
+    is_bound = len(set(cpus)) == len(cpus) if len(cards) > 1 else len(cpus) * job.local_size <= (os.cpu_count() or 1)
+    return max(1, _core.host_cores() // (1 if is_bound else job.local_size))
 
 
 def _share_memory(devices: _core.DeviceOptions, meeting: _Meeting, rank: int, cards: list[dict[str, Any]]) -> None:
@@ -98,14 +101,20 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
     """Makes `devices` one rank of the model that `members` of the job run together."""
     devices.validate()
     if len(members) == 1:
-        is_bound = len(os.sched_getaffinity(0)) * job.local_size <= (os.cpu_count() or 1)
-        devices.threads = devices.threads or max(1, _core.host_cores() // (1 if is_bound else job.local_size))
+        devices.threads = devices.threads or _threads(job, [{"cpus": os.sched_getaffinity(0)}])
         return
     rank = members.index(job.rank)
     address = devices.found_team(len(members)) if rank == 0 else b""
     meeting = _Meeting(job, members, devices.timeout)
-    meeting.post("card", {"place": _place(), "cpus": sorted(os.sched_getaffinity(0)), "address": address.hex()})
+    cpus = sorted(os.sched_getaffinity(0))
+    meeting.post("card", {"version": shardwise.__version__, "place": _place(), "cpus": cpus, "address": address.hex()})
     cards = meeting.collect("card")
+    for member, card in zip(members, cards, strict=True):
+        if card["version"] != cards[0]["version"]:
+            raise ConfigError(
+                f"ranks {members[0]} and {member} run shardwise {cards[0]['version']} and {card['version']}; "
+                "install one release on all hosts"
+            )
     places = [card["place"] for card in cards]
     if len(set(places)) == 1:
         _share_memory(devices, meeting, rank, cards)

@@ -69,7 +69,7 @@ struct Nccl::Api {
 Nccl::Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout)
     : team_(std::move(team)), backend_(backend) {
   start(folders, timeout);
-  watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+  watcher_ = std::jthread([this, timeout](const std::stop_token& stop) { watch(stop, timeout); });
 }
 
 Nccl::~Nccl() {
@@ -111,13 +111,23 @@ void Nccl::check(int status, const char* action) const {
   fail(ErrorKind::Device, "NCCL could not ", action, ": ", api_->describe(status), "; NCCL_DEBUG=WARN tells more");
 }
 
-void Nccl::watch(const std::stop_token& stop) {
+void Nccl::watch(const std::stop_token& stop, Seconds timeout) {
   cudaSetDevice(backend_.ordinal());
   std::mutex mutex;
   std::unique_lock asleep(mutex);
   std::condition_variable_any sleeper;
-  while (!team_->is_broken()) {
+  auto moved = std::chrono::steady_clock::now();
+  for (uint64_t seen = 0; !team_->is_broken();) {
     if (sleeper.wait_for(asleep, stop, 5 * kBetweenLooks, [&] { return stop.stop_requested(); })) return;
+    const auto now = std::chrono::steady_clock::now();
+    if (const uint64_t calls = calls_; std::exchange(seen, calls) != calls || !is_busy()) moved = now;
+    if (now - moved > timeout && !breaks_soon(*team_)) {
+      team_->relay().report(
+          {ErrorKind::Timeout,
+           str_cat("rank ", team_->rank(), " waited ", timeout.count(),
+                   " s for NCCL, though all ranks are alive; check their GPUs, and NCCL_SOCKET_IFNAME"),
+           0});
+    }
     int status = 0;
     api_->look(communicator_, &status);
     if (status == 0 || status == kInProgress || breaks_soon(*team_)) continue;
@@ -131,10 +141,14 @@ void Nccl::watch(const std::stop_token& stop) {
 void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
   std::unique_lock lock(in_use_);
   void* communicator = communicator_;
+  ++calls_;
+  is_calling_ = true;
   const int status = communicator == nullptr ? 0 : operation(communicator, backend_.queue().stream());
+  is_calling_ = false;
   lock.unlock();
   if (communicator == nullptr) team_->check();
   check(status, "exchange data");
+  cuda::check(cudaEventRecord(done_.get(), backend_.queue().stream()), "mark an exchange");
   backend_.queue().fence();
 }
 

@@ -14,7 +14,7 @@ namespace shardwise::cuda {
 
 /// A team's NCCL communicator. NCCL is found at run time, and its operations take their place in the back end's queue.
 ///
-/// NCCL has no deadlines. So a thread watches the team, and ends NCCL's waits when that breaks.
+/// NCCL has no deadlines. So a thread ends its waits when the team breaks, and breaks the team when NCCL is stuck.
 class Nccl {
  public:
   /// One side of a transfer.
@@ -38,7 +38,8 @@ class Nccl {
 
   void start(const std::vector<std::string>& folders, Seconds timeout);
   void run(FunctionRef<int(void* communicator, cudaStream_t stream)> operation);
-  void watch(const std::stop_token& stop);
+  bool is_busy() const { return is_calling_ || cudaEventQuery(done_.get()) == cudaErrorNotReady; }
+  void watch(const std::stop_token& stop, Seconds timeout);
   void check(int status, const char* action) const;
 
   std::shared_ptr<Team> team_;
@@ -46,6 +47,9 @@ class Nccl {
   std::shared_ptr<const Api> api_;
   std::timed_mutex in_use_;
   std::atomic<void*> communicator_{nullptr};
+  std::atomic<uint64_t> calls_{0};
+  std::atomic<bool> is_calling_{false};
+  Event done_ = make_event();  // Follows the last operation.
   std::jthread watcher_;
 };
 

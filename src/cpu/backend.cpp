@@ -75,6 +75,7 @@ CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
       pool_(threads),
       site_(std::move(site)),
       traits_(usual_traits()) {
+  traits_.arithmetic = str_cat(kernels_.name, " kernels");
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
   if (site_) traits_.description += " on " + site_->describe();
 }

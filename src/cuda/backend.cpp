@@ -27,6 +27,7 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       products_(queue_, dtype, reproducible, library_folders, ledger_),
       slots_(queue_, ledger_),
       landing_(pinned_memory(kLandingBytes)) {
+  traits_.arithmetic = str_cat("sm_", gpu.architecture, " kernels on sm_", queue_.card());
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
 

@@ -12,6 +12,7 @@
 namespace shardwise {
 
 struct BackendTraits {
+  std::string arithmetic;   // Back ends with the same one give the same bits.
   std::string description;  // The processor and the kernels chosen for it.
   DType activations = DType::Float32;
   int gate_group = 0;       // Rows in each group of a gated matrix.

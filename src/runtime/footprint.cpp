@@ -95,29 +95,31 @@ std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room)
 
 std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms, size_t room) {
   const bool can_spread = setup.on_gpu || rooms.front().id != "cpu";
-  const auto spread = [&](const ModelSpec& model, const Setup& tried) {
+  const auto spread = [&](const ModelSpec& model, const Setup& tried) -> std::string {
     const std::optional<int> ranks = can_spread ? fewest_ranks(model, tried, room) : std::nullopt;
-    return ranks ? str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "") : "";
+    if (!ranks) return "";
+    return str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "");
   };
   std::string ways = spread(spec, setup);
-  if (setup.dtype == DType::Float32) {
-    Setup narrow = setup;
-    narrow.dtype = DType::Float16;
-    const bool enough = !find_shortage(estimate_memory(spec, narrow), rooms);
-    if (const std::string ranks = enough ? "" : spread(spec, narrow); enough || !ranks.empty()) {
-      ways += str_cat(ways.empty() ? "" : ", or ", "a 16-bit dtype", enough ? "" : " and ", ranks);
-    }
-  }
+  // Adds a change if that is enough, or, with `may_spread`, if it is with more ranks.
+  const auto offer = [&](const std::string& change, const ModelSpec& model, const Setup& tried, bool may_spread) {
+    const bool enough = !find_shortage(estimate_memory(model, tried), rooms);
+    const std::string ranks = enough || !may_spread ? "" : spread(model, tried);
+    if (!enough && ranks.empty()) return false;
+    ways += str_cat(ways.empty() ? "" : ", or ", change, enough ? "" : " and ", ranks);
+    return true;
+  };
+  Setup narrow = setup;
+  narrow.dtype = DType::Float16;
+  if (setup.dtype == DType::Float32) offer("a 16-bit dtype", spec, narrow, true);
+
   ModelSpec smaller = spec;
-  for (const Quantization quantization : {Quantization::Int8, Quantization::Int4}) {
+  for (const auto& [quantization, hint] :
+       {std::pair{Quantization::Int8, ", or init_inference's dtype"}, {Quantization::Int4, ""}}) {
     smaller.quantization = quantization;
-    if (quantization <= spec.quantization) continue;
-    const bool enough = !find_shortage(estimate_memory(smaller, setup), rooms);
-    const std::string ranks = enough || !ways.empty() ? "" : spread(smaller, setup);
-    if (!enough && ranks.empty()) continue;
-    ways += str_cat(ways.empty() ? "" : ", or ", name_of(stored_type(setup.dtype, quantization)), " weights",
-                    enough ? "" : " and ", ranks, " (quantize, on the unquantised model",
-                    quantization == Quantization::Int8 ? ", or init_inference's dtype)" : ")");
+    const std::string change = str_cat(name_of(stored_type(setup.dtype, quantization)), " weights");
+    if (quantization <= spec.quantization || !offer(change, smaller, setup, ways.empty())) continue;
+    ways += str_cat(" (quantize, on the unquantised model", hint, ")");
     break;
   }
   if (!ways.empty()) return "it would fit with " + ways;

@@ -64,7 +64,7 @@ std::vector<Room> look_at_rooms(const EngineOptions& options) {
   if (team.is_alone()) return rooms;
 
   Room mine = rooms.front();
-  if (!options.devices.on_gpu()) mine.id += str_cat("@", team.host());
+  if (team.spans_hosts() && !options.devices.on_gpu()) mine.id += str_cat("@", team.host());
   rooms.clear();
   for (const std::string& text : team.exchange(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
     Room& room = rooms.emplace_back();

@@ -30,12 +30,22 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     rank.weights.emplace(spec, plan_.shard(rank.number), dtype, traits(index));
     rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
   }
+  if (options_.devices.reproducible) require_same_arithmetic();
   team().agree([&] {
     on_every_rank([&](Rank& rank) {
       self_test(*rank.device.backend, dtype, spec.quantization, plan_.shard(rank.number).head_stride);
     });
     load(prepared, observer, cancelled);
   });
+}
+
+void RankGroup::require_same_arithmetic() const {
+  std::vector<std::string> kinds = team().exchange(traits(0).arithmetic);
+  for (int index = 1; index < size(); ++index) kinds.push_back(traits(index).arithmetic);
+  const auto other = std::ranges::adjacent_find(kinds, std::not_equal_to{});
+  if (other == kinds.end()) return;
+  fail(ErrorKind::Config, "reproducible=True needs devices of one kind, and the ranks have ", other[0], " and ",
+       other[1], "; use like GPUs, or set SHARDWISE_CPU_KERNELS to a set that all hosts have");
 }
 
 void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {

@@ -62,6 +62,7 @@ class RankGroup {
     std::vector<std::byte*> pages;
   };
 
+  void require_same_arithmetic() const;
   void on_every_rank(FunctionRef<void(Rank& rank)> job);
   void load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled);
   void read_token(const Rank& rank, int id, Rows out) const;

@@ -37,8 +37,10 @@ def free_port():
 def job_variables(ranks, hosts=None):
     """For each rank. Each is a node with one slot, so all may use GPU 0. `hosts` has a letter for each."""
     common = {"WORLD_SIZE": ranks, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    apart = [{"NCCL_HOSTID": host, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"} for host in hosts or ""]
-    return [{"RANK": rank, **common, **(apart[rank] if hosts else {})} for rank in range(ranks)]
+    if hosts:
+        common |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+        common |= {"NCCL_DEBUG": "WARN", "NCCL_DEBUG_FILE": "/dev/stderr"}
+    return [{"RANK": rank, **common, **({"NCCL_HOSTID": hosts[rank]} if hosts else {})} for rank in range(ranks)]
 
 
 def start_by_hand(ranks, script, *arguments, hosts=None, **variables):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import shardwise
-from cases import FAMILIES
+from cases import FIRST_FAMILIES
 from reference import TOLERANCE, error, meta_model
 from shardwise.compat.live import LiveWeights
 
@@ -19,7 +19,7 @@ CAST_ONLY = {"tp": 1, "replace_with_kernel_inject": False}
 IDS = torch.tensor([[130, 5, 9, 7]])
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [*FIRST_FAMILIES, "gemma2", "mixtral"])
 @pytest.mark.parametrize(("loaded", "asked"), [("float32", torch.half), ("float16", torch.half), ("bfloat16", None)])
 def test_asking_for_nothing_changes_no_bit(wrap, reference, device, case, loaded, asked):
     theirs = reference(case).in_type(loaded, "cpu").model

@@ -28,8 +28,10 @@ def test_the_bits_of_one_rank_and_no_leak(device, reference, load):
     assert len(found) == 3
     for rank in found:
         assert "across hosts" in rank["summary"]
+        assert "needs devices of one kind" in rank["unlike"] or re.search("portable|sm_60", rank["summary"])
         assert rank["logits"] == alone.logits(range(100)).tobytes().hex()
         assert rank["tokens"] == alone.generate([5], do_sample=True, seed=1, max_new_tokens=20).token_ids
+    for rank in found:
         for kind in zip(*rank["counts"][1:], strict=True):
             assert kind[-1] - kind[0] < len(kind) - 1, kind  # Less than one for each load.
 

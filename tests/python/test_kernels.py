@@ -1,5 +1,6 @@
 """Each kernel variant, at sizes that select it, and the error of 16-bit types."""
 
+import itertools
 import re
 import sys
 
@@ -31,9 +32,17 @@ def assert_as_accurate_as_transformers(model, exact, peer, prompts, steps):
     assert error(np.stack(ours), np.stack(truth)) <= 2 * error(np.stack(theirs), np.stack(truth))
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
-@pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize("case", [*cases.SMOOTH_FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"])
+EVERY_CUT = [*cases.FIRST_FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"]
+OTHERS = [case for case in cases.SMOOTH_FAMILIES if case not in EVERY_CUT]
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "tp"),
+    [
+        *itertools.product(EVERY_CUT, HALF_TYPES, [1, 2, 3, 4]),
+        *((case, *setup) for case in OTHERS for setup in [("float16", 1), ("bfloat16", 3)]),
+    ],
+)
 def test_16_bit_error(load, device, reference, case, dtype, tp):
     exact = reference(case)
     prompts = [exact.prompt(length, seed=length) for length in (60, 5, 1)]

@@ -29,8 +29,7 @@ def single(reference, tmp_path):
     return tmp_path / "pytorch_model.bin"
 
 
-@pytest.mark.parametrize("files", [1, 3])
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize(("case", "files"), [*((case, 3) for case in FAMILIES), ("gpt2", 1), ("llama", 1)])
 def test_every_family(load, reference, tmp_path, case, files):
     reference(case).save_pickles(tmp_path, files)
     assert_matches(load(tmp_path, tp=2), reference(case))

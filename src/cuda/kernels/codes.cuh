@@ -45,7 +45,7 @@ __device__ __forceinline__ Two masked(uint32_t bits) {
 /// The weights whose codes are the lowest bits of each half of `codes`, rounded once to the scale's type. A code goes
 /// into the mantissa of a power of two, which a subtraction takes away again.
 template <int kBits, class Two>
-__device__ __forceinline__ uint32_t expand_pair(uint32_t codes, Two scale) {
+__device__ __forceinline__ uint32_t expand_pair(uint32_t codes, const Two& scale) {
   constexpr uint32_t kPower = std::is_same_v<Two, __half2> ? 0x6400 : 0x4300;  // 1024 or 128.
   constexpr uint32_t kSign = 1 << (kBits - 1);
   Two whole;
@@ -58,7 +58,7 @@ __device__ __forceinline__ uint32_t expand_pair(uint32_t codes, Two scale) {
 }
 
 /// The same for the 4-bit codes above those, which float16 has room for without a shift.
-__device__ __forceinline__ uint32_t expand_next_pair(uint32_t codes, __half2 scale) {
+__device__ __forceinline__ uint32_t expand_next_pair(uint32_t codes, const __half2& scale) {
   const __half2 whole =
       __hfma2(masked<__half2, 0xf0, 0x6480>(codes), __float2half2_rn(1.0F / 16), __float2half2_rn(-72));
   return bits_as<uint32_t>(__hmul2(whole, scale));

@@ -59,6 +59,7 @@ __device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, c
 }
 
 /// Only the kElaborate form has a norm or a scale for the sum.
+// NOLINTBEGIN(readability-function-cognitive-complexity): most of its branches are decided when it is compiled.
 template <class T, int kQuads, bool kExchanges, bool kElaborate>
 __global__ void __launch_bounds__(kMaxThreads)
     residual_kernel(Partials mine, ResidualUpdate update, Exchange exchange) {
@@ -117,6 +118,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
   if constexpr (kExchanges) turn.finish();
 }
+// NOLINTEND(readability-function-cognitive-complexity)
 
 }  // namespace
 

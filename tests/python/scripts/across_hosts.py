@@ -1,12 +1,13 @@
 """Loads and closes a model again and again, and reports what is left: across_hosts.py MODEL DEVICE."""
 
+import os
 import sys
 import threading
 import time
 from pathlib import Path
 
 import shardwise
-from processes import report
+from processes import failure_of, report
 
 counts = []
 for _ in range(6):
@@ -17,3 +18,8 @@ for _ in range(6):
         time.sleep(0.01)
     counts.append([len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")])
 report(logits=logits, tokens=tokens, counts=counts, summary=repr(model))
+
+os.environ.update(
+    {"SHARDWISE_CPU_KERNELS": "portable", "SHARDWISE_GPU_KERNELS": "sm_60"} if os.environ["RANK"] == "1" else {}
+)
+report(unlike=failure_of(lambda: shardwise.load(sys.argv[1], device=sys.argv[2], reproducible=True)))
