@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import shardwise
@@ -51,7 +52,8 @@ def start_by_hand(ranks, script, *arguments, hosts=None, **variables):
         subprocess.Popen(command, env=environment(**own, **variables), **pipes) for own in job_variables(ranks, hosts)
     ]
     try:
-        outputs = [process.communicate(timeout=240) for process in started]
+        with ThreadPoolExecutor(ranks) as pool:  # A rank whose pipe is full would hold up the others.
+            outputs = list(pool.map(lambda process: process.communicate(timeout=240), started))
     finally:
         for process in started:
             process.kill()
