@@ -61,6 +61,7 @@ def test_in_a_terminal_ctrl_c_stops_a_reply_and_errors_do_not_end_the_chat(tiny,
     (folder / "chat_template.jinja").write_text(template)
     screen, terminal = pty.openpty()
     command = [*COMMAND, "chat", folder, "--device", "cpu", "--threads", "1", "--temperature", "2", "--seed", "0"]
+    command = ["env", "--default-signal=INT", *command]  # Tests that run in the background ignore it.
     process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment(TERM="dumb"))
     os.close(terminal)
 

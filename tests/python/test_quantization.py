@@ -182,7 +182,7 @@ def test_init_inference_with_int8(reference, load, wrap, tmp_path, case, options
     assert torch.equal(engine(ids).logits[0].half().cpu(), torch.from_numpy(expected).half())
     table = torch.tensor(matrices(source, "int8")["tokens.weight"])
     assert torch.equal(engine.module.get_input_embeddings()(ids).cpu(), table[ids.cpu()].half())
-    with pytest.raises(shardwise.Error, match="int8 weights, which only the engine runs"):
+    with pytest.raises(shardwise.Error, match="int8 weights, which need the engine"):
         wrap(meta_model(source.model.config), 1, replace_with_kernel_inject=False, checkpoint=str(tmp_path))
     body = wrap(copy.deepcopy(source.model.base_model), dtype=torch.int8, **options)
     assert torch.equal(body(ids)[0], engine(ids, output_hidden_states=True).hidden_states[-1])

@@ -16,9 +16,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
     attention.require("alibi_bias_max", 8)
     if not config.norm_type.endswith("layernorm"):
         raise config.refusal("norm_type", config.norm_type, "this family has layer norms")
-    attention.refuse_unread(
-        frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv"})
-    )
+    attention.refuse_unread(frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv"}))
     scale = attention.positive("softmax_scale", head_size(hidden, heads) ** -0.5)
     return make_spec(
         vocabulary=config.size("vocab_size"),
