@@ -41,6 +41,7 @@ bench() {
     "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
     "${run[@]}" qwen3-8b gemma-2-9b falcon-7b mixtral-8x7b-half qwen3-30b-a3b-half &&
     python benchmarks/encoder.py &&
+    python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b --device cuda --tokens 8192 --batch 1 --batch 16 &&
     python benchmarks/sampling.py llama-3-8b --device cuda &&
     python benchmarks/slices.py gpt-j-6b llama-3-8b

@@ -45,6 +45,8 @@ CASES = {
     ),
     "glm4": ("glm4", "CausalLM", _DECODER | {"head_dim": 8}, {}),  # The MLP's inputs are fused.
 }
+if transformers.__version__.startswith("4."):
+    del CASES["olmoe"]  # It has no plan there.
 
 
 def policy_for(model, names):
