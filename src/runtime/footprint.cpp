@@ -75,20 +75,22 @@ std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const 
   return std::nullopt;
 }
 
-/// The fewest ranks that fit if each has `room` bytes to itself.
+size_t weight_bytes(const ModelSpec& spec, const Shard& shard, const Setup& setup) {
+  return RankWeights(spec, shard, setup.dtype, traits_of(setup)).bytes();
+}
+
+/// The fewest ranks that fit if each has `room` bytes to itself. Weighing a shard walks all of the model's tensors, so
+/// a count is given up at the first rank that is too large.
 std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room) {
-  setup.ranks = 1;
-  const size_t weights = estimate_memory(spec, setup).front().weights;
-  const auto fits = [&](const std::vector<MemoryUse>& uses, size_t besides) {
-    return std::ranges::all_of(uses, [&](const MemoryUse& use) { return total(use) + besides <= room; });
-  };
+  const size_t whole = weight_bytes(spec, ShardPlan(spec, 1, setup.cuts).shard(0), setup);
   const int most = setup.cuts == Cuts::OnLeaves ? std::min(spec.heads, kLeaves) : spec.heads;
-  for (; setup.ranks <= most; ++setup.ranks) {
-    const size_t least = weights / setup.ranks / 2;
-    if (fits(estimate_without_weights(spec, ShardPlan(spec, setup.ranks, setup.cuts), setup), least) &&
-        fits(estimate_memory(spec, setup), 0)) {
-      return setup.ranks;
-    }
+  for (setup.ranks = 1; setup.ranks <= most; ++setup.ranks) {
+    if (whole / setup.ranks > room) continue;
+    const ShardPlan plan(spec, setup.ranks, setup.cuts);
+    const std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
+    int rank = 0;
+    while (rank < setup.ranks && total(uses[rank]) + weight_bytes(spec, plan.shard(rank), setup) <= room) ++rank;
+    if (rank == setup.ranks) return setup.ranks;
   }
   return std::nullopt;
 }
@@ -133,9 +135,7 @@ std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup
   validate(spec, setup);
   const ShardPlan plan(spec, setup.ranks, setup.cuts);
   std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
-  for (int rank = 0; rank < plan.ranks(); ++rank) {
-    uses[rank].weights = RankWeights(spec, plan.shard(rank), setup.dtype, traits_of(setup)).bytes();
-  }
+  for (int rank = 0; rank < plan.ranks(); ++rank) uses[rank].weights = weight_bytes(spec, plan.shard(rank), setup);
   return uses;
 }
 

@@ -89,7 +89,7 @@ def test_refusals(bloom, flags, message):
 
 
 def test_loading_refuses_before_it_looks_for_weights(device, wrap, bloom):
-    fields = BLOOM_176B | {"n_layer": 4000}
+    fields = BLOOM_176B | {"n_layer": 280, "hidden_size": 4 * 14336}
     (bloom / "config.json").write_text(json.dumps(fields))
     assert "does not fit this machine" in plan(bloom, "--device", device)["verdict"]
     with pytest.raises(OutOfMemoryError, match="the weights need"):
