@@ -51,11 +51,11 @@ pascal: .venv/.base $(NVCC_12)
 
 # The sdist, and from it the wheel for every card from Pascal on, in dist/.
 wheel: .venv/.package $(NVCC_12)
-	CUDACXX=$(NVCC_12) python -m build --outdir build/dist --config-setting cmake.define.SHARDWISE_CUDA=ON
+	env -u CUDAARCHS CUDACXX=$(NVCC_12) python -m build --outdir build/dist --config-setting cmake.define.SHARDWISE_CUDA=ON
 	auditwheel repair --wheel-dir dist build/dist/*.whl
 	mv build/dist/*.tar.gz dist/ && rm -r build/dist
 
-# ROUTES picks among wheel, sdist and git.
+# ROUTES picks among wheel, sdist, git and a wheel's path.
 test-package: .venv/.package
 	scripts/package_check.sh $(ROUTES)
 

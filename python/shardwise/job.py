@@ -89,7 +89,7 @@ def choose_interface() -> None:
 def _export(job: Job, port: int | None) -> None:
     """MPI and Slurm name no meeting point. The port comes from the job's name, so that two jobs keep apart."""
     if "MASTER_ADDR" not in os.environ and job.local_size < job.size:
-        raise ConfigError("the job spans several hosts and MASTER_ADDR is not set; set it to rank 0's host")
+        raise ConfigError("the job spans several hosts and MASTER_ADDR is not set; set it to rank 0's IP address")
     name = "/".join(os.environ[name] for name in _JOB_NAMES if name in os.environ)
     usual_port = 10_000 + zlib.crc32(os.fsencode(name)) % 19_000 if name else 29_500
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
@@ -119,8 +119,9 @@ def start_distributed(
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         kind = RankTimeoutError if "time" in reason.lower() else ConfigError
+        across = ". Across hosts, give MASTER_ADDR as a number, or set GLOO_SOCKET_IFNAME"
         raise kind(
             f"rank {job.rank} could not meet the job's other ranks ({reason}); every rank must load the model, "
-            "and MASTER_PORT must be free"
+            f"and MASTER_PORT must be free{across * (job.local_size < job.size)}"
         ) from error
     return torch.distributed

@@ -105,7 +105,10 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
     Shard shard = make_shard(spec, leaf_total, leaves);
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
-    if (rank == 0) shard.token_types = {0, spec.token_types};
+    if (spec.token_types > 0) {  // Both small tables go to one rank; see Transformer::embed.
+      shard.token_types = {0, rank == 0 ? spec.token_types : 0};
+      if (spec.learned_positions) shard.positions = {0, rank == 0 ? spec.context : 0};
+    }
     for (int part = 0; part < shard.mlp.order.part_count; ++part) {
       slots_[leaves.begin + shard.mlp.order.parts[part].begin] = {rank, part};
     }

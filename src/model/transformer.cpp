@@ -70,6 +70,12 @@ void Transformer::embed(const Pass& step) {
     backend_.embed(step, {.tokens = std::exchange(wide.tokens, {}), .token_scale = wide.token_scale}, given, narrow);
     backend_.linear(narrow, weights_.project_in, partials.first);
     backend_.embed(step, wide, partials.first, all_parts);
+  } else if (spec_.token_types > 0) {
+    // Of three terms, the two that always share a rank come first. The sum is then the same wherever the token is.
+    Tables small = weights_.tables;
+    const Tables tokens{.tokens = std::exchange(small.tokens, {}), .token_scale = small.token_scale};
+    backend_.embed(step, small, given, partials.first);
+    backend_.embed(step, tokens, partials.first, all_parts);
   } else {
     backend_.embed(step, weights_.tables, given, all_parts);
   }

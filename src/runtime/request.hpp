@@ -123,7 +123,7 @@ class Request {
   /// Once the request has ended: all that it has produced, or its error.
   Progress take_all();
 
-  /// Once every process has cancelled a request, the engine drops it before its next step.
+  /// The engine drops a request before its next step once all processes, or the one that leads, have cancelled it.
   void cancel() { cancelled_ = true; }
   bool cancelled() const { return cancelled_; }
 

@@ -100,7 +100,8 @@ PlannedStep Scheduler::plan() {
 }
 
 void Scheduler::commit(PlannedStep& step, const StepResult& result) {
-  ++counts_.steps;
+  constexpr int kStepsBetweenTries = 256;
+  if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, step_rows_);
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {
     const int copy = step.batch.outputs[index].copy_to;

@@ -99,7 +99,7 @@ class Scheduler {
 
   const ModelSpec& spec_;
   int step_rows_;
-  int row_limit_;  // Less than step_rows_ from a withdrawal until the scheduler is next idle.
+  int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   PagePool pages_;
   std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.

@@ -66,6 +66,25 @@ std::vector<int32_t> alone(const RequestSpec& spec) {
   return {history.begin() + std::ssize(spec.prompt), history.end()};
 }
 
+TEST(Scheduler, StepsGrowBackAfterAShortageEvenIfItIsNeverIdle) {
+  ModelSpec spec = small_spec();
+  spec.context = 4096;
+  Scheduler scheduler(spec, 8, PagePool(512, 512, [](int) { return true; }));
+  for (int index = 0; index < 8; ++index) {
+    scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {index}, .max_new_tokens = 4000}, spec));
+  }
+  for (int halving = 0; halving < 3; ++halving) scheduler.withdraw(scheduler.plan(), nullptr);
+  HashModel model;
+  std::vector<int> rows;
+  while (rows.size() < 1000) {
+    PlannedStep step = scheduler.plan();
+    rows.push_back(step.batch.size().rows);
+    scheduler.commit(step, {model.run(step.batch)});
+  }
+  EXPECT_EQ(rows.front(), 1);
+  EXPECT_EQ(rows.back(), 8);
+}
+
 TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   for (uint64_t seed = 0; seed < 40; ++seed) {

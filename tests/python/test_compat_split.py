@@ -109,6 +109,7 @@ def test_each_query_head_lies_once_and_beside_its_key_head(ranks):
         ("t5", None, {"tp_size": 6}, "tp_size=6 is more than the 5 attention heads"),
         ("granite", None, {"tp_size": 7}, "tp_size=7 is more than the 6 attention heads"),
         ("t5", None, {"dtype": torch.int8}, "int8 is not supported for t5 models.*use torch.float16"),
+        ("t5", None, {"reproducible": True}, "reproducible=True is not supported for t5 models"),
         ("t5", None, {"checkpoint": "folder"}, "checkpoint= is not supported.*from_pretrained"),
         ("t5", None, {"save_mp_checkpoint_path": "folder"}, "call save_pretrained before"),
         ("t5", {"T5Block": "SelfAttention.q"}, {}, r"beside .*SelfAttention.q \(k, v, o\) are neither"),

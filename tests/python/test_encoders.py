@@ -8,9 +8,11 @@ import transformers
 
 import shardwise
 from cases import ENCODERS
-from reference import TOLERANCE, build_model, error, save_word_tokenizer
+from reference import TOLERANCE, build_model, error, quantized_tensors, save_word_tokenizer
 from shardwise import loading
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.filling import fill
 
 
 def padded_batch(model, lengths, device="cpu"):
@@ -109,6 +111,33 @@ def test_pipelines(wrap, device, tmp_path, name, task, inputs):
     assert error(numbers(), expected) < TOLERANCE
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("case", "quantize"), [*zip(ENCODERS, [None, "int8", "int4"], strict=True), ("bert-head_80", None)]
+)
+@torch.no_grad()
+def test_the_same_bits_on_any_ranks_and_in_any_batch(wrap, case, quantize, dtype):
+    theirs, found = build_model(case, "MaskedLM").base_model, set()
+    for tp in range(1, theirs.config.num_attention_heads + 1):
+        engine = wrap(copy.deepcopy(theirs), tp, dtype=dtype, quantize=quantize, reproducible=True)
+        batch = padded_batch(theirs, [200, 3, 70, 130], engine.device)
+        alone = {name: rows[2:3, :70] for name, rows in batch.items()}
+        found |= {state.float().cpu().numpy().tobytes() for state in (engine(**batch)[0][2, :70], engine(**alone)[0])}
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("case", ENCODERS)
+@torch.no_grad()
+def test_quantised_weights_match_transformers_on_their_values(wrap, tmp_path, case, quantize):
+    theirs = build_model(case, "MaskedLM").base_model
+    theirs.save_pretrained(tmp_path)
+    engine = wrap(copy.deepcopy(theirs), 1, quantize=quantize, replace_with_kernel_inject=False)
+    found, exact = engine(**padded_batch(theirs, [70], engine.device))[0], theirs(**padded_batch(theirs, [70]))[0]
+    fill(Anatomy(theirs), quantized_tensors(tmp_path, quantize)[1], torch.device("cpu"), torch.float32)
+    assert error(found, theirs(**padded_batch(theirs, [70]))[0]) < TOLERANCE < error(found, exact)
+
+
 @pytest.mark.filterwarnings("ignore:checkpoint= fills")
 @torch.no_grad()
 def test_quantised_and_saved(wrap, tmp_path):
@@ -127,6 +156,8 @@ def test_refusals(wrap, tmp_path):
     theirs.save_pretrained(tmp_path)
     with pytest.raises(shardwise.Error, match=r"is an encoder.*init_inference"):
         shardwise.load(tmp_path, device="cpu")
+    with pytest.raises(shardwise.Error, match="int8 contradicts quantize='int4'"):
+        wrap(theirs, dtype=torch.int8, quantize="int4")
     engine, ids = wrap(theirs), torch.ones(1, 4, dtype=torch.long)
     with pytest.raises(shardwise.Error, match="token type 3 is unknown"):
         engine(ids, token_type_ids=3 * ids)

@@ -139,12 +139,13 @@ def test_deepspeeds_8_bit_shards(reference, wrap, tmp_path, case, how):
     assert torch.equal(*(engine(torch.arange(20, device=engine.device)[None]).logits for engine in engines))
 
 
-def test_what_autotp_saves(reference, tmp_path):
-    theirs = reference("llama")
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen2", "qwen3"])
+def test_what_autotp_saves(reference, tmp_path, case):
+    theirs = reference(case)
     for rank in range(2):
         state = theirs.model.state_dict()
         for name in state:
-            if name.endswith("proj.weight") or name == "lm_head.weight":
+            if name.endswith(("proj.weight", "proj.bias", "lm_head.weight")):
                 state[name] = (
                     state[name].chunk(2, int(any(w in name for w in ("o_proj", "down", "head"))))[rank].clone()
                 )

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from processes import SCRIPTS, environment, job_variables, reports, run_ranks
+from processes import LAUNCH, SCRIPTS, environment, job_variables, reports, run_ranks
 from servers import NAME, NEVER_ENDS, Client, serving
 from test_process_ranks import check_team
 
@@ -37,12 +37,15 @@ def test_the_bits_of_one_rank_and_no_leak(device, reference, load):
 
 
 @pytest.fixture
-def served(tiny, tmp_path, hosts):
-    """`shardwise serve` as two processes, and rank 0's client."""
+def served(tiny, tmp_path, hosts, launched):
+    """`shardwise serve` as two ranks: the processes that were started, and rank 0's client."""
     flags = ["--port", 0, "--name", NAME, "--device", "cpu", "--threads", 1, "--reproducible", "--timeout", 60]
-    command, log = list(map(str, [sys.executable, "-m", "shardwise", "serve", tiny.folder, *flags])), tmp_path / "log"
+    start, variables = [sys.executable, "-m"], job_variables(2, hosts)
+    if launched:
+        start, variables = [*LAUNCH, "--num_gpus", 2, "--module", "--no_local_rank"], [{"DS_ACCELERATOR": "cpu"}]
+    command, log = list(map(str, [*start, "shardwise", "serve", tiny.folder, *flags])), tmp_path / "log"
     with log.open("w") as output:
-        ranks = [subprocess.Popen(command, env=environment(**own), stderr=output) for own in job_variables(2, hosts)]
+        ranks = [subprocess.Popen(command, env=environment(**own), stderr=output) for own in variables]
     try:
         while not (found := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
             assert all(rank.poll() is None for rank in ranks), log.read_text()
@@ -56,8 +59,8 @@ def served(tiny, tmp_path, hosts):
             rank.wait()
 
 
-@pytest.mark.parametrize("hosts", ["ab"])
-def test_rank_0_serves_and_drains(tiny, served):
+@pytest.mark.parametrize(("hosts", "launched"), [("ab", False), (None, True)])
+def test_rank_0_serves_and_drains(tiny, served, launched):
     def ask(client, seed):
         fields = {"seed": seed, "max_tokens": 40, "stop": ["e", "ab"], "presence_penalty": 0.5, "logprobs": 2, "n": 2}
         return client.complete(prompt="x" * (70 + seed), echo=seed % 2 == 0, **fields).choices
@@ -73,10 +76,10 @@ def test_rank_0_serves_and_drains(tiny, served):
     for rank in ranks:
         rank.send_signal(signal.SIGTERM)
     assert list(stream)[-1].choices[0].finish_reason == "length"
-    assert [rank.wait(60) for rank in ranks] == [0, 0]
+    assert [rank.wait(60) for rank in ranks] == ([1] if launched else [0, 0])
 
 
-@pytest.mark.parametrize("hosts", [None])
+@pytest.mark.parametrize(("hosts", "launched"), [(None, False)])
 def test_an_idle_server_finds_out_that_a_rank_has_died(served):
     ranks, client = served
     assert client.complete(prompt="a", max_tokens=3, **NEVER_ENDS).usage.completion_tokens == 3

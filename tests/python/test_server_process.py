@@ -17,8 +17,9 @@ from typer.testing import CliRunner
 
 import shardwise
 from processes import run
-from servers import ENDLESS, JSON, NEVER_ENDS, cache_bytes, command_serving, events
+from servers import ENDLESS, JSON, NEVER_ENDS, cache_bytes, command_serving, events, serving
 from shardwise.cli import app
+from shardwise.server import running
 
 pytest_plugins = ["server_fixtures"]
 
@@ -146,10 +147,20 @@ def test_mistakes_show_before_the_model_loads(monkeypatch):
     assert "--tp 3 differs from the 2 ranks" in failure("model", "--tp", 3, RANK="0", WORLD_SIZE="2")
     assert "SHARDWISE_API_KEY is empty" in failure("model", SHARDWISE_API_KEY="")
     assert "--api-key holds a space" in failure("model", "--api-key", "a b", SHARDWISE_API_KEY="fine")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "already in use" in failure("model", "--port", taken.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listening, running.bind("127.0.0.1", 0) as loading:
+        for taken in (listening, loading):
+            assert "already in use" in failure("model", "--port", taken.getsockname()[1])
     monkeypatch.setitem(sys.modules, "fastapi", None)
     assert 'pip install "shardwise[serve]"' in failure("model")
+
+
+def test_a_port_can_be_taken_again_at_once(tiny):
+    with serving(tiny.folder) as client:
+        port = client.port
+        assert client.ask("GET", "/health", headers={"connection": "close"})[0].status == 200
+    with running.bind("127.0.0.1", port) as listener:
+        listener.listen()
+        assert listener.getsockname()[1] == port
 
 
 def test_an_open_address_without_a_key_warns_and_a_tokenizer_is_needed(reference):

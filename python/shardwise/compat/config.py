@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardwise import arguments, devices
+from shardwise import _core, arguments, devices
 from shardwise.checkpoints.files import read_json
 from shardwise.errors import ConfigError
 
@@ -30,7 +30,7 @@ _KEYS = {
         injection_policy=injection_dict replace_method injection_policy_tuple keep_module_on_host return_tuple
         triangular_masking=tm training_mp_size config=args quant zero moe ep_size moe_experts moe_type
         ep_group=expert_group ep_mp_group=expert_mp_group checkpoint_config=ckpt_config use_triton triton_autotune
-        set_empty_params transposed_mode quantization_setting module_key timeout
+        set_empty_params transposed_mode quantization_setting module_key timeout quantize reproducible
     """,
     "tensor_parallel": "enabled tp_size tp_grain_size mpu tp_group",
     "quant": "enabled qkv weight activation",
@@ -76,7 +76,8 @@ _REFUSED = {
 @dataclass(frozen=True)
 class InferenceConfig:
     dtype: torch.dtype | None  # None keeps the model's.
-    is_int8: bool
+    quantization: _core.Quantization
+    reproducible: bool
     kernel_inject: bool
     tp_size: int
     members: list[int] | None  # The job's ranks that form this process's group, if the caller chose them.
@@ -89,8 +90,16 @@ class InferenceConfig:
     timeout: float
 
     @property
+    def quantizes(self) -> bool:
+        return self.quantization != _core.Quantization.none
+
+    @property
+    def needs_engine(self) -> bool:
+        return self.quantizes or self.reproducible
+
+    @property
     def only_casts(self) -> bool:
-        return self.tp_size == 1 and not self.kernel_inject and not self.is_int8
+        return self.tp_size == 1 and not self.kernel_inject and not self.needs_engine
 
 
 def _warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -208,9 +217,14 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         raise arguments.wrong_type("injection_policy", fields["injection_policy"], "a dict keyed by layer class")
     tp_size, members = _group(fields)
     dtype = _dtype(fields.get("dtype"))
+    if dtype is torch.int8:
+        dtype = torch.float16
+        if fields.setdefault("quantize", "int8") != "int8":
+            raise ConfigError(f"dtype=torch.int8 contradicts quantize={fields['quantize']!r}; use torch.float16")
     result = InferenceConfig(
-        dtype=torch.float16 if dtype is torch.int8 else dtype,
-        is_int8=dtype is torch.int8,
+        dtype=dtype,
+        quantization=devices.parse_quantization(fields.get("quantize")),
+        reproducible=_flag(fields, "reproducible"),
         kernel_inject=_flag(fields, "replace_with_kernel_inject"),
         tp_size=tp_size,
         members=members,
@@ -223,5 +237,5 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         timeout=arguments.real("timeout", fields.get("timeout", 600)),
     )
     if result.keep_on_host and not result.only_casts:
-        raise ConfigError("keep_module_on_host=True needs one rank and no kernel injection or int8; omit it")
+        raise ConfigError("keep_module_on_host=True needs one rank, and nothing that asks for the engine; omit it")
     return result

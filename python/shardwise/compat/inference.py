@@ -51,7 +51,7 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     refuse_expert_layers(model)
     check_policy(model, settings.injection_policy)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if settings.kernel_inject and settings.tp_size == 1 and not settings.is_int8 and family not in FAMILIES:
+    if settings.kernel_inject and settings.tp_size == 1 and not settings.needs_engine and family not in FAMILIES:
         warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=2)
         settings = dataclasses.replace(settings, kernel_inject=False)
 
@@ -170,12 +170,15 @@ class _Loading:
     def start_engine(self) -> Runner:
         settings = self._settings
         options = devices.engine_options(
-            device=self._rank_devices(), timeout=settings.timeout, job=self._job, members=settings.members
+            device=self._rank_devices(),
+            reproducible=settings.reproducible,
+            timeout=settings.timeout,
+            job=self._job,
+            members=settings.members,
         )
         with telling_team(options.devices):
             anatomy = Anatomy(self._model)
-            if settings.is_int8:
-                anatomy.spec.quantization = _core.Quantization.int8
+            anatomy.spec.quantization = settings.quantization
             anatomy.warn_of_hooks()
             self._check_saving(anatomy)
             if settings.min_tokens > (context := anatomy.spec.context):

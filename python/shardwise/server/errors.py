@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from shardwise.errors import ArgumentError, Error, InputError, OutOfMemoryError, StateError
+from shardwise.errors import ArgumentError, Error, InputError, OutOfMemoryError, RankTimeoutError, StateError
 
 _LONGEST_QUOTE = 80
 
@@ -35,7 +35,7 @@ class ApiError(Exception):
             return cls(400, str(error))
         if isinstance(error, OutOfMemoryError):
             return cls(503, str(error), code="out_of_memory")
-        return cls(503 if isinstance(error, StateError) else 500, str(error), code="engine_error")
+        return cls(503 if isinstance(error, StateError | RankTimeoutError) else 500, str(error), code="engine_error")
 
     def json(self) -> str:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -22,6 +22,10 @@ from shardwise.server.served import ServedModel
 _KEEP_ALIVE = 75  # Seconds. Longer than clients and proxies keep an idle connection, so that they close it first.
 
 
+def _refusal(host: str, port: int, error: Exception) -> ConfigError:
+    return ConfigError(f"cannot listen on {host!r}, port {port} ({error}); choose another --host or --port")
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Claims the address without listening yet: a mistake shows before the model loads, and no client waits for it."""
     listener = None
@@ -29,14 +33,15 @@ def bind(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        try:
+            listener.bind(address)  # Without SO_REUSEADDR, which would let a second server bind it too.
+        except OSError:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # An earlier server's connections linger.
+            listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener:
             listener.close()
-        raise ConfigError(
-            f"cannot listen on {host!r}, port {port} ({error}); choose another --host or --port"
-        ) from None
+        raise _refusal(host, port, error) from None
     return listener
 
 
@@ -65,8 +70,12 @@ class Server(uvicorn.Server):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, int(limits.patience / 2)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.patience))
-        listener.listen(config.backlog)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # So that a restart need not wait for them.
         host, self.port = listener.getsockname()[:2]
+        try:
+            listener.listen(config.backlog)
+        except OSError as error:
+            raise _refusal(host, self.port, error) from None
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
         self._listener = listener
         self._model = model

@@ -21,7 +21,8 @@ from shardwise.teams import members_of_group
 def _refuse_what_needs_the_engine(model: torch.nn.Module, settings: InferenceConfig, family: str) -> None:
     load_it = "load the weights with from_pretrained"
     for is_asked, what, fix in [
-        (settings.is_int8, "dtype=torch.int8", "use torch.float16 or torch.bfloat16"),
+        (settings.quantizes, settings.quantization.name, "use torch.float16 or torch.bfloat16, without quantize"),
+        (settings.reproducible, "reproducible=True", "omit it"),
         (settings.checkpoint, "checkpoint=", f"omit it, and {load_it}"),
         (settings.save_path, "save_mp_checkpoint_path", "omit it, and call save_pretrained before init_inference"),
         (any(parameter.is_meta for parameter in model.parameters()), "a model on the meta device", load_it),
