@@ -122,8 +122,11 @@ void bind_devices(nb::module_& module) {
       .def_ro("problem", &GpuFacts::problem);
   module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
   module.def("describe_gpu", [](int ordinal) { return aside([&] { return describe_gpu(ordinal); }); });
-  module.def("measure_read_rate",
-             [](const DeviceOptions& options) { return aside([&] { return measure_read_rate(options); }); });
+  module.def("measure_gpu_read_rate",
+             [](const DeviceOptions& options) { return aside([&] { return measure_gpu_read_rate(options); }); });
+  nb::class_<cpu::ReadGauge>(module, "ReadGauge")
+      .def(nb::init<int>(), nb::call_guard<WithoutGil>())
+      .def("measure", &cpu::ReadGauge::measure, nb::call_guard<WithoutGil>());
   module.def("measure_arithmetic_rate", &cpu::measure_arithmetic_rate, nb::call_guard<WithoutGil>());
   module.def("describe_cuda_build", &describe_cuda_build);
   module.def("host_cores", [] { return Host().cores(); });

@@ -11,6 +11,9 @@
 namespace shardwise::cpu {
 namespace {
 
+constexpr size_t kTaskBytes = 4 << 20;
+constexpr size_t kReadBytes = size_t{2} << 30;  // Far more than any cache.
+
 /// The seconds of the quickest of several passes.
 double best_time(ThreadPool& pool, int tasks, FunctionRef<void(int, int)> job) {
   constexpr int kPasses = 7;
@@ -25,17 +28,19 @@ double best_time(ThreadPool& pool, int tasks, FunctionRef<void(int, int)> job) {
 
 }  // namespace
 
-double measure_read_rate(int threads) {
-  constexpr size_t kTaskBytes = 4 << 20;
-  constexpr size_t kBytes = size_t{2} << 30;  // Far more than any cache.
-  const auto tasks = static_cast<int>(std::min(kBytes, Host().free_bytes() / 2) / kTaskBytes);
-  const Kernels& kernels = choose_kernels();
-  MemoryLedger ledger;
-  const Buffer buffer = map_memory(tasks * kTaskBytes, Use::Workspace, ledger);
+ReadGauge::ReadGauge(int threads)
+    : threads_(threads),
+      tasks_(static_cast<int>(std::min(kReadBytes, Host().free_bytes() / 2) / kTaskBytes)),
+      buffer_(map_memory(tasks_ * kTaskBytes, Use::Workspace, ledger_)) {
   ThreadPool pool(threads);
-  pool.for_each(tasks, [&](int task, int) { std::memset(buffer.data() + task * kTaskBytes, 0x3c, kTaskBytes); });
-  return static_cast<double>(tasks * kTaskBytes) /
-         best_time(pool, tasks, [&](int task, int) { kernels.read(buffer.data() + task * kTaskBytes, kTaskBytes); });
+  pool.for_each(tasks_, [&](int task, int) { std::memset(buffer_.data() + task * kTaskBytes, 0x3c, kTaskBytes); });
+}
+
+double ReadGauge::measure() const {
+  const Kernels& kernels = choose_kernels();
+  ThreadPool pool(threads_);
+  return static_cast<double>(tasks_ * kTaskBytes) /
+         best_time(pool, tasks_, [&](int task, int) { kernels.read(buffer_.data() + task * kTaskBytes, kTaskBytes); });
 }
 
 double measure_arithmetic_rate(int threads) {

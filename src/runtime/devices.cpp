@@ -11,7 +11,6 @@
 #include "core/errors.hpp"
 #include "core/host.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/ceilings.hpp"
 #include "cuda/open.hpp"
 
 namespace shardwise {
@@ -97,9 +96,8 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
   return devices;
 }
 
-double measure_read_rate(const DeviceOptions& options) {
+double measure_gpu_read_rate(const DeviceOptions& options) {
   const std::vector<int> ordinals = gpu_ordinals(options);
-  if (ordinals.empty()) return cpu::measure_read_rate(total_threads(options));
   double rate = 0;
   for (const int ordinal : std::set(ordinals.begin(), ordinals.end())) rate += cuda::measure_read_rate(ordinal);
   return rate;

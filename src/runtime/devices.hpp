@@ -42,9 +42,8 @@ Room look_at_device(const std::string& name);
 /// Opens a back end for each rank of this process, and connects them with all others.
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options);
 
-/// Bytes a second that a kernel which only reads can reach on these devices together: the ceiling for
-/// decoding. The CPU is measured with all of `options.threads`.
-double measure_read_rate(const DeviceOptions& options);
+/// Bytes a second that a kernel which only reads can reach on these GPUs together: the ceiling for decoding.
+double measure_gpu_read_rate(const DeviceOptions& options);
 
 /// How many GPUs this process can use, and if none, why.
 struct GpuCensus {

@@ -16,14 +16,15 @@ class Gauge:
     """A GPU is measured once, while it is empty. A CPU's rates drift, so it takes turns with the engines."""
 
     def __init__(self, devices: _core.DeviceOptions, threads: int) -> None:
-        self._of_gpu = Ceilings(_core.measure_read_rate(devices), None) if devices.on_gpu else None
-        self._devices, self._threads = devices, threads
+        self._of_gpu = Ceilings(_core.measure_gpu_read_rate(devices), None) if devices.on_gpu else None
+        self._threads = threads
+        self._reader: _core.ReadGauge | None = None  # It takes its memory after the engines have.
         self._samples: list[tuple[float, float]] = []
 
     def sample(self) -> None:
         if self._of_gpu is None:
-            rates = _core.measure_read_rate(self._devices), _core.measure_arithmetic_rate(self._threads)
-            self._samples.append(rates)
+            self._reader = self._reader or _core.ReadGauge(self._threads)
+            self._samples.append((self._reader.measure(), _core.measure_arithmetic_rate(self._threads)))
 
     def take(self) -> Ceilings:
         """The medians of the samples since the last call."""
