@@ -1,7 +1,10 @@
 """Starts real processes for tests."""
 
+import contextlib
 import json
 import os
+import random
+import signal
 import socket
 import subprocess
 import sys
@@ -30,9 +33,11 @@ def run(command, *, cwd=None, **variables):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, so that no connection takes it while the ranks start."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 29_000)))
+            return probe.getsockname()[1]
 
 
 def job_variables(ranks, hosts=None):
@@ -44,19 +49,30 @@ def job_variables(ranks, hosts=None):
     return [{"RANK": rank, **common, **({"NCCL_HOSTID": hosts[rank]} if hosts else {})} for rank in range(ranks)]
 
 
+def _output_of(process):
+    """A rank that hangs is ended, and shows where its threads are."""
+    try:
+        return process.communicate(timeout=240)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGABRT)
+        return process.communicate(timeout=30)
+
+
 def start_by_hand(ranks, script, *arguments, hosts=None, **variables):
     """With no launcher to end the others when one fails."""
-    command = list(map(str, [sys.executable, "-u", SHIM / "shardwise_rank.py", script, *arguments]))
+    command = list(
+        map(str, [sys.executable, "-u", "-X", "faulthandler", SHIM / "shardwise_rank.py", script, *arguments])
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     started = [
         subprocess.Popen(command, env=environment(**own, **variables), **pipes) for own in job_variables(ranks, hosts)
     ]
-    try:
-        with ThreadPoolExecutor(ranks) as pool:  # A rank whose pipe is full would hold up the others.
-            outputs = list(pool.map(lambda process: process.communicate(timeout=240), started))
-    finally:
-        for process in started:
-            process.kill()
+    with ThreadPoolExecutor(ranks) as pool:  # A rank whose pipe is full would hold up the others.
+        try:
+            outputs = list(pool.map(_output_of, started))
+        finally:
+            for process in started:
+                process.kill()
     return [subprocess.CompletedProcess(command, p.returncode, *out) for p, out in zip(started, outputs, strict=True)]
 
 
