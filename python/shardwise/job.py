@@ -1,10 +1,6 @@
 """The job that a launcher has started this process in, if any."""
 
-import contextlib
-import fcntl
 import os
-import socket
-import struct
 import sys
 import zlib
 from collections.abc import Mapping
@@ -14,6 +10,7 @@ from typing import Any
 
 from shardwise.errors import ConfigError, RankTimeoutError
 from shardwise.extras import require_torch
+from shardwise.interfaces import interface_towards
 
 # Each launcher's variables for the rank, the world's size, the rank on this host, and the ranks on this host.
 _LAUNCHERS = [
@@ -67,22 +64,9 @@ def current_job() -> Job | None:
     return Job(rank, size, _number(os.environ, "LOCAL_RANK", 0) if os.environ.get("LOCAL_RANK") else rank, size)
 
 
-def _interface_towards(host: str) -> str | None:
-    """None if that is the loopback one, or cannot be told."""
-    read_address = 0x8915  # SIOCGIFADDR
-    with contextlib.suppress(OSError, UnicodeError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))  # This only looks up the route.
-        own = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # It has no address.
-                if own[0] != 127 and fcntl.ioctl(probe, read_address, struct.pack("40s", name.encode()))[20:24] == own:
-                    return name
-    return None
-
-
 def choose_interface() -> None:
     """gloo would go by this host's name, which often means loopback."""
-    if "MASTER_ADDR" in os.environ and (interface := _interface_towards(os.environ["MASTER_ADDR"])):
+    if "MASTER_ADDR" in os.environ and (interface := interface_towards(os.environ["MASTER_ADDR"])):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 

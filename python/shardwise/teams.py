@@ -79,10 +79,16 @@ class _Meeting:
             ) from error
 
 
-def _threads(job: Job, cards: list[dict[str, Any]]) -> int:
-    """All the cores that the launcher has set aside for this process, or else its share of those it may use."""
-    cpus = [cpu for card in cards for cpu in card["cpus"]]
-    is_bound = len(set(cpus)) == len(cpus) if len(cards) > 1 else len(cpus) * job.local_size <= (os.cpu_count() or 1)
+def _threads(job: Job, cpus_here: list[list[int]]) -> int:
+    """All the cores that the launcher has set aside for this process, or else its share of those it may use.
+
+    `cpus_here` has what each of the team's ranks on this host may run on.
+    """
+    cpus = [cpu for allowed in cpus_here for cpu in allowed]
+    if len(cpus_here) > 1:
+        is_bound = len(set(cpus)) == len(cpus)
+    else:
+        is_bound = len(cpus) * job.local_size <= (os.cpu_count() or 1)
     return max(1, _core.host_cores() // (1 if is_bound else job.local_size))
 
 
@@ -100,13 +106,13 @@ def _share_memory(devices: _core.DeviceOptions, meeting: _Meeting, rank: int, ca
 def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) -> None:
     """Makes `devices` one rank of the model that `members` of the job run together."""
     devices.validate()
+    cpus = sorted(os.sched_getaffinity(0))
     if len(members) == 1:
-        devices.threads = devices.threads or _threads(job, [{"cpus": os.sched_getaffinity(0)}])
+        devices.threads = devices.threads or _threads(job, [cpus])
         return
     rank = members.index(job.rank)
     address = devices.found_team(len(members)) if rank == 0 else b""
     meeting = _Meeting(job, members, devices.timeout)
-    cpus = sorted(os.sched_getaffinity(0))
     meeting.post("card", {"version": shardwise.__version__, "place": _place(), "cpus": cpus, "address": address.hex()})
     cards = meeting.collect("card")
     for member, card in zip(members, cards, strict=True):
@@ -123,7 +129,8 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
 
         group = meeting.connect()
         Network(devices.span_hosts(rank, [places.index(place) for place in places]), group, devices.timeout)
-    devices.threads = devices.threads or _threads(job, [card for card in cards if card["place"] == places[rank]])
+    cpus_here = [card["cpus"] for card in cards if card["place"] == places[rank]]
+    devices.threads = devices.threads or _threads(job, cpus_here)
 
 
 @contextlib.contextmanager

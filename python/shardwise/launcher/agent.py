@@ -11,6 +11,7 @@ import threading
 import time
 
 from shardwise.errors import Error
+from shardwise.interfaces import own_addresses
 from shardwise.launcher import sockets, tree
 from shardwise.launcher.limits import GRACE_SECONDS
 from shardwise.launcher.line import Inbox, Line, Message, greeting, write_all
@@ -114,7 +115,7 @@ class Agent:
                 port = self._resources.enter_context(sockets.reserved_port("", port, warnings))
             key = secrets.token_hex()
             self._answerer = sockets.Answerer(port, key, socket.socket.close)
-            meeting = {"addresses": sockets.own_addresses(), "port": port, "key": key}
+            meeting = {"addresses": own_addresses(), "port": port, "key": key}
         slots = self._torchrun.slots
         self._line.send("ready", count=slots.count, gpus=slots.gpus, warnings=warnings, meeting=meeting)
 
@@ -161,7 +162,7 @@ def _await_call(name: str, inbox: Inbox, seconds: float) -> socket.socket | None
     """The key goes out on stdout, which only the launcher reads. On a command line, anybody could."""
     key = secrets.token_hex()
     answerer = sockets.Answerer(0, key, lambda connection: inbox.post("call", connection=connection))
-    write_all(1, greeting(name=name, addresses=sockets.own_addresses(), port=answerer.port, key=key))
+    write_all(1, greeting(name=name, addresses=own_addresses(), port=answerer.port, key=key))
     stdout_closed = select.poll()
     stdout_closed.register(1, 0)
     deadline = time.monotonic() + seconds

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import shardwise
-from shardwise.launcher import sockets
+from shardwise.interfaces import is_loopback
 from shardwise.launcher.console import Console
 from shardwise.launcher.hostfile import Host
 from shardwise.launcher.limits import GRACE_SECONDS, Limits
@@ -119,7 +119,7 @@ class Conductor:
         for candidate in candidates:
             self._tell_all("probe", address=candidate, port=port, key=key)
             answers = self._gather("probed")
-            reached = sorted({answer["address"] for answer in answers if answer["address"]}, key=sockets.is_loopback)
+            reached = sorted({answer["address"] for answer in answers if answer["address"]}, key=is_loopback)
             failed = [(host, answer) for host, answer in zip(self._hosts, answers, strict=True) if answer["problem"]]
             if not failed and len(reached) == 1:
                 return str(reached[0])

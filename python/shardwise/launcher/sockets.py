@@ -1,17 +1,13 @@
-"""Ports and addresses, and calls between hosts in which both ends prove that they hold the same key."""
+"""Ports, and calls between hosts in which both ends prove that they hold the same key."""
 
 import contextlib
-import fcntl
 import hmac
-import os
 import secrets
 import socket
-import struct
 import threading
 from collections.abc import Callable, Iterator
 
 _CALL_SECONDS = 5
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 _PROOF_BYTES = 32
 
 
@@ -26,21 +22,6 @@ def reserved_port(address: str, wanted: int | None, warn: list[str]) -> Iterator
             warn.append(f"port {wanted} cannot be used ({error.strerror}), so this job takes {holder.getsockname()[1]}")
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Set after binding, it lets only the job in.
         yield holder.getsockname()[1]
-
-
-def own_addresses() -> list[str]:
-    """The likeliest for another host to reach comes first, and loopback last."""
-    found = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # It has no IPv4 address.
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", os.fsencode(name)))
-                found.append(socket.inet_ntoa(answer[20:24]))
-    return sorted(dict.fromkeys(found), key=is_loopback)
-
-
-def is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
 
 
 def _receive(connection: socket.socket) -> bytes:
