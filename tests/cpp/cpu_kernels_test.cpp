@@ -1,6 +1,8 @@
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 
 #include "cpu/backend.hpp"
 #include "support.hpp"
@@ -134,6 +136,63 @@ TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
     for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) check(dtype);
   }
   unsetenv("SHARDWISE_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+}
+
+/// Attention of the last of some rows, with one key/value head, in float64.
+std::vector<double> exact_attention(const Attention& layer, Rows qkv) {
+  const int size = layer.head_stride;
+  std::vector<double> out(static_cast<size_t>(layer.group) * size);
+  for (ptrdiff_t head = 0; head < layer.group; ++head) {
+    const float* query = qkv.row<float>(qkv.count - 1) + head * size;
+    std::vector<double> weights(qkv.count);
+    for (int token = 0; token < qkv.count; ++token) {
+      const float* key = qkv.row<float>(token) + layer.key_column(0);
+      weights[token] = std::exp(layer.scale * std::inner_product(query, query + size, key, 0.0));
+    }
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (int token = 0; token < qkv.count; ++token) {
+      const float* value = qkv.row<float>(token) + layer.value_column(0);
+      for (int d = 0; d < size; ++d) out[head * size + d] += weights[token] / total * value[d];
+    }
+  }
+  return out;
+}
+
+// The group picks the tile, and full pages take another route than the last one. Every type holds these values exactly.
+TEST(CpuKernels, DecodeAttentionIsRightForEveryTile) {
+  constexpr int kTokens = 2 * kPageTokens + 21;
+  constexpr int kSize = 7 * kPanel;
+  for (const int group : {1, 2, 3, 4, 5, 6, 7, 13, 25}) {
+    Attention layer{.heads = {0, group}, .kv_heads = {0, 1}, .group = group, .head_stride = kSize, .scale = 0.5F};
+    std::vector<float> values(size_t{kTokens} * layer.value_column(1));
+    for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(mix_bits(i) % 33) / 16 - 1;
+    const Rows qkv = dense_rows(values.data(), DType::Float32, kTokens, layer.value_column(1));
+    const std::vector<double> expected = exact_attention(layer, qkv);
+
+    for (const Kernels* kernels : supported_kernels()) {
+      for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+        layer.cache_type = dtype;
+        std::vector<std::byte> cache(3 * layer.layer_bytes(), std::byte{0xff});  // NaN in every type.
+        const std::array pages{&cache[2 * layer.layer_bytes()], cache.data(), &cache[layer.layer_bytes()]};
+        for (int token = 0; token < kTokens; ++token) {
+          kernels->append(layer, 0, qkv.row<float>(token), nullptr, pages[token / kPageTokens], token % kPageTokens);
+        }
+        std::vector<float> out(expected.size());
+        std::vector<float> scratch(attention_scratch(kSize));
+        kernels->attend({.layer = &layer,
+                         .kv_heads = layer.kv_heads,
+                         .queries = layer.heads,
+                         .first_position = kTokens - 1,
+                         .pages = pages.data(),
+                         .qkv = qkv.rows(kTokens - 1, 1),
+                         .out = dense_rows(out.data(), DType::Float32, 1, group * kSize),
+                         .scratch = scratch.data()});
+        for (size_t i = 0; i < out.size(); ++i) {
+          ASSERT_NEAR(out[i], expected[i], 1e-5) << kernels->name << ", " << name_of(dtype) << ", group " << group;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -119,24 +119,30 @@ struct Queries {
 };
 
 /// Adds one key/value head's part of a page, whose `tokens` are filled, to some queries. `next` is the part after it.
-template <class Stored, int kFetches>
+template <class Stored>
 void attend_page(const Attention& layer, const std::byte* part, const std::byte* next, Range tokens, Queries& queries,
                  Range rows) {
   const ptrdiff_t size = layer.head_stride;
   const ptrdiff_t slab = kPageTokens * size;
   const auto* keys = reinterpret_cast<const Stored*>(part);
+  const auto* next_keys = reinterpret_cast<const Stored*>(next);
   float* scores = queries.scores + ptrdiff_t{rows.begin} * kPageTokens;
-  const auto upcoming = [&](ptrdiff_t offset, ptrdiff_t panel_stride, int panels) {
-    const Upcoming by_panel = Upcoming::at(reinterpret_cast<const Stored*>(next) + offset, panel_stride);
-    // One row's tile walks four panels at once. Fetching in the order of addresses lets the hardware run ahead.
-    const bool is_one_tile = rows.size() == 1 && panels == 4 && 4 * kPanelVectors <= kAccumulators;
-    return is_one_tile ? Upcoming{by_panel.data, by_panel.group_bytes, 4 * by_panel.group_bytes} : by_panel;
+  const auto multiply_slab = [&](const Product<Stored>& product, int panels) {
+    constexpr int kBytes = sizeof(Stored);
+    if (rows.size() <= kTileRows && tokens.size() == kPageTokens) {
+      // With a stream for each byte of an element, the part's elements count as the bytes of one stream.
+      const UpcomingStreams streams{next + (product.weights - keys), product.panel_stride, 2 * slab};
+      multiply_rows(product.template fetching<kBytes>(streams), {0, rows.size()}, panels);
+    } else if (rows.size() <= kBytes * kTileRows) {
+      multiply(product, rows.size(), panels);
+    } else {  // Many tiles share the prefetching out.
+      multiply(product.template fetching<1>(product.upcoming), rows.size(), panels);
+    }
   };
 
-  const int key_panels = ceil_div(tokens.size(), kPanel);
-  multiply<Stored, kFetches>({queries.values + rows.begin * size, size, keys, size * kPanel, layer.head_stride, scores,
-                              kPageTokens, false, upcoming(0, size * kPanel, key_panels)},
-                             rows.size(), key_panels);
+  multiply_slab({queries.values + rows.begin * size, size, keys, size * kPanel, layer.head_stride, scores, kPageTokens,
+                 false, Upcoming::at(next_keys, size * kPanel)},
+                ceil_div(tokens.size(), kPanel));
   for (int q = rows.begin; q < rows.end; ++q) {
     float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
     const int first = layer.first_visible(queries.positions[q]) - tokens.begin;
@@ -152,11 +158,9 @@ void attend_page(const Attention& layer, const std::byte* part, const std::byte*
 
   // Values past the filled tokens belong to nobody and may be NaN, so they are not even multiplied by zero.
   constexpr ptrdiff_t kValuePanel = ptrdiff_t{kPageTokens} * kPanel;
-  const int value_panels = layer.head_stride / kPanel;
-  multiply<Stored, kFetches>(
-      {scores, kPageTokens, keys + slab, kValuePanel, tokens.size(), queries.outputs + rows.begin * size, size, true,
-       upcoming(slab, kValuePanel, value_panels)},
-      rows.size(), value_panels);
+  multiply_slab({scores, kPageTokens, keys + slab, kValuePanel, tokens.size(), queries.outputs + rows.begin * size,
+                 size, true, Upcoming::at(next_keys + slab, kValuePanel)},
+                layer.head_stride / kPanel);
 }
 
 template <class Stored>
@@ -173,10 +177,7 @@ void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
       const Range rows = heads.size() == 1 ? Range{0, task.queries.size()}
                                            : Range{readers.begin - first_reader, readers.end - first_reader};
       const std::byte* next = head + 1 < heads.end ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);
-      // Many tiles share the prefetching out.
-      const auto add =
-          rows.size() > int{sizeof(Stored)} * kTileRows ? attend_page<Stored, 1> : attend_page<Stored, sizeof(Stored)>;
-      add(layer, layer.keys(page, head), next, filled, queries, rows);
+      attend_page<Stored>(layer, layer.keys(page, head), next, filled, queries, rows);
     }
   }
 }

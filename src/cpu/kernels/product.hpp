@@ -37,11 +37,38 @@ struct Upcoming {
     constexpr int kBytes = sizeof(Weight);
     return {reinterpret_cast<const std::byte*>(weights), panel_stride * kBytes, kGroup * kPanel * kBytes};
   }
+
+  /// Prefetches what goes with one group of inputs, and moves on.
+  template <int kPanels, int kFetches>
+  SHARDWISE_SHARED void fetch() {
+#pragma GCC unroll 16
+    for (int i = 0; i < kPanels * kFetches; ++i) {
+      __builtin_prefetch(data + i / kFetches * panel_bytes + ptrdiff_t{i % kFetches} * kLine, 0, 2);
+    }
+    data += group_bytes;
+  }
+};
+
+/// The same for memory that is wanted whole. It is fetched as kFetches streams, each in the order of its addresses,
+/// which lets the hardware run ahead. One stream alone gets only four fifths of the bandwidth.
+struct UpcomingStreams {
+  const std::byte* data;
+  ptrdiff_t panel_bytes;  // How far one panel's work takes each stream.
+  ptrdiff_t stream_bytes;
+
+  template <int kPanels, int kFetches>
+  SHARDWISE_SHARED void fetch() {
+#pragma GCC unroll 16
+    for (int i = 0; i < kPanels * kFetches; ++i) {
+      __builtin_prefetch(data + i % kFetches * stream_bytes + ptrdiff_t{i / kFetches} * kLine, 0, 2);
+    }
+    data += ptrdiff_t{kPanels} * kLine;
+  }
 };
 
 /// sums[row][output] (+)= the sum over k < depth of x[row][k] * weights[output's panel][k][output's lane].
 /// It prefetches up to kFetches lines of each panel for a group of inputs.
-template <class Weight, int kFetches = sizeof(Weight)>
+template <class Weight, int kFetches = sizeof(Weight), class Ahead = Upcoming>
 struct Product {
   const float* x;
   ptrdiff_t x_stride;
@@ -51,12 +78,17 @@ struct Product {
   float* sums;
   ptrdiff_t sum_stride;
   bool resume;  // Continue from `sums` instead of from zero.
-  Upcoming upcoming;
+  Ahead upcoming;
+
+  template <int kOtherFetches, class Other>
+  SHARDWISE_SHARED Product<Weight, kOtherFetches, Other> fetching(Other other) const {
+    return {x, x_stride, weights, panel_stride, depth, sums, sum_stride, resume, other};
+  }
 };
 
 /// Keeps kRows x kPanels panels of sums in registers for the whole depth.
-template <int kRows, int kPanels, class Weight, int kFetches>
-void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int first_panel) {
+template <int kRows, int kPanels, class Weight, int kFetches, class Ahead>
+void multiply_tile(const Product<Weight, kFetches, Ahead>& product, int first_row, int first_panel) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const ptrdiff_t x_stride = product.x_stride;
   const ptrdiff_t panel_stride = product.panel_stride;
@@ -64,7 +96,7 @@ void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int 
   const float* x = product.x + first_row * x_stride;
   const Weight* weights = product.weights + first_panel * panel_stride;
   float* sums = product.sums + first_row * sum_stride + ptrdiff_t{first_panel} * kPanel;
-  Upcoming upcoming = product.upcoming;
+  Ahead upcoming = product.upcoming;
   upcoming.data += first_panel * upcoming.panel_bytes;
 
   Vec sum[kRows][kVectors];
@@ -75,20 +107,25 @@ void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int 
   }
 
   const auto step = [&]() __attribute__((always_inline)) {
-    Vec weight[kVectors];
+    // Three rows by four vectors leave four of AVX2's registers. They hold the rows' values and one weight at a time.
+    constexpr int kHeld = kRows * kVectors == kAccumulators && kRows < kVectors ? 1 : kVectors;
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      weight[v] = load(weights + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes);
-    }
+    for (int first = 0; first < kVectors; first += kHeld) {
+      Vec weight[kHeld];
+#pragma GCC unroll 16
+      for (int v = first; v < first + kHeld; ++v) {
+        weight[v - first] = load(weights + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes);
+      }
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const Vec value = splat(x[row * x_stride]);
+      for (int row = 0; row < kRows; ++row) {
+        const Vec value = splat(x[row * x_stride]);
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) {
-        if constexpr (kInputsIn<Weight> == 2) {
-          accumulate_pairs(sum[row][v], value, weight[v]);
-        } else {
-          accumulate(sum[row][v], value, weight[v]);
+        for (int v = 0; v < kHeld; ++v) {
+          if constexpr (kInputsIn<Weight> == 2) {
+            accumulate_pairs(sum[row][first + v], value, weight[v]);
+          } else {
+            accumulate(sum[row][first + v], value, weight[v]);
+          }
         }
       }
     }
@@ -96,11 +133,8 @@ void multiply_tile(const Product<Weight, kFetches>& product, int first_row, int 
     weights += kPanel;
   };
   int left = product.depth;
-  for (; left >= kGroup; left -= kGroup, upcoming.data += upcoming.group_bytes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kPanels * kFetches; ++i) {
-      __builtin_prefetch(upcoming.data + i / kFetches * upcoming.panel_bytes + ptrdiff_t{i % kFetches} * kLine, 0, 2);
-    }
+  for (; left >= kGroup; left -= kGroup) {
+    upcoming.template fetch<kPanels, kFetches>();
 #pragma GCC unroll 4
     for (int i = 0; i < kGroup; ++i) step();
   }
