@@ -11,24 +11,41 @@
 
 namespace shardwise {
 
-/// Finds the full page that holds given tokens after a given prefix. Tokens are compared whole and never hashed, so
-/// no prompt can be taken for another.
+/// Finds the page that holds given tokens after a given prefix. Tokens are compared whole and never hashed, so no
+/// prompt can be taken for another.
 class PrefixIndex {
  public:
   /// Names a run of whole pages from the start of a sequence. Names are never given twice. Those that are not positive
   /// are the caller's, for empty prefixes that must not be mixed.
   using Name = int64_t;
-  using Tokens = std::span<const int32_t, kPageTokens>;
+  using Tokens = std::span<const int32_t>;  // Of one page, from its start.
+
+  /// Tokens match in runs of this many. If one were enough, a client could read another's prompt by guessing it token
+  /// by token, and watching for hits.
+  static constexpr int kRun = 16;
 
   struct Entry {
     Name name;  // Of the prefix with this page.
     int32_t page;
   };
 
+  /// The first tokens of a page.
+  struct Part {
+    int32_t page = 0;
+    int tokens = 0;
+  };
+
+  /// For a full page.
   std::optional<Entry> find(Name before, Tokens tokens) const;
 
-  /// Returns the name of the longer prefix. If another page holds it already, that one stays.
+  /// The page that starts with the most runs of `tokens`. The part is empty if there is none.
+  Part find_part(Name before, Tokens tokens) const;
+
+  /// For a full page. Returns the name of the longer prefix. If another page holds it already, that one stays.
   Name add(Name before, Tokens tokens, int32_t page);
+
+  /// For a page that will never be filled. It is left out unless it has a run that no other page has.
+  void add_part(Name before, Tokens tokens, int32_t page);
 
   bool holds(int32_t page) const { return by_page_.contains(page); }
   void forget(int32_t page);

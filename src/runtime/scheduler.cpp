@@ -60,6 +60,7 @@ PlannedStep Scheduler::plan() {
   retire_finished();
   for (const auto& sequence : running_) {
     index_written_pages(*sequence);
+    if (!sequence->is_at_start()) pages_.release(sequence->borrowed);
     if (sequence->switches_rotary()) restart(*sequence);
   }
   make_room_for_running();
@@ -153,6 +154,7 @@ void Scheduler::retire_finished() {
     index_written_pages(*sequence);
     pages_.release(sequence->pages);
     pages_.release(sequence->past_pages);
+    pages_.release(sequence->borrowed);
     return true;
   };
   std::erase_if(running_, retire);
@@ -169,6 +171,7 @@ int Scheduler::rows_of_next_step() const {
 
 void Scheduler::restart(Sequence& sequence) {
   pages_.release(sequence.pages);
+  pages_.release(sequence.borrowed);
   sequence.restart();
 }
 
@@ -213,23 +216,37 @@ bool Scheduler::give_pages(Sequence& sequence) {
   }
   const bool fits = pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens));
   if (starts && !fits) pages_.release(sequence.pages);
-  if (starts && fits && shares_prefixes(sequence)) counts_.prefix_hit_tokens += sequence.skip_indexed_pages();
+  if (starts && fits && shares_prefixes(sequence)) skip_prefix(sequence);
   return fits;
+}
+
+// It has all of its own pages by now, so borrowing one more cannot keep it from starting.
+void Scheduler::skip_prefix(Sequence& sequence) {
+  const auto part = pages_.prefixes().find_part(sequence.prefix,
+                                                sequence.tokens_of_page(sequence.indexed_pages, sequence.skippable()));
+  if (part.tokens > 0) sequence.borrowed = pages_.share({&part.page, 1});
+  counts_.prefix_hit_tokens += sequence.skip_indexed(part.tokens);
 }
 
 // Only between steps, when none can be withdrawn any more. A later step finds the pages written, as steps run in order.
 void Scheduler::index_written_pages(Sequence& sequence) {
-  if (!shares_prefixes(sequence)) return;
-  for (int& page = sequence.indexed_pages; page < sequence.written_pages(); ++page) {
+  if (!shares_prefixes(sequence) || sequence.is_at_start()) return;
+  int& page = sequence.indexed_pages;
+  for (; page < sequence.written() / kPageTokens; ++page) {
     sequence.prefix = pages_.prefixes().add(sequence.prefix, sequence.tokens_of_page(page), sequence.pages[page]);
+  }
+  if (sequence.finished() && sequence.written() > page * kPageTokens) {
+    pages_.prefixes().add_part(sequence.prefix, sequence.tokens_of_page(page, sequence.written()),
+                               sequence.pages[page]);
   }
 }
 
 std::vector<int32_t> Scheduler::find_prefix(Sequence& sequence) {
   std::vector<int32_t> pages;
   sequence.prefix = sequence.root();
-  for (sequence.indexed_pages = 0; sequence.indexed_pages < sequence.skippable_pages(); ++sequence.indexed_pages) {
-    const auto entry = pages_.prefixes().find(sequence.prefix, sequence.tokens_of_page(sequence.indexed_pages));
+  int& page = sequence.indexed_pages;
+  for (page = 0; page < sequence.skippable_pages(); ++page) {
+    const auto entry = pages_.prefixes().find(sequence.prefix, sequence.tokens_of_page(page));
     if (!entry) break;
     sequence.prefix = entry->name;
     pages.push_back(entry->page);

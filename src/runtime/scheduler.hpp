@@ -40,7 +40,7 @@ struct SchedulerStats {
 /// one before it is still in flight. Schedulers that get the same calls and results decide alike.
 ///
 /// With the prefix cache, a sequence that generates starts after the pages that others have written for the same
-/// tokens. If one is just writing such a page, it waits for that.
+/// tokens. If one is just writing such a page, it waits for that. Of a page that only starts alike, it takes a copy.
 class Scheduler {
  public:
   Scheduler(const ModelSpec& spec, int step_rows, PagePool pages, bool prefix_cache = false)
@@ -95,6 +95,7 @@ class Scheduler {
   }
   void index_written_pages(Sequence& sequence);
   std::vector<int32_t> find_prefix(Sequence& sequence);
+  void skip_prefix(Sequence& sequence);
   bool is_being_written(const Sequence& wanting) const;
 
   const ModelSpec& spec_;

@@ -41,7 +41,8 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int
       max_length_(max_length(spec_, model.context, cache_tokens)),
       first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
                                                : std::ranges::max(spec_.position_ids) + 1),
-      computed_(spec_.past_length) {
+      start_(spec_.past_length),
+      computed_(start_) {
   if (spec_.is_pass() && !spec_.keeps_cache && spec_.hidden_states == HiddenStates::None) {
     tokens_.resize(spec_.scored_positions.back() + 1);
   }
@@ -65,8 +66,8 @@ void Sequence::schedule(int count, Batch& batch) {
   batch.sequences.push_back({first_row, first_row + count});
   batch.pages.insert(batch.pages.end(), pages.begin(), pages.begin() + ceil_div(computed_ + count, kPageTokens));
   batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
-  if (first_token == 0 && copies_last_past_page) {
-    batch.page_copies.push_back({past_pages.back(), pages[past_pages.size() - 1]});
+  if (is_at_start() && (copies_last_past_page || !borrowed.empty())) {
+    batch.page_copies.push_back({(copies_last_past_page ? past_pages : borrowed).back(), pages[start_ / kPageTokens]});
   }
   if (!spec_.embeddings.empty()) add_embeddings(count, batch);
   for (int index = first_token; index < first_token + count; ++index) {
@@ -110,8 +111,8 @@ PrefixIndex::Name Sequence::root() const {
   return model_.rotary_scaling == RotaryScaling::Switched ? -1 : -first_length_;
 }
 
-int Sequence::skip_indexed_pages() {
-  computed_ = indexed_pages * kPageTokens;
+int Sequence::skip_indexed(int part) {
+  computed_ = start_ = indexed_pages * kPageTokens + part;
   return cached_tokens_ ? 0 : cached_tokens_.emplace(computed_);
 }
 

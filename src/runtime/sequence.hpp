@@ -51,7 +51,7 @@ class Sequence {
   void end_step(const Batch& batch, Range rows, std::vector<float>& hidden);
 
   /// Forgets its own keys and values, so that its tokens will be run again.
-  void restart() { computed_ = spec_.past_length; }
+  void restart() { computed_ = start_ = spec_.past_length; }
 
   /// True once, when it first needs the long rotary frequencies. Its keys lack them, so it must be restarted.
   bool switches_rotary();
@@ -61,19 +61,25 @@ class Sequence {
   /// The name of its empty prefix. Sequences with the same one give the same tokens the same keys and values.
   PrefixIndex::Name root() const;
 
-  /// Its first pages that are full and written, or will be by steps in flight.
-  int written_pages() const { return std::min(computed_, static_cast<int>(tokens_.size())) / kPageTokens; }
+  /// Its first tokens that are written, or will be by steps in flight.
+  int written() const { return std::min(computed_, static_cast<int>(tokens_.size())); }
 
-  /// Its first pages that need not be run. The last token always is, for its logits.
-  int skippable_pages() const { return static_cast<int>(tokens_.size() - 1) / kPageTokens; }
+  /// Its first tokens that need not be run. The last token always is, for its logits.
+  int skippable() const { return static_cast<int>(tokens_.size()) - 1; }
+  int skippable_pages() const { return skippable() / kPageTokens; }
 
-  PrefixIndex::Tokens tokens_of_page(int page) const {
-    return std::span(tokens_).subspan(static_cast<size_t>(page) * kPageTokens).first<kPageTokens>();
+  /// The tokens of a page that come before `end`.
+  PrefixIndex::Tokens tokens_of_page(int page, int end = INT32_MAX) const {
+    const int first = page * kPageTokens;
+    return std::span(tokens_).subspan(first, std::min(kPageTokens, end - first));
   }
 
-  /// Starts after the pages that it has found in the index. Returns the tokens that this spares its prompt, which
-  /// count only the first time.
-  int skip_indexed_pages();
+  /// Starts after the pages that it has found in the index, and after `part` of the next. Returns the tokens that this
+  /// spares its prompt, which count only the first time.
+  int skip_indexed(int part);
+
+  /// Whether it has yet to run a step since it started.
+  bool is_at_start() const { return computed_ == start_; }
 
   void cancel();
   void fail(std::exception_ptr error);
@@ -81,6 +87,7 @@ class Sequence {
   std::vector<int32_t> pages;          // Empty while it waits.
   std::vector<int32_t> past_pages;     // Held from the start.
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
+  std::vector<int32_t> borrowed;       // The indexed page that its first step copies, if any.
   int indexed_pages = 0;               // Its first pages, that the prefix index knows.
   PrefixIndex::Name prefix = 0;        // Their name.
 
@@ -103,6 +110,7 @@ class Sequence {
   std::optional<int> cached_tokens_;
   int max_length_;
   int first_length_;     // What rotary scaling takes for the length of the prompt.
+  int start_;            // Tokens that it did not have to run itself.
   int computed_;         // Tokens whose keys and values are in the cache, or on their way.
   int in_flight_ = 0;    // Tokens that are being sampled.
   int last_output_ = 0;  // Where the latest of those stands among its step's outputs.

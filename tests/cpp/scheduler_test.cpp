@@ -21,6 +21,9 @@ class HashModel {
     const auto slot = [&](const BatchRow& row, int position) -> int32_t& {
       return cache_[{batch.pages.at(row.page_table + position / kPageTokens), position % kPageTokens}];
     };
+    for (const auto& [from, to] : batch.page_copies) {
+      for (int index = 0; index < kPageTokens; ++index) cache_[{to, index}] = cache_[{from, index}];
+    }
     for (const BatchRow& row : batch.rows)
       slot(row, row.position) = row.token < 0 ? last_.at(~row.token).token : row.token;
     last_.clear();
@@ -119,8 +122,9 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
     Scheduler scheduler(spec, step_rows, PagePool(5 + up_to(12), 2, [](int) { return true; }), true);
     std::vector<std::shared_ptr<Request>> requests;
     for (int index = 0; index < 24; ++index) {
-      std::vector<int32_t> prompt;  // Pages of two kinds, so that the same page follows different ones.
-      for (int pages = up_to(4); pages > 0; --pages) prompt.resize(prompt.size() + kPageTokens, up_to(2));
+      std::vector<int32_t> prompt;  // Pieces of two kinds, so that the same page follows different ones.
+      const int piece = seed % 3 == 0 ? 24 : kPageTokens;
+      for (int left = up_to(4 * kPageTokens / piece); left > 0; --left) prompt.resize(prompt.size() + piece, up_to(2));
       if (up_to(3) > 1) prompt.resize(up_to(static_cast<int>(prompt.size())));
       requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
     }
@@ -140,23 +144,57 @@ TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
   std::vector<std::shared_ptr<Request>> requests(4);
   for (auto& request : requests) request = add(scheduler, spec, std::vector<int32_t>(256, 1), 1);
   drain(scheduler, 2048, 2);
-  for (const auto& request : requests) EXPECT_EQ(request->take().cached_tokens, request == requests[0] ? 0 : 192);
+  for (const auto& request : requests) EXPECT_EQ(request->take().cached_tokens, request == requests[0] ? 0 : 240);
 }
 
-TEST(Scheduler, ThePrefixThatWasUsedLongestAgoGoesFirstFromItsEnd) {
-  const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 2048, PagePool(6, 6, [](int) { return true; }), true);
-  HashModel model;
-  const auto cached = [&](int32_t token) {
-    const auto request = add(scheduler, spec, std::vector<int32_t>(130, token), 1);
+/// Runs prompts one after another through a prefix cache.
+struct PromptsInTurn {
+  explicit PromptsInTurn(int pages) : scheduler(spec, 2048, PagePool(pages, pages, [](int) { return true; }), true) {}
+
+  /// The prompt repeats `token`, and then has `others` more.
+  int cached_tokens(int32_t token, int count, int others = 0) {
+    std::vector<int32_t> prompt(count, token);
+    prompt.resize(count + others, token + 1);
+    const auto request = add(scheduler, spec, std::move(prompt), 1);
     drain(scheduler, 2048, 1, INT32_MAX, &model);
     const Progress progress = request->take();
     EXPECT_EQ(progress.tokens, alone(request->spec()));
     return progress.cached_tokens;
-  };
-  for (const auto& [token, found] : {std::pair{1, 0}, {2, 0}, {1, 128}, {3, 0}, {1, 128}, {2, 64}}) {
-    EXPECT_EQ(cached(token), found) << token;
   }
+
+  ModelSpec spec = small_spec();
+  Scheduler scheduler;
+  HashModel model;
+};
+
+TEST(Scheduler, ThePrefixThatWasUsedLongestAgoGoesFirstFromItsEnd) {
+  PromptsInTurn prompts(6);
+  for (const auto& [token, found] : {std::pair{1, 0}, {2, 0}, {1, 128}, {3, 0}, {1, 128}, {2, 64}}) {
+    EXPECT_EQ(prompts.cached_tokens(token, 130), found) << token;
+  }
+}
+
+TEST(Scheduler, APageThatStartsAlikeGivesItsWholeRuns) {
+  PromptsInTurn prompts(16);
+  EXPECT_EQ(prompts.cached_tokens(1, 100), 0);
+  EXPECT_EQ(prompts.cached_tokens(1, 120), 96);
+  EXPECT_EQ(prompts.cached_tokens(1, 95, 20), 80);
+  EXPECT_EQ(prompts.cached_tokens(1, 47, 20), 32);
+  EXPECT_EQ(prompts.cached_tokens(1, 15, 20), 0);
+  EXPECT_EQ(prompts.cached_tokens(1, 112), 96);
+  EXPECT_EQ(prompts.cached_tokens(1, 113), 112);
+}
+
+TEST(Scheduler, APageWithNoNewRunIsNotKept) {
+  PromptsInTurn prompts(16);
+  for (const int count : {15, 40, 47, 33, 20}) prompts.cached_tokens(1, count, 0);
+  EXPECT_EQ(prompts.scheduler.stats().pages_cached, 1);
+}
+
+TEST(Scheduler, APromptThatFillsTheCacheNeedsNoPageToCopyFrom) {
+  PromptsInTurn prompts(2);
+  EXPECT_EQ(prompts.cached_tokens(1, 100), 0);
+  EXPECT_EQ(prompts.cached_tokens(1, 120), 64);
 }
 
 TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {

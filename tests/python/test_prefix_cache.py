@@ -18,7 +18,7 @@ def test_a_shared_start_matches_transformers(load, reference, case):
     source = reference(case)
     model, start = load(source, tp=2, prefix_cache=True), source.prompt(140)
     assert decode_error(model, source, [start, [*start[:130], 5, 6], start[:128], start[1:]], 4) < TOLERANCE
-    assert hits(model) == 128 + 64  # The last token is always run.
+    assert hits(model) == 128 + 112  # The last token is always run.
 
 
 def test_it_is_off_unless_asked_for(load, reference):
@@ -28,12 +28,13 @@ def test_it_is_off_unless_asked_for(load, reference):
     assert hits(model) == 0
 
 
-def test_a_conversation_finds_its_own_answers(load, reference):
+@pytest.mark.parametrize(("new_tokens", "found"), [(6, 0), (7, 16), (100, 96), (130, 128)])
+def test_a_conversation_finds_its_own_answers(load, reference, new_tokens, found):
     source = reference("gpt2")
-    model, history = load(source, prefix_cache=True), source.prompt(10)
-    history += model.generate(history, max_new_tokens=130).token_ids
+    model, history = load(source, tp=2, prefix_cache=True), source.prompt(10)
+    history += model.generate(history, max_new_tokens=new_tokens).token_ids
     assert decode_error(model, source, [[*history, 3]], 4) < TOLERANCE
-    assert hits(model) == 128
+    assert hits(model) == found
 
 
 @pytest.mark.parametrize("case", ["llama-dynamic_rope", "phi3-long_rope"])

@@ -52,6 +52,7 @@ def error_of(answer, status):
 )
 def test_replies_have_the_described_shape(server, path, asking, whole_type, chunk_type, logprobs):
     fields = LEAST[path] | {"n": 2, "max_tokens": 200, "seed": 0} | (asking if logprobs else {})
+    server.ask("POST", path, fields | {"max_tokens": 1})  # From here on, every reply counts the same cached tokens.
     response, content = server.ask("POST", path, fields)
     whole = json.loads(content)
     assert_conforms(whole_type, whole)

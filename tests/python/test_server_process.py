@@ -182,4 +182,4 @@ def test_the_benchmark_runs_a_shape_with_random_weights():
     result = run(command, cwd=Path(__file__).parents[2] / "benchmarks")
     assert result.returncode == 0, result.stderr
     assert "between_tokens_ms: median" in result.stdout
-    assert "cached_tokens 960" in result.stdout
+    assert "cached_tokens 992" in result.stdout
