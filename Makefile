@@ -9,6 +9,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
 WERROR ?= OFF
 NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
+OLD_ARCHS ?= 61-real
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -24,18 +25,22 @@ ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
 
-.PHONY: run test test-oldest test-package gpu pascal wheel lint format build build-tests clean
+.PHONY: run test test-cpp test-python test-oldest test-package gpu pascal wheel lint format build build-cpp-tests clean
 
 run: build
 	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
 
-test: build-tests .venv/.test
+test: test-cpp test-python
+
+test-cpp: build-cpp-tests
 	$(BUILD)/shardwise_tests --gtest_brief=1
 	$(BUILD)/shardwise_thread_tests --gtest_brief=1
+
+test-python: build .venv/.test
 	pytest -q
 
 # The tests that lean on transformers' internals, with the oldest release that is supported, and accelerate.
-test-oldest: build-tests .venv/.test .venv/oldest/.done
+test-oldest: build .venv/.test .venv/oldest/.done
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q -p pytest_timeout $(OLDEST_TESTS)
 
 # The peer's device_map needs accelerate, and the chart matplotlib.
@@ -45,8 +50,9 @@ gpu: build .venv/.test
 
 # Compiles the CUDA code for sm_61, which takes CUDA 12.
 pascal: .venv/.base $(NVCC_12)
-	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
-	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
+	CUDACXX=$(NVCC_12) cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
+	  -DCMAKE_CUDA_ARCHITECTURES="$(OLD_ARCHS)" -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON \
+	  -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
 
 # The sdist, and from it the wheel for every card from Pascal on, in dist/.
@@ -59,7 +65,7 @@ wheel: .venv/.package $(NVCC_12)
 test-package: .venv/.package
 	scripts/package_check.sh $(ROUTES)
 
-lint: build-tests .venv/.lint
+lint: build-cpp-tests .venv/.lint
 	ruff check .
 	ruff format --check .
 	mypy
@@ -71,20 +77,20 @@ format: .venv/.lint
 	ruff format .
 	clang-format -i $(NATIVE_SOURCES)
 
-# Builds the extension into python/shardwise, where the editable install finds it.
-define build_with_tests
+define configure_and_build
 	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_PYTHON=ON -DSHARDWISE_TESTS=$(1) \
 	  -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build $(BUILD) --parallel $(JOBS)
-	cmake --install $(BUILD) --prefix python --component python >/dev/null
 endef
 
+# Builds the extension into python/shardwise, where the editable install finds it.
 build: .venv/.base
-	$(call build_with_tests,OFF)
+	$(call configure_and_build,OFF)
+	cmake --install $(BUILD) --prefix python --component python >/dev/null
 
-build-tests: .venv/.base
-	$(call build_with_tests,ON)
+build-cpp-tests: build
+	$(call configure_and_build,ON)
 
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
 

@@ -37,6 +37,12 @@ def trained(name):
     return Reference(model.eval(), folder.path), transformers.AutoTokenizer.from_pretrained(folder.path)
 
 
+@functools.cache
+def greedy_tokens(name):
+    reference, tokenizer = trained(name)
+    return reference.generate(tokenizer.encode(TEXT), max_new_tokens=32, do_sample=False)
+
+
 @pytest.mark.parametrize("tp", [1, 2, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_tokens_in_float32(load, name, tp):
@@ -44,7 +50,7 @@ def test_greedy_tokens_in_float32(load, name, tp):
     prompt = tokenizer.encode(TEXT)
     model = load(name, tp=tp, dtype="float32")
     out = model.generate(TEXT, max_new_tokens=32)
-    assert out.token_ids == reference.generate(prompt, max_new_tokens=32, do_sample=False)
+    assert out.token_ids == greedy_tokens(name)
     assert TEXT + out.text == tokenizer.decode(prompt + out.token_ids, skip_special_tokens=True)
     assert error(model.logits(TEXT), reference.logits(prompt)) < TOLERANCE
     assert decode_error(model, reference, [prompt], 8) < TOLERANCE
