@@ -16,6 +16,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+option(SHARDWISE_UNITY "Compile C++ files in groups, since most of a file's time goes to standard headers" ON)
 
 # Contraction is off because the order and rounding of every sum is part of the design.
 add_library(shardwise_flags INTERFACE)
@@ -30,6 +31,7 @@ file(GLOB portable_sources CONFIGURE_DEPENDS
   src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp src/comm/*.cpp)
 list(FILTER portable_sources EXCLUDE REGEX "/src/comm/gpu_[a-z_]+\\.cpp$")
 add_library(shardwise_engine STATIC ${portable_sources})
+set_target_properties(shardwise_engine PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY})
 target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)
 
 # The CPU kernels are one source file, compiled once for each instruction set.

@@ -9,7 +9,6 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
 WERROR ?= OFF
 NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
-OLD_ARCHS ?= 61-real
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -50,9 +49,8 @@ gpu: build .venv/.test
 
 # Compiles the CUDA code for sm_61, which takes CUDA 12.
 pascal: .venv/.base $(NVCC_12)
-	CUDACXX=$(NVCC_12) cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
-	  -DCMAKE_CUDA_ARCHITECTURES="$(OLD_ARCHS)" -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON \
-	  -DSHARDWISE_WERROR=$(WERROR)
+	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
+	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
 
 # The sdist, and from it the wheel for every card from Pascal on, in dist/.
@@ -65,32 +63,32 @@ wheel: .venv/.package $(NVCC_12)
 test-package: .venv/.package
 	scripts/package_check.sh $(ROUTES)
 
-lint: build-cpp-tests .venv/.lint
+# clang-tidy takes each file alone, and so finds a missing include that compiling in groups hides.
+lint: build .venv/.lint
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(NATIVE_SOURCES)
-	python scripts/tidy.py $(BUILD)
+	$(CONFIGURE) -B build/lint -DSHARDWISE_TESTS=ON -DSHARDWISE_UNITY=OFF
+	python scripts/tidy.py build/lint
 
 format: .venv/.lint
 	ruff check --fix-only .
 	ruff format .
 	clang-format -i $(NATIVE_SOURCES)
 
-define configure_and_build
-	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
-	  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_PYTHON=ON -DSHARDWISE_TESTS=$(1) \
-	  -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
-	cmake --build $(BUILD) --parallel $(JOBS)
-endef
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_PYTHON=ON \
+  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
 
 # Builds the extension into python/shardwise, where the editable install finds it.
 build: .venv/.base
-	$(call configure_and_build,OFF)
+	$(CONFIGURE) -B $(BUILD) -DSHARDWISE_TESTS=OFF
+	cmake --build $(BUILD) --parallel $(JOBS)
 	cmake --install $(BUILD) --prefix python --component python >/dev/null
 
 build-cpp-tests: build
-	$(call configure_and_build,ON)
+	$(CONFIGURE) -B $(BUILD) -DSHARDWISE_TESTS=ON
+	cmake --build $(BUILD) --parallel $(JOBS)
 
 INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
 

@@ -14,6 +14,7 @@ endif()
 message(STATUS "CUDA back end: ${SHARDWISE_CUDA}")
 if(NOT SHARDWISE_CUDA)
   target_sources(shardwise_engine PRIVATE src/cuda/absent.cpp)
+  set_source_files_properties(src/cuda/absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Tests link it alone.
   return()
 endif()
 

@@ -15,21 +15,21 @@ namespace {
 using Json = nlohmann::json;
 
 template <class... Parts>
-void require(bool holds, const Parts&... problem) {
+void require_stored(bool holds, const Parts&... problem) {
   if (!holds) fail(ErrorKind::Checkpoint, problem...);
 }
 
 const Json::array_t& list(const Json& json) { return json.get_ref<const Json::array_t&>(); }
 
 Range read_range(const Json& json) {
-  require(list(json).size() == 2, "a range does not have two ends");
+  require_stored(list(json).size() == 2, "a range does not have two ends");
   const int64_t begin = integer_from_json(json[0], 0, INT32_MAX - 1);
   return {static_cast<int>(begin), static_cast<int>(integer_from_json(json[1], begin + 1, INT32_MAX))};
 }
 
 DType read_dtype(const Json& json) {
   const std::optional<DType> dtype = dtype_named(json.get<std::string>());
-  require(dtype.has_value(), "the dtype ", json.dump(), " is unknown");
+  require_stored(dtype.has_value(), "the dtype ", json.dump(), " is unknown");
   return *dtype;
 }
 
@@ -38,9 +38,9 @@ class Names {
  public:
   std::string take(const Json& json) {
     const auto name = json.get<std::string>();
-    require(!name.empty() && name != "." && name != ".." && name.find_first_of({"/\0", 2}) == std::string::npos,
-            "the path ", json.dump(), " is not that of a file in the folder");
-    require(taken_.insert(name).second, name, " is listed twice");
+    require_stored(!name.empty() && name != "." && name != ".." && name.find_first_of({"/\0", 2}) == std::string::npos,
+                   "the path ", json.dump(), " is not that of a file in the folder");
+    require_stored(taken_.insert(name).second, name, " is listed twice");
     return name;
   }
 
@@ -62,13 +62,13 @@ Manifest read_fields(const Json& json) {
   Manifest manifest{.id = json.at("id").get<std::string>(),
                     .spec = spec_from_json(json.at("spec")),
                     .dtype = read_dtype(json.at("dtype"))};
-  require(manifest.id.size() == 16 && manifest.id.find_first_not_of("0123456789abcdef") == std::string::npos,
-          "its id is not 16 hexadecimal digits");
+  require_stored(manifest.id.size() == 16 && manifest.id.find_first_not_of("0123456789abcdef") == std::string::npos,
+                 "its id is not 16 hexadecimal digits");
   Names names;
   for (const Json& rank : list(json.at("ranks"))) manifest.ranks.push_back(read_rank(rank, names));
   for (const Json& name : list(json.at("companions"))) manifest.companions.push_back(names.take(name));
   for (const Json& name : list(json.at("replaced"))) manifest.replaced.push_back(names.take(name));
-  require(!manifest.ranks.empty(), "it lists no rank");
+  require_stored(!manifest.ranks.empty(), "it lists no rank");
   return manifest;
 }
 
@@ -91,7 +91,7 @@ Manifest Manifest::parse(std::string_view text, const std::string& path) {
   const char* advice = "restore the file, or save the model again";
   try {
     const Json json = parse_json(text);
-    require(json.is_object() && json.value("format", "") == "shardwise", "it is no manifest of shardwise");
+    require_stored(json.is_object() && json.value("format", "") == "shardwise", "it is no manifest of shardwise");
     if (const int64_t version = integer_from_json(json.at("version"), 1, INT32_MAX); version > kFormatVersion) {
       advice = "update shardwise";
       fail(ErrorKind::Checkpoint, "its format has version ", version, ", and this shardwise reads up to ",
@@ -106,8 +106,8 @@ Manifest Manifest::parse(std::string_view text, const std::string& path) {
 Manifest Manifest::read(const std::string& path) {
   constexpr size_t kMaxBytes = 256 << 20;
   const auto file = open_file(path);
-  require(file->size() <= kMaxBytes, path, " has ", format_bytes(file->size()),
-          ", too many for a manifest; restore it");
+  require_stored(file->size() <= kMaxBytes, path, " has ", format_bytes(file->size()),
+                 ", too many for a manifest; restore it");
   return parse(file->read_text(0, file->size()), path);
 }
 

@@ -29,12 +29,12 @@ struct Place {
 };
 
 /// The checksums come first, and then the slices in the order of their names. So the manifest settles the layout.
-struct Layout {
+struct FileLayout {
   std::map<std::string, Place> places;
   size_t checksums = 0;
   size_t bytes = 0;
 
-  Layout(const RankFile& file, const Manifest& manifest) {
+  FileLayout(const RankFile& file, const Manifest& manifest) {
     for (const auto& [name, slice] : file.slices) {
       const size_t rows = is_vector(name) ? 1 : slice.outputs.size();
       const DType dtype = stored_type(manifest.dtype, quantization_of(manifest.spec, name));
@@ -51,7 +51,7 @@ struct Layout {
 };
 
 /// It repeats all that the manifest says of the file, so that neither can be changed or swapped unnoticed.
-Json header_of(const Manifest& manifest, int rank, const Layout& layout) {
+Json header_of(const Manifest& manifest, int rank, const FileLayout& layout) {
   constexpr std::array kTypeNames{"F32", "F16", "BF16", "U8", "U8"};
   const RankFile& file = manifest.ranks[rank];
   const auto entry = [](const char* type, const Json& shape, size_t offset, size_t bytes) {
@@ -164,7 +164,7 @@ bool same_header(const std::string& text, Json expected) {
 void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, int rank, SliceReader read) {
   constexpr size_t kBandBytes = 4 << 20;
   RankFile& file = manifest.ranks[rank];
-  const Layout layout(file, manifest);
+  const FileLayout layout(file, manifest);
   std::string header = header_of(manifest, rank, layout).dump();
   header.resize(round_up<size_t>(header.size(), 8), ' ');
   const uint64_t length = header.size();
@@ -199,7 +199,7 @@ void open_rank_file(const std::filesystem::path& folder, const Manifest& manifes
   const std::shared_ptr<Storage> stored = open_file(folder / file.path);
   const std::string header = read_header(*stored, file);
   const size_t data_start = sizeof(uint64_t) + header.size();
-  const Layout layout(file, manifest);
+  const FileLayout layout(file, manifest);
   if (layout.bytes != stored->size() - data_start || !same_header(header, header_of(manifest, rank, layout))) {
     fail(ErrorKind::Checkpoint, (folder / kManifestName).string(), " does not describe ", stored->name(),
          ": it was edited, or belongs to another model; restore it, or save the model again");

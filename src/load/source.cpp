@@ -82,12 +82,12 @@ class ScaledBytes final : public Storage {
 };
 
 /// Any view, as three dimensions.
-struct Layout {
+struct ViewLayout {
   int64_t groups, group_size, inputs;
   int64_t group_stride, output_stride, input_stride;
 };
 
-Layout layout_of(const SourceTensor& tensor) {
+ViewLayout layout_of(const SourceTensor& tensor) {
   const auto& shape = tensor.shape;
   const auto& strides = tensor.strides;
   if (shape.empty() || shape.size() > 3 || strides.size() != shape.size()) {
@@ -144,7 +144,7 @@ void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, 
 
 void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out) {
   for (const Tile& tile : tiles) {
-    const Layout layout = layout_of(tile.view);
+    const ViewLayout layout = layout_of(tile.view);
     const auto row_count = static_cast<int>(layout.groups * layout.group_size);
     const Range rows = overlap({output, output + out.count}, {tile.output, tile.output + row_count});
     const Range columns =
@@ -190,7 +190,7 @@ void LentMemory::read(size_t offset, size_t bytes, std::byte* to) const {
 }
 
 std::pair<int, int> SourceTensor::checked_size() const {
-  const Layout layout = layout_of(*this);
+  const ViewLayout layout = layout_of(*this);
   int outputs = 0;
   if (__builtin_mul_overflow(layout.groups, layout.group_size, &outputs) || layout.inputs > INT32_MAX) {
     fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is absurdly large; copy the file again");
@@ -215,7 +215,7 @@ std::pair<int, int> SourceTensor::checked_size() const {
 }
 
 void SourceTensor::read(int output, int input, Rows out) const {
-  const Layout layout = layout_of(*this);
+  const ViewLayout layout = layout_of(*this);
   for (int done = 0; done < out.count;) {
     const int64_t group = (output + done) / layout.group_size;
     const int64_t within = (output + done) % layout.group_size;

@@ -10,9 +10,9 @@ namespace {
 
 Selection all_of(int size) { return select_range(size, {0, size}); }
 
-class Layout {
+class LayoutBuilder {
  public:
-  Layout(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store)
+  LayoutBuilder(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store)
       : spec_(spec), shard_(shard), gate_group_(gate_group), store_(store), hidden_(padded(spec.hidden)) {}
 
   Weights model() {
@@ -261,7 +261,7 @@ void check_sources(const ModelSpec& spec, const SourceTensors& sources) {
 }
 
 Weights lay_out_weights(const ModelSpec& spec, const Shard& shard, int gate_group, WeightStore& store) {
-  return Layout(spec, shard, gate_group, store).model();
+  return LayoutBuilder(spec, shard, gate_group, store).model();
 }
 
 }  // namespace shardwise

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMaxEntries = 512;  // Of each list in one meeting. The rest wait for the next.
 
-std::string encode(const Proposal& proposal) {
+std::string encode_proposal(const Proposal& proposal) {
   std::vector<uint64_t> words{std::min(proposal.calls.size(), kMaxEntries)};
   for (const auto* list : {&proposal.calls, &proposal.cancelled}) {
     words.insert(words.end(), list->begin(), list->begin() + std::min(list->size(), kMaxEntries));
@@ -18,7 +18,7 @@ std::string encode(const Proposal& proposal) {
   return {reinterpret_cast<const char*>(words.data()), sizeof(uint64_t) * words.size()};
 }
 
-Proposal decode(const std::string& message) {
+Proposal decode_proposal(const std::string& message) {
   std::vector<uint64_t> words(message.size() / sizeof(uint64_t));
   std::memcpy(words.data(), message.data(), message.size());
   const auto boundary = words.begin() + 1 + words.front();
@@ -34,11 +34,11 @@ void Call::fail(const std::exception_ptr& error) {
 
 Decision decide(Team& team, Proposal mine) {
   if (team.is_alone()) return {std::vector<int>(mine.calls.size()), std::move(mine.cancelled)};
-  const std::vector<std::string> messages = team.exchange(encode(mine));
-  const Proposal first = decode(messages.front());
+  const std::vector<std::string> messages = team.exchange(encode_proposal(mine));
+  const Proposal first = decode_proposal(messages.front());
   Decision decision{std::vector<int>(first.calls.size()), first.cancelled};
   for (int rank = 1; rank < team.size(); ++rank) {
-    const Proposal other = decode(messages[rank]);
+    const Proposal other = decode_proposal(messages[rank]);
     decision.dissenters.resize(std::min(decision.dissenters.size(), other.calls.size()));
     for (size_t call = 0; call < decision.dissenters.size(); ++call) {
       if (other.calls[call] != first.calls[call]) decision.dissenters[call] = rank;

@@ -13,23 +13,24 @@ namespace shardwise {
 namespace {
 
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
+void require_input(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorKind::Input, parts...);
 }
 
 void require_shift(const char* what, float value) {
   constexpr float kLargest = 100;
-  require(std::abs(value) <= kLargest, what, value, " is out of range; use ", -kLargest, " to ", kLargest);
+  require_input(std::abs(value) <= kLargest, what, value, " is out of range; use ", -kLargest, " to ", kLargest);
 }
 
 void validate_sampling(const SamplingOptions& options) {
-  require(options.temperature == 0 || (options.temperature > 0 && std::isnormal(options.temperature)),
-          "temperature=", options.temperature, " is out of range; use a positive number");
-  require(options.top_k >= 0, "top_k=", options.top_k, " is negative; use 0 to keep every token");
-  require(options.top_p >= 0 && options.top_p <= 1, "top_p=", options.top_p, " is out of range; use 0 to 1");
-  require(options.min_p >= 0 && options.min_p <= 1, "min_p=", options.min_p, " is out of range; use 0 to 1");
-  require(options.repetition_penalty > 0 && std::isnormal(options.repetition_penalty),
-          "repetition_penalty=", options.repetition_penalty, " is out of range; use a positive number, or 1 for none");
+  require_input(options.temperature == 0 || (options.temperature > 0 && std::isnormal(options.temperature)),
+                "temperature=", options.temperature, " is out of range; use a positive number");
+  require_input(options.top_k >= 0, "top_k=", options.top_k, " is negative; use 0 to keep every token");
+  require_input(options.top_p >= 0 && options.top_p <= 1, "top_p=", options.top_p, " is out of range; use 0 to 1");
+  require_input(options.min_p >= 0 && options.min_p <= 1, "min_p=", options.min_p, " is out of range; use 0 to 1");
+  require_input(options.repetition_penalty > 0 && std::isnormal(options.repetition_penalty),
+                "repetition_penalty=", options.repetition_penalty,
+                " is out of range; use a positive number, or 1 for none");
   require_shift("frequency_penalty=", options.frequency_penalty);
   require_shift("presence_penalty=", options.presence_penalty);
 }
@@ -37,68 +38,69 @@ void validate_sampling(const SamplingOptions& options) {
 void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
   const auto length = std::ssize(pass.prompt);
   const std::vector<int32_t>& scored = pass.scored_positions;
-  require(scored.empty() || (scored.front() >= 0 && scored.back() < length &&
-                             std::ranges::adjacent_find(scored, std::greater_equal{}) == scored.end()),
-          "scored positions must rise, from 0 to at most ", length - 1);
-  require(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
-          "a position has a logprob only if a token follows it");
-  require(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
-  require(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ", pass.position_ids.size(),
-          " position ids for ", length, " tokens; give one each");
+  require_input(scored.empty() || (scored.front() >= 0 && scored.back() < length &&
+                                   std::ranges::adjacent_find(scored, std::greater_equal{}) == scored.end()),
+                "scored positions must rise, from 0 to at most ", length - 1);
+  require_input(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
+                "a position has a logprob only if a token follows it");
+  require_input(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
+  require_input(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ",
+                pass.position_ids.size(), " position ids for ", length, " tokens; give one each");
   for (const int32_t id : pass.position_ids) {
-    require(id >= 0 && id < model.context, "position id ", id, " is outside the model's context; use 0 to ",
-            model.context - 1);
+    require_input(id >= 0 && id < model.context, "position id ", id, " is outside the model's context; use 0 to ",
+                  model.context - 1);
   }
-  require(pass.token_types.empty() || std::ssize(pass.token_types) == length, "there are ", pass.token_types.size(),
-          " token types for ", length, " tokens; give one each");
+  require_input(pass.token_types.empty() || std::ssize(pass.token_types) == length, "there are ",
+                pass.token_types.size(), " token types for ", length, " tokens; give one each");
   for (const int32_t type : pass.token_types)
-    require(type >= 0 && type < model.token_types, "token type ", type, " is unknown; the model has ",
-            model.token_types, ", counted from 0");
-  require(pass.embeddings.empty() || std::ssize(pass.embeddings) == length * model.embedding,
-          "the embeddings do not have the model's width of ", model.embedding);
+    require_input(type >= 0 && type < model.token_types, "token type ", type, " is unknown; the model has ",
+                  model.token_types, ", counted from 0");
+  require_input(pass.embeddings.empty() || std::ssize(pass.embeddings) == length * model.embedding,
+                "the embeddings do not have the model's width of ", model.embedding);
 }
 
 }  // namespace
 
 void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary) {
   for (const int32_t id : ids) {
-    require(id >= 0 && id < vocabulary, what, " id ", id, " is outside the vocabulary; use ids from 0 to ",
-            vocabulary - 1);
+    require_input(id >= 0 && id < vocabulary, what, " id ", id, " is outside the vocabulary; use ids from 0 to ",
+                  vocabulary - 1);
   }
 }
 
 void RequestSpec::validate(const ModelSpec& model) const {
   const auto length = std::ssize(prompt);
-  require(length > 0, "the prompt is empty; give at least one token");
-  require(past_length + length <= model.context, "the prompt has ", past_length + length,
-          " tokens, but the model's context holds ", model.context, "; shorten it");
+  require_input(length > 0, "the prompt is empty; give at least one token");
+  require_input(past_length + length <= model.context, "the prompt has ", past_length + length,
+                " tokens, but the model's context holds ", model.context, "; shorten it");
   validate_ids(prompt, "token", model.vocabulary + (embeddings.empty() ? 0 : 1));
-  require(model.causal || (hidden_states != HiddenStates::None && scored_positions.empty() && past == 0),
-          "the model is an encoder, and gives only hidden states; run it through init_inference");
-  require(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
-          " is out of range; use 0 to ", model.vocabulary);
+  require_input(model.causal || (hidden_states != HiddenStates::None && scored_positions.empty() && past == 0),
+                "the model is an encoder, and gives only hidden states; run it through init_inference");
+  require_input(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
+                " is out of range; use 0 to ", model.vocabulary);
   if (is_pass()) return validate_pass(*this, model);
 
-  require(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
-          "a past, position ids, token types and embeddings are for forward passes alone");
+  require_input(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
+                "a past, position ids, token types and embeddings are for forward passes alone");
   validate_ids(also_penalised, "token", model.vocabulary);
-  require(length < model.context, "the prompt fills the model's context of ", model.context,
-          " tokens and leaves no room for a new one; shorten it");
-  require(max_new_tokens.value_or(1) >= 1, "max_new_tokens=", max_new_tokens.value_or(1), " is too few; use 1 or more");
-  require(min_new_tokens >= 0, "min_new_tokens=", min_new_tokens, " is negative; use 0 or more");
-  require(std::min(min_new_tokens, max_new_tokens.value_or(INT32_MAX)) <= model.context - length,
-          "min_new_tokens=", min_new_tokens, " cannot be met, since the model's context has room for ",
-          model.context - length, " more; lower it or shorten the prompt");
+  require_input(length < model.context, "the prompt fills the model's context of ", model.context,
+                " tokens and leaves no room for a new one; shorten it");
+  require_input(max_new_tokens.value_or(1) >= 1, "max_new_tokens=", max_new_tokens.value_or(1),
+                " is too few; use 1 or more");
+  require_input(min_new_tokens >= 0, "min_new_tokens=", min_new_tokens, " is negative; use 0 or more");
+  require_input(std::min(min_new_tokens, max_new_tokens.value_or(INT32_MAX)) <= model.context - length,
+                "min_new_tokens=", min_new_tokens, " cannot be met, since the model's context has room for ",
+                model.context - length, " more; lower it or shorten the prompt");
   for (const auto& [token, bias] : logit_bias) {
     validate_ids({token}, "logit_bias token", model.vocabulary);
     require_shift("a logit_bias of ", bias);
   }
   validate_ids(end_tokens, "end token", model.vocabulary);
-  require(min_new_tokens == 0 || std::ssize(std::set(end_tokens.begin(), end_tokens.end())) < model.vocabulary,
-          "every token is an end token, so min_new_tokens=", min_new_tokens, " cannot be met; drop one of them");
+  require_input(min_new_tokens == 0 || std::ssize(std::set(end_tokens.begin(), end_tokens.end())) < model.vocabulary,
+                "every token is an end token, so min_new_tokens=", min_new_tokens, " cannot be met; drop one of them");
   for (const std::string& stop : stop_strings) {
-    require(!stop.empty(), "a stop string is empty; remove it");
-    require(token_bytes != nullptr, "stop strings need a tokenizer; use end tokens instead");
+    require_input(!stop.empty(), "a stop string is empty; remove it");
+    require_input(token_bytes != nullptr, "stop strings need a tokenizer; use end tokens instead");
   }
   validate_sampling(sampling);
 }
