@@ -51,11 +51,12 @@ void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
   }
 }
 
-/// Only bfloat16 and quantised products touch them.
-size_t rounded_input_bytes(const StepSize& size, const ScratchShape& shape) {
-  const ptrdiff_t stride =
-      shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : shape.widest_input + kSpareInputs;
-  return sizeof(uint16_t) * (size.rows * shape.slots_each + kSpareRows) * stride;
+/// Room for a linear layer's inputs in whichever form its kernel takes: rounded, whole or in blocks.
+size_t staged_input_bytes(const StepSize& size, const ScratchShape& shape) {
+  const size_t whole = shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : 0;
+  const size_t row_bytes =
+      std::max(sizeof(uint16_t) * whole, sizeof(float) * round_up(shape.widest_input, kWidenedInputs));
+  return (size.rows * shape.slots_each + kSpareRows) * row_bytes;
 }
 
 size_t scratch_floats(const ScratchShape& shape) {
@@ -92,7 +93,7 @@ BackendTraits CpuBackend::usual_traits() {
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
   return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape)) +
-         rounded_input_bytes(size, shape);
+         staged_input_bytes(size, shape);
 }
 
 Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
@@ -129,11 +130,11 @@ void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
 void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scratch_ = {};
   copied_logits_ = {};
-  rounded_inputs_ = {};
+  staged_inputs_ = {};
   scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
   copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);
-  rounded_inputs_ = allocate(rounded_input_bytes(size, shape), Use::Workspace);
+  staged_inputs_ = allocate(staged_input_bytes(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
   pages_.reserve(size.pages);
   sampled_.reserve(size.outputs);
@@ -245,7 +246,7 @@ void CpuBackend::cap_logits(Rows logits, float cap) {
 }
 
 Rows CpuBackend::round_inputs(Rows in) {
-  const Rows rounded{rounded_inputs_.data(), DType::BFloat16, in.count, in.width, in.width + kSpareInputs};
+  const Rows rounded{staged_inputs_.data(), DType::BFloat16, in.count, in.width, in.width + kSpareInputs};
   pool_.for_each(in.count, [&](int row, int) {
     kernels_.round_to_bfloat16(in.row<float>(row), in.width, rounded.row<uint16_t>(row));
     std::fill_n(rounded.row<uint16_t>(row) + in.width, kSpareInputs, 0);
@@ -255,7 +256,7 @@ Rows CpuBackend::round_inputs(Rows in) {
 
 Rows CpuBackend::make_whole_inputs(const LinearTask& task) {
   const Matrix& matrix = task.layer.weight;
-  const Rows whole{rounded_inputs_.data(), DType::Float16, task.in.count, task.in.width,
+  const Rows whole{staged_inputs_.data(), DType::Float16, task.in.count, task.in.width,
                    WholeInputs::of(matrix).stride()};
   const Leaf all{{{0, matrix.inputs}}};
   const std::span leaves =
@@ -267,6 +268,21 @@ Rows CpuBackend::make_whole_inputs(const LinearTask& task) {
     }
   });
   return whole;
+}
+
+// In place, a block's rows lie a power of two apart and push each other out of the caches.
+Rows CpuBackend::block_inputs(Rows in) {
+  constexpr int kRowsEach = 8;
+  const Rows blocked{staged_inputs_.data(), DType::Float32, in.count, in.width, kWidenedInputs};
+  pool_.for_each_in_runs(ceil_div(in.count, kRowsEach), [&](int task, int) {
+    for (int k = 0; k < in.width; k += kWidenedInputs) {
+      for (int row = task * kRowsEach; row < std::min((task + 1) * kRowsEach, in.count); ++row) {
+        std::copy_n(in.row<float>(row) + k, std::min(kWidenedInputs, in.width - k),
+                    blocked.row<float>(row) + ptrdiff_t{k} * in.count);
+      }
+    }
+  });
+  return blocked;
 }
 
 // Threads differ in speed, so each should have several tasks.
@@ -287,14 +303,17 @@ void CpuBackend::run_linear(LinearTask whole) {
   const bool expands = kernels_.has_tiles && matrix.dtype == DType::BFloat16 &&
                        (reproducible_ || whole.in.count >= kRowsWorthExpanding * row_blocks);
   whole.has_whole_inputs = matrix.is_quantized() && !expands;
+  const int widening_rows = rows_worth_widening(kernels_);
+  Rows blocked;
   if (whole.has_whole_inputs) {
     whole.in = make_whole_inputs(whole);
   } else if (kernels_.takes_pairs(matrix.dtype)) {
     whole.in = round_inputs(whole.in);
+  } else if (std::min(whole.in.count, kTaskRows) >= widening_rows) {
+    blocked = block_inputs(whole.in);
   }
   const int outputs = task_outputs(whole, row_blocks);
   const int column_blocks = ceil_div(whole.outputs.size(), outputs);
-  const int widening_rows = rows_worth_widening(kernels_);
   pool_.for_each_in_runs(column_blocks * row_blocks, [&](int index, int member) {
     Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
     const int first = index % column_blocks * outputs;
@@ -304,11 +323,12 @@ void CpuBackend::run_linear(LinearTask whole) {
       rows = {tile.first, tile.first + tile.count};
       task.layer.weight.data += matrix.row_bytes() * tile.expert * whole.layer.outputs_each;
     }
-    task.in = whole.in.rows(rows.begin, rows.size());
+    const bool widens = !blocked.empty() && rows.size() >= widening_rows;
+    task.in = (widens ? blocked : whole.in).rows(rows.begin, rows.size());
+    task.block_stride = widens ? blocked.count * blocked.stride : 0;
     task.out = whole.out.rows(rows.begin, rows.size());
     task.outputs = {first, std::min(first + outputs, whole.outputs.end)};
     task.scratch = scratch(member);
-    task.widens = rows.size() >= widening_rows;
     kernels_.linear(task);
   });
 }

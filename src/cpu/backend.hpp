@@ -63,6 +63,7 @@ class CpuBackend : public Backend {
   float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
   bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
   Rows round_inputs(Rows in);
+  Rows block_inputs(Rows in);
   Rows make_whole_inputs(const LinearTask& task);
   int task_outputs(const LinearTask& whole, int row_blocks) const;
   void run_linear(LinearTask whole);
@@ -76,7 +77,7 @@ class CpuBackend : public Backend {
   Buffer scratch_;
   size_t scratch_floats_ = 0;  // For each thread.
   Buffer copied_logits_;
-  Buffer rounded_inputs_;
+  Buffer staged_inputs_;
 
   std::vector<BatchRow> rows_;
   std::vector<std::byte*> pages_;

@@ -56,8 +56,11 @@ struct LinearTask {
   Rows out;                   // All of the layer's columns.
   ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
   float* scratch = nullptr;
-  bool widens = false;  // Copies the weights to float32 once, instead of converting them in every tile.
   bool has_whole_inputs = false;
+
+  /// If not zero, the inputs are [blocks][rows][kWidenedInputs], with this many elements in a block. The task then
+  /// copies each block's weights to float32 once, instead of converting them in every tile.
+  ptrdiff_t block_stride = 0;
 };
 
 /// Room for one sum at each level of the tree, and one block of widened weights.

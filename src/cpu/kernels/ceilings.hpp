@@ -9,13 +9,15 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 // Several streams keep more cache misses in flight than one.
 inline float read(const std::byte* data, size_t bytes) {
   constexpr size_t kStreams = 4;
+  constexpr int kAhead = kHasTiles ? 1024 : 256;  // Xeons with AMX read fastest so.
+  constexpr int kLocality = kHasTiles ? 3 : 2;
   const auto* values = reinterpret_cast<const float*>(data);
   const size_t length = bytes / sizeof(float) / kStreams;
   Vec sum[kStreams] = {};
   for (size_t i = 0; i < length; i += kLanes) {
 #pragma GCC unroll 4
     for (size_t stream = 0; stream < kStreams; ++stream) {
-      __builtin_prefetch(values + stream * length + i + 256, 0, 2);
+      __builtin_prefetch(values + stream * length + i + kAhead, 0, kLocality);
       sum[stream] += load(values + stream * length + i);
     }
   }

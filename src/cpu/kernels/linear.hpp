@@ -12,7 +12,6 @@
 namespace shardwise::cpu::SHARDWISE_ISA {
 
 inline constexpr int kBlockBytes = 32 << 10;  // Of a panel. All of a task's stay in the second-level cache.
-inline constexpr int kStreamBytes = 384;      // How far a single pass over a panel prefetches, for each row.
 
 template <class Weight>
 void widen_block(const Weight* weights, ptrdiff_t panel_stride, int panels, int depth, float* to) {
@@ -35,9 +34,10 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   const Weight* first = reinterpret_cast<const Weight*>(matrix.data) + task.outputs.begin / kPanel * panel_stride;
   const bool streams = rows <= kTileRows;  // One pass over the weights, so there is nothing to keep cached.
   constexpr int kInputBytes = sizeof(Weight) * kPanel;
-  const bool widens = task.widens && !streams && kInputsIn<Weight> == 1;
+  using Pass = std::conditional_t<kHasTiles, UpcomingPass, Upcoming>;
+  const bool widens = task.block_stride != 0;
   const int block = streams ? inputs : (widens ? kWidenedInputs : kBlockBytes / kInputBytes);
-  const int ahead = min_of(streams ? rows * kStreamBytes / kInputBytes : block, inputs);
+  const int ahead = min_of(streams ? stream_bytes(rows) / kInputBytes : block, inputs);
   const int turn = inputs - ahead;  // From here on, what comes next is the start of the next task's panels.
   auto* widened = widening_scratch<float>(task);
 
@@ -46,18 +46,22 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
     const Range run{columns.begin / kInputsIn<Weight>, columns.end / kInputsIn<Weight>};
     for (int k = run.begin, depth = 0; k < run.end; k += depth, resume = true) {
       depth = min_of(k < turn ? min_of(turn, run.end) - k : run.end - k, block);
-      const float* x = reinterpret_cast<const float*>(task.in.data) + k;
+      if (widens) depth = min_of(depth, kWidenedInputs - k % kWidenedInputs);
+      const ptrdiff_t column = widens ? k / kWidenedInputs * task.block_stride + k % kWidenedInputs : k;
+      const float* x = task.in.row<float>(0) + column;
       const Weight* weights = first + ptrdiff_t{k} * kPanel;
       const Weight* next = weights + ptrdiff_t{ahead} * kPanel + (k < turn ? 0 : (panels - 1) * panel_stride);
       const Upcoming upcoming = Upcoming::at(next, panel_stride);
+      const Product<Weight> product{x, x_stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, upcoming};
       if (widens) {
         widen_block(weights, panel_stride, panels, depth, widened);
-        multiply<float, 1>(
-            {x, x_stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, upcoming}, rows,
+        multiply<float, 1, UpcomingBlock>(
+            {x, x_stride, widened, ptrdiff_t{depth} * kPanel, depth, sums, kTaskOutputs, resume, {upcoming}}, rows,
             panels);
+      } else if (streams) {
+        multiply_rows(product.template fetching<sizeof(Weight)>(Pass{upcoming}), {0, rows}, panels);
       } else {
-        multiply<Weight>({x, x_stride, weights, panel_stride, depth, sums, kTaskOutputs, resume, upcoming}, rows,
-                         panels);
+        multiply(product, rows, panels);
       }
     }
   }

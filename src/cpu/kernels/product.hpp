@@ -26,6 +26,10 @@ inline constexpr int kInputsIn = 1;
 template <>
 inline constexpr int kInputsIn<BrainPair> = 2;
 
+/// How far a single pass over weights prefetches. Xeons with AMX need a long way to reach their bandwidth, which costs
+/// Zen 3 a tenth of its own.
+SHARDWISE_SHARED constexpr int stream_bytes(int rows) { return kHasTiles ? 4096 : 384 * rows; }
+
 /// Panels that the product after this one will read, with as many inputs. This one brings them into the cache.
 struct Upcoming {
   const std::byte* data;
@@ -39,17 +43,37 @@ struct Upcoming {
   }
 
   /// Prefetches what goes with one group of inputs, and moves on.
-  template <int kPanels, int kFetches>
+  template <int kPanels, int kFetches, int kLocality = 2>
   SHARDWISE_SHARED void fetch() {
 #pragma GCC unroll 16
     for (int i = 0; i < kPanels * kFetches; ++i) {
-      __builtin_prefetch(data + i / kFetches * panel_bytes + ptrdiff_t{i % kFetches} * kLine, 0, 2);
+      __builtin_prefetch(data + i / kFetches * panel_bytes + ptrdiff_t{i % kFetches} * kLine, 0, kLocality);
     }
     data += group_bytes;
   }
 };
 
-/// The same for memory that is wanted whole. It is fetched as kFetches streams, each in the order of its addresses,
+/// The same for weights that are read once, and soon. They go straight to the first-level cache.
+struct UpcomingPass : Upcoming {
+  template <int kPanels, int kFetches>
+  SHARDWISE_SHARED void fetch() {
+    Upcoming::fetch<kPanels, kFetches, 3>();
+  }
+};
+
+/// The same, and the next tile's inputs too, whose rows have no gaps.
+struct UpcomingBlock : Upcoming {
+  const float* inputs = nullptr;
+
+  template <int kPanels, int kFetches>
+  SHARDWISE_SHARED void fetch() {
+    Upcoming::fetch<kPanels, kFetches>();
+    for (int i = 0; i < kTileRows * kGroup; i += kLine / sizeof(float)) __builtin_prefetch(inputs + i);
+    inputs += ptrdiff_t{kTileRows} * kGroup;
+  }
+};
+
+/// For memory that is wanted whole. It is fetched as kFetches streams, each in the order of its addresses,
 /// which lets the hardware run ahead. One stream alone gets only four fifths of the bandwidth.
 struct UpcomingStreams {
   const std::byte* data;
@@ -168,12 +192,14 @@ void multiply_rows(const AnyProduct& product, Range rows, int panels) {
 }
 
 /// The tiles share the prefetching out, so that memory is busy for as long as the arithmetic lasts.
-template <class Weight, int kFetches = sizeof(Weight)>
-void multiply(Product<Weight, kFetches> product, int rows, int panels) {
+template <class Weight, int kFetches = sizeof(Weight), class Ahead = Upcoming>
+void multiply(Product<Weight, kFetches, Ahead> product, int rows, int panels) {
   const int tiles = ceil_div(rows, kTileRows);
   product.upcoming.group_bytes = ceil_div(product.upcoming.group_bytes, tiles);
   for (int tile = 0, first = 0; tile < tiles; ++tile) {
     const int count = (rows + tile) / tiles;
+    if constexpr (requires { product.upcoming.inputs; })
+      product.upcoming.inputs = product.x + (first + count) * product.x_stride;
     multiply_rows(product, {first, first + count}, panels);
     product.upcoming.data += ptrdiff_t{product.depth / kGroup} * product.upcoming.group_bytes;
     first += count;
