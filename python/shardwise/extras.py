@@ -1,12 +1,14 @@
 """Dependencies that are optional, or slow to import."""
 
 import importlib
+import sys
 import threading
 from typing import Any
 
 from shardwise.errors import MissingExtraError
 
 _importing = threading.RLock()
+_hidden: set[str] = set()
 
 
 def from_transformers(name: str) -> Any:
@@ -15,7 +17,21 @@ def from_transformers(name: str) -> Any:
         return getattr(importlib.import_module("transformers"), name)
 
 
+def hide_torch() -> None:
+    """Until it is required. transformers would import it, for seconds, only to read a config or a tokenizer.
+
+    transformers then goes without it for good, so this is only for processes that are wholly ours.
+    """
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        _hidden.add("torch")
+
+
 def require(module: str, name: str, extra: str, need: str) -> Any:
+    with _importing:
+        if module in _hidden:
+            _hidden.remove(module)
+            del sys.modules[module]
     try:
         return importlib.import_module(module)
     except ImportError as error:

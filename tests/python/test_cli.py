@@ -37,6 +37,19 @@ def test_generate_prints_only_the_text(folder, device):
     assert run("generate", folder, "-", *flags, input="[b]é").stdout == result.stdout
 
 
+@pytest.mark.parametrize("pickled", [False, True])
+def test_pytorch_is_imported_only_for_pickles(folder, reference, tmp_path, pickled):
+    flags = ["Hi", "--device", "cpu", "--max-new-tokens", "240", "--temperature", "3", "--seed", "1"]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    if pickled:
+        (tmp_path / "model.safetensors").unlink()
+        reference("gpt2-vocabulary").save_pickles(tmp_path)
+    command = [sys.executable, "-X", "importtime", "-m", "shardwise", "generate", tmp_path, *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout == run("generate", folder, *flags).stdout
+    assert (" torch.nn\n" in result.stderr) == pickled
+
+
 def test_an_error_is_one_line_and_a_failing_status(folder):
     command = [sys.executable, "-m", "shardwise", "generate", folder, "Hi", "--tp", "9", "--device", "cpu"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

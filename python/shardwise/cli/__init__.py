@@ -16,6 +16,7 @@ from shardwise.cli.serve import serve
 from shardwise.cli.shard import shard
 from shardwise.cli.verify import verify
 from shardwise.errors import Error
+from shardwise.extras import hide_torch
 from shardwise.launcher.launch import launch
 
 app = typer.Typer(
@@ -49,8 +50,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     if sys.argv[1:2] != ["launch"]:  # A launched script keeps its own environment.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
-    if sys.argv[1:2] == ["plan"]:  # transformers would spend seconds importing PyTorch, only to read a config.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if {"chat", "generate", "plan", "serve", "shard"}.intersection(sys.argv[1:2]):
+        hide_torch()
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
