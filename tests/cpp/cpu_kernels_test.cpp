@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "core/errors.hpp"
 #include "cpu/backend.hpp"
 #include "support.hpp"
 
@@ -141,55 +142,73 @@ TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
 /// Attention of the last of some rows, with one key/value head, in float64.
 std::vector<double> exact_attention(const Attention& layer, Rows qkv) {
   const int size = layer.head_stride;
-  std::vector<double> out(static_cast<size_t>(layer.group) * size);
-  for (ptrdiff_t head = 0; head < layer.group; ++head) {
+  std::vector<double> out(static_cast<size_t>(layer.heads.size()) * size);
+  for (int head = 0; head < layer.heads.size(); ++head) {
+    const int kv_head = layer.kv_head_of(head);
     const float* query = qkv.row<float>(qkv.count - 1) + head * size;
     std::vector<double> weights(qkv.count);
     for (int token = 0; token < qkv.count; ++token) {
-      const float* key = qkv.row<float>(token) + layer.key_column(0);
+      const float* key = qkv.row<float>(token) + layer.key_column(kv_head);
       weights[token] = std::exp(layer.scale * std::inner_product(query, query + size, key, 0.0));
     }
     const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
     for (int token = 0; token < qkv.count; ++token) {
-      const float* value = qkv.row<float>(token) + layer.value_column(0);
+      const float* value = qkv.row<float>(token) + layer.value_column(kv_head);
       for (int d = 0; d < size; ++d) out[head * size + d] += weights[token] / total * value[d];
     }
   }
   return out;
 }
 
-// The group picks the tile, and full pages take another route than the last one. Every type holds these values exactly.
+/// The last row's attention, in one task or in one for each key/value head.
+std::vector<float> decode_attention(const Kernels& kernels, const Attention& layer, Rows qkv, bool together) {
+  std::vector<std::byte> cache(3 * layer.layer_bytes(), std::byte{0xff});  // NaN in every type.
+  const std::array pages{&cache[2 * layer.layer_bytes()], cache.data(), &cache[layer.layer_bytes()]};
+  const int kv_heads = layer.kv_heads.size();
+  for (int i = 0; i < qkv.count * kv_heads; ++i) {
+    const int token = i / kv_heads;
+    kernels.append(layer, i % kv_heads, qkv.row<float>(token), nullptr, pages[token / kPageTokens],
+                   token % kPageTokens);
+  }
+  std::vector<float> out(layer.key_column(0));
+  std::vector<float> scratch(attention_scratch(layer.head_stride));
+  for (int first = 0, each = together ? kv_heads : 1; first < kv_heads; first += each) {
+    const Range heads{first, first + each};
+    kernels.attend({.layer = &layer,
+                    .kv_heads = heads,
+                    .queries = {0, layer.readers(heads).size()},
+                    .first_position = qkv.count - 1,
+                    .pages = pages.data(),
+                    .qkv = qkv.rows(qkv.count - 1, 1),
+                    .out = dense_rows(out.data(), DType::Float32, 1, layer.key_column(0)),
+                    .scratch = scratch.data()});
+  }
+  return out;
+}
+
+// The group picks the tile, small groups go in pairs of heads, and full pages take another route than the last one.
+// Every type holds these values exactly.
 TEST(CpuKernels, DecodeAttentionIsRightForEveryTile) {
   constexpr int kTokens = 2 * kPageTokens + 21;
-  constexpr int kSize = 7 * kPanel;
-  for (const int group : {1, 2, 3, 4, 5, 6, 7, 13, 25}) {
-    Attention layer{.heads = {0, group}, .kv_heads = {0, 1}, .group = group, .head_stride = kSize, .scale = 0.5F};
-    std::vector<float> values(size_t{kTokens} * layer.value_column(1));
+  const std::vector<std::pair<int, Range>> groups_and_heads{
+      {1, {0, 1}}, {1, {0, 2}}, {1, {0, 5}}, {2, {0, 2}}, {2, {0, 8}}, {2, {0, 10}},  {2, {1, 8}},  {2, {0, 7}},
+      {3, {0, 6}}, {4, {0, 8}}, {5, {0, 5}}, {6, {0, 6}}, {7, {0, 7}}, {13, {0, 13}}, {25, {0, 25}}};
+  for (const auto& [group, heads] : groups_and_heads) {
+    const Range kv_heads{0, ceil_div(heads.end, group)};
+    Attention layer{.heads = heads, .kv_heads = kv_heads, .group = group, .head_stride = 7 * kPanel, .scale = 0.5F};
+    const int width = layer.value_column(kv_heads.end);
+    std::vector<float> values(size_t{kTokens} * width);
     for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(mix_bits(i) % 33) / 16 - 1;
-    const Rows qkv = dense_rows(values.data(), DType::Float32, kTokens, layer.value_column(1));
+    const Rows qkv = dense_rows(values.data(), DType::Float32, kTokens, width);
     const std::vector<double> expected = exact_attention(layer, qkv);
 
     for (const Kernels* kernels : supported_kernels()) {
       for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+        SCOPED_TRACE(str_cat(kernels->name, ", ", name_of(dtype), ", ", heads.size(), " heads in groups of ", group));
         layer.cache_type = dtype;
-        std::vector<std::byte> cache(3 * layer.layer_bytes(), std::byte{0xff});  // NaN in every type.
-        const std::array pages{&cache[2 * layer.layer_bytes()], cache.data(), &cache[layer.layer_bytes()]};
-        for (int token = 0; token < kTokens; ++token) {
-          kernels->append(layer, 0, qkv.row<float>(token), nullptr, pages[token / kPageTokens], token % kPageTokens);
-        }
-        std::vector<float> out(expected.size());
-        std::vector<float> scratch(attention_scratch(kSize));
-        kernels->attend({.layer = &layer,
-                         .kv_heads = layer.kv_heads,
-                         .queries = layer.heads,
-                         .first_position = kTokens - 1,
-                         .pages = pages.data(),
-                         .qkv = qkv.rows(kTokens - 1, 1),
-                         .out = dense_rows(out.data(), DType::Float32, 1, group * kSize),
-                         .scratch = scratch.data()});
-        for (size_t i = 0; i < out.size(); ++i) {
-          ASSERT_NEAR(out[i], expected[i], 1e-5) << kernels->name << ", " << name_of(dtype) << ", group " << group;
-        }
+        const std::vector<float> out = decode_attention(*kernels, layer, qkv, true);
+        for (size_t i = 0; i < out.size(); ++i) ASSERT_NEAR(out[i], expected[i], 1e-5);
+        EXPECT_EQ(out, decode_attention(*kernels, layer, qkv, false));
       }
     }
   }

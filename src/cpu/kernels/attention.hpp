@@ -8,6 +8,7 @@
 
 #include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/product.hpp"
+#include "cpu/kernels/twin_product.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
@@ -118,6 +119,22 @@ struct Queries {
   float slopes[kAttentionRows];
 };
 
+/// Turns some queries' scores for the page at `start` into weights.
+inline void weigh_scores(const Attention& layer, int start, Queries& queries, Range rows) {
+  for (int q = rows.begin; q < rows.end; ++q) {
+    float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
+    const int first = layer.first_visible(queries.positions[q]) - start;
+    const int last = queries.positions[q] - start;
+    if (layer.brain_alibi) add_brain_alibi(own, start, queries.slopes[q], layer.scale);
+    if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
+    const float slope = layer.brain_alibi ? 0 : queries.slopes[q] * kLog2E;
+    if (first > 0 || last < kPageTokens - 1 || slope != 0) mask_page(own, first, last, slope);
+    raise_largest(own, queries.softmax[q], queries.outputs + ptrdiff_t{q} * layer.head_stride, layer.head_stride);
+  }
+  for (int q = rows.begin; q < rows.end; ++q)
+    weigh_page(queries.scores + ptrdiff_t{q} * kPageTokens, queries.softmax[q]);
+}
+
 /// Adds one key/value head's part of a page, whose `tokens` are filled, to some queries. `next` is the part after it.
 template <class Stored>
 void attend_page(const Attention& layer, const std::byte* part, const std::byte* next, Range tokens, Queries& queries,
@@ -143,18 +160,7 @@ void attend_page(const Attention& layer, const std::byte* part, const std::byte*
   multiply_slab({queries.values + rows.begin * size, size, keys, size * kPanel, layer.head_stride, scores, kPageTokens,
                  false, Upcoming::at(next_keys, size * kPanel)},
                 ceil_div(tokens.size(), kPanel));
-  for (int q = rows.begin; q < rows.end; ++q) {
-    float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
-    const int first = layer.first_visible(queries.positions[q]) - tokens.begin;
-    const int last = queries.positions[q] - tokens.begin;
-    if (layer.brain_alibi) add_brain_alibi(own, tokens.begin, queries.slopes[q], layer.scale);
-    if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
-    const float slope = layer.brain_alibi ? 0 : queries.slopes[q] * kLog2E;
-    if (first > 0 || last < kPageTokens - 1 || slope != 0) mask_page(own, first, last, slope);
-    raise_largest(own, queries.softmax[q], queries.outputs + q * size, layer.head_stride);
-  }
-  for (int q = rows.begin; q < rows.end; ++q)
-    weigh_page(queries.scores + ptrdiff_t{q} * kPageTokens, queries.softmax[q]);
+  weigh_scores(layer, tokens.begin, queries, rows);
 
   // Values past the filled tokens belong to nobody and may be NaN, so they are not even multiplied by zero.
   constexpr ptrdiff_t kValuePanel = ptrdiff_t{kPageTokens} * kPanel;
@@ -163,16 +169,41 @@ void attend_page(const Attention& layer, const std::byte* part, const std::byte*
                 layer.head_stride / kPanel);
 }
 
+/// The same for a full page of two heads, `apart` heads from each other, with kRows queries each.
+template <class Stored, int kRows>
+void attend_pair(const Attention& layer, const std::byte* part, const std::byte* next, int apart, int start,
+                 Queries& queries, int row) {
+  const ptrdiff_t size = layer.head_stride;
+  const ptrdiff_t part_size = 2 * kPageTokens * size;
+  const ptrdiff_t rows_apart = ptrdiff_t{apart} * kRows;
+  TwinStreams<Stored> streams{reinterpret_cast<const Stored*>(part), reinterpret_cast<const Stored*>(next), part_size,
+                              apart * part_size};
+  const TwinRows values{queries.values + row * size, size, rows_apart * size};
+  const TwinRows outputs{queries.outputs + row * size, size, rows_apart * size};
+  const TwinRows scores{queries.scores + ptrdiff_t{row} * kPageTokens, kPageTokens, rows_apart * kPageTokens};
+  multiply_twins<kRows, false>(streams, values, layer.head_stride, scores, kPageTokens);
+  for (const int first : {row, row + apart * kRows}) weigh_scores(layer, start, queries, {first, first + kRows});
+  multiply_twins<kRows, true>(streams, scores, kPageTokens, outputs, layer.head_stride);
+}
+
 template <class Stored>
 void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
   const Attention& layer = *task.layer;
   const Range heads = task.kv_heads;
   const int first_reader = layer.readers(heads.begin).begin;
+  // Several heads mean one token. Larger groups leave no registers for a second head, and a rank can hold half a group.
+  const bool takes_pairs = layer.group <= 2 && task.queries.size() == heads.size() * layer.group;
   for (int start = tokens.begin / kPageTokens * kPageTokens; start < tokens.end; start += kPageTokens) {
     const Range filled{start, min_of(start + kPageTokens, tokens.end)};
     std::byte* page = task.pages[start / kPageTokens];
     std::byte* next_page = filled.end < tokens.end ? task.pages[start / kPageTokens + 1] : page;
-    for (int head = heads.begin; head < heads.end; ++head) {
+    const int pairs = takes_pairs && filled.size() == kPageTokens ? heads.size() / 2 : 0;
+    const auto attend_two = layer.group == 1 ? attend_pair<Stored, 1> : attend_pair<Stored, 2>;
+    for (int pair = 0, head = heads.begin; pair < pairs; ++pair, ++head) {
+      const std::byte* next = pair + 1 < pairs ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);
+      attend_two(layer, layer.keys(page, head), next, pairs, start, queries, pair * layer.group);
+    }
+    for (int head = heads.begin + 2 * pairs; head < heads.end; ++head) {
       const Range readers = layer.readers(head);
       const Range rows = heads.size() == 1 ? Range{0, task.queries.size()}
                                            : Range{readers.begin - first_reader, readers.end - first_reader};
