@@ -132,7 +132,7 @@ def serving(folder, *, key=None, limits=None, **options):
                 model.close()  # Or a failing test would wait for its endless requests.
 
 
-# Serving must not need PyTorch, and starts seconds sooner without it.
+# Serving must not need PyTorch.
 COMMAND = [sys.executable, "-c", "import sys; sys.modules['torch'] = None; from shardwise.cli import main; main()"]
 
 
