@@ -139,7 +139,7 @@ TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
   unsetenv("SHARDWISE_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe)
 }
 
-/// Attention of the last of some rows, with one key/value head, in float64.
+/// Attention of the last of some rows, in float64.
 std::vector<double> exact_attention(const Attention& layer, Rows qkv) {
   const int size = layer.head_stride;
   std::vector<double> out(static_cast<size_t>(layer.heads.size()) * size);

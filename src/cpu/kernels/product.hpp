@@ -61,7 +61,7 @@ struct UpcomingPass : Upcoming {
   }
 };
 
-/// The same, and the next tile's inputs too, whose rows have no gaps.
+/// Upcoming weights, and the next tile's inputs too, whose rows have no gaps.
 struct UpcomingBlock : Upcoming {
   const float* inputs = nullptr;
 

@@ -43,7 +43,7 @@ void multiply_twins(TwinStreams<Weight>& streams, TwinRows x, int depth, TwinRow
 
     for (int k = 0; k < depth; k += kGroup, done += ptrdiff_t{kGroup} * kPanel) {
       const Weight* upcoming = done + kAhead < size ? data + done + kAhead : next + (done + kAhead - size);
-      Upcoming::at(upcoming, gap).template fetch<2, sizeof(Weight), 3>();
+      UpcomingPass{Upcoming::at(upcoming, gap)}.template fetch<2, sizeof(Weight)>();
 #pragma GCC unroll 8
       for (int step = 0; step < 2 * kGroup; ++step) {
         const int twin = step % 2;
