@@ -50,4 +50,7 @@ SHARDWISE_SHARED constexpr Range even_part(int count, int parts, int index) {
   return {static_cast<int>(int64_t{count} * index / parts), static_cast<int>(int64_t{count} * (index + 1) / parts)};
 }
 
+/// The size of the fewest even parts that have at most `most`.
+SHARDWISE_SHARED constexpr int even_share(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
+
 }  // namespace shardwise

@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-ThreadPool::ThreadPool(int size) : cursors_(std::max(size, 1)) {
+ThreadPool::ThreadPool(int size) : cursors_(std::max(size, 1)), wanted_(cursors_.size()) {
   try {
     for (int member = 1; member < size; ++member) workers_.emplace_back([this, member] { work(member); });
   } catch (const std::system_error& error) {
@@ -48,8 +48,9 @@ void ThreadPool::for_each(int count, FunctionRef<void(int, int)> job) {
   });
 }
 
-void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job) {
-  constexpr int kVisitedRuns = 4;  // Each look at another member's cursor is a cache miss.
+void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job, std::span<const std::byte> following) {
+  constexpr int kVisitedRuns = 16;                // Each look at another member's cursor is a cache miss.
+  constexpr size_t kPrefetchedBytes = 256 << 10;  // They must stay in the second-level cache.
   if (count <= size() || workers_.empty()) return for_each(count, job);
   for (int member = 0; member < size(); ++member) {
     const Range tasks = even_part(count, size(), member);
@@ -61,11 +62,23 @@ void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job) {
       Cursor& cursor = cursors_[(member + visit) % size()];
       for (int task = 0; (task = cursor.next.fetch_add(1, std::memory_order_relaxed)) < cursor.end;) job(task, member);
     }
+    const size_t share = following.size() / size();
+    if (share > 0) wanted_[member].bytes = following.subspan(share * member, std::min(share, kPrefetchedBytes));
   });
+}
+
+// The bytes may have been freed since, which does a prefetch no harm.
+void ThreadPool::prefetch_until(uint64_t round, std::span<const std::byte>& bytes) const {
+  constexpr size_t kLineBytes = 64;
+  constexpr size_t kTurnBytes = 32 * kLineBytes;
+  for (; bytes.size() >= kTurnBytes && started_.value() < round; bytes = bytes.subspan(kTurnBytes)) {
+    for (size_t line = 0; line < kTurnBytes; line += kLineBytes) __builtin_prefetch(bytes.data() + line, 0, 2);
+  }
 }
 
 void ThreadPool::work(int member) {
   for (uint64_t round = 1;; ++round) {
+    prefetch_until(round, wanted_[member].bytes);
     started_.wait(round);
     if (job_ == nullptr) return;
     run_member(member);

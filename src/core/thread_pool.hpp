@@ -3,6 +3,7 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -29,7 +30,11 @@ class ThreadPool {
   void for_each(int count, FunctionRef<void(int task, int member)> job);
 
   /// The same, but each member has a run of neighbouring tasks, and helps others only once that is done.
-  void for_each_in_runs(int count, FunctionRef<void(int task, int member)> job);
+  ///
+  /// `following` is what the next such call will read, in even shares. Until there is more work, members prefetch the
+  /// start of theirs, which keeps memory busy while they wait for the slowest.
+  void for_each_in_runs(int count, FunctionRef<void(int task, int member)> job,
+                        std::span<const std::byte> following = {});
 
  private:
   struct alignas(64) Cursor {
@@ -37,7 +42,12 @@ class ThreadPool {
     int end;
   };
 
+  struct alignas(64) Wanted {
+    std::span<const std::byte> bytes;
+  };
+
   void work(int member);
+  void prefetch_until(uint64_t round, std::span<const std::byte>& bytes) const;
   void run_member(int member) noexcept;
   void stop() noexcept;
 
@@ -47,6 +57,7 @@ class ThreadPool {
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<Cursor> cursors_;
+  std::vector<Wanted> wanted_;  // Each member touches only its own.
   std::vector<std::thread> workers_;
 };
 

@@ -285,52 +285,80 @@ Rows CpuBackend::block_inputs(Rows in) {
   return blocked;
 }
 
-// Threads differ in speed, so each should have several tasks.
-int CpuBackend::task_outputs(const LinearTask& whole, int row_blocks) const {
-  constexpr int kTasksEach = 4;
-  const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
-  int outputs = kTaskOutputs;
-  while (outputs > least && pool_.size() > 2 && whole.outputs.size() / outputs * row_blocks < kTasksEach * pool_.size())
-    outputs /= 2;
-  return outputs;
+Rows CpuBackend::split_inputs(Rows in) {
+  const Rows split{staged_inputs_.data(), DType::Float32, in.count, in.width, kSplitInputs};
+  pool_.for_each_in_runs(in.count, [&](int row, int) {
+    kernels_.split_inputs(in.row<float>(row), in.width, split.row<float>(row), split.count * split.stride);
+  });
+  return split;
 }
 
-void CpuBackend::run_linear(LinearTask whole) {
+// Threads differ in speed, so each should have several tasks.
+CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_blocks) const {
+  constexpr int kTasksEach = 4;
+  constexpr int kOnePassRows = 32;  // Of a split product.
+  const int all = whole.outputs.size();
+  const bool has_many_threads = pool_.size() > 2;
+  const int wanted = (has_many_threads ? kTasksEach : 2) * pool_.size();
+  if (whole.has_split_inputs && whole.in.count > kOnePassRows * row_blocks) {
+    // Each task reads all of its rows, which takes longer than its arithmetic unless it has many outputs.
+    if (all / kTaskOutputs * row_blocks < wanted && has_many_threads && !whole.layer.has_experts())
+      row_blocks = ceil_div(whole.in.count, kTaskRows / 2);
+    const int tasks = round_up(ceil_div(all, kSplitOutputs), ceil_div(wanted, row_blocks));
+    return {round_up(ceil_div(all, tasks), 2 * kPanel), row_blocks};
+  }
+  const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
+  int outputs = kTaskOutputs;
+  while (outputs > least && has_many_threads && all / outputs * row_blocks < wanted) outputs /= 2;
+  return {outputs, row_blocks};
+}
+
+Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   constexpr int kRowsWorthExpanding = 8;
-  if (whole.outputs.size() == 0) return;
-  const int row_blocks = whole.layer.has_experts() ? whole.layer.tiles.count : ceil_div(whole.in.count, kTaskRows);
+  constexpr int kRowsWorthSplitting = 12;
   const Matrix& matrix = whole.layer.weight;
   const bool expands = kernels_.has_tiles && matrix.dtype == DType::BFloat16 &&
                        (reproducible_ || whole.in.count >= kRowsWorthExpanding * row_blocks);
   whole.has_whole_inputs = matrix.is_quantized() && !expands;
-  const int widening_rows = rows_worth_widening(kernels_);
-  Rows blocked;
+  whole.has_split_inputs = kernels_.has_tiles && matrix.stored() == DType::Float16 && !reproducible_ &&
+                           whole.in.count >= kRowsWorthSplitting * row_blocks;
+  if (whole.has_split_inputs) return split_inputs(whole.in);
   if (whole.has_whole_inputs) {
     whole.in = make_whole_inputs(whole);
   } else if (kernels_.takes_pairs(matrix.dtype)) {
     whole.in = round_inputs(whole.in);
-  } else if (std::min(whole.in.count, kTaskRows) >= widening_rows) {
-    blocked = block_inputs(whole.in);
+  } else if (std::min(whole.in.count, kTaskRows) >= rows_worth_widening(kernels_)) {
+    return block_inputs(whole.in);
   }
-  const int outputs = task_outputs(whole, row_blocks);
-  const int column_blocks = ceil_div(whole.outputs.size(), outputs);
-  pool_.for_each_in_runs(column_blocks * row_blocks, [&](int index, int member) {
-    Range rows = even_part(whole.in.count, row_blocks, index / column_blocks);
-    const int first = index % column_blocks * outputs;
+  return {};
+}
+
+void CpuBackend::run_linear(LinearTask whole) {
+  if (whole.outputs.size() == 0) return;
+  const Linear& layer = whole.layer;
+  const int fewest_blocks = layer.has_experts() ? layer.tiles.count : ceil_div(whole.in.count, kTaskRows);
+  const Rows blocked = stage_inputs(whole, fewest_blocks);
+  const int blocked_rows = whole.has_split_inputs ? 0 : rows_worth_widening(kernels_);
+  const TaskShape shape = task_shape(whole, fewest_blocks);
+  const int column_blocks = ceil_div(whole.outputs.size(), shape.outputs);
+  const auto run_task = [&](int index, int member) {
+    Range rows = even_part(whole.in.count, shape.row_blocks, index / column_blocks);
+    const int first = index % column_blocks * shape.outputs;
     LinearTask task = whole;
-    if (whole.layer.has_experts()) {
-      const ExpertTile& tile = whole.layer.tiles.tiles[index / column_blocks];
+    if (layer.has_experts()) {
+      const ExpertTile& tile = layer.tiles.tiles[index / column_blocks];
       rows = {tile.first, tile.first + tile.count};
-      task.layer.weight.data += matrix.row_bytes() * tile.expert * whole.layer.outputs_each;
+      task.layer.weight.data += layer.weight.row_bytes() * tile.expert * layer.outputs_each;
     }
-    const bool widens = !blocked.empty() && rows.size() >= widening_rows;
-    task.in = (widens ? blocked : whole.in).rows(rows.begin, rows.size());
-    task.block_stride = widens ? blocked.count * blocked.stride : 0;
+    const bool takes_blocks = !blocked.empty() && rows.size() >= blocked_rows;
+    task.in = (takes_blocks ? blocked : whole.in).rows(rows.begin, rows.size());
+    task.block_stride = takes_blocks ? blocked.count * blocked.stride : 0;
     task.out = whole.out.rows(rows.begin, rows.size());
-    task.outputs = {first, std::min(first + outputs, whole.outputs.end)};
+    task.outputs = {first, std::min(first + shape.outputs, whole.outputs.end)};
     task.scratch = scratch(member);
     kernels_.linear(task);
-  });
+  };
+  pool_.for_each_in_runs(column_blocks * shape.row_blocks, run_task, {layer.following, layer.following_bytes});
 }
 
 void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {

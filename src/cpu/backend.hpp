@@ -60,12 +60,21 @@ class CpuBackend : public Backend {
   void sum_and_normalize(std::span<const float* const> terms, const ResidualUpdate& update);
 
  private:
+  struct TaskShape {
+    int outputs;
+    int row_blocks;
+  };
+
   float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
   bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
   Rows round_inputs(Rows in);
   Rows block_inputs(Rows in);
+  Rows split_inputs(Rows in);
   Rows make_whole_inputs(const LinearTask& task);
-  int task_outputs(const LinearTask& whole, int row_blocks) const;
+
+  /// Gives `whole` its inputs in the form that its kernel takes. If they are also in blocks, it returns those.
+  Rows stage_inputs(LinearTask& whole, int row_blocks);
+  TaskShape task_shape(const LinearTask& whole, int row_blocks) const;
   void run_linear(LinearTask whole);
 
   const Kernels& kernels_;

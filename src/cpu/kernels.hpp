@@ -7,7 +7,8 @@
 // in order, whatever the batch, the thread count and the vector width.
 //
 // Processors with bfloat16 products take two inputs at once. For them a bfloat16 panel is [inputs / 2][kPanel][2], and
-// a linear layer's inputs are rounded to bfloat16 first.
+// a linear layer's inputs are rounded to bfloat16 first. AMX can also take float16 weights, by splitting both operands
+// into pairs of bfloat16 values.
 //
 // A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs, except on AMX.
 
@@ -24,6 +25,8 @@ inline constexpr int kPanel = 16;
 inline constexpr int kTaskOutputs = 64;     // Outputs in one task of a linear layer.
 inline constexpr int kTaskRows = 256;       // The most rows in one.
 inline constexpr int kWidenedInputs = 128;  // Of the block of weights that is widened at once.
+inline constexpr int kSplitInputs = 32;     // Of a block of split inputs.
+inline constexpr int kSplitOutputs = 256;   // The most outputs in a task that has them.
 inline constexpr int kAttentionRows = 48;   // The most queries in one task of attention.
 
 /// AMX reads whole tiles: this many rows beyond a task's inputs, and this many zeros after each row.
@@ -61,6 +64,9 @@ struct LinearTask {
   /// If not zero, the inputs are [blocks][rows][kWidenedInputs], with this many elements in a block. The task then
   /// copies each block's weights to float32 once, instead of converting them in every tile.
   ptrdiff_t block_stride = 0;
+
+  /// The blocks are [rows][2][kSplitInputs] in bfloat16 instead: each input rounded, and what that has missed.
+  bool has_split_inputs = false;
 };
 
 /// Room for one sum at each level of the tree, and one block of widened weights.
@@ -99,6 +105,9 @@ struct Kernels {
   /// Writes one run of a row of WholeInputs.
   void (*make_whole)(const float* values, Range run, const Matrix& matrix, int16_t* row);
   bool has_tiles;  // AMX, which expands quantised weights to bfloat16.
+
+  /// Null without AMX. Writes one row of split inputs, for float16 weights. `count` is a multiple of kPanel.
+  void (*split_inputs)(const float* values, int count, float* to, ptrdiff_t block_stride);
 
   /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
   void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);

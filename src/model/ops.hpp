@@ -43,6 +43,10 @@ struct Linear {
   int outputs_each = 0;  // If the matrix is several experts', one below the other.
   ExpertTiles tiles;     // Which rows of the input then go to which.
 
+  /// A hint: the weights that are read next.
+  const std::byte* following = nullptr;
+  size_t following_bytes = 0;
+
   SHARDWISE_SHARED bool has_experts() const { return outputs_each > 0; }
   SHARDWISE_SHARED int outputs() const { return has_experts() ? outputs_each : weight.outputs; }
 };

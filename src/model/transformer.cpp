@@ -3,6 +3,26 @@
 #include <utility>
 
 namespace shardwise {
+namespace {
+
+/// Tells each product which weights come after its own. Those of experts are not known in time.
+void link_products(Weights& weights) {
+  Linear* previous = nullptr;
+  const auto link = [&](Linear& layer) {
+    if (layer.weight.outputs == 0) return;
+    if (previous != nullptr && !layer.has_experts()) {
+      previous->following = layer.weight.data;
+      previous->following_bytes = layer.weight.row_bytes() * layer.weight.outputs;
+    }
+    previous = &layer;
+  };
+  for (LayerWeights& layer : weights.layers) {
+    for (Linear* product : {&layer.qkv, &layer.attention_out, &layer.router, &layer.up, &layer.down}) link(*product);
+  }
+  link(weights.head);
+}
+
+}  // namespace
 
 Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, bool reproducible, Weights weights,
                          Backend& backend, Collective& collective)
@@ -22,7 +42,9 @@ Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype,
                  .brain_alibi = spec.brain_alibi,
                  .alibi_slopes = weights_.alibi_slopes,
                  .rotary_pairs = static_cast<int>(spec.rotary_frequencies.size()),
-                 .rotary_layout = spec.rotary_layout} {}
+                 .rotary_layout = spec.rotary_layout} {
+  link_products(weights_);
+}
 
 void Transformer::reserve(const StepSize& size) {
   // The old planes are freed first, so that they never count together with the new.

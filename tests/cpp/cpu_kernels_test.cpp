@@ -99,44 +99,145 @@ TEST(CpuKernels, InputsRoundAsWeightsDo) {
   }
 }
 
+/// Calls `check` with each kernel set as the one that a new back end chooses.
+template <class Check>
+void for_each_kernel_set(Check check) {
+  for (const Kernels* kernels : supported_kernels()) {
+    SCOPED_TRACE(kernels->name);
+    setenv("SHARDWISE_CPU_KERNELS", kernels->name, 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
+    check();
+  }
+  unsetenv("SHARDWISE_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+}
+
+/// A back end with one matrix.
+class Product {
+ public:
+  Product(const std::vector<float>& weights, int inputs, DType dtype, int most_rows, int threads = 1)
+      : backend_(threads),
+        stored_(backend_.allocate(size_of(dtype) * weights.size(), Use::Weights)),
+        matrix_{stored_.data(), dtype, static_cast<int>(weights.size()) / inputs, inputs} {
+    backend_.reserve({.rows = most_rows}, {.widest_input = inputs});
+    const auto width = static_cast<size_t>(inputs);
+    backend_.pack(
+        [&](int first, Rows out) {
+          convert(&weights[width * first], DType::Float32, out.data, dtype, width * out.count);
+        },
+        matrix_);
+  }
+
+  /// With an `order`, each of its parts' results in turn.
+  std::vector<float> operator()(std::vector<float>& x, int rows, const SumOrder* order = nullptr) {
+    const int parts = order != nullptr ? order->part_count : 1;
+    std::vector<float> sums(static_cast<size_t>(parts) * rows * matrix_.outputs, NAN);
+    const Rows in = dense_rows(x.data(), DType::Float32, rows, matrix_.inputs);
+    const Rows out = dense_rows(sums.data(), DType::Float32, rows, matrix_.outputs);
+    order != nullptr ? backend_.linear_partials(in, {matrix_}, *order, {out, parts})
+                     : backend_.linear(in, {matrix_}, out);
+    return sums;
+  }
+
+ private:
+  CpuBackend backend_;
+  Buffer stored_;
+  Matrix matrix_;
+};
+
+template <class Value>
+std::vector<float> filled(int rows, int columns, Value value) {
+  std::vector<float> values(static_cast<size_t>(rows) * columns);
+  for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(value(i));
+  return values;
+}
+
+/// Adds x * weights^T over some inputs, in float64.
+void add_exactly(const std::vector<float>& x, const std::vector<float>& weights, int inputs, Range run,
+                 std::span<double> sums) {
+  const size_t outputs = weights.size() / inputs;
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const float* row = &x[i / outputs * inputs];
+    const float* weight = &weights[i % outputs * inputs];
+    for (int k = run.begin; k < run.end; ++k) sums[i] += double{row[k]} * weight[k];
+  }
+}
+
+double small_weight(int i) { return static_cast<double>(mix_bits(i) % 13) - 6; }
+double small_input(int i) { return i % 17 - 8; }
+
 // Small whole numbers make every sum exact, so any order must give the same result.
 TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
   constexpr int kInputs = 2 * 1024 + 48;
   constexpr int kOutputs = kTaskOutputs + 3 * kPanel;
   constexpr int kRows = kTaskRows + 3;
-  std::vector<float> weights(size_t{kOutputs} * kInputs);
-  std::vector<float> x(size_t{kRows} * kInputs);
-  for (int i = 0; i < std::ssize(weights); ++i) weights[i] = static_cast<float>(mix_bits(i) % 13) - 6;
-  for (int i = 0; i < std::ssize(x); ++i) x[i] = static_cast<float>(i % 17 - 8);
-  std::vector<float> expected(size_t{kRows} * kOutputs);
-  for (int i = 0; i < std::ssize(expected); ++i) {
-    for (int k = 0; k < kInputs; ++k)
-      expected[i] += x[i / kOutputs * kInputs + k] * weights[i % kOutputs * kInputs + k];
-  }
+  const std::vector<float> weights = filled(kOutputs, kInputs, small_weight);
+  std::vector<float> x = filled(kRows, kInputs, small_input);
+  std::vector<double> expected(size_t{kRows} * kOutputs);
+  add_exactly(x, weights, kInputs, {0, kInputs}, expected);
 
-  const auto check = [&](DType dtype) {
-    CpuBackend backend(1);
-    backend.reserve({.rows = kRows}, {.widest_input = kInputs});
-    const Buffer stored = backend.allocate(size_of(dtype) * weights.size(), Use::Weights);
-    const Matrix matrix{stored.data(), dtype, kOutputs, kInputs};
-    backend.pack(
-        [&](int first, Rows out) {
-          convert(&weights[size_t{kInputs} * first], DType::Float32, out.data, dtype, size_t{kInputs} * out.count);
-        },
-        matrix);
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 25, 40, kTaskRows, kRows}) {
-      std::vector<float> out(static_cast<size_t>(rows) * kOutputs);
-      backend.linear(dense_rows(x.data(), DType::Float32, rows, kInputs), {matrix},
-                     dense_rows(out.data(), DType::Float32, rows, kOutputs));
-      EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin()))
-          << backend.traits().description << ", " << name_of(dtype) << ", " << rows << " rows";
+  for_each_kernel_set([&] {
+    for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+      Product product(weights, kInputs, dtype, kRows);
+      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 25, 40, kTaskRows, kRows}) {
+        const std::vector<float> out = product(x, rows);
+        EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin())) << name_of(dtype) << ", " << rows << " rows";
+      }
     }
-  };
-  for (const Kernels* kernels : supported_kernels()) {
-    setenv("SHARDWISE_CPU_KERNELS", kernels->name, 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
-    for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) check(dtype);
+  });
+}
+
+// The leaves start and end in the middle of AMX's slabs, one is empty, and the threads cut the outputs and the rows.
+TEST(CpuKernels, EveryPartSumsItsOwnLeaves) {
+  constexpr int kInputs = 25 * kPanel;
+  constexpr int kOutputs = 61 * kPanel;
+  constexpr int kRows = 150;
+  const SumOrder order{.leaves = {{{{0, 16}, {80, 368}}}, {{{16, 48}, {368, 384}}}, {}, {{{48, 80}, {384, 400}}}},
+                       .parts = {{0, 2}, {2, 3}, {3, 4}},
+                       .leaf_count = 4,
+                       .part_count = 3};
+  const std::vector<float> weights = filled(kOutputs, kInputs, small_weight);
+  std::vector<float> x = filled(kRows, kInputs, small_input);
+  for (const int rows : {2, 20, kRows}) {
+    const size_t each = size_t{kOutputs} * rows;
+    std::vector<double> expected(order.part_count * each);
+    for (int leaf = 0; leaf < order.leaf_count; ++leaf) {
+      for (const Range& run : order.leaves[leaf].runs)
+        add_exactly(x, weights, kInputs, run, std::span(expected).subspan(std::max(leaf - 1, 0) * each, each));
+    }
+    for_each_kernel_set([&] {
+      for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+        for (const int threads : {1, 5}) {
+          EXPECT_TRUE(std::ranges::equal(Product(weights, kInputs, dtype, kRows, threads)(x, rows, &order), expected))
+              << name_of(dtype) << ", " << rows << " rows, " << threads << " threads";
+        }
+      }
+    });
   }
-  unsetenv("SHARDWISE_CPU_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+}
+
+// Enough rows for AMX to split both operands. Each picks one input, so a result is a single product.
+TEST(CpuKernels, Float16WeightsStayExactAndProductsClose) {
+  constexpr int kSize = 32;
+  // The low parts, whose product is left out, are below 2^-7 and 2^-8. The input's is rounded to 2^-17.
+  constexpr double kSplitError = 0x1p-15 + 0x1p-17;
+  std::vector<uint16_t> patterns(1 << 16);
+  for (size_t i = 0; i < patterns.size(); ++i) patterns[i] = (i & 0x7c00) == 0x7c00 ? 0 : static_cast<uint16_t>(i);
+  std::vector<float> weights(patterns.size());  // All that are finite.
+  convert(patterns.data(), DType::Float16, weights.data(), DType::Float32, patterns.size());
+  const auto diagonal = [](auto value) {
+    return filled(kSize, kSize, [&](int i) { return i % (kSize + 1) == 0 ? value(i) : 0; });
+  };
+  std::vector<float> ones = diagonal([](int) { return 1.0; });
+  std::vector<float> full = diagonal([](int i) { return std::sinh(i / 50.0 - 10.01); });
+
+  for_each_kernel_set([&] {
+    Product product(weights, kSize, DType::Float16, kSize);
+    for (const auto& [x, error] : {std::pair{&ones, 0.0}, std::pair{&full, kSplitError}}) {
+      const std::vector<float> out = product(*x, kSize);
+      std::vector<double> expected(out.size());
+      add_exactly(*x, weights, kSize, {0, kSize}, expected);
+      for (size_t i = 0; i < out.size(); ++i) ASSERT_NEAR(out[i], expected[i], error * std::abs(expected[i])) << i;
+    }
+  });
 }
 
 /// Attention of the last of some rows, in float64.

@@ -7,6 +7,7 @@
 
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
+#include "cpu/kernels/split_product.hpp"
 #endif
 
 namespace shardwise::cpu::SHARDWISE_ISA {
@@ -124,10 +125,34 @@ inline void sum_and_write(const LinearTask& task, LeafSummer sum_one) {
   }
 }
 
+#ifdef __AMX_BF16__
+inline void split_and_write(const LinearTask& task) {
+  const auto write_leaves = [&](const Leaf* leaves, int count, ptrdiff_t offset) {
+    sum_split_leaves(task, leaves, count);
+    LinearTask piece = task;
+    for (int first = task.outputs.begin; first < task.outputs.end; first += kTaskOutputs, piece.scratch += kSumsSize) {
+      piece.outputs = {first, min_of(first + kTaskOutputs, task.outputs.end)};
+      write_outputs(piece, offset);
+    }
+  };
+  shape_tiles(task.in.count);
+  const Leaf all{{{0, task.layer.weight.inputs}, {0, 0}}};
+  if (task.order == nullptr) write_leaves(&all, 1, 0);
+  for (int part = 0; task.order != nullptr && part < task.order->part_count; ++part) {
+    const Range leaves = task.order->parts[part];
+    write_leaves(task.order->leaves + leaves.begin, leaves.size(), part * task.part_stride);
+  }
+  release_tiles();
+}
+#endif
+
 inline void linear(const LinearTask& task) {
   for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
     __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
   }
+#ifdef __AMX_BF16__
+  if (task.has_split_inputs) return split_and_write(task);
+#endif
   constexpr BlockFormat kInt8 = format_of(DType::Int8Block);
   constexpr BlockFormat kInt4 = format_of(DType::Int4Block);
   const DType stored = task.layer.weight.stored();

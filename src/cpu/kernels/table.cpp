@@ -14,6 +14,9 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .make_whole = make_whole,
                        .has_tiles = kHasTiles,
+#ifdef __AMX_BF16__
+                       .split_inputs = split_inputs,
+#endif
                        .append = append,
                        .attend = attend,
                        .update_row = update_row,
