@@ -57,7 +57,7 @@ void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
   const Matrix& weight = layer.weight;
   const size_t element = size_of(weight.dtype);
   const auto most = static_cast<int>(scratch_.expanded_bytes / (element * weight.inputs * kTile)) * kTile;
-  const int each = padded(ceil_div(weight.outputs, ceil_div(weight.outputs, most)));
+  const int each = padded(even_share(weight.outputs, most));
   const int shift = layer.gated ? 1 : 0;
   for (int first = 0; first < weight.outputs; first += each) {
     Linear part = layer;

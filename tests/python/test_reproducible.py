@@ -78,6 +78,17 @@ def test_large_products_without_hoppers_tiles(reference, monkeypatch, gpu, case,
         assert outcome(model, source.prompt(1001)) == alone
 
 
+@pytest.mark.parametrize("count", [7, 10])
+@pytest.mark.parametrize("case", ["llama-wide_mlp", "mixtral-wide"])
+def test_steps_of_several_strips_of_tiles(reference, gpu, case, count):
+    """Seven prompts make strips of six and five tiles, and ten make two of eight."""
+    source = reference(case)
+    prompts = [source.prompt(200, seed) for seed in range(count)]
+    with load_with(source, device=gpu, reproducible=True, dtype="float16") as model:
+        together = [logits.tobytes() for _, logits in decode(model, prompts, 2)]
+        assert together == [decode(model, [prompt], 2)[0][1].tobytes() for prompt in prompts]
+
+
 def test_a_request_that_gave_up_its_pages_keeps_its_bits(reference, device):
     source, options = reference("llama-256"), {"device": device, "reproducible": True, "tp": 3}
     prompts = [source.prompt(60, seed) for seed in range(4)]

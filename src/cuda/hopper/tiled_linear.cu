@@ -71,15 +71,23 @@ struct Corner {
   int output;
 };
 
-/// Grid x is the block of the cluster. Tiles with the same weights are neighbours.
+/// Grid x is the block of the cluster. Tiles with the same weights are neighbours. The largest go through all weights
+/// for one strip of tokens at a time, whose inputs then stay in L2.
 template <class Tile, class Visitor>
 __device__ __forceinline__ void for_each_tile(const Arguments& arguments, Visitor visit) {
+  constexpr int kWidestStrip = 8;
   const int across = count_token_tiles(arguments.out.count, arguments.layer, Tile::kTokens);
+  const int strip = Tile::kParks ? even_share(across, kWidestStrip) : across;
+  const int strip_tiles = strip * ceil_div(arguments.layer.outputs(), Tile::kOutputs);
   const Range tiles = arguments.tiles;
 #pragma unroll 1
   for (int tile = tiles.begin + static_cast<int>(blockIdx.y); tile < tiles.end; tile += static_cast<int>(gridDim.y)) {
-    const TokenTile tokens(arguments.layer, arguments.out.count, tile % across, arguments.tokens_each);
-    if (tokens.count > 0) visit(Corner{tokens, tile / across * Tile::kOutputs});
+    const int earlier_strips = Tile::kParks ? tile / strip_tiles : 0;
+    const int first = earlier_strips * strip;
+    const int width = min(strip, across - first);
+    const int index = tile - earlier_strips * strip_tiles;
+    const TokenTile tokens(arguments.layer, arguments.out.count, first + index % width, arguments.tokens_each);
+    if (tokens.count > 0) visit(Corner{tokens, index / width * Tile::kOutputs});
     if constexpr (!Tile::kParks) return;
   }
 }
@@ -394,9 +402,6 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors)
   return cluster;
 }
 
-/// Tiles share the tokens evenly, because the copy engine is slow at filling in rows that do not exist.
-int even_share(int tokens, int most) { return ceil_div(tokens, ceil_div(tokens, most)); }
-
 template <class Tile>
 int count_tiles(Rows in, const Linear& layer) {
   return count_token_tiles(in.count, layer, Tile::kTokens) * ceil_div(layer.outputs(), Tile::kOutputs);
@@ -406,6 +411,7 @@ template <class Tile>
 void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   const Matrix& matrix = layer.weight;
   const int multiprocessors = queue.multiprocessors();
+  // Tiles share the tokens evenly, because the copy engine is slow at filling in rows that do not exist.
   const int tokens_each = even_share(rows_together(in, layer), Tile::kTokens);
   Arguments arguments{.weights = Tile::kQuantized
                                      ? map_tiles(matrix, Tile::kOutputs)
