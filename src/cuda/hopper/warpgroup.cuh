@@ -17,9 +17,15 @@ inline constexpr int kPanelRowBytes = 2 * kPanelWidth;
 /// The same in all lanes, and in a form that lets the compiler see so.
 __device__ __forceinline__ int warpgroup_index() { return __shfl_sync(kAllLanes, thread_index() / kWarpgroup, 0); }
 
-/// In a block of three warpgroups, the one that only copies gives most of its registers to the other two.
-__device__ __forceinline__ void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+/// The warpgroup that only copies gives most of its registers to the two or three others of its block.
+template <int kOthers = 2>
+__device__ __forceinline__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kOthers == 2 ? 40 : 32));
+}
+template <int kOthers = 2>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kOthers == 2 ? 232 : 160));
+}
 
 /// Names the part of a panel that starts at a shared address.
 __device__ __forceinline__ uint64_t panel_operand(uint32_t address) {

@@ -1,6 +1,6 @@
-// Attention for runs of tokens, on Hopper. A block takes 128 queries of one head. One warpgroup copies keys and
-// values from their pages into a ring. The other two have 64 queries each, and while one is at its softmax the
-// tensor cores work for the other.
+// Attention for runs of tokens, on Hopper. A block takes some queries of one head. One warpgroup copies keys and
+// values from their pages into a ring. The others have 64 queries each, and while one is at its softmax the
+// tensor cores work for another.
 
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/warpgroup.cuh"
@@ -9,9 +9,13 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kGroups = 2;
-constexpr int kQueries = kGroups * kGroupRows;
-constexpr int kThreads = (kGroups + 1) * kWarpgroup;
+// With small heads the softmax takes twice as long as the products, and there are registers for a third group.
+template <int kSize>
+constexpr int kGroups = kSize <= 64 ? 3 : 2;
+template <int kSize>
+constexpr int kQueries = kGroups<kSize> * kGroupRows;
+template <int kSize>
+constexpr int kThreads = (kGroups<kSize> + 1) * kWarpgroup;
 constexpr int kSlots = 4;
 
 __device__ __forceinline__ int own_head() { return static_cast<int>(blockIdx.x); }
@@ -50,7 +54,7 @@ struct Tile {
 template <int kSize>
 struct SharedTiles {
   static constexpr int kKeys = kSize > 128 ? kPageTokens : 2 * kPageTokens;
-  Tile<kQueries, kSize> queries;
+  Tile<kQueries<kSize>, kSize> queries;
   Tile<kKeys, kSize> ring[kSlots];  // Keys and values take turns.
   RingBarriers barriers;
 };
@@ -64,7 +68,7 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
   const Range keys = tile.keys(arguments.layer);
   wait_for_inputs();
 #pragma unroll 1
-  for (int first = 0; first < kQueries; first += kGroupRows) {
+  for (int first = 0; first < kQueries<kSize>; first += kGroupRows) {
     const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + own_head() * size;
     shared.queries.fetch(first, queries, static_cast<int>(arguments.qkv.stride), tile.rows.size() - first, size);
   }
@@ -102,7 +106,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // Shows the copies to the tensor cores.
     return shared.ring[cursor.slot()].operand();
   };
-  using QueryRows = Tile<kQueries, kSize>;
+  using QueryRows = Tile<kQueries<kSize>, kSize>;
   using KeyRows = Tile<kKeys, kSize>;
   const uint64_t queries = shared.queries.operand() + QueryRows::offset(group * kGroupRows, 0);
   RunningSoftmax<T, kSize, kKeys> state;
@@ -141,18 +145,19 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
 }
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ AttentionArguments arguments) {
+__global__ void __launch_bounds__(kThreads<kSize>, 1)
+    attention_kernel(const __grid_constant__ AttentionArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedTiles<kSize>*>(memory);
   release_next_kernel();
-  const QueryTile tile(arguments.step, kQueries);
+  const QueryTile tile(arguments.step, kQueries<kSize>);
   if (tile.rows.size() == 0) return;
-  shared.barriers.start(kWarpgroup, kGroups * kWarpgroup / kWarp);
-  if (const int group = warpgroup_index(); group == kGroups) {
-    give_registers();
+  shared.barriers.start(kWarpgroup, kGroups<kSize> * kWarpgroup / kWarp);
+  if (const int group = warpgroup_index(); group == kGroups<kSize>) {
+    give_registers<kGroups<kSize>>();
     fill_ring<T>(arguments, tile, shared);
   } else {
-    take_registers();
+    take_registers<kGroups<kSize>>();
     attend<T>(arguments, tile, group, shared);
   }
 }
@@ -164,7 +169,8 @@ void warpgroup_attention(Queue& queue, const AttentionArguments& arguments) {
     with_ceiling<64, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
       queue.launch(attention_kernel<T, kSize>,
-                   {QueryTile::grid(arguments, kQueries), kThreads, sizeof(SharedTiles<kSize>)}, arguments);
+                   {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},
+                   arguments);
     });
   });
 }
