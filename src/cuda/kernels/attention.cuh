@@ -19,6 +19,13 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return result;
 }
 
+/// Of a total of weights, which is at least 1. A division would branch.
+__device__ __forceinline__ float fast_inverse(float total) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(total));
+  return result;
+}
+
 /// Joins chunks of keys that were weighed apart. They must come in order.
 struct ChunkMerger {
   float largest = kNoScore;

@@ -58,10 +58,25 @@ __device__ __forceinline__ void begin_kernel() {
   wait_for_inputs();
 }
 
-__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+/// Has a pointer to global memory worked out here, and kept. The compiler would rather do that again at each use, after
+/// the wait.
+template <class T>
+__device__ __forceinline__ T* settled(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+/// Told that it is not negative, the compiler divides it with a shift.
+__device__ __forceinline__ int thread_index() {
+  const auto index = static_cast<int>(threadIdx.x);
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 __device__ __forceinline__ int block_threads() { return static_cast<int>(blockDim.x); }
-__device__ __forceinline__ int lane_index() { return thread_index() % kWarp; }
-__device__ __forceinline__ int warp_index() { return thread_index() / kWarp; }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 
 /// Elements that move in one access.
 template <class T, int kCount>

@@ -26,7 +26,7 @@ struct SharedTiles {
   alignas(16) T new_key[kSize];
   alignas(16) T new_value[kSize];
   alignas(16) T weights[kHeads][kChunk + 8];
-  float largest[kWarps][kHeads];
+  alignas(16) float largest[kWarps][kHeads];
   bool is_last;
 };
 
@@ -182,21 +182,26 @@ class Block {
 
   /// Leaves the softmax weights in shared memory, with the largest score of each warp.
   __device__ void weigh(float (&scores)[kKeyRows / 2][4]) {
+    const Scorer scorers[2] = {{layer_, min(heads_.begin + my_head(0), heads_.end - 1)},
+                               {layer_, min(heads_.begin + my_head(1), heads_.end - 1)}};
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {  // Its branches would keep the sides below from interleaving.
+      scorers[side].adjust<kKeyRows>([&](int i) -> float& { return scores[i / 2][i % 2 * 2 + side]; },
+                                     [&](int i) { return start_ + my_key(i); });
+    }
+    float tops[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const Scorer scorer(layer_, min(heads_.begin + my_head(side), heads_.end - 1));
-      scorer.adjust<kKeyRows>([&](int i) -> float& { return scores[i / 2][i % 2 * 2 + side]; },
-                              [&](int i) { return start_ + my_key(i); });
       float largest = kNoScore;
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
         float& score = scores[i / 2][i % 2 * 2 + side];
-        score = scorer.masked(score, own_key() - my_key(i));
+        score = scorers[side].masked(score, own_key() - my_key(i));
         largest = fmaxf(largest, score);
       }
-      largest = reduce_lanes<4>(largest, Max{});
-      if (lane_index() < 4) shared_.largest[warp_index()][my_head(side)] = largest;
+      tops[side] = reduce_lanes<4>(largest, Max{});
     }
+    if (lane_index() < 4) *reinterpret_cast<float2*>(&shared_.largest[warp_index()][my_head(0)]) = {tops[0], tops[1]};
     __syncthreads();
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -251,8 +256,8 @@ class Block {
         const float total = totals[side];
         const int dimension = d + lane_index() / 4;
         if (chunks_.size() == 1) {
-          output(head)[dimension] = T(sums[side] / total);
-          output(head)[dimension + 8] = T(sums[2 + side] / total);
+          output(head)[dimension] = T(sums[side] * fast_inverse(total));
+          output(head)[dimension + 8] = T(sums[2 + side] * fast_inverse(total));
           continue;
         }
         float* result = result_of(results, start_ / kChunk, head);
@@ -307,7 +312,8 @@ class Block {
         }
       }
       if (task % slices * kWarp + lane_index() >= pairs) continue;
-      reinterpret_cast<uint32_t*>(output(head))[pair] = pack_pair<T>(sum.x / merger.total, sum.y / merger.total);
+      const float scale = fast_inverse(merger.total);
+      reinterpret_cast<uint32_t*>(output(head))[pair] = pack_pair<T>(sum.x * scale, sum.y * scale);
     }
   }
 

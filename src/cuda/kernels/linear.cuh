@@ -52,18 +52,31 @@ struct TokenTile {
   }
 };
 
-/// Writes one result of a band of the matrix. `total` gives the sum and bias of a row of that band.
+/// The column that result `index` of a band of the matrix goes to.
+__device__ __forceinline__ int result_column(const Linear& layer, int first_output, int index) {
+  return (layer.gated ? first_output / 2 : first_output) + index;
+}
+
+/// Stores one result of a band, `offset` elements after `to`. `total` gives the sum and bias of a row of that band.
+template <class T, class Total>
+__device__ __forceinline__ void store_result(const Linear& layer, int index, Total total, std::byte* to, DType dtype,
+                                             ptrdiff_t offset) {
+  __builtin_assume(__isGlobal(to));
+  float value = total(layer.gated ? gate_row(index) : index);
+  if (layer.activation != Activation::None) value = activate(layer.activation, value);
+  if (layer.gated) value *= total(gate_row(index) + kGateGroup);
+  if (dtype == DType::Float32) {
+    reinterpret_cast<float*>(to)[offset] = value;
+  } else {
+    reinterpret_cast<T*>(to)[offset] = T(value);
+  }
+}
+
+/// The same into the row `out`, if that has a column for it.
 template <class T, class Total>
 __device__ __forceinline__ void write_result(const Linear& layer, int first_output, int index, Total total, Rows out) {
-  const int column = (layer.gated ? first_output / 2 : first_output) + index;
-  if (column >= out.width) return;
-  float value = activate(layer.activation, total(layer.gated ? gate_row(index) : index));
-  if (layer.gated) value *= total(gate_row(index) + kGateGroup);
-  if (out.dtype == DType::Float32) {
-    out.row<float>(0)[column] = value;
-  } else {
-    out.row<T>(0)[column] = T(value);
-  }
+  const int column = result_column(layer, first_output, index);
+  if (column < out.width) store_result<T>(layer, index, total, out.data, out.dtype, column);
 }
 
 }  // namespace shardwise::cuda

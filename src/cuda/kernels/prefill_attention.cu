@@ -134,7 +134,7 @@ struct QueriesAsDecoded {
   __device__ void write(Rows out) const {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      state.write_side(out, side, [&](int tile, int i) { return merged[tile][i] / mergers[side].total; });
+      state.write_side(out, side, [&](int tile, int i) { return merged[tile][i] * fast_inverse(mergers[side].total); });
     }
   }
 };

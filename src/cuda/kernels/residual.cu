@@ -1,7 +1,7 @@
 // The all-reduce, the biases, the residual and the next norm, in one kernel. A block takes a row at a time.
 
 #include "comm/exchange.cuh"
-#include "cuda/kernels/common.cuh"
+#include "cuda/kernels/tensor_core.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -33,16 +33,37 @@ __device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, con
   return sum;
 }
 
+/// Sums over the block, in an order that only its size decides. Two sets of slots take turns, so one barrier is enough.
+class BlockSums {
+ public:
+  __device__ __forceinline__ float operator()(float value) {
+    constexpr int kWarps = kMaxThreads / kWarp;
+    static_assert(kWarps == 16);
+    __shared__ Quad by_warp[2][kWarps / 4];
+    turn_ ^= 1;
+    const Quad* quads = by_warp[turn_];
+    auto* slots = reinterpret_cast<float*>(by_warp[turn_]);
+    if (threadIdx.x < kWarps && threadIdx.x >= blockDim.x / kWarp) slots[threadIdx.x] = 0;
+    value = reduce_lanes(value, Sum{});
+    if (threadIdx.x % kWarp == 0) slots[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    const Quad sum = (quads[0] + quads[1]) + (quads[2] + quads[3]);
+    return (sum.at[0] + sum.at[1]) + (sum.at[2] + sum.at[3]);
+  }
+
+ private:
+  int turn_ = 0;
+};
+
 /// Normalises a row whose quad i of this thread starts at column 4 * (i * threads + thread).
 template <int kQuads>
-__device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, const Quad (&weight)[kQuads],
-                                          const Quad (&bias)[kQuads]) {
-  const auto count = static_cast<float>(norm.width);
+__device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, float share,
+                                          const Quad (&weight)[kQuads], const Quad (&bias)[kQuads], BlockSums& sum) {
   float mean = 0;
   if (norm.kind == NormKind::Layer) {
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; ++i) mean += x[i / 4].at[i % 4];
-    mean = reduce_block(mean, Sum{}, 0.0F) / count;
+    mean = __fmul_rn(sum(mean), share);
   }
   float squares = 0;
 #pragma unroll
@@ -51,7 +72,7 @@ __device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, c
     value = 4 * (i / 4 * block_threads() + thread_index()) + i % 4 < norm.width ? value - mean : 0;
     squares = fmaf(value, value, squares);
   }
-  const float scale = rsqrtf(reduce_block(squares, Sum{}, 0.0F) / count + norm.epsilon);
+  const float scale = rsqrtf(fmaf(sum(squares), share, norm.epsilon));
 #pragma unroll
   for (int i = 0; i < 4 * kQuads; ++i) {
     x[i / 4].at[i % 4] = fmaf(x[i / 4].at[i % 4] * scale, weight[i / 4].at[i % 4] + norm.offset, bias[i / 4].at[i % 4]);
@@ -64,19 +85,30 @@ template <class T, int kQuads, bool kExchanges, bool kElaborate>
 __global__ void __launch_bounds__(kMaxThreads)
     residual_kernel(Partials mine, ResidualUpdate update, Exchange exchange) {
   if (!kExchanges || !exchange.shares_device) release_next_kernel();
+  const int first_column = 4 * thread_index();
+  const auto is_mine = [&](int offset) { return first_column + offset < update.residual.width; };
   const auto for_my_columns = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const int column = 4 * (i * block_threads() + thread_index());
-      if (column < update.residual.width) visit(i, column);
+      if (const int offset = 4 * i * block_threads(); is_mine(offset)) visit(i, offset);
     }
   };
+  // Without branches, so that all of a row's loads are on their way before one is used.
+  const auto load_row = [&](Quad(&to)[kQuads], const float* from, bool present) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const int offset = 4 * i * block_threads();
+      to[i] = bits_as<Quad>(load_cached(from + offset, present && is_mine(offset)));
+    }
+  };
+  const float share = 1.0F / static_cast<float>(max(update.norm.width, update.sum_norm.width));
   Quad added[kQuads] = {};
   Quad weight[kQuads] = {};
   Quad bias[kQuads] = {};
   Quad sum_weight[kQuads] = {};
   Quad sum_bias[kQuads] = {};
-  for_my_columns([&](int i, int column) {
+  for_my_columns([&](int i, int offset) {
+    const int column = first_column + offset;
     added[i] = load_quad_or_zero<T>(update.biases[0], column) + load_quad_or_zero<T>(update.biases[1], column);
     weight[i] = load_quad_or_zero<T>(update.norm.weight, column);
     bias[i] = load_quad_or_zero<T>(update.norm.bias, column);
@@ -84,8 +116,13 @@ __global__ void __launch_bounds__(kMaxThreads)
     sum_weight[i] = load_quad_or_zero<T>(update.sum_norm.weight, column);
     sum_bias[i] = load_quad_or_zero<T>(update.sum_norm.bias, column);
   });
+  auto row = static_cast<int>(blockIdx.x);
+  float* residual = settled(update.residual.row<float>(row) + first_column);
+  const float* partial = settled(mine.first.row<float>(row) + first_column);
+  T* normed = settled(update.normed.row<T>(row) + first_column);
   wait_for_inputs();
 
+  BlockSums block_sums;
   Turn turn;
   if constexpr (kExchanges) {
     turn = Turn(exchange);
@@ -93,28 +130,31 @@ __global__ void __launch_bounds__(kMaxThreads)
     release_next_kernel();
   }
 
-  for (int row = static_cast<int>(blockIdx.x); row < update.residual.count; row += static_cast<int>(gridDim.x)) {
-    float* residual = update.residual.row<float>(row);
-    Quad x[kQuads] = {};
-    Quad sums[kQuads] = {};
+  // Only an exchange has fewer blocks than rows.
+  for (; !kExchanges || row < update.residual.count; row += static_cast<int>(gridDim.x)) {
+    Quad x[kQuads];
+    Quad sums[kQuads];
+    load_row(x, residual, !update.starts_residual);
+    load_row(sums, partial, !kExchanges && mine.count > 0);
     const float scale = kElaborate && update.scales != nullptr ? update.scales[row * update.scale_stride] : 1;
-    for_my_columns([&](int i, int column) {
-      if (!update.starts_residual) x[i] = load_quad(residual + column);
+    for_my_columns([&](int i, int offset) {
       if (mine.count == 0) return;
-      const Quad sum =
-          kExchanges ? sum_of_ranks(mine, exchange, turn, row, column) : load_quad(mine.first.row<float>(row) + column);
+      const Quad sum = kExchanges ? sum_of_ranks(mine, exchange, turn, row, first_column + offset) : sums[i];
       sums[i] = (kElaborate ? sum * scale : sum) + added[i];
       if (!kElaborate) x[i] = x[i] + sums[i];
     });
     if constexpr (kElaborate) {
-      if (update.sum_norm.weight != nullptr) normalize(sums, update.sum_norm, sum_weight, sum_bias);
+      if (update.sum_norm.weight != nullptr) normalize(sums, update.sum_norm, share, sum_weight, sum_bias, block_sums);
       for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
     }
-    const auto store_residual = [&](int i, int column) { store_quad(residual + column, x[i]); };
+    const auto store_residual = [&](int i, int offset) { store_quad(residual + offset, x[i]); };
     if (mine.count > 0 && !update.norm.replaces_residual) for_my_columns(store_residual);
-    if (update.norm.weight != nullptr) normalize(x, update.norm, weight, bias);
-    for_my_columns([&](int i, int column) { store_quad(update.normed.row<T>(row) + column, x[i]); });
+    if (update.norm.weight != nullptr) normalize(x, update.norm, share, weight, bias, block_sums);
+    for_my_columns([&](int i, int offset) { store_quad(normed + offset, x[i]); });
     if (update.norm.replaces_residual) for_my_columns(store_residual);
+    if (!kExchanges) break;
+    residual += gridDim.x * update.residual.stride;
+    normed += gridDim.x * update.normed.stride;
   }
   if constexpr (kExchanges) turn.finish();
 }

@@ -6,6 +6,9 @@
 // the weights straight into registers, starting before the previous kernel has finished. Leaves meet
 // in shared memory, where the tree, the bias and the activation follow. One row takes the same instructions
 // as a full tile, so a row's bits do not depend on the batch.
+//
+// Memory is idle from a kernel's last load to the next one's first, and a lone warp takes 3 ns for an instruction.
+// So whatever can be worked out before the wait is.
 
 #include "cuda/kernels/linear.cuh"
 
@@ -117,14 +120,39 @@ struct PlainSums {
   }
 };
 
+/// Where a block's leaves meet. It also says where the results go, which would otherwise take registers from the loads.
+template <class Sums>
+struct Meeting {
+  static constexpr int kBand = Sums::kBand;
+  static_assert(kBand <= kWarp);
+
+  alignas(16) std::byte* corner;
+  int tokens;
+  int columns;
+  float sums[kLeaves][Sums::kTokens][kBand + 4];
+  float biases[kBand];
+
+  /// Joins the leaves of result `index` of the block, if it has one, and stores it `rows_down` below its token's row.
+  __device__ __forceinline__ void finish(const Arguments& arguments, Range leaves, int index, int rows_down) const {
+    const int token = index / kBand;
+    if (token >= tokens || index % kBand >= columns) return;
+    const auto total = [&](int row) {
+      float term[kLeaves];
+#pragma unroll
+      for (int i = 0; i < kLeaves; ++i) term[i] = i < leaves.size() ? sums[leaves.begin + i][token][row] : 0;
+      return tree_sum(term) + biases[row];
+    };
+    store_result<typename Sums::T>(arguments.layer, index % kBand, total, corner, arguments.out.dtype,
+                                   (rows_down + token) * arguments.out.stride + index % kBand);
+  }
+};
+
 /// A Reader has the Sums, a function that adds a warp's leaf to them, and the blocks that a multiprocessor should hold.
 template <class Reader, class Sums = typename Reader::Sums>
 __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel(const Arguments arguments) {
   using T = typename Sums::T;
   constexpr int kBand = Sums::kBand;
-  __shared__ float leaf_sums[kLeaves][Sums::kTokens][kBand + 4];
-  __shared__ float biases[kBand];
-  static_assert(kBand <= kWarp);
+  __shared__ Meeting<Sums> meeting;
   release_next_kernel();
 
   const Linear& layer = arguments.layer;
@@ -136,27 +164,30 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel
   if (layer.bias != nullptr && thread_index() < outputs) {
     bias = reinterpret_cast<const T*>(layer.bias)[first_output + thread_index()];
   }
+  if (thread_index() == 0) {
+    const int column = result_column(layer, first_output, 0);
+    meeting.corner = arguments.out.at(tile.first, column);
+    meeting.tokens = tile.count;
+    meeting.columns = min(layer.gated ? kBand / 2 : kBand, arguments.out.width - column);
+  }
 
   Sums sums;
   Reader::sum_leaf(arguments, tile.weights + first_output, tile.first, sums);
-  sums.store(leaf_sums[warp_index()]);
-  if (thread_index() < kBand) biases[thread_index()] = static_cast<float>(bias);
+  sums.store(meeting.sums[warp_index()]);
+  if (thread_index() < kBand) meeting.biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();
 
-  for (int part = 0; part < arguments.order.part_count; ++part) {
-    const Range leaves = arguments.order.parts[part];
-    for (int index = thread_index(); index < tile.count * kBand; index += block_threads()) {
-      const int token = index / kBand;
-      if (layer.gated && index % kBand >= kBand / 2) continue;
-      const auto total = [&](int row) {
-        float term[kLeaves];
+  constexpr int kResults = Sums::kTokens * kBand;
+  if (arguments.order.parts[0].size() == kLeaves) {  // The usual case, in which the compiler knows every bound.
 #pragma unroll
-        for (int i = 0; i < kLeaves; ++i) term[i] = i < leaves.size() ? leaf_sums[leaves.begin + i][token][row] : 0;
-        return tree_sum(term) + biases[row];
-      };
-      write_result<T>(layer, first_output, index % kBand, total,
-                      arguments.out.rows(part * arguments.in.count + tile.first + token, 1));
-    }
+    for (int first = 0; first < kResults; first += kLeaves * kWarp)
+      meeting.finish(arguments, {0, kLeaves}, first + thread_index(), 0);
+    return;
+  }
+  for (int part = 0; part < arguments.order.part_count; ++part) {
+#pragma unroll 1
+    for (int index = thread_index(); index < meeting.tokens * kBand; index += block_threads())
+      meeting.finish(arguments, arguments.order.parts[part], index, part * arguments.in.count);
   }
 }
 
