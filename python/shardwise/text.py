@@ -27,6 +27,14 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
+class PromptTooLongError(InputError):
+    """A text was refused before all of it was turned into tokens."""
+
+    def __init__(self, characters: int, limit: int) -> None:
+        super().__init__(f"the prompt's {characters} characters make more than the context of {limit} tokens; shorten it")
+        self.characters = characters
+
+
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -47,13 +55,50 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(arguments.text("the prompt", text), verbose=False)) if text else []
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        """A prompt is the caller's own markup, so it may spell special tokens."""
+        self._refuse_if_long(arguments.text("the prompt", text), limit)
+        return list(self._tokenizer.encode(text, verbose=False))
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        return self.encode_rendered(self.render_chat(messages))
+    def encode_chat(
+        self,
+        messages: Any,
+        *,
+        continue_final_message: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        text = self.render_chat(messages, continue_final_message, template_arguments)
+        self._refuse_if_long(text, limit)
+        return self.encode_rendered(text)
 
-    def render_chat(self, messages: Any) -> str:
+    def _refuse_if_long(self, text: str, limit: int | None) -> None:
+        """Gives up on a long text once a part of it passes the limit, so a refusal costs little however long it is."""
+        if limit is None:
+            return
+        slack = 256  # A cut changes only the tokens next to it.
+        length = 5 * (limit + slack)
+        while 2 * length < len(text):
+            if len(self.encode_rendered(text[:length])) > limit + slack:
+                raise PromptTooLongError(len(text), limit)
+            length *= 2
+
+    @property
+    def chat_end_tokens(self) -> list[int]:
+        """What closes a turn, whichever end token the model's config names."""
+        return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+
+    def opening_bytes(self, token: int) -> bytes:
+        """Like `token_bytes` for the first token of a reply, where SentencePiece's word mark is no space."""
+        text = self.decode([token], special=True)
+        spelled = self._token_bytes[token] if token < len(self._token_bytes) else b""
+        return spelled[1:] if spelled.startswith(b" ") and spelled[1:].decode(errors="replace") == text else spelled
+
+    @functools.cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return self.token_bytes()
+
+    def render_chat(self, messages: Any, continued: bool = False, variables: Mapping[str, Any] | None = None) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
         if not isinstance(messages, list | tuple) or not all(isinstance(entry, Mapping) for entry in messages):
             raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
@@ -62,7 +107,13 @@ class Tokenizer:
         if not messages or not all("role" in entry and "content" in entry for entry in messages):
             raise InputError('messages must hold at least one message, each with a "role" and a "content"')
         try:
-            text = self._tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            text = self._tokenizer.apply_chat_template(
+                list(messages),
+                add_generation_prompt=not continued,
+                continue_final_message=continued,
+                tokenize=False,
+                **(variables or {}),
+            )
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the model's chat template rejects these messages: {error}") from error
         return arguments.text("messages", text)
