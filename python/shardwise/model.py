@@ -66,8 +66,8 @@ class Model:
         """
         prompts, batched = self._prompts(prompt, messages)
         with blaming_defaults(self._defaults, options):
-            settings = Settings(self._defaults, options)
-            tickets = self._engine.submit([r for ids in prompts for r in settings.requests(ids, self._tokenizer)])
+            settings = Settings(self._defaults, options, self._spec)
+            tickets = self._engine.submit(settings.requests(prompts, self._tokenizer))
         try:
             outputs = [ticket.result() for ticket in tickets]
         finally:
@@ -87,10 +87,10 @@ class Model:
         if batched:
             raise InputError(f"stream follows one prompt, and got a list of {len(prompts)}; use generate")
         with blaming_defaults(self._defaults, options):
-            settings = Settings(self._defaults, options)
+            settings = Settings(self._defaults, options, self._spec)
             if settings.sequences > 1:
                 raise InputError(f"num_return_sequences={settings.sequences} cannot be streamed; use generate")
-            (ticket,) = self._engine.submit(settings.requests(prompts[0], self._tokenizer))
+            (ticket,) = self._engine.submit(settings.requests(prompts, self._tokenizer))
         return Stream(self._engine, ticket, self._text_stream(prompts[0]), settings)
 
     def logits(self, prompt: Prompt, *, positions: Sequence[int] | None = None) -> npt.NDArray[np.float32]:

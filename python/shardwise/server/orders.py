@@ -125,19 +125,16 @@ def _order(model: ServedModel, body: Body, prompts: list[Prompt], max_tokens: in
     end_tokens = [model.special_tokens[stop] for stop in stops if stop in model.special_tokens]
     options = _options(model, body, max_tokens, top_logprobs)
 
-    def request(prompt: Prompt, draw: int) -> _core.RequestSpec:
-        (spec,) = settings.requests(prompt.ids, model.tokenizer)
-        spec.draw = draw
+    with blaming_defaults(model.defaults, options):
+        settings = Settings(model.defaults, options, model.spec)
+        ids = [prompt.ids for prompt in prompts]
+        requests = settings.requests(ids, model.tokenizer, count=body.n) if max_tokens else []
+    for spec in requests:
         spec.end_tokens += end_tokens
         spec.stop_at(stops, model.token_table)
         spec.stops_span_prompt = False
         spec.sampling.presence_penalty = body.presence_penalty
         spec.sampling.frequency_penalty = body.frequency_penalty
         spec.logit_bias = body.logit_bias
-        return spec
-
-    with blaming_defaults(model.defaults, options):
-        settings = Settings(model.defaults, options)
-        requests = [request(prompt, draw) for prompt in prompts for draw in range(body.n)] if max_tokens else []
     stop_bytes = [stop.encode() for stop in stops]
     return Order(prompts, body.n, requests, stop_bytes, top_logprobs, body.stream, body.stream_options.include_usage)

@@ -18,14 +18,15 @@ class ServedModel:
         self.created = int(time.time())
         self.engine = model._engine
         self.tokenizer = model._tokenizer
+        self.spec = model._spec
         self.vocabulary = model._spec.vocabulary
 
         # OpenAI's clients expect neither a model's own limits on length nor several answers that they did not ask for.
         unwanted = {"max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_return_sequences"}
         self.defaults = {name: value for name, value in model._defaults.items() if name not in unwanted}
         with blaming_defaults(self.defaults, {}):  # Now, rather than at every request.
-            settings = Settings(self.defaults, {"do_sample": self.defaults.get("temperature") != 0})
-            (plain,) = settings.requests([0], self.tokenizer)
+            settings = Settings(self.defaults, {"do_sample": self.defaults.get("temperature") != 0}, self.spec)
+            (plain,) = settings.requests([[0]], self.tokenizer)
         stops = self.defaults.pop("stop_strings", [])
         self.default_stops: list[str] = [stops] if isinstance(stops, str) else list(stops)
 
