@@ -1,6 +1,9 @@
 """Runs transformers' padded batches on the engine, which takes each row's real tokens alone."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,18 @@ from shardwise.errors import ArgumentError, InputError
 from shardwise.families.family import Family
 
 Mask = npt.NDArray[np.bool_]
+
+_skips_padding = contextvars.ContextVar("skips_padding", default=False)
+
+
+@contextlib.contextmanager
+def skipping_padding() -> Iterator[None]:
+    """For callers that want each row's results as if it had no padding, such as generate."""
+    token = _skips_padding.set(True)
+    try:
+        yield
+    finally:
+        _skips_padding.reset(token)
 
 
 def whole_numbers(name: str, tensor: Any) -> npt.NDArray[np.int64]:
