@@ -12,9 +12,10 @@ import numpy.typing as npt
 from shardwise import _core, arguments, devices
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import Options, Settings, blaming_defaults
+from shardwise.prompts import PromptReader, Prompts
 from shardwise.results import RankMemory
 from shardwise.streaming import Stream, completion
-from shardwise.text import TextStream, Tokenizer, require_tokenizer
+from shardwise.text import Tokenizer
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -46,6 +47,7 @@ class Model:
         self._engine = engine
         self._spec = spec
         self._tokenizer = tokenizer
+        self._reader = PromptReader(tokenizer, spec.context)
         self._defaults = defaults
         self._companions = dict(companions)
         quantized = devices.quantization_name(spec.quantization)
@@ -53,49 +55,69 @@ class Model:
 
     def generate(
         self,
-        prompt: Prompt | Sequence[Prompt] | None = None,
+        prompt: Prompt | Sequence[Prompt] | Mapping[str, Any] | None = None,
         *,
+        attention_mask: npt.ArrayLike | None = None,
         messages: Messages | None = None,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Any:
-        """Continues a prompt (text or ids), each of a list of prompts, or a chat.
+        """Continues a prompt (text or ids), each of a list of prompts, what a tokenizer returned, or a chat.
 
         Returns a `Completion` for each prompt; with `num_return_sequences` above 1, a list in place of each.
         Options have transformers' names and meanings. Their defaults come from the model's
         generation_config.json, and beyond that are greedy decoding up to an end token or the context limit.
+
+        Args:
+            attention_mask: Zeros mark the ids that are padding. By default the pad token does, unless it ends a text.
+            messages: A chat. What it holds stays text, even where it spells a control token.
+            continue_final_message: Whether to go on with the last message. By default, if it is the assistant's.
+            chat_template_kwargs: Arguments for the chat template, such as {"enable_thinking": False}.
         """
-        prompts, batched = self._prompts(prompt, messages)
         with blaming_defaults(self._defaults, options):
             settings = Settings(self._defaults, options, self._spec)
-            tickets = self._engine.submit(settings.requests(prompts, self._tokenizer))
+            prompts = self._read(
+                settings, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
+            )
+            tickets = self._submit(prompts, settings)
         try:
             outputs = [ticket.result() for ticket in tickets]
         finally:
             for ticket in tickets:
                 ticket.cancel()
 
-        count = settings.sequences
-        flat = [completion(out, self._text_stream(prompts[i // count]), settings) for i, out in enumerate(outputs)]
+        count, text_stream = settings.sequences, self._reader.text_stream
+        flat = [completion(out, text_stream(prompts, i // count), settings) for i, out in enumerate(outputs)]
         results = flat if count == 1 else [flat[first : first + count] for first in range(0, len(flat), count)]
-        return results if batched else results[0]
+        return results if prompts.batched else results[0]
 
     def stream(
-        self, prompt: Prompt | None = None, *, messages: Messages | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt | Mapping[str, Any] | None = None,
+        *,
+        attention_mask: npt.ArrayLike | None = None,
+        messages: Messages | None = None,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
     ) -> Stream:
         """Like `generate` for one completion, yielding tokens as they come. Closing the iterator cancels."""
-        prompts, batched = self._prompts(prompt, messages)
-        if batched:
-            raise InputError(f"stream follows one prompt, and got a list of {len(prompts)}; use generate")
         with blaming_defaults(self._defaults, options):
             settings = Settings(self._defaults, options, self._spec)
+            prompts = self._read(
+                settings, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
+            )
+            if len(prompts.ids) > 1:
+                raise InputError(f"stream follows one prompt, and got a list of {len(prompts.ids)}; use generate")
             if settings.sequences > 1:
                 raise InputError(f"num_return_sequences={settings.sequences} cannot be streamed; use generate")
-            (ticket,) = self._engine.submit(settings.requests(prompts, self._tokenizer))
-        return Stream(self._engine, ticket, self._text_stream(prompts[0]), settings)
+            (ticket,) = self._submit(prompts, settings)
+        return Stream(self._engine, ticket, self._reader.text_stream(prompts, 0), settings)
 
     def logits(self, prompt: Prompt, *, positions: Sequence[int] | None = None) -> npt.NDArray[np.float32]:
         """The logits after each token of a prompt, as [tokens, vocabulary]. `positions` picks rows, as in NumPy."""
-        ids = self._ids(prompt)
+        ids = self._reader.ids(prompt)
         rows = list(range(len(ids))) if positions is None else arguments.integers("positions", positions)
         for row in rows:
             if ids and not -len(ids) <= row < len(ids):
@@ -136,22 +158,18 @@ class Model:
     def __repr__(self) -> str:
         return f"<shardwise.Model: {self._summary}>"
 
-    def _ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return require_tokenizer(self._tokenizer, "a text prompt", "token ids").encode(prompt)
-        return arguments.integers("prompt", prompt)
-
-    def _prompts(self, prompt: Any, messages: Messages | None) -> tuple[list[list[int]], bool]:
-        """The prompts as ids, and whether the caller gave a list of them."""
+    def _read(
+        self, settings: Settings, prompt: Any, mask: Any, messages: Any, continued: bool | None, variables: Any
+    ) -> Prompts:
         if (prompt is None) == (messages is None):
             raise ArgumentError("give either a prompt or messages")
-        if messages is not None:
-            return [require_tokenizer(self._tokenizer, "messages", "token ids").encode_chat(messages)], False
-        prompt = arguments.plain(prompt)
-        is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
-        if is_list and isinstance(arguments.plain(prompt[0]), str | list | tuple | range):
-            return [self._ids(entry) for entry in prompt], True
-        return [self._ids(prompt)], False
+        if messages is None:
+            if continued is not None or variables is not None:
+                raise ArgumentError("continue_final_message and chat_template_kwargs apply to messages; omit them")
+            return self._reader.prompts(prompt, mask, settings.pad_token)
+        if mask is not None:
+            raise ArgumentError("attention_mask applies to token ids, and not to messages; omit it")
+        return self._reader.chat(messages, continued, variables)
 
-    def _text_stream(self, prompt: list[int]) -> TextStream | None:
-        return TextStream(self._tokenizer, prompt) if self._tokenizer else None
+    def _submit(self, prompts: Prompts, settings: Settings) -> list[_core.Ticket]:
+        return self._engine.submit(settings.requests(prompts.ids, self._tokenizer, extra_end_tokens=prompts.end_tokens))

@@ -50,6 +50,15 @@ def test_a_full_context_drops_the_oldest_messages_and_says_so(tiny):
     assert "cannot hold" in str(chat(tiny.folder, "z" * 200, *flags).exception)
 
 
+def test_template_arguments_reach_every_turn(tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content + ending }}")
+    result = chat(folder, "a\nb\n", "--device", "cpu", "--chat-template-kwargs", '{"ending": "?"}', *SAMPLING)
+    with shardwise.load(folder, device="cpu", reproducible=True) as model:
+        expected = model.generate(["a?", "b?"], max_new_tokens=12, do_sample=True, temperature=0.8, seed=[5, 5])
+    assert result.stdout_bytes.decode() == "".join(f"{out.text}\n" for out in expected)
+
+
 def test_a_model_without_a_template_is_refused(reference):
     assert "has no chat template" in str(chat(reference("gpt2").folder, "Hi\n", "--device", "cpu").exception)
 

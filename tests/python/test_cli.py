@@ -37,6 +37,24 @@ def test_generate_prints_only_the_text(folder, device):
     assert run("generate", folder, "-", *flags, input="[b]é").stdout == result.stdout
 
 
+def test_generate_takes_template_arguments_and_generation_settings(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ending }}")
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
+    flags = ["--device", "cpu", "--max-new-tokens", "100", "--generation-config", '{"num_beams": 1}']
+    chat = ["generate", str(tmp_path), "-", "--chat", "--chat-template-kwargs", '{"ending": "?"}', *flags]
+    expected = run("generate", str(tmp_path), "Hi?", *flags).stdout
+    assert run(*chat, input="\ufeffHi").stdout == expected != run("generate", str(tmp_path), "Hi", *flags).stdout
+    assert "stdin is not UTF-8" in str(CliRunner().invoke(app, chat, input=b"\xe9").exception)
+
+
+@pytest.mark.parametrize("value", ["{", "[1]"])
+def test_a_flag_that_is_no_json_object_is_refused(folder, value):
+    result = CliRunner().invoke(app, ["generate", folder, "Hi", "--generation-config", value])
+    assert result.exit_code == 2
+    assert "JSON" in result.stderr
+
+
 @pytest.mark.parametrize("pickled", [False, True])
 def test_pytorch_is_imported_only_for_pickles(folder, reference, tmp_path, pickled):
     flags = ["Hi", "--device", "cpu", "--max-new-tokens", "240", "--temperature", "3", "--seed", "1"]

@@ -62,6 +62,27 @@ def test_streaming_never_splits_a_character(pretrained, prompt, rest, size):
     assert "".join(chunks) == rest
 
 
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(data=st.lists(st.sampled_from("é€😀�".encode() + b"\n"), min_size=2).map(bytes), cut=st.integers(1, 8))
+def test_a_cut_character_replaces_no_other(pretrained, data, cut):
+    """Also where the prompt ends inside a character, which the new text then has only if it completes it."""
+    tokenizer = Tokenizer(pretrained)
+    table = tokenizer.token_bytes()
+    ids = [table.index(bytes([byte])) for byte in data]
+    stream = TextStream(tokenizer, ids[:cut])
+    text = "".join(stream.push([token], last=False) for token in ids[cut:]) + stream.push([], last=True)
+    assert text == TextStream(tokenizer, ids[:cut]).push(ids[cut:], last=True)
+    whole, before = data.decode(errors="replace"), data[:cut].decode(errors="replace")
+    assert whole in (before + text, before[:-1] + text)
+
+
+@pytest.mark.parametrize(("prompt", "new", "text"), [(2, 5, "€"), (3, 5, "€"), (2, 7, "€�"), (3, 4, ""), (5, 6, "�")])
+def test_only_a_cut_character_of_the_new_text_is_marked(pretrained, prompt, new, text):
+    tokenizer = Tokenizer(pretrained)
+    ids = tokenizer.encode("é€😀")[-9:]
+    assert TextStream(tokenizer, ids[:prompt]).push(ids[prompt:new], last=True) == text
+
+
 def test_stop_strings_are_found_across_tokens(folder, pretrained):
     options = {"max_new_tokens": 200, "do_sample": True, "temperature": 5.0, "seed": 0}
     with shardwise.load(folder, device="cpu") as model:
@@ -89,7 +110,7 @@ def test_stop_strings_see_the_bytes_of_every_token(folder, pretrained, text):
 def test_messages_use_the_chat_template(folder):
     with shardwise.load(folder, device="cpu") as model:
         out = model.generate(messages=[{"role": "user", "content": "{{ 1 + 1 }}"}], max_new_tokens=8)
-        assert out == model.generate("user: {{ 1 + 1 }}\nassistant:", max_new_tokens=8)
+        assert out.token_ids == model.generate("user: {{ 1 + 1 }}\nassistant:", max_new_tokens=8).token_ids
         with pytest.raises(InputError, match='"role"'):
             model.generate(messages=[{"content": "hello"}])
 

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli import load_flags
+from shardwise import text_files
+from shardwise.cli import json_flags, load_flags
 from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
 from shardwise.job import current_job
 from shardwise.loading import load
 from shardwise.model import Model
+from shardwise.text import PromptTooLongError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
 _ROOM_FOR_REPLY = 1024  # Tokens, unless the context is small or --max-new-tokens says otherwise.
@@ -33,18 +35,25 @@ class Conversation:
         self._options = options
         stats = model._engine.stats()
         context = min(model._spec.context, stats.page_capacity * stats.page_tokens)
-        self._longest_prompt = context - min(options.get("max_new_tokens", _ROOM_FOR_REPLY), context // 4)
+        self._longest_prompt = context - min(options.get("max_new_tokens") or _ROOM_FOR_REPLY, context // 4)
 
     def clear(self) -> None:
         self._turns = []
 
+    def _fits(self, turns: list[dict[str, str]]) -> bool:
+        variables, limit = self._options["chat_template_kwargs"], self._longest_prompt
+        with contextlib.suppress(PromptTooLongError):
+            ids = self._tokenizer.encode_chat(self._opening + turns, template_arguments=variables, limit=limit)
+            return len(ids) <= limit
+        return False
+
     def answer(self, text: str) -> None:
         """Prints the reply. Ctrl-C cuts it short; an error leaves the conversation as it was."""
         turns = [*self._turns, {"role": "user", "content": text}]
-        while len(ids := self._tokenizer.encode_chat(self._opening + turns)) > self._longest_prompt and len(turns) > 1:
+        while len(turns) > 1 and not self._fits(turns):
             del turns[:2]
         reply, reason = "", None
-        with contextlib.closing(self._model.stream(ids, **self._options)) as stream:
+        with contextlib.closing(self._model.stream(messages=self._opening + turns, **self._options)) as stream:
             if dropped := (len(self._turns) + 1 - len(turns)) // 2:
                 _note(f"(The context is full, so the model no longer sees the oldest {dropped} of your messages.)")
             with contextlib.suppress(KeyboardInterrupt):
@@ -60,7 +69,8 @@ class Conversation:
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer)
+        for number, line in enumerate(sys.stdin.buffer, 1):
+            yield text_files.decode(line, f"line {number} of stdin", InputError).rstrip("\r\n")
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives input() editing and history
@@ -81,6 +91,8 @@ def chat(
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    generation_config: json_flags.GenerationConfig = None,
+    chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
@@ -95,7 +107,9 @@ def chat(
     if (job := current_job()) and job.size > 1:
         raise UnsupportedError(f"shardwise chat needs the terminal; run it without the launcher, with --tp {job.size}")
     given = {"max_new_tokens": max_new_tokens, "seed": seed}
-    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options = json_flags.generation_options(generation_config)
+    options |= {name: value for name, value in given.items() if value is not None}
+    options["chat_template_kwargs"] = json_flags.json_object("--chat-template-kwargs", chat_template_kwargs)
     if temperature is not None:
         options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli import load_flags
+from shardwise import text_files
+from shardwise.cli import json_flags, load_flags
+from shardwise.errors import InputError
 from shardwise.loading import load
 
 
 def _read_stdin() -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sys.stdin else ""
+    return text_files.decode(sys.stdin.buffer.read(), "stdin", InputError) if sys.stdin else ""
 
 
 def generate(
@@ -30,6 +32,8 @@ def generate(
     repetition_penalty: Annotated[float | None, typer.Option(help="Above 1 discourages repeats.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="Stop after this text. May be repeated.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    generation_config: json_flags.GenerationConfig = None,
+    chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
     tp: load_flags.Tp = None,
     device: load_flags.Device = None,
     dtype: load_flags.Dtype = None,
@@ -54,7 +58,12 @@ def generate(
         "stop_strings": stop or None,
         "seed": seed,
     }
-    options: Any = {name: value for name, value in given.items() if value is not None}
+    options: Any = json_flags.generation_options(generation_config)
+    options |= {name: value for name, value in given.items() if value is not None}
+    if chat_template_kwargs is not None:
+        if not chat:
+            raise typer.BadParameter("only a chat has a template; add --chat", param_hint="--chat-template-kwargs")
+        options["chat_template_kwargs"] = json_flags.json_object("--chat-template-kwargs", chat_template_kwargs)
     text = _read_stdin() if prompt == "-" else prompt
     options |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 

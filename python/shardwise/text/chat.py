@@ -1,0 +1,156 @@
+"""Messages as a prompt in which only the chat template writes control tokens.
+
+A template may trim, split and join the caller's text, so no search of the messages can tell what they will spell.
+Instead the chat is rendered a second time with that text blanked out. The control tokens that remain are the
+template's own, and any other is encoded as text.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jinja2
+
+from shardwise import arguments
+from shardwise.errors import InputError
+from shardwise.text.markers import Marker, Markers
+from shardwise.text.masking import Mask, blanked
+
+_TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]
+    continue_final_message: bool
+    variables: Mapping[str, Any]
+
+
+def _string_literals(source: str) -> set[str]:
+    """The only text that a template can look for in a message."""
+    with contextlib.suppress(jinja2.TemplateSyntaxError):  # Rendering reports it.
+        return {token.value for token in jinja2.Environment().lexer.tokenize(source) if token.type == "string"}
+    return set()
+
+
+def _tokens(markers: Sequence[Marker]) -> list[int]:
+    return [marker.token for marker in markers]
+
+
+def _lines_up(text: str, masked: str, own: Sequence[Marker]) -> bool:
+    """Whether the template treated the blanks as it treated the text, so that a place means the same in both."""
+    return blanked(text) == blanked(masked) and all(text[start:end] == masked[start:end] for _, start, end in own)
+
+
+class ChatTemplate:
+    """Control tokens are the special tokens, and the other added tokens that the template writes as markup."""
+
+    def __init__(self, pretrained: Any, special: Collection[int]) -> None:
+        self._pretrained = pretrained
+        templates = pretrained.chat_template
+        sources = list(templates.values()) if isinstance(templates, Mapping) else [templates]
+        literals = {literal for source in sources for literal in _string_literals(source)}
+        written, turns = "\n".join([*sources, *literals]), self._plain_turns()
+        markup = {
+            index: name
+            for index, token in pretrained.added_tokens_decoder.items()
+            if len(name := token.content.strip()) > 1 and not name.isalnum() and (name in written or name in turns)
+        }
+        self._markers = Markers(pretrained, {*special, *markup})
+        # Tags such as <think> are in the text of the model's replies, and are tokens again when a reply comes back.
+        self._reply_tags = {name for i, name in markup.items() if turns and name not in turns and i not in special}
+
+        names = [name.lower() for name in self._markers.names.values()]
+        starts = tuple({name[:length] for name in names for length in range(1, len(name) + 1)})
+
+        def is_risky(literal: str) -> bool:
+            return literal.endswith(starts) or any(name in literal for name in names)
+
+        words = {word.lower() for literal in literals for word in literal.split()}
+        self._risky_words = sorted(filter(is_risky, words))
+        self._safe_words = words.difference(self._risky_words)
+        self._safe_values = {literal.lower() for literal in literals if not is_risky(literal.lower())}
+        parameters = inspect.signature(pretrained.apply_chat_template).parameters
+        self._reserved = {*parameters, *pretrained.special_tokens_map, "self", "messages", "conversations"}
+
+    def _plain_turns(self) -> str:
+        """The markup around finished turns."""
+        for messages in (_TURNS, _TURNS[1:]):  # Some templates refuse a system message.
+            with contextlib.suppress(Exception):
+                return str(self._pretrained.apply_chat_template(messages, tokenize=False))
+        return ""
+
+    def chat(self, messages: Any, continue_final_message: Any, variables: Any) -> Chat:
+        """Checks a caller's arguments."""
+        if not isinstance(messages, list | tuple) or not all(isinstance(entry, Mapping) for entry in messages):
+            raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
+        if not messages or not all("role" in entry and "content" in entry for entry in messages):
+            raise InputError('messages must hold at least one message, each with a "role" and a "content"')
+        variables = {} if variables is None else variables
+        if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+            raise arguments.wrong_type("chat_template_kwargs", variables, 'a dict such as {"enable_thinking": False}')
+        if reserved := sorted(self._reserved.intersection(variables)):
+            raise InputError(f"chat_template_kwargs cannot set {reserved[0]}, which is not the template's; omit it")
+        continued = arguments.flag("continue_final_message", continue_final_message)
+        return Chat([dict(message) for message in messages], continued, variables)
+
+    def render(self, chat: Chat) -> str:
+        """transformers runs the template in Jinja's immutable sandbox."""
+        try:
+            text = self._pretrained.apply_chat_template(
+                chat.messages,
+                add_generation_prompt=not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.variables,
+            )
+        except Exception as error:  # A template can raise anything.
+            raise InputError(f"the model's chat template rejects these messages: {error}") from error
+        return arguments.text("messages", text)
+
+    def encode(self, chat: Chat, text: str) -> list[int]:
+        """The ids of `text`, which `render` made of `chat`. They are transformers' unless a message spells markup."""
+        ids = list(self._pretrained.encode(text, add_special_tokens=False, verbose=False))
+        found = self._markers.find(text)
+        all_found = self._markers.count(ids) <= self._markers.count(_tokens(found))
+        if all_found and not found:
+            return ids
+        for masked, own in self._masked_renderings(chat):
+            if all_found and _tokens(own) == _tokens(found):
+                return ids
+            if _lines_up(text, masked, own):
+                return self._markers.encode(text, own)
+        raise InputError(
+            "the model's chat template acts on markup in these messages, which therefore cannot be kept as text; "
+            "remove the spellings of control tokens from them"
+        )
+
+    def _masked_renderings(self, chat: Chat) -> Iterator[tuple[str, list[Marker]]]:
+        """Each with its control tokens. Later ones show the template more of the words that it may look for."""
+        if rendering := self._render_masked(chat, set(), set()):
+            yield rendering
+        in_replies = elsewhere = self._safe_words
+        if not (rendering := self._render_masked(chat, in_replies, elsewhere)):
+            return
+        yield rendering
+        # A spelling that adds no control token when it is shown is one that the template cuts out.
+        own, given = _tokens(rendering[1]), repr(chat).lower()
+        for word in (word for word in self._risky_words if word in given):
+            for more_in_replies, more_elsewhere in (({word}, set()), (set(), {word})):
+                shown = in_replies | more_in_replies, elsewhere | more_elsewhere
+                if (rendering := self._render_masked(chat, *shown)) and _tokens(rendering[1]) == own:
+                    in_replies, elsewhere = shown
+                    yield rendering
+
+    def _render_masked(self, chat: Chat, in_replies: set[str], elsewhere: set[str]) -> tuple[str, list[Marker]] | None:
+        """None if the template refuses the blanks."""
+        replies, others = Mask(in_replies | self._reply_tags, self._safe_values), Mask(elsewhere, self._safe_values)
+        try:
+            messages = [(replies if m["role"] == "assistant" else others).message(m) for m in chat.messages]
+            variables = {name: others.value(value) for name, value in chat.variables.items()}
+            text = self.render(replace(chat, messages=messages, variables=variables))
+        except (InputError, RecursionError):
+            return None
+        return text, self._markers.find(text)
