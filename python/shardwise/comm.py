@@ -1,11 +1,12 @@
 """DeepSpeed's comm module, over torch.distributed. A process that no launcher started is a world of one."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from shardwise.job import Job, current_job, start_distributed
+from shardwise.job import current_job, job_at, start_distributed
 
 
 def init_distributed(
@@ -21,7 +22,7 @@ def init_distributed(
     world_size: int = -1,
 ) -> None:
     """Initialises torch.distributed from the launcher's variables, unless that is done."""
-    job = Job(rank, world_size, rank, world_size) if rank >= 0 and world_size > 0 else current_job()
+    job = job_at(rank, world_size, os.environ) if rank >= 0 and world_size > 0 else current_job()
     if dist_init_required is False or is_initialized():
         return
     if job is None:

@@ -1,6 +1,7 @@
 """The job that a launcher has started this process in, if any."""
 
 import os
+import re
 import sys
 import zlib
 from collections.abc import Mapping
@@ -13,11 +14,14 @@ from shardwise.extras import require_torch
 from shardwise.interfaces import interface_towards
 
 # Each launcher's variables for the rank, the world's size, the rank on this host, and the ranks on this host.
+# A launcher that another has started comes before it.
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
     # A batch script has SLURM_NTASKS too, and is one process. Only srun sets the step's count.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 ]
@@ -39,14 +43,40 @@ def _number(variables: Mapping[str, str], name: str, least: int, below: int = 2*
     return int(text)
 
 
-def job_from_variables(variables: Mapping[str, str]) -> Job | None:
+def _local_size(text: str, node: str) -> int | None:
+    """A number, or Slurm's numbers for all of its hosts, as in "4(x2),3", of which this host's has index `node`."""
+    hosts_before = int(node) if node.isdecimal() and "," in text else 0
+    for found in re.finditer(r"(\d{1,9})(?:\(x(\d{1,9})\))?", text):
+        hosts_before -= int(found[2] or 1)
+        if hosts_before < 0:
+            return max(int(found[1]), 1)
+    return None
+
+
+def job_at(rank: int, size: int, variables: Mapping[str, str]) -> Job:
+    """Where a rank is on its host. Several launchers can describe one process, and each may know only a part of that.
+
+    `srun --mpi=pmi2` sets PMI_RANK without a local rank, and job scripts export RANK from SLURM_PROCID.
+    """
+    local_rank = None
     for rank_name, size_name, local_rank_name, local_size_name in _LAUNCHERS:
+        if [variables.get(name, "").strip() for name in (rank_name, size_name)] != [str(rank), str(size)]:
+            continue
+        own = _number(variables, local_rank_name, 0) if variables.get(local_rank_name) else None
+        local_rank = own if local_rank is None else local_rank
+        local_size = _local_size(variables.get(local_size_name, ""), variables.get("SLURM_NODEID", ""))
+        if local_size:
+            return Job(rank, size, rank % local_size if local_rank is None else local_rank, local_size)
+    if local_rank is None and variables.get("LOCAL_RANK"):
+        local_rank = _number(variables, "LOCAL_RANK", 0)
+    return Job(rank, size, rank if local_rank is None else local_rank, size)
+
+
+def job_from_variables(variables: Mapping[str, str]) -> Job | None:
+    for rank_name, size_name, *_ in _LAUNCHERS:
         if variables.get(rank_name) and variables.get(size_name):
             size = _number(variables, size_name, 1)
-            rank = _number(variables, rank_name, 0, size)
-            local_rank = _number(variables, local_rank_name, 0) if variables.get(local_rank_name) else rank
-            local_size = variables.get(local_size_name, "").partition("(")[0].partition(",")[0]  # Slurm's "4(x2),3"
-            return Job(rank, size, local_rank, max(int(local_size), 1) if local_size.isdecimal() else size)
+            return job_at(_number(variables, rank_name, 0, size), size, variables)
     return None
 
 
@@ -57,11 +87,9 @@ def _started_distributed() -> Any:
 
 def current_job() -> Job | None:
     """A process group that the program has set up itself counts as a launcher."""
-    job, distributed = job_from_variables(os.environ), _started_distributed()
-    if distributed is None or (job and (job.rank, job.size) == (distributed.get_rank(), distributed.get_world_size())):
-        return job
-    rank, size = distributed.get_rank(), distributed.get_world_size()
-    return Job(rank, size, _number(os.environ, "LOCAL_RANK", 0) if os.environ.get("LOCAL_RANK") else rank, size)
+    if distributed := _started_distributed():
+        return job_at(distributed.get_rank(), distributed.get_world_size(), os.environ)
+    return job_from_variables(os.environ)
 
 
 def choose_interface() -> None:

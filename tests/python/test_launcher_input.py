@@ -1,10 +1,9 @@
-"""What `shardwise launch` makes of hostfiles, flags and .deepspeed_env. Nothing is started."""
-
-import os
+"""What is made of hostfiles, flags, .deepspeed_env and launchers' variables. Nothing is started."""
 
 import pytest
 
 import shardwise
+from shardwise.job import Job, job_at, job_from_variables
 from shardwise.launcher import sockets
 from shardwise.launcher.carriers import choose_carriers
 from shardwise.launcher.flags import read_flags
@@ -33,8 +32,10 @@ def flags_of(*words):
         b"a slots=2\nme@b.example slots=4",
         b"\xef\xbb\xbfa slots=2\r\nme@b.example slots=4\r\n",
         b"a slots=2\rme@b.example slots=4\r",
-        b"# caf\xe9\n\n\ta\t slots=2\t# big\n  # c slots=1\nme@b.example  slots = 4#small \n \n",
-        "a\N{NO-BREAK SPACE}slots=2\r\nme@b.example slots=4\r\n".encode("utf-16"),
+        b"# caf\xc3\xa9\n\n\ta\t slots=2\t# big\n  # c slots=1\nme@b.example  slots = 4#small \n \n",
+        "a\N{NO-BREAK SPACE}slots=2\r\nme@b.example slots=4\r\n".encode(),
+        b"a slots=2 max_slots=8\nme@b.example max-slots = 4 slots=4 # All.",
+        b"a max_slots=2\nme@b.example slots=4",
     ],
 )
 def test_hostfiles_as_people_type_them(folder, data):
@@ -44,7 +45,19 @@ def test_hostfiles_as_people_type_them(folder, data):
 
 @pytest.mark.parametrize(
     "line",
-    ["a slots=1", "b", "b slots=0", "b slots=2 x", "-v slots=1", "me@-v slots=1", "b,c slots=1", "b[1-2] slots=1"],
+    [
+        "a slots=1",
+        "b",
+        "b slots=0",
+        "b slots=2 x",
+        "-v slots=1",
+        "me@-v slots=1",
+        "b,c slots=1",
+        "b[1-2] slots=1",
+        "b slots=4 max_slots=2",
+        "b slots=1 slots=2",
+        "b slots=1 port=2222",
+    ],
 )
 def test_a_bad_line_of_a_hostfile_is_named(folder, line):
     (folder / "hosts").write_text(f"a slots=1\n\n{line}\n")
@@ -114,21 +127,77 @@ def test_the_working_folders_variables_win(folder):
         'G="a" "b"',
         "PATH=/x:$PATH",
     ]
-    (folder / ".deepspeed_env").write_bytes("\r\n".join(lines).encode() + b"\nH=\xff")
+    (folder / ".deepspeed_env").write_bytes("\r\n".join(lines).encode())
     own, warnings = {"NCCL_A": "own", "UCX_X": "own", "HF_TOKEN": "own", "CUDA_VISIBLE_DEVICES": "0"}, []
     assert forwarded_variables(own, warnings) == {
         "NCCL_A": "home",
         "NCCL_B": "work",
         "UCX_X": "own",
         "D": 'a "b" $c',
-        "E": "x=y # z",
+        "E": "x=y",
         "F": "",
         "G": '"a" "b"',
         "PATH": "/x:$PATH",
-        "H": os.fsdecode(b"\xff"),
     }
     (warning,) = warnings
     assert "holds $PATH, which is not expanded" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("A=eth0\t# The fast one.", "eth0"),
+        ("A= # Unset for now.", ""),
+        ("A=#fff", "#fff"),
+        ("A=pass#word", "pass#word"),
+        ("A='x # y'  # It's quoted.", "x # y"),
+        ("A=it's # It's not.", "it's"),
+        ('A=-x "y # z"', '-x "y # z"'),
+    ],
+)
+def test_a_comment_starts_after_a_blank_and_outside_quotes(folder, line, value):
+    (folder / ".deepspeed_env").write_text(line)
+    assert forwarded_variables({}, []) == {"A": value}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_files_that_are_not_utf_8_are_named(folder, encoding):
+    (folder / "hosts").write_text("a slots=1 # caf\xe9", encoding)
+    (folder / ".deepspeed_env").write_text("A=caf\xe9", encoding)
+    with pytest.raises(shardwise.Error, match="hosts is not UTF-8"):
+        read_hostfile(folder / "hosts")
+    with pytest.raises(shardwise.Error, match="deepspeed_env is not UTF-8"):
+        forwarded_variables({}, [])
+
+
+def variables_of(text):
+    return dict(word.split("=") for word in text.split())
+
+
+SLURM = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3"
+
+
+@pytest.mark.parametrize(
+    ("others", "job"),
+    [
+        ("", Job(9, 11, 1, 3)),
+        ("PMI_RANK=9 PMI_SIZE=11", Job(9, 11, 1, 3)),
+        ("RANK=9 WORLD_SIZE=11", Job(9, 11, 1, 3)),
+        ("RANK=9 WORLD_SIZE=11 LOCAL_RANK=0 PMI_RANK=9 PMI_SIZE=11", Job(9, 11, 0, 3)),
+        ("RANK=5 WORLD_SIZE=22 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 PMI_RANK=9 PMI_SIZE=11", Job(5, 22, 1, 2)),
+        ("RANK=5 WORLD_SIZE=22 LOCAL_RANK=1 LOCAL_SIZE=2", Job(5, 22, 1, 2)),
+        ("PMI_RANK=20 PMI_SIZE=22 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2", Job(20, 22, 0, 2)),
+        ("PMI_RANK=20 PMI_SIZE=22 PMI_LOCAL_RANK=0 PMI_LOCAL_SIZE=2", Job(20, 22, 0, 2)),
+        ("RANK=2 WORLD_SIZE=4", Job(2, 4, 2, 4)),
+    ],
+)
+def test_a_ranks_place_on_its_host_comes_from_the_launchers_that_agree_on_the_rank(others, job):
+    assert job_from_variables(variables_of(f"{SLURM} {others}")) == job
+
+
+def test_a_rank_that_the_program_names_keeps_its_place_on_its_host():
+    assert job_at(9, 11, variables_of(SLURM)) == Job(9, 11, 1, 3)
+    assert job_at(5, 8, {"LOCAL_RANK": "1"}) == Job(5, 8, 1, 8)
 
 
 def test_bad_files_of_variables(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardwise import devices
 from shardwise.errors import ConfigError
-from shardwise.launcher.text_files import read_lines
+from shardwise.launcher.settings_files import read_lines
 
 _DEFAULT_HOSTFILE = Path("/job/hostfile")
 _NAME = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:-]*", re.ASCII)  # Nothing that ssh or a shell would act on.
@@ -33,16 +33,30 @@ class Host:
         return self.name.rpartition("@")[2]
 
 
+def _slots(fields: list[str]) -> int | None:
+    """Open MPI's max_slots is a ceiling on slots, and their number where that is not given."""
+    counts: dict[str, int] = {}
+    for text in fields:
+        found = re.fullmatch(r"(slots|max_slots)=([1-9]\d{0,3})", text.replace("-", "_"))
+        if not found or found[1] in counts:
+            return None
+        counts[found[1]] = int(found[2])
+    slots = counts.get("slots", counts.get("max_slots"))
+    return slots if slots and slots <= counts.get("max_slots", slots) else None
+
+
 def read_hostfile(path: Path) -> dict[str, int]:
     hosts: dict[str, int] = {}
     for number, line in read_lines(path):
         text = line.partition("#")[0].strip()
-        found = re.fullmatch(r"(\S+)\s+slots\s*=\s*([1-9]\d{0,3})", text)
-        if not found or found[1] in hosts:
-            raise ConfigError(f'line {number} of {path} is {text!r}; give "name slots=N", once for each host')
-        if not _NAME.fullmatch(found[1]):
-            raise ConfigError(f"line {number} of {path} names {found[1]!r}; give one host's name or address")
-        hosts[found[1]] = int(found[2])
+        name, *fields = "=".join(part.strip() for part in text.split("=")).split()
+        if (slots := _slots(fields)) is None or name in hosts:
+            raise ConfigError(
+                f'line {number} of {path} is {text!r}; give "name slots=N", once for each host, and no lower max_slots'
+            )
+        if not _NAME.fullmatch(name):
+            raise ConfigError(f"line {number} of {path} names {name!r}; give one host's name or address")
+        hosts[name] = slots
     if not hosts:
         raise ConfigError(f'{path} names no host; give lines "name slots=N", or omit --hostfile')
     return hosts

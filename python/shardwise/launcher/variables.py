@@ -6,15 +6,23 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shardwise.errors import ConfigError, NotFoundError
-from shardwise.launcher.text_files import read_lines
+from shardwise.launcher.settings_files import read_lines
 
 _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", "GLOO_", "SHARDWISE_", "DS_ACCELERATOR")
+
+
+def _without_comment(line: str) -> str:
+    """As in a shell, a # starts a comment only after a blank and outside quotes."""
+    for found in re.finditer(r"""(?<=[\s=])(?:"[^"]*"|'[^']*')|(\s#)""", line):
+        if found[1]:
+            return line[: found.start()].rstrip()
+    return line
 
 
 def _read_file(path: Path, warn: list[str]) -> dict[str, str]:
     variables = {}
     for number, line in read_lines(path):
-        found = re.fullmatch(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)", line)
+        found = re.fullmatch(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)", _without_comment(line))
         if not found:  # The line may hold a secret, so it is not shown.
             raise ConfigError(f"line {number} of {path} sets no variable; write NAME=VALUE, or start it with #")
         name, value = found.groups()
