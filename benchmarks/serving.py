@@ -48,17 +48,20 @@ def synthetic_tokenizer(size: int) -> Tokenizer:
     return Tokenizer(from_transformers("PreTrainedTokenizerFast")(tokenizer_object=tokenizer))
 
 
+def random_model(config: Any, options: _core.EngineOptions, dtype: str) -> Model:
+    _, spec = describe(config)
+    options.devices.dtype = devices.parse_dtype(dtype)
+    engine = _core.Engine(spec, random_tensors(spec, options.devices.dtype), options)
+    return Model(engine, spec, synthetic_tokenizer(spec.vocabulary), {}, {})
+
+
 def open_model(flags: argparse.Namespace) -> Model:
     options = {"device": flags.device, "tp": flags.tp, "threads": flags.threads, "prefix_cache": True}
     if flags.model not in SHAPES:
         model = load(flags.model, dtype=flags.dtype, **options)
         model._defaults = {}  # No end token, so that every request has the same length.
         return model
-    _, spec = describe(make_config(*SHAPES[flags.model]))
-    checked = devices.engine_options(**options)
-    checked.devices.dtype = devices.parse_dtype(flags.dtype or "float16")
-    engine = _core.Engine(spec, random_tensors(spec, checked.devices.dtype), checked)
-    return Model(engine, spec, synthetic_tokenizer(spec.vocabulary), {}, {})
+    return random_model(make_config(*SHAPES[flags.model]), devices.engine_options(**options), flags.dtype or "float16")
 
 
 class Bench:

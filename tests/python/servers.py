@@ -5,6 +5,7 @@ import functools
 import http.client
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import shardwise
 from processes import environment
 from reference import Reference, build_model
+from shardwise.server.access import Access
 from shardwise.server.limits import Limits
 from shardwise.server.running import in_background
 from shardwise.server.served import ServedModel
@@ -54,6 +56,16 @@ def save_tiny(folder):
     model.config.eos_token_id = model.generation_config.eos_token_id = END
     tokenizer().save_pretrained(folder)
     return Reference.saved(model, folder)
+
+
+def with_files(tiny, tmp_path, *, generation=None, words=None):
+    """A copy of the tiny model's folder, with other generation settings or another tokenizer."""
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    if words is not None:
+        words.save_pretrained(folder)
+    return folder
 
 
 def cache_bytes(tiny, pages, device="cpu"):
@@ -117,13 +129,13 @@ def events(content):
 
 
 @contextlib.contextmanager
-def serving(folder, *, key=None, limits=None, **options):
+def serving(folder, *, keys=(), share_prefixes=False, limits=None, changes=None, **options):
     """A server in this process. The client's `model` is the one behind it."""
     options = {"device": "cpu", "threads": 1, "prefix_cache": True, "reproducible": True, "timeout": 60, **options}
     with shardwise.load(folder, **options) as model:
-        served = ServedModel(model, NAME)
-        with in_background(served, limits or Limits(), key) as server:
-            client = Client(server.port, key)
+        served = ServedModel(model, NAME, changes)
+        with in_background(served, limits or Limits(), Access(keys, share_prefixes=share_prefixes)) as server:
+            client = Client(server.port, *keys[:1])
             client.model, client.served = model, served
             try:
                 with client.openai:
@@ -147,7 +159,7 @@ def command_serving(folder, log, *flags, key=None):
         while not (found := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
             assert process.poll() is None, log.read_text()
             time.sleep(0.02)
-        client = Client(int(found[1]), key)
+        client = Client(int(found[1]), key and key.split()[0])
         client.process = process
         with client.openai:
             yield client

@@ -116,6 +116,7 @@ def user(**fields):
 
 
 UNSUPPORTED, INVALID, TOO_LONG = "unsupported_parameter", "invalid_value", "context_length_exceeded"
+TOO_LARGE = "reply_too_large"
 REFUSALS = [
     (TEXT, {"suffix": "end"}, "suffix", UNSUPPORTED, "leave it out"),
     (TEXT, {"best_of": 3}, "best_of", UNSUPPORTED, "equals n"),
@@ -162,6 +163,16 @@ REFUSALS = [
     (CHAT, user(role="tool"), "messages[0].role", INVALID, "'assistant'"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", INVALID, "set logprobs"),
     (CHAT, {"max_completion_tokens": 6}, "max_tokens", INVALID, "only one"),
+    (TEXT, {"cache_salt": 1}, "cache_salt", INVALID, "string"),
+    (CHAT, {"add_generation_prompt": False}, "add_generation_prompt", UNSUPPORTED, "continue_final_message"),
+    (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt", INVALID, "false"),
+    (CHAT, {"chat_template_kwargs": []}, "chat_template_kwargs", INVALID, "dictionary"),
+    (CHAT, {"chat_template_kwargs": {"a": "b" * 2**16}}, "chat_template_kwargs", INVALID, "at most 65536"),
+    (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, None, None, "chat_template"),
+    (TEXT, {"prompt": "q" * 4000, "echo": True, "logprobs": 20, "n": 128}, None, TOO_LARGE, "lower logprobs, n"),
+    (TEXT, {"prompt": "<|turn|>" * 80_000, "echo": True, "n": 128}, None, TOO_LARGE, f"limit is {2**26}"),
+    (TEXT, {"max_tokens": 1000, "logprobs": 20, "n": 128, "stream": True}, None, TOO_LARGE, "max_tokens"),
+    (CHAT, {"max_tokens": 400, "logprobs": True, "top_logprobs": 20, "n": 128}, None, TOO_LARGE, "top_logprobs"),
     (TEXT, {"max_tokens": CONTEXT}, "prompt", TOO_LONG, f"set max_tokens to {CONTEXT - 2} or less"),
     (TEXT, {"prompt": [1] * CONTEXT}, "prompt", TOO_LONG, f"the prompt has {CONTEXT}"),
 ]
@@ -204,7 +215,7 @@ def test_the_client_raises_what_fits(server):
 
 
 def test_an_api_key_guards_all_but_health(tiny):
-    with serving(tiny.folder, key="sesame") as server:
+    with serving(tiny.folder, keys=["sesame"]) as server:
         assert server.complete(prompt="a", max_tokens=1).usage.completion_tokens == 1
         with pytest.raises(openai.AuthenticationError):
             server.openai.with_options(api_key="sesam").models.list()

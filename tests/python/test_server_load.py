@@ -74,7 +74,7 @@ def test_a_large_body_is_refused_before_it_has_all_arrived(tiny):
 
 
 def test_a_client_that_stalls_is_dropped(tiny):
-    with serving(tiny.folder, limits=Limits(patience=0.3)) as server:
+    with serving(tiny.folder, limits=Limits(patience=0.3, reply_bytes=2**31)) as server:
         assert server.ask("POST", "/v1/completions", b"{", JSON | {"content-length": "2"})[0].status == 408
 
         with contextlib.closing(server.connect()) as unread:
@@ -91,11 +91,11 @@ def test_a_client_that_stalls_is_dropped(tiny):
 def test_a_slow_prompt_holds_up_nobody_else(server, monkeypatch):
     encode, entered, released = server.served.tokenizer.encode, threading.Event(), threading.Event()
 
-    def slow_encode(text):
+    def slow_encode(text, limit):
         if text == "slow":
             entered.set()
             released.wait(60)
-        return encode(text)
+        return encode(text, limit=limit)
 
     monkeypatch.setattr(server.served.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor() as pool:
@@ -107,16 +107,17 @@ def test_a_slow_prompt_holds_up_nobody_else(server, monkeypatch):
         assert slow.result().usage.prompt_tokens == 4
 
 
-def test_the_cache_bounds_the_context_and_a_huge_prompt_is_barely_read(tiny, monkeypatch):
+def test_the_cache_bounds_the_context_and_a_huge_prompt_is_refused_before_its_tokens_are_counted(tiny):
     with serving(tiny.folder, kv_cache_bytes=cache_bytes(tiny, 2)) as server:
         reply = server.chat(messages=[{"role": "user", "content": "Hi"}], **NEVER_ENDS)
         assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (128, "length")
 
-        encode, read = server.served.tokenizer.encode, []
-        monkeypatch.setattr(server.served.tokenizer, "encode", lambda text: read.append(len(text)) or encode(text))
-        with pytest.raises(openai.BadRequestError, match=r"128 tokens \(all that the server's KV cache holds\)"):
+        refusal = r"128 tokens \(all that the server's KV cache holds\), and the prompt's 2500\d+ characters"
+        with pytest.raises(openai.BadRequestError, match=refusal):
             server.complete(prompt="word " * 500_000)
-        assert sum(read) < 5000
+        with pytest.raises(openai.BadRequestError, match="characters make more") as caught:
+            server.chat(messages=[{"role": "user", "content": "word " * 500_000}])
+        assert (caught.value.param, caught.value.code) == ("messages", "context_length_exceeded")
 
 
 def test_a_seeded_request_is_the_same_whatever_happens_around_it(tiny, device):
@@ -139,13 +140,16 @@ def test_a_seeded_request_is_the_same_whatever_happens_around_it(tiny, device):
         assert ask(server).choices == alone.choices
         assert server.metrics()["sequences_running"] >= 32
 
+    with serving(tiny.folder, device=device) as server:
+        _, second = ask(server, [tiny.prompt(140, 1), prompt]).choices
+
     # Both prompts fit in three pages each, and neither can grow to five beside the other. The later one gives way.
     seven_pages = cache_bytes(tiny, 7, device)
     for prefix_cache in (False, True):
         with serving(tiny.folder, device=device, kv_cache_bytes=seven_pages, prefix_cache=prefix_cache) as server:
             _, resumed = ask(server, [tiny.prompt(140, 1), prompt]).choices
             assert server.metrics()["preemptions_total"] > 0
-            assert (resumed.text, resumed.logprobs) == (alone.choices[0].text, alone.choices[0].logprobs)
+            assert (resumed.text, resumed.logprobs) == (second.text, second.logprobs)
 
 
 def test_when_the_engine_stops_requests_fail_and_health_says_so(tiny):
@@ -183,7 +187,7 @@ def test_a_request_that_fails_in_the_engine_fails_alone(tiny, tmp_path):
 
 
 def test_a_fault_of_the_servers_own_is_logged_without_the_prompt(server, monkeypatch, caplog):
-    def broken_encode(text):
+    def broken_encode(text, limit):
         raise KeyError(text)
 
     monkeypatch.setattr(server.served.tokenizer, "encode", broken_encode)

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import shardwise
 from processes import run
-from servers import ENDLESS, JSON, NEVER_ENDS, cache_bytes, command_serving, events, serving
+from servers import ENDLESS, JSON, NEVER_ENDS, cache_bytes, command_serving, events, serving, with_files
 from shardwise.cli import app
 from shardwise.server import running
 
@@ -31,7 +31,8 @@ def wait_until_logged(log, words):
 
 def test_sigterm_finishes_what_has_begun_and_the_log_holds_no_prompt(tiny, tmp_path):
     log, secret = tmp_path / "log", "confidential"
-    with command_serving(tiny.folder, log, "--tp", 2, "--no-prefix-cache", key="sesame") as server:
+    with command_serving(tiny.folder, log, "--tp", 2, "--no-prefix-cache", key="sesame open") as server:
+        assert server.openai.with_options(api_key="open").models.list().data
         with pytest.raises(openai.AuthenticationError):
             server.openai.with_options(api_key=secret).models.list()
         replies = [server.chat(messages=[{"role": "user", "content": secret * 9}], max_tokens=4) for _ in range(2)]
@@ -147,6 +148,8 @@ def test_mistakes_show_before_the_model_loads(monkeypatch):
     assert "--tp 3 differs from the 2 ranks" in failure("model", "--tp", 3, RANK="0", WORLD_SIZE="2")
     assert "SHARDWISE_API_KEY is empty" in failure("model", SHARDWISE_API_KEY="")
     assert "--api-key holds a space" in failure("model", "--api-key", "a b", SHARDWISE_API_KEY="fine")
+    assert "--api-key is empty" in failure("model", "--api-key", "fine", "--api-key", "")
+    assert "contradicts" in failure("model", "--share-prefix-cache", "--no-prefix-cache")
     with socket.create_server(("127.0.0.1", 0)) as listening, running.bind("127.0.0.1", 0) as loading:
         for taken in (listening, loading):
             assert "already in use" in failure("model", "--port", taken.getsockname()[1])
@@ -167,6 +170,26 @@ def test_an_open_address_without_a_key_warns_and_a_tokenizer_is_needed(reference
     with pytest.warns(UserWarning, match="anyone who can reach 0.0.0.0"):  # It never gets as far as listening.
         message = failure(reference("gpt2").folder, "--host", "0.0.0.0", "--port", 0, "--device", "cpu")
     assert "has no tokenizer" in message
+
+
+def test_flags_reach_the_server_and_a_lacking_setting_stops_it_until_switched_off(tiny, tmp_path, monkeypatch):
+    folder = with_files(tiny, tmp_path, generation={"num_beams": 4, "top_k": 3})
+    flags = [folder, "--port", 0, "--device", "cpu", "--threads", 1]
+    assert all(words in failure(*flags) for words in ("num_beams=4", "--generation-config"))
+    assert "did you mean num" in failure(*flags, "--generation-config", '{"num_return_sequence": 1}')
+    assert "each request's fields" in failure(*flags, "--generation-config", '{"max_new_tokens": 1}')
+
+    def stop_before_serving(served, _, limits, access):
+        assert (served.defaults, limits.reply_bytes) == ({"top_k": 3, "top_p": 0.5}, 99)
+        for key in (b"one", b"two"):
+            scope = {"headers": [(b"authorization", b"Bearer " + key)], "client": ("127.0.0.1", 1)}
+            access.check_key(scope, "/v1/models")
+            assert access.identify(scope) == ()
+        raise shardwise.Error("all arrived")
+
+    monkeypatch.setattr(running, "Server", stop_before_serving)
+    flags += ["--generation-config", '{"num_beams": 1, "top_p": 0.5}', "--max-reply-bytes", 99, "--share-prefix-cache"]
+    assert failure(*flags, "--api-key", "one", "--api-key", "two") == "all arrived"
 
 
 def test_other_commands_do_not_import_the_servers_packages():

@@ -1,14 +1,14 @@
 """What the server answers, through the official client, against transformers and `Model.generate`."""
 
 import collections
-import json
-import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from servers import END, NAME, NEVER_ENDS, TURN, only, serving, tokenizer
+from servers import END, NAME, NEVER_ENDS, TURN, only, serving, tokenizer, with_files
+from shardwise.errors import ConfigError
+from shardwise.server.served import ServedModel
 
 pytest_plugins = ["server_fixtures"]
 
@@ -72,6 +72,33 @@ def test_choices_are_those_of_generate_for_each_prompt_in_turn(server):
     assert (last.choices, last.usage) == ([], usage)
 
 
+def test_equal_prompts_of_a_list_draw_apart_and_the_first_as_it_does_alone(server):
+    options = {"seed": 0, "max_tokens": 30, "n": 2, **only("abcdef")}
+    texts = [choice.text for choice in server.complete(prompt=["roll"] * 5, **options).choices]
+    assert len(set(texts)) == 10
+    assert texts[:2] == [choice.text for choice in server.complete(prompt="roll", **options).choices]
+
+
+def test_the_models_token_rules_apply_as_in_transformers(tiny, tmp_path):
+    prompt = tiny.prompt(9)
+    plain = tiny.generate(prompt, max_new_tokens=20, do_sample=False)
+    rules = {"suppress_tokens": plain[:1], "no_repeat_ngram_size": 1, "forced_eos_token_id": 70}
+    wanted = tiny.generate(prompt, max_new_tokens=20, do_sample=False, **rules)
+    folder = with_files(tiny, tmp_path, generation=rules | {"eos_token_id": END})
+    for changes, new in [(None, wanted), (dict.fromkeys(rules), plain)]:
+        with serving(folder, changes=changes) as server:
+            (choice,) = server.complete(prompt=prompt, max_tokens=20, temperature=0, logprobs=0).choices
+        rows = reference_logprobs(tiny, prompt + new)[len(prompt) - 1 : -1]
+        assert choice.logprobs.token_logprobs == pytest.approx(rows[range(len(new)), new], abs=LOGPROB_TOLERANCE)
+    assert wanted != plain
+
+
+@pytest.mark.parametrize("setting", [{"typical_p": 0.5}, {"penalty_alpha": 0.6}])
+def test_a_setting_that_only_some_requests_would_meet_stops_the_server_from_starting(server, setting):
+    with pytest.raises(ConfigError, match=next(iter(setting))):
+        ServedModel(server.model, NAME, setting)
+
+
 def test_defaults_are_to_sample_sixteen_tokens_with_a_fresh_seed(server):
     first, second = (server.complete(prompt="a", **NEVER_ENDS) for _ in range(2))
     assert first.usage.completion_tokens == 16
@@ -82,10 +109,8 @@ def test_defaults_are_to_sample_sixteen_tokens_with_a_fresh_seed(server):
 
 
 def test_the_models_generation_settings_fill_in_what_a_request_leaves_out(tiny, tmp_path):
-    folder = shutil.copytree(tiny.folder, tmp_path / "model")
     settings = {"do_sample": True, "top_k": 1, "max_length": 20, "stop_strings": ["yy"], "eos_token_id": END}
-    (folder / "generation_config.json").write_text(json.dumps(settings))
-    with serving(folder) as server:
+    with serving(with_files(tiny, tmp_path, generation=settings)) as server:
 
         def texts(**options):
             return {choice.text for choice in server.complete(prompt="a", n=4, max_tokens=40, **options).choices}

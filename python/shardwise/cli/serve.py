@@ -12,7 +12,7 @@ import typer
 
 from shardwise import devices, extras
 from shardwise.checkpoints.folder import ModelFolder
-from shardwise.cli import load_flags
+from shardwise.cli import json_flags, load_flags
 from shardwise.errors import ConfigError
 from shardwise.job import current_job
 from shardwise.loading import load_folder
@@ -24,13 +24,16 @@ _KEY_VARIABLE = "SHARDWISE_API_KEY"
 _PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}
 
 
-def _api_key(flag: str | None) -> str | None:
+def _api_keys(flags: list[str] | None) -> list[str]:
     """An empty key is usually an unset shell variable, which must not leave the server open."""
-    source, key = (_KEY_VARIABLE, os.environ.get(_KEY_VARIABLE)) if flag is None else ("--api-key", flag)
-    if key is not None and not re.fullmatch("[!-~]+", key):
-        problem = "holds a space or a character outside ASCII" if key else "is empty"
-        raise ConfigError(f"{source} {problem}; give a key of letters, digits and punctuation, or leave it out")
-    return key
+    source, keys = "--api-key", flags or []
+    if not keys and _KEY_VARIABLE in os.environ:
+        source, keys = _KEY_VARIABLE, os.environ[_KEY_VARIABLE].split() or [""]
+    for key in keys:
+        if not re.fullmatch("[!-~]+", key):
+            problem = "holds a space or a character outside ASCII" if key else "is empty"
+            raise ConfigError(f"{source} {problem}; give a key of letters, digits and punctuation, or leave it out")
+    return keys
 
 
 def _log_to_stderr() -> None:
@@ -52,10 +55,20 @@ def serve(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(help=f"What clients must send. Default: ${_KEY_VARIABLE}.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"What clients must send. Repeat it for several keys. Default: the words of ${_KEY_VARIABLE}."
+        ),
+    ] = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model. Default: MODEL.")] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Choices that may run or wait at once.")] = Limits.queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Limits.body_bytes,
+    max_reply_bytes: Annotated[int, typer.Option(min=1, help="The largest reply.")] = Limits.reply_bytes,
+    generation_config: json_flags.GenerationConfig = None,
+    share_prefix_cache: Annotated[
+        bool, typer.Option("--share-prefix-cache", help="Let clients reuse, and so detect, each other's prompts.")
+    ] = False,
     no_prefix_cache: Annotated[
         bool, typer.Option("--no-prefix-cache", help="Do not reuse the KV cache of earlier prompts.")
     ] = False,
@@ -73,6 +86,10 @@ def serve(
     job = current_job()
     if job and job.size > 1 and tp not in (None, job.size):
         raise ConfigError(f"--tp {tp} differs from the {job.size} ranks that the launcher started; leave it out")
+
+    if share_prefix_cache and no_prefix_cache:
+        raise ConfigError("--share-prefix-cache contradicts --no-prefix-cache; leave one of them out")
+    changes = json_flags.generation_options(generation_config)
 
     def load() -> Model:
         options = devices.engine_options(
@@ -93,19 +110,21 @@ def serve(
         with load() as loaded:
             _follow(loaded)
         return
-    key = _api_key(api_key)
+    keys = _api_keys(api_key)
     for module, package in _PACKAGES.items():
         extras.require(module, package, "serve", "shardwise serve")
     from shardwise.server import running
+    from shardwise.server.access import Access
     from shardwise.server.served import ServedModel
 
     with running.bind(host, port) as listener:
-        if key is None and not running.is_loopback(listener):
+        if not keys and not running.is_loopback(listener):
             warnings.warn(f"anyone who can reach {host} can use the model; set {_KEY_VARIABLE}", stacklevel=1)
         with load() as loaded:
             print(f"{model}: {loaded._summary}", file=sys.stderr)
-            served = ServedModel(loaded, name or model)
-            server = running.Server(served, listener, Limits(max_body_bytes, max_queue), key)
+            served = ServedModel(loaded, name or model, changes)
+            limits = Limits(body_bytes=max_body_bytes, queue=max_queue, reply_bytes=max_reply_bytes)
+            server = running.Server(served, listener, limits, Access(keys, share_prefixes=share_prefix_cache))
             _log_to_stderr()
             running.tune_process()
             server.serve_until_stopped()

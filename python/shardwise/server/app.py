@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from shardwise.errors import Error
+from shardwise.server.access import Access
 from shardwise.server.endpoint import Endpoint
 from shardwise.server.errors import ApiError, quoted
 from shardwise.server.formats import ChatFormat, CompletionFormat
@@ -21,7 +21,9 @@ from shardwise.server.metrics import Metrics
 from shardwise.server.orders import chat_order, completion_order
 from shardwise.server.queue import Queue
 from shardwise.server.relay import Relay
+from shardwise.server.schema import ChatBody, CompletionBody
 from shardwise.server.served import ServedModel
+from shardwise.server.workers import Workers
 
 _ROUTES = {
     "/v1/completions": "POST",
@@ -30,7 +32,6 @@ _ROUTES = {
     "/health": "GET",
     "/metrics": "GET",
 }
-_WORKERS = 4  # So that a long prompt does not keep short ones from the tokenizer.
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
@@ -40,14 +41,13 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return ApiError(error.status_code, message, code="unknown_url", headers=error.headers).response()
 
 
-def make_app(model: ServedModel, limits: Limits, api_key: str | None) -> FastAPI:
-    queue, relay = Queue(limits.queue), Relay(model.engine)
-    workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="shardwise-prompts")
+def make_app(model: ServedModel, limits: Limits, access: Access) -> FastAPI:
+    queue, relay, workers = Queue(limits.queue), Relay(model.engine), Workers()
     metrics = Metrics(model.engine, queue)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with workers, relay.listening():
+        with contextlib.closing(workers), relay.listening():
             yield
 
     async def list_models(_: Request) -> Response:
@@ -67,8 +67,8 @@ def make_app(model: ServedModel, limits: Limits, api_key: str | None) -> FastAPI
 
     shared = (model, limits, queue, relay, workers)
     handlers: dict[str, Callable[..., Any]] = {
-        "/v1/completions": Endpoint(completion_order, CompletionFormat, *shared),
-        "/v1/chat/completions": Endpoint(chat_order, ChatFormat, *shared),
+        "/v1/completions": Endpoint(CompletionBody, completion_order, CompletionFormat, *shared),
+        "/v1/chat/completions": Endpoint(ChatBody, chat_order, ChatFormat, *shared),
         "/v1/models": list_models,
         "/health": health,
         "/metrics": report_metrics,
@@ -77,5 +77,5 @@ def make_app(model: ServedModel, limits: Limits, api_key: str | None) -> FastAPI
     for path, method in _ROUTES.items():
         app.router.routes.append(Route(path, handlers[path], methods=[method]))
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, routes=_ROUTES, api_key=api_key, metrics=metrics)
+    app.add_middleware(Gate, routes=_ROUTES, access=access, metrics=metrics)
     return app

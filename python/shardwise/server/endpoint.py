@@ -1,13 +1,15 @@
 """A route that generates. It is plain ASGI, so that nothing stands between a token and its socket."""
 
 import asyncio
+import functools
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Generic
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from shardwise.server.access import Identity
 from shardwise.server.choices import Producer, Tally
 from shardwise.server.errors import ApiError, quoted
 from shardwise.server.formats import Format
@@ -16,23 +18,26 @@ from shardwise.server.orders import Order
 from shardwise.server.queue import Queue
 from shardwise.server.relay import Relay
 from shardwise.server.replies import EventStream, Reply, WholeReply
+from shardwise.server.schema import SomeBody
 from shardwise.server.served import ServedModel
+from shardwise.server.workers import Workers
 
 
 @dataclass
-class Endpoint:
-    make_order: Callable[[ServedModel, bytes], Order]
+class Endpoint(Generic[SomeBody]):
+    body_kind: type[SomeBody]
+    make_order: Callable[[ServedModel, int, Identity, SomeBody], Order]
     make_format: Callable[[ServedModel], Format]
     model: ServedModel
     limits: Limits
     queue: Queue
     relay: Relay
-    workers: Executor
+    workers: Workers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         content = await _read_json(request, self.limits)
-        answer = asyncio.create_task(self._answer(content, send, request.state.tally))
+        answer = asyncio.create_task(self._answer(content, send, request.state.identity, request.state.tally))
         departure = asyncio.create_task(_departure(receive))
         try:
             done, _ = await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -43,9 +48,10 @@ class Endpoint:
             raise ClientDisconnect
         answer.result()
 
-    async def _answer(self, content: bytes, send: Send, tally: Tally) -> None:
+    async def _answer(self, content: bytes, send: Send, identity: Identity, tally: Tally) -> None:
+        make_order = functools.partial(self.make_order, self.model, self.limits.reply_bytes, identity)
         with self.queue.places(1):
-            order = await asyncio.get_running_loop().run_in_executor(self.workers, self.make_order, self.model, content)
+            order = await self.workers.prepare(self.body_kind, content, make_order)
         form = self.make_format(self.model)
         reply: Reply = WholeReply(send, form)
         if order.stream:

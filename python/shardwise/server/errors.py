@@ -9,6 +9,7 @@ from starlette.responses import Response
 from shardwise.errors import ArgumentError, Error, InputError, OutOfMemoryError, RankTimeoutError, StateError
 
 _LONGEST_QUOTE = 80
+_LONGEST_MESSAGE = 1000  # A chat template's complaint can quote the whole chat.
 
 
 class ApiError(Exception):
@@ -29,10 +30,13 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, str(self)), vars(self)
+
     @classmethod
     def of(cls, error: Error) -> "ApiError":
         if isinstance(error, InputError | ArgumentError):
-            return cls(400, str(error))
+            return cls(400, shortened(str(error), _LONGEST_MESSAGE))
         if isinstance(error, OutOfMemoryError):
             return cls(503, str(error), code="out_of_memory")
         return cls(503 if isinstance(error, StateError | RankTimeoutError) else 500, str(error), code="engine_error")
@@ -46,8 +50,8 @@ class ApiError(Exception):
         return Response(self.json(), self.status, self.headers, "application/json")
 
 
-def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+def shortened(text: str, length: int = _LONGEST_QUOTE) -> str:
+    return text if len(text) <= length else text[:length] + "..."
 
 
 def quoted(value: Any) -> str:

@@ -5,16 +5,27 @@ written when it arrives, so a large reply is never a tree of objects, and never 
 """
 
 import abc
+import itertools
 import json
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from shardwise import _core
 from shardwise.server.served import ServedModel
 
-Entry = tuple[str, ...]  # One token's logprobs, as the fragments that its format needs.
+Entry = tuple[str, ...]  # The logprobs of one token or of a run of them, as a fragment for each of the format's lists.
+
+_GAP = "\0"  # Marks where a long part goes. JSON never holds this character bare.
+
+
+def merged(entries: Sequence[Entry]) -> Entry:
+    return tuple(map(",".join, zip(*entries, strict=True)))
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text)[1:-1]
 
 
 @dataclass(slots=True)
@@ -25,6 +36,28 @@ class Piece:
     text: str
     logprobs: list[Entry] | None
     finish_reason: str | None
+
+
+@dataclass
+class WrittenChoice:
+    """The pieces of a choice so far. They take no more memory than in the reply."""
+
+    text: bytearray = field(default_factory=bytearray)
+    lists: list[bytearray] = field(default_factory=list)  # One for each fragment of an entry.
+    has_logprobs: bool = False
+    finish_reason: str | None = None
+
+    def add(self, piece: Piece) -> None:
+        self.text += _escaped(piece.text).encode()
+        self.has_logprobs, self.finish_reason = piece.logprobs is not None, piece.finish_reason
+        if not piece.logprobs:
+            return
+        fragments = [fragment.encode() for fragment in merged(piece.logprobs)]
+        if not self.lists:
+            self.lists = [bytearray(fragment) for fragment in fragments]
+            return
+        for written, fragment in zip(self.lists, fragments, strict=True):
+            written.extend(b"," + fragment)
 
 
 @dataclass
@@ -55,13 +88,21 @@ class Format(abc.ABC):
         self._token_names = model.token_names
         self._head = f'"id":"{self.id}","created":{int(time.time())},"model":{json.dumps(model.name)}'
 
-    def whole(self, choices: Sequence[Piece], usage: Usage) -> str:
-        written = ",".join([self._choice(choice, self._whole_text(choice)) for choice in choices])
-        return f'{{{self._head},"object":"{self.OBJECT}","choices":[{written}],"usage":{usage.json()}}}'
+    def whole(self, choices: Sequence[WrittenChoice], usage: Usage) -> Iterator[bytes | bytearray]:
+        """The reply in parts, among which are the choices' own buffers."""
+        frames = []
+        for index, choice in enumerate(choices):
+            gaps = [(_GAP,) * len(choice.lists)] if choice.lists else []
+            piece = Piece(index, "", gaps if choice.has_logprobs else None, choice.finish_reason)
+            frames.append(self._choice(piece, self._whole_text(_GAP)))
+        frame = f'{{{self._head},"object":"{self.OBJECT}","choices":[{",".join(frames)}],"usage":{usage.json()}}}'
+        fillings = [part for choice in choices for part in (choice.text, *choice.lists)]
+        pairs = zip(frame.encode().split(_GAP.encode()), [*fillings, bytearray()], strict=True)
+        return itertools.chain.from_iterable(pairs)
 
     def chunk(self, piece: Piece | None, usage: str | None) -> str:
         """`usage` is JSON, or None to leave the field out."""
-        return self._chunk(self._choice(piece, self._chunk_text(piece)) if piece else "", usage)
+        return self._chunk(self._choice(piece, self._chunk_text(_escaped(piece.text))) if piece else "", usage)
 
     def opening_chunks(self, choices: int, usage: str | None) -> list[str]:
         return []
@@ -83,10 +124,10 @@ class Format(abc.ABC):
     def _logprobs(self, entries: Sequence[Entry]) -> str: ...
 
     @abc.abstractmethod
-    def _whole_text(self, choice: Piece) -> str: ...
+    def _whole_text(self, escaped: str) -> str: ...
 
     @abc.abstractmethod
-    def _chunk_text(self, piece: Piece) -> str: ...
+    def _chunk_text(self, escaped: str) -> str: ...
 
 
 class CompletionFormat(Format):
@@ -116,11 +157,11 @@ class CompletionFormat(Format):
         columns = (f'"{name}":[{",".join([entry[i] for entry in entries])}]' for i, name in enumerate(self._COLUMNS))
         return f"{{{','.join(columns)}}}"
 
-    def _whole_text(self, choice: Piece) -> str:
-        return f'"text":{json.dumps(choice.text)}'
+    def _whole_text(self, escaped: str) -> str:
+        return f'"text":"{escaped}"'
 
-    def _chunk_text(self, piece: Piece) -> str:
-        return self._whole_text(piece)
+    def _chunk_text(self, escaped: str) -> str:
+        return self._whole_text(escaped)
 
 
 class ChatFormat(Format):
@@ -146,8 +187,8 @@ class ChatFormat(Format):
     def _logprobs(self, entries: Sequence[Entry]) -> str:
         return f'{{"content":[{",".join([entry[0] for entry in entries])}],"refusal":null}}'
 
-    def _whole_text(self, choice: Piece) -> str:
-        return f'"message":{{"role":"assistant","content":{json.dumps(choice.text)},"refusal":null}}'
+    def _whole_text(self, escaped: str) -> str:
+        return f'"message":{{"role":"assistant","content":"{escaped}","refusal":null}}'
 
-    def _chunk_text(self, piece: Piece) -> str:
-        return f'"delta":{{"content":{json.dumps(piece.text)}}}'
+    def _chunk_text(self, escaped: str) -> str:
+        return f'"delta":{{"content":"{escaped}"}}'

@@ -1,17 +1,15 @@
 """What every request passes: the key's check on the way in; errors, metrics and the log on the way out."""
 
-import hashlib
-import hmac
 import logging
 import time
 import traceback
 from collections.abc import Awaitable, Collection
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.errors import Error
+from shardwise.server.access import Access
 from shardwise.server.choices import Tally
 from shardwise.server.errors import ApiError
 from shardwise.server.metrics import Metrics
@@ -23,18 +21,13 @@ _CLIENT_LEFT = 499  # nginx's number.
 _PROBES = ("/health", "/metrics")
 
 
-def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even give away the key's."""
-    return hashlib.sha256(key.encode()).digest()
-
-
 class Gate:
     """Nothing that a client wrote reaches the log or a label: no body, no path, and no message that may quote one."""
 
-    def __init__(self, app: ASGIApp, *, routes: Collection[str], api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, *, routes: Collection[str], access: Access, metrics: Metrics) -> None:
         self._app = app
         self._routes = routes
-        self._key = None if api_key is None else _digest(api_key)
+        self._access = access
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,8 +43,8 @@ class Gate:
             return send(message)
 
         try:
-            if route != "/health":
-                self._check_key(Headers(scope=scope))
+            self._access.check_key(scope, route)
+            scope["state"]["identity"] = self._access.identify(scope)
             await self._app(scope, receive, noting_status)
         except ClientDisconnect:
             status = _CLIENT_LEFT
@@ -65,14 +58,6 @@ class Gate:
             self._metrics.record(route, status, tally)
             if route not in _PROBES:
                 _log_request(route, status, tally)
-
-    def _check_key(self, headers: Headers) -> None:
-        if self._key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if not (hmac.compare_digest(_digest(key.strip()), self._key) and scheme.lower() == "bearer"):
-            message = "the API key is wrong or missing; send it in the header Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
 def _public(cause: Exception) -> ApiError:

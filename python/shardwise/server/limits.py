@@ -8,10 +8,17 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_TEMPLATE_ARGUMENT_BYTES = 2**16  # As JSON.
+
+# A reply's size is reckoned before its tokens are known, from these typical sizes.
+TOKEN_BYTES = 4
+COMPLETION_LOGPROB_BYTES = 32
+CHAT_LOGPROB_BYTES = 80
 
 
 @dataclass(frozen=True)
 class Limits:
     body_bytes: int = 4 * 2**20
     queue: int = 1024  # Choices that are running or waiting.
-    patience: float = 60  # Seconds for a client to send its body, or to go on reading a reply.
+    reply_bytes: int = 64 * 2**20
+    patience: float = 60  # Seconds for a client to send its headers, to send its body, or to go on reading a reply.

@@ -3,12 +3,17 @@
 import asyncio
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from shardwise import _core
 
 _RUNNING = _core.Finish.RUNNING
-_HELPING = 64  # Tokens. With 20 logprobs each, writing them takes about 3 ms.
+HELPING = 64  # Tokens. With 20 logprobs each, writing them takes about 3 ms.
+_SUBMITTED_IDS = 2**18  # At a time, since the engine copies and checks them on the caller's thread.
+
+# While a client is this many news behind, one news covers several steps. One for each token takes 100 times its text.
+_BACKLOG = 1024
+_STEPS_IN_BACKLOG = 32
 
 News = tuple[int, list[int], _core.Progress]  # The request's place in its job, its new tokens, and the rest.
 
@@ -16,11 +21,15 @@ News = tuple[int, list[int], _core.Progress]  # The request's place in its job, 
 class Job:
     """Requests that were submitted together."""
 
-    def __init__(self, tickets: list[_core.Ticket]) -> None:
-        self._running = dict(enumerate(tickets))
+    def __init__(self) -> None:
+        self._running: dict[int, _core.Ticket] = {}
+        self._skipped = 0
         self._news: collections.deque[News] = collections.deque()
         self._error: Exception | None = None
         self._changed = asyncio.Event()
+
+    def add(self, first: int, tickets: list[_core.Ticket]) -> None:
+        self._running.update(enumerate(tickets, first))
 
     @property
     def over(self) -> bool:
@@ -33,18 +42,24 @@ class Job:
         """
         if self._news:
             await asyncio.sleep(0)
+        elif self._skipped:
+            self.collect()
         while not self._news:
             if self._error:
                 raise self._error
             self._changed.clear()
             await self._changed.wait()
         news, tokens = [], 0
-        while self._news and tokens < _HELPING:
+        while self._news and tokens < HELPING:
             news.append(self._news.popleft())
             tokens += len(news[-1][1])
         return news
 
     def collect(self) -> None:
+        if len(self._news) >= _BACKLOG and self._skipped < _STEPS_IN_BACKLOG:
+            self._skipped += 1
+            return
+        self._skipped = 0
         try:
             for index, ticket in list(self._running.items()):
                 progress = ticket.take()
@@ -80,14 +95,18 @@ class Relay:
         finally:
             loop.remove_reader(self._bell.fileno())
 
-    @contextlib.contextmanager
-    def submit(self, requests: list[_core.RequestSpec]) -> Iterator[Job]:
+    @contextlib.asynccontextmanager
+    async def submit(self, requests: list[_core.RequestSpec], longest_prompt: int) -> AsyncIterator[Job]:
         """Leaving the block cancels what still runs."""
         for request in requests:
             request.bell = self._bell
-        job = Job(self._engine.submit(requests))
+        job, count = Job(), max(1, _SUBMITTED_IDS // longest_prompt)
         self._jobs[job] = None
         try:
+            for first in range(0, len(requests), count):
+                if first:
+                    await asyncio.sleep(0)
+                job.add(first, self._engine.submit(requests[first : first + count]))
             yield job
         finally:
             del self._jobs[job]

@@ -1,12 +1,15 @@
 """The two ways of sending a reply: as server-sent events, or whole."""
 
+import asyncio
+import collections
 from typing import Protocol
 
 from starlette.types import Send
 
 from shardwise.server.errors import ApiError
-from shardwise.server.formats import Format, Piece, Usage
+from shardwise.server.formats import Format, Piece, Usage, WrittenChoice
 
+_WRITE_BYTES = 2**18  # Of a whole reply, before other requests have a turn.
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -64,19 +67,22 @@ class WholeReply:
     def __init__(self, send: Send, form: Format) -> None:
         self._send = send
         self._form = form
-        self._choices: dict[int, Piece] = {}
+        self._choices: dict[int, WrittenChoice] = collections.defaultdict(WrittenChoice)
 
     async def add(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            choice = self._choices.setdefault(piece.index, piece)
-            if choice is not piece:
-                choice.text += piece.text
-                choice.finish_reason = piece.finish_reason
-                if choice.logprobs is not None and piece.logprobs:
-                    choice.logprobs += piece.logprobs
+            self._choices[piece.index].add(piece)
 
     async def finish(self, usage: Usage) -> None:
-        body = self._form.whole([self._choices[index] for index in sorted(self._choices)], usage).encode()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        parts = list(self._form.whole([self._choices[index] for index in sorted(self._choices)], usage))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
         await _start(self._send, self._form, headers)
-        await self._send({"type": "http.response.body", "body": body})
+        body = bytearray()
+        for part in parts:
+            for start in range(0, len(part), _WRITE_BYTES):
+                if len(body) >= _WRITE_BYTES:
+                    await self._send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+                    await asyncio.sleep(0)
+                    body.clear()
+                body += part[start : start + _WRITE_BYTES]
+        await self._send({"type": "http.response.body", "body": bytes(body)})

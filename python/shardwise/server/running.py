@@ -1,6 +1,7 @@
 """The socket, the HTTP server on it, and the process around them."""
 
 import contextlib
+import functools
 import gc
 import ipaddress
 import resource
@@ -10,11 +11,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from shardwise.errors import ConfigError
+from shardwise.server.access import Access
 from shardwise.server.app import make_app
+from shardwise.server.connection import Connection
 from shardwise.server.gate import log
 from shardwise.server.limits import Limits
 from shardwise.server.served import ServedModel
@@ -52,16 +56,17 @@ def is_loopback(listener: socket.socket) -> bool:
 class Server(uvicorn.Server):
     """Listens from the moment it is made. Connections wait until `serve_until_stopped` takes them."""
 
-    def __init__(self, model: ServedModel, listener: socket.socket, limits: Limits, api_key: str | None) -> None:
+    def __init__(self, model: ServedModel, listener: socket.socket, limits: Limits, access: Access) -> None:
+        connection: Any = functools.partial(Connection, patience=limits.patience)
         config = uvicorn.Config(
-            make_app(model, limits, api_key),
-            http="h11",  # It bounds the size of a request's head, which httptools does not.
+            make_app(model, limits, access),
+            http=connection,  # On h11, which bounds the size of a request's head. httptools does not.
             loop="asyncio",  # uvloop saved 1.5 of 32 microseconds a token; most go to the socket.
             ws="none",
             lifespan="on",
             log_config=None,
             access_log=False,
-            proxy_headers=False,
+            proxy_headers=False,  # Or a client could claim another's address, and reach its cached prefixes.
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE,
         )
@@ -99,10 +104,10 @@ class Server(uvicorn.Server):
 
 
 @contextlib.contextmanager
-def in_background(model: ServedModel, limits: Limits, api_key: str | None = None) -> Iterator[Server]:
+def in_background(model: ServedModel, limits: Limits, access: Access | None = None) -> Iterator[Server]:
     """Serves on a free loopback port from another thread, for tests and benchmarks."""
     with bind("127.0.0.1", 0) as listener:
-        server = Server(model, listener, limits, api_key)
+        server = Server(model, listener, limits, access or Access())
         thread = threading.Thread(target=server.serve_until_stopped, name="shardwise-server", daemon=True)
         thread.start()
         try:

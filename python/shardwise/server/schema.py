@@ -82,6 +82,12 @@ class Body(_Object):
     min_p: _Probability | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
 
+    # Requests share cached prefixes only if they agree in all of these. The salt is vLLM's field.
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
+
     @field_validator("stop", mode="before")
     @classmethod
     def _list_stops(cls, stop: Any) -> Any:
@@ -99,7 +105,6 @@ class Body(_Object):
 
 
 class CompletionBody(Body):
-    IGNORED = frozenset({"user"})
     LACKING: ClassVar = {"suffix": ("",)}
 
     prompt: list[Any]  # Each text, or a list of ids.
@@ -153,10 +158,16 @@ class Message(_Object):
             raise ValueError("give text, or a list of text parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
+    @field_validator("content")
+    @classmethod
+    def _join_parts(cls, parts: list[TextPart]) -> list[TextPart]:
+        """Leaves one part, so that the parser's process hands back few objects however many it got."""
+        return parts if len(parts) == 1 else [TextPart(type="text", text="\n".join(part.text for part in parts))]
+
     def for_template(self) -> dict[str, str]:
         """Templates know the developer by the older name."""
         role = "system" if self.role == "developer" else self.role
-        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        message = {"role": role, "content": self.content[0].text}
         return message if self.name is None else message | {"name": self.name}
 
 
@@ -166,13 +177,10 @@ class ChatBody(Body):
             "metadata",
             "parallel_tool_calls",
             "prediction",
-            "prompt_cache_key",
             "prompt_cache_options",
             "prompt_cache_retention",
-            "safety_identifier",
             "service_tier",
             "store",
-            "user",
         ]
     )
     LACKING: ClassVar = {
@@ -194,12 +202,29 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _TopCount = 0
 
+    # Not OpenAI's. They have vLLM's names.
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _bound_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if (size := len(pydantic_core.to_json(arguments))) > limits.MAX_TEMPLATE_ARGUMENT_BYTES:
+            raise ValueError(f"it takes {size} bytes as JSON; send at most {limits.MAX_TEMPLATE_ARGUMENT_BYTES}")
+        return arguments
+
     @model_validator(mode="after")
     def _check_pairs(self) -> "ChatBody":
         if self.top_logprobs and not self.logprobs:
             raise _FieldError("top_logprobs", "needs logprobs; set logprobs to true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise _FieldError("max_tokens", "differs from max_completion_tokens; give only one of them")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise _FieldError("add_generation_prompt", "contradicts continue_final_message; set one of them to false")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            message = "can be false only with continue_final_message; set that to true, or leave this out"
+            raise _FieldError("add_generation_prompt", message, "unsupported_parameter")
         return self
 
 
@@ -219,10 +244,10 @@ def _explain(problem: pydantic_core.ErrorDetails) -> ApiError:
     return ApiError(400, message, param=path or None, code="invalid_value")
 
 
-_SomeBody = TypeVar("_SomeBody", bound=Body)
+SomeBody = TypeVar("SomeBody", bound=Body)
 
 
-def parse(kind: type[_SomeBody], content: bytes) -> _SomeBody:
+def parse(kind: type[SomeBody], content: bytes) -> SomeBody:
     try:
         fields = pydantic_core.from_json(content, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:

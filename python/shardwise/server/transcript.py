@@ -6,6 +6,15 @@ from collections.abc import Sequence
 _DROPPED = 16  # Bytes, such as white space, that a tokenizer may have dropped before a token.
 
 
+def unfinished_character(data: bytes) -> bytes:
+    """The last bytes, if they only start a character."""
+    return data[utf_8_decode(data, "replace", False)[1] :]
+
+
+def continues_character(data: bytes) -> bool:
+    return data[0] & 0xC0 == 0x80
+
+
 class Transcript:
     """Holds back half a character, and whatever may turn out to be the start of a stop string.
 
@@ -16,6 +25,11 @@ class Transcript:
     def __init__(self, stops: Sequence[bytes]) -> None:
         self._stops = stops
         self._held = b""
+        self._unfinished = b""
+
+    def resume(self, unfinished: bytes) -> None:
+        """Goes on from a prompt that ends inside a character. Like the engine, it seeks no stop string there."""
+        self._unfinished = unfinished
 
     def push(self, data: bytes, *, last: bool) -> str:
         data = self._held + data
@@ -24,8 +38,9 @@ class Transcript:
             start = data.find(stop) if last else _start_of_unfinished(stop, data)
             if 0 <= start < end:
                 end = start
-        text, used = utf_8_decode(data[:end], "replace", last)
-        self._held = data[used:]
+        data, self._held = self._unfinished + data[:end], data[end:]
+        text, used = utf_8_decode(data, "replace", last)
+        self._unfinished = data[used:]
         return text
 
 
@@ -45,7 +60,7 @@ class Cursor:
 
     def advance(self, data: bytes) -> int:
         """Returns the offset of `data`, and moves past it."""
-        if self._held and data and data[0] & 0xC0 != 0x80:  # The character before stays broken.
+        if self._held and data and not continues_character(data):  # The character before stays broken.
             self._count += len(self._held.decode(errors="replace"))
             self._held = b""
         start, data = self._count, self._held + data
