@@ -9,6 +9,8 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
 WERROR ?= OFF
 NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
+# glibc 2.35 and its libstdc++, the first with all that g++ 12 uses. `make wheel` fails on a system that needs more.
+WHEEL_PLATFORM ?= manylinux_2_35_$(shell uname -m)
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -56,7 +58,7 @@ pascal: .venv/.base $(NVCC_12)
 # The sdist, and from it the wheel for every card from Pascal on, in dist/.
 wheel: .venv/.package $(NVCC_12)
 	env -u CUDAARCHS CUDACXX=$(NVCC_12) python -m build --outdir build/dist --config-setting cmake.define.SHARDWISE_CUDA=ON
-	auditwheel repair --wheel-dir dist build/dist/*.whl
+	auditwheel repair --plat $(WHEEL_PLATFORM) --only-plat --wheel-dir dist build/dist/*.whl
 	mv build/dist/*.tar.gz dist/ && rm -r build/dist
 
 # ROUTES picks among wheel, sdist, git and a wheel's path.

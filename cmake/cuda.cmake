@@ -38,6 +38,8 @@ if(usual_architectures)
   endif()
   set(CMAKE_CUDA_ARCHITECTURES ${usual} CACHE STRING "GPU architectures" FORCE)
 endif()
+# The engine's target is older than the CUDA language, so on a first run it did not inherit them.
+set_target_properties(shardwise_engine PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/kernels/*.cu src/comm/gpu_*.cpp src/comm/*.cu)
 list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")

@@ -29,8 +29,8 @@ void* open_library(const std::vector<std::string>& folders) {
     if (void* library = dlopen(str_cat(folder, "/", name).c_str(), RTLD_NOW)) return library;
   }
   if (void* library = dlopen(name.c_str(), RTLD_NOW)) return library;
-  fail(ErrorKind::Device, "GPUs on several hosts need ", name, "; install it with `pip install \"shardwise[cuda",
-       CUDART_VERSION / 1000, "]\"`, or add its folder to LD_LIBRARY_PATH");
+  fail(ErrorKind::Device, "GPUs on several hosts need ", name,
+       "; install a CUDA build of PyTorch, which brings it, or add its folder to LD_LIBRARY_PATH");
 }
 
 /// Gives the team a moment to learn which rank is behind one of NCCL's errors.

@@ -1,6 +1,8 @@
 """The C++ library, installed and used as a CMake package."""
 
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,15 @@ def example(tmp_path_factory):
         result = run(["cmake", *arguments])
         assert result.returncode == 0, result.stdout + result.stderr
     return build / "generate"
+
+
+def test_the_library_configures_on_the_first_run(tmp_path):
+    """With CMake's own generator and no settings, so with CUDA wherever nvcc is found."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("cmake", path=path):
+        pytest.skip("CMake is not installed")
+    result = run(["cmake", "-S", ROOT, "-B", tmp_path], PATH=path, CUDAARCHS=None)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
