@@ -65,11 +65,11 @@ def test_a_model_without_a_template_is_refused(reference):
 
 def test_in_a_terminal_ctrl_c_stops_a_reply_and_errors_do_not_end_the_chat(tiny, tmp_path):
     folder = shutil.copytree(tiny.folder, tmp_path / "model")
-    (folder / "generation_config.json").write_text("{}")  # No end token, so the reply goes on until it is stopped.
     template = "{{ raise_exception('not that') if messages[-1].content == 'bad' else messages[-1].content }}"
     (folder / "chat_template.jinja").write_text(template)
     screen, terminal = pty.openpty()
     command = [*COMMAND, "chat", folder, "--device", "cpu", "--threads", "1", "--temperature", "2", "--seed", "0"]
+    command += ["--generation-config", '{"eos_token_id": null}']  # So the reply goes on until it is stopped.
     command = ["env", "--default-signal=INT", *command]  # Tests that run in the background ignore it.
     process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment(TERM="dumb"))
     os.close(terminal)

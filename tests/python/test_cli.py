@@ -1,5 +1,6 @@
 """`shardwise generate`, and how commands fail."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -41,7 +42,8 @@ def test_generate_takes_template_arguments_and_generation_settings(folder, tmp_p
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ending }}")
     (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
-    flags = ["--device", "cpu", "--max-new-tokens", "100", "--generation-config", '{"num_beams": 1}']
+    settings = {"num_beams": 1, "suppress_tokens": list(range(94, 60_000))}  # That leaves printable ASCII.
+    flags = ["--device", "cpu", "--max-new-tokens", "20", "--generation-config", json.dumps(settings)]
     chat = ["generate", str(tmp_path), "-", "--chat", "--chat-template-kwargs", '{"ending": "?"}', *flags]
     expected = run("generate", str(tmp_path), "Hi?", *flags).stdout
     assert run(*chat, input="\ufeffHi").stdout == expected != run("generate", str(tmp_path), "Hi", *flags).stdout

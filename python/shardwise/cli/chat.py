@@ -102,6 +102,8 @@ def chat(
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Talk with a model in the terminal. Each line is a message."""
     if (job := current_job()) and job.size > 1:
@@ -125,6 +127,8 @@ def chat(
         kv_cache_bytes=kv_cache_bytes,
         timeout=timeout,
         revision=revision,
+        subfolder=subfolder,
+        token=token,
     ) as loaded:
         conversation = Conversation(model, loaded, system, options)
         _note(f"{model}: {loaded._summary}")

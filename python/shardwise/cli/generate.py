@@ -43,6 +43,8 @@ def generate(
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Stream a completion. Flags that are not given come from the model's generation_config.json."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -78,6 +80,8 @@ def generate(
         kv_cache_bytes=kv_cache_bytes,
         timeout=timeout,
         revision=revision,
+        subfolder=subfolder,
+        token=token,
     ) as loaded:
         print(f"{model}: {loaded._summary}", file=sys.stderr)
         start, tokens = time.perf_counter(), 0
