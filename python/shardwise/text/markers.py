@@ -19,7 +19,7 @@ class Marker(NamedTuple):
 
 def _with_added_tokens(model: Any, normalizer: Any, added: dict[int, Any]) -> tuple[Any, dict[int, int]]:
     """A tokenizer that shares `model`, and the original of each id that it gave an added token."""
-    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer: Any = tokenizers.Tokenizer(model)
     if normalizer is not None:
         tokenizer.normalizer = normalizer
     tokenizer.add_tokens(list(added.values()))
