@@ -81,6 +81,8 @@ def serve(
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     job = current_job()
@@ -104,7 +106,8 @@ def serve(
         )
         options.led = True
         with telling_team(options.devices):
-            return load_folder(ModelFolder(model, revision), options, dtype, quantize)
+            folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
+            return load_folder(folder, options, dtype, quantize)
 
     if job and job.rank > 0:
         with load() as loaded:
