@@ -55,6 +55,13 @@ void bind_sources(nb::module_& module) {
                      const DType dtype = tensor.tiles.at(0).view.dtype;
                      return is_block(dtype) ? std::nullopt : std::optional(dtype);
                    })
+      .def(
+          "updated",
+          [](TiledTensor tensor, SourceTensor left, SourceTensor right, float scale) {
+            tensor.update = {.left = std::move(left), .right = std::move(right), .scale = scale};
+            return tensor;
+          },
+          "left"_a, "right"_a, "scale"_a)
       .def("read_rows", &read_rows, "outputs"_a, "first"_a, "out"_a.noconvert());
   module.def("prepare_sources", [](const ModelSpec& spec, SourceTensors sources) {
     return prepare_sources(spec, std::move(sources), [](const ReadingNotice&) {});
@@ -66,6 +73,8 @@ void bind_sources(nb::module_& module) {
 void bind_checkpoints(nb::module_& module) {
   bind_sources(module);
   module.attr("MANIFEST_NAME") = kManifestName;
+  module.attr("ADAPTER_CONFIG_NAME") = kAdapterConfigName;
+  module.attr("TEMPLATES_FOLDER") = kTemplatesFolder;
   nb::class_<ShardedFolder>(module, "ShardedFolder")
       .def(nb::init<const std::filesystem::path&>(), nb::call_guard<WithoutGil>())
       .def_prop_ro("spec", [](const ShardedFolder& folder) { return folder.manifest.spec; })

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/file.hpp"
 #include "load/manifest.hpp"
@@ -12,6 +13,9 @@ namespace shardwise {
 
 /// The small files that are saved beside the weights: their contents by name.
 using Companions = std::map<std::string, std::string>;
+
+/// PEFT's description of an adapter, which is merged into the weights that lie beside it.
+inline constexpr const char* kAdapterConfigName = "adapter_config.json";
 
 /// Names a save.
 std::string random_id();
@@ -31,7 +35,8 @@ std::filesystem::path companions_folder(const std::filesystem::path& folder, con
 /// them in the staging folder. The next update completes or clears whatever a killed one has left.
 class FolderUpdate {
  public:
-  /// Makes and locks the folder. Throws if the update would overwrite a file that no save wrote.
+  /// Makes and locks the folder. Throws if the update would overwrite or remove a file that no save wrote, or that
+  /// was edited since.
   FolderUpdate(std::filesystem::path folder, Companions companions, std::string id);
   ~FolderUpdate();
   FolderUpdate(const FolderUpdate&) = delete;
@@ -41,8 +46,22 @@ class FolderUpdate {
   void commit(Manifest manifest);
 
  private:
+  /// Whose work a file is that has a companion's name.
+  enum class Author {
+    Nobody,        // It is not there.
+    Save,          // It has the checksum that the manifest gives.
+    ProbablySave,  // The manifest has no checksums, and the file is no newer than the manifest.
+    Editor,        // A save wrote it, and someone changed it.
+    Stranger,      // No save wrote it.
+  };
+
   void lock();
-  void refuse_foreign_files() const;
+  Author author_of(const std::string& name) const;
+  std::vector<std::string> removed_companions() const;
+  std::vector<std::string> lost_files() const;
+  void refuse_losses() const;
+  void finish_killed_update(const Manifest& manifest) const;
+  void keep_doubtful_files() const;
   void publish_companions(const Manifest& manifest) const;
   void remove_leftovers() const;
   void flush_folder() const;

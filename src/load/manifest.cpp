@@ -33,13 +33,16 @@ DType read_dtype(const Json& json) {
   return *dtype;
 }
 
-/// Hands out the names of files, each once, and only of files that lie directly in the folder.
+bool is_file_name(std::string_view name) {
+  return !name.empty() && name != "." && name != ".." && name.find_first_of({"/\0", 2}) == std::string::npos;
+}
+
+/// Hands out the names of files, each once, and only of files that lie in the folder.
 class Names {
  public:
-  std::string take(const Json& json) {
+  std::string take(const Json& json, bool (*is_allowed)(std::string_view)) {
     const auto name = json.get<std::string>();
-    require_stored(!name.empty() && name != "." && name != ".." && name.find_first_of({"/\0", 2}) == std::string::npos,
-                   "the path ", json.dump(), " is not that of a file in the folder");
+    require_stored(is_allowed(name), "the path ", json.dump(), " is not that of a file in the folder");
     require_stored(taken_.insert(name).second, name, " is listed twice");
     return name;
   }
@@ -49,7 +52,7 @@ class Names {
 };
 
 RankFile read_rank(const Json& json, Names& names) {
-  RankFile file{.path = names.take(json.at("path")),
+  RankFile file{.path = names.take(json.at("path"), is_file_name),
                 .bytes = static_cast<uint64_t>(integer_from_json(json.at("bytes"), 0, int64_t{1} << 60)),
                 .header_checksum = static_cast<uint32_t>(integer_from_json(json.at("header_crc32c"), 0, UINT32_MAX))};
   for (const auto& [name, slice] : json.at("slices").get_ref<const Json::object_t&>()) {
@@ -66,18 +69,31 @@ Manifest read_fields(const Json& json) {
                  "its id is not 16 hexadecimal digits");
   Names names;
   for (const Json& rank : list(json.at("ranks"))) manifest.ranks.push_back(read_rank(rank, names));
-  for (const Json& name : list(json.at("companions"))) manifest.companions.push_back(names.take(name));
-  for (const Json& name : list(json.at("replaced"))) manifest.replaced.push_back(names.take(name));
+  for (const Json& name : list(json.at("companions")))
+    manifest.companions.push_back(names.take(name, is_companion_name));
+  for (const Json& name : list(json.at("replaced"))) manifest.replaced.push_back(names.take(name, is_companion_name));
+  if (json.contains("companion_crc32c")) {
+    auto& checksums = manifest.companion_checksums.emplace();
+    for (const auto& [name, sum] : json.at("companion_crc32c").get_ref<const Json::object_t&>())
+      checksums[name] = static_cast<uint32_t>(integer_from_json(sum, 0, UINT32_MAX));
+  }
   require_stored(!manifest.ranks.empty(), "it lists no rank");
   return manifest;
 }
 
 }  // namespace
 
+bool is_companion_name(std::string_view name) {
+  if (const std::string subfolder = str_cat(kTemplatesFolder, "/"); name.starts_with(subfolder))
+    name.remove_prefix(subfolder.size());
+  return is_file_name(name);
+}
+
 std::string Manifest::text() const {
   nlohmann::ordered_json json{{"format", "shardwise"},     {"version", kFormatVersion}, {"id", id},
                               {"dtype", name_of(dtype)},   {"companions", companions},  {"replaced", replaced},
                               {"spec", spec_to_json(spec)}};
+  if (companion_checksums) json["companion_crc32c"] = *companion_checksums;
   for (const RankFile& file : ranks) {
     json["ranks"].push_back({{"path", file.path},
                              {"bytes", file.bytes},

@@ -3,6 +3,7 @@
 // The index of a pre-sharded folder. docs/checkpoints.md describes the format.
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,10 @@ namespace shardwise {
 
 inline constexpr const char* kManifestName = "shardwise.json";
 inline constexpr int kFormatVersion = 1;
+inline constexpr const char* kTemplatesFolder = "additional_chat_templates";  // The one subfolder with companions.
+
+/// Whether it names a file that lies directly in the folder, or in its folder of chat templates.
+bool is_companion_name(std::string_view name);
 
 /// One rank's file.
 struct RankFile {
@@ -31,6 +36,9 @@ struct Manifest {
   std::vector<RankFile> ranks;
   std::vector<std::string> companions;  // The config, the tokenizer and the like.
   std::vector<std::string> replaced;    // Companions of the save before, which this one removes.
+
+  /// Of each companion as it was saved, less those that are the user's own work. The first saves recorded none.
+  std::optional<std::map<std::string, uint32_t>> companion_checksums;
 
   std::string text() const;
 

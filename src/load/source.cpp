@@ -155,16 +155,31 @@ void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out)
   }
 }
 
-void read_blocks(const std::vector<Tile>& tiles, const Quantizer& quantizer, int output, int first, Rows out) {
+constexpr int kBandValues = 256 << 10;
+
+/// Reads unquantised values, with their update if they have one.
+void read_updated(const TiledTensor& tensor, int output, int input, Rows out) {
+  if (!tensor.update || out.empty()) return read_tiles(tensor.tiles, output, input, out);
+  const int band_rows = std::min(ceil_div(kBandValues, out.width), out.count);
+  std::vector<float> band(size_t{1} * band_rows * out.width);
+  for (int first = 0; first < out.count; first += band_rows) {
+    const Rows values = dense_rows(band.data(), DType::Float32, std::min(band_rows, out.count - first), out.width);
+    read_tiles(tensor.tiles, output + first, input, values);
+    tensor.update->add_to(output + first, input, values);
+    for (int row = 0; row < values.count; ++row)
+      convert(values.at(row, 0), DType::Float32, out.at(first + row, 0), out.dtype, out.width);
+  }
+}
+
+void read_blocks(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, Rows out) {
   if (out.empty()) return;
-  if (is_block(tiles.front().view.dtype)) return read_tiles(tiles, output, first, out);
-  constexpr int kBandValues = 256 << 10;
+  if (is_block(tensor.tiles.front().view.dtype)) return read_tiles(tensor.tiles, output, first, out);
   const Range inputs = quantizer.inputs_of({first, first + out.width});
   const int band_rows = std::min(ceil_div(kBandValues, inputs.size()), out.count);
   std::vector<float> band(size_t{1} * band_rows * inputs.size());
   for (int row = 0; row < out.count; row += band_rows) {
     const Rows values = dense_rows(band.data(), DType::Float32, std::min(band_rows, out.count - row), inputs.size());
-    read_tiles(tiles, output + row, inputs.begin, values);
+    read_updated(tensor, output + row, inputs.begin, values);
     quantizer.quantize(values, first, out.rows(row, values.count));
   }
 }
@@ -232,6 +247,11 @@ void SourceTensor::read(int output, int input, Rows out) const {
 
 void TiledTensor::check(int outputs, int inputs) const {
   if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
+  if (update && is_block(tiles.front().view.dtype)) {
+    fail(ErrorKind::Checkpoint, "tensor ", update->left.name, " cannot be merged into the quantised weights of ",
+         tiles.front().view.storage->name(), "; use the unquantised base model, and quantize as it loads");
+  }
+  if (update) update->check(outputs, inputs);
   if (quantizer && is_block(tiles.front().view.dtype) && inputs == quantizer->inputs) inputs = quantizer->blocks();
   const auto refuse = [&](const SourceTensor& view, const auto&... problem) {
     fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem...,
@@ -258,13 +278,13 @@ void TiledTensor::check(int outputs, int inputs) const {
 }
 
 void TiledTensor::read(int output, int input, Rows out) const {
-  if (!quantizer) return read_tiles(tiles, output, input, out);
-  if (is_block(out.dtype)) return read_blocks(tiles, *quantizer, output, input, out);
+  if (!quantizer) return read_updated(*this, output, input, out);
+  if (is_block(out.dtype)) return read_blocks(*this, *quantizer, output, input, out);
   if (out.dtype != DType::Float32 || out.width != quantizer->inputs)
     fail(ErrorKind::State, "tensor ", tiles.front().view.name, " is quantised, and was read as if it were not");
   std::vector<std::byte> bytes(size_of(quantizer->type) * out.count * quantizer->blocks());
   const Rows blocks = dense_rows(bytes.data(), quantizer->type, out.count, quantizer->blocks());
-  read_blocks(tiles, *quantizer, output, 0, blocks);
+  read_blocks(*this, *quantizer, output, 0, blocks);
   quantizer->dequantize(blocks, 0, out);
 }
 

@@ -86,10 +86,25 @@ struct Tile {
   int input = 0;
 };
 
+/// What a LoRA adapter adds to a matrix: `scale` times the product of two thin ones.
+struct LowRankUpdate {
+  SourceTensor left;   // [outputs, rank]
+  SourceTensor right;  // [rank, inputs]
+  float scale = 1;
+
+  /// Throws unless the product has the given size.
+  void check(int outputs, int inputs) const;
+
+  /// Adds the elements at and after (`output`, `input`) to float32 `values`. Each is summed in the order of the rank,
+  /// so its bits do not depend on the slice that it is read in.
+  void add_to(int output, int input, Rows values) const;
+};
+
 /// A matrix that may lie in several pieces, as in a checkpoint that was saved by several ranks.
 struct TiledTensor {
   std::vector<Tile> tiles;
-  std::optional<Quantizer> quantizer;  // Its tiles may hold its blocks already. If not, they are quantised when read.
+  std::optional<Quantizer> quantizer;   // Its tiles may hold its blocks already. If not, they are quantised when read.
+  std::optional<LowRankUpdate> update;  // Added in float32, before a value is rounded or quantised.
 
   /// Throws unless the tiles cover a matrix of the given size, each element once.
   void check(int outputs, int inputs) const;

@@ -36,6 +36,21 @@ TEST_F(Source, ReadsSlicesOfEveryLayout) {
   EXPECT_EQ(read(view(6, {2, 2, 3}, {18, 3, 1}), 1, 1, 2, 2), (std::vector<float>{10, 11, 25, 26}));
 }
 
+TEST_F(Source, AddsALowRankUpdateToAnySlice) {
+  const LowRankUpdate update{.left = view(0, {6, 2}, {2, 1}), .right = view(12, {2, 6}, {1, 2}), .scale = 0.5F};
+  const TiledTensor tensor{.tiles = {{view(0, {6, 6}, {6, 1})}}, .update = update};
+  tensor.check(6, 6);
+  std::vector<float> out(6);
+  tensor.read(3, 2, dense_rows(out.data(), DType::Float32, 2, 3));
+  for (int row = 3; row < 5; ++row) {
+    for (int column = 2; column < 5; ++column) {
+      const int product = 2 * row * (12 + 2 * column) + (2 * row + 1) * (13 + 2 * column);
+      EXPECT_EQ(out[3 * (row - 3) + column - 2], 6 * row + column + 0.5 * product);
+    }
+  }
+  EXPECT_TRUE(fails_with(ErrorKind::Checkpoint, "product is not the 6 x 5", [&] { update.check(6, 5); }));
+}
+
 TEST_F(Source, RefusesViewsThatItCannotRead) {
   TiledTensor{{{view(0, {6, 6}, {6, 1})}}}.check(6, 6);
   const auto refused = [](const SourceTensor& tensor, const char* text) {

@@ -63,7 +63,7 @@ struct Version {
   bool is_in(const fs::path& folder) const {
     const ShardedFolder saved(folder);
     Companions found;
-    for (const char* name : {"config.json", "old.txt", "new.txt"}) {
+    for (const char* name : {"config.json", "old.txt", "additional_chat_templates/new.jinja"}) {
       const fs::path path = companions_folder(folder, saved.manifest) / name;
       if (fs::exists(path)) found[name] = read_file(path);
     }
@@ -119,8 +119,10 @@ class InterruptedSave : public InFolder {
   }
 
   const Version before{small_spec(), random_values(small_spec(), 1), {{"config.json", "1"}, {"old.txt", "a"}}, 3};
-  const Version after{
-      small_spec(2, 1), random_values(small_spec(2, 1), 2), {{"config.json", "2"}, {"new.txt", "b"}}, 2};
+  const Version after{small_spec(2, 1),
+                      random_values(small_spec(2, 1), 2),
+                      {{"config.json", "2"}, {"additional_chat_templates/new.jinja", "b"}},
+                      2};
 };
 
 TEST_F(InterruptedSave, AKillLeavesTheOldModelOrTheNew) { interrupt_everywhere(Fault::Death, true); }
