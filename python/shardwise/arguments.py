@@ -1,9 +1,12 @@
 """Type checks for what crosses into C++, so that mistakes get our errors. The engine checks the ranges."""
 
+import difflib
 import numbers
 import operator
 import os
+import re
 import reprlib
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,32 @@ def wrong_type(name: str, value: object, wanted: str) -> ArgumentError:
     return ArgumentError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; give {wanted}")
 
 
+def refuse_unknown(call: str, given: Iterable[str], known: Collection[str], renamed: Mapping[str, str]) -> None:
+    """`renamed` has our names for other libraries' keywords. No value is shown, since one may be a secret."""
+    for name in given:
+        ours = renamed.get(name) or next(iter(difflib.get_close_matches(name, known, n=1, cutoff=0.75)), None)
+        advice = f"use {ours}" if ours else f"leave it out. The options are {', '.join(known)}"
+        raise ArgumentError(f"{name} is not an option of {call}; {advice}")
+
+
 def integer(name: str, value: Any, *, bits: int = 32, error: type[Error] = InputError) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, value, "a whole number")
     if abs(int(value)) >= 2 ** (bits - 1):
         raise error(f"{name}={value} is out of range; give a number below 2**{bits - 1}")
     return operator.index(value)
+
+
+def byte_count(name: str, value: Any) -> int:
+    """A number of bytes, or text such as "24GB" or "1.5GiB"."""
+    if isinstance(value, str):
+        found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", value.strip().lower())
+        size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
+    else:
+        size = integer(name, value, bits=64, error=ConfigError)
+    if not 1 <= size < 2**63:
+        raise ConfigError(f"{name}={reprlib.repr(value)} is no size; give one such as 24GB or 80GiB")
+    return round(size)
 
 
 def real(name: str, value: Any) -> float:

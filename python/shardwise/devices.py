@@ -24,6 +24,11 @@ def parse_dtype(dtype: Any) -> _core.DType:
     return _core.DType[name]
 
 
+def wanted_dtype(dtype: Any) -> _core.DType | None:
+    """None and "auto" leave the type to the checkpoint."""
+    return None if dtype is None or (isinstance(dtype, str) and dtype == "auto") else parse_dtype(dtype)
+
+
 def parse_quantization(quantize: Any) -> _core.Quantization:
     if quantize is None:
         return _core.Quantization.none
@@ -88,7 +93,7 @@ def engine_options(
     reproducible: bool = False,
     prefix_cache: bool = False,
     threads: int | None = None,
-    kv_cache_bytes: int | None = None,
+    kv_cache_bytes: int | str | None = None,
     timeout: float = 600,
     job: Job | None = None,
     members: Sequence[int] | None = None,
@@ -104,9 +109,7 @@ def engine_options(
             raise ConfigError(f"threads={threads} is too few; use 1 or more, or None for one on each core")
         options.devices.threads = threads
     if kv_cache_bytes is not None:
-        if arguments.integer("kv_cache_bytes", kv_cache_bytes, bits=64, error=ConfigError) < 1:
-            raise ConfigError(f"kv_cache_bytes={kv_cache_bytes} is too few; give a positive size, or None")
-        options.kv_cache_bytes = kv_cache_bytes
+        options.kv_cache_bytes = arguments.byte_count("kv_cache_bytes", kv_cache_bytes)
 
     names = rank_devices(device, tp, job.size if job else 1)
     if job is None or job.size == 1:

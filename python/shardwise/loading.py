@@ -1,12 +1,13 @@
 """From a model's name to a running engine."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from shardwise import _core, devices
-from shardwise.checkpoints.folder import ModelFolder, read_companions
+from shardwise import _core, arguments, devices
+from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.views import Tensors
 from shardwise.errors import UnsupportedError
 from shardwise.generation import read_defaults
@@ -15,6 +16,19 @@ from shardwise.model import Model
 from shardwise.progress import progress_bar
 from shardwise.teams import telling_team
 from shardwise.text import Tokenizer
+
+# Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.
+_OTHER_NAMES = {
+    "tp": ("tensor_parallel_size", "tensor_parallel", "tp_size", "tp_plan", "mp_size", "world_size", "num_gpus"),
+    "device": ("device_map", "devices"),
+    "dtype": ("torch_dtype",),
+    "quantize": ("quantization", "quantization_config", "load_in_8bit", "load_in_4bit"),
+    "prefix_cache": ("enable_prefix_caching",),
+    "threads": ("num_threads", "n_threads"),
+    "kv_cache_bytes": ("kv_cache_memory_bytes", "gpu_memory_utilization"),
+    "token": ("use_auth_token", "hf_token"),
+}
+_RENAMED = {theirs: ours for ours, names in _OTHER_NAMES.items() for theirs in names}
 
 
 def load(
@@ -27,27 +41,35 @@ def load(
     reproducible: bool = False,
     prefix_cache: bool = False,
     threads: int | None = None,
-    kv_cache_bytes: int | None = None,
+    kv_cache_bytes: int | str | None = None,
     timeout: float = 600,
     revision: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    **unknown: NoReturn,
 ) -> Model:
     """Loads a model and splits it across ranks, each of which reads only its own slice.
 
     Args:
-        model: A hub name, a Hugging Face folder or a pre-sharded folder.
+        model: A hub name, a Hugging Face folder or a pre-sharded folder. A LoRA adapter is merged as it loads.
         tp: The number of ranks, from 1 to the number of attention heads. By default the length of `device`,
             else the number of processes that a launcher started, else 1. Under a launcher each process is one rank.
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank. By default "cuda" if there is a GPU.
-        dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default the checkpoint's.
+        dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default, or "auto", the checkpoint's.
         quantize: "int8" or "int4" stores the weights in that many bits. A folder that was saved so stays so.
         reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
         prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
-        kv_cache_bytes: The most that each rank's KV cache may grow to. By default 90% of what is free after loading.
+        kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
+            90% of what is free after loading.
         timeout: Seconds that a rank waits for another.
         revision: A branch, tag or commit of a hub model.
+        subfolder: Where in the folder or the repository the model lies.
+        token: For a private or gated hub model. By default HF_TOKEN, or the one saved by a login. False sends none.
     """
+    known = [name for name, option in inspect.signature(load).parameters.items() if option.kind is option.KEYWORD_ONLY]
+    arguments.refuse_unknown("load", unknown, known, _RENAMED)
     options = devices.engine_options(
         tp=tp,
         device=device,
@@ -59,7 +81,7 @@ def load(
         job=current_job(),
     )
     with telling_team(options.devices):
-        return load_folder(ModelFolder(model, revision), options, dtype, quantize)
+        return load_folder(ModelFolder(model, revision, subfolder=subfolder, token=token), options, dtype, quantize)
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
@@ -89,24 +111,25 @@ def start_engine(
 
 
 def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None) -> Model:
-    wanted = None if dtype is None else devices.parse_dtype(dtype)
+    wanted = devices.wanted_dtype(dtype)
     family, spec = folder.describe(devices.parse_quantization(quantize))
     require_decoder(folder.name, spec)
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)
     tokenizer = Tokenizer.from_folder(folder.companions)
-    engine = start_engine(spec, tensors, options, wanted)
-    return Model(engine, spec, tokenizer, defaults, read_companions(folder.companions))
+    companions = folder.companion_files() | folder.head_file(family, spec)
+    return Model(start_engine(spec, tensors, options, wanted), spec, tokenizer, defaults, companions)
 
 
 def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None) -> str:
     """Writes a pre-sharded folder without holding the model. Returns its types, in words."""
-    wanted = None if dtype is None else devices.parse_dtype(dtype)
+    wanted = devices.wanted_dtype(dtype)
     family, spec = folder.describe(devices.parse_quantization(quantize))
     spec.check_ranks(devices.check_rank_count("tp", tp))
     tensors = folder.tensors(family, spec)
     saved = choose_dtype(tensors, wanted)
+    companions = folder.companion_files() | folder.head_file(family, spec)
     with progress_bar("Writing") as observer:
-        _core.save_tensors(out, read_companions(folder.companions), spec, saved, tp, tensors, observer)
+        _core.save_tensors(out, companions, spec, saved, tp, tensors, observer)
     return devices.describe_types(saved.name, devices.quantization_name(spec.quantization))

@@ -1,13 +1,11 @@
 """What a model will take of each device, from its config alone."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core, arguments, devices
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
-from shardwise.errors import ConfigError
 from shardwise.results import RankMemory
 
 _USUAL_LENGTH = 2048
@@ -24,14 +22,6 @@ class Plan:
     ranks: list[RankMemory]
     fits: bool
     verdict: str
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
-    if not 1 <= size < 2**60:
-        raise ConfigError(f"memory={text!r} is no size; give one such as 24GB or 80GiB")
-    return int(size)
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -64,13 +54,18 @@ def plan(
     length: int | None,
     memory: str | None,
     revision: str | None,
+    subfolder: str | None = None,
+    token: str | None = None,
 ) -> Plan:
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
-    size = None if memory is None else parse_size(memory)
+    size = None if memory is None else arguments.byte_count("memory", memory)
     placed = devices.engine_options(tp=tp, device=device or ("cuda" if size else None), threads=threads).devices
-    folder = ModelFolder(model, revision, config_only=True)
-    _, spec = folder.describe(devices.parse_quantization(quantize))
-    stored = devices.parse_dtype(dtype or _default_dtype(folder))
+    folder = ModelFolder(model, revision, subfolder=subfolder, token=token, config_only=True)
+    family, spec = folder.describe(devices.parse_quantization(quantize))
+    if spec.tied_head and folder.adapter_unties_head(family, spec):
+        spec.tied_head = False
+    wanted = devices.wanted_dtype(dtype)
+    stored = devices.parse_dtype(_default_dtype(folder)) if wanted is None else wanted
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length

@@ -32,8 +32,7 @@ BAD_REQUESTS = [
     ("text", {}, ValueError, "needs a tokenizer"),
     ([1], {"stop_strings": "x"}, ValueError, "needs a tokenizer"),
     ([1], {"max_new_token": 3}, TypeError, "did you mean max_new_tokens"),
-    ([1], {"num_beams": 3}, TypeError, "num_beams is not a generation option"),
-    ([1], {"pad_token_id": 0}, TypeError, "leave it out"),
+    ([1], {"num_beams": 3}, TypeError, "num_beams=3 is not a generation option"),
     ([1] * 250, {"min_new_tokens": 7}, ValueError, "room for 6 more"),
     ([1], {"max_new_tokens": 0}, ValueError, "max_new_tokens=0"),
     ([1], {"max_new_tokens": "3"}, TypeError, "max_new_tokens='3'"),
@@ -84,13 +83,38 @@ def test_bad_requests(load, reference):
         ({"threads": 10**6}, "threads=1000000"),
         ({"timeout": 0}, "timeout=0"),
         ({"kv_cache_bytes": 100}, "kv_cache_bytes=100 is less than one page.*65536 bytes"),
+        ({"kv_cache_bytes": "plenty"}, "kv_cache_bytes='plenty' is no size"),
         ({"revision": "main"}, "is a folder"),
+        ({"subfolder": "../other"}, "leads out of the model's folder"),
+        ({"subfolder": "absent"}, "absent has no config.json"),
     ],
     ids=str,
 )
 def test_bad_load_options(reference, options, message):
     with pytest.raises(shardwise.Error, match=message):
         shardwise.load(reference("gpt2").folder, **{"device": "cpu", **options})
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [
+        ("torch_dtype", "use dtype"),
+        ("tensor_parallel_size", "use tp"),
+        ("use_auth_token", "use token"),
+        ("quantise", "use quantize"),
+        ("trust_remote_code", "leave it out. The options are tp, device, "),
+    ],
+)
+def test_an_unknown_keyword_of_load_is_answered_with_ours(keyword, advice):
+    with pytest.raises(errors.ArgumentError, match=f"^{keyword} is not an option of load; {advice}"):
+        shardwise.load("any", **{keyword: 2})
+
+
+@pytest.mark.parametrize("token", [b"hf_secret", "hf_secret\nmore", "hf_secret\N{EN DASH}"])
+def test_a_bad_token_is_not_shown(tmp_path, token):
+    with pytest.raises(shardwise.Error, match=r"^token is") as raised:
+        shardwise.load(tmp_path, token=token, device="cpu")
+    assert "secret" not in str(raised.value)
 
 
 def test_a_gpu_that_is_not_there(reference):

@@ -13,11 +13,12 @@ import transformers
 from typer.testing import CliRunner
 
 import cases
-from reference import TOLERANCE, assert_matches, decode, error, load_with
+from reference import TOLERANCE, Reference, assert_matches, decode, error, load_with
 from shardwise.cli import app
-from shardwise.errors import ConfigError
+from shardwise.errors import ConfigError, InputError
 from shardwise.families import FAMILIES, describe
 from shardwise.families.config import ConfigReader
+from shardwise.families.wrappers import WRAPPERS
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
@@ -78,11 +79,33 @@ def test_long_rotary_takes_over_during_generation(reference, device):
     assert error(logits, np.stack([theirs.logits(prompt + tokens[:step])[-1] for step in range(10)])) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 24},
+        cases.SETTINGS["llama-llama3_rope"][1]["rope_scaling"]
+        | {"factor": 3.0, "original_max_position_embeddings": 24},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rotary_scaling_lengthens_the_context_by_its_factor(load, reference, tmp_path, scaling):
+    fields = cases.fields_of("llama")[1] | {"max_position_embeddings": 24, "rope_scaling": dict(scaling)}
+    stretched = transformers.LlamaForCausalLM(transformers.LlamaConfig(**fields)).eval()
+    stretched.load_state_dict(reference("llama").model.state_dict())
+    theirs = Reference.saved(stretched, tmp_path)
+    model = load(theirs, tp=2)
+    assert_matches(model, theirs, length=72)
+    with pytest.raises(InputError, match="holds 72"):
+        model.logits(theirs.prompt(73))
+
+
 def test_the_docs_and_the_report_list_every_family():
+    known = sorted([*FAMILIES, *WRAPPERS])
     table = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
     table = re.sub(r"### Rotary.*?\n## ", "", table, flags=re.DOTALL)
-    assert sorted(re.findall(r"^\| `(\w+)` \| (?!Models)", table, re.MULTILINE)) == sorted(FAMILIES)
-    assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == list(FAMILIES)
+    assert sorted(re.findall(r"^\| `(\w+)` \| (?!Models)", table, re.MULTILINE)) == known
+    assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == known
 
 
 def test_every_family_has_a_case():

@@ -4,15 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+import cases
 import shardwise
-from reference import Reference, assert_matches, build_model
+from reference import Reference, assert_matches, build_model, save_word_tokenizer
+from shardwise.checkpoints.views import unused_tensors
 from shardwise.errors import CheckpointError, ConfigError, NotFoundError
+from shardwise.families import describe
 
 
 @pytest.fixture
@@ -44,16 +49,16 @@ def test_tied_weights_stored_only_as_the_head(load, reference, folder):
 
 def test_a_head_that_differs_from_the_table_is_not_tied(load, folder):
     rewrite(folder, lambda tensors: tensors.update({"lm_head.weight": -tensors["transformer.wte.weight"]}))
-    with pytest.warns(UserWarning, match="but they differ"):
-        model = load(folder)
+    model = load(folder)
     untied = build_model("gpt2")
     untied.lm_head.weight = torch.nn.Parameter(-untied.transformer.wte.weight.data)
     assert_matches(model, Reference(untied, folder))
 
 
-def test_a_config_with_a_byte_order_mark(load, reference, folder):
-    config = folder / "config.json"
-    config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
+def test_json_files_with_a_byte_order_mark(load, reference, folder):
+    save_word_tokenizer(folder)
+    for path in folder.glob("*.json"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert_matches(load(folder), reference("gpt2"))
 
 
@@ -96,9 +101,9 @@ def test_ranks_read_only_their_slices(reference):
 def test_the_cache_grows_with_use(load, reference):
     model = load(reference("opt-2048"))
     assert model.memory()[0].kv_cache == 0
-    model.generate([1], max_new_tokens=10)
+    model.generate([2], max_new_tokens=10)
     page = model.memory()[0].kv_cache
-    model.generate([1], max_new_tokens=200)
+    model.generate([2], max_new_tokens=200)
     assert model.memory()[0].kv_cache == 4 * page > 0
 
 
@@ -122,11 +127,51 @@ def test_a_tensor_of_another_type_is_named(folder):
         shardwise.load(folder)
 
 
-def test_tensors_that_the_config_leaves_out_give_a_warning(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"n_layer": 1}))
-    with pytest.warns(UserWarning, match=r"no use for 12 tensors, such as transformer\.h\.1"):
-        shardwise.load(folder, device="cpu").close()
+def configure(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
+def test_tensors_that_transformers_leaves_out_are_left_out(load, folder):
+    rewrite(folder, lambda tensors: tensors.update({"lm_head.bias": torch.arange(131.0)}))
+    configure(folder, n_layer=1)
+    assert_matches(load(folder), Reference(transformers.AutoModelForCausalLM.from_pretrained(folder), folder))
+
+
+@pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES])
+def test_every_tensor_that_transformers_has_is_used(reference, case):
+    state = reference(case).model.state_dict()
+    family, spec = describe(reference(case).model.config)
+    stored = {name: types.SimpleNamespace(name=name) for name in state}
+    assert unused_tensors(family, spec, stored) == {}
+
+
+def test_a_model_with_code_of_its_own_loads_only_if_every_weight_is_used(load, reference, folder):
+    configure(folder, auto_map={"AutoModelForCausalLM": "modeling_gated.GatedModel"})
+    rewrite(folder, lambda tensors: tensors.update({"transformer.h.0.attn.masked_bias": torch.tensor(-1e4)}))
+    assert_matches(load(folder), reference("gpt2"))
+    rewrite(folder, lambda tensors: tensors.update({"transformer.h.0.attn.gate": torch.ones(4)}))
+    with pytest.raises(CheckpointError, match=r"h\.0\.attn\.gate.*auto_map"):
+        load(folder)
+
+
+def test_two_spellings_of_a_name_must_agree(folder):
+    rewrite(folder, lambda tensors: tensors.update({"ln_f.bias": -tensors["transformer.ln_f.bias"]}))
+    with pytest.raises(CheckpointError, match=r"ln_f\.bias.*stand for the same weight"):
+        shardwise.load(folder)
+
+
+def test_the_config_may_name_the_file_of_weights(load, reference, folder):
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    rewrite(folder, lambda tensors: {name: -value for name, value in tensors.items()})
+    configure(folder, transformers_weights="tuned.safetensors")
+    assert_matches(load(folder), reference("gpt2"))
+
+
+def test_a_subfolder_an_automatic_type_and_a_size_in_words(load, reference, folder):
+    model = load(folder.parent, subfolder=folder.name, dtype="auto", kv_cache_bytes="1 MiB")
+    assert_matches(model, reference("gpt2"))
+    with pytest.raises(ConfigError, match="kv_cache_bytes=1500 is less than one page"):
+        load(folder, kv_cache_bytes="1.5kB")
 
 
 @pytest.mark.parametrize(

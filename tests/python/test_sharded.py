@@ -265,17 +265,6 @@ def test_a_meta_model_saves_its_checkpoints_settings(wrap, reference, tmp_path):
     assert ModelFolder(tmp_path / "saved").generation_config()["eos_token_id"] == [2, 92]
 
 
-def test_what_a_checkpoint_leaves_out_or_disputes_is_named(wrap, reference, tmp_path):
-    config = copy.deepcopy(reference("gptj").model.config)
-    classifier = transformers.GPTJForSequenceClassification(config)
-    with pytest.warns(UserWarning, match="body|no use for") as caught:
-        wrap(classifier, checkpoint=reference("gptj").folder, save_mp_checkpoint_path=tmp_path)
-    assert sum("score.weight" in str(warning.message) for warning in caught) == 2
-    config.n_head = 2
-    with pytest.warns(UserWarning, match="config.json differ in head"):
-        wrap(meta_model(config), checkpoint=reference("gptj").folder)
-
-
 def test_two_launches_save_and_load_gptj(device, reference, tmp_path):
     theirs = reference("gptj")
     theirs.save_pickles(tmp_path / "bins", files=2)

@@ -69,11 +69,13 @@ def benchmark(
     dtype: str | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | None = None,
     random_weights: bool = False,
 ) -> list[Measurement]:
     """`name` is a built-in shape, a hub name or a folder. `options` are those of `devices.engine_options`."""
-    checked, wanted = devices.engine_options(**options), devices.parse_dtype(dtype) if dtype else None
-    folder = None if name in SHAPES else ModelFolder(name, revision)
+    checked, wanted = devices.engine_options(**options), devices.wanted_dtype(dtype)
+    folder = None if name in SHAPES else ModelFolder(name, revision, subfolder=subfolder, token=token)
     config = folder.config() if folder else make_config(*SHAPES[name])
     quantization = devices.parse_quantization(quantize)
     family, spec = folder.describe(quantization) if folder else describe(config)

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from shardwise.checkpoints.pickles import read_pickle
+from shardwise.checkpoints.pickles import peek_pickle, read_pickle
 from shardwise.checkpoints.safetensors import read_header
 from shardwise.checkpoints.tensors import StoredTensor
 from shardwise.errors import CheckpointError, NotFoundError
+from shardwise.text_files import read_text
 
 
 def is_file(path: str | Path) -> bool:
@@ -18,7 +19,9 @@ def is_file(path: str | Path) -> bool:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
+        content = json.loads(read_text(path, CheckpointError))
+    except CheckpointError:
+        raise
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path}: {error}; correct the file or download it again") from error
     if not isinstance(content, dict):
@@ -31,13 +34,14 @@ def require_inside(name: str, named_by: object) -> None:
         raise CheckpointError(f"{named_by} names {name}, which is outside the model's folder; correct it")
 
 
-def read_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    """The tensors of safetensors and PyTorch files, each of which may be in only one."""
+def read_tensors(paths: Iterable[Path], *, peek: bool = False) -> dict[str, StoredTensor]:
+    """The tensors of safetensors and PyTorch files, each of which may be in only one. `peek` skips checksums."""
+    unpickle = peek_pickle if peek else read_pickle
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         if not is_file(path):
             raise NotFoundError(f"{path} is missing; restore it, or save or download the model again")
-        for tensor in read_header(path) if path.suffix == ".safetensors" else read_pickle(path).tensors:
+        for tensor in read_header(path) if path.suffix == ".safetensors" else unpickle(path).tensors:
             if tensor.name in tensors:
                 raise CheckpointError(
                     f"tensor {tensor.name} is in both {tensors[tensor.name].origin} and {tensor.origin}; "

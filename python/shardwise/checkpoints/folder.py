@@ -1,155 +1,148 @@
-"""A model folder, Hugging Face's or pre-sharded, on disk or on the hub."""
+"""A model folder, Hugging Face's, PEFT's or pre-sharded, on disk or on the hub."""
 
-import contextlib
+import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwise import _core, arguments
-from shardwise.checkpoints.description import DESCRIPTION_NAME, Description
-from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
-from shardwise.checkpoints.sharded import adopt_quantization, read_sharded
-from shardwise.checkpoints.views import Tensors, canonical_tensors
-from shardwise.errors import CheckpointError, ConfigError, NotFoundError
+from shardwise import _core
+from shardwise.checkpoints.adapter import Adapter
+from shardwise.checkpoints.adapter_config import AdapterConfig
+from shardwise.checkpoints.companions import COMPANIONS, SETTINGS_NAME, VOCABULARIES, pack_head, read_companions
+from shardwise.checkpoints.files import is_file, read_json
+from shardwise.checkpoints.repository import Repository, Token
+from shardwise.checkpoints.sharded import adopt_quantization
+from shardwise.checkpoints.tensors import StoredTensor
+from shardwise.checkpoints.unused import is_task_head
+from shardwise.checkpoints.views import Tensors
+from shardwise.checkpoints.weights import LISTS_OF_WEIGHTS, Weights, holds_weights
+from shardwise.errors import ConfigError, NotFoundError
 from shardwise.extras import from_transformers
 from shardwise.families import describe, family_of
 from shardwise.families.family import Family
-
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # Either may instead have an index of several files.
-_TOKENIZER_FILES = [
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-]
-_COMPANIONS = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
-_LISTS_OF_WEIGHTS = [*(f"{name}.index.json" for name in _WEIGHTS), _core.MANIFEST_NAME, DESCRIPTION_NAME]
-
-
-def read_companions(folder: Path) -> dict[str, bytes]:
-    """The small files that are saved with a model's weights."""
-    return {name: (folder / name).read_bytes() for name in _COMPANIONS if is_file(folder / name)}
-
-
-@contextlib.contextmanager
-def _progress_bars_off() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    if are_progress_bars_disabled() or os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):  # The user has chosen.
-        yield
-        return
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        enable_progress_bars()
+from shardwise.families.wrappers import WRAPPERS, text_config
 
 
 class ModelFolder:
-    """A hub model's weights are downloaded only when they are asked for."""
+    """A hub model's weights are downloaded only when they are asked for.
+
+    For an adapter, `path` and the config are the base model's. `companions` is the folder of the tokenizer.
+    """
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None = None, *, config_only: bool = False
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        subfolder: str | os.PathLike[str] | None = None,
+        token: Token = None,
+        config_only: bool = False,
     ) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise arguments.wrong_type("model", model, "a hub name or a folder")
-        self.name = os.fspath(model)
-        self._revision = revision
-        self.path = Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path.expanduser raises on unknown users
-        self.on_hub = not (self.name and os.path.isdir(self.path))  # noqa: PTH112 - Path.is_dir raises on odd names
-        if self.on_hub:
-            self.path = self._download(
-                ["config.json", _core.MANIFEST_NAME] if config_only else _COMPANIONS + _LISTS_OF_WEIGHTS, quietly=True
-            )
-            self._revision = self.path.name  # The commit, so that later files belong with these.
-        elif revision is not None:
-            raise ConfigError(f"revision={revision!r} applies to hub models, and {self.name} is a folder; omit it")
-        self.is_sharded = is_file(self.path / _core.MANIFEST_NAME) and not (self.on_hub and config_only)
-        self.companions = _core.companions_folder(self.path) if self.is_sharded else self.path
+        self._first = [_core.MANIFEST_NAME] if config_only else [*COMPANIONS, *LISTS_OF_WEIGHTS]
+        self._given = self._base = Repository(model, revision, subfolder, token, first=self._first)
+        self.name = self._given.name
+        self._adapter_config: AdapterConfig | None = None
+        if self._given.has(_core.ADAPTER_CONFIG_NAME):
+            self._adapter_config = AdapterConfig(self._given.path / _core.ADAPTER_CONFIG_NAME)
+            self._base = self._find_base(self._adapter_config, token)
+        self.path, self.on_hub = self._base.path, self._base.on_hub
+        self.adapter_path = self._given.path if self._adapter_config else None
+        self.is_sharded = self._base.has(_core.MANIFEST_NAME) and not (self.on_hub and config_only)
+        self._own = _core.companions_folder(self.path) if self.is_sharded else self.path
+        has_other_tokenizer = self._given is not self._base and any(map(self._given.has, VOCABULARIES))
+        self.companions = self._given.path if has_other_tokenizer else self._own
 
-    def _download(self, patterns: list[str], *, quietly: bool) -> Path:
-        from huggingface_hub import snapshot_download
-
-        if is_file(self.name):
-            raise NotFoundError(f"{self.name} is a file; give the folder that holds config.json and the weights")
-        try:
-            with _progress_bars_off() if quietly else contextlib.nullcontext():
-                return Path(snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
-        except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
-            reason = str(error).strip().partition("\n")[0]
+    def _find_base(self, adapter: AdapterConfig, token: Token) -> Repository:
+        """As in transformers, an adapter on the hub goes with the model that it names, whatever lies beside it."""
+        given = self._given
+        if given.has("config.json") and (not adapter.base or (not given.on_hub and holds_weights(given))):
+            return given
+        if not adapter.base:
             raise NotFoundError(
-                f"{self.name!r} is no folder, and could not be fetched from the hub ({reason}); "
-                "check the name, the revision, the network and your access"
-            ) from error
+                f"{self.name} is an adapter, and its {_core.ADAPTER_CONFIG_NAME} names no base model; "
+                "set base_model_name_or_path, or put the adapter's files beside the base model's"
+            )
+        revision = None if os.path.isdir(adapter.base) else adapter.base_revision  # noqa: PTH112 - odd names
+        try:
+            base = Repository(adapter.base, revision, None, token, first=self._first)
+        except NotFoundError as error:
+            raise NotFoundError(f"{self.name} is an adapter whose base_model_name_or_path {error}") from error
+        if base.has(_core.ADAPTER_CONFIG_NAME) and base.path.resolve() != given.path.resolve():
+            raise ConfigError(
+                f"{self.name} is an adapter of {base.name}, which has an adapter too; "
+                "merge that one with shardwise shard, and name the result in base_model_name_or_path"
+            )
+        return base
 
     def _config_fields(self) -> dict[str, Any]:
-        if not is_file(self.companions / "config.json"):
-            raise NotFoundError(f"{self.name} has no config.json; give a folder that save_pretrained wrote")
-        return read_json(self.companions / "config.json")
+        if not is_file(self._own / "config.json"):
+            raise NotFoundError(f"{self._base.name} has no config.json; give a folder that save_pretrained wrote")
+        return read_json(self._own / "config.json")
+
+    def whole_config(self) -> Any:
+        """Of a model that may have a vision tower as well."""
+        fields = self._config_fields()
+        model_type = fields.pop("model_type", None)
+        return make_config(model_type if model_type in WRAPPERS else family_of(model_type).model_type, fields)
 
     def config(self) -> Any:
-        fields = self._config_fields()
-        return make_config(family_of(fields.pop("model_type", None)).model_type, fields)
+        """Of the part that the engine runs."""
+        return text_config(self.whole_config())
 
     def describe(self, quantization: _core.Quantization) -> tuple[Family, _core.ModelSpec]:
         family, spec = describe(self.config())
         spec.quantization = quantization
-        if is_file(self.path / _core.MANIFEST_NAME):
+        if self._base.has(_core.MANIFEST_NAME):
             adopt_quantization(spec, _core.saved_spec(self.path), self.name)
         return family, spec
 
+    def _settings_path(self) -> Path | None:
+        folders = [self._own] if self._given is self._base else [self._given.path, self._own]
+        return next((folder / SETTINGS_NAME for folder in folders if is_file(folder / SETTINGS_NAME)), None)
+
     def generation_config(self) -> dict[str, Any]:
         """Older models keep these settings in config.json."""
-        path = self.companions / "generation_config.json"
-        if path.is_file():
+        if path := self._settings_path():
             return read_json(path)
         names = from_transformers("GenerationConfig")().to_dict()
         settings = {name: value for name, value in self._config_fields().items() if name in names}
         return {"eos_token_id": getattr(self.config(), "eos_token_id", None), **settings}
 
+    def companion_files(self) -> dict[str, bytes]:
+        """The small files to save with the weights, by name."""
+        files, settings = read_companions(self._own, self.companions), self._settings_path()
+        return files | ({SETTINGS_NAME: settings.read_bytes()} if settings else {})
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        has_config = is_file(self._own / "config.json")  # init_inference brings its own.
+        return Weights(self._base, self._config_fields() if has_config else {})
+
+    @functools.cached_property
+    def _adapter(self) -> Adapter:
+        assert self._adapter_config is not None
+        return Adapter(self._given, self._adapter_config)
+
     def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
-        if self.is_sharded:
-            self._fetch(["rank-*.safetensors"])
-            return read_sharded(self.path, spec)
-        for name in _WEIGHTS:
-            if paths := self._weight_files(name):
-                return canonical_tensors(family, spec, read_tensors(paths))
-        if is_file(self.path / DESCRIPTION_NAME):
-            self._fetch(["*.pt"])
-            return Description(self.path / DESCRIPTION_NAME).tensors(family, spec)
-        raise NotFoundError(
-            f"{self.name} has no {', '.join(_WEIGHTS)}, index of them or {_core.MANIFEST_NAME}; "
-            "restore the weights, or save the model again"
-        )
+        """With the adapter merged, if there is one."""
+        base = self._weights.tensors(family, spec)
+        return self._adapter.merge(family, spec, base) if self._adapter_config else base
+
+    def adapter_unties_head(self, family: Family, spec: _core.ModelSpec) -> bool:
+        """Whether the head takes memory of its own once the adapter is merged. No base weights are read."""
+        return self._adapter_config is not None and self._adapter.unties_head(family, spec)
+
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """By the files' own names, for the parts of a model that stay in PyTorch."""
+        return self._weights.stored | (self._adapter.replacements if self._adapter_config else {})
+
+    def head_file(self, family: Family, spec: _core.ModelSpec) -> dict[str, bytes]:
+        """The companion with the task head, if the weights have one."""
+        return pack_head({name: t for name, t in self.stored_tensors().items() if is_task_head(name, family, spec)})
 
     def has_whole_weights(self) -> bool:
-        """Whether transformers could read them. A hub model's must have been fetched."""
-        names = (*_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS))
-        return not self.is_sharded and any(is_file(self.path / name) for name in names)
-
-    def _fetch(self, patterns: list[str]) -> None:
-        if self.on_hub and not all(is_file(self.path / name) for name in patterns):
-            self._download(patterns, quietly=False)
-
-    def _weight_files(self, single: str) -> list[Path]:
-        index = self.path / f"{single}.index.json"
-        if is_file(self.path / single) or not is_file(index):
-            self._fetch([single])
-            return [self.path / single] if is_file(self.path / single) else []
-        files = read_json(index).get("weight_map")
-        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise CheckpointError(f"{index} has no weight_map of file names; save or download the model again")
-        names = sorted(set(files.values()))
-        for name in names:
-            require_inside(name, index)
-        self._fetch(names)
-        return [self.path / name for name in names]
+        """Whether transformers could read the base model's."""
+        return self._weights.are_whole
 
 
 def make_config(model_type: str, fields: dict[str, Any]) -> Any:

@@ -2,15 +2,18 @@
 
 A file is five pickles: a magic number, a version, facts about the machine, the content, and the keys of its storages.
 The storages follow in that order, each after its element count. Every name in a pickle gets an inert stand-in here,
-or is refused, so nothing is imported or run.
+or is refused, so nothing is imported or run. The later zip archives hold the same content, and are read here for a
+quick look without PyTorch.
 """
 
+import io
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardwise import _core
+from shardwise.checkpoints.archives import plain_records
 from shardwise.checkpoints.tensors import StoredTensor
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -45,8 +48,8 @@ class _Reader(pickle._Unpickler):  # The one in C sizes a table by a number that
         self.storages: dict[str, tuple[str, int]] = {}  # The type's name and its bytes.
 
     def persistent_load(self, pid: Any) -> str:
-        _, kind, key, _, _, view = pid
-        if view is not None:
+        _, kind, key, _, _, *view = pid  # An archive's has no view.
+        if view not in ([], [None]):
             raise ValueError("it holds a view of a storage, from before PyTorch 0.4")
         self.storages.setdefault(key, _STORAGES[kind])
         return str(key)
@@ -75,26 +78,44 @@ class _Reader(pickle._Unpickler):  # The one in C sizes a table by a number that
         raise pickle.UnpicklingError(f"GLOBAL {full} is not allowed")
 
 
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
 class OldPickle:
     """`content` has an OldTensor in place of each tensor."""
 
     def __init__(self, path: Path, storage: _core.Storage) -> None:
         self._path, self._storage = path, storage
         self._places: dict[str, range] = {}
-        with path.open("rb") as file:
+        self.content, self._types = self._read_archive() if is_archive(path) else self._read_stream()
+
+    def _read_archive(self) -> tuple[Any, dict[str, tuple[str, int]]]:
+        records = {record.name.partition("/")[2]: record for record in plain_records(self._path)}
+        reader = _Reader(io.BytesIO(self._storage.read(records["data.pkl"].place, records["data.pkl"].size)))
+        content = reader.load()
+        for key in reader.storages:
+            record = records[f"data/{key}"]
+            self._places[key] = range(record.place, record.place + record.size)
+        return content, reader.storages
+
+    def _read_stream(self) -> tuple[Any, dict[str, tuple[str, int]]]:
+        with self._path.open("rb") as file:
             if _Reader(file).load() != _MAGIC:
                 raise ValueError("torch.save did not write it")
             _Reader(file).load()
             if not _Reader(file).load()["little_endian"]:
                 raise ValueError("it was written on a big-endian machine")
             reader = _Reader(file)
-            self.content, self._types = reader.load(), reader.storages
+            content = reader.load()
             for key in _Reader(file).load():
-                size = int.from_bytes(file.read(8), "little") * self._types[key][1]
+                size = int.from_bytes(file.read(8), "little") * reader.storages[key][1]
                 self._places[key] = range(file.tell(), file.tell() + size)
-                if self._places[key].stop > path.stat().st_size:
+                if self._places[key].stop > self._path.stat().st_size:
                     raise ValueError("it is truncated")
                 file.seek(self._places[key].stop)
+        return content, reader.storages
 
     def describe(self, name: str, tensor: OldTensor) -> StoredTensor:
         (type_name, element_bytes), place = self._types[tensor.key], self._places[tensor.key]

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 from shardwise import _core
 from shardwise.checkpoints.archives import check_records, plain_records
-from shardwise.checkpoints.old_pickles import OldPickle, OldTensor
+from shardwise.checkpoints.old_pickles import OldPickle, OldTensor, is_archive
 from shardwise.checkpoints.tensors import TORCH_TYPE_NAMES, StoredTensor
 from shardwise.errors import CheckpointError
 from shardwise.extras import require_torch
@@ -40,14 +41,17 @@ def _unpickle(path: Path, **options: Any) -> Any:
         return torch.load(path, weights_only=True, **options)
 
 
-def _leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    import torch
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # Only what has imported PyTorch can have made one of its tensors.
+    return isinstance(value, OldTensor) or (torch is not None and isinstance(value, torch.Tensor))
 
+
+def _leaves(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and len(value) == 2:  # DeepSpeed pairs a weight with a scale.
-        if isinstance(value[1], torch.Tensor | OldTensor):
+        if _is_tensor(value[1]):
             yield f"{name}.scale", value[1]
         value = value[0]
-    if isinstance(value, torch.Tensor | OldTensor):
+    if _is_tensor(value):
         yield name, value
     elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
         for key, inner in value.items():
@@ -121,12 +125,20 @@ def _read_old(path: Path, storage: _core.Storage) -> Pickle:
     return Pickle([old.describe(name, tensor) for name, tensor in _weights(old.content)], old.content)
 
 
+def peek_pickle(path: Path) -> Pickle:
+    """For a look at a few values: it checks no checksum, and imports PyTorch only for an unusual file."""
+    try:
+        return _read_old(path, _core.Storage.open_file(path))
+    except Exception:  # A pickle can raise anything, and the full reader says what is wrong with it.
+        return read_pickle(path)
+
+
 def read_pickle(path: Path) -> Pickle:
     """Only an archive that another tool has compressed is read whole."""
     require_torch(f"reading {path}")
     storage = _core.Storage.open_file(path)
     try:
-        if path.stat().st_size < 2 or storage.read(0, 2) != b"PK":
+        if not is_archive(path):
             return _read_old(path, storage)
         return _read_in_place(path, storage) or _read_whole(path)
     except Exception as error:  # A damaged pickle can raise anything.

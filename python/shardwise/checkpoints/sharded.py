@@ -23,7 +23,10 @@ def read_sharded(folder: Path, spec: _core.ModelSpec) -> Tensors:
     """Whether the head is tied depends on the weights, so `spec` takes that from the folder, and its quantisation."""
     saved = _core.ShardedFolder(folder)
     spec.tied_head = saved.spec.tied_head
-    if difference := saved.spec.first_difference(spec):
+    comparable = spec.copy()
+    if not spec.learned_positions:  # The context is then no property of the weights.
+        comparable.context = saved.spec.context
+    if difference := saved.spec.first_difference(comparable):
         raise CheckpointError(
             f"{folder / _core.MANIFEST_NAME} belongs to another model: it differs from the config in {difference}; "
             "use the config that these weights were saved with, or save the model again"

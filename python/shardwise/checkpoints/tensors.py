@@ -101,12 +101,14 @@ class View:
         shape, strides = (outputs // turn, shares[part] * unit, inputs), (turn * stride, stride, input_stride)
         return View(self.tensor, self.first + sum(shares[:part]) * unit * stride, shape, strides)
 
-    def tile(self, output: int = 0, input: int = 0) -> _core.Tile:
+    def source(self) -> _core.SourceTensor:
         tensor = self.tensor
         dtype, element_bytes = tensor.element_type()
         offset = tensor.offset + self.first * element_bytes
-        view = _core.SourceTensor(tensor.name, tensor.storage, dtype, offset, self.shape, self.strides)
-        return _core.Tile(view, output, input)
+        return _core.SourceTensor(tensor.name, tensor.storage, dtype, offset, self.shape, self.strides)
+
+    def tile(self, output: int = 0, input: int = 0) -> _core.Tile:
+        return _core.Tile(self.source(), output, input)
 
 
 def join_ranks(views: list[View], size: tuple[int, int]) -> _core.TiledTensor:

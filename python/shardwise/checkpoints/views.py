@@ -1,6 +1,5 @@
 """Finds the canonical matrices [outputs, inputs] that the engine loads among tensors with Hugging Face names."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 
 from shardwise import _core
@@ -12,7 +11,6 @@ Tensors = dict[str, _core.TiledTensor]  # By canonical name.
 
 FUSED = ("query", "key", "value")
 _GATED = ("gate", "up")
-_MASK_BUFFERS = (".attn.bias", ".attention.bias")  # Older checkpoints store the causal mask under these names.
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
@@ -43,16 +41,28 @@ class Lookup:
                 modules[f"{name}.{_OLD_NORM_NAMES[parameter]}"] = module
         return modules
 
-    def _module(self, canonical: str, tensor: StoredTensor) -> Module:
+    def module(self, canonical: str, tensor: StoredTensor) -> Module:
         modules = self._modules(canonical)
-        return modules.get(tensor.name.removeprefix(self._family.prefix), next(iter(modules.values())))
+        return modules.get(self._family.bare_name(tensor.name), next(iter(modules.values())))
 
     def names(self, canonical: str) -> list[str]:
         return list(self._modules(canonical))
 
+    def find_all(self, names: Iterable[str]) -> list[StoredTensor]:
+        prefixed = (prefix + name for name in names for prefix in ("", *self._family.prefixes))
+        return [self._stored[name] for name in prefixed if name in self._stored]
+
     def find(self, names: Iterable[str]) -> StoredTensor | None:
-        prefixed = (prefix + name for name in names for prefix in ("", self._family.prefix))
-        return next((self._stored[name] for name in prefixed if name in self._stored), None)
+        return next(iter(self.find_all(names)), None)
+
+    def refuse_ambiguity(self, canonical: str) -> None:
+        """Which of two spellings of one name transformers takes depends on its release."""
+        found = self.find_all(self.names(canonical))
+        for other in found[1:]:
+            if not other.same_values(found[0]):
+                raise CheckpointError(
+                    f"{found[0]} and {other} stand for the same weight, and differ; save the model again"
+                )
 
     def require(self, names: list[str]) -> StoredTensor:
         if tensor := self.find(names):
@@ -76,11 +86,15 @@ class Lookup:
 
     def view(self, canonical: str, tensor: StoredTensor) -> View:
         """The part of `tensor` that is canonical. It may be one rank's shard."""
-        module = self._module(canonical, tensor)
+        module = self.module(canonical, tensor)
         if module.all_experts:
             view = tensor.matrix_of(int(_parse(canonical)[1][1]))
         else:
             view = tensor.matrix(transposed=module.transposed)
+        return self.own_rows(canonical, module, view)
+
+    def own_rows(self, canonical: str, module: Module, view: View) -> View:
+        """The canonical part of any matrix that has a row for each output of `module`."""
         view = view.rows(module.skipped_rows, view.size[0] - module.skipped_rows)
         if module.fusion is None:
             return view
@@ -88,7 +102,7 @@ class Lookup:
         return view.unfused(*self._share(canonical, module.fusion), unit=units.get(module.fusion))
 
     def check_shape(self, canonical: str, size: tuple[int, int], tensor: StoredTensor) -> None:
-        (outputs, inputs), module = size, self._module(canonical, tensor)
+        (outputs, inputs), module = size, self.module(canonical, tensor)
         part, shares = self._share(canonical, module.fusion)
         rows = outputs // shares[part] * sum(shares) + module.skipped_rows
         is_vector = canonical.endswith((".bias", "norm.weight"))
@@ -113,10 +127,14 @@ def canonical_views(family: Family, spec: _core.ModelSpec, stored: Mapping[str, 
     return views
 
 
-def warn_of_unused(names: Iterable[str]) -> None:
-    unused = sorted(name for name in names if name.endswith((".weight", ".bias")) and not name.endswith(_MASK_BUFFERS))
-    if unused:
-        warnings.warn(f"the config has no use for {len(unused)} tensors, such as {unused[0]}", stacklevel=2)
+def unused_tensors(
+    family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Those that are no canonical tensor of `spec`, nor its tied head."""
+    lookup = Lookup(family, spec, stored)
+    wanted = (*spec.required_tensors(), "head.weight")
+    used = {tensor.name for canonical in wanted for tensor in lookup.find_all(lookup.names(canonical))}
+    return {name: tensor for name, tensor in stored.items() if name not in used}
 
 
 def whole_tensors(views: Mapping[str, View]) -> Tensors:
@@ -124,13 +142,12 @@ def whole_tensors(views: Mapping[str, View]) -> Tensors:
 
 
 def canonical_tensors(family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]) -> Tensors:
-    """For a checkpoint of whole tensors. Unties the spec's head if the checkpoint has another of its own."""
+    """For a checkpoint of whole tensors. A head that differs from the table unties the spec's, as in transformers."""
     lookup = Lookup(family, spec, stored)
     tokens, head = (lookup.find(lookup.names(name)) for name in ("tokens.weight", "head.weight"))
     if spec.tied_head and tokens and head and not head.same_values(tokens):
-        warnings.warn(f"the config ties {head.name} to {tokens.name}, but they differ; using both", stacklevel=2)
         spec.tied_head = False
     views = canonical_views(family, spec, stored)
-    if spec.causal:  # An encoder's files hold heads, which are not the engine's.
-        warn_of_unused(stored.keys() - {view.tensor.name for view in views.values()} - {head and head.name})
+    for canonical in views:
+        lookup.refuse_ambiguity(canonical)
     return whole_tensors(views)

@@ -66,6 +66,8 @@ def bench(
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Measure the first token and a decode step, beside this machine's memory ceiling."""
     options: dict[str, Any] = {"tp": tp, "device": load_flags.split_devices(device), "reproducible": reproducible}
@@ -85,6 +87,8 @@ def bench(
             dtype=dtype,
             quantize=quantize,
             revision=revision,
+            subfolder=subfolder,
+            token=token,
             random_weights=random_weights,
         )
     if as_json:

@@ -19,7 +19,7 @@ Device = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    typer.Option(help="float32, float16 or bfloat16. Default: the checkpoint's.", rich_help_panel=_PANEL),
+    typer.Option(help="float32, float16 or bfloat16. Default: auto, the checkpoint's.", rich_help_panel=_PANEL),
 ]
 Quantize = Annotated[str | None, typer.Option(help="Store the weights as int8 or int4.", rich_help_panel=_PANEL)]
 Reproducible = Annotated[
@@ -29,11 +29,22 @@ Threads = Annotated[
     int | None, typer.Option(help="CPU threads for all ranks. Default: one a core.", rich_help_panel=_PANEL)
 ]
 KvCacheBytes = Annotated[
-    int | None,
-    typer.Option(help="Cap on each rank's KV cache. Default: 90% of free memory.", rich_help_panel=_PANEL),
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="Cap on each rank's KV cache, such as 4GB. Default: 90% of free memory.",
+        rich_help_panel=_PANEL,
+    ),
 ]
 Timeout = Annotated[float, typer.Option(help="Seconds that a rank waits for another.", rich_help_panel=_PANEL)]
 Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub model.", rich_help_panel=_PANEL)]
+Subfolder = Annotated[
+    str | None, typer.Option(help="Where in the folder or repository the model lies.", rich_help_panel=_PANEL)
+]
+Token = Annotated[
+    str | None,
+    typer.Option(help="For a private hub model. Default: HF_TOKEN, which ps does not show.", rich_help_panel=_PANEL),
+]
 
 
 def split_devices(device: str | None) -> str | list[str] | None:

@@ -37,6 +37,8 @@ def plan(
     reproducible: load_flags.Reproducible = False,
     threads: load_flags.Threads = None,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would."""
     result = planning.plan(
@@ -51,6 +53,8 @@ def plan(
         length=length,
         memory=memory,
         revision=revision,
+        subfolder=subfolder,
+        token=token,
     )
     if as_json:
         output.show_json(dataclasses.asdict(result))

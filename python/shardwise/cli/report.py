@@ -11,6 +11,7 @@ import typer
 from shardwise import _core
 from shardwise.cli import output
 from shardwise.families import FAMILIES
+from shardwise.families.wrappers import WRAPPERS
 
 _PACKAGES = ("shardwise", "transformers", "torch", "huggingface_hub", "numpy", "deepspeed")
 
@@ -58,7 +59,7 @@ def _facts() -> dict[str, Any]:
         "gpu_problem": census.problem or None,
         "cuda": _core.describe_cuda_build() or None,
         "libraries": _libraries(),
-        "families": list(FAMILIES),
+        "families": sorted([*FAMILIES, *WRAPPERS]),
     }
 
 

@@ -17,8 +17,11 @@ def shard(
     dtype: load_flags.Dtype = None,
     quantize: load_flags.Quantize = None,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Write a pre-sharded folder, or re-shard one. The model is never held in memory."""
     ranks = 1 if tp is None else tp
-    saved = loading.shard(ModelFolder(model, revision), arguments.folder("out", out), ranks, dtype, quantize)
+    folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
+    saved = loading.shard(folder, arguments.folder("out", out), ranks, dtype, quantize)
     print(f"{out}: {ranks} rank{'s' * (ranks > 1)} in {saved}", file=sys.stderr)

@@ -52,6 +52,8 @@ def verify(
     kv_cache_bytes: load_flags.KvCacheBytes = None,
     timeout: load_flags.Timeout = 600,
     revision: load_flags.Revision = None,
+    subfolder: load_flags.Subfolder = None,
+    token: load_flags.Token = None,
 ) -> None:
     """Compare the engine's logits with transformers' in float32. The status is 1 if they are too far apart."""
     require_torch("shardwise verify")
@@ -67,7 +69,7 @@ def verify(
         job=current_job(),
     )
     with telling_team(options.devices):
-        folder = ModelFolder(model, revision)
+        folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
         verdict = run.verify(
             folder, options, dtype=dtype, quantize=quantize, layers=layers, text=prompt, steps=new_tokens
         )

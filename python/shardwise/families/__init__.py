@@ -7,6 +7,7 @@ from shardwise import _core
 from shardwise.errors import ConfigError
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
+from shardwise.families.wrappers import WRAPPERS
 
 _FILES = """
     bert bloom codegen distilbert falcon gemma2 gemma3 gpt2 gpt_bigcode gpt_neo gpt_neox gptj llama mistral mixtral mpt
@@ -18,7 +19,8 @@ FAMILIES: dict[str, Family] = {family.model_type: family for family in _DEFINED}
 
 def family_of(model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ConfigError(f"model type {model_type!r} is not supported; shardwise runs {', '.join(FAMILIES)}")
+        known = ", ".join(sorted({*FAMILIES, *WRAPPERS} - {str(model_type)}))
+        raise ConfigError(f"model type {model_type!r} is not supported; shardwise runs {known}")
     return FAMILIES[model_type]
 
 

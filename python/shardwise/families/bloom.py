@@ -3,9 +3,7 @@
 from shardwise._core import Activation, ModelSpec, NormPlacement
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
-from shardwise.families.positions import alibi_slopes
-
-_ANY_LENGTH = 2**24  # ALiBi sets no limit, so this is the engine's own.
+from shardwise.families.positions import LONGEST_CONTEXT, alibi_slopes
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -15,7 +13,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
         raise config.refusal("slow_but_exact", True, "set it to false")
     return make_spec(
         vocabulary=config.size("vocab_size"),
-        context=_ANY_LENGTH,
+        context=LONGEST_CONTEXT,  # ALiBi sets no limit.
         hidden=hidden,
         heads=heads,
         mlp=4 * hidden,

@@ -39,6 +39,24 @@ class Family:
     irrelevant: frozenset[str] = frozenset()  # Config fields that cannot change the logits.
     positions_skip_padding: bool = False  # How transformers numbers tokens when it is given no position ids.
     positions_follow_pad_id: bool = False  # It counts them from that id, and gives padding tokens that position.
+    wrapper_prefixes: tuple[str, ...] = ()  # Of the same tensors inside a model with a vision tower, longest first.
+    towers: tuple[str, ...] = ()  # The modules of such a model that text does not pass through.
+
+    @property
+    def prefixes(self) -> tuple[str, ...]:
+        return (*self.wrapper_prefixes, self.prefix)
+
+    def bare_name(self, tensor: str) -> str:
+        return next((tensor.removeprefix(prefix) for prefix in self.prefixes if tensor.startswith(prefix)), tensor)
+
+    def is_in_tower(self, tensor: str) -> bool:
+        return self.bare_name(tensor).partition(".")[0] in self.towers
+
+    def is_in_body(self, tensor: str) -> bool:
+        """Whether it lies in a part that the engine runs, as against a task head, a pooler or a tower."""
+        listed = (each for entry in self.modules.values() for each in (entry if isinstance(entry, tuple) else (entry,)))
+        roots = {(module if isinstance(module, str) else module.name).partition(".")[0] for module in listed}
+        return self.bare_name(tensor).partition(".")[0] in roots
 
 
 def make_spec(*, hidden: int, heads: int, **fields: Any) -> _core.ModelSpec:

@@ -17,7 +17,12 @@ def _spec(config: ConfigReader) -> ModelSpec:
     return spec
 
 
-# transformers has turned the pattern into layer_types.
 FAMILY = Family(
-    "gemma3_text", _spec, "model.", gemma2.MODULES | qwen3.HEAD_NORMS, frozenset({"_sliding_window_pattern"})
+    model_type="gemma3_text",
+    spec=_spec,
+    prefix="model.",
+    modules=gemma2.MODULES | qwen3.HEAD_NORMS,
+    irrelevant=frozenset({"_sliding_window_pattern"}),  # transformers has turned it into layer_types.
+    wrapper_prefixes=("model.language_model.", "language_model.model.", "language_model."),
+    towers=("vision_tower", "multi_modal_projector"),
 )

@@ -13,6 +13,8 @@ from shardwise.families.config import ConfigReader
 
 Floats = npt.NDArray[np.float32]
 
+LONGEST_CONTEXT = 2**24  # The engine's own limit.
+
 
 def rope_parameters(config: ConfigReader, kind_of_layer: str | None = None) -> dict[str, Any]:
     """The rotary settings under their current names, however this version of transformers stores them."""
@@ -88,18 +90,28 @@ def _base_frequencies(dimensions: int, parameters: dict[str, Any]) -> Floats:
     return frequencies
 
 
+def _context(parameters: dict[str, Any]) -> int:
+    """Scaling lets a model run `factor` times the context that it was first trained on."""
+    kind, stated = parameters.get("rope_type", "default"), int(parameters["max_position_embeddings"])
+    if kind == "default" or "factor" not in parameters:
+        return stated
+    original = stated if kind in ("dynamic", "linear") else _positive(parameters, "original_max_position_embeddings")
+    if kind in ("llama3", "longrope") and stated > original:  # These state the longer context that they were tuned for.
+        return stated
+    return max(stated, int(min(original * _positive(parameters, "factor"), LONGEST_CONTEXT)))
+
+
 def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
     """The spec's rotary fields, and its context, which some kinds of scaling lengthen."""
     frequencies, kind = _base_frequencies(dimensions, parameters), parameters.get("rope_type", "default")
     context: int = parameters["max_position_embeddings"]
-    fields: dict[str, Any] = {"context": context}
+    fields: dict[str, Any] = {}
     if kind in ("yarn", "longrope"):
         original = _positive(parameters, "original_max_position_embeddings")
         parameters = {"factor": context / original, **parameters}
         factor = _positive(parameters, "factor")
         if kind == "yarn":
             frequencies, gain = _yarn(frequencies, parameters)
-            fields["context"] = max(context, int(original * factor))
         else:
             gain = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
             fields |= {"rotary_scaling": RotaryScaling.SWITCHED, "rotary_threshold": int(original)}
@@ -108,8 +120,7 @@ def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
         fields["rotary_gain"] = _positive({"attention_factor": gain, **parameters}, "attention_factor")
     elif kind == "dynamic":
         fields |= {"rotary_scaling": RotaryScaling.DYNAMIC, "rotary_threshold": context}
-        fields["rotary_factor"] = factor = _positive(parameters, "factor")
-        fields["context"] = max(context, int(context * factor))
+        fields["rotary_factor"] = _positive(parameters, "factor")
     elif kind == "linear":
         frequencies = frequencies / np.float32(_positive(parameters, "factor"))
     elif kind == "llama3":
@@ -118,7 +129,7 @@ def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
         raise ConfigReader.refusal(
             "rope_type", kind, "the types are default, linear, dynamic, yarn, longrope and llama3"
         )
-    return fields | {"rotary_frequencies": frequencies.tolist()}
+    return fields | {"context": _context(parameters), "rotary_frequencies": frequencies.tolist()}
 
 
 def whole_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:

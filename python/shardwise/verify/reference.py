@@ -1,6 +1,7 @@
 """transformers' side: eager attention on the CPU, so that it shares nothing with a GPU that is in doubt."""
 
 import contextlib
+import importlib.util
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.filling import fill
 from shardwise.compat.on_device import OnDevice
 from shardwise.errors import OutOfMemoryError
+from shardwise.families.wrappers import text_config
 from shardwise.verify.trace import Trace
 
 
@@ -48,13 +50,23 @@ def require_room(spec: _core.ModelSpec) -> None:
         )
 
 
+def _read(folder: ModelFolder, config: Any, options: dict[str, Any]) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder.path, config=config, generation_config=transformers.GenerationConfig(), **options
+    )
+    if folder.adapter_path not in (None, folder.path):  # transformers has loaded one that lies beside the weights.
+        model.load_adapter(str(folder.adapter_path))
+    return model
+
+
 def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
     attention = "sdpa" if config.model_type == "falcon" else "eager"  # Up to 5.17, Falcon's eager one adds ALiBi twice.
-    models, options = transformers.AutoModelForCausalLM, {"attn_implementation": attention, "dtype": dtype}
-    if folder.has_whole_weights() and spec.quantization == _core.Quantization.none:
-        return models.from_pretrained(folder.path, config=config, **options)
+    options = {"attn_implementation": attention, "dtype": dtype}
+    lacks_peft = folder.adapter_path is not None and importlib.util.find_spec("peft") is None
+    if folder.has_whole_weights() and spec.quantization == _core.Quantization.none and not lacks_peft:
+        return _read(folder, config, options)
     with OnDevice(dtype, "meta"):
-        model = models.from_config(config, **options)
+        model = transformers.AutoModelForCausalLM.from_config(text_config(config), **options)
     anatomy = Anatomy(model)
     anatomy.spec.tied_head = spec.tied_head
     fill(anatomy, tensors, torch.device("cpu"), dtype)
@@ -62,12 +74,13 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tens
 
 
 def trace_reference(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
-    """transformers reads the files itself. It gets our `tensors` only if they are shards or are quantised."""
-    config, layers = folder.config(), len(spec.layers)
-    config.num_hidden_layers = layers
+    """transformers reads the files itself. It gets our `tensors` for shards, quantised weights, or for want of PEFT."""
+    config, layers = folder.whole_config(), len(spec.layers)
+    decoder = config.get_text_config()
+    decoder.num_hidden_layers = layers
     for name in ("attention_layers", "layer_types"):
-        if isinstance(kinds := getattr(config, name, None), list):
-            setattr(config, name, kinds[:layers])
+        if isinstance(kinds := getattr(decoder, name, None), list):
+            setattr(decoder, name, kinds[:layers])
     with _quietly(), torch.no_grad():
         model = _load(folder, spec, config, tensors, getattr(torch, dtype)).eval()
         output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)

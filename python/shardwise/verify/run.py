@@ -93,7 +93,7 @@ def verify(
     text: str | None = None,
     steps: int = 32,
 ) -> Verdict:
-    wanted = None if dtype is None else devices.parse_dtype(dtype)
+    wanted = devices.wanted_dtype(dtype)
     family, whole = folder.describe(devices.parse_quantization(quantize))
     require_decoder(folder.name, whole)
     spec = whole.copy()
