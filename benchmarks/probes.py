@@ -12,22 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import shardwise
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.checkpoints.folder import make_config
 from shardwise.cli import output
+from shardwise.compat.equivalence.stock import build_stock
 
 Figures = dict[str, float]
 
 
 def random_model(shape: str, dtype: torch.dtype) -> Any:
     """The same in every process, and quick to make: each tensor repeats one run of random numbers."""
-    with shardwise.OnDevice(dtype=dtype, device="meta"):
-        model = AutoModelForCausalLM.from_config(make_config(*SHAPES[shape]))
-    model.to_empty(device="cpu").tie_weights()
+    config = make_config(*SHAPES[shape])
+    model = build_stock(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, dtype)  # With its masks and rotary tables.
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(torch.empty_like(parameter, device="cpu")))
+    model.tie_weights()
     run = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02
     for parameter in model.parameters():
         for part in parameter.data.view(-1).split(len(run)):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import shardwise
 from cases import FAMILIES
 from reference import TOLERANCE, error, save_word_tokenizer
 from shardwise.compat.runner import Runner
@@ -138,13 +139,12 @@ def test_sampling_obeys_the_torch_seed(wrap, reference, passes):
     assert not passes
 
 
-def test_reaching_the_context_warns(wrap, reference):
+def test_reaching_the_context_is_an_error(wrap, reference):
     engine = wrap(reference("gpt2"))
-    with pytest.warns(UserWarning, match="context of 256 tokens"):
-        assert engine.generate(**reference("gpt2").batch([250], device=engine.device), max_new_tokens=20).shape == (
-            1,
-            256,
-        )
+    inputs = reference("gpt2").batch([250], device=engine.device)
+    with pytest.raises(shardwise.Error, match=r"context of 256 tokens.*max_new_tokens to 6 or less"):
+        engine.generate(**inputs, max_new_tokens=20)
+    assert engine.generate(**inputs, max_new_tokens=6).shape == (1, 256)
 
 
 def test_a_subclass_and_hooks_see_every_step(wrap, reference):

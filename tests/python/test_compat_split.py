@@ -22,7 +22,7 @@ def findings(device, ranks, *names):
 
 
 def on_two_ranks(device, name):
-    return [rank[name] for rank in findings(device, 2, *CASES, "16-bit", "misuse")]
+    return [rank[name] for rank in findings(device, 2, *CASES, "16-bit", "edited", "misuse")]
 
 
 def assert_split_and_equal(found):
@@ -55,6 +55,29 @@ def test_a_split_model_matches_the_whole_one(device, case):
 def test_16_bit_error(device):
     for rank in on_two_ranks(device, "16-bit"):
         assert all(0 < ours <= 2 * theirs for ours, theirs in rank.values())
+
+
+@pytest.mark.parametrize(
+    ("edit", "cut", "said"),
+    [
+        ("hook", 14, "split inside PyTorch over 2 ranks"),
+        ("weight read", 13, "whole on every rank: model.embed_tokens, model.layers.*.mlp.up_proj"),
+        ("one rank", 0, "has a forward hook on rank 1"),
+    ],
+)
+def test_an_edited_model_of_a_known_family_keeps_its_code(device, edit, cut, said):
+    first, second = (rank[edit] for rank in on_two_ranks(device, "edited"))
+    assert max(first["error"], second["error"]) < TOLERANCE
+    assert first["cut"] == second["cut"] == cut
+    assert said in first["said"]
+    assert (first["said"].count("\n"), second["said"]) == (1, "")
+
+
+def test_a_block_with_a_hook_is_not_cut():
+    model = build("granite")[0]
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(shardwise.Error, match="up_proj has a forward hook"):
+        policy_layout(model, policy_for(model, {"GraniteDecoderLayer": ("down_proj",)}), 2)
 
 
 def test_misuse_is_an_error_on_every_rank(device):

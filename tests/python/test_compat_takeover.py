@@ -163,13 +163,6 @@ def test_a_model_without_kernels(wrap):
         assert wrap(transformers.GraniteModel(config), tp=1, dtype="bf16").dtype == torch.bfloat16
 
 
-def test_hooks_that_will_not_run_are_named(wrap, reference):
-    model = copy.deepcopy(reference("gpt2").model)
-    model.transformer.h[1].mlp.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="hooks on transformer.h.1.mlp will not run"):
-        wrap(model)
-
-
 def test_loading_prints_one_line(wrap, reference, capsys):
     wrap(reference("gpt2"), dtype=torch.half)
     out, err = capsys.readouterr()

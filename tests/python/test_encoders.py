@@ -138,7 +138,6 @@ def test_quantised_weights_match_transformers_on_their_values(wrap, tmp_path, ca
     assert error(found, theirs(**padded_batch(theirs, [70]))[0]) < TOLERANCE < error(found, exact)
 
 
-@pytest.mark.filterwarnings("ignore:checkpoint= fills")
 @torch.no_grad()
 def test_quantised_and_saved(wrap, tmp_path):
     theirs = build_model("roberta", "SequenceClassification")

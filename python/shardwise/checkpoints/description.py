@@ -1,5 +1,6 @@
 """The JSON with which DeepSpeed scripts name a checkpoint's files."""
 
+import functools
 import json
 import os
 import re
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise.checkpoints.companions import HEAD_NAME
 from shardwise.checkpoints.deepspeed import read_shards
 from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
 from shardwise.checkpoints.megatron import read_megatron
 from shardwise.checkpoints.sharded import read_sharded
+from shardwise.checkpoints.tensors import StoredTensor
 from shardwise.checkpoints.views import Tensors, canonical_tensors
 from shardwise.errors import CheckpointError, NotFoundError
 from shardwise.families.family import Family
@@ -64,7 +67,7 @@ class Description:
         # The oldest saves repeat the common file for each rank, in one list with the shards.
         common = list(dict.fromkeys(common + [name for name in shards if name.endswith("non-tp.pt")]))
         shards = [name for name in shards if not name.endswith("non-tp.pt")]
-        if not shards:
+        if not shards and (common or self._type not in ("ds_model", "bloom")):
             raise self._refusal("checkpoints", "at least one file")
         for name, count in Counter(map(os.path.normpath, common + shards)).items():
             if count > 1:
@@ -78,6 +81,16 @@ class Description:
             require_inside(name, self._name)
         found = (Path(folder) for folder in self._folders if any(is_file(Path(folder, name)) for name in names))
         return next(found, Path(self._folders[0] if self._folders else "."))
+
+    def unlisted_folder(self) -> Path | None:
+        """The model's folder, if no file is listed, as when a script looks for .bin files among safetensors."""
+        if self._shards:
+            return None
+        if not (named := [folder for folder in self._folders[:-1] if folder]):  # The last is the working directory.
+            raise self._refusal("checkpoints", "at least one file, or a base_dir that holds the model")
+        if found := next((folder for folder in named if os.path.isdir(folder)), None):  # noqa: PTH112 - odd names
+            return Path(found)
+        raise NotFoundError(f"{self._name} lists no files, and its base_dir {named[0]} is no folder; correct it")
 
     def _paths(self, names: list[str]) -> list[Path]:
         folder = self.folder()
@@ -96,15 +109,30 @@ class Description:
             raise self._refusal(key, "the number of ranks that saved it")
         return ranks
 
+    def _holds_whole_tensors(self) -> bool:
+        split = str(self._fields.get("parallelization", "tp" if self._common else "pp")).lower()
+        if split not in ("pp", "tp"):
+            raise self._refusal("parallelization", '"pp" for whole tensors or "tp" for shards')
+        return split == "pp"
+
+    @functools.cached_property
+    def stored(self) -> dict[str, StoredTensor]:
+        """The whole tensors that have transformers' names. Among shards, those are in the files that all ranks read."""
+        if self._type == "shardwise":
+            head = _core.companions_folder(self._paths(self._shards)[0].parent) / HEAD_NAME
+            return read_tensors([head] if is_file(head) else [])
+        if self._type == "megatron":
+            return {}
+        return read_tensors(self._paths(self._common + self._shards if self._holds_whole_tensors() else self._common))
+
     def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
+        if not self._shards:
+            raise self._refusal("checkpoints", "at least one file")
         common, shards = self._paths(self._common), self._paths(self._shards)
         if self._type == "shardwise":
             return read_sharded(shards[0].parent, spec)
         if self._type == "megatron":
             return read_megatron(spec, shards, self._fields.get("version"), self._name)
-        split = str(self._fields.get("parallelization", "tp" if common else "pp")).lower()
-        if split not in ("pp", "tp"):
-            raise self._refusal("parallelization", '"pp" for whole tensors or "tp" for shards')
-        if split == "pp":
-            return canonical_tensors(family, spec, read_tensors(common + shards))
+        if self._holds_whole_tensors():
+            return canonical_tensors(family, spec, self.stored)
         return read_shards(family, spec, common, shards, self._saved_ranks(), self._name)

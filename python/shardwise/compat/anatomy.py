@@ -1,7 +1,6 @@
 """Which parts of a transformers model the engine takes over."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -36,15 +35,27 @@ class Anatomy:
         if not spec.causal:
             self.body = model.base_model
         self.is_causal = spec.causal and isinstance(model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)])
+        self.entry = model if self.is_causal else self.body  # The outermost module whose forward is the engine's.
         if not self.is_causal:
             spec.tied_head, spec.head_bias = True, False  # No head to load.
 
     def modules(self) -> dict[str, torch.nn.Module]:
         """Those that the engine replaces, by their names in the model."""
-        replaced = set((self.model if self.is_causal else self.body).modules())
+        replaced = set(self.body.modules())
+        if self.is_causal:
+            replaced |= {*self.around(self.body), *self.model.get_output_embeddings().modules()}
         if (pooler := getattr(self.body, "pooler", None)) is not None:
             replaced -= set(pooler.modules())
-        return {name: module for name, module in self.model.named_modules() if module in replaced}
+        return {name: module for name, module in self.model.named_modules(remove_duplicate=False) if module in replaced}
+
+    def around(self, inner: torch.nn.Module) -> list[torch.nn.Module]:
+        """The modules from the model down to `inner`."""
+        names = next(name for name, module in self.model.named_modules() if module is inner).split(".")
+        return list(dict.fromkeys(self.model.get_submodule(".".join(names[:end])) for end in range(len(names) + 1)))
+
+    def keeps_additions(self, module: torch.nn.Module) -> bool:
+        """A subclass of a causal model may add to it, as for a value head. Such parts stay in PyTorch."""
+        return self.is_causal and module is self.model
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """A shared one is there under each of its names."""
@@ -52,20 +63,13 @@ class Anatomy:
             f"{prefix}.{name}".lstrip("."): parameter
             for prefix, module in self.modules().items()
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if not self.keeps_additions(module)
         }
 
     def other_parameters(self) -> list[str]:
         """The names of those that stay in PyTorch."""
         replaced = self.parameters()
-        return [name for name, _ in self.model.named_parameters() if name not in replaced]
-
-    def warn_of_hooks(self) -> None:
-        for name, module in self.modules().items():
-            hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-            foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-            if foreign and module is not self.model and (self.is_causal or module is not self.body):
-                warnings.warn(f"the forward hooks on {name} will not run, since the engine replaces it", stacklevel=4)
-                return
+        return [name for name, _ in self.model.named_parameters(remove_duplicate=False) if name not in replaced]
 
 
 def check_policy(model: torch.nn.Module, policy: Mapping[Any, Any]) -> None:

@@ -2,33 +2,49 @@
 
 import contextlib
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardwise import _core, arguments
+from shardwise.checkpoints.companions import HEAD_NAME, SETTINGS_NAME, read_companions
 from shardwise.checkpoints.description import DESCRIPTION_NAME, Description, describe_sharded
 from shardwise.checkpoints.files import is_file
-from shardwise.checkpoints.folder import ModelFolder, read_companions
+from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.views import Tensors
 from shardwise.compat.anatomy import Anatomy
-from shardwise.errors import ConfigError, Error, NotFoundError
+from shardwise.compat.filling import filled_names
+from shardwise.compat.heads import Head, own_weights, read_head
+from shardwise.errors import CheckpointError, Error, NotFoundError
 from shardwise.families import describe
 from shardwise.text import has_tokenizer
 
-_SETTINGS = "generation_config.json"
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: Tensors
+    head: Head  # The values of the model's other weights.
+    folder: Path  # Of its tokenizer.
+    companions: Callable[[], dict[str, bytes]]
 
 
-def _compare_configs(anatomy: Anatomy, folder: ModelFolder) -> None:
-    """Only a warning, since people change a config on purpose, as for a longer context."""
-    with contextlib.suppress(Error):  # The folder need not have a config.
+def _require_same_config(anatomy: Anatomy, folder: ModelFolder) -> None:
+    """A config that came from these files differs only where the caller has edited it, as for a longer context."""
+    origin = _origin(anatomy.model)
+    if anatomy.model.config.name_or_path == folder.name or (origin and origin.resolve() == folder.path.resolve()):
+        return
+    try:
         theirs = describe(folder.config())[1]
-        theirs.tied_head, theirs.head_bias = anatomy.spec.tied_head, anatomy.spec.head_bias
-        if field := anatomy.spec.first_difference(theirs):
-            warnings.warn(
-                f"the model and {folder.name}'s config.json differ in {field}; using the model's", stacklevel=2
-            )
+    except Error:  # The folder need not have a config.
+        return
+    ours = anatomy.spec
+    theirs.tied_head, theirs.head_bias, theirs.context = ours.tied_head, ours.head_bias, ours.context
+    if field := ours.first_difference(theirs):
+        raise CheckpointError(
+            f"the model and {folder.name}'s config.json differ in {field}; "
+            f"build the model from AutoConfig.from_pretrained({folder.name!r}), and make any edits to that config"
+        )
 
 
 def may_be_quantized(checkpoint: Any) -> bool:
@@ -38,13 +54,7 @@ def may_be_quantized(checkpoint: Any) -> bool:
     return is_file(Path(checkpoint)) or is_file(Path(checkpoint, _core.MANIFEST_NAME))
 
 
-def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> tuple[Tensors, Path]:
-    """Its tensors and its folder. `checkpoint` is a description, the path of one, a folder or a hub name."""
-    for name in (head := anatomy.other_parameters()):
-        if anatomy.model.get_parameter(name).is_meta:
-            raise ConfigError(f"checkpoint= fills the model's body, and {name} would stay empty; use from_pretrained")
-    if head:
-        warnings.warn(f"checkpoint= fills the model's body, so {head[0]} keeps its values", stacklevel=2)
+def _locate(checkpoint: Any, base_dir: str) -> ModelFolder | Description:
     if not isinstance(checkpoint, Mapping | str | os.PathLike):
         raise arguments.wrong_type("checkpoint", checkpoint, "a folder, a hub name, or a description or its path")
     if not isinstance(checkpoint, Mapping):
@@ -54,14 +64,26 @@ def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> tuple[T
         if not is_file(checkpoint):
             if checkpoint.suffix == ".json":
                 raise NotFoundError(f"checkpoint={str(checkpoint)!r} is not there; correct the path")
-            folder = ModelFolder(checkpoint)
-            tensors = folder.tensors(anatomy.family, anatomy.spec)
-            _compare_configs(anatomy, folder)
-            return tensors, folder.companions
+            return ModelFolder(checkpoint)
         if checkpoint.suffix in (".safetensors", ".bin", ".pt", ".pth"):
             checkpoint = {"type": "ds_model", "checkpoints": [checkpoint.absolute()]}
     description = Description(checkpoint, base_dir)
-    return description.tensors(anatomy.family, anatomy.spec), description.folder()
+    return ModelFolder(folder) if (folder := description.unlisted_folder()) else description
+
+
+def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> Checkpoint:
+    """`checkpoint` is a description, the path of one, a folder or a hub name. The model stays as it is."""
+    source = _locate(checkpoint, base_dir)
+    tensors = source.tensors(anatomy.family, anatomy.spec)
+    if isinstance(source, ModelFolder):
+        _require_same_config(anatomy, source)
+    head: Head = {}
+    if own := own_weights(anatomy.model, filled_names(anatomy)):
+        stored = source.stored_tensors() if isinstance(source, ModelFolder) else source.stored
+        head = read_head(anatomy, own, tensors, stored)
+    if isinstance(source, ModelFolder):
+        return Checkpoint(tensors, head, source.companions, source.companion_files)
+    return Checkpoint(tensors, head, source.folder(), lambda: read_companions(source.folder()))
 
 
 def _origin(model: Any) -> Path | None:
@@ -77,16 +99,18 @@ def _origin(model: Any) -> Path | None:
     return None
 
 
-def companions_of(model: Any, checkpoint_folder: Path | None, save_path: str) -> dict[str, bytes]:
-    """The live model's config, the tokenizer that its files came with, and a description for `checkpoint=`."""
+def companions_of(model: Any, checkpoint: Checkpoint | None, save_path: str, head: bytes | None) -> dict[str, bytes]:
+    """The live model's config and head, the tokenizer that its files came with, and a description for `checkpoint=`."""
+    theirs = checkpoint.companions() if checkpoint else {}
     companions: dict[str, bytes] = {}
-    for folder in (_origin(model), checkpoint_folder):
-        if folder and has_tokenizer(folder):
-            companions = read_companions(folder)
+    if checkpoint and has_tokenizer(checkpoint.folder):
+        companions = dict(theirs)
+    elif (origin := _origin(model)) and has_tokenizer(origin):
+        companions = read_companions(origin)
+    companions.pop(HEAD_NAME, None)
     companions["config.json"] = model.config.to_json_string(use_diff=True).encode()
     if (settings := getattr(model, "generation_config", None)) is not None:
         # A model that was built from a config alone lacks what the checkpoint's file says, such as more end tokens.
         is_bare = settings == type(settings).from_model_config(model.config)
-        theirs = read_companions(checkpoint_folder) if checkpoint_folder and is_bare else {}
-        companions[_SETTINGS] = theirs.get(_SETTINGS) or settings.to_json_string().encode()
-    return companions | {DESCRIPTION_NAME: describe_sharded(save_path)}
+        companions[SETTINGS_NAME] = (is_bare and theirs.get(SETTINGS_NAME)) or settings.to_json_string().encode()
+    return companions | {DESCRIPTION_NAME: describe_sharded(save_path)} | ({} if head is None else {HEAD_NAME: head})

@@ -15,11 +15,11 @@ class InferenceEngine(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, module: torch.nn.Module, runner: Runner | None) -> None:
         super().__init__()
-        self.module = module
         self.training = module.training
         self._runner = runner  # None if PyTorch runs the model.
         self._times: list[float] | None = None
         self._compiled = False
+        self.module = module
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -30,7 +30,8 @@ class InferenceEngine(torch.nn.Module):  # type: ignore[misc]
             return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("config", "generation_config"):  # The model is who reads them.
+        is_own = name in ("module", *vars(self)) or hasattr(type(self), name) or "module" not in self._modules
+        if name in ("config", "generation_config") or (not is_own and hasattr(self.module, name)):  # Who reads it.
             setattr(self.module, name, value)
         else:
             super().__setattr__(name, value)

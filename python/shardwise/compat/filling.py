@@ -8,6 +8,7 @@ from shardwise import _core
 from shardwise.checkpoints.tensors import View
 from shardwise.checkpoints.views import Tensors, canonical_views
 from shardwise.compat.anatomy import Anatomy, own_tensors
+from shardwise.compat.heads import Head, install_head
 from shardwise.compat.live import describe_parameters
 
 _BAND_VALUES = 4 << 20
@@ -38,7 +39,19 @@ def _restore_constants(model: Any) -> None:
         setattr(model.get_submodule(path), name, getattr(fresh.get_submodule(path), name))
 
 
-def fill(anatomy: Anatomy, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
+def filled_names(anatomy: Anatomy) -> set[str]:
+    """The parameters that the canonical tensors give values to. An edited model has others too."""
+    views = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy))
+    names = {view.tensor.name for view in views.values()}
+    if anatomy.is_causal and anatomy.spec.tied_head:
+        head = anatomy.model.get_output_embeddings()
+        names |= {f"{path}.weight" for path, module in anatomy.model.named_children() if module is head}
+    return names
+
+
+def fill(
+    anatomy: Anatomy, tensors: Tensors, device: torch.device, dtype: torch.dtype, head: Head | None = None
+) -> None:
     """The model changes only once everything has been read."""
     views = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy))
     filled: dict[str, torch.Tensor] = {}
@@ -52,4 +65,5 @@ def fill(anatomy: Anatomy, tensors: Tensors, device: torch.device, dtype: torch.
         setattr(anatomy.model.get_submodule(owner), attribute, torch.nn.Parameter(values))
     if anatomy.is_causal and anatomy.spec.tied_head:
         anatomy.model.get_output_embeddings().weight = anatomy.embedding.weight
+    install_head(anatomy, head or {}, device, dtype)
     _restore_constants(anatomy.model)

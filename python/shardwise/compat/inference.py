@@ -5,7 +5,6 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,23 +13,29 @@ from shardwise import _core, arguments, devices
 from shardwise.accelerator import get_accelerator
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
-from shardwise.compat.checkpoint import companions_of, may_be_quantized, open_checkpoint
+from shardwise.compat.checkpoint import Checkpoint, companions_of, may_be_quantized, open_checkpoint
 from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
+from shardwise.compat.equivalence.verdict import Different, Equivalent, examine
 from shardwise.compat.filling import fill
+from shardwise.compat.heads import head_file, install_head, own_weights
 from shardwise.compat.live import LiveWeights, bytes_by_device, give_back_memory, require_weights
 from shardwise.compat.parking import Parking, stuck_parameters
-from shardwise.compat.runner import Runner
+from shardwise.compat.runner import Runner, padding_shift_of
+from shardwise.compat.sealing import Watch
 from shardwise.compat.split.lockstep import SplitModel
-from shardwise.compat.split.start import split_model
+from shardwise.compat.split.start import split_edited_model, split_model
 from shardwise.compat.takeover import TakenOver, take_over
-from shardwise.errors import ConfigError, OutOfMemoryError, StateError
+from shardwise.errors import ConfigError, OutOfMemoryError, StateError, UnsupportedError
 from shardwise.families import FAMILIES
 from shardwise.job import Job, current_job, start_distributed
 from shardwise.loading import check_before_reading
 from shardwise.model import summarize
 from shardwise.progress import progress_bar
-from shardwise.teams import telling_team
+from shardwise.teams import _Meeting, members_of_group, telling_team
+
+# What Anatomy raises for a class or a config that only shares its model_type with one of transformers'.
+_UNKNOWN_MODEL = (NotImplementedError, AttributeError, KeyError, StopIteration)
 
 
 def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) -> InferenceEngine:
@@ -39,6 +44,7 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     With one rank and no kernel injection the model is only cast and moved. Otherwise the engine takes this rank's
     slice of each weight, the original is freed, and the model's `forward` and `generate` run on the engine. A model
     of a family that the engine lacks is split inside PyTorch, by `injection_policy` or else by transformers' plan.
+    PyTorch also runs a model that has been edited so that the engine would compute something else.
     `config` is a dict or the path of a JSON file, and keywords add to it; docs/deepspeed.md lists the fields.
     """
     settings = read_config(config, kwargs)
@@ -62,7 +68,10 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     if settings.tp_size > 1 and family not in FAMILIES:
         loading.split_in_pytorch()
         return InferenceEngine(model, None)
-    return InferenceEngine(model, loading.cast_and_move() if settings.only_casts else loading.start_engine())
+    if settings.only_casts:
+        loading.cast_and_move("run by PyTorch (no kernel injection)")
+        return InferenceEngine(model, None)
+    return InferenceEngine(model, loading.start_engine_if_equivalent())
 
 
 class _Loading:
@@ -71,7 +80,7 @@ class _Loading:
         self._is_first = job is None or job.rank == 0
         self._is_team = job is not None and job.size > 1 and settings.tp_size > 1
         self._save_path = settings.save_path and arguments.folder("save_mp_checkpoint_path", settings.save_path)
-        self._checkpoint_folder: Path | None = None
+        self._checkpoint: Checkpoint | None = None
         floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         self._dtype = settings.dtype or next(floats, torch.float32)
         self._device = self._choose_device()
@@ -101,73 +110,139 @@ class _Loading:
     def _dtype_name(self) -> str:
         return str(self._dtype).removeprefix("torch.")
 
-    def _open_checkpoint(self, anatomy: Anatomy) -> dict[str, _core.TiledTensor]:
-        tensors, self._checkpoint_folder = open_checkpoint(anatomy, self._settings.checkpoint, self._settings.base_dir)
-        return tensors
+    def _open_checkpoint(self, anatomy: Anatomy) -> Checkpoint:
+        self._checkpoint = open_checkpoint(anatomy, self._settings.checkpoint, self._settings.base_dir)
+        return self._checkpoint
 
-    def _companions(self) -> dict[str, bytes]:
-        return companions_of(self._model, self._checkpoint_folder, self._settings.save_path or "")
+    def _companions(self, anatomy: Anatomy, *, only_names: bool = False) -> dict[str, bytes]:
+        own = own_weights(self._model, anatomy.parameters())
+        head = (b"" if only_names else head_file(own)) if own else None
+        return companions_of(self._model, self._checkpoint, self._settings.save_path or "", head)
 
     def _check_saving(self, anatomy: Anatomy) -> None:
         """While a refusal still costs the caller nothing."""
         if self._save_path and self._is_first:
-            _core.check_saving(self._save_path, self._companions())
-            if head := anatomy.other_parameters():
-                warnings.warn(f"save_mp_checkpoint_path saves the model's body, without {head[0]}", stacklevel=4)
+            _core.check_saving(self._save_path, self._companions(anatomy, only_names=True))
+
+    def _examine(self, *, ignores_training: bool) -> Equivalent | Different:
+        if self._family not in FAMILIES:
+            Anatomy(self._model)  # It says what is supported.
+        return examine(self._model, ignores_training=ignores_training)
+
+    def _refuse_what_needs_the_engine(self, reason: str) -> None:
+        settings = self._settings
+        for is_asked, what, fix in [
+            (settings.quantizes, settings.quantization.name, "use a 16-bit dtype without quantize"),
+            (settings.reproducible, "reproducible=True", "omit it"),
+            (settings.save_path, "save_mp_checkpoint_path", "use save_pretrained"),
+        ]:
+            if is_asked:
+                raise UnsupportedError(
+                    f"{what} is for models that the engine can run, and it cannot run this one, since {reason}; "
+                    f"undo that, or {fix}"
+                )
 
     def _require_room_in_pytorch(self) -> None:
         """PyTorch would run out of memory half-way, with a part of the model cast."""
         if self._family not in FAMILIES or self._dtype == torch.float64:
             return
-        with contextlib.suppress(ConfigError, NotImplementedError):  # PyTorch runs more than the engine can size.
+        with contextlib.suppress(ConfigError, *_UNKNOWN_MODEL):  # PyTorch runs more than the engine can size.
             anatomy, name, on_gpu = Anatomy(self._model), str(self._device), self._device.type == "cuda"
             held = bytes_by_device(anatomy).get(name, 0)
             needed = sum(parameter.numel() for parameter in self._model.parameters()) * self._dtype.itemsize
             give_back_memory()
-            free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else _core.look_at_device(name).free
+            is_unseen = on_gpu and _core.count_gpus().problem  # As in a build without CUDA.
+            free = torch.cuda.mem_get_info(self._device)[0] if is_unseen else _core.look_at_device(name).free
             if needed > free + held:
                 setup = _core.Setup(1, devices.parse_dtype(self._dtype), on_gpu, 1)
                 if misfit := _core.explain_misfit(anatomy.spec, setup, [_core.Room(name, name, free + held)]):
                     raise OutOfMemoryError(misfit)
 
-    def cast_and_move(self) -> Runner | None:
+    def _fill(self, device: torch.device) -> None:
+        try:
+            anatomy = Anatomy(self._model)
+        except _UNKNOWN_MODEL as error:
+            raise UnsupportedError(
+                f"checkpoint= cannot fill a {type(self._model).__name__} ({error}); "
+                "omit it, and load the weights with from_pretrained"
+            ) from error
+        checkpoint = self._open_checkpoint(anatomy)
+        if name := devices.quantization_name(anatomy.spec.quantization):
+            raise ConfigError(
+                f"the checkpoint has {name} weights, which need the engine; "
+                "set replace_with_kernel_inject=True, and leave the model unedited"
+            )
+        fill(anatomy, checkpoint.tensors, device, self._dtype, checkpoint.head)
+        self._model.eval()
+
+    def _anatomy_to_save(self) -> Anatomy:
+        """A pre-sharded folder says that the engine computes the model. Dropout is no part of what is saved."""
+        verdict = self._examine(ignores_training=True)
+        if isinstance(verdict, Different):
+            self._refuse_what_needs_the_engine(verdict.reason)
+        anatomy = Anatomy(self._model)
+        self._check_saving(anatomy)
+        return anatomy
+
+    def cast_and_move(self, how: str) -> None:
         model, dtype = self._model, self._dtype
-        anatomy = Anatomy(model) if self._settings.checkpoint or self._save_path else None
         self._require_room_in_pytorch()
-        if anatomy:
-            self._check_saving(anatomy)
-        if anatomy and self._settings.checkpoint:
-            tensors = self._open_checkpoint(anatomy)
-            if name := devices.quantization_name(anatomy.spec.quantization):
-                raise ConfigError(
-                    f"the checkpoint has {name} weights, which need the engine; set replace_with_kernel_inject=True"
-                )
-            fill(anatomy, tensors, self._device, dtype)
+        anatomy = self._anatomy_to_save() if self._save_path else None
+        if self._settings.checkpoint:
+            self._fill(self._device)
         require_weights(model)
 
         # A model loaded in 16 bits keeps some buffers in float32, which a needless cast would round.
         casts = self._settings.dtype and any(p.is_floating_point() and p.dtype != dtype for p in model.parameters())
         model.to(self._device, *([dtype] if casts else []))
         give_back_memory()
-        self._say(f"{self._family} in {self._dtype_name()} on {self._device}, run by PyTorch (no kernel injection)")
+        self._say(f"{self._family} in {self._dtype_name()} on {self._device}, {how}")
         if anatomy and self._save_path and self._is_first:
             live = LiveWeights(anatomy)
             _core.save_tensors(
                 self._save_path,
-                self._companions(),
+                self._companions(anatomy),
                 anatomy.spec,
                 devices.parse_dtype(dtype),
                 1,
                 live.tensors,
                 lambda names, *_: live.lend(names, release=False),
             )
-        return None
 
     def split_in_pytorch(self) -> None:
         summary = split_model(self._model, self._settings, self._job, self._family, self._device)
         self._say(f"{self._family} in {self._dtype_name()}, {summary}")
 
-    def start_engine(self) -> Runner:
+    def _reasons_of_all_ranks(self, mine: str) -> list[str]:
+        if self._job is None or not self._is_team:
+            return [mine]
+        members = self._settings.members or members_of_group(self._job, self._settings.tp_size)
+        meeting = _Meeting(self._job, members, self._settings.timeout)
+        meeting.post("difference", mine)
+        return meeting.collect("difference")
+
+    def start_engine_if_equivalent(self) -> Runner | None:
+        # Like from_pretrained, checkpoint= leaves the model in eval mode.
+        verdict = self._examine(ignores_training=bool(self._settings.checkpoint))
+        reasons = self._reasons_of_all_ranks(verdict.reason if isinstance(verdict, Different) else "")
+        if isinstance(verdict, Equivalent) and not any(reasons):
+            return self._start_engine(verdict.anatomy, Watch(verdict.anatomy, verdict.code))
+
+        rank, reason = next((rank, reason) for rank, reason in enumerate(reasons) if reason)
+        are_alike = len(set(reasons)) == 1  # Otherwise each rank's share would come from another model.
+        reason = reason if are_alike else f"{reason} on rank {rank}"
+        self._refuse_what_needs_the_engine(reason)
+        if self._job is None or not self._is_team:
+            self.cast_and_move(f"run whole by PyTorch on one rank, since {reason}")
+            return None
+        if self._settings.checkpoint:
+            self._fill(torch.device("cpu"))
+        require_weights(self._model)
+        summary = split_edited_model(self._model, self._settings, self._job, self._device, reason, may_cut=are_alike)
+        self._say(f"{self._family} in {self._dtype_name()}, {summary}")
+        return None
+
+    def _start_engine(self, anatomy: Anatomy, watch: Watch) -> Runner:
         settings = self._settings
         options = devices.engine_options(
             device=self._rank_devices(),
@@ -177,9 +252,7 @@ class _Loading:
             members=settings.members,
         )
         with telling_team(options.devices):
-            anatomy = Anatomy(self._model)
             anatomy.spec.quantization = settings.quantization
-            anatomy.warn_of_hooks()
             self._check_saving(anatomy)
             if settings.min_tokens > (context := anatomy.spec.context):
                 raise ConfigError(
@@ -187,14 +260,17 @@ class _Loading:
                 )
             options.min_tokens = settings.min_tokens
             options.devices.dtype = devices.parse_dtype(self._dtype)
+            padding_shift = None if settings.checkpoint else padding_shift_of(anatomy.body, self._dtype)
             give_back_memory()
-            engine = (
-                self._load_checkpoint(anatomy, options) if settings.checkpoint else self._load_live(anatomy, options)
-            )
+            if settings.checkpoint:
+                engine = self._load_checkpoint(anatomy, options)
+            else:
+                engine = self._load_live(anatomy, watch, options)
         runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
+        runner.padding_shift = padding_shift
         if not hasattr(self._model.get_input_embeddings(), "embed_scale"):
             runner.late_scale = anatomy.spec.embedding_scale
-        take_over(anatomy, runner, self._device, self._dtype)
+        take_over(anatomy, runner, watch, self._device, self._dtype)
         agreement.align_device_generator(runner)
 
         weights = _core.format_bytes(max(use.weights for use in engine.memory()))
@@ -207,7 +283,7 @@ class _Loading:
             )
         # Other groups of the job hold the same model.
         if self._save_path and any(engine.exchange("saver", b"yes" * self._is_first)):
-            engine.save(self._save_path, self._companions())
+            engine.save(self._save_path, self._companions(anatomy))
         return runner
 
     def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
@@ -215,11 +291,14 @@ class _Loading:
         options.freed_after_loading = bytes_by_device(anatomy)
         if not may_be_quantized(self._settings.checkpoint):
             check_before_reading(anatomy.spec, options, options.devices.dtype)
-        tensors = self._open_checkpoint(anatomy)
+        checkpoint = self._open_checkpoint(anatomy)
         with progress_bar("Loading", shown=self._is_first) as observer:
-            return _core.Engine(anatomy.spec, tensors, options, observer)
+            engine = _core.Engine(anatomy.spec, checkpoint.tensors, options, observer)
+        install_head(anatomy, checkpoint.head, self._device, self._dtype)
+        self._model.eval()
+        return engine
 
-    def _load_live(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
+    def _load_live(self, anatomy: Anatomy, watch: Watch, options: _core.EngineOptions) -> _core.Engine:
         live, parking, stuck = LiveWeights(anatomy), Parking(anatomy), stuck_parameters(anatomy)
         options.hand_over = live.hand_over(kept=stuck)
         try:
@@ -234,7 +313,7 @@ class _Loading:
                 return _core.Engine(anatomy.spec, live.tensors, options, observer)
         except BaseException:
             if live.has_released:
-                take_over(anatomy, None, self._device, self._dtype)
+                take_over(anatomy, None, watch, self._device, self._dtype)
             else:
                 parking.undo()
             raise

@@ -10,7 +10,7 @@ import torch
 
 from shardwise import _core
 from shardwise.checkpoints.tensors import TORCH_TYPE_NAMES, StoredTensor, View, dense_strides
-from shardwise.checkpoints.views import Lookup, canonical_views, warn_of_unused, whole_tensors
+from shardwise.checkpoints.views import Lookup, canonical_views, whole_tensors
 from shardwise.compat.anatomy import Anatomy, own_tensors
 from shardwise.errors import ConfigError
 
@@ -85,7 +85,6 @@ class LiveWeights:
             loan = loans.setdefault(view.tensor.storage, _Loan(view.tensor.storage))
             loan.unread.add(canonical)
             loan.stays |= canonical in read_twice
-        warn_of_unused(name for name, tensor in stored.items() if tensor.storage not in loans)
         for name, tensor in stored.items():
             if tensor.storage in loans:
                 loans[tensor.storage].names.append(name)
@@ -145,7 +144,7 @@ def bytes_by_device(anatomy: Anatomy, names: Iterable[str] | None = None) -> dic
 def empty_out(anatomy: Anatomy, device: torch.device, dtype: torch.dtype) -> None:
     """Leaves tensors without elements, which still tell transformers the model's device and type."""
     for module in anatomy.modules().values():
-        for name, tensor in own_tensors(module):
+        for name, tensor in () if anatomy.keeps_additions(module) else own_tensors(module):
             empty = torch.empty(0, device=device, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             setattr(module, name, torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty)

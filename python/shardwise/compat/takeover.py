@@ -1,6 +1,8 @@
 """Turns the caller's model into a front on the engine, in place, by giving it a subclass of its own class."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -8,10 +10,16 @@ import torch
 from shardwise.compat import agreement, fast_path
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.cache import CACHE, EngineCache
+from shardwise.compat.equivalence.code import is_stock
+from shardwise.compat.equivalence.structure import is_own_method, own_hooks
 from shardwise.compat.forward import Call, body_forward, causal_forward, encoder_forward
 from shardwise.compat.live import empty_out, give_back_memory
-from shardwise.compat.runner import Runner
+from shardwise.compat.runner import Runner, skipping_padding
+from shardwise.compat.sealing import Sealed, Watch, seal
 from shardwise.errors import StateError, UnsupportedError
+
+# What transformers' loop calls in each step, and the engine's loop would not.
+_STEP_METHODS = ("__call__", "_prefill", "_update_model_kwargs_for_generation", "prepare_inputs_for_generation")
 
 
 def _refusal(what: str, advice: str) -> Any:
@@ -24,10 +32,11 @@ def _refusal(what: str, advice: str) -> Any:
 _TO_SAVE = "do it before init_inference, or save with save_mp_checkpoint_path"
 
 
-class TakenOver:
+class TakenOver(Sealed):
     """What the model and its body have in common. In the order of methods it comes just before transformers' class."""
 
     _shardwise: Runner | None  # None if the hand-over broke off.
+    _watch: Watch
     device: torch.device
     dtype: torch.dtype
 
@@ -38,6 +47,17 @@ class TakenOver:
                 "init_inference failed after it had begun to free this model's weights; load the model again"
             )
         return self._shardwise
+
+    def _checked_runner(self) -> Runner:
+        """For anything that computes."""
+        runner = self._runner
+        self._watch.check(self)
+        return runner
+
+    def tie_weights(self: Any, *_: Any, **__: Any) -> None:
+        """Evaluation harnesses call it on any model. Weights that were tied still are."""
+        if self.config.tie_word_embeddings and not self._runner.spec.tied_head:
+            _refusal("tying the head to the token table", "do it before init_inference")()
 
     def _apply(self, convert: Any, recurse: bool = True) -> Any:
         """Behind to(), cuda(), half() and the like."""
@@ -59,7 +79,7 @@ class Generating(TakenOver):
     """The hooks into transformers' generate."""
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with agreement.rank_0_randomness(self._runner):
+        with agreement.rank_0_randomness(self._checked_runner()), skipping_padding():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Any, *_: Any, **__: Any) -> None:
@@ -78,7 +98,9 @@ class Generating(TakenOver):
         """Otherwise somebody expects to see each step."""
         hooks = [*self._forward_hooks.values(), *self._forward_pre_hooks.values()]
         is_hooked = any(not getattr(hook, "__module__", "").startswith("shardwise.") for hook in hooks)
-        return not (is_hooked or "forward" in vars(self) or self._is_customised)
+        steps = [super()._sample, *(getattr(self, name, None) for name in _STEP_METHODS)]  # type: ignore[misc]
+        is_ours = getattr(self.forward, "__func__", None) is type(self)._engine_forward
+        return is_ours and not is_hooked and all(map(is_stock, steps))
 
     def _sample(
         self,
@@ -103,22 +125,20 @@ class Generating(TakenOver):
         )
 
 
-def _give_class(module: Any, mixin: type, run: Any = None) -> None:
+def _stock_class(module: Any) -> Any:
+    return next(base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
+
+
+def _give_class(module: Any, mixin: type, forward: Callable[..., Any] | None = None) -> None:
     """A caller's own subclass keeps its methods, and reaches ours through super()."""
-    given = type(module)
-    stock: Any = next(base for base in given.__mro__ if base.__module__.startswith("transformers."))
+    given, stock = type(module), _stock_class(module)
+    for name in [name for name in vars(module) if is_own_method(module, name)]:  # It would hide ours.
+        del vars(module)[name]
     members: dict[str, Any] = {"__module__": given.__module__}
-    members["_is_customised"] = any(
-        getattr(given, name, None) is not getattr(stock, name, None)
-        for name in ("forward", "prepare_inputs_for_generation")
-    )
-    if run is not None:
-
-        @functools.wraps(stock.forward)  # generate reads the signature.
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return run(self, Call(self, stock.forward, args, kwargs))
-
-        members["forward"] = torch.compiler.disable(forward)
+    if forward is not None:  # generate reads the signature.
+        members["forward"] = members["_engine_forward"] = torch.compiler.disable(
+            functools.wraps(stock.forward)(forward)
+        )
     ours = type(stock.__name__, (mixin, stock), members)
     module.__class__ = ours if given is stock else type(given.__name__, (given, ours), {"__module__": given.__module__})
     if vars(module).pop("_hf_hook", None) is not None:  # accelerate's placement no longer applies.
@@ -126,17 +146,49 @@ def _give_class(module: Any, mixin: type, run: Any = None) -> None:
             vars(module).pop(name, None)
 
 
-def take_over(anatomy: Anatomy, runner: Runner | None, device: torch.device, dtype: torch.dtype) -> None:
-    model, body = anatomy.model, anatomy.body
+def _on_the_engine(module: Any, run: Callable[[Any, Runner, Call], Any]) -> Callable[..., Any]:
+    original = _stock_class(module).forward
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(self, self._checked_runner(), Call(self, original, args, kwargs))
+
+    return forward
+
+
+def _reading_the_first_token(model: Any) -> Callable[..., Any] | None:
+    """transformers' own classifiers of a sequence have no use for an encoder's padding, which saves its cost."""
+    stock = _stock_class(model)
+    if not stock.__name__.endswith(("ForSequenceClassification", "ForMultipleChoice")):
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        body = self.base_model
+        readers = [part for part in (getattr(body, "pooler", None), self.classifier) if part is not None]
+        sees_padding = (
+            len(args) > 3
+            or kwargs.get("output_hidden_states")
+            or self.config.output_hidden_states
+            or any(own_hooks(part) or "forward" in vars(part) for part in (body, *readers))
+            or not all(is_stock(kind.forward) for kind in (stock, *map(type, readers)))
+        )
+        with contextlib.nullcontext() if sees_padding else skipping_padding():
+            return stock.forward(self, *args, **kwargs)
+
+    return forward
+
+
+def take_over(anatomy: Anatomy, runner: Runner | None, watch: Watch, device: torch.device, dtype: torch.dtype) -> None:
+    model, body, modules = anatomy.model, anatomy.body, anatomy.modules()
     empty_out(anatomy, device, dtype)
-    if not anatomy.is_causal:
-        model.to(device, dtype)
+    torch.nn.Module.to(model, device, dtype)  # accelerate's own `to` would object.
+    watch.note_tied_heads(model)
     give_back_memory()
 
-    for name, module in anatomy.modules().items():
+    around = anatomy.around(body)
+    for name, module in modules.items():
         module.register_state_dict_pre_hook(_refusal("state_dict", _TO_SAVE))
         module.register_load_state_dict_pre_hook(_refusal("load_state_dict", "do it before init_inference"))
-        if module is not model and not any(inner is body for inner in module.modules()):
+        if module not in around:
             module.forward = _refusal(
                 f"calling {name} by itself", "call the model, with output_hidden_states if needed"
             )
@@ -144,9 +196,10 @@ def take_over(anatomy: Anatomy, runner: Runner | None, device: torch.device, dty
         anatomy.embedding.forward = runner.look_up
 
     model._shardwise = body._shardwise = runner
-    run = body_forward if anatomy.spec.causal else encoder_forward
-    _give_class(body, TakenOver, lambda self, call: run(self, self._runner, call))
+    model._watch = body._watch = watch
+    _give_class(body, TakenOver, _on_the_engine(body, body_forward if anatomy.spec.causal else encoder_forward))
     if anatomy.is_causal:
-        _give_class(model, Generating, lambda self, call: causal_forward(self, self._runner, call))
+        _give_class(model, Generating, _on_the_engine(model, causal_forward))
     elif model is not body:
-        _give_class(model, TakenOver)
+        _give_class(model, TakenOver, None if anatomy.spec.causal else _reading_the_first_token(model))
+    seal(anatomy, modules, watch)

@@ -9,8 +9,9 @@ import weakref
 import torch
 
 import shardwise
+from edits import EDITS, last
 from processes import failure_of, report
-from reference import error
+from reference import build_model, error
 from unknown_models import CASES, build, inputs_for, policy_for
 
 shardwise.init_distributed()
@@ -104,5 +105,33 @@ def misuse():
     return found
 
 
+def read_a_weight(model, _):
+    mlp = last(model).mlp
+    mlp.register_forward_hook(lambda _, __, out: out + mlp.up_proj.weight.std())
+
+
+@torch.no_grad()
+def edited():
+    found = {}
+    for name, edit in {
+        "hook": EDITS["hook"],
+        "weight read": read_a_weight,
+        "one rank": EDITS["hook"] if rank == 1 else lambda *_: None,
+    }.items():
+        model = build_model("llama")
+        edit(model, None)
+        expected, shapes = model(inputs_for(model)["input_ids"]).logits, [p.shape for p in model.parameters()]
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            engine = split(model, {})
+        found[name] = {
+            "error": float(error(engine(inputs_for(model, engine.device)["input_ids"]).logits, expected)),
+            "cut": sum(p.shape != shape for p, shape in zip(model.parameters(), shapes, strict=True)),
+            "said": said.getvalue(),
+        }
+    return found
+
+
 for name in sys.argv[1:]:
-    report(**{name: compare(name) if name in CASES else {"16-bit": in_16_bits, "misuse": misuse}[name]()})
+    report(
+        **{name: compare(name) if name in CASES else {"16-bit": in_16_bits, "misuse": misuse, "edited": edited}[name]()}
+    )

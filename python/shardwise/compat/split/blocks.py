@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardwise.compat.equivalence.structure import own_hooks
 from shardwise.compat.split.layout import (
     Cut,
     Layout,
@@ -61,6 +62,8 @@ def cut_block(model: torch.nn.Module, block: Block, ranks: int) -> Layout:
     for path in (*block.inputs, block.output):
         if not is_plain_linear(module := model.get_submodule(path)):
             raise BlockError(f"{path} is a {type(module).__name__}, and only a plain torch.nn.Linear can be cut")
+        if own_hooks(module):
+            raise BlockError(f"{path} has a forward hook, which would see only one rank's columns")
     roles = {_ROLES.get(last_name(path)): path for path in block.inputs}
     if len(block.inputs) == 3 and roles.keys() == {"query", "key", "value"}:
         return _cut_attention(model, roles["query"], roles["key"], roles["value"], block.output, ranks)

@@ -7,6 +7,7 @@ each block must be this rank's part of what reached it before.
 import contextlib
 import functools
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from shardwise.compat.split.blocks import BlockError
 from shardwise.compat.split.layout import Layout, Side, owner_of
 
 
-def _sample_inputs(model: Any) -> dict[str, torch.Tensor]:
+def sample_inputs(model: Any) -> dict[str, torch.Tensor]:
     config, name, generator = model.config, model.main_input_name, torch.Generator().manual_seed(0)
     ids = torch.tensor([[5, 9, 7, 4, 8, 6]])
     if name == "pixel_values":
@@ -64,7 +65,7 @@ class _Rehearsal:
                 if cut.side is Side.INPUTS:
                     hook = functools.partial(self._record, path)
                     undo.enter_context(self._model.get_submodule(path).register_forward_pre_hook(hook))
-            self._model(**_sample_inputs(self._model))
+            self._model(**sample_inputs(self._model))
 
     def run_share(self) -> None:
         model, rank = self._model, self._rank
@@ -83,7 +84,7 @@ class _Rehearsal:
                 else:
                     undo.enter_context(module.register_forward_hook(functools.partial(self._narrow, path)))
             try:
-                model(**_sample_inputs(model))
+                model(**sample_inputs(model))
             except BlockError:
                 raise
             except Exception as error:
@@ -91,15 +92,22 @@ class _Rehearsal:
                 raise BlockError(f"in a trial, the model failed on a part of {self._latest} ({reason})") from error
 
 
+@contextlib.contextmanager
+def rehearsing(model: torch.nn.Module) -> Iterator[None]:
+    """In eval mode, and without a trace in the random state."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
 def rehearse(model: torch.nn.Module, layout: Layout, rank: int) -> bool:
     """Raises BlockError if the layout is wrong. Returns False if the model takes no input that can be made up."""
     if all(cut.is_alone for cut in layout.cuts.values()):
         return True
     rehearsal = _Rehearsal(model, layout, rank)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
+    with rehearsing(model):
         start = torch.get_rng_state()
         try:
             rehearsal.run_whole()

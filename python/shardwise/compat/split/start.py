@@ -1,10 +1,11 @@
-"""init_inference on several ranks, for a model of no known family."""
+"""init_inference on several ranks, for a model that the engine cannot run."""
 
 import torch
 
 from shardwise import _core
 from shardwise.compat.config import InferenceConfig
 from shardwise.compat.split.blocks import BlockError
+from shardwise.compat.split.edited import edited_layout
 from shardwise.compat.split.group import Group
 from shardwise.compat.split.layers import become_share
 from shardwise.compat.split.layout import Layout, is_in_a_layer, owner_of
@@ -41,6 +42,44 @@ def _trial(model: torch.nn.Module, layout: Layout, group: Group) -> tuple[bool, 
     return was_tried, next(filter(None, group.exchange("trial", fault.encode())), b"").decode()
 
 
+def _join(model: torch.nn.Module, layout: Layout, settings: InferenceConfig, job: Job, device: torch.device) -> Group:
+    group = Group(settings.members or members_of_group(job, settings.tp_size), device, settings.timeout)
+    if rank := group.first_dissenter("weights", fingerprint(model, layout) + str(settings.dtype).encode()):
+        raise ConfigError(
+            f"ranks 0 and {rank} have different weights, dtypes or policies; load the same model on every rank"
+        )
+    return group
+
+
+def _cut(model: torch.nn.Module, layout: Layout, group: Group, dtype: torch.dtype | None) -> str:
+    """Returns what this rank then holds, in words."""
+    before, whole = _count(model), whole_matrices(model, layout)
+    keep_share(model, layout, group.rank, group.device, dtype)
+    for path, sizes in layout.sizes.items():
+        setattr(*owner_of(model, path), sizes[group.rank])
+    for path, cut in layout.cuts.items():
+        become_share(model.get_submodule(path), cut, group)
+    keep_in_step(model, group)
+
+    held = _core.format_bytes(sum(parameter.nbytes for parameter in model.parameters()))
+    return (
+        f"{held} of weights a rank ({_count(model) / before:.0%}); "
+        f"whole on every rank: {', '.join([*whole, 'norms and other vectors'])}"
+    )
+
+
+def split_edited_model(
+    model: torch.nn.Module, settings: InferenceConfig, job: Job, device: torch.device, reason: str, *, may_cut: bool
+) -> str:
+    """For a model of a known family whose own code must run. Returns a line that says what was done."""
+    layout = edited_layout(model, settings.tp_size) if may_cut else Layout()
+    group = _join(model, layout, settings, job, device)
+    holdings, place = _cut(model, layout, group, settings.dtype), f"{group.size} ranks on {device.type}"
+    if not layout.cuts:
+        return f"run whole by PyTorch on each of {place}, since {reason}"
+    return f"split inside PyTorch over {place} ({group.transport}), since {reason}; {holdings}"
+
+
 def split_model(
     model: torch.nn.Module, settings: InferenceConfig, job: Job | None, family: str, device: torch.device
 ) -> str:
@@ -59,31 +98,17 @@ def split_model(
             f"start the script with `shardwise launch --num_gpus {ranks}`, or set tp_size to 1"
         )
 
-    group = Group(settings.members or members_of_group(job, ranks), device, settings.timeout)
-    if rank := group.first_dissenter("weights", fingerprint(model, layout) + str(settings.dtype).encode()):
-        raise ConfigError(
-            f"ranks 0 and {rank} have different weights, dtypes or policies; load the same model on every rank"
-        )
+    group = _join(model, layout, settings, job, device)
     was_tried, fault = _trial(model, layout, group)
     if fault and policy:
         raise cannot_be_honoured(fault)
     if fault:
         layout = plan_layout(model, ranks, in_blocks=False)
 
-    before, whole = _count(model), whole_matrices(model, layout)
-    keep_share(model, layout, group.rank, device, settings.dtype)
-    for path, sizes in layout.sizes.items():
-        setattr(*owner_of(model, path), sizes[group.rank])
-    for path, cut in layout.cuts.items():
-        become_share(model.get_submodule(path), cut, group)
-    keep_in_step(model, group)
-
-    held = _core.format_bytes(sum(parameter.nbytes for parameter in model.parameters()))
     source = "injection_policy" if policy else "transformers' tensor-parallel plan"
     return (
         f"split inside PyTorch by {source} over {ranks} ranks on {device.type} ({group.transport})"
-        f"{'' if was_tried else ', without a trial run'}; {held} of weights a rank ({_count(model) / before:.0%}); "
-        f"whole on every rank: {', '.join([*whole, 'norms and other vectors'])}"
+        f"{'' if was_tried else ', without a trial run'}; {_cut(model, layout, group, settings.dtype)}"
     )
 
 

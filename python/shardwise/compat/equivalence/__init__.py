@@ -1,0 +1,1 @@
+"""Establishes that a live model computes what the engine would."""

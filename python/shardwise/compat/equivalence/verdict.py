@@ -1,0 +1,80 @@
+"""Whether the engine may stand in for a live model. Nothing here changes or runs that model."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise.checkpoints.views import Lookup
+from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.equivalence.code import StockCode, registered_function
+from shardwise.compat.equivalence.stock import build_stock
+from shardwise.compat.equivalence.structure import Comparison, drops_out, has_global_hooks
+from shardwise.compat.equivalence.trial import trial_difference
+
+
+@dataclass(frozen=True)
+class Equivalent:
+    anatomy: Anatomy
+    code: StockCode
+
+
+@dataclass(frozen=True)
+class Different:
+    reason: str  # A clause that can follow "since".
+
+
+def _stock_class(anatomy: Anatomy) -> type | None:
+    """The class of the config's own family that the entry derives from."""
+    package = transformers.CONFIG_MAPPING[anatomy.model.config.model_type].__module__.rpartition(".")[0]
+    return next((base for base in type(anatomy.entry).__mro__ if base.__module__.startswith(f"{package}.")), None)
+
+
+def _placement(anatomy: Anatomy) -> str | None:
+    """The engine finds weights by their names."""
+    names, prefix = anatomy.parameters(), anatomy.family.prefix
+    usual = Lookup(anatomy.family, anatomy.spec, {}).names("tokens.weight")
+    is_found = any(name in names or prefix + name in names for name in usual)
+    return None if is_found else f"the model has no weight named {prefix}{usual[0]}"
+
+
+def _compare(anatomy: Anatomy, kind: type, *, ignores_training: bool) -> Equivalent | Different:
+    config = anatomy.model.config
+    stock = build_stock(kind, copy.deepcopy(config), torch.float32)
+    code = StockCode(list(dict.fromkeys(map(type, stock.modules()))), config)
+    comparison = Comparison(anatomy, stock, code.names)
+    reason = next(comparison.differences(), None)
+    if reason and (dtype := anatomy.model.dtype) in (torch.float16, torch.bfloat16):
+        stock = build_stock(kind, copy.deepcopy(config), dtype)  # Some constants are computed in the default type.
+        reason = next(Comparison(anatomy, stock, code.names).differences(), None) and reason
+    if not (reason or ignores_training) and any(map(drops_out, anatomy.modules().values())):
+        reason = "the model is in training mode, with dropout (call model.eval() first)"
+    reason = (
+        reason
+        or code.first_patch()
+        or registered_function(config)
+        or next(comparison.reaching_inside(), None)
+        or _placement(anatomy)
+        or trial_difference(anatomy)
+    )
+    return Different(reason) if reason else Equivalent(anatomy, code)
+
+
+def examine(model: Any, *, ignores_training: bool = False) -> Equivalent | Different:
+    """For a model whose `model_type` is of a known family. Whatever cannot be established counts as a difference."""
+    name = type(model).__name__
+    if not isinstance(model, transformers.PreTrainedModel):
+        return Different(f"{name} wraps the transformers model (merge any adapters, or pass the model inside)")
+    if not isinstance(model.config, transformers.CONFIG_MAPPING[model.config.model_type]):
+        return Different(f"{type(model.config).__name__} is not transformers' own config class")
+    if has_global_hooks():
+        return Different("a forward hook is registered for all modules")
+    try:
+        anatomy = Anatomy(model)
+        if (kind := _stock_class(anatomy)) is None:
+            return Different(f"{type(anatomy.entry).__name__} is not one of transformers' own classes")
+        return _compare(anatomy, kind, ignores_training=ignores_training)
+    except Exception as error:  # Patched code can fail in any way, and a config can ask for what the engine lacks.
+        return Different(f"it could not be matched with the engine ({str(error).partition(chr(10))[0] or repr(error)})")
