@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import shardwise
 from adapters import configure, train
@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
             return 401, b""
         if parts[3:4] == ["resolve"]:
             self.server.downloads.add(name := "/".join(parts[5:]))
-            return 200, (root / name).read_bytes()
+            return (403, b"") if name in self.server.withheld else (200, (root / name).read_bytes())
         files = {str(path.relative_to(root)): path.stat().st_size for path in root.rglob("*") if path.is_file()}
         if parts[3:4] == ["tree"]:
             listing = [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in files.items()]
@@ -54,13 +54,15 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.downloads = tmp_path / "hub", set()
+        server.root, server.downloads, server.withheld = tmp_path / "hub", set(), set()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        for module in (constants, file_download):  # Older clients have a copy of it.
+            template = address + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert huggingface_hub.HfApi().endpoint == address
+        assert huggingface_hub.hf_hub_url("org/model", "config.json").startswith(address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -82,6 +84,13 @@ def test_a_private_model_in_a_subfolder_downloads_one_format(load, reference, hu
     assert not any(name.endswith(".bin") for name in hub.downloads)
     model.save(tmp_path / "saved")
     assert (tmp_path / "saved" / "additional_chat_templates" / "tools.jinja").exists()
+
+
+def test_a_small_file_that_fails_to_download_is_not_taken_to_be_absent(reference, hub):
+    shutil.copytree(reference("llama").folder, hub.root / "model")
+    hub.withheld.add("generation_config.json")
+    with pytest.raises(NotFoundError, match="could not be fetched"):
+        shardwise.load("org/model", token=TOKEN, device="cpu")
 
 
 def test_an_adapter_on_the_hub_fetches_its_base(load, reference, hub):

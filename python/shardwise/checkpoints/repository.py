@@ -62,6 +62,7 @@ class Repository:
         self.name = f"{self._model}/{self._subfolder}" if self._subfolder.parts else self._model
         root = Path(os.path.expanduser(self._model))  # noqa: PTH111 - Path.expanduser raises on unknown users
         self.on_hub = not (self._model and os.path.isdir(root))  # noqa: PTH112 - Path.is_dir raises on odd names
+        self._can_download = self.on_hub
         if self.on_hub:
             with _progress_bars_off():
                 root = self._download(first)
@@ -75,16 +76,16 @@ class Repository:
 
     def fetch(self, names: Sequence[str], *, quietly: bool = False) -> None:
         """Those of these files that the hub has, or that the cache has if the hub is out of reach."""
-        if self.on_hub and not all(map(self.has, names)):
+        if self._can_download and not all(map(self.has, names)):
             with _progress_bars_off() if quietly else contextlib.nullcontext():
                 self._download([glob.escape(name) for name in names])
 
     def fetch_matching(self, patterns: Sequence[str]) -> None:
-        if self.on_hub:
+        if self._can_download:
             self._download(patterns)
 
     def _download(self, patterns: Sequence[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import constants, errors, snapshot_download
 
         if is_file(self._model):
             raise NotFoundError(f"{self._model} is a file; give the folder that holds config.json and the weights")
@@ -96,8 +97,9 @@ class Repository:
             return Path(snapshot(allow_patterns=[*essential, *(str(inside / pattern) for pattern in patterns)]))
         except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
             # A cache that transformers filled lacks the files that it had no use for, and must do without the hub.
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                with contextlib.suppress(errors.LocalEntryNotFoundError):
+            if constants.HF_HUB_OFFLINE or isinstance(error, getattr(errors, "IncompleteSnapshotError", ())):
+                self._can_download = False
+                with contextlib.suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
                     return Path(snapshot(allow_patterns=essential, local_files_only=True))
             reason = str(error).strip().partition("\n")[0]
             raise NotFoundError(
