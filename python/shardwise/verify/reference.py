@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from shardwise.checkpoints.views import Tensors
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.filling import fill
 from shardwise.compat.on_device import OnDevice
-from shardwise.errors import OutOfMemoryError
+from shardwise.errors import CheckpointError, OutOfMemoryError
 from shardwise.families.wrappers import text_config
 from shardwise.verify.trace import Trace
 
@@ -51,11 +52,16 @@ def require_room(spec: _core.ModelSpec) -> None:
 
 
 def _read(folder: ModelFolder, config: Any, options: dict[str, Any]) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder.path, config=config, generation_config=transformers.GenerationConfig(), **options
-    )
-    if folder.adapter_path not in (None, folder.path):  # transformers has loaded one that lies beside the weights.
-        model.load_adapter(str(folder.adapter_path))
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder.path, config=config, generation_config=transformers.GenerationConfig(), **options
+        )
+        if folder.adapter_path not in (None, folder.path):  # transformers has loaded one that lies beside the weights.
+            model.load_adapter(str(folder.adapter_path))
+    except json.JSONDecodeError as error:
+        raise CheckpointError(
+            f"transformers cannot read a JSON file of {folder.name} ({error}); save it without a byte-order mark"
+        ) from error
     return model
 
 
