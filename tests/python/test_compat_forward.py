@@ -194,7 +194,7 @@ def test_inputs_that_cannot_be_run(wrap, reference):
         (r"give \[batch, tokens, 32\]", {"inputs_embeds": torch.zeros(1, 3, 31)}),
         ("position id 300", {"input_ids": ids, "position_ids": ids * 100}),
         ("position_ids has shape", {"input_ids": ids, "position_ids": ids[:, :2]}),
-        ("only a mask of padding", {"input_ids": ids, "attention_mask": torch.ones(1, 1, 3, 3)}),
+        ("4D attention_mask", {"input_ids": ids, "attention_mask": torch.ones(1, 1, 3, 3)}),
         (r"give one of shape \[1, 6\]", {"input_ids": ids, "attention_mask": ids, "past_key_values": cache}),
         ("masks other tokens", {"input_ids": ids, "attention_mask": torch.arange(6)[None], "past_key_values": cache}),
         ("cache has 1 rows", {"input_ids": ids.repeat(2, 1), "past_key_values": cache}),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,8 +29,51 @@ def _cropping_to_zero_empties() -> bool:
     return bool(cache.get_seq_length() == 0)
 
 
+@dataclasses.dataclass(frozen=True)
+class History:
+    """One row of a cache. Its real tokens lie on branches, each of which the engine holds as one sequence."""
+
+    parents: npt.NDArray[np.int64]  # For each column, the last one before it that it attends to, or -1.
+    branches: npt.NDArray[np.int64]  # Indices into `tickets`, or -1 for padding.
+    tickets: list[_core.Ticket | None]  # The last pass on each branch.
+
+    @classmethod
+    def empty(cls) -> History:
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.int64), [])
+
+    def __len__(self) -> int:
+        return len(self.parents)
+
+    def cropped(self, length: int) -> History:
+        branches = self.branches[:length]
+        return History(self.parents[:length], branches, self.tickets[: branches.max(initial=-1) + 1])
+
+    def extended(self, parents: npt.NDArray[np.int64]) -> History:
+        """A copy with more columns, which are padding until they are placed."""
+        branches = np.concatenate([self.branches, np.full(len(parents), -1)])
+        return History(np.concatenate([self.parents, parents]), branches, self.tickets.copy())
+
+    def place(self, columns: npt.NDArray[np.int64]) -> int:
+        """Puts a chain of tokens on its parent's branch if that ends there, or else on a new one. Returns which."""
+        parent = self.parents[columns[0]]
+        branch = int(self.branches[parent])
+        if parent < 0 or branch in self.branches[parent + 1 :]:
+            branch = len(self.tickets)
+            self.tickets.append(None)
+        self.branches[columns] = branch
+        return branch
+
+    def path_to(self, column: int) -> npt.NDArray[np.int64]:
+        """The columns of a real token's ancestors, and its own."""
+        path = np.zeros(0, np.int64)
+        while column >= 0:
+            path = np.concatenate([np.flatnonzero(self.branches[: column + 1] == self.branches[column]), path])
+            column = self.parents[path[0]]
+        return path
+
+
 class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
-    """Each row names a finished pass whose pages the engine keeps, until no row of any cache names it.
+    """Each row names finished passes whose pages the engine keeps, until no row of any cache names them.
 
     Those pages never change, so beams and copies share them, and reordering moves no data.
     """
@@ -61,40 +103,37 @@ class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
             )
         return given
 
-    def extend(self, tickets: Sequence[_core.Ticket | None], mask: npt.NDArray[np.bool_]) -> None:
-        self.tickets, self.mask = list(tickets), mask
-
     def reset(self) -> None:
-        self.extend([], np.zeros((0, 0), bool))
+        self.rows: list[History] = []
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """With padding, as transformers counts."""
-        return int(self.mask.shape[1])
+        return len(self.rows[0]) if self.rows else 0
 
     def batch_select_indices(self, indices: Any) -> None:
-        if self.tickets:
-            rows = np.arange(len(self.tickets))[np.asarray(indices.tolist() if hasattr(indices, "tolist") else indices)]
-            self.extend([self.tickets[row] for row in rows], self.mask[rows])
+        if self.rows:
+            picks = np.asarray(indices.tolist() if hasattr(indices, "tolist") else indices)
+            self.rows = [self.rows[row] for row in np.arange(len(self.rows))[picks]]
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(np.arange(len(self.tickets)).repeat(repeats))
+        self.batch_select_indices(np.arange(len(self.rows)).repeat(repeats))
 
     def crop(self, max_length: int) -> None:
         """Keeps that many tokens, or drops them if negative."""
         if max_length != 0 or _cropping_to_zero_empties():
-            self.mask = self.mask[:, : int(max_length)]
+            self.rows = [row.cropped(int(max_length)) for row in self.rows]
 
     def __deepcopy__(self, memo: Any) -> EngineCache:
         return copy.copy(self)
 
     def __len__(self) -> int:
-        return 1 if self.tickets else 0
+        return 1 if self.rows else 0
 
     def __repr__(self) -> str:
-        return f"<shardwise cache: {len(self.tickets)} rows of {self.get_seq_length()} tokens>"
+        return f"<shardwise cache: {len(self.rows)} rows of {self.get_seq_length()} tokens>"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(

@@ -1,7 +1,9 @@
-"""Runs transformers' padded batches on the engine, which takes each row's real tokens alone."""
+"""Runs transformers' masked batches on the engine, which takes runs of tokens that attend to each other."""
 
 import contextlib
 import contextvars
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,24 +14,37 @@ import numpy.typing as npt
 import torch
 
 from shardwise import _core
-from shardwise.compat.cache import EngineCache
+from shardwise.compat.cache import EngineCache, History
+from shardwise.compat.masks import Mask as Mask
+from shardwise.compat.masks import Masking, Numbers, read_masking
 from shardwise.compat.openmp import rest_pytorchs_threads
-from shardwise.errors import ArgumentError, InputError
+from shardwise.compat.runs import DecoderLayout, Layout, Run, encoder_layout
+from shardwise.errors import ArgumentError, InputError, UnsupportedError
 from shardwise.families.family import Family
-
-Mask = npt.NDArray[np.bool_]
 
 _skips_padding = contextvars.ContextVar("skips_padding", default=False)
 
 
 @contextlib.contextmanager
 def skipping_padding() -> Iterator[None]:
-    """For callers that want each row's results as if it had no padding, such as generate."""
+    """For generate and for an encoder's classifier, which want each row's results as if it had no padding."""
     token = _skips_padding.set(True)
     try:
         yield
     finally:
         _skips_padding.reset(token)
+
+
+def padding_shift_of(body: Any, dtype: torch.dtype) -> npt.NDArray[np.float32] | None:
+    """OPT gives padding position -1, whose embedding the engine does not load. This turns position 0's into that one.
+
+    None for other models, and where embeddings are projected, since the engine takes additions only before that.
+    """
+    table = getattr(body, "embed_positions", None)
+    if not hasattr(table, "offset") or table.weight.is_meta or body.project_in is not None:
+        return None
+    before, first = table.weight[table.offset - 1 : table.offset + 1].detach().to(dtype).float().cpu().numpy()
+    return np.asarray(before - first)
 
 
 def whole_numbers(name: str, tensor: Any) -> npt.NDArray[np.int64]:
@@ -51,38 +66,30 @@ def _per_token(name: str, tensor: Any, shape: tuple[int, int]) -> npt.NDArray[np
     return np.broadcast_to(numbers, shape)
 
 
-def _full_mask(given: Any, cache: EngineCache | None, shape: tuple[int, int]) -> Mask:
-    """Which of the past and the new tokens are real."""
-    rows, count = shape
-    past = cache.mask if cache is not None and cache.tickets else np.zeros((rows, 0), bool)
-    if len(past) != rows:
-        raise InputError(f"the cache has {len(past)} rows and the inputs have {rows}; pass the cache of this batch")
-    if given is None:
-        return np.concatenate([past, np.ones(shape, bool)], axis=1)
-    if not isinstance(given, torch.Tensor) or given.ndim > 2:
-        raise InputError("attention_mask is no [batch, tokens] tensor; the engine takes only a mask of padding")
-    given = given.cpu()
-    mask: Mask = np.atleast_2d((given.float() if given.is_floating_point() else given).detach().numpy() != 0)
-    if mask.shape != (rows, past.shape[1] + count):
+def _histories(cache: EngineCache | None, rows: int) -> list[History]:
+    histories = cache.rows if cache is not None and cache.rows else [History.empty()] * rows
+    if len(histories) != rows:
         raise InputError(
-            f"attention_mask has shape {list(mask.shape)} for {rows} rows of {past.shape[1]} cached and {count} new "
-            f"tokens; give one of shape {[rows, past.shape[1] + count]}"
+            f"the cache has {len(histories)} rows and the inputs have {rows}; pass the cache of this batch"
         )
-    if not np.array_equal(mask[:, : past.shape[1]], past):
-        raise InputError(
-            "attention_mask masks other tokens than when they were cached; run them again without the cache"
-        )
-    return mask
+    return histories
 
 
-def _spread(rows: npt.NDArray[np.float32], picks: npt.NDArray[np.int64], out: torch.Tensor) -> None:
-    """out[i] = rows[picks[i]], and zero where that is negative."""
-    values = torch.from_numpy(rows).to(out.device)
-    if np.array_equal(picks, np.arange(len(rows))):
-        out.copy_(values)
+def _check_cache_positions(given: Any, past: int, count: int) -> None:
+    if not np.array_equal(whole_numbers("cache_position", given).ravel(), np.arange(past, past + count)):
+        raise UnsupportedError(
+            f"cache_position is not {past} to {past + count - 1}, and the engine only appends to its cache; "
+            "omit it, and use position_ids or the cache's crop()"
+        )
+
+
+def _spread(values: torch.Tensor, picks: Numbers, out: torch.Tensor) -> None:
+    """out[i] = values[picks[i]], wherever that is not negative."""
+    places = np.flatnonzero(picks >= 0)
+    if np.array_equal(picks[places[0] : places[-1] + 1], np.arange(len(values))):
+        out[places[0] : places[-1] + 1] = values
     else:
-        out.copy_(values[torch.from_numpy(picks.clip(0))])
-        out[torch.from_numpy(picks < 0)] = 0
+        out[torch.from_numpy(places)] = values.to(out.dtype)[torch.from_numpy(picks[places])]
 
 
 @dataclass(frozen=True)
@@ -92,11 +99,33 @@ class Inputs:
     token_types: Any = None
     mask: Any = None
     positions: Any = None
+    cache_positions: Any = None
+    may_be_packed: bool = False  # Whether `positions` can mark several sequences in a row.
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """Arrays [rows, new tokens], and for `added` a last dimension of the embedding's width."""
+
+    ids: Numbers
+    added: npt.NDArray[np.float32] | None  # To the ids' rows of the table.
+    positions: Numbers | None
+    types: Numbers | None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The masks are [rows, logits of a row]."""
+
+    logits: torch.Tensor | None
+    hidden_states: tuple[torch.Tensor, ...]
+    undefined: Mask  # Padding that attends to nothing.
+    left_out: Mask  # Padding that transformers gives a result, at a position or with an id that the engine lacks.
 
 
 @dataclass
 class Runner:
-    """A padded position gets the values of the real token before it, and zeros if there is none."""
+    """Padding that is not run gets the values of the real token before it, and zeros if there is none."""
 
     engine: _core.Engine
     spec: _core.ModelSpec
@@ -105,6 +134,7 @@ class Runner:
     dtype: torch.dtype
     is_team: bool
     late_scale: float = 1  # The part of the embeddings' scale that the body applies, and not the table's module.
+    padding_shift: npt.NDArray[np.float32] | None = None  # As padding_shift_of describes.
     times: list[float] | None = None  # Milliseconds of each forward pass, while profiling is on.
 
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
@@ -141,99 +171,159 @@ class Runner:
             added = types if added is None else added + types
         return ids, added
 
-    def _positions(self, given: Any, mask: Mask, shape: tuple[int, int]) -> npt.NDArray[np.int64] | None:
+    def _read(self, inputs: Inputs, cache: EngineCache | None) -> tuple[_Tokens, Masking, list[History]]:
+        ids, added = self._tokens(inputs)
+        histories = _histories(cache, len(ids))
+        past, count = len(histories[0]), ids.shape[1]
+        if inputs.cache_positions is not None and not _skips_padding.get():
+            _check_cache_positions(inputs.cache_positions, past, count)
+        positions = None
+        if inputs.positions is not None and (inputs.may_be_packed or not self.spec.alibi_slopes):
+            positions = _per_token("position_ids", inputs.positions, ids.shape)
+        masking = read_masking(inputs.mask, positions if inputs.may_be_packed else None, histories, count)
         if self.spec.alibi_slopes:
-            return None
-        if given is not None:
-            return _per_token("position_ids", given, shape)
-        if self.family.positions_skip_padding:
-            return None
-        return np.broadcast_to(np.arange(mask.shape[1] - shape[1], mask.shape[1]), shape)
+            positions = None
+        elif positions is None and not self.family.positions_skip_padding:
+            positions = np.broadcast_to(np.arange(past, past + count), ids.shape)
+        has_types = inputs.token_types is not None and self.spec.token_types
+        types = _per_token("token_type_ids", inputs.token_types, ids.shape) if has_types else None
+        return _Tokens(ids, added, positions, types), masking, histories
+
+    def _layout(self, masking: Masking, histories: list[History], hidden: _core.HiddenStates) -> Layout:
+        skips = _skips_padding.get()
+        if self.spec.causal:
+            return DecoderLayout(self.spec, self.family.model_type, masking, counts_padding=not skips).of(histories)
+        wanted = np.full(masking.real.shape, not skips or hidden == _core.HiddenStates.ALL)
+        wanted[:, 0] = True  # A classifier reads the first position, even if that is padding.
+        return encoder_layout(masking, wanted)
+
+    def _runnable(self, run: Run, tokens: _Tokens, wanted: Mask) -> Run:
+        """Cuts a run's padding before the first token that the engine cannot take, and after the last one wanted."""
+        first = len(run.tokens) - run.padding
+        pads = run.tokens[first:]
+        fits = run.past_length + first + np.arange(run.padding) < self.spec.context
+        ids = tokens.ids[run.row, pads]
+        fits &= (ids >= 0) & (ids < self.spec.vocabulary + (tokens.added is not None))
+        if tokens.positions is not None:
+            fits &= (tokens.positions[run.row, pads] >= 0) & (tokens.positions[run.row, pads] < self.spec.context)
+        elif not self.spec.alibi_slopes:
+            fits &= self.padding_shift is not None
+        count = int(np.flatnonzero(np.logical_and.accumulate(fits) & wanted[pads]).max(initial=-1)) + 1
+        return dataclasses.replace(run, tokens=run.tokens[: first + count], padding=count)
 
     def run(
         self, inputs: Inputs, cache: EngineCache | None, *, kept: Any, hidden: _core.HiddenStates, extend: bool
-    ) -> tuple[torch.Tensor | None, tuple[torch.Tensor, ...]]:
+    ) -> Outputs:
         """The logits at the positions that `kept` indexes, unless it is None, and the hidden states."""
-        ids, added = self._tokens(inputs)
-        mask = _full_mask(inputs.mask, cache, ids.shape)
-        past, real = mask[:, : -ids.shape[1]], mask[:, -ids.shape[1] :]
-        positions = self._positions(inputs.positions, mask, ids.shape)
-        has_types = inputs.token_types is not None and self.spec.token_types
-        types = _per_token("token_type_ids", inputs.token_types, ids.shape) if has_types else None
-        latest = real.cumsum(axis=1) - 1  # For each position, the real token that stands for it.
-        wanted = latest[:, :0] if kept is None else latest[:, kept]
-        tickets: list[_core.Ticket | None] = list(cache.tickets if cache is not None else []) or [None] * len(ids)
+        tokens, masking, histories = self._read(inputs, cache)
+        layout = self._layout(masking, histories, hidden)
+        places = np.arange(tokens.ids.shape[1])
+        kept_places = places[:0] if kept is None else places[kept]
+        wanted = np.full(len(places), hidden != _core.HiddenStates.NONE)
+        wanted[kept_places] = True
 
-        requests = {}
-        for row in np.flatnonzero(real.any(axis=1)).tolist():
-            request = _core.RequestSpec()
-            request.prompt = ids[row, real[row]].tolist()
-            if kept is not None:
-                request.scored_positions = np.unique(wanted[row][wanted[row] >= 0]).tolist()
-            request.hidden_states = hidden
-            if (earlier := tickets[row]) is not None:
-                request.past, request.past_length = earlier.id, int(past[row].sum())
-            if positions is not None:
-                request.position_ids = positions[row, real[row]].tolist()
-            if types is not None:
-                request.token_types = types[row, real[row]].tolist()
-            if added is not None:
-                request.set_embeddings(np.ascontiguousarray(added[row, real[row]]))
-            requests[row] = request
-        results = self._results(requests, tickets, keep=extend)
+        runs, defined, is_run = [], np.zeros(tokens.ids.shape, bool), np.zeros(tokens.ids.shape, bool)
+        for whole in layout.runs:
+            run = self._runnable(whole, tokens, wanted) if whole.padding else whole
+            defined[run.row, whole.tokens] = is_run[run.row, run.tokens] = True
+            runs += [run] * bool(run.tokens.size)
+        # For each position, the one whose results it gets, or -1.
+        sources = np.where(is_run, places, np.maximum.accumulate(np.where(masking.real, places, -1), axis=1))
+        scored = np.zeros((len(sources), len(places) + 1), bool)  # The last column takes the -1s.
+        scored[np.arange(len(sources))[:, None], sources[:, kept_places]] = True
 
-        logits = None if kept is None else self._logits(results, wanted)
-        states = self._hidden_states(results, latest, hidden)
+        requests = [self._request(run, tokens, scored[run.row], hidden) for run in runs]
+        if tokens.positions is not None and not _skips_padding.get():
+            longest = int(tokens.positions.max()) + 1  # transformers scales every row's rotary embedding by this.
+            for request in requests:
+                request.rotary_length = min(longest, self.spec.context)
+        results = list(zip(runs, self._results(runs, requests, layout.histories, keep=extend), strict=True))
+        outputs = Outputs(
+            logits=None if kept is None else self._logits(results, scored, sources[:, kept_places]),
+            hidden_states=self._hidden_states(results, sources, hidden),
+            undefined=~defined[:, kept_places],
+            left_out=(defined & ~is_run)[:, kept_places],
+        )
         if extend and cache is not None:
-            cache.extend(tickets, mask)
-        return logits, states
+            cache.rows = layout.histories
+        return outputs
+
+    def _request(self, run: Run, tokens: _Tokens, scored: Mask, hidden: _core.HiddenStates) -> _core.RequestSpec:
+        request, own = _core.RequestSpec(), (run.row, run.tokens)
+        request.prompt, request.padding, request.past_length = tokens.ids[own].tolist(), run.padding, run.past_length
+        request.scored_positions = np.flatnonzero(scored[run.tokens]).tolist()
+        request.hidden_states = hidden
+        added = None if tokens.added is None else tokens.added[own]
+        if tokens.positions is not None:
+            request.position_ids = tokens.positions[own].tolist()
+        elif run.padding and self.padding_shift is not None:
+            request.position_ids = [0] * run.padding
+            added = np.tile(self.padding_shift, (run.padding, 1)) + (0 if added is None else added)
+        if tokens.types is not None:
+            request.token_types = tokens.types[own].tolist()
+        if added is not None:
+            request.set_embeddings(np.ascontiguousarray(added))
+        return request
 
     def _results(
-        self, requests: dict[int, _core.RequestSpec], tickets: list[_core.Ticket | None], *, keep: bool
-    ) -> dict[int, _core.Progress]:
-        """Each row's ticket takes the place of its earlier one in `tickets`."""
-        for request in requests.values():
-            asks = request.scored_positions or request.hidden_states != _core.HiddenStates.NONE
-            request.keeps_cache = keep or not asks  # A pass must ask for something.
+        self, runs: list[Run], requests: list[_core.RequestSpec], histories: list[History], *, keep: bool
+    ) -> list[_core.Progress]:
+        """Each run's ticket takes the place of the earlier one of its branch."""
         if self.device.type == "cpu":
             rest_pytorchs_threads()
-        started = dict(zip(requests, self.engine.submit(list(requests.values())), strict=True))
-        try:
-            results = {row: ticket.result() for row, ticket in started.items()}
-        except BaseException:
-            for ticket in started.values():
-                ticket.cancel()
-            raise
-        for row, ticket in started.items():
-            tickets[row] = ticket
-        return results
+        followed = {(run.row, run.follows) for run in runs}
+        results: dict[int, _core.Progress] = {}
+        order = sorted(range(len(runs)), key=lambda index: runs[index].wave)
+        for _, members in itertools.groupby(order, lambda index: runs[index].wave):
+            wave = {index: (runs[index], requests[index]) for index in members}
+            for run, request in wave.values():
+                if run.follows is not None and (earlier := histories[run.row].tickets[run.follows]) is not None:
+                    request.past = earlier.id
+                asks = request.hidden_states != _core.HiddenStates.NONE or request.scored_positions
+                is_needed = run.branch is not None and (keep or (run.row, run.branch) in followed)
+                request.keeps_cache = is_needed or not asks  # A pass must ask for something.
+            tickets = dict(zip(wave, self.engine.submit([request for _, request in wave.values()]), strict=True))
+            try:
+                results |= {index: ticket.result() for index, ticket in tickets.items()}
+            except BaseException:
+                for ticket in tickets.values():
+                    ticket.cancel()
+                raise
+            for index, (run, _) in wave.items():
+                if run.branch is not None:
+                    histories[run.row].tickets[run.branch] = tickets[index]
+        return [results[index] for index in range(len(runs))]
 
-    def _logits(self, results: dict[int, _core.Progress], wanted: npt.NDArray[np.int64]) -> torch.Tensor:
-        logits = torch.zeros((*wanted.shape, self.spec.vocabulary), device=self.device, dtype=self.dtype)
-        for row, result in results.items():
-            scored = np.unique(wanted[row][wanted[row] >= 0])
-            if scored.size:
-                picks = np.where(wanted[row] >= 0, np.searchsorted(scored, wanted[row]), -1)
-                _spread(result.logits.reshape(len(scored), -1), picks, logits[row])
+    def _logits(self, results: list[tuple[Run, _core.Progress]], scored: Mask, sources: Numbers) -> torch.Tensor:
+        logits = torch.zeros((*sources.shape, self.spec.vocabulary), device=self.device, dtype=self.dtype)
+        for run, result in results:
+            own = run.tokens[scored[run.row, run.tokens]]
+            if own.size:
+                values = torch.from_numpy(result.logits.reshape(len(own), -1)).to(self.device)
+                picks = np.full(scored.shape[1], -1)
+                picks[own] = np.arange(len(own))
+                _spread(values, picks[sources[run.row]], logits[run.row])
         return logits
 
     def _hidden_states(
-        self, results: dict[int, _core.Progress], latest: npt.NDArray[np.int64], hidden: _core.HiddenStates
+        self, results: list[tuple[Run, _core.Progress]], sources: Numbers, hidden: _core.HiddenStates
     ) -> tuple[torch.Tensor, ...]:
         if hidden == _core.HiddenStates.NONE:
             return ()
         inner = len(self.spec.layers) if hidden == _core.HiddenStates.ALL else 0
         widths = [self.spec.hidden] * inner + [self.spec.embedding]
         stride = max(self.spec.hidden, self.spec.embedding)
-        rows = [result.hidden.reshape(len(widths), -1, stride) for result in results.values()]
-        counts = latest[:, -1] + 1
-        is_padded = counts.sum() < latest.size
-        if is_padded:
+        rows = [result.hidden.reshape(len(widths), -1, stride) for _, result in results]
+        places, count = np.full((len(sources), sources.shape[1] + 1), -1), 0  # The last column is for the -1s.
+        for run, _ in results:
+            places[run.row, run.tokens] = np.arange(count, count := count + len(run.tokens))
+        picks = places[np.arange(len(sources))[:, None], sources].ravel()
+        is_in_order = np.array_equal(picks, np.arange(count))
+        if not is_in_order:
             rows.append(np.zeros((len(widths), 1, stride), np.float32))  # For positions before any real token.
         packed = torch.from_numpy(rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1))
         packed = packed.to(self.device).to(self.dtype)
-        if is_padded:
-            picks = np.where(latest < 0, -1, latest + (counts.cumsum() - counts)[:, None])
-            packed = packed[:, torch.from_numpy(picks.ravel())]
-        states = packed.view(len(widths), *latest.shape, stride)
+        if not is_in_order:
+            packed = packed[:, torch.from_numpy(picks)]
+        states = packed.view(len(widths), *sources.shape, stride)
         return tuple(states[index, :, :, :width].contiguous() for index, width in enumerate(widths))
