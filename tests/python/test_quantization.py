@@ -108,6 +108,24 @@ def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, d
                 assert miss < bound, (kernels, rows)
 
 
+@both
+def test_scales_too_small_for_float16_keep_their_precision(reference, monkeypatch, device, tmp_path, quantize):
+    model = copy.deepcopy(reference("llama-256").model)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data *= 2**-12
+        layer.self_attn.o_proj.weight.data *= 2**12
+    source = Reference.saved(model, tmp_path)
+    exact, narrow = source.quantized(quantize), source.quantized(quantize, "float16")
+    prompt = exact.prompt(100)
+    expected = exact.logits(prompt)
+    bound = 2 * error(narrow.logits(prompt), expected)
+    for kernels in each_kernel_set(monkeypatch, device):
+        with load_with(exact, device=device, dtype="float16", quantize=quantize) as ours:
+            for rows in (4, 100):
+                miss = np.abs(ours.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
+                assert miss < bound, (kernels, rows)
+
+
 def test_a_matrix_that_is_expanded_in_parts(reference, gpu):
     theirs = reference("llama-parts").quantized("int4")
     with load_with(theirs, device=gpu, quantize="int4") as model:

@@ -159,7 +159,7 @@ __device__ __forceinline__ void expand_tile(const std::byte* tiles, uint4 (&oper
       return reinterpret_cast<const uint2*>(tile)[2 * slot + (kBits == 8 ? pair / 2 : eight / 4)];
     };
     const auto expand = [&](uint32_t word, int row) {
-      return expand_pair<kBits>(word >> shift, scales.doubled<T>(row));
+      return expand_pair<kBits>(word >> shift, scales.doubled<T, kBits>(row));
     };
     const uint2 first = words(2 * step);
     const uint2 second = words(2 * step + 1);

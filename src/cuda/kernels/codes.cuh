@@ -22,11 +22,15 @@ struct ScalePair {
 
   __device__ float operator[](int half) const { return __uint_as_float(half == 0 ? bits << 16 : bits & 0xffff0000); }
 
-  /// One of them twice, in a 16-bit type.
-  template <class T>
+  /// One of them twice, in a 16-bit type, as expand_pair takes it. A scale can be too small for float16 although its
+  /// weights are not. So for float16 it is multiplied by the largest code, and the codes are divided by that.
+  template <class T, int kBits>
   __device__ auto doubled(int half) const {
     if constexpr (std::is_same_v<T, __half>) {
-      const __half2 both = __floats2half2_rn((*this)[0], (*this)[1]);
+      constexpr uint32_t kLargestCode = (127 + kBits - 1) << 7;  // In bfloat16.
+      const ScalePair peaks{
+          bits_as<uint32_t>(__hmul2(bits_as<__nv_bfloat162>(bits), bits_as<__nv_bfloat162>(kLargestCode * 0x10001)))};
+      const __half2 both = __floats2half2_rn(peaks[0], peaks[1]);
       return half == 0 ? __low2half2(both) : __high2half2(both);
     } else {
       const auto both = bits_as<__nv_bfloat162>(bits);
@@ -46,7 +50,8 @@ __device__ __forceinline__ Two masked(uint32_t bits) {
 /// into the mantissa of a power of two, which a subtraction takes away again.
 template <int kBits, class Two>
 __device__ __forceinline__ uint32_t expand_pair(uint32_t codes, const Two& scale) {
-  constexpr uint32_t kPower = std::is_same_v<Two, __half2> ? 0x6400 : 0x4300;  // 1024 or 128.
+  // In bfloat16 128, whose last bit counts 1. In float16 1024 over the largest code.
+  constexpr uint32_t kPower = std::is_same_v<Two, __half2> ? 0x6400 - ((kBits - 1) << 10) : 0x4300;
   constexpr uint32_t kSign = 1 << (kBits - 1);
   Two whole;
   if constexpr (kBits == 8 && !std::is_same_v<Two, __half2>) {  // The sign does not fit, and doubles the power.
@@ -59,8 +64,8 @@ __device__ __forceinline__ uint32_t expand_pair(uint32_t codes, const Two& scale
 
 /// The same for the 4-bit codes above those, which float16 has room for without a shift.
 __device__ __forceinline__ uint32_t expand_next_pair(uint32_t codes, const __half2& scale) {
-  const __half2 whole =
-      __hfma2(masked<__half2, 0xf0, 0x6480>(codes), __float2half2_rn(1.0F / 16), __float2half2_rn(-72));
+  constexpr uint32_t kNine = 0x4880;  // The power 8, where the code's bits count eighths, and the code's sign.
+  const __half2 whole = __hsub2(masked<__half2, 0xf0, kNine>(codes), bits_as<__half2>(kNine * 0x10001));
   return bits_as<uint32_t>(__hmul2(whole, scale));
 }
 

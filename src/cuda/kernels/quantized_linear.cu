@@ -62,7 +62,7 @@ struct LaneCodes {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t codes = word(half, row, 2 * i);
-      const auto both = scale(half).template doubled<T>(row);
+      const auto both = scale(half).template doubled<T, kBits>(row);
       if constexpr (kBits == 4 && std::is_same_v<T, __half>) {
         pairs.at[i] = i % 2 == 0 ? expand_pair<4>(codes >> 4 * i, both) : expand_next_pair(codes >> 4 * (i - 1), both);
       } else {
