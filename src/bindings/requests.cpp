@@ -32,6 +32,31 @@ struct SharedBell {
   std::shared_ptr<Bell> bell = std::make_shared<Bell>();
 };
 
+/// Likewise.
+struct SharedRules {
+  std::shared_ptr<const TokenRules> rules;
+};
+
+void bind_token_rules(nb::module_& module) {
+  using Ids = std::vector<int32_t>;
+  nb::class_<SharedRules>(module, "TokenRules")
+      .def(
+          "__init__",
+          [](SharedRules* self, const std::vector<std::pair<Ids, float>>& biases, int ngram, Ids suppressed,
+             Ids begin_suppressed, Ids forced_first, Ids forced_last) {
+            TokenRules rules{.no_repeat_ngram_size = ngram,
+                             .suppressed = std::move(suppressed),
+                             .begin_suppressed = std::move(begin_suppressed),
+                             .forced_first = std::move(forced_first),
+                             .forced_last = std::move(forced_last)};
+            for (const auto& [tokens, bias] : biases) rules.sequence_bias.push_back({tokens, bias});
+            rules.normalize();
+            new (self) SharedRules{std::make_shared<const TokenRules>(std::move(rules))};
+          },
+          nb::kw_only(), nb::arg("sequence_bias"), nb::arg("no_repeat_ngram_size"), nb::arg("suppressed"),
+          nb::arg("begin_suppressed"), nb::arg("forced_first"), nb::arg("forced_last"));
+}
+
 void bind_request_spec(nb::module_& module) {
   nb::class_<SharedBell>(module, "Bell")
       .def(nb::init<>())
@@ -57,6 +82,8 @@ void bind_request_spec(nb::module_& module) {
           "bell",
           [](const RequestSpec& spec) { return spec.bell ? std::optional(SharedBell{spec.bell}) : std::nullopt; },
           [](RequestSpec& spec, const SharedBell& shared) { spec.bell = shared.bell; })
+      .def_rw("rotary_length", &RequestSpec::rotary_length)
+      .def_rw("padding", &RequestSpec::padding)
       .def_rw("scored_positions", &RequestSpec::scored_positions)
       .def_rw("hidden_states", &RequestSpec::hidden_states)
       .def_rw("keeps_cache", &RequestSpec::keeps_cache)
@@ -71,10 +98,13 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("also_penalised", &RequestSpec::also_penalised)
       .def_rw("logit_bias", &RequestSpec::logit_bias)
       .def_rw("stops_span_prompt", &RequestSpec::stops_span_prompt)
+      .def_rw("drops_first_space", &RequestSpec::drops_first_space)
       .def_rw("max_new_tokens", &RequestSpec::max_new_tokens, nb::arg().none())
       .def_rw("min_new_tokens", &RequestSpec::min_new_tokens)
       .def_rw("end_tokens", &RequestSpec::end_tokens)
       .def_rw("sampling", &RequestSpec::sampling)
+      .def("follow", [](RequestSpec& spec, const SharedRules& shared) { spec.rules = shared.rules; })
+      .def_rw("cache_scope", &RequestSpec::cache_scope)
       .def_rw("seed", &RequestSpec::seed)
       .def_rw("draw", &RequestSpec::draw)
       .def_rw("logprobs", &RequestSpec::logprobs)
@@ -89,6 +119,7 @@ void bind_request_spec(nb::module_& module) {
 }  // namespace
 
 void bind_requests(nb::module_& module) {
+  bind_token_rules(module);
   bind_request_spec(module);
   nb::enum_<Finish>(module, "Finish")
       .value("RUNNING", Finish::Running)

@@ -38,8 +38,9 @@ class Collective {
   /// Each rank's `logits` start with its own vocabulary columns. Rank 0's receive everyone else's.
   virtual void gather_logits(Rows logits) = 0;
 
-  /// Copies rank 0's `tokens` to the other ranks.
-  virtual void broadcast_tokens(int32_t* tokens, int count) = 0;
+  /// Copies rank 0's `words` to the other ranks: at most as many as the step's partial sums have. It may overwrite
+  /// those sums, and the words up to the next multiple of four.
+  virtual void broadcast(int32_t* words, int count) = 0;
 
   /// Throws if a wait failed on the device. Call it once a step has finished.
   virtual void check() const = 0;

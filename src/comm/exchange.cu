@@ -58,9 +58,9 @@ __global__ void gather_kernel(Exchange exchange, Rows mine, Rows logits) {
   turn.finish();
 }
 
-__global__ void broadcast_kernel(Exchange exchange, Rows mine, Rows tokens) {
+__global__ void broadcast_kernel(Exchange exchange, Rows mine, Rows words) {
   const Turn turn = join(exchange, mine);
-  if (exchange.rank != 0) copy_from_box(turn, 0, tokens);
+  if (exchange.rank != 0) copy_from_box(turn, 0, words);
   turn.finish();
 }
 
@@ -100,8 +100,9 @@ void gather_logits(Queue& queue, const Exchange& exchange, Rows mine, Rows logit
                logits);
 }
 
-void broadcast_tokens(Queue& queue, const Exchange& exchange, Rows mine, Rows tokens) {
-  queue.launch(broadcast_kernel, {dim3(1), kThreads}, exchange, mine, tokens);
+void broadcast(Queue& queue, const Exchange& exchange, Rows mine, Rows words) {
+  const int blocks = min_of(ceil_div(words.width / 4, kThreads), exchange.spins ? exchange.spin_blocks : kCopyBlocks);
+  queue.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kThreads}, exchange, mine, words);
 }
 
 void write_link_pattern(Queue& queue, const Exchange& exchange) {

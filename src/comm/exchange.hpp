@@ -74,10 +74,10 @@ struct Exchange {
 /// Copies 4-byte elements to this rank's box, for an exchange that does not spin.
 void publish(Queue& queue, const Exchange& exchange, Rows mine);
 
-/// The exchanges of Collective::gather_logits and Collective::broadcast_tokens. `mine` is what this rank
-/// publishes: its columns of `logits`, or rank 0's `tokens`.
+/// The exchanges of Collective::gather_logits and Collective::broadcast. `mine` is what this rank
+/// publishes: its columns of `logits`, or rank 0's `words`.
 void gather_logits(Queue& queue, const Exchange& exchange, Rows mine, Rows logits);
-void broadcast_tokens(Queue& queue, const Exchange& exchange, Rows mine, Rows tokens);
+void broadcast(Queue& queue, const Exchange& exchange, Rows mine, Rows words);
 
 /// Tests a link in both directions. Writing puts a pattern in this rank's box and in every peer's flags;
 /// checking, after all ranks have written, sets `*broken` unless every pattern arrived, and clears the flags.

@@ -55,11 +55,11 @@ class GpuCollective final : public Collective {
     cuda::gather_logits(backend_.queue(), link_->begin(mine), mine, logits);
   }
 
-  void broadcast_tokens(int32_t* tokens, int count) override {
+  void broadcast(int32_t* words, int count) override {
     if (!link_) return;
-    const Rows words = dense_rows(tokens, DType::Float32, 1, round_up(count, 4));  // Copied, never computed with.
-    const Rows mine = words.rows(0, rank_ == 0 ? 1 : 0);
-    cuda::broadcast_tokens(backend_.queue(), link_->begin(mine), mine, words);
+    const Rows all = dense_rows(words, DType::Float32, 1, round_up(count, 4));  // Copied, never computed with.
+    const Rows mine = all.rows(0, rank_ == 0 ? 1 : 0);
+    cuda::broadcast(backend_.queue(), link_->begin(mine), mine, all);
   }
 
   void check() const override {
@@ -134,7 +134,7 @@ bool can_spin(const Links& links) {
       exchange.timeout_ns = kPatienceNs;
       for (int meeting = 0; meeting < 2; ++meeting) {
         queue.fence();
-        broadcast_tokens(queue, exchange, {}, {});
+        broadcast(queue, exchange, {}, {});
       }
     });
   };

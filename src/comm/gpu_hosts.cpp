@@ -75,8 +75,8 @@ void NcclCollective::gather_logits(Rows logits) {
   cuda::gather_logits(backend_.queue(), exchange_, {}, logits);
 }
 
-void NcclCollective::broadcast_tokens(int32_t* tokens, int count) {
-  nccl_.broadcast(reinterpret_cast<std::byte*>(tokens), sizeof(int32_t) * count);
+void NcclCollective::broadcast(int32_t* words, int count) {
+  nccl_.broadcast(reinterpret_cast<std::byte*>(words), sizeof(int32_t) * count);
 }
 
 }  // namespace shardwise::cuda

@@ -26,7 +26,7 @@ class NcclCollective final : public Collective {
   Partials partials(int rows) override;
   void reduce_into(Partials mine, const ResidualUpdate& update) override;
   void gather_logits(Rows logits) override;
-  void broadcast_tokens(int32_t* tokens, int count) override;
+  void broadcast(int32_t* words, int count) override;
   void check() const override { team_->check(); }
   void abort() noexcept override {}
 

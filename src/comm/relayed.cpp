@@ -59,8 +59,8 @@ void RelayedCollective::gather_logits(Rows logits) {
   }
 }
 
-void RelayedCollective::broadcast_tokens(int32_t* tokens, int count) {
-  team_->broadcast(0, std::as_writable_bytes(std::span(tokens, count)));
+void RelayedCollective::broadcast(int32_t* words, int count) {
+  team_->broadcast(0, std::as_writable_bytes(std::span(words, count)));
 }
 
 }  // namespace shardwise

@@ -23,7 +23,7 @@ class RelayedCollective final : public Collective {
   Partials partials(int rows) override { return partials_at(partials_.data(), rank(), rows); }
   void reduce_into(Partials mine, const ResidualUpdate& update) override;
   void gather_logits(Rows logits) override;
-  void broadcast_tokens(int32_t* tokens, int count) override;
+  void broadcast(int32_t* words, int count) override;
   void check() const override {}
   void abort() noexcept override {}
 

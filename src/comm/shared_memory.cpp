@@ -1,9 +1,10 @@
 // A box holds two sets of partial sums, which all-reduces use in turn: nobody can be two meetings ahead of a
-// reader, so one meeting each is enough. After them come rank 0's tokens, or another rank's logits.
+// reader, so one meeting each is enough. A broadcast takes a turn too. After them come the logits of any rank but 0.
 
 #include "comm/shared_memory.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace shardwise {
@@ -20,7 +21,7 @@ SharedMemoryCollective::SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup
     : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots().size()) {}
 
 size_t SharedMemoryCollective::bytes_for(const ShardPlan& plan, int rank, const StepSize& size, int hidden) {
-  const size_t each_output = rank == 0 ? sizeof(int32_t) : sizeof(float) * plan.shard(rank).vocabulary.size();
+  const size_t each_output = rank == 0 ? 0 : sizeof(float) * plan.shard(rank).vocabulary.size();
   return 2 * partials_bytes(plan.shard(rank), size.rows, hidden) + each_output * size.outputs;
 }
 
@@ -90,11 +91,12 @@ void SharedMemoryCollective::gather_logits(Rows logits) {
   }
 }
 
-void SharedMemoryCollective::broadcast_tokens(int32_t* tokens, int count) {
-  auto* shown = reinterpret_cast<int32_t*>(outputs_of(0));
-  if (rank_ == 0) std::copy_n(tokens, count, shown);
+void SharedMemoryCollective::broadcast(int32_t* words, int count) {
+  std::byte* shown = partials_of(0, size_.rows).first.data;
+  if (rank_ == 0) std::memcpy(shown, words, sizeof(int32_t) * count);
   meet();
-  if (rank_ != 0) std::copy_n(shown, count, tokens);
+  if (rank_ != 0) std::memcpy(words, shown, sizeof(int32_t) * count);
+  turn_ = 1 - turn_;
 }
 
 }  // namespace shardwise

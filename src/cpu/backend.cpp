@@ -77,6 +77,8 @@ CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
       site_(std::move(site)),
       traits_(usual_traits()) {
   traits_.arithmetic = str_cat(kernels_.name, " kernels");
+  traits_.tuning = traits_.arithmetic;
+  traits_.uses_host_memory = true;
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
   if (site_) traits_.description += " on " + site_->describe();
 }
@@ -385,6 +387,7 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
                                     .kv_heads = heads,
                                     .queries = {first, std::min(first + kAttentionRows, queries)},
                                     .first_position = step.rows[rows.begin].position,
+                                    .key_limit = step.rows[rows.begin].key_limit,
                                     .pages = step.pages + step.rows[rows.begin].page_table,
                                     .qkv = qkv.rows(rows.begin, rows.size()),
                                     .out = out.rows(rows.begin, rows.size())});

@@ -79,6 +79,7 @@ struct AttentionTask {
   Range kv_heads;
   Range queries;
   int first_position = 0;
+  int key_limit = kNoKeyLimit;
   std::byte* const* pages = nullptr;
   Rows qkv;  // The sequence's rows.
   Rows out;

@@ -28,6 +28,9 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       slots_(queue_, ledger_),
       landing_(pinned_memory(kLandingBytes)) {
   traits_.arithmetic = str_cat("sm_", gpu.architecture, " kernels on sm_", queue_.card());
+  traits_.tuning =
+      str_cat(traits_.arithmetic, ", ", gpu.name, ", ", queue_.multiprocessors(), ", ", products_.library_version());
+  traits_.uses_host_memory = has_unified_memory();
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
 

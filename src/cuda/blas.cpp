@@ -14,11 +14,18 @@ namespace {
 
 constexpr size_t kMaxPlans = 4096;
 
+/// Whether CUDA 13's libraries can run here. They load all the same where they cannot, and fail at their first use.
+bool runs_cuda_13(int card) {
+  constexpr int kCuda13 = 13000;  // Drivers support it from series 580 on.
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "report the driver's version");
+  return card >= kOldestOfCuda13 && driver >= kCuda13;
+}
+
 // The library is never closed: it registers work to be done when the process exits.
 void* open_library(const std::vector<std::string>& folders, int card) {
   const std::string own = str_cat("libcublasLt.so.", CUBLAS_VER_MAJOR);
-  // Either release will do, except that CUDA 13's lacks the older cards.
-  const int other_release = CUBLAS_VER_MAJOR == 12 && card >= kOldestOfCuda13 ? 13 : 12;
+  const int other_release = CUBLAS_VER_MAJOR == 12 && runs_cuda_13(card) ? 13 : 12;
   const std::string other = str_cat("libcublasLt.so.", other_release);
   for (const std::string& name : {own, other}) {
     if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD)) return library;
@@ -51,6 +58,7 @@ struct Api {
   SHARDWISE_IMPORT(Create);
   SHARDWISE_IMPORT(Destroy);
   SHARDWISE_IMPORT(GetStatusString);
+  SHARDWISE_IMPORT(GetVersion);
   SHARDWISE_IMPORT(Matmul);
   SHARDWISE_IMPORT(MatmulAlgoGetHeuristic);
   SHARDWISE_IMPORT(MatmulDescCreate);
@@ -169,6 +177,8 @@ Blas::Blas(const std::vector<std::string>& folders, int card, MemoryLedger& ledg
 }
 
 Blas::~Blas() = default;
+
+size_t Blas::version() const { return state_->api.GetVersion(); }
 
 // The library's GELU uses a fast tanh, whose error only a 16-bit result hides.
 bool Blas::can_fuse(const Linear& layer, DType out) {

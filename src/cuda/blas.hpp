@@ -19,6 +19,8 @@ class Blas {
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
 
+  size_t version() const;
+
   /// Whether multiply() can apply this layer's bias and activation itself.
   static bool can_fuse(const Linear& layer, DType out);
 

@@ -49,13 +49,6 @@ Gpu select_gpu(int ordinal) {
   return gpu;
 }
 
-size_t free_memory() {
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total), "report its free memory");
-  return free;
-}
-
 void check_supported(const ModelSpec& spec) {
   if (spec.head_dim > kMaxHeadSize) {
     fail(ErrorKind::Config, "the model's head size is ", spec.head_dim, ", and the GPU kernels go up to ", kMaxHeadSize,

@@ -14,6 +14,7 @@ class Products {
   /// The most rows that are sure to take only our own kernels, which a graph can hold.
   int own_rows() const { return own_rows_; }
 
+  size_t library_version() const { return blas_.version(); }
   bool reproducible() const { return reproducible_; }
   bool may_expand() const { return !reproducible_ && !has_tiles_; }
 

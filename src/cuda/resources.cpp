@@ -1,10 +1,20 @@
 #include "cuda/resources.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/errors.hpp"
+#include "core/host.hpp"
 
 namespace shardwise::cuda {
+
+bool has_unified_memory() {
+  int ordinal = 0;
+  int integrated = 0;
+  check(cudaGetDevice(&ordinal), "name the current GPU");
+  check(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, ordinal), "describe the GPU");
+  return integrated != 0;
+}
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -23,10 +33,21 @@ Event make_event(unsigned flags) {
   return Event(event);
 }
 
+// With unified memory, the driver counts the page cache as used, though the kernel gives it up on demand.
+size_t free_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "report its free memory");
+  return has_unified_memory() ? std::min(total, Host().free_bytes()) : free;
+}
+
 Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger) {
   if (bytes == 0) return {};
   void* data = nullptr;
-  check(cudaMalloc(&data, bytes), str_cat("allocate ", format_bytes(bytes), " on the GPU").c_str());
+  // Taking more unified memory than is free can swap or kill, where a card's own memory would only refuse.
+  const bool overdraws = has_unified_memory() && !Host().has_room_for(bytes);
+  check(overdraws ? cudaErrorMemoryAllocation : cudaMalloc(&data, bytes),
+        str_cat("allocate ", format_bytes(bytes), " on the GPU").c_str());
   return ledger.track(data, bytes, use, cudaFree);
 }
 

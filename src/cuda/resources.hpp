@@ -28,6 +28,12 @@ using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 Event make_event(unsigned flags = cudaEventDisableTiming);
 
+/// Whether the current GPU has no memory but the host's, as on Jetson and DGX Spark.
+bool has_unified_memory();
+
+/// Bytes that the current device can still give.
+size_t free_memory();
+
 /// Memory of the current device, not zeroed, counted in `ledger`.
 Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger);
 

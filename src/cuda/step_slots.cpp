@@ -60,7 +60,7 @@ Step StepSlots::begin(Queue& queue, const Batch& batch, std::span<std::byte* con
   // Marked tokens move with the number of pages, so outputs count them from the start of the pages.
   const auto shift = static_cast<int>((at.marked - at.pages) / sizeof(int32_t));
   std::ranges::transform(batch.outputs, section<Output>(host, at.outputs), [&](Output output) {
-    for (Range* marks : {&output.penalised, &output.banned, &output.shifted}) {
+    for (Range* marks : {&output.biased, &output.penalised, &output.banned, &output.shifted}) {
       *marks = {marks->begin + shift, marks->end + shift};
     }
     return output;

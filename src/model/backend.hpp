@@ -12,12 +12,14 @@
 namespace shardwise {
 
 struct BackendTraits {
-  std::string arithmetic;   // Back ends with the same one give the same bits.
+  std::string arithmetic;   // Back ends with the same one give the same bits, in reproducible mode.
+  std::string tuning;       // All that chooses the kernels. Back ends with the same one give the same bits in any mode.
   std::string description;  // The processor and the kernels chosen for it.
   DType activations = DType::Float32;
   int gate_group = 0;       // Rows in each group of a gated matrix.
   int step_rows = 0;        // The most tokens worth putting in one step.
   int steps_in_flight = 1;  // Steps that may be started before the first is finished.
+  bool uses_host_memory = false;
 };
 
 /// The widths that a back end's own scratch memory depends on.

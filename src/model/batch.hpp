@@ -12,6 +12,7 @@ namespace shardwise {
 
 inline constexpr int kPageTokens = 64;
 inline constexpr int kMaxOutputs = 256;  // Rows of logits in one step.
+inline constexpr int32_t kNoKeyLimit = INT32_MAX;
 
 /// One token of a step.
 struct BatchRow {
@@ -23,6 +24,7 @@ struct BatchRow {
   int32_t position_id = 0;    // What learned and rotary embeddings take for the position.
   int32_t rotary_length = 0;  // The length that rotary scaling goes by.
   int32_t token_type = 0;
+  int32_t key_limit = kNoKeyLimit;  // Positions from here on are padding, which no row of the sequence attends to.
 };
 
 /// The sizes that a rank's buffers must cover to run a step.
@@ -51,7 +53,7 @@ struct Batch {
   std::vector<Range> sequences;  // Ranges of rows. Those of one row come first.
   std::vector<int32_t> pages;
   std::vector<Output> outputs;  // In the order of their rows.
-  std::vector<int32_t> marked;  // Token ids that outputs penalise, shift or ban.
+  std::vector<int32_t> marked;  // Token ids that outputs bias, penalise, shift or ban.
   int copies = 0;
 
   std::vector<PageCopy> page_copies;  // Made before the step.
@@ -76,7 +78,7 @@ struct Step {
   int row_count = 0;
   int sequence_count = 0;
   int output_count = 0;
-  int single_count = 0;    // Leading sequences that have one row.
+  int single_count = 0;    // Leading sequences that have one row, and no padding.
   int single_context = 0;  // No single row sees more keys than this.
   int longest_run = 0;     // Rows of the longest sequence.
 

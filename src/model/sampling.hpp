@@ -2,10 +2,10 @@
 
 // What a sampler does, and the arithmetic that the CPU's and the GPU's share.
 //
-// In order: repetition penalty, shifts (logit bias, frequency and presence penalties), banned tokens, temperature,
-// top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are kept or dropped
-// together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of the seed, the
-// position and the token id, so a draw does not depend on the batch, the ranks or the order of the search.
+// In order: sequence bias, repetition penalty, shifts (logit bias, frequency and presence penalties), banned tokens,
+// temperature, top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are kept or
+// dropped together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of the
+// seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of the search.
 
 #include <cmath>
 #include <cstdint>
@@ -28,6 +28,12 @@ struct SamplingOptions {
 };
 
 inline constexpr int32_t kNoToken = -1;
+inline constexpr int32_t kAllBanned = -2;  // What a row gives if no token is left to choose.
+
+// The host may queue a step before it knows a row's own token. So a bias or a ban that depends on that token is listed
+// with the token that it must follow, and the sampler compares.
+inline constexpr int32_t kAnyToken = -1;  // As the token to follow.
+inline constexpr int32_t kOwnToken = -1;  // As the token to ban.
 
 /// A row of the batch whose logits are wanted, and what to do with them.
 struct Output {
@@ -36,20 +42,23 @@ struct Output {
   bool wants_logprob = false;
   SamplingOptions options;
   uint64_t noise_key = 0;
-  Range penalised;  // Rising ids in the step's marked tokens. The row's own token is penalised too.
-  Range banned;     // More ids in the marked tokens.
-  Range shifted;    // More rising ids. As many counts of them follow, and then the bits of as many biases.
+  // Ranges of the step's marked tokens.
+  Range biased;  // Sorted ids, which may repeat. As many tokens to follow come next, and then the bits of the biases.
+  Range penalised;                 // Rising ids. The row's own token is penalised too.
+  Range banned;                    // Ids. As many tokens to follow come next.
+  Range shifted;                   // Rising ids. As many counts of them follow, and then the bits of as many biases.
   bool counts_own_token = false;   // The row's own token was generated, and is not in those counts yet.
   int32_t given_token = kNoToken;  // Is scored, in place of choosing one.
 
   SHARDWISE_SHARED bool changes_logits() const {
-    return options.repetition_penalty != 1 || banned.size() > 0 || shifted.size() > 0 || counts_own_token;
+    return options.repetition_penalty != 1 || biased.size() > 0 || banned.size() > 0 || shifted.size() > 0 ||
+           counts_own_token;
   }
 };
 
 struct Sampled {
   int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
-  float logit = 0;           // The token's, before any penalty.
+  float logit = 0;           // The token's, before any penalty or shift, but with its sequence bias.
   float log_sum = 0;         // log(sum(exp(logits))), if the output wants a logprob.
 };
 
@@ -84,6 +93,12 @@ struct Marks {
   /// Applies them to a row of logits. Worker `worker` of `workers` does its share, and calls `meet` between stages.
   template <class Meet>
   SHARDWISE_SHARED void apply(float* logits, int worker, int workers, Meet meet) const {
+    if (output.biased.size() > 0) {
+      for (int i = output.biased.begin + worker; i < output.biased.end; i += workers) {
+        if (i == output.biased.begin || marked[i - 1] != marked[i]) logits[marked[i]] += sequence_bias(i);
+      }
+      meet();
+    }
     const float penalty = output.options.repetition_penalty;
     if (worker == 0) logits[own_token] = penalise(logits[own_token], penalty);
     for (int i = output.penalised.begin + worker; i < output.penalised.end; i += workers) {
@@ -95,11 +110,34 @@ struct Marks {
       if (marked[i] != own_token) logits[marked[i]] += shift(marked[i], i);
     }
     meet();
-    for (int i = output.banned.begin + worker; i < output.banned.end; i += workers) logits[marked[i]] = -INFINITY;
+    for (int i = output.banned.begin + worker; i < output.banned.end; i += workers) {
+      if (applies(output.banned, i)) logits[marked[i] == kOwnToken ? own_token : marked[i]] = -INFINITY;
+    }
     meet();
   }
 
-  /// The logit that `token` had before.
+  /// Whether an entry of `biased` or `banned` holds after the row's own token.
+  SHARDWISE_SHARED bool applies(Range list, int place) const {
+    const int32_t follows = marked[place + list.size()];
+    return follows == kAnyToken || follows == own_token;
+  }
+
+  /// The sum of the biases of the token whose entries start at `first`.
+  SHARDWISE_SHARED float sequence_bias(int first) const {
+    float sum = 0;
+    for (int i = first; i < output.biased.end && marked[i] == marked[first]; ++i) {
+      if (applies(output.biased, i)) sum += as_float(marked[i + 2 * output.biased.size()]);
+    }
+    return sum;
+  }
+
+  SHARDWISE_SHARED static float as_float(int32_t bits) {
+    float value = 0;
+    memcpy(&value, &bits, sizeof(value));
+    return value;
+  }
+
+  /// The logit that `token` had before the penalty and the shifts.
   SHARDWISE_SHARED float undo(float logit, int32_t token) const {
     logit -= shift(token, find_marked(output.shifted, marked, token));
     const bool was_penalised = token == own_token || find_marked(output.penalised, marked, token) >= 0;
@@ -112,7 +150,7 @@ struct Marks {
     float bias = 0;
     if (place >= 0) {
       count += marked[place + output.shifted.size()];
-      memcpy(&bias, &marked[place + 2 * output.shifted.size()], sizeof(bias));
+      bias = as_float(marked[place + 2 * output.shifted.size()]);
     }
     const SamplingOptions& options = output.options;
     return count == 0 ? bias

@@ -1,5 +1,6 @@
 #include "model/transformer.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace shardwise {
@@ -24,11 +25,11 @@ void link_products(Weights& weights) {
 
 }  // namespace
 
-Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, bool reproducible, Weights weights,
+Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, Arithmetic arithmetic, Weights weights,
                          Backend& backend, Collective& collective)
     : spec_(spec),
       shard_(shard),
-      reproducible_(reproducible),
+      arithmetic_(arithmetic),
       weights_(std::move(weights)),
       backend_(backend),
       collective_(collective),
@@ -171,6 +172,7 @@ void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update
   const Partials outputs{activations_.expert_outputs.first(slots), shard_.expert.order.part_count};
 
   backend_.linear(update.normed, layer.router, logits);
+  if (arithmetic_ == Arithmetic::Unlike) adopt_from_rank_0(logits);  // Or a near tie could split the ranks' choices.
   Linear up = layer.up;
   Linear down = layer.down;
   up.tiles = down.tiles = backend_.route({logits.columns(0, spec_.experts), spec_.normalizes_choices, choices,
@@ -180,17 +182,25 @@ void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update
   backend_.linear_partials(inner, down, shard_.expert.order, outputs);
 
   // Weighing a rank's part rounds otherwise than weighing the whole, so the same bits take an all-reduce a choice.
-  const int rounds = reproducible_ ? choices.chosen : 1;
+  const bool reproducible = arithmetic_ == Arithmetic::Reproducible;
+  const int rounds = reproducible ? choices.chosen : 1;
   for (int round = 0; round < rounds; ++round) {
     const Partials partials = collective_.partials(step.row_count);
-    backend_.mix_experts(choices, reproducible_ ? std::optional(round) : std::nullopt, outputs, partials);
-    update.scales = reproducible_ ? choices.weights + round : nullptr;
+    backend_.mix_experts(choices, reproducible ? std::optional(round) : std::nullopt, outputs, partials);
+    update.scales = reproducible ? choices.weights + round : nullptr;
     update.scale_stride = choices.chosen;
     if (round + 1 == rounds) return reduce_before_layer(step, index + 1, partials, update);
     ResidualUpdate without_norm = update;
     without_norm.norm = {};
     collective_.reduce_into(partials, without_norm);
   }
+}
+
+void Transformer::adopt_from_rank_0(Rows dense) {
+  const int total = dense.count * dense.width;
+  const int most = dense.count * padded(spec_.hidden);
+  for (int first = 0; first < total; first += most)
+    collective_.broadcast(dense.row<int32_t>(0) + first, std::min(most, total - first));
 }
 
 Partials Transformer::project(Rows in, const Linear& layer, const SumOrder& order) {
@@ -250,7 +260,7 @@ void Transformer::produce_outputs(const Step& step) {
   if (spec_.logit_cap > 0 && !own_logits.empty()) backend_.cap_logits(own_logits, spec_.logit_cap);
   collective_.gather_logits(logits);
   if (collective_.rank() == 0) backend_.sample(step, logits.columns(0, spec_.vocabulary));
-  collective_.broadcast_tokens(step.sampled, step.output_count);
+  collective_.broadcast(step.sampled, step.output_count);
 }
 
 }  // namespace shardwise

@@ -11,10 +11,17 @@
 
 namespace shardwise {
 
+/// How the ranks' roundings relate.
+enum class Arithmetic : uint8_t {
+  Reproducible,  // The bits depend on neither the ranks nor the batch.
+  Alike,         // Ranks get the same bits from the same inputs.
+  Unlike,        // They run on unlike devices, so a value that each computes for itself can differ in its last bits.
+};
+
 /// The forward pass of one rank, for every family and back end. The referenced objects must outlive it.
 class Transformer {
  public:
-  Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, bool reproducible, Weights weights,
+  Transformer(const ModelSpec& spec, const Shard& shard, DType dtype, Arithmetic arithmetic, Weights weights,
               Backend& backend, Collective& collective);
 
   /// Sizes the activations and the back end's scratch for steps up to `size`.
@@ -37,6 +44,7 @@ class Transformer {
   void run_layer(const Pass& step, int index);
   void attend(const Pass& step, int index, Rows out);
   void run_experts(const Pass& step, int index, ResidualUpdate update);
+  void adopt_from_rank_0(Rows dense);
   Partials project(Rows in, const Linear& layer, const SumOrder& order);
   void reduce_before_layer(const Pass& step, int index, Partials partials, ResidualUpdate update);
   void record(const Pass& step, int state, Rows from, int width);
@@ -46,7 +54,7 @@ class Transformer {
 
   const ModelSpec& spec_;
   const Shard& shard_;
-  bool reproducible_;
+  Arithmetic arithmetic_;
   Weights weights_;
   Backend& backend_;
   Collective& collective_;

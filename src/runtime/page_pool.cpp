@@ -44,6 +44,7 @@ void PagePool::release(std::vector<int32_t>& pages) {
     }
   }
   pages.clear();
+  evict(cached() - idle_limit_);
 }
 
 bool PagePool::find_free(int missing) {
@@ -57,11 +58,15 @@ bool PagePool::find_free(int missing) {
     if (needed == generous || !try_grow(needed)) return false;
     missing -= needed;
   }
-  for (; missing > 0; --missing) {
+  evict(missing);
+  return true;
+}
+
+void PagePool::evict(int count) {
+  for (; count > 0; --count) {
     prefixes_.forget(free_.emplace_back(cached_.front()));
     cached_.pop_front();
   }
-  return true;
 }
 
 bool PagePool::try_grow(int count) {

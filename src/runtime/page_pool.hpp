@@ -14,15 +14,15 @@ namespace shardwise {
 /// Hands out page numbers of the KV cache, which are the same on every rank, and grows the cache on demand.
 ///
 /// A page in the prefix index keeps its contents when it is released. It is taken for other use only once the cache
-/// cannot grow: the longest unused first, and of one sequence the last page first.
+/// cannot grow, or too many such pages are idle: the longest unused first, and of one sequence the last page first.
 class PagePool {
  public:
   /// Adds `count` pages on every rank, or on none and returns false.
   using Grow = std::function<bool(int count)>;
 
-  /// The cache never passes `capacity` pages.
-  PagePool(int capacity, int growth_limit, Grow grow)
-      : capacity_(capacity), growth_limit_(growth_limit), grow_(std::move(grow)) {}
+  /// The cache never passes `capacity` pages, nor keeps more than `idle_limit` for the prefix index alone.
+  PagePool(int capacity, int growth_limit, Grow grow, int idle_limit = INT32_MAX)
+      : capacity_(capacity), growth_limit_(growth_limit), idle_limit_(idle_limit), grow_(std::move(grow)) {}
 
   /// The most pages of this size that are taken ahead of need.
   static int growth_limit_for(size_t page_bytes);
@@ -49,9 +49,11 @@ class PagePool {
   int size() const { return static_cast<int>(holds_.size()); }
   bool find_free(int missing);
   bool try_grow(int count);
+  void evict(int count);
 
   int capacity_;
   int growth_limit_;
+  int idle_limit_;
   Grow grow_;
   std::vector<int32_t> holds_;  // On each page.
   std::vector<int32_t> free_;

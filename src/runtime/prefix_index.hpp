@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <unordered_map>
 
 #include "model/batch.hpp"
@@ -15,13 +16,19 @@ namespace shardwise {
 /// prompt can be taken for another.
 class PrefixIndex {
  public:
-  /// Names a run of whole pages from the start of a sequence. Names are never given twice. Those that are not positive
-  /// are the caller's, for empty prefixes that must not be mixed.
-  using Name = int64_t;
+  /// Names a run of whole pages from the start of a sequence. The index gives positive numbers, and none twice. The
+  /// other numbers, and the scope, are the caller's, for empty prefixes that must not be mixed.
+  struct Name {
+    int64_t number = 0;
+    std::string scope;
+
+    auto operator<=>(const Name&) const = default;
+  };
+
   using Tokens = std::span<const int32_t>;  // Of one page, from its start.
 
-  /// Tokens match in runs of this many. If one were enough, a client could read another's prompt by guessing it token
-  /// by token, and watching for hits.
+  /// Tokens match in runs of this many. If one were enough, clients that share a scope could read each other's prompts
+  /// by guessing them token by token, and watching for hits.
   static constexpr int kRun = 16;
 
   struct Entry {
@@ -36,27 +43,27 @@ class PrefixIndex {
   };
 
   /// For a full page.
-  std::optional<Entry> find(Name before, Tokens tokens) const;
+  std::optional<Entry> find(const Name& before, Tokens tokens) const;
 
   /// The page that starts with the most runs of `tokens`. The part is empty if there is none.
-  Part find_part(Name before, Tokens tokens) const;
+  Part find_part(const Name& before, Tokens tokens) const;
 
   /// For a full page. Returns the name of the longer prefix. If another page holds it already, that one stays.
-  Name add(Name before, Tokens tokens, int32_t page);
+  Name add(const Name& before, Tokens tokens, int32_t page);
 
   /// For a page that will never be filled. It is left out unless it has a run that no other page has.
-  void add_part(Name before, Tokens tokens, int32_t page);
+  void add_part(const Name& before, Tokens tokens, int32_t page);
 
   bool holds(int32_t page) const { return by_page_.contains(page); }
   void forget(int32_t page);
 
  private:
   using Key = std::pair<Name, std::array<int32_t, kPageTokens>>;
-  static Key key_of(Name before, Tokens tokens);
+  static Key key_of(const Name& before, Tokens tokens);
 
   std::map<Key, Entry> entries_;
   std::unordered_map<int32_t, std::map<Key, Entry>::iterator> by_page_;
-  Name last_name_ = 0;
+  int64_t last_number_ = 0;
 };
 
 }  // namespace shardwise

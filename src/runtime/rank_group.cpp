@@ -31,21 +31,29 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
   }
   if (options_.devices.reproducible) require_same_arithmetic();
+  const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
+                                : find_unlike(&BackendTraits::tuning) ? Arithmetic::Unlike
+                                                                      : Arithmetic::Alike;
   team().agree([&] {
     on_every_rank([&](Rank& rank) {
       self_test(*rank.device.backend, dtype, spec.quantization, plan_.shard(rank.number).head_stride);
     });
-    load(prepared, observer, cancelled);
+    load(prepared, arithmetic, observer, cancelled);
   });
 }
 
-void RankGroup::require_same_arithmetic() const {
-  std::vector<std::string> kinds = team().exchange(traits(0).arithmetic);
-  for (int index = 1; index < size(); ++index) kinds.push_back(traits(index).arithmetic);
+std::optional<std::pair<std::string, std::string>> RankGroup::find_unlike(std::string BackendTraits::* trait) const {
+  std::vector<std::string> kinds = team().exchange(traits(0).*trait);
+  for (int index = 1; index < size(); ++index) kinds.push_back(traits(index).*trait);
   const auto other = std::ranges::adjacent_find(kinds, std::not_equal_to{});
-  if (other == kinds.end()) return;
-  fail(ErrorKind::Config, "reproducible=True needs devices of one kind, and the ranks have ", other[0], " and ",
-       other[1], "; use like GPUs, or set SHARDWISE_CPU_KERNELS to a set that all hosts have");
+  return other == kinds.end() ? std::nullopt : std::optional(std::pair(other[0], other[1]));
+}
+
+void RankGroup::require_same_arithmetic() const {
+  const auto unlike = find_unlike(&BackendTraits::arithmetic);
+  if (!unlike) return;
+  fail(ErrorKind::Config, "reproducible=True needs devices of one kind, and the ranks have ", unlike->first, " and ",
+       unlike->second, "; use like GPUs, or set SHARDWISE_CPU_KERNELS to a set that all hosts have");
 }
 
 void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
@@ -56,7 +64,8 @@ void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
 }
 
 // All ranks take the same weight at once, so that its source is needed only for a moment.
-void RankGroup::load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled) {
+void RankGroup::load(const SourceTensors& sources, Arithmetic arithmetic, ReadingObserver observer,
+                     const std::atomic<bool>& cancelled) {
   constexpr size_t kHandOverBytes = 64 << 20;  // What this process takes ahead of what its source gives back.
   const size_t slab_bytes = options_.hand_over ? kHandOverBytes / size() : SIZE_MAX;
   const RankWeights& first = *ranks_.front().weights;
@@ -71,9 +80,8 @@ void RankGroup::load(const SourceTensors& sources, ReadingObserver observer, con
   }
   on_every_rank([&](Rank& rank) {
     Backend& backend = *rank.device.backend;
-    rank.model = std::make_unique<Transformer>(spec_, plan_.shard(rank.number), options_.devices.dtype,
-                                               options_.devices.reproducible, rank.weights->finish(backend), backend,
-                                               *rank.device.collective);
+    rank.model = std::make_unique<Transformer>(spec_, plan_.shard(rank.number), options_.devices.dtype, arithmetic,
+                                               rank.weights->finish(backend), backend, *rank.device.collective);
   });
   observer({{}, notice.done_bytes, notice.total_bytes});
 }
@@ -103,8 +111,11 @@ PagePool RankGroup::make_page_pool() {
          cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",
          " is less than one page of the KV cache; allow at least ", largest_page, " bytes for each rank");
   }
+  // The host's memory is shared with other programs, so old prefixes get only a part of it unless the user set a cap.
+  constexpr size_t kIdleDivisor = 10;
+  const size_t idle_limit = team().least(cap || !traits(0).uses_host_memory ? capacity : capacity / kIdleDivisor);
   return {static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
-          [this](int pages) { return grow_cache(pages); }};
+          [this](int pages) { return grow_cache(pages); }, static_cast<int>(idle_limit)};
 }
 
 bool RankGroup::grow_cache(int pages) {

@@ -62,9 +62,12 @@ class RankGroup {
     std::vector<std::byte*> pages;
   };
 
+  /// Two values of a trait that differ between ranks, in any process.
+  std::optional<std::pair<std::string, std::string>> find_unlike(std::string BackendTraits::* trait) const;
   void require_same_arithmetic() const;
   void on_every_rank(FunctionRef<void(Rank& rank)> job);
-  void load(const SourceTensors& sources, ReadingObserver observer, const std::atomic<bool>& cancelled);
+  void load(const SourceTensors& sources, Arithmetic arithmetic, ReadingObserver observer,
+            const std::atomic<bool>& cancelled);
   void read_token(const Rank& rank, int id, Rows out) const;
   bool grow_cache(int pages);
   StepResult share_result(StepResult result, const Batch& batch);

@@ -44,6 +44,10 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
   require_input(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
                 "a position has a logprob only if a token follows it");
   require_input(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
+  const auto outlasts = [&](const LayerSpec& layer) { return layer.window > 0 && pass.padding >= layer.window; };
+  require_input(pass.padding >= 0 && pass.padding <= length && pass.padding < pass.past_length + length &&
+                    std::ranges::none_of(model.layers, outlasts),
+                "padding=", pass.padding, " leaves a token with nothing to attend to; send less of it");
   require_input(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ",
                 pass.position_ids.size(), " position ids for ", length, " tokens; give one each");
   for (const int32_t id : pass.position_ids) {
@@ -82,6 +86,7 @@ void RequestSpec::validate(const ModelSpec& model) const {
 
   require_input(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
                 "a past, position ids, token types and embeddings are for forward passes alone");
+  require_input(rotary_length == 0 && padding == 0, "a rotary length and padding are for forward passes alone");
   validate_ids(also_penalised, "token", model.vocabulary);
   require_input(length < model.context, "the prompt fills the model's context of ", model.context,
                 " tokens and leaves no room for a new one; shorten it");
@@ -95,6 +100,7 @@ void RequestSpec::validate(const ModelSpec& model) const {
     validate_ids({token}, "logit_bias token", model.vocabulary);
     require_shift("a logit_bias of ", bias);
   }
+  if (rules) rules->validate(model.vocabulary);
   validate_ids(end_tokens, "end token", model.vocabulary);
   require_input(min_new_tokens == 0 || std::ssize(std::set(end_tokens.begin(), end_tokens.end())) < model.vocabulary,
                 "every token is an end token, so min_new_tokens=", min_new_tokens, " cannot be met; drop one of them");
@@ -125,6 +131,19 @@ Request::Request(RequestSpec spec, const ModelSpec& model, bool spins)
                     format_bytes(sizeof(float) * (logits + hidden)),
                     ", more memory than the host has free; ask for fewer positions at a time");
   }
+}
+
+void Request::take_up(uint64_t id, std::shared_ptr<Cancellations> cancellations) {
+  const std::scoped_lock lock(mutex_);
+  id_ = id;
+  cancellations_ = std::move(cancellations);
+  if (cancelled_) cancellations_->add(id);
+}
+
+void Request::cancel() {
+  if (!owner_.is_current()) return;  // A forked child may have copied the locks while they were held.
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(cancelled_, true) && cancellations_) cancellations_->add(id_);
 }
 
 bool Request::ready(Until event) const {

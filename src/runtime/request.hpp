@@ -17,7 +17,9 @@
 #include "model/sampling.hpp"
 #include "model/spec.hpp"
 #include "runtime/bell.hpp"
+#include "runtime/cancellations.hpp"
 #include "runtime/stop_strings.hpp"
+#include "runtime/token_rules.hpp"
 
 namespace shardwise {
 
@@ -40,6 +42,11 @@ struct RequestSpec {
   int past_length = 0;
   std::vector<int32_t> position_ids;  // One a token; by default its place in the sequence.
   std::vector<int32_t> token_types;   // One a token; by default 0.
+  int rotary_length = 0;              // The length that rotary scaling goes by; by default that of this sequence.
+
+  /// The prompt's last tokens that are masked as keys: each attends to the tokens before the first of them. Windows
+  /// count them, so there must be fewer than any window holds.
+  int padding = 0;
 
   /// [tokens, embedding width], added to the table's rows. The id just past the vocabulary then has no row.
   std::vector<float> embeddings;
@@ -52,12 +59,15 @@ struct RequestSpec {
   std::vector<std::string> stop_strings;
   std::shared_ptr<const TokenBytes> token_bytes;  // Needed for stop strings.
   bool stops_span_prompt = true;                  // A stop string may begin in the prompt.
+  bool drops_first_space = false;  // The new text lacks its first word mark, so no stop string matches that.
 
   SamplingOptions sampling;
   std::vector<int32_t> also_penalised;  // Ids that the repetition penalty treats as seen.
   std::map<int32_t, float> logit_bias;
+  std::shared_ptr<const TokenRules> rules;  // Normalised, or null.
   uint64_t seed = 0;
-  uint32_t draw = 0;  // Tells apart the completions of one prompt and seed.
+  uint32_t draw = 0;        // Tells apart the completions that share a seed.
+  std::string cache_scope;  // Only requests with the same one share cached prefixes.
 
   bool logprobs = false;
   int top_logprobs = 0;
@@ -72,9 +82,10 @@ struct RequestSpec {
   template <class Self, class Visit>
   static void visit_fields(Self& spec, Visit& visit) {
     visit(spec.prompt, spec.scored_positions, spec.hidden_states, spec.keeps_cache, spec.past, spec.past_length,
-          spec.position_ids, spec.token_types, spec.embeddings, spec.max_new_tokens, spec.min_new_tokens,
-          spec.end_tokens, spec.stop_strings, spec.stops_span_prompt, spec.sampling, spec.also_penalised,
-          spec.logit_bias, spec.logprobs, spec.top_logprobs, spec.keep_logits);
+          spec.position_ids, spec.token_types, spec.rotary_length, spec.padding, spec.embeddings, spec.max_new_tokens,
+          spec.min_new_tokens, spec.end_tokens, spec.stop_strings, spec.stops_span_prompt, spec.drops_first_space,
+          spec.sampling, spec.also_penalised, spec.logit_bias, spec.rules, spec.cache_scope, spec.logprobs,
+          spec.top_logprobs, spec.keep_logits);
   }
 
   /// Adds all that ranks must agree on. Only rank 0 samples, so the seed is left out.
@@ -110,7 +121,9 @@ class Request {
 
   /// Given when the engine takes the request up, and the same in every process.
   uint64_t id() const { return id_; }
-  void set_id(uint64_t id) { id_ = id; }
+
+  /// For the engine. If the request is cancelled, or has been, its id goes to `cancellations`.
+  void take_up(uint64_t id, std::shared_ptr<Cancellations> cancellations);
 
   enum class Until : uint8_t { NextToken, End };
 
@@ -124,8 +137,7 @@ class Request {
   Progress take_all();
 
   /// The engine drops a request before its next step once all processes, or the one that leads, have cancelled it.
-  void cancel() { cancelled_ = true; }
-  bool cancelled() const { return cancelled_; }
+  void cancel();
 
   /// For the engine: lets `add` append to the progress, then wakes the caller if it waits for that.
   template <class Add>
@@ -145,10 +157,11 @@ class Request {
   const RequestSpec spec_;
   OwningProcess owner_;
   std::atomic<uint64_t> id_{0};
-  std::atomic<bool> cancelled_{false};
   std::atomic<bool> spins_;
   std::mutex mutex_;
   std::condition_variable changed_;
+  bool cancelled_ = false;
+  std::shared_ptr<Cancellations> cancellations_;
   Until awaited_ = Until::End;
   Progress progress_;
   std::exception_ptr error_;

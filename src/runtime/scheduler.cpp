@@ -11,9 +11,11 @@ namespace shardwise {
 void Scheduler::add(std::shared_ptr<Request> request) {
   retire_finished();
   if (idle()) row_limit_ = step_rows_;
-  request->set_id(++last_id_);
-  waiting_.push_back(std::make_shared<Sequence>(std::move(request), spec_, int64_t{pages_.capacity()} * kPageTokens));
-  if (waiting_.back()->request()->spec().past_length > 0) attach_past(*waiting_.back());
+  request->take_up(++last_id_, cancellations_);
+  const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, int64_t{pages_.capacity()} * kPageTokens);
+  waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
+  if (sequence->request()->spec().past_length > 0) attach_past(*sequence);
+  retire_if_waiting(*sequence);
 }
 
 // Kept pages are shared, and never changed below their length. So the first pass to go on from the very end may fill
@@ -31,25 +33,26 @@ void Scheduler::attach_past(Sequence& sequence) {
   sequence.copies_last_past_page = !in_place && spec.past_length % kPageTokens != 0;
 }
 
-std::vector<uint64_t> Scheduler::cancelled() const {
-  std::vector<uint64_t> ids;
-  const auto note = [&](const Request& request) {
-    if (request.cancelled()) ids.push_back(request.id());
-  };
-  for (const auto& sequence : running_) note(*sequence->request());
-  for (const auto& sequence : waiting_) note(*sequence->request());
-  for (const auto& [id, cache] : kept_) note(*cache.request);
-  std::ranges::sort(ids);
-  return ids;
+Sequence* Scheduler::find(uint64_t id) const {
+  if (const auto found = waiting_.find(id); found != waiting_.end()) return found->second.get();
+  const auto found = std::ranges::lower_bound(running_, id, {}, &Sequence::id);
+  return found != running_.end() && (*found)->id() == id ? found->get() : nullptr;
+}
+
+std::vector<uint64_t> Scheduler::cancelled() {
+  for (const uint64_t id : cancellations_->take()) cancelled_.insert(id);
+  std::erase_if(cancelled_, [&](uint64_t id) { return find(id) == nullptr && !kept_.contains(id); });
+  return {cancelled_.begin(), cancelled_.end()};
 }
 
 void Scheduler::drop(std::span<const uint64_t> ids) {
   if (ids.empty()) return;
-  const auto cancel_if_named = [&](const std::shared_ptr<Sequence>& sequence) {
-    if (std::ranges::binary_search(ids, sequence->request()->id())) sequence->cancel();
-  };
-  std::ranges::for_each(running_, cancel_if_named);
-  std::ranges::for_each(waiting_, cancel_if_named);
+  for (const uint64_t id : ids) {
+    if (Sequence* sequence = find(id)) {
+      sequence->cancel();
+      retire_if_waiting(*sequence);
+    }
+  }
   retire_finished();
   for (const uint64_t id : ids) {
     if (auto cache = kept_.extract(id)) pages_.release(cache.mapped().pages);
@@ -116,6 +119,7 @@ void Scheduler::commit(PlannedStep& step, const StepResult& result) {
   }
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->end_step(step.batch, step.batch.sequences[index], step.hidden);
+    retire_if_waiting(*step.members[index]);  // It may have been pre-empted while the step ran.
   }
 }
 
@@ -130,7 +134,10 @@ void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& erro
 
 void Scheduler::fail_all(const std::exception_ptr& error) {
   for (const auto& sequence : running_) sequence->fail(error);
-  for (const auto& sequence : waiting_) sequence->fail(error);
+  for (const auto& [id, sequence] : std::exchange(waiting_, {})) {
+    sequence->fail(error);
+    retire(*sequence);
+  }
   retire_finished();
 }
 
@@ -145,20 +152,25 @@ SchedulerStats Scheduler::stats() const {
 }
 
 // A step in flight may still use the pages freed here. That is safe, because steps run in order.
+void Scheduler::retire(Sequence& sequence) {
+  if (sequence.leaves_cache()) kept_[sequence.id()] = {pages_.share(sequence.pages), sequence.length()};
+  index_written_pages(sequence);
+  pages_.release(sequence.pages);
+  pages_.release(sequence.past_pages);
+  pages_.release(sequence.borrowed);
+}
+
 void Scheduler::retire_finished() {
-  const auto retire = [&](const std::shared_ptr<Sequence>& sequence) {
-    if (!sequence->finished()) return false;
-    if (sequence->leaves_cache()) {
-      kept_[sequence->request()->id()] = {sequence->request(), pages_.share(sequence->pages), sequence->length()};
-    }
-    index_written_pages(*sequence);
-    pages_.release(sequence->pages);
-    pages_.release(sequence->past_pages);
-    pages_.release(sequence->borrowed);
-    return true;
-  };
-  std::erase_if(running_, retire);
-  std::erase_if(waiting_, retire);
+  std::erase_if(running_, [&](const std::shared_ptr<Sequence>& sequence) {
+    if (sequence->finished()) retire(*sequence);
+    return sequence->finished();
+  });
+}
+
+/// Must follow whatever can finish a sequence that waits.
+void Scheduler::retire_if_waiting(Sequence& sequence) {
+  if (!sequence.finished()) return;
+  if (const auto entry = waiting_.extract(sequence.id())) retire(sequence);
 }
 
 int Scheduler::rows_of_next_step() const {
@@ -183,14 +195,14 @@ void Scheduler::make_room_for_running() {
     }
     restart(*running_.back());
     ++counts_.preemptions;
-    waiting_.push_front(std::move(running_.back()));
+    waiting_.emplace(running_.back()->id(), running_.back());
     running_.pop_back();
   }
 }
 
 bool Scheduler::admit_next() {
   if (waiting_.empty() || std::ssize(running_) >= kMaxOutputs) return false;
-  Sequence& next = *waiting_.front();
+  Sequence& next = *waiting_.begin()->second;
   if (next.awaits_result()) return false;
   next.switches_rotary();
   if (shares_prefixes(next)) {
@@ -199,10 +211,10 @@ bool Scheduler::admit_next() {
   }
   if (!give_pages(next)) {
     if (running_.empty()) fail_for_lack_of_pages(next);
+    retire_if_waiting(next);
     return false;
   }
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
+  running_.push_back(std::move(waiting_.extract(waiting_.begin()).mapped()));
   return true;
 }
 

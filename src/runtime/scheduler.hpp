@@ -1,8 +1,8 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -54,7 +54,7 @@ class Scheduler {
   void add(std::shared_ptr<Request> request);
 
   /// The rising ids of requests that this process has cancelled, and that still run or keep a cache.
-  std::vector<uint64_t> cancelled() const;
+  std::vector<uint64_t> cancelled();
   void drop(std::span<const uint64_t> ids);
 
   bool idle() const { return running_.empty() && waiting_.empty(); }
@@ -75,14 +75,16 @@ class Scheduler {
 
  private:
   struct KeptCache {
-    std::shared_ptr<Request> request;
     std::vector<int32_t> pages;
     int length = 0;
     bool continued = false;  // A pass has taken the rest of its last page.
   };
 
   void attach_past(Sequence& sequence);
+  void retire(Sequence& sequence);
   void retire_finished();
+  void retire_if_waiting(Sequence& sequence);
+  Sequence* find(uint64_t id) const;
   int rows_of_next_step() const;
   void restart(Sequence& sequence);
   void make_room_for_running();
@@ -103,9 +105,11 @@ class Scheduler {
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   PagePool pages_;
-  std::vector<std::shared_ptr<Sequence>> running_;  // Oldest first.
-  std::deque<std::shared_ptr<Sequence>> waiting_;
+  std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.
+  std::map<uint64_t, std::shared_ptr<Sequence>> waiting_;  // By id. No step may walk it, since it has no bound.
   std::map<uint64_t, KeptCache> kept_;
+  std::shared_ptr<Cancellations> cancellations_ = std::make_shared<Cancellations>();
+  std::set<uint64_t> cancelled_;  // Not dropped yet, since other processes may not have cancelled them.
   uint64_t last_id_ = 0;
   SchedulerStats counts_;
 };

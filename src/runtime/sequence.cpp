@@ -35,7 +35,8 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int
       spec_(request_->spec()),
       model_(model),
       stop_strings_(spec_.stop_strings, spec_.token_bytes.get(),
-                    std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0)),
+                    std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0),
+                    spec_.drops_first_space),
       marks_(spec_),
       tokens_(spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
@@ -70,11 +71,13 @@ void Sequence::schedule(int count, Batch& batch) {
     batch.page_copies.push_back({(copies_last_past_page ? past_pages : borrowed).back(), pages[start_ / kPageTokens]});
   }
   if (!spec_.embeddings.empty()) add_embeddings(count, batch);
+  const int key_limit =
+      spec_.padding > 0 ? spec_.past_length + static_cast<int>(spec_.prompt.size()) - spec_.padding : kNoKeyLimit;
   for (int index = first_token; index < first_token + count; ++index) {
     const int position = spec_.past_length + index;
     batch.rows.push_back({index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position, page_table,
                           spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position),
-                          spec_.token_types.empty() ? 0 : spec_.token_types[index]});
+                          spec_.token_types.empty() ? 0 : spec_.token_types[index], key_limit});
   }
 
   for (int left = outputs_within(count); left > 0; --left) {
@@ -94,7 +97,7 @@ void Sequence::schedule(int count, Batch& batch) {
 
 // As in transformers, where the prompt is one pass and each new token another.
 int Sequence::rotary_length(int position) const {
-  return spec_.is_pass() ? first_length_ : std::max(first_length_, position + 1);
+  return std::max(first_length_, spec_.is_pass() ? spec_.rotary_length : position + 1);
 }
 
 bool Sequence::switches_rotary() {
@@ -107,8 +110,9 @@ bool Sequence::switches_rotary() {
 
 // Beyond the threshold, rotary scaling makes a key depend on how long the prompt was.
 PrefixIndex::Name Sequence::root() const {
-  if (model_.rotary_scaling == RotaryScaling::Fixed || first_length_ <= model_.rotary_threshold) return 0;
-  return model_.rotary_scaling == RotaryScaling::Switched ? -1 : -first_length_;
+  const bool is_scaled = model_.rotary_scaling != RotaryScaling::Fixed && first_length_ > model_.rotary_threshold;
+  const int scaled = model_.rotary_scaling == RotaryScaling::Switched ? -1 : -first_length_;
+  return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope};
 }
 
 int Sequence::skip_indexed(int part) {
@@ -134,13 +138,15 @@ void Sequence::unschedule(int count) {
 }
 
 Output Sequence::sampling_output(Batch& batch) const {
+  // A sequence bias can be too large to take off again, so the logprob then comes from a copy of the logits.
+  const bool hides_logit = spec_.logprobs && spec_.rules && spec_.rules->raises_or_lowers();
   Output output{.row = static_cast<int>(batch.rows.size()) - 1,
-                .copy_to = spec_.keep_logits || spec_.top_logprobs > 0 ? batch.copies++ : -1,
+                .copy_to = spec_.keep_logits || spec_.top_logprobs > 0 || hides_logit ? batch.copies++ : -1,
                 .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
                 .options = spec_.sampling,
                 .noise_key = derive_key(derive_key(mix_bits(spec_.seed), spec_.draw), length()),
                 .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
-  marks_.mark(output, batch.marked, new_tokens() < spec_.min_new_tokens);
+  marks_.mark(output, batch.marked, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
   return output;
 }
 
@@ -157,6 +163,10 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
     fail(std::make_exception_ptr(Error(ErrorKind::Device,
                                        "the logits hold NaN or infinity; unless the weights are damaged, the model "
                                        "overflows its type: load it with dtype=\"bfloat16\" or \"float32\"")));
+  } else if (sampled.token == kAllBanned) {
+    fail(std::make_exception_ptr(Error(
+        ErrorKind::Input, str_cat("every token is banned after ", tokens_.size(),
+                                  " tokens; ban fewer with suppress_tokens, bad_words_ids or no_repeat_ngram_size"))));
   } else if (spec_.is_pass()) {
     ++scores_done_;
     if (spec_.logprobs) return publish_token(sampled, logits, Finish::Running);
@@ -182,9 +192,10 @@ void Sequence::accept_token(const Sampled& sampled, std::span<const float> logit
 void Sequence::publish_token(const Sampled& sampled, std::span<const float> logits, Finish finish) {
   std::vector<TokenLogprob> top;
   if (spec_.top_logprobs > 0) top = likeliest(logits, sampled.log_sum, spec_.top_logprobs);
+  const float logit = logits.empty() ? sampled.logit : logits[sampled.token];
   request_->publish([&](Progress& progress) {
     progress.tokens.push_back(sampled.token);
-    if (spec_.logprobs) progress.logprobs.push_back(sampled.logit - sampled.log_sum);
+    if (spec_.logprobs) progress.logprobs.push_back(logit - sampled.log_sum);
     if (!top.empty()) progress.top_logprobs.push_back(std::move(top));
     if (spec_.keep_logits) progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
     progress.cached_tokens = cached_tokens_.value_or(0);

@@ -21,6 +21,7 @@ class Sequence {
   Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int64_t cache_tokens);
 
   const std::shared_ptr<Request>& request() const { return request_; }
+  uint64_t id() const { return request_->id(); }
 
   /// Tokens so far, counting its past and those that steps in flight will sample.
   int length() const { return spec_.past_length + static_cast<int>(tokens_.size()) + in_flight_; }
@@ -58,7 +59,8 @@ class Sequence {
 
   // For the prefix cache.
 
-  /// The name of its empty prefix. Sequences with the same one give the same tokens the same keys and values.
+  /// The name of its empty prefix. Sequences with the same one give the same tokens the same keys and values, and may
+  /// know of each other's.
   PrefixIndex::Name root() const;
 
   /// Its first tokens that are written, or will be by steps in flight.
@@ -89,13 +91,12 @@ class Sequence {
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
   std::vector<int32_t> borrowed;       // The indexed page that its first step copies, if any.
   int indexed_pages = 0;               // Its first pages, that the prefix index knows.
-  PrefixIndex::Name prefix = 0;        // Their name.
+  PrefixIndex::Name prefix;            // Their name.
 
  private:
   void add_embeddings(int count, Batch& batch) const;
   void collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden);
   int rotary_length(int position) const;
-  int new_tokens() const { return length() - static_cast<int>(spec_.prompt.size()); }
   Output sampling_output(Batch& batch) const;
   Output scoring_output(int position, Batch& batch) const;
   void accept_token(const Sampled& sampled, std::span<const float> logits);

@@ -16,8 +16,9 @@ struct TokenBytes {
 class StopStrings {
  public:
   /// A match may begin in `prompt`, but must end after it. `tokens` may be null if there are no `stops`.
-  /// Both must outlive this object.
-  StopStrings(std::span<const std::string> stops, const TokenBytes* tokens, std::span<const int32_t> prompt);
+  /// Both must outlive this object. With `drops_first_space`, a space that the text starts with is no part of it.
+  StopStrings(std::span<const std::string> stops, const TokenBytes* tokens, std::span<const int32_t> prompt,
+              bool drops_first_space = false);
 
   /// Appends a token, and says whether it completes a stop string.
   bool push(int32_t token);
@@ -25,6 +26,7 @@ class StopStrings {
  private:
   std::span<const std::string> stops_;
   const TokenBytes* tokens_;
+  bool drops_next_space_;
   size_t longest_ = 0;
   std::string tail_;
 };

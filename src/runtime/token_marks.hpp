@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <vector>
 
 #include "model/sampling.hpp"
@@ -9,7 +10,7 @@
 
 namespace shardwise {
 
-/// Which of a sequence's tokens its penalties and biases apply to.
+/// Which of a sequence's tokens its penalties, biases and bans apply to.
 class TokenMarks {
  public:
   /// `spec` must outlive this object.
@@ -17,14 +18,21 @@ class TokenMarks {
 
   void add_generated(int32_t token);
 
-  /// Appends them to a step's `marked`, and points `output` at them.
-  void mark(Output& output, std::vector<int32_t>& marked, bool bans_end_tokens) const;
+  /// Appends them to a step's `marked`, and points `output` at them. `before` holds the tokens before the row's own.
+  void mark(Output& output, std::vector<int32_t>& marked, std::span<const int32_t> before, bool is_last) const;
 
  private:
   struct Shift {
     int32_t count = 0;
     float bias = 0;
   };
+
+  struct Ban {
+    int32_t token = 0;
+    int32_t follows = kAnyToken;
+  };
+
+  std::vector<Ban> bans(std::span<const int32_t> before) const;
 
   const RequestSpec& spec_;
   std::vector<int32_t> seen_;  // Sorted; kept only for the repetition penalty.

@@ -3,6 +3,7 @@
 // Values as bytes, between processes of one build.
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -27,6 +28,8 @@ class WireWriter {
     if constexpr (std::ranges::range<T>) {
       put(value.size());
       for (const auto& element : value) put(element);
+    } else if constexpr (requires { T::visit_fields(value, *this); }) {
+      T::visit_fields(value, *this);
     } else {
       static_assert(std::is_trivially_copyable_v<T>);
       text.append(reinterpret_cast<const char*>(&value), sizeof(value));
@@ -41,6 +44,12 @@ class WireWriter {
   template <class T>
   void put(const std::optional<T>& value) {
     (*this)(value.has_value(), value.value_or(T{}));
+  }
+
+  template <class T>
+  void put(const std::shared_ptr<const T>& value) {
+    put(value != nullptr);
+    if (value) put(*value);
   }
 };
 
@@ -66,6 +75,8 @@ class WireReader {
     if constexpr (std::ranges::range<T>) {
       value.resize(next<size_t>());
       for (auto& element : value) take(element);
+    } else if constexpr (requires { T::visit_fields(value, *this); }) {
+      T::visit_fields(value, *this);
     } else {
       text_.remove_prefix(text_.copy(reinterpret_cast<char*>(&value), sizeof(value)));
     }
@@ -81,6 +92,11 @@ class WireReader {
     const bool present = next<bool>();
     take(value.emplace());
     if (!present) value.reset();
+  }
+
+  template <class T>
+  void take(std::shared_ptr<const T>& value) {
+    value = next<bool>() ? std::make_shared<const T>(next<T>()) : nullptr;
   }
 
   std::string_view text_;

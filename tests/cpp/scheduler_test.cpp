@@ -149,13 +149,17 @@ TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
 
 /// Runs prompts one after another through a prefix cache.
 struct PromptsInTurn {
-  explicit PromptsInTurn(int pages) : scheduler(spec, 2048, PagePool(pages, pages, [](int) { return true; }), true) {}
+  explicit PromptsInTurn(int pages, int idle_limit = INT32_MAX)
+      : scheduler(spec, 2048,
+                  PagePool(pages, 1, [this](int count) { return (grown += count) > 0; }, idle_limit), true) {}
 
   /// The prompt repeats `token`, and then has `others` more.
   int cached_tokens(int32_t token, int count, int others = 0) {
     std::vector<int32_t> prompt(count, token);
     prompt.resize(count + others, token + 1);
-    const auto request = add(scheduler, spec, std::move(prompt), 1);
+    const auto request = std::make_shared<Request>(
+        RequestSpec{.prompt = std::move(prompt), .max_new_tokens = 1, .end_tokens = {7}, .cache_scope = scope}, spec);
+    scheduler.add(request);
     drain(scheduler, 2048, 1, INT32_MAX, &model);
     const Progress progress = request->take();
     EXPECT_EQ(progress.tokens, alone(request->spec()));
@@ -163,9 +167,41 @@ struct PromptsInTurn {
   }
 
   ModelSpec spec = small_spec();
+  std::string scope;
+  int grown = 0;
   Scheduler scheduler;
   HashModel model;
 };
+
+TEST(Scheduler, APrefixIsFoundOnlyInItsScope) {
+  PromptsInTurn prompts(32);
+  for (const int count : {40, 150}) {
+    for (const auto& [scope, known] : {std::pair{"a", false}, {"b", false}, {"", false}, {"a", true}, {"b", true}}) {
+      prompts.scope = scope;
+      EXPECT_EQ(prompts.cached_tokens(count / 10, count), known ? count / 16 * 16 : 0) << scope;
+    }
+  }
+}
+
+TEST(Scheduler, NoPromptWaitsForAnotherScopeToWriteItsPrefix) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, 2048, PagePool(64, 64, [](int) { return true; }), true);
+  for (const char* scope : {"a", "b", "a"}) {
+    scheduler.add(
+        std::make_shared<Request>(RequestSpec{.prompt = std::vector<int32_t>(100), .cache_scope = scope}, spec));
+  }
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 200);
+}
+
+TEST(Scheduler, IdlePrefixesStayWithinTheirLimit) {
+  PromptsInTurn prompts(1000, 4);
+  for (int32_t token = 1; token <= 30; ++token) prompts.cached_tokens(token, 130);
+  EXPECT_EQ(prompts.scheduler.stats().pages_cached, 4);
+  EXPECT_EQ(prompts.grown, 4 + 3);
+  EXPECT_EQ(prompts.cached_tokens(29, 130), 128);
+  EXPECT_EQ(prompts.cached_tokens(28, 130), 0);
+  EXPECT_EQ(prompts.cached_tokens(31, 250), 0);
+}
 
 TEST(Scheduler, ThePrefixThatWasUsedLongestAgoGoesFirstFromItsEnd) {
   PromptsInTurn prompts(6);
@@ -217,6 +253,28 @@ TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   EXPECT_TRUE(scheduler.plan().batch.rows.empty());
   EXPECT_EQ(request->take().finish, Finish::Cancelled);
   EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+}
+
+TEST(Scheduler, RequestsAreCancelledWhereverTheyWait) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, 16, PagePool(8, 8, [](int) { return true; }));
+  std::vector<std::shared_ptr<Request>> requests;
+  for (int32_t index = 0; index < 30; ++index) {
+    requests.push_back(std::make_shared<Request>(RequestSpec{.prompt = {index}, .max_new_tokens = 1}, spec));
+    if (index == 7) requests.back()->cancel();
+    scheduler.add(requests.back());
+  }
+  requests[20]->cancel();
+  EXPECT_EQ(scheduler.cancelled(), (std::vector<uint64_t>{8, 21}));
+  scheduler.drop(std::vector<uint64_t>{21});
+  EXPECT_EQ(scheduler.cancelled(), std::vector<uint64_t>{8});
+  scheduler.drop(scheduler.cancelled());
+  drain(scheduler, 16, 2);
+  for (int index = 0; index < 30; ++index) {
+    EXPECT_EQ(requests[index]->take().finish, index == 7 || index == 20 ? Finish::Cancelled : Finish::Length);
+    requests[index]->cancel();
+  }
+  EXPECT_TRUE(scheduler.cancelled().empty());
 }
 
 TEST(Scheduler, ACacheThatCannotGrowFailsOnlyWhatDoesNotFit) {

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from reference import load_with
-from test_quantization import each_kernel_set
+from processes import SCRIPTS, run_ranks
+from reference import Reference, load_with
+from test_quantization import KERNELS, each_kernel_set
 from test_reproducible import outcome
 
 
@@ -49,3 +51,38 @@ def test_a_lone_request_repeats_whatever_the_order_of_its_slots(reference, load)
     source = reference("mixtral-wide")
     model = load(source, dtype="float16")
     assert len({model.logits(source.prompt(900)).tobytes() for _ in range(4)}) == 1
+
+
+def tied_experts(only=None):
+    """Rounding alone decides between the last two of 80 experts, which outnumber the hidden state's columns.
+
+    That state's halves are equal, and so are the two router rows if their halves are swapped. The others never win.
+    """
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 131, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 80, "num_experts_per_tok": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(initializer_range=0.2, **sizes)).eval()
+    layer, table = model.requires_grad_(False).model.layers[0], model.model.embed_tokens.weight
+    layer.self_attn.o_proj.weight.zero_()
+    table[:, 0] = 1
+    table[:, 32:] = table[:, :32]
+    router = layer.mlp.gate.weight
+    router[:78], router[:78, 0] = 0, -9
+    router[79] = router[78].roll(32)
+    for weights in () if only is None else layer.mlp.experts.parameters():
+        weights[78:] = weights[only].clone()
+    return model.bfloat16().float()
+
+
+def test_ranks_with_unlike_kernels_choose_the_same_experts(device, tmp_path):
+    variable, kernels = KERNELS[device]
+    if len(kernels) == 1:
+        pytest.skip("this processor has one set of kernels")
+    Reference.saved(tied_experts(), tmp_path)
+    output, _ = run_ranks(device, 2, SCRIPTS / "unlike.py", tmp_path, device, variable, kernels[0], kernels[-1])
+    assert len(set(output.splitlines())) == 1
+    logits = np.load(tmp_path / "logits-0.npy")
+    either = np.stack([Reference(tied_experts(only), tmp_path).logits(list(range(131))) for only in (78, 79)])
+    misses = np.abs(either - logits).max(axis=2) / np.abs(either[0] - either[1]).max(axis=1)
+    assert misses.min(axis=0).max() < 0.1  # Half of each expert would miss both by about 0.5.
+    assert set(misses.argmin(axis=0)) == {0, 1}

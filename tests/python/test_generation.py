@@ -59,17 +59,9 @@ def test_arrays_and_tensors_are_prompts(load, reference):
 def test_defaults_come_from_the_generation_config(load, reference, tmp_path):
     llama = reference("llama")
     shutil.copytree(llama.folder, tmp_path, dirs_exist_ok=True)
-    settings = {
-        "max_new_tokens": 9,
-        "repetition_penalty": 2.0,
-        "num_beams": 4,
-        "typical_p": 1.0,
-        "forced_eos_token_id": 0,
-        "eos_token_id": 999,
-    }
+    settings = {"max_new_tokens": 9, "repetition_penalty": 2.0, "typical_p": 1.0, "eos_token_id": 999}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    with pytest.warns(UserWarning, match="ignores num_beams=4, forced_eos_token_id=0 in the model"):
-        model = load(tmp_path)
+    model = load(tmp_path)
     assert model.generate(PROMPT).token_ids == llama.generate(PROMPT, max_new_tokens=9, repetition_penalty=2.0)
     assert model.generate(PROMPT, max_length=30, repetition_penalty=None).token_ids == llama.generate(
         PROMPT, max_length=30

@@ -16,7 +16,7 @@ from test_plan import plan
 
 # Every family, with head counts that divide nothing, and sizes that fill the widest tiles.
 CASES = [*FAMILIES, "gpt2-head_64", "bloom-head_80", "llama-cut_groups", "gptj-12_heads", "opt-post_norm_projected"]
-SAMPLING = {"do_sample": True, "temperature": 1.5, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 7}
+SAMPLING = {"do_sample": True, "temperature": 1.5, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.2}
 
 
 def outcome(model, prompt, crowd=(), place=0):
@@ -24,7 +24,7 @@ def outcome(model, prompt, crowd=(), place=0):
     batch = [*crowd[:place], prompt, *crowd[place:]]
     tokens, logits = decode(model, batch, 6)[place]
     assert model.logits(prompt + tokens[:-1], positions=range(-6, 0)).tobytes() == logits.tobytes()
-    sampled = model.generate(batch, max_new_tokens=6, logprobs=True, **SAMPLING)[place]
+    sampled = model.generate(batch, max_new_tokens=6, logprobs=True, seed=[7] * len(batch), **SAMPLING)[place]
     return logits.tobytes(), sampled.token_ids, np.float32(sampled.logprobs).tobytes()
 
 

@@ -114,10 +114,19 @@ def test_a_seed_belongs_to_its_request(load, reference):
     options = {"max_new_tokens": 30, "do_sample": True, "top_p": 0.95, "temperature": 1.5}
     model = load(reference("llama"))
     alone = model.generate(PROMPT, seed=7, **options)
-    assert model.generate([[9] * 40, PROMPT, [1]], seed=7, **options)[1] == alone
+    assert model.generate([[9] * 40, PROMPT, [1]], seed=[1, 7, 7], **options)[1] == alone
     assert load(reference("llama"), tp=3).generate(PROMPT, seed=7, **options) == alone
     assert model.generate(PROMPT, seed=8, **options) != alone
     assert model.generate(PROMPT, **options) != model.generate(PROMPT, **options)
+
+
+def test_each_prompt_of_a_list_has_its_own_draws(load, reference):
+    model, options = load(reference("llama")), {"max_new_tokens": 8, "do_sample": True, "temperature": 9.0, "seed": 0}
+    groups = model.generate([PROMPT] * 20, num_return_sequences=3, **options)
+    assert len({tuple(out.token_ids) for group in groups for out in group}) == 60
+    assert groups[0] == model.generate(PROMPT, num_return_sequences=3, **options)
+    with pytest.raises(InputError, match="2 seeds for 3 prompts"):
+        model.generate([PROMPT] * 3, **options | {"seed": [1, 2]})
 
 
 def test_the_gpu_draws_what_the_cpu_draws(gpu, reference):

@@ -50,7 +50,8 @@ class _Reader:
         return [token for token in token_ids(name, self._values.get(name, [])) if 0 <= token < self._vocabulary]
 
     def forced(self, name: str) -> list[int]:
-        return self._checked(name, token_ids(name, self._values[name])) if name in self._values else []
+        ids = self._checked(name, token_ids(name, self._values[name])) if name in self._values else []
+        return list(set(ids) - set(self.suppressed("suppress_tokens"))) or ids
 
     def bad_words(self) -> list[tuple[int, ...]]:
         words = _entries("bad_words_ids", self._values.get("bad_words_ids", []), "a list of lists of ids")

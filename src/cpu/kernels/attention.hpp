@@ -117,6 +117,7 @@ struct Queries {
   RunningSoftmax softmax[kAttentionRows];
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
+  int key_limit;
 };
 
 /// Turns some queries' scores for the page at `start` into weights.
@@ -124,7 +125,7 @@ inline void weigh_scores(const Attention& layer, int start, Queries& queries, Ra
   for (int q = rows.begin; q < rows.end; ++q) {
     float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
     const int first = layer.first_visible(queries.positions[q]) - start;
-    const int last = queries.positions[q] - start;
+    const int last = min_of(queries.positions[q], queries.key_limit - 1) - start;
     if (layer.brain_alibi) add_brain_alibi(own, start, queries.slopes[q], layer.scale);
     if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
     const float slope = layer.brain_alibi ? 0 : queries.slopes[q] * kLog2E;
@@ -225,6 +226,7 @@ inline void attend(const AttentionTask& task) {
   };
 
   Queries queries;
+  queries.key_limit = task.key_limit;
   queries.values = task.scratch;
   queries.outputs = queries.values + kAttentionRows * size;
   queries.scores = queries.outputs + kAttentionRows * size;
@@ -238,7 +240,8 @@ inline void attend(const AttentionTask& task) {
   }
   std::memset(queries.outputs, 0, sizeof(float) * count * size);
 
-  const Range seen{layer.first_visible(task.first_position + token_of(0)), last_seen(count - 1) + 1};
+  const Range seen{layer.first_visible(task.first_position + token_of(0)),
+                   min_of(last_seen(count - 1) + 1, task.key_limit)};
   with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
 
   for (int q = 0; q < count; ++q) {

@@ -163,7 +163,8 @@ struct QueryTile {
 
   /// The positions that any of the rows sees, from the start of a page on.
   __device__ Range keys(const Attention& layer) const {
-    return {layer.first_visible(first.position) / kPageTokens * kPageTokens, reach(layer, rows.size() - 1) + 1};
+    return {layer.first_visible(first.position) / kPageTokens * kPageTokens,
+            min(reach(layer, rows.size() - 1) + 1, first.key_limit)};
   }
 
   /// A head's output from this warp's first row on, if each warp has 16.

@@ -53,12 +53,13 @@ __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const Atten
 
   RunningOutput<kEach> state;
   const int begin = layer.first_visible(row.position) / kKeys * kKeys;
-  for (int first = begin + warp_index() * kKeys; first <= row.position; first += kSingleWarps * kKeys) {
+  const int last = min(row.position, row.key_limit - 1);
+  for (int first = begin + warp_index() * kKeys; first <= last; first += kSingleWarps * kKeys) {
     float keys[kKeys][kEach];
     float values[kKeys][kEach];
 #pragma unroll
     for (int j = 0; j < kKeys; ++j) {
-      const int present = first + j <= row.position ? size : 0;
+      const int present = first + j <= last ? size : 0;
       load_head(cache.keys(first) + j * size, present, keys[j]);
       load_head(cache.values(first) + j * size, present, values[j]);
     }
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const Atten
       for (int i = 0; i < kEach; ++i) product = fmaf(query[i], keys[j][i], product);
       float whole[] = {reduce_lanes(product, Sum{})};
       scorer.adjust<1>([&](int i) -> float& { return whole[i]; }, [&](int) { return first + j; });
-      const float score = scorer.masked(whole[0], row.position - first - j);
+      const float score = first + j <= last ? scorer.masked(whole[0], row.position - first - j) : -INFINITY;
       state.raise_to(score);
       const float weight = exp2f(score - state.largest);
       state.total += weight;
@@ -139,7 +140,8 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
     scorer.adjust<kWarpQueries>([&](int q) -> float& { return weights[q]; }, [&](int) { return start + lane_index(); });
 #pragma unroll
     for (int q = 0; q < kWarpQueries; ++q) {
-      const float score = scorer.masked(weights[q], rows.reach(layer, first_query + q) - start - lane_index());
+      const int key = start + lane_index();
+      const float score = key < end ? scorer.masked(weights[q], rows.reach(layer, first_query + q) - key) : -INFINITY;
       states[q].raise_to(reduce_lanes(score, Max{}));
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];

@@ -74,8 +74,8 @@ struct Queries {
   }
 
   __device__ void add_page(const Tile<T, kSize>& values, const Attention& layer, const Scorer& scorer, int position,
-                           int start, bool /*is_last*/) {
-    state.weigh(layer, scorer, position, start);
+                           int start, int key_limit, bool /*is_last*/) {
+    state.weigh(layer, scorer, position, start, key_limit);
     add_values(state, values);
   }
 
@@ -111,8 +111,8 @@ struct QueriesAsDecoded {
   }
 
   __device__ void add_page(const Tile<T, kValueSize>& values, const Attention& layer, const Scorer& scorer,
-                           int position, int start, bool is_last) {
-    const float2 shrink = state.template weigh<true>(layer, scorer, position, start);
+                           int position, int start, int key_limit, bool is_last) {
+    const float2 shrink = state.template weigh<true>(layer, scorer, position, start, key_limit);
     totals[0] *= shrink.x;
     totals[2] *= shrink.y;
     const uint32_t ones = pack_pair<T>(1, 1);
@@ -181,7 +181,8 @@ __global__ void __launch_bounds__(kThreads, Warp::kBlocks) prefill_kernel(const 
     wait_for_copies();
     __syncthreads();
     if (next < end) shared.keys.fetch(keys, size, end - next, size);
-    warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, next >= end);
+    warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, tile.first.key_limit,
+                  next >= end);
   }
   warp.write(tile.warp_output(arguments, head).columns(skipped, size - skipped));
 }

@@ -164,6 +164,7 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
     marks().apply(logits, thread_index(), kThreads, [] { __syncthreads(); });
     mine = scan(candidates, poison);
     best = best_in_block(mine);
+    if (best.score == -INFINITY) return {kAllBanned};
     if (!(fabsf(best.score) < FLT_MAX)) return {};  // An extreme penalty can overflow.
   }
   sampled.token = best.token;

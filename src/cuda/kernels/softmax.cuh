@@ -17,11 +17,17 @@ struct RunningSoftmax {
   float total[2] = {};  // Of this lane's keys.
 
   /// Turns the products for the keys from `start` on into weights, and returns by how much each side's older weights
-  /// shrink. The first query sees up to `position`. kAsDecoded rounds as decode_attention does.
+  /// shrink. The first query sees up to `position`, and none sees keys from `key_limit` on. kAsDecoded rounds as
+  /// decode_attention does.
   template <bool kAsDecoded = false>
-  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, int position, int start) {
-    scorer.adjust<4 * kKeyTiles>([&](int i) -> float& { return scores[i / 4][i % 4]; },
-                                 [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; });
+  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, int position, int start, int key_limit) {
+    const auto key = [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; };
+    scorer.adjust<4 * kKeyTiles>([&](int i) -> float& { return scores[i / 4][i % 4]; }, key);
+    if (start + kKeys > key_limit) {
+#pragma unroll
+      for (int i = 0; i < 4 * kKeyTiles; ++i)
+        scores[i / 4][i % 4] = key(i) < key_limit ? scores[i / 4][i % 4] : -INFINITY;
+    }
     const bool at_edge = start + kKeys - 1 > position || start < layer.first_visible(position + 15);
     float scale = 1;  // That the scores still lack.
     if (at_edge || !scorer.is_plain()) {
