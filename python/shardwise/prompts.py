@@ -41,7 +41,7 @@ class PromptReader:
         return Prompts([ids], end_tokens=tokenizer.chat_end_tokens, opens_turn=not continue_final_message)
 
     def prompts(self, prompt: Any, mask: Any, pad_token: int | None) -> Prompts:
-        """One prompt or a list. Ids lose their padding, which `mask` marks, or else `pad_token`."""
+        """One prompt or a list. Ids lose their padding, which `mask` marks, or else `pad_token` at either end."""
         if isinstance(prompt, Mapping):
             prompt, mask = _unpacked(prompt, mask)
         prompt = arguments.plain(prompt)
@@ -61,8 +61,9 @@ class PromptReader:
         ids = self.ids(prompt)
         if isinstance(prompt, str) or pad_token is None or pad_token not in ids:
             return ids
-        if kept := [token for token in ids if token != pad_token]:
-            return kept
+        # Between other tokens the id is text: many models give the pad token another meaning too, such as <unk>.
+        if real := [index for index, token in enumerate(ids) if token != pad_token]:
+            return ids[real[0] : real[-1] + 1]
         raise InputError(
             f"the prompt holds only the pad token {pad_token}; add other tokens, or pass pad_token_id=None to read it"
         )

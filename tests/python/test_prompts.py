@@ -72,12 +72,15 @@ def test_padding_is_not_read(model, saved, pretrained):
 
 
 def test_a_pad_token_is_read_where_it_is_not_padding(model, saved, pretrained):
-    ids = pretrained.encode("<pad><pad><pad>a")
+    ids = pretrained.encode("a<pad><pad><pad>")
     expected = saved.generate(ids, **FEW)
     assert model.generate(ids, **FEW).token_ids != expected
-    assert model.generate("<pad><pad><pad>a", **FEW).token_ids == expected
+    assert model.generate("a<pad><pad><pad>", **FEW).token_ids == expected
     for options in ({"attention_mask": [1] * len(ids)}, {"pad_token_id": None}, {"eos_token_id": [PAD, END_OF_TEXT]}):
         assert model.generate(ids, **options, **FEW).token_ids == expected
+    inside = [WORD, PAD, PAD, WORD]
+    assert model.generate([PAD, *inside, PAD], **FEW).token_ids == saved.generate(inside, **FEW)
+    assert saved.generate(inside, **FEW) != saved.generate([WORD, WORD], **FEW)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ def test_a_reply_has_no_leading_space_and_a_continuation_keeps_it(spaced):
     assert spaced.chat(messages=begun, extra_body=fields, **repeating(WORD)).choices[0].message.content == " a a a"
 
 
+def test_no_stop_string_matches_the_space_that_a_reply_lacks(spaced):
+    reply = spaced.chat(messages=HI, stop=[" "], **repeating(WORD))
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("a", 2)
+    assert spaced.complete(prompt="Hi", stop=[" "], **repeating(WORD)).usage.completion_tokens == 1
+
+
 def test_an_empty_prompt_is_the_start_token(spaced):
     reply = spaced.complete(prompt="", echo=True, logprobs=0, **repeating(WORD))
     assert (reply.choices[0].text, reply.choices[0].logprobs.text_offset) == ("a a a", [0, 0, 1, 3])

@@ -144,11 +144,12 @@ def _order(
         settings = Settings(model.defaults, options, model.spec)
         ids = [prompt.ids for prompt in prompts] if max_tokens else []
         requests = settings.requests(ids, model.tokenizer, extra_end_tokens=turn_ends, count=body.n)
-    for spec in requests:
+    for index, spec in enumerate(requests):
         spec.cache_scope = scope
         spec.end_tokens += end_tokens
         spec.stop_at(stops, model.token_table)
         spec.stops_span_prompt = False
+        spec.drops_first_space = model.drops_first_space and prompts[index // body.n].opens_text
         spec.sampling.presence_penalty = body.presence_penalty
         spec.sampling.frequency_penalty = body.frequency_penalty
         spec.logit_bias = body.logit_bias

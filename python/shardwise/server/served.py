@@ -1,5 +1,6 @@
 """A model, with all that the server works out about it once."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -56,6 +57,8 @@ class ServedModel:
         silent = {*self.special_tokens.values(), *plain.end_tokens, *self.tokenizer.chat_end_tokens}
         self.token_texts = [b"" if token in silent else name for token, name in enumerate(self.token_names)]
         self.token_table = _core.TokenTable(self.token_texts)
+        word = next((token for token, text in enumerate(self.token_texts) if re.fullmatch(rb" \w+", text)), None)
+        self.drops_first_space = word is not None and not self.tokenizer.opening_bytes(word).startswith(b" ")
 
     def _try_defaults(self) -> _core.RequestSpec:
         """Now, rather than at every request. A client may ask for sampled or greedy text, whatever they prefer."""
