@@ -6,7 +6,6 @@ A call with any that the engine lacks is left to transformers' loop.
 
 import math
 import time
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ import transformers
 from shardwise import _core, arguments
 from shardwise.compat.cache import CACHE
 from shardwise.compat.runner import Mask, Runner, whole_numbers
+from shardwise.errors import InputError
 
 # In the order in which the engine applies them.
 _PROCESSORS = [
@@ -139,6 +139,10 @@ def generate(runner: Runner, recipe: Recipe, ids: torch.Tensor, padding: int) ->
         for ticket in tickets:
             ticket.cancel()
     if any(len(row) < recipe.max_new_tokens and row[-1] not in recipe.end_tokens for row in rows):
-        warnings.warn(f"generation stopped at the model's context of {runner.spec.context} tokens", stacklevel=2)
+        room = runner.spec.context - int(recipe.real.sum(axis=1).max())
+        raise InputError(
+            f"generation reached the end of the model's context of {runner.spec.context} tokens, short of "
+            f"{recipe.max_new_tokens} new ones; set max_new_tokens to {room} or less, or shorten the prompt"
+        )
     width = max(map(len, rows))
     return torch.cat([ids, ids.new_tensor([row + [padding] * (width - len(row)) for row in rows])], dim=1)
