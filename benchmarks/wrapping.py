@@ -1,10 +1,11 @@
-"""What init_inference costs: memory while it takes over a float32 model as float16, and time for each token."""
+"""What init_inference costs: memory while it takes over a float32 model as float16, its checks, and each token."""
 
 import argparse
 import functools
 import json
 import sys
 import tempfile
+import timeit
 
 import torch
 from probes import Watch, engine_tokens, in_processes, model_tokens, random_model, report, show
@@ -12,6 +13,7 @@ from probes import Watch, engine_tokens, in_processes, model_tokens, random_mode
 import shardwise
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
+from shardwise.compat.equivalence.verdict import examine
 
 
 def hand_over(shape: str, start: str, device: str) -> None:
@@ -25,6 +27,7 @@ def hand_over(shape: str, start: str, device: str) -> None:
 
 def compare_speed(shape: str, device: str, new_tokens: int) -> None:
     live = random_model(shape, torch.float16)
+    figures = {"check at loading": 1e3 * min(timeit.repeat(lambda: examine(live), number=1, repeat=3))}
     with tempfile.TemporaryDirectory() as folder:
         engine = shardwise.init_inference(live, kernel_inject=True, save_mp_checkpoint_path=folder)
         model = shardwise.load(folder, device=device)
@@ -34,7 +37,7 @@ def compare_speed(shape: str, device: str, new_tokens: int) -> None:
 
     wrapped = functools.partial(engine_tokens, engine)
     timings = time_in_turns([plain, wrapped], Workload(1, 16, new_tokens, 15), live.config.vocab_size)
-    figures = {}
+    figures["check in a call"] = 1e3 * min(timeit.repeat(live._checked_runner, number=1, repeat=1000))
     for name, timing in zip(("Model", "engine"), timings, strict=True):
         figures[f"{name} step"] = timing.step.median if timing.step else 0
         figures[f"{name} first"] = timing.first_token.median
@@ -62,6 +65,7 @@ def main() -> None:
     times = in_processes(1, flags.device, "compare_speed", flags.shape, flags.device, flags.new_tokens)
     for name in ("Model", "engine"):
         print(f"{name}.generate: first token {times[f'{name} first']:.2f} ms, step {times[f'{name} step']:.3f} ms")
+    print(f"Looking for edits: {times['check at loading']:.0f} ms at loading, {times['check in a call']:.3f} ms a call")
 
 
 if __name__ == "__main__":

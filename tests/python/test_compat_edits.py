@@ -109,6 +109,14 @@ def test_a_task_head_may_change_unless_it_is_tied(wrap):
         engine(IDS.to(engine.device))
 
 
+def test_a_new_pooler_sees_transformers_states_at_the_padding(wrap):
+    theirs = build_model("bert", "SequenceClassification")
+    engine, mask = wrap(copy.deepcopy(theirs)), (IDS < 40).long()
+    for model in (theirs, engine.module):
+        model.bert.pooler.forward = lambda states: states.mean(1)
+    assert error(engine(IDS.to(engine.device), mask.to(engine.device)).logits, theirs(IDS, mask).logits) < TOLERANCE
+
+
 def test_dropout_is_never_left_out(wrap, reference, capsys):
     model = copy.deepcopy(reference("gpt2").model).train()
     engine = wrap(model)
@@ -198,6 +206,18 @@ def test_every_setting_takes_the_engine_after_a_long_pass(reference, case):
     model(torch.ones(1, 90, dtype=torch.long))
     verdict = examine(model)
     assert isinstance(verdict, Equivalent), verdict
+
+
+def test_frequencies_from_a_patched_formula_count(reference, monkeypatch):
+    formulas = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS
+    plain, config = formulas["linear"], reference("llama-linear_rope").model.config
+
+    def slower_at_the_end(*args, **kwargs):
+        frequencies, gain = plain(*args, **kwargs)
+        return torch.cat([frequencies[:-1], frequencies[-1:] * 0.999]), gain
+
+    monkeypatch.setitem(formulas, "linear", slower_at_the_end)
+    assert "inv_freq is computed in another way" in examine(meta_model(config)).reason
 
 
 def test_a_config_that_the_engine_lacks_runs_in_pytorch(wrap, llama, capsys):

@@ -75,6 +75,7 @@ def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> Checkpo
     """`checkpoint` is a description, the path of one, a folder or a hub name. The model stays as it is."""
     source = _locate(checkpoint, base_dir)
     tensors = source.tensors(anatomy.family, anatomy.spec)
+    anatomy.spec.tied_head |= not anatomy.is_causal  # The engine then has no use for the checkpoint's head.
     if isinstance(source, ModelFolder):
         _require_same_config(anatomy, source)
     head: Head = {}

@@ -4,6 +4,7 @@ A change to a module or a tensor raises where it is made, and so costs a forward
 trapped is looked at on each call: the config, patches to classes, and hooks for all modules.
 """
 
+import contextlib
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -85,7 +86,7 @@ class _SealedDict(OrderedDict[Any, Any]):
         self._check(key, _ABSENT)
         super().__delitem__(key)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         self._check(key, _ABSENT)
         return super().pop(key, *default)
 
@@ -118,8 +119,9 @@ class Watch:
         self._tied_states = [(name, head, _state(head)) for name, head in heads.items()]
 
     def _config_change(self, config: Any) -> str | None:
-        if vars(config) == self._fields:
-            return None
+        with contextlib.suppress(RuntimeError, ValueError):  # A field may hold an array, which has no plain `==`.
+            if vars(config) == self._fields:
+                return None
         try:
             family, spec = describe(config)
         except ConfigError as error:

@@ -168,8 +168,9 @@ def _reading_the_first_token(model: Any) -> Callable[..., Any] | None:
             len(args) > 3
             or kwargs.get("output_hidden_states")
             or self.config.output_hidden_states
-            or any(own_hooks(part) or "forward" in vars(part) for part in (body, *readers))
-            or not all(is_stock(kind.forward) for kind in (stock, *map(type, readers)))
+            or any(map(own_hooks, (body, *readers)))
+            or "forward" in vars(body)
+            or not all(is_stock(owner.forward) for owner in (stock, *readers))
         )
         with contextlib.nullcontext() if sees_padding else skipping_padding():
             return stock.forward(self, *args, **kwargs)

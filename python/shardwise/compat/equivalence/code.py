@@ -81,6 +81,8 @@ def _registries(config: Any) -> Iterator[tuple[str, Mapping[str, Any], str | Non
     yield "mask", transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, attention
     if experts := getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", None):
         yield "experts", experts, getattr(config, "_experts_implementation", None)
+    for name in ("dynamic", "longrope"):  # These run again when a sequence grows long.
+        yield "rotary", transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS, name
 
 
 def registered_function(config: Any) -> str | None:
@@ -98,7 +100,7 @@ class StockCode:
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._scanned: set[tuple[type, Any]] = set()
         for kind in classes:
-            for name in _AROUND_FORWARD:
+            for name in (*_AROUND_FORWARD, *["__init__"] * kind.__module__.startswith("transformers.")):
                 self._bind(kind, name)
             self._scan(kind, self._bind(kind, "forward"))
         self._holders, self._keys = zip(*self._bindings, strict=True)

@@ -4,9 +4,11 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
+from shardwise import _core
 from shardwise.checkpoints.views import Lookup
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.equivalence.code import StockCode, registered_function
@@ -40,12 +42,23 @@ def _placement(anatomy: Anatomy) -> str | None:
     return None if is_found else f"the model has no weight named {prefix}{usual[0]}"
 
 
+def _frequencies(spec: _core.ModelSpec, stock: torch.nn.Module) -> str | None:
+    """A patch may have shaped the stock model's too, and the slowest ones do not show in a short trial."""
+    known = [spec.rotary_frequencies, spec.local_rotary_frequencies]
+    for name, buffer in stock.named_buffers() if spec.rotary_frequencies else ():  # Falcon has some beside ALiBi.
+        if name.endswith("inv_freq") and not any(
+            len(ours) == len(buffer) and np.allclose(buffer, ours, rtol=1e-5, atol=0) for ours in known
+        ):
+            return f"{name} is computed in another way than the engine's"
+    return None
+
+
 def _compare(anatomy: Anatomy, kind: type, *, ignores_training: bool) -> Equivalent | Different:
     config = anatomy.model.config
     stock = build_stock(kind, copy.deepcopy(config), torch.float32)
     code = StockCode(list(dict.fromkeys(map(type, stock.modules()))), config)
     comparison = Comparison(anatomy, stock, code.names)
-    reason = next(comparison.differences(), None)
+    reason, frequencies = next(comparison.differences(), None), _frequencies(anatomy.spec, stock)
     if reason and (dtype := anatomy.model.dtype) in (torch.float16, torch.bfloat16):
         stock = build_stock(kind, copy.deepcopy(config), dtype)  # Some constants are computed in the default type.
         reason = next(Comparison(anatomy, stock, code.names).differences(), None) and reason
@@ -55,6 +68,7 @@ def _compare(anatomy: Anatomy, kind: type, *, ignores_training: bool) -> Equival
         reason
         or code.first_patch()
         or registered_function(config)
+        or frequencies
         or next(comparison.reaching_inside(), None)
         or _placement(anatomy)
         or trial_difference(anatomy)
