@@ -48,6 +48,17 @@ class History:
         branches = self.branches[:length]
         return History(self.parents[:length], branches, self.tickets[: branches.max(initial=-1) + 1])
 
+    def unbroken_length(self) -> int | None:
+        """The number of real tokens, if the row is empty, or is one sequence that is padded only on the left."""
+        length = len(self) - int(np.count_nonzero(self.branches))
+        is_unbroken = len(self.tickets) == 1 and length == len(self) - self.branches.argmax()
+        return length if is_unbroken or len(self) == 0 else None
+
+    def continued(self, places: npt.NDArray[np.int64]) -> History:
+        """A copy of an unbroken row, with real tokens 0, 1, ... after its end."""
+        branches = np.concatenate([self.branches, np.zeros(len(places), np.int64)])
+        return History(np.concatenate([self.parents, places + (len(self) - 1)]), branches, self.tickets[:] or [None])
+
     def extended(self, parents: npt.NDArray[np.int64]) -> History:
         """A copy with more columns, which are padding until they are placed."""
         branches = np.concatenate([self.branches, np.full(len(parents), -1)])

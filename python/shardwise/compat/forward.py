@@ -116,7 +116,7 @@ class Call:
 
     def _in_rows(self, tensor: Any) -> Any:
         """For ids with more dimensions, as for multiple choice."""
-        ids = self.given.get("input_ids")
+        ids: Any = self.given.get("input_ids")
         is_nested = isinstance(ids, torch.Tensor) and ids.ndim > 2
         return tensor.flatten(0, -2) if is_nested and getattr(tensor, "shape", None) == ids.shape else tensor
 

@@ -15,6 +15,7 @@ import torch
 
 from shardwise import _core
 from shardwise.compat.cache import EngineCache, History
+from shardwise.compat.gathering import gather_hidden_states, gather_logits
 from shardwise.compat.masks import Mask as Mask
 from shardwise.compat.masks import Masking, Numbers, read_masking
 from shardwise.compat.openmp import rest_pytorchs_threads
@@ -40,7 +41,7 @@ def padding_shift_of(body: Any, dtype: torch.dtype) -> npt.NDArray[np.float32] |
 
     None for other models, and where embeddings are projected, since the engine takes additions only before that.
     """
-    table = getattr(body, "embed_positions", None)
+    table: Any = getattr(body, "embed_positions", None)
     if not hasattr(table, "offset") or table.weight.is_meta or body.project_in is not None:
         return None
     before, first = table.weight[table.offset - 1 : table.offset + 1].detach().to(dtype).float().cpu().numpy()
@@ -81,15 +82,6 @@ def _check_cache_positions(given: Any, past: int, count: int) -> None:
             f"cache_position is not {past} to {past + count - 1}, and the engine only appends to its cache; "
             "omit it, and use position_ids or the cache's crop()"
         )
-
-
-def _spread(values: torch.Tensor, picks: Numbers, out: torch.Tensor) -> None:
-    """out[i] = values[picks[i]], wherever that is not negative."""
-    places = np.flatnonzero(picks >= 0)
-    if np.array_equal(picks[places[0] : places[-1] + 1], np.arange(len(values))):
-        out[places[0] : places[-1] + 1] = values
-    else:
-        out[torch.from_numpy(places)] = values.to(out.dtype)[torch.from_numpy(picks[places])]
 
 
 @dataclass(frozen=True)
@@ -238,9 +230,14 @@ class Runner:
             for request in requests:
                 request.rotary_length = min(longest, self.spec.context)
         results = list(zip(runs, self._results(runs, requests, layout.histories, keep=extend), strict=True))
+        logits = None
+        if kept is not None:
+            shape = (len(sources), len(kept_places), self.spec.vocabulary)
+            logits = torch.zeros(shape, device=self.device, dtype=self.dtype)
+            gather_logits(results, scored, sources[:, kept_places], logits)
         outputs = Outputs(
-            logits=None if kept is None else self._logits(results, scored, sources[:, kept_places]),
-            hidden_states=self._hidden_states(results, sources, hidden),
+            logits=logits,
+            hidden_states=gather_hidden_states(results, sources, self.spec, hidden, self.device, self.dtype),
             undefined=~defined[:, kept_places],
             left_out=(defined & ~is_run)[:, kept_places],
         )
@@ -293,37 +290,3 @@ class Runner:
                 if run.branch is not None:
                     histories[run.row].tickets[run.branch] = tickets[index]
         return [results[index] for index in range(len(runs))]
-
-    def _logits(self, results: list[tuple[Run, _core.Progress]], scored: Mask, sources: Numbers) -> torch.Tensor:
-        logits = torch.zeros((*sources.shape, self.spec.vocabulary), device=self.device, dtype=self.dtype)
-        for run, result in results:
-            own = run.tokens[scored[run.row, run.tokens]]
-            if own.size:
-                values = torch.from_numpy(result.logits.reshape(len(own), -1)).to(self.device)
-                picks = np.full(scored.shape[1], -1)
-                picks[own] = np.arange(len(own))
-                _spread(values, picks[sources[run.row]], logits[run.row])
-        return logits
-
-    def _hidden_states(
-        self, results: list[tuple[Run, _core.Progress]], sources: Numbers, hidden: _core.HiddenStates
-    ) -> tuple[torch.Tensor, ...]:
-        if hidden == _core.HiddenStates.NONE:
-            return ()
-        inner = len(self.spec.layers) if hidden == _core.HiddenStates.ALL else 0
-        widths = [self.spec.hidden] * inner + [self.spec.embedding]
-        stride = max(self.spec.hidden, self.spec.embedding)
-        rows = [result.hidden.reshape(len(widths), -1, stride) for _, result in results]
-        places, count = np.full((len(sources), sources.shape[1] + 1), -1), 0  # The last column is for the -1s.
-        for run, _ in results:
-            places[run.row, run.tokens] = np.arange(count, count := count + len(run.tokens))
-        picks = places[np.arange(len(sources))[:, None], sources].ravel()
-        is_in_order = np.array_equal(picks, np.arange(count))
-        if not is_in_order:
-            rows.append(np.zeros((len(widths), 1, stride), np.float32))  # For positions before any real token.
-        packed = torch.from_numpy(rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1))
-        packed = packed.to(self.device).to(self.dtype)
-        if not is_in_order:
-            packed = packed[:, torch.from_numpy(picks)]
-        states = packed.view(len(widths), *sources.shape, stride)
-        return tuple(states[index, :, :, :width].contiguous() for index, width in enumerate(widths))

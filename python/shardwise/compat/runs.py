@@ -48,6 +48,8 @@ def _unfit_mask(row: int, token: int, advice: str) -> UnsupportedError:
 
 
 def encoder_layout(masking: Masking, wanted_padding: Mask) -> Layout:
+    if masking.visible is None and masking.starts is None and masking.real.all():
+        return Layout([Run(row, np.arange(len(real))) for row, real in enumerate(masking.real)])
     layout = Layout()
     for row, real in enumerate(masking.real):
         groups = [(real, np.ones_like(real))]  # The keys, and the tokens that attend to them.
@@ -85,9 +87,16 @@ class DecoderLayout:
             )
 
     def of(self, histories: list[History]) -> Layout:
-        layout = Layout()
+        layout, masking = Layout(), self._masking
+        is_plain = masking.real.all(axis=1) & (masking.visible is None and masking.starts is None)
+        tokens = np.arange(masking.real.shape[1])
         for row, history in enumerate(histories):
-            layout.histories.append(self._add_row(row, history, layout.runs))
+            # Each step of generation comes here for each row, so the usual case is spared the search for parents.
+            if is_plain[row] and (length := history.unbroken_length()) is not None:
+                layout.runs.append(Run(row, tokens, past_length=length, follows=0 if length else None, branch=0))
+                layout.histories.append(history.continued(tokens))
+            else:
+                layout.histories.append(self._add_row(row, history, layout.runs))
         return layout
 
     def _parents(self, row: int, history: History) -> Numbers:
