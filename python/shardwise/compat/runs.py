@@ -88,11 +88,11 @@ class DecoderLayout:
 
     def of(self, histories: list[History]) -> Layout:
         layout, masking = Layout(), self._masking
-        is_plain = masking.real.all(axis=1) & (masking.visible is None and masking.starts is None)
+        is_plain = masking.visible is None and masking.starts is None
         tokens = np.arange(masking.real.shape[1])
         for row, history in enumerate(histories):
             # Each step of generation comes here for each row, so the usual case is spared the search for parents.
-            if is_plain[row] and (length := history.unbroken_length()) is not None:
+            if is_plain and masking.real[row].all() and (length := history.unbroken_length()) is not None:
                 layout.runs.append(Run(row, tokens, past_length=length, follows=0 if length else None, branch=0))
                 layout.histories.append(history.continued(tokens))
             else:
