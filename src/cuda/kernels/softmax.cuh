@@ -23,12 +23,14 @@ struct RunningSoftmax {
   __device__ float2 weigh(const Attention& layer, const Scorer& scorer, int position, int start, int key_limit) {
     const auto key = [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; };
     scorer.adjust<4 * kKeyTiles>([&](int i) -> float& { return scores[i / 4][i % 4]; }, key);
-    if (start + kKeys > key_limit) {
+    const bool is_cut = start + kKeys > key_limit;
+    if (is_cut) {
 #pragma unroll
       for (int i = 0; i < 4 * kKeyTiles; ++i)
         scores[i / 4][i % 4] = key(i) < key_limit ? scores[i / 4][i % 4] : -INFINITY;
     }
-    const bool at_edge = start + kKeys - 1 > position || start < layer.first_visible(position + 15);
+    // A page that padding cuts must round as the last page of the same tokens without padding does.
+    const bool at_edge = is_cut || start + kKeys - 1 > position || start < layer.first_visible(position + 15);
     float scale = 1;  // That the scores still lack.
     if (at_edge || !scorer.is_plain()) {
       const int down = layer.causal ? 1 : 0;
