@@ -17,7 +17,8 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case, nor import GPT-BigCode beside a current PyTorch.
-OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too) \
+OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
+  or test_chat_markup or test_prompts) \
   and not opt-bare and not bigcode"
 
 export PATH := $(BIN):$(PATH)

@@ -64,6 +64,8 @@ class PromptReader:
         # Between other tokens the id is text: many models give the pad token another meaning too, such as <unk>.
         if real := [index for index, token in enumerate(ids) if token != pad_token]:
             return ids[real[0] : real[-1] + 1]
+        if len(ids) == 1:  # Nothing was padded to this length.
+            return ids
         raise InputError(
             f"the prompt holds only the pad token {pad_token}; add other tokens, or pass pad_token_id=None to read it"
         )

@@ -33,7 +33,7 @@ def _place() -> str:
     return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text(), *spaces, os.environ.get("NCCL_HOSTID", "")])
 
 
-class _Meeting:
+class Meeting:
     """Passes notes between the members of a group, through the store of torch.distributed."""
 
     def __init__(self, job: Job, members: Sequence[int], timeout: float) -> None:
@@ -92,7 +92,7 @@ def _threads(job: Job, cpus_here: list[list[int]]) -> int:
     return max(1, _core.host_cores() // (1 if is_bound else job.local_size))
 
 
-def _share_memory(devices: _core.DeviceOptions, meeting: _Meeting, rank: int, cards: list[dict[str, Any]]) -> None:
+def _share_memory(devices: _core.DeviceOptions, meeting: Meeting, rank: int, cards: list[dict[str, Any]]) -> None:
     try:
         if rank > 0:
             devices.join_team(rank, len(cards), bytes.fromhex(cards[0]["address"]))
@@ -112,7 +112,7 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
         return
     rank = members.index(job.rank)
     address = devices.found_team(len(members)) if rank == 0 else b""
-    meeting = _Meeting(job, members, devices.timeout)
+    meeting = Meeting(job, members, devices.timeout)
     meeting.post("card", {"version": shardwise.__version__, "place": _place(), "cpus": cpus, "address": address.hex()})
     cards = meeting.collect("card")
     for member, card in zip(members, cards, strict=True):

@@ -93,6 +93,16 @@ def test_a_loss_that_needs_an_embedding_which_the_engine_lacks_is_refused(wrap, 
     assert error(engine(**inputs).loss, theirs.model(**inputs).loss) < TOLERANCE
 
 
+def test_a_head_that_needs_an_embedding_which_the_engine_lacks_is_refused(wrap, reference):
+    theirs = build_model("opt-projected_wide", "QuestionAnswering")
+    engine = wrap(copy.deepcopy(theirs))
+    inputs = reference("opt-projected_wide").batch([9, 4], "right")
+    with pytest.raises(shardwise.Error, match="run each row without padding"):
+        engine(**inputs)
+    ids = inputs["input_ids"][:1]
+    assert error(engine(ids).start_logits, theirs(ids).start_logits) < TOLERANCE
+
+
 @pytest.mark.parametrize("case", ["gpt2", "gpt_neo", "llama"])
 @pytest.mark.parametrize("hidden", [None, -torch.inf, -10_000.0])
 def test_4d_masks_of_padding_and_of_blocks(wrap, reference, case, hidden):

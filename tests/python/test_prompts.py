@@ -78,6 +78,7 @@ def test_a_pad_token_is_read_where_it_is_not_padding(model, saved, pretrained):
     assert model.generate("a<pad><pad><pad>", **FEW).token_ids == expected
     for options in ({"attention_mask": [1] * len(ids)}, {"pad_token_id": None}, {"eos_token_id": [PAD, END_OF_TEXT]}):
         assert model.generate(ids, **options, **FEW).token_ids == expected
+    assert model.generate([PAD], **FEW).token_ids == saved.generate([PAD], **FEW)
     inside = [WORD, PAD, PAD, WORD]
     assert model.generate([PAD, *inside, PAD], **FEW).token_ids == saved.generate(inside, **FEW)
     assert saved.generate(inside, **FEW) != saved.generate([WORD, WORD], **FEW)
@@ -91,7 +92,7 @@ def test_a_pad_token_is_read_where_it_is_not_padding(model, saved, pretrained):
         ({"prompt": [1, 2], "attention_mask": [0, 0]}, InputError, "hides all"),
         ({"prompt": [1, 2], "attention_mask": [1, 2]}, ArgumentError, "ones and zeros"),
         ({"prompt": "a", "attention_mask": [1]}, ArgumentError, "the prompt is text"),
-        ({"prompt": [PAD]}, InputError, "only the pad token"),
+        ({"prompt": [PAD, PAD]}, InputError, "only the pad token"),
         ({"prompt": HELLO[0]}, ArgumentError, "as messages"),
         ({"messages": HELLO, "attention_mask": [1]}, ArgumentError, "not to messages"),
         ({"prompt": "a", "chat_template_kwargs": {}}, ArgumentError, "apply to messages"),

@@ -26,7 +26,7 @@ def random_rules(rng, plain):
         "suppress_tokens": [*words(1)[0], 500],
         "begin_suppress_tokens": plain[:2],
         "bad_words_ids": words(3),
-        "sequence_bias": [[[*word[:-1], int(rng.integers(4))], float(rng.normal(3, 2))] for word in words(8)],
+        "sequence_bias": {(*word[:-1], int(rng.integers(4))): float(rng.normal(3, 2)) for word in words(8)},
         "no_repeat_ngram_size": int(rng.integers(1, 4)),
         "forced_bos_token_id": 9,
         "forced_eos_token_id": [77, 11],

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -60,19 +59,8 @@ def _guarded(result: torch.Tensor) -> torch.Tensor:
 def _parameters(forward: Callable[..., Any]) -> tuple[frozenset[str], list[str]]:
     """All of its names, and those that may be given by position."""
     declared = inspect.signature(forward).parameters
-    return frozenset(declared), [name for name, entry in declared.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD][
-        1:
-    ]
-
-
-def _separates_packed_sequences(module: Any, original: Callable[..., Any], *, is_causal: bool) -> bool:
-    """Whether the model hands position_ids to transformers' mask builder, as more do with each release."""
-    if is_causal:
-        return "position_ids" in _parameters(original)[0] and hasattr(
-            sys.modules[original.__module__], "create_causal_mask"
-        )
-    builder = getattr(type(module), "_create_attention_masks", None)
-    return builder is not None and "position_ids" in _parameters(builder)[0]
+    positional = [name for name, entry in declared.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD]
+    return frozenset(declared), positional[1:]
 
 
 class Call:
@@ -86,7 +74,7 @@ class Call:
         if len(args) > len(names) or positional.keys() & kwargs.keys():
             raise ArgumentError(f"forward got too many arguments, or one twice; it takes {', '.join(names)}")
         self.given = {name: value for name, value in (positional | kwargs).items() if value is not None}
-        self._module, self._original, self._config = module, original, module.config
+        self._config = module.config
         self._refuse_arguments()
         get = self.given.get
         token_types = get("token_type_ids") if "token_type_ids" in declared else None  # Other families ignore them.
@@ -131,12 +119,11 @@ class Call:
             raise UnsupportedError(f"{name} is not supported: an encoder has no cache; omit it")
         return EngineCache.adopt(self.given[name], runner.engine)
 
-    def _may_be_packed(self, cache: EngineCache | None, *, is_causal: bool) -> bool:
+    def _may_be_packed(self, runner: Runner, cache: EngineCache | None) -> bool:
         positions, mask = self.given.get("position_ids"), self.inputs.mask
         if not isinstance(positions, torch.Tensor):
             return False
-        is_bare = mask is None and cache is None
-        if is_bare and _separates_packed_sequences(self._module, self._original, is_causal=is_causal):
+        if mask is None and cache is None and runner.separates_packed:
             return True
         # Flash attention looks for packed sequences by itself, in more calls than the mask builder does.
         is_flash = "flash" in str(self._config._attn_implementation)
@@ -155,7 +142,7 @@ class Call:
             raise UnsupportedError(f"is_causal={asked} is not supported: the engine keeps the model's own attention")
         cache = self._cache(runner)
         inputs = self.inputs
-        if self._may_be_packed(cache, is_causal=is_causal):
+        if self._may_be_packed(runner, cache):
             inputs = dataclasses.replace(inputs, may_be_packed=True)
         shows_all = self.setting("output_hidden_states")
         hidden = _core.HiddenStates.ALL if shows_all else least

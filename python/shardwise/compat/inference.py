@@ -32,7 +32,7 @@ from shardwise.job import Job, current_job, start_distributed
 from shardwise.loading import check_before_reading
 from shardwise.model import summarize
 from shardwise.progress import progress_bar
-from shardwise.teams import _Meeting, members_of_group, telling_team
+from shardwise.teams import Meeting, members_of_group, telling_team
 
 # What Anatomy raises for a class or a config that only shares its model_type with one of transformers'.
 _UNKNOWN_MODEL = (NotImplementedError, AttributeError, KeyError, StopIteration)
@@ -217,7 +217,7 @@ class _Loading:
         if self._job is None or not self._is_team:
             return [mine]
         members = self._settings.members or members_of_group(self._job, self._settings.tp_size)
-        meeting = _Meeting(self._job, members, self._settings.timeout)
+        meeting = Meeting(self._job, members, self._settings.timeout)
         meeting.post("difference", mine)
         return meeting.collect("difference")
 
@@ -226,7 +226,7 @@ class _Loading:
         verdict = self._examine(ignores_training=bool(self._settings.checkpoint))
         reasons = self._reasons_of_all_ranks(verdict.reason if isinstance(verdict, Different) else "")
         if isinstance(verdict, Equivalent) and not any(reasons):
-            return self._start_engine(verdict.anatomy, Watch(verdict.anatomy, verdict.code))
+            return self._start_engine(verdict)
 
         rank, reason = next((rank, reason) for rank, reason in enumerate(reasons) if reason)
         are_alike = len(set(reasons)) == 1  # Otherwise each rank's share would come from another model.
@@ -242,8 +242,8 @@ class _Loading:
         self._say(f"{self._family} in {self._dtype_name()}, {summary}")
         return None
 
-    def _start_engine(self, anatomy: Anatomy, watch: Watch) -> Runner:
-        settings = self._settings
+    def _start_engine(self, verdict: Equivalent) -> Runner:
+        settings, anatomy, watch = self._settings, verdict.anatomy, Watch(verdict.anatomy, verdict.code)
         options = devices.engine_options(
             device=self._rank_devices(),
             reproducible=settings.reproducible,
@@ -267,7 +267,8 @@ class _Loading:
             else:
                 engine = self._load_live(anatomy, watch, options)
         runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
-        runner.padding_shift = padding_shift
+        runner.padding_shift, runner.separates_packed = padding_shift, verdict.separates_packed
+        runner.head_reads_padding = anatomy.spec.causal and hasattr(self._model, "qa_outputs")
         if not hasattr(self._model.get_input_embeddings(), "embed_scale"):
             runner.late_scale = anatomy.spec.embedding_scale
         take_over(anatomy, runner, watch, self._device, self._dtype)

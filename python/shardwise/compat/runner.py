@@ -127,6 +127,8 @@ class Runner:
     is_team: bool
     late_scale: float = 1  # The part of the embeddings' scale that the body applies, and not the table's module.
     padding_shift: npt.NDArray[np.float32] | None = None  # As padding_shift_of describes.
+    separates_packed: bool = False  # Whether the model takes position_ids that start again for a new sequence.
+    head_reads_padding: bool = False  # As one that takes a softmax over all positions does.
     times: list[float] | None = None  # Milliseconds of each forward pass, while profiling is on.
 
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
@@ -219,6 +221,11 @@ class Runner:
             run = self._runnable(whole, tokens, wanted) if whole.padding else whole
             defined[run.row, whole.tokens] = is_run[run.row, run.tokens] = True
             runs += [run] * bool(run.tokens.size)
+        if self.head_reads_padding and (defined & ~is_run).any():
+            raise UnsupportedError(
+                "the model's head reads padding whose position or id the engine has no embedding for; "
+                "run each row without padding"
+            )
         # For each position, the one whose results it gets, or -1.
         sources = np.where(is_run, places, np.maximum.accumulate(np.where(masking.real, places, -1), axis=1))
         scored = np.zeros((len(sources), len(places) + 1), bool)  # The last column takes the -1s.

@@ -6,6 +6,7 @@ classes and settings, costs the same for any model, and runs in float32, whose r
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -108,13 +109,31 @@ def _in_full_precision() -> Iterator[None]:
         torch.backends.mkldnn.enabled = had_onednn
 
 
-def trial_difference(anatomy: Anatomy) -> str | None:
-    models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if anatomy.is_causal else transformers.MODEL_MAPPING
-    config = _small_config(anatomy.model.config, anatomy.spec)
-    model = build_stock(models[transformers.CONFIG_MAPPING[config.model_type]], config, torch.float32)
-    _randomise(model)
-    ours = _engine_output(Anatomy(model))
-    with _in_full_precision():
-        theirs = model(torch.tensor([_IDS]), return_dict=True)[0][0].numpy()
-    error = np.abs(ours[:, : theirs.shape[1]] - theirs).max() / np.abs(theirs).max()
-    return None if error < _TOLERANCE else f"in a trial run, its code and the engine differ by {error:.1e}"
+class Miniature:
+    def __init__(self, anatomy: Anatomy) -> None:
+        models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if anatomy.is_causal else transformers.MODEL_MAPPING
+        config = _small_config(anatomy.model.config, anatomy.spec)
+        self._model = build_stock(models[transformers.CONFIG_MAPPING[config.model_type]], config, torch.float32)
+        _randomise(self._model)
+
+    def _run(self, ids: list[list[int]], **given: Any) -> np.ndarray:
+        with _in_full_precision():
+            return np.asarray(self._model(torch.tensor(ids), return_dict=True, **given)[0])
+
+    def difference(self) -> str | None:
+        ours, theirs = _engine_output(Anatomy(self._model)), self._run([_IDS])[0]
+        error = _error(ours[:, : theirs.shape[1]], theirs)
+        return None if error < _TOLERANCE else f"in a trial run, its code and the engine differ by {error:.1e}"
+
+    def separates_packed_sequences(self) -> bool:
+        """Whether a sequence ignores the one before it in its row. That depends on the family and on the release."""
+        if "position_ids" not in inspect.signature(self._model.forward).parameters:
+            return False
+        half = len(_IDS) // 2
+        positions = torch.arange(half, device="cpu").repeat(2, 2)
+        one, other = self._run([_IDS, _IDS[half:] * 2], position_ids=positions)[:, half:]
+        return _error(one, other) < _TOLERANCE
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(found - expected).max() / np.abs(expected).max())

@@ -14,13 +14,14 @@ from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.equivalence.code import StockCode, registered_function
 from shardwise.compat.equivalence.stock import build_stock
 from shardwise.compat.equivalence.structure import Comparison, drops_out, has_global_hooks
-from shardwise.compat.equivalence.trial import trial_difference
+from shardwise.compat.equivalence.trial import Miniature
 
 
 @dataclass(frozen=True)
 class Equivalent:
     anatomy: Anatomy
     code: StockCode
+    separates_packed: bool
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ def _compare(anatomy: Anatomy, kind: type, *, ignores_training: bool) -> Equival
         or frequencies
         or next(comparison.reaching_inside(), None)
         or _placement(anatomy)
-        or trial_difference(anatomy)
     )
-    return Different(reason) if reason else Equivalent(anatomy, code)
+    if reason:
+        return Different(reason)
+    miniature = Miniature(anatomy)
+    reason = miniature.difference()
+    return Different(reason) if reason else Equivalent(anatomy, code, miniature.separates_packed_sequences())
 
 
 def examine(model: Any, *, ignores_training: bool = False) -> Equivalent | Different:
