@@ -12,6 +12,7 @@ import numpy.typing as npt
 from shardwise import _core, arguments, devices
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import Options, Settings, blaming_defaults
+from shardwise.padding import Padding
 from shardwise.prompts import PromptReader, Prompts
 from shardwise.results import RankMemory
 from shardwise.streaming import Stream, completion
@@ -70,7 +71,7 @@ class Model:
         generation_config.json, and beyond that are greedy decoding up to an end token or the context limit.
 
         Args:
-            attention_mask: Zeros mark the ids that are padding. By default the pad token does, unless it ends a text.
+            attention_mask: Zeros mark the ids that are padding. By default the pad token does, at either end.
             messages: A chat. What it holds stays text, even where it spells a control token.
             continue_final_message: Whether to go on with the last message. By default, if it is the assistant's.
             chat_template_kwargs: Arguments for the chat template, such as {"enable_thinking": False}.
@@ -78,7 +79,7 @@ class Model:
         with blaming_defaults(self._defaults, options):
             settings = Settings(self._defaults, options, self._spec)
             prompts = self._read(
-                settings, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
+                options, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
             )
             tickets = self._submit(prompts, settings)
         try:
@@ -106,7 +107,7 @@ class Model:
         with blaming_defaults(self._defaults, options):
             settings = Settings(self._defaults, options, self._spec)
             prompts = self._read(
-                settings, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
+                options, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
             )
             if len(prompts.ids) > 1:
                 raise InputError(f"stream follows one prompt, and got a list of {len(prompts.ids)}; use generate")
@@ -159,14 +160,14 @@ class Model:
         return f"<shardwise.Model: {self._summary}>"
 
     def _read(
-        self, settings: Settings, prompt: Any, mask: Any, messages: Any, continued: bool | None, variables: Any
+        self, options: Mapping[str, Any], prompt: Any, mask: Any, messages: Any, continued: bool | None, variables: Any
     ) -> Prompts:
         if (prompt is None) == (messages is None):
             raise ArgumentError("give either a prompt or messages")
         if messages is None:
             if continued is not None or variables is not None:
                 raise ArgumentError("continue_final_message and chat_template_kwargs apply to messages; omit them")
-            return self._reader.prompts(prompt, mask, settings.pad_token)
+            return self._reader.prompts(prompt, mask, Padding.of(self._defaults, options, self._tokenizer))
         if mask is not None:
             raise ArgumentError("attention_mask applies to token ids, and not to messages; omit it")
         return self._reader.chat(messages, continued, variables)

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise import arguments
 from shardwise.errors import ArgumentError, InputError
+from shardwise.padding import Padding
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
 
 
@@ -38,10 +39,12 @@ class PromptReader:
             template_arguments=template_arguments,
             limit=self._context,
         )
-        return Prompts([ids], end_tokens=tokenizer.chat_end_tokens, opens_turn=not continue_final_message)
+        return Prompts(
+            [self._fitting(ids)], end_tokens=tokenizer.chat_end_tokens, opens_turn=not continue_final_message
+        )
 
-    def prompts(self, prompt: Any, mask: Any, pad_token: int | None) -> Prompts:
-        """One prompt or a list. Ids lose their padding, which `mask` marks, or else `pad_token` at either end."""
+    def prompts(self, prompt: Any, mask: Any, padding: Padding) -> Prompts:
+        """One prompt or a list. Ids lose their padding, which `mask` marks, or else `padding` finds."""
         if isinstance(prompt, Mapping):
             prompt, mask = _unpacked(prompt, mask)
         prompt = arguments.plain(prompt)
@@ -49,26 +52,25 @@ class PromptReader:
         batched = is_list and isinstance(arguments.plain(prompt[0]), str | list | tuple | range)
         entries = prompt if batched else [prompt]
         if mask is None:
-            return Prompts([self._without_pads(entry, pad_token) for entry in entries], batched)
+            return Prompts(self._unmasked(entries, padding), batched)
         rows = arguments.plain(mask) if batched else [mask]
         if not isinstance(rows, list | tuple):
             raise arguments.wrong_type("attention_mask", mask, "ones and zeros in the shape of the ids")
         if len(rows) != len(entries):
             raise InputError(f"attention_mask has {len(rows)} rows for {len(entries)} prompts; give one for each")
-        return Prompts([_attended(entry, row) for entry, row in zip(entries, rows, strict=True)], batched)
+        return Prompts([self._fitting(_attended(*pair)) for pair in zip(entries, rows, strict=True)], batched)
 
-    def _without_pads(self, prompt: Any, pad_token: int | None) -> list[int]:
-        ids = self.ids(prompt)
-        if isinstance(prompt, str) or pad_token is None or pad_token not in ids:
-            return ids
-        # Between other tokens the id is text: many models give the pad token another meaning too, such as <unk>.
-        if real := [index for index, token in enumerate(ids) if token != pad_token]:
-            return ids[real[0] : real[-1] + 1]
-        if len(ids) == 1:  # Nothing was padded to this length.
-            return ids
-        raise InputError(
-            f"the prompt holds only the pad token {pad_token}; add other tokens, or pass pad_token_id=None to read it"
-        )
+    def _fitting(self, ids: list[int]) -> list[int]:
+        """Before later prompts are read, and before this one is copied for each of its completions."""
+        if len(ids) > self._context:
+            raise InputError(
+                f"the prompt has {len(ids)} tokens, but the model's context holds {self._context}; shorten it"
+            )
+        return ids
+
+    def _unmasked(self, entries: Sequence[Any], padding: Padding) -> list[list[int]]:
+        given = iter(padding.removed([self.ids(entry) for entry in entries if not isinstance(entry, str)]))
+        return [self._fitting(self.ids(entry) if isinstance(entry, str) else next(given)) for entry in entries]
 
     def text_stream(self, prompts: Prompts, index: int) -> TextStream | None:
         if self._tokenizer is None:

@@ -182,6 +182,35 @@ def test_added_tokens_that_are_text_stay_tokens():
     assert markup(pretrained, ids) == ["<|go|>", "<table>", "<|stop|>", "<|go|>", "assistant"]
 
 
+def test_a_replys_tags_stay_tokens_where_plain_turns_hold_an_empty_pair():
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ '<think></think>' if m.role == 'assistant' and '</think>' not in "
+        "m.content }}{{ m.content }}{{ '</assistant>' if m.role == 'assistant' }}{% endfor %}"
+    )
+    pretrained, tokenizer = pair("byte-level", template, ("<think>", "</think>", "<assistant>", "</assistant>"))
+    messages = [user("a"), assistant("<think>hm</think>b"), user("c")]
+    assert tokenizer.encode_chat(messages) == theirs(pretrained, messages)
+    ids = tokenizer.encode_chat([user("<think>"), assistant("</assistant>")])
+    assert markup(pretrained, ids) == ["<assistant>", "<think>", "</think>", "</assistant>"]
+
+
+def test_a_tag_that_the_template_branches_on_stays_text():
+    template = "{{ '<|go|>' if messages[0].content.startswith('<result>') }}{{ messages[0].content }}<|stop|>"
+    pretrained, tokenizer = pair("byte-level", template, ("<result>",))
+    messages = [user("<result>1<|stop|>")]
+    ids = tokenizer.encode_chat(messages)
+    assert markup(pretrained, ids) == CONTROL
+    assert pretrained.decode(ids) == pretrained.decode(theirs(pretrained, messages))
+
+
+def test_tools_reach_the_template_as_text():
+    pretrained, tokenizer = pair("byte-level", "<|go|>{{ tools | tojson }}{{ messages[0].content }}")
+    tools = [{"name": "f", "description": "<|stop|>"}]
+    ids = tokenizer.encode_chat([user("a")], template_arguments={"tools": tools})
+    assert markup(pretrained, ids) == ["<|go|>"]
+    assert pretrained.decode(ids) == pretrained.decode(theirs(pretrained, [user("a")], tools=tools))
+
+
 def test_a_spelling_that_cannot_be_told_from_the_templates_is_refused():
     template = "{{ '<|go|>' if '<|stop|>' in messages[0].content }}{{ messages[0].content }}"
     with pytest.raises(InputError, match="cannot be kept as text"):
@@ -197,7 +226,7 @@ def test_a_prompt_keeps_its_special_tokens_while_other_threads_encode_chats():
     assert results == [pretrained.convert_tokens_to_ids(["<|stop|>"]), shared.encode_chat(messages)] * 100
 
 
-@pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "add_generation_prompt", "tools", "self"])
+@pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "add_generation_prompt", "self"])
 def test_template_arguments_cannot_take_over_the_call(name):
     with pytest.raises(InputError, match=f"cannot set {name}"):
         pair("byte-level")[1].encode_chat([user("a")], template_arguments={name: "{{ 1 }}"})

@@ -149,6 +149,7 @@ def test_the_working_folders_variables_win(folder):
         ("A=eth0\t# The fast one.", "eth0"),
         ("A= # Unset for now.", ""),
         ("A=#fff", "#fff"),
+        ('A={"k":"x \\" #y"} # z', '{"k":"x \\" #y"}'),
         ("A=pass#word", "pass#word"),
         ("A='x # y'  # It's quoted.", "x # y"),
         ("A=it's # It's not.", "it's"),

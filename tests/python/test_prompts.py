@@ -76,12 +76,34 @@ def test_a_pad_token_is_read_where_it_is_not_padding(model, saved, pretrained):
     expected = saved.generate(ids, **FEW)
     assert model.generate(ids, **FEW).token_ids != expected
     assert model.generate("a<pad><pad><pad>", **FEW).token_ids == expected
-    for options in ({"attention_mask": [1] * len(ids)}, {"pad_token_id": None}, {"eos_token_id": [PAD, END_OF_TEXT]}):
+    for options in ({"attention_mask": [1] * len(ids)}, {"pad_token_id": None}):
         assert model.generate(ids, **options, **FEW).token_ids == expected
     assert model.generate([PAD], **FEW).token_ids == saved.generate([PAD], **FEW)
     inside = [WORD, PAD, PAD, WORD]
     assert model.generate([PAD, *inside, PAD], **FEW).token_ids == saved.generate(inside, **FEW)
     assert saved.generate(inside, **FEW) != saved.generate([WORD, WORD], **FEW)
+
+
+def test_the_tokenizer_may_name_the_pad_token(load, saved, tmp_path):
+    shutil.copytree(saved.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text("{}")
+    assert load(tmp_path).generate([PAD, PAD, PAD, WORD], **FEW).token_ids == saved.generate([WORD], **FEW)
+
+
+@pytest.mark.parametrize("token", [START, END_OF_TURN, END_OF_TEXT])
+def test_padding_that_may_be_text_needs_a_mask(model, saved, token):
+    with pytest.raises(InputError, match=f"id {token}.*attention_mask"):
+        model.generate([[token, token, WORD], [1, 2, 3]], **FEW)
+    with pytest.raises(InputError, match="attention_mask"):
+        model.generate([[WORD, token], [1, 2]], pad_token_id=token, **FEW)
+    text = [token, WORD, token]
+    (one, other) = model.generate([text, text], pad_token_id=token, eos_token_id=None, **FEW)
+    assert one.token_ids == other.token_ids == saved.generate(text, eos_token_id=None, **FEW)
+
+
+def test_a_long_prompt_is_refused_before_the_next_is_read(model):
+    with pytest.raises(InputError, match="context holds"):
+        model.generate(["a" * 5000, "\ud800"])
 
 
 @pytest.mark.parametrize(

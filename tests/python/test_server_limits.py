@@ -50,6 +50,21 @@ def test_a_chat_without_a_length_ends_at_the_limit_which_is_near_its_real_size(s
     assert 20_000 < len(content) <= 40_000
 
 
+def test_a_whole_reply_that_outgrows_its_estimate_is_refused(strict):
+    fields = {"prompt": "\1" * 100, "echo": True, "max_tokens": 0, "n": 128}  # JSON takes six bytes for each.
+    response, content = strict.ask("POST", TEXT, fields)
+    assert (response.status, json.loads(content)["error"]["code"]) == (400, "reply_too_large")
+    assert strict.ask("POST", TEXT, fields | {"prompt": "a" * 100})[0].status == 200
+
+
+def test_a_list_of_seeds_gives_one_for_each_prompt(server):
+    def texts(prompt, seed):
+        return [choice.text for choice in server.complete(prompt=prompt, extra_body={"seed": seed}).choices]
+
+    assert texts(["a", "a"], [3, 4]) == texts("a", 3) + texts("a", 4)
+    assert server.ask("POST", TEXT, {"prompt": "a", "seed": [3, 4]})[0].status == 400
+
+
 def test_a_reply_past_the_limit_costs_no_step(strict):
     fields = {"prompt": "q" * 80, "echo": True, "logprobs": 5, "max_tokens": 0}
     assert 20_000 < len(strict.ask("POST", TEXT, fields | {"n": 2})[1]) <= 40_000

@@ -94,6 +94,7 @@ def test_logprobs_come_before_the_rules(load, reference, bias):
         ({"forced_eos_token_id": -1}, InputError, "forced_eos_token_id=-1"),
         ({"no_repeat_ngram_size": -2}, InputError, "no_repeat_ngram_size=-2"),
         ({"no_repeat_ngram_size": 1, "max_new_tokens": 200}, InputError, "every token is banned after 133 tokens"),
+        ({"guidance_scale": 0.0}, ArgumentError, "guidance_scale=0.0"),
         ({"num_beams": 3}, ArgumentError, "num_beams=3.*num_beams=1"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

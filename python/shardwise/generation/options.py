@@ -69,7 +69,7 @@ def is_lacking(name: str) -> bool:
 
 def is_switched_off(name: str, value: Any) -> bool:
     value = arguments.plain(value)
-    return not value or (name in _NEUTRAL_AT_ONE and value == 1)
+    return value in (None, 1) if name in _NEUTRAL_AT_ONE else not value
 
 
 def require_known(name: str) -> None:

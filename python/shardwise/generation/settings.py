@@ -42,12 +42,6 @@ class Settings:
         self._caller_chose_end = "eos_token_id" in given
         self._vocabulary = spec.vocabulary
 
-    @property
-    def pad_token(self) -> int | None:
-        """The id that marks padding where no mask does. As in transformers, an end token never does."""
-        pad = self._integer("pad_token_id", -1)
-        return None if pad < 0 or pad in self._end_tokens else pad
-
     def _integer(self, name: str, default: int) -> int:
         return arguments.integer(name, self._values.get(name, default))
 

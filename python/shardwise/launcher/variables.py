@@ -12,8 +12,8 @@ _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", "GLOO_", "SHARDWISE_", "
 
 
 def _without_comment(line: str) -> str:
-    """As in a shell, a # starts a comment only after a blank and outside quotes."""
-    for found in re.finditer(r"""(?<=[\s=])(?:"[^"]*"|'[^']*')|(\s#)""", line):
+    """As in a shell, a # starts a comment only after a blank and outside quotes. An apostrophe is no quote."""
+    for found in re.finditer(r""""(?:[^"\\]|\\.)*"|(?<!\w)'[^']*'|(\s#)""", line):
         if found[1]:
             return line[: found.start()].rstrip()
     return line

@@ -53,7 +53,7 @@ class Endpoint(Generic[SomeBody]):
         with self.queue.places(1):
             order = await self.workers.prepare(self.body_kind, content, make_order)
         form = self.make_format(self.model)
-        reply: Reply = WholeReply(send, form)
+        reply: Reply = WholeReply(send, form, self.limits.reply_bytes)
         if order.stream:
             reply = EventStream(send, form, order.choices, with_usage=order.stream_usage)
         with self.queue.places(order.choices):

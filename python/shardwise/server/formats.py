@@ -47,6 +47,10 @@ class WrittenChoice:
     has_logprobs: bool = False
     finish_reason: str | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.text) + sum(map(len, self.lists))
+
     def add(self, piece: Piece) -> None:
         self.text += _escaped(piece.text).encode()
         self.has_logprobs, self.finish_reason = piece.logprobs is not None, piece.finish_reason

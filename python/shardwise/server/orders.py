@@ -52,8 +52,10 @@ def completion_order(model: ServedModel, reply_limit: int, identity: Identity, b
     logprob_bytes = 0 if body.logprobs is None else (2 + body.logprobs) * limits.COMPLETION_LOGPROB_BYTES
     size = len(prompts) * body.max_tokens * (limits.TOKEN_BYTES + logprob_bytes)
     if body.echo:
-        size += sum(_echo_bytes(model, given) for given in body.prompt)
-        size += sum(len(prompt.ids) for prompt in prompts) * logprob_bytes
+        text, tokens = sum(_echo_bytes(model, given) for given in body.prompt), sum(len(p.ids) for p in prompts)
+        size += text + tokens * logprob_bytes
+        if logprob_bytes:
+            size += 2 * max(0, text - tokens * limits.TOKEN_BYTES)
     _check_reply(body.n * size, reply_limit, "logprobs, n, max_tokens or the number of prompts")
 
     scope = cache_scope(identity, body)
@@ -142,8 +144,8 @@ def _order(
 
     with blaming_defaults(model.defaults, options):
         settings = Settings(model.defaults, options, model.spec)
-        ids = [prompt.ids for prompt in prompts] if max_tokens else []
-        requests = settings.requests(ids, model.tokenizer, extra_end_tokens=turn_ends, count=body.n)
+        ids, count = [prompt.ids for prompt in prompts], body.n if max_tokens else 0
+        requests = settings.requests(ids, model.tokenizer, extra_end_tokens=turn_ends, count=count)
     for index, spec in enumerate(requests):
         spec.cache_scope = scope
         spec.end_tokens += end_tokens

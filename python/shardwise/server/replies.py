@@ -64,14 +64,22 @@ async def break_off(send: Send, error: ApiError) -> None:
 
 
 class WholeReply:
-    def __init__(self, send: Send, form: Format) -> None:
+    def __init__(self, send: Send, form: Format, limit: int) -> None:
         self._send = send
         self._form = form
+        self._limit = limit
+        self._size = 0
         self._choices: dict[int, WrittenChoice] = collections.defaultdict(WrittenChoice)
 
     async def add(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            self._choices[piece.index].add(piece)
+            choice = self._choices[piece.index]
+            self._size -= choice.size
+            choice.add(piece)
+            self._size += choice.size
+        if self._size > self._limit:  # Its tokens are longer than was reckoned.
+            message = f"the reply has passed the server's limit of {self._limit} bytes; ask for less, or stream it"
+            raise ApiError(400, message, code="reply_too_large")
 
     async def finish(self, usage: Usage) -> None:
         parts = list(self._form.whole([self._choices[index] for index in sorted(self._choices)], usage))

@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from shardwise.server import limits
 from shardwise.server.errors import ApiError, quoted, shortened
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Probability = Annotated[float, Field(ge=0, le=1)]
+_Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+_ONE_SEED: TypeAdapter[int | None] = TypeAdapter(_Seed | None)
+_SEEDS: TypeAdapter[list[int]] = TypeAdapter(
+    Annotated[list[_Seed], Field(max_length=limits.MAX_CHOICES, fail_fast=True)]
+)
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
@@ -70,7 +75,7 @@ class Body(_Object):
     stop: Annotated[list[_Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: int | list[int] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Probability | None = None
     presence_penalty: _Penalty = 0
@@ -87,6 +92,12 @@ class Body(_Object):
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None
+
+    @field_validator("seed", mode="plain")
+    @classmethod
+    def _one_or_several(cls, seed: Any) -> Any:
+        """A union would put the names of its members into the path of an error."""
+        return (_SEEDS if isinstance(seed, list) else _ONE_SEED).validate_python(seed, strict=True)
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -16,7 +16,7 @@ import jinja2
 from shardwise import arguments
 from shardwise.errors import InputError
 from shardwise.text.markers import Marker, Markers
-from shardwise.text.masking import Mask, blanked
+from shardwise.text.masking import ROLES, Mask, blanked
 
 _TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 
@@ -52,7 +52,7 @@ class ChatTemplate:
         templates = pretrained.chat_template
         sources = list(templates.values()) if isinstance(templates, Mapping) else [templates]
         literals = {literal for source in sources for literal in _string_literals(source)}
-        written, turns = "\n".join([*sources, *literals]), self._plain_turns()
+        written, turns = "\n".join([*sources, *literals]), self._render_plain(_TURNS) or self._render_plain(_TURNS[1:])
         markup = {
             index: name
             for index, token in pretrained.added_tokens_decoder.items()
@@ -60,7 +60,8 @@ class ChatTemplate:
         }
         self._markers = Markers(pretrained, {*special, *markup})
         # Tags such as <think> are in the text of the model's replies, and are tokens again when a reply comes back.
-        self._reply_tags = {name for i, name in markup.items() if turns and name not in turns and i not in special}
+        self._tags = {name: index for index, name in markup.items() if index not in special}
+        self._reply_tags = {name for name in self._tags if turns and not self._marks_turns(name, turns)}
 
         names = [name.lower() for name in self._markers.names.values()]
         starts = tuple({name[:length] for name in names for length in range(1, len(name) + 1)})
@@ -74,12 +75,19 @@ class ChatTemplate:
         self._safe_values = {literal.lower() for literal in literals if not is_risky(literal.lower())}
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, *pretrained.special_tokens_map, "self", "messages", "conversations"}
+        self._reserved -= {"tools", "documents"}  # These only go on to the template.
 
-    def _plain_turns(self) -> str:
-        """The markup around finished turns."""
-        for messages in (_TURNS, _TURNS[1:]):  # Some templates refuse a system message.
-            with contextlib.suppress(Exception):
-                return str(self._pretrained.apply_chat_template(messages, tokenize=False))
+    def _marks_turns(self, tag: str, turns: str) -> bool:
+        """A plain turn may also hold an empty pair, such as <think></think>, that belongs to the reply."""
+        word = tag.strip("</>")
+        is_paired = {f"<{word}>", f"</{word}>"} <= self._tags.keys()
+        if not is_paired or word.lower() in ROLES:
+            return tag in turns
+        return tag in self._render_plain([{"role": "user", "content": "x"}])
+
+    def _render_plain(self, messages: list[dict[str, str]]) -> str:
+        with contextlib.suppress(Exception):  # Some templates refuse a system message.
+            return str(self._pretrained.apply_chat_template(messages, tokenize=False))
         return ""
 
     def chat(self, messages: Any, continue_final_message: Any, variables: Any) -> Chat:
@@ -143,6 +151,10 @@ class ChatTemplate:
                 if (rendering := self._render_masked(chat, *shown)) and _tokens(rendering[1]) == own:
                     in_replies, elsewhere = shown
                     yield rendering
+        # The template may branch on a tag that it does not write in this chat. Each such tag is then the caller's.
+        tags = {name: token for name, token in self._tags.items() if name.lower() in given and token not in own}
+        if tags and (rendering := self._render_masked(chat, in_replies, elsewhere | tags.keys())):
+            yield rendering[0], [marker for marker in rendering[1] if marker.token not in tags.values()]
 
     def _render_masked(self, chat: Chat, in_replies: set[str], elsewhere: set[str]) -> tuple[str, list[Marker]] | None:
         """None if the template refuses the blanks."""

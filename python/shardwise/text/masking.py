@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 # Some templates build a turn's marker from its role, and so never name the role.
-_ROLES = frozenset({"assistant", "developer", "function", "ipython", "model", "observation", "system", "tool", "user"})
+ROLES = frozenset({"assistant", "developer", "function", "ipython", "model", "observation", "system", "tool", "user"})
 
 
 class _Blanks(dict[int, str]):
@@ -43,7 +43,7 @@ class Mask:
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         masked: dict[str, Any] = self.value(message)
         role = message["role"]
-        return masked | {"role": role} if isinstance(role, str) and role.lower() in _ROLES else masked
+        return masked | {"role": role} if isinstance(role, str) and role.lower() in ROLES else masked
 
     def value(self, value: Any) -> Any:
         if value is None or isinstance(value, numbers.Number):

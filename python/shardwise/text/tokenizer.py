@@ -61,6 +61,16 @@ class Tokenizer:
         """What closes a turn, whichever end token the model's config names."""
         return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
 
+    @property
+    def pad_token(self) -> int | None:
+        token: int | None = self._tokenizer.pad_token_id
+        return token
+
+    @property
+    def boundary_tokens(self) -> list[int]:
+        """The start and the end token."""
+        return [token for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id) if token is not None]
+
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         """A prompt is the caller's own markup, so it may spell special tokens.
 
