@@ -88,3 +88,28 @@ def test_a_description_without_files_stands_for_its_base_dir(wrap, reference, tm
         wrap(theirs, checkpoint=fields)
     with pytest.raises(NotFoundError, match="absent is no folder"):
         wrap(theirs, checkpoint=fields, base_dir=tmp_path / "absent")
+
+
+def test_buffers_that_were_left_uninitialised_are_refused(wrap, reference):
+    model = meta_model(reference("llama").model.config).to_empty(device="cpu")
+    model.model.rotary_emb.inv_freq.zero_()
+    with pytest.raises(shardwise.Error, match=r"inv_freq is in no checkpoint.*to_empty"):
+        wrap(model, checkpoint=reference("llama").folder)
+
+
+def test_a_head_does_not_stay_on_a_body_that_differs_only_in_its_last_layer(wrap, tmp_path):
+    model = build_model("bert", "SequenceClassification")
+    tuned = copy.deepcopy(model.bert)
+    tuned.encoder.layer[-1].output.dense.weight.data *= 2
+    tuned.save_pretrained(tmp_path)
+    with pytest.raises(shardwise.Error, match="does not belong with its other weights"):
+        wrap(model, checkpoint=tmp_path)
+
+
+def test_a_masked_language_model_without_its_ties_takes_its_checkpoint(wrap, tmp_path):
+    theirs, ids = build_model("bert", "MaskedLM"), torch.arange(3, 20)[None]
+    theirs.save_pretrained(tmp_path)
+    with pytest.importorskip("accelerate").init_empty_weights():
+        model = type(theirs)(copy.deepcopy(theirs.config))
+    engine = wrap(model, checkpoint=tmp_path)
+    assert error(engine(ids.to(engine.device)).logits, theirs(ids).logits) < TOLERANCE

@@ -1,6 +1,7 @@
 """Models that people have edited, before init_inference or after it."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 import shardwise
 from cases import ENCODERS, FAMILIES, SETTINGS, SHAPES
 from edits import EDITS, last
+from processes import run
 from reference import TOLERANCE, build_model, error, meta_model
 from shardwise.compat.equivalence.verdict import Equivalent, examine
 from shardwise.compat.takeover import TakenOver
@@ -58,6 +60,7 @@ LATER = EDITS | {
     "assigned values": lambda model, _: setattr(model.lm_head.weight, "data", torch.zeros(131, 32)),
     "config": lambda model, _: setattr(model.config, "num_hidden_layers", 1),
     "config object": lambda model, _: setattr(model, "config", type(model.config)()),
+    "filtered loop": lambda model, _: [p.mul_(2) for p in model.parameters() if p.requires_grad and p.dim() > 1],
     "inserted layer": lambda model, _: model.model.layers.insert(0, last(model)),
     "loaded state": lambda model, _: last(model).load_state_dict({}, strict=False),
     "values in place": lambda model, _: last(model).mlp.up_proj.weight.data.add_(1),
@@ -76,6 +79,41 @@ def test_a_later_edit_is_refused(wrap, llama, monkeypatch, edit):
         for use in (logits, tokens):
             with pytest.raises(shardwise.Error, match="after init_inference"):
                 use(engine)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda p: p.mul_(2), lambda p: p.data.mul_(2), lambda p: setattr(p, "data", -p), lambda p: p[5, 1].zero_()],
+)
+def test_a_write_through_an_earlier_reference_is_refused(wrap, llama, write):
+    weight, expected, engine = llama.lm_head.weight, logits(llama), wrap(llama, 1)
+    assert error(logits(engine), expected) < TOLERANCE
+    write(weight)
+    with pytest.raises(shardwise.Error, match=r"lm_head\.weight was changed"):
+        logits(engine)
+
+
+def test_the_first_compilation_in_a_process_is_no_edit(reference):
+    script = (
+        "import sys, shardwise, torch, transformers\n"
+        "model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])\n"
+        "engine = shardwise.init_inference(model, replace_with_kernel_inject=True)\n"
+        "torch.compile(lambda x: x + 1, backend='eager')(torch.ones(1))\n"
+        "print(engine(torch.tensor([[1, 2]])).logits.shape)"
+    )
+    result = run([sys.executable, "-c", script, reference("llama").folder], DS_ACCELERATOR="cpu")
+    assert "[1, 2, 131]" in result.stdout, result.stderr
+
+
+def test_patches_to_masks_and_to_the_cache_count(llama, monkeypatch):
+    for holder, name in [(transformers.masking_utils, "causal_mask_function"), (transformers.DynamicCache, "update")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(holder, name, lambda *given, plain=getattr(holder, name): plain(*given))  # noqa: B008
+            assert f"{name} is patched" in examine(llama).reason
+
+
+def test_rounded_frequencies_count_in_float32(wrap, llama):
+    assert_kept(wrap, llama.bfloat16().float(), on_the_engine=False)
 
 
 def test_harmless_changes_leave_the_engine_running(wrap, llama):
@@ -104,7 +142,7 @@ def test_a_task_head_may_change_unless_it_is_tied(wrap):
     for model in (theirs, engine.module):
         model.cls.predictions.transform.dense.weight.mul_(3)
     assert error(engine(IDS.to(engine.device)).logits, theirs(IDS).logits) < TOLERANCE
-    engine.module.cls.predictions.decoder.weight.mul_(3)
+    engine.module.cls.predictions.decoder.weight.data.mul_(3)
     with pytest.raises(shardwise.Error, match="tied to the token table"):
         engine(IDS.to(engine.device))
 
@@ -149,7 +187,24 @@ class CallingItsHead(transformers.LlamaForCausalLM):
         return transformers.modeling_outputs.CausalLMOutput(logits=self.scores(self.model(input_ids)[0]))
 
 
-@pytest.mark.parametrize(("kind", "on_the_engine"), [(WithValueHead, True), (CallingItsHead, False)])
+def head_scores(model, states):
+    return model.lm_head(states)
+
+
+class CallingAFunction(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return transformers.modeling_outputs.CausalLMOutput(logits=head_scores(self, self.model(input_ids)[0]))
+
+
+class NamingItsBase(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return transformers.LlamaForCausalLM.forward(self, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "on_the_engine"),
+    [(WithValueHead, True), (CallingItsHead, False), (CallingAFunction, False), (NamingItsBase, False)],
+)
 def test_a_subclass_takes_the_engine_if_it_only_adds(wrap, llama, kind, on_the_engine):
     model = kind(llama.config).eval()
     model.load_state_dict(llama.state_dict(), strict=False)
@@ -159,7 +214,7 @@ def test_a_subclass_takes_the_engine_if_it_only_adds(wrap, llama, kind, on_the_e
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: model.half().float(),
+        lambda model: model.half(),
         lambda model: model.bfloat16(),
         lambda model: model.train(),
         lambda model: model.set_attn_implementation("sdpa"),

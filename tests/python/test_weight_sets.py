@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from reference import Reference, assert_matches, build_model, values_of
 from shardwise import _core
+from shardwise.checkpoints import comparison
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.errors import CheckpointError
 from shardwise.loading import shard
@@ -101,6 +102,7 @@ def test_a_clone_with_two_formats_is_sampled_and_a_later_save_is_read_whole(tmp_
     state, opened = load_file(tmp_path / "model.safetensors"), ModelFolder(tmp_path)
     state["transformer.word_embeddings.weight"][1234, 5] += 1
     write_pickle(state, tmp_path)
+    shift(tmp_path / "pytorch_model.bin", -60)
     family, spec = opened.describe(_core.Quantization.none)
     monkeypatch.setitem(sys.modules, "torch", None)
     before = bytes_read()
@@ -109,3 +111,12 @@ def test_a_clone_with_two_formats_is_sampled_and_a_later_save_is_read_whole(tmp_
     shift(tmp_path / "pytorch_model.bin", DAY)
     with pytest.raises(CheckpointError, match="they differ in"):
         opened.tensors(family, spec)
+
+
+def test_one_row_of_a_table_tells_a_slightly_newer_set(folder, state, monkeypatch):
+    monkeypatch.setattr(comparison, "_SAMPLE_VALUES", 64)
+    state["model.embed_tokens.weight"][50] += 1
+    write_pickle(state, folder)
+    shift(folder / "model.safetensors", -5)
+    with pytest.raises(CheckpointError, match=r"they differ in tokens\.weight"):
+        values_of(folder)

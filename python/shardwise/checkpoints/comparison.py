@@ -1,6 +1,6 @@
 """Whether two files hold the same weights, perhaps in different types."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,12 +33,16 @@ def matrices_of(stored: Mapping[str, StoredTensor]) -> dict[str, Matrix]:
     return {name: Matrix(_core.TiledTensor([t.matrix().tile()]), t.matrix().size) for name, t in weights.items()}
 
 
+def is_table(name: str) -> bool:
+    return "layers." not in name
+
+
 def _bands(name: str, size: tuple[int, int], sample_values: int | None) -> Iterator[tuple[int, int]]:
     outputs, inputs = size
     count = max((sample_values or _BAND_VALUES) // inputs, 1)
     if sample_values is None:
         return ((first, count) for first in range(0, outputs, count))
-    places = 1 if "layers." in name or outputs <= count else _TABLE_SAMPLES
+    places = 1 if not is_table(name) or outputs <= count else _TABLE_SAMPLES
     count = -(-count // places)
     firsts = np.linspace(max(outputs - count, 0), 0, places, dtype=int)
     return ((first, count) for first in set(firsts.tolist()))
@@ -54,8 +58,15 @@ def _same(name: str, one: Matrix, other: Matrix, sample_values: int | None) -> b
     return all(np.allclose(one.rows(*band), other.rows(*band), equal_nan=True, **bounds) for band in bands)
 
 
-def first_difference(one: Mapping[str, Matrix], other: Mapping[str, Matrix], *, every_value: bool) -> str | None:
-    """The name of a matrix that both have, and that differs by more than the rounding between their types."""
-    sample_values = None if every_value else min(_SAMPLE_VALUES, _ALL_SAMPLES_VALUES // max(len(one), 1) + 1)
+def first_difference(
+    one: Mapping[str, Matrix], other: Mapping[str, Matrix], in_full: Callable[[str], bool]
+) -> str | None:
+    """The name of a matrix that both have, and that differs by more than the rounding between their types.
+
+    Those that `in_full` does not pick by name are only sampled.
+    """
+    sample = min(_SAMPLE_VALUES, _ALL_SAMPLES_VALUES // max(len(one), 1) + 1)
     shared = (name for name in one if name in other)
-    return next((name for name in shared if not _same(name, one[name], other[name], sample_values)), None)
+    return next(
+        (name for name in shared if not _same(name, one[name], other[name], None if in_full(name) else sample)), None
+    )

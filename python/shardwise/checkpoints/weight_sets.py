@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.checkpoints.comparison import Matrix, first_difference
+from shardwise.checkpoints.comparison import Matrix, first_difference, is_table
 from shardwise.checkpoints.files import is_file, read_json, require_inside
 from shardwise.checkpoints.repository import Repository
 from shardwise.errors import CheckpointError, NotFoundError
@@ -65,6 +65,11 @@ def find_sets(repository: Repository, formats: Sequence[Sequence[str]]) -> Itera
             return
 
 
+def _read_in_full(newer_by: float) -> Callable[[str], bool]:
+    """The likelier it is that the other set is the later work, the more of it is read."""
+    return lambda name: newer_by > (0 if is_table(name) else _COPYING_SECONDS)
+
+
 def refuse_rivals(sets: Sequence[WeightSet], read: Callable[[WeightSet], Mapping[str, Matrix]]) -> None:
     """Raises unless the first set, which is the one to load, agrees with each other one or is clearly newer."""
     chosen, rivals = sets[0], [rival for rival in sets[1:] if not rival.is_remnant()]
@@ -79,7 +84,7 @@ def refuse_rivals(sets: Sequence[WeightSet], read: Callable[[WeightSet], Mapping
         except CheckpointError as error:
             difference = f"{rival.name} cannot be read as this model: {str(error).rpartition('; ')[0]}"
         else:
-            name = first_difference(ours, theirs, every_value=newer_by > _COPYING_SECONDS)
+            name = first_difference(ours, theirs, _read_in_full(newer_by))
             if name is None:
                 continue
             difference = f"they differ in {name}"

@@ -72,12 +72,14 @@ def _locate(checkpoint: Any, base_dir: str) -> ModelFolder | Description:
 
 
 def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> Checkpoint:
-    """`checkpoint` is a description, the path of one, a folder or a hub name. The model stays as it is."""
+    """`checkpoint` is a description, the path of one, a folder or a hub name. The model's weights stay."""
     source = _locate(checkpoint, base_dir)
     tensors = source.tensors(anatomy.family, anatomy.spec)
     anatomy.spec.tied_head |= not anatomy.is_causal  # The engine then has no use for the checkpoint's head.
     if isinstance(source, ModelFolder):
         _require_same_config(anatomy, source)
+    if anatomy.embedding.weight.is_meta and not anatomy.is_causal:
+        anatomy.model.tie_weights()  # accelerate's init_empty_weights loses the ties.
     head: Head = {}
     if own := own_weights(anatomy.model, filled_names(anatomy)):
         stored = source.stored_tensors() if isinstance(source, ModelFolder) else source.stored

@@ -1,5 +1,6 @@
 """Fills a PyTorch model from a checkpoint, for the mode in which no engine runs."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from shardwise import _core
 from shardwise.checkpoints.tensors import View
 from shardwise.checkpoints.views import Tensors, canonical_views
 from shardwise.compat.anatomy import Anatomy, own_tensors
+from shardwise.compat.equivalence.stock import build_stock
+from shardwise.compat.equivalence.structure import is_idle, same_constants
 from shardwise.compat.heads import Head, install_head
 from shardwise.compat.live import describe_parameters
+from shardwise.errors import ConfigError
 
 _BAND_VALUES = 4 << 20
 
@@ -37,6 +41,29 @@ def _restore_constants(model: Any) -> None:
         fresh = type(model)(model.config)
     for path, name in missing:
         setattr(model.get_submodule(path), name, getattr(fresh.get_submodule(path), name))
+
+
+def refuse_uninitialised_constants(anatomy: Anatomy) -> None:
+    """to_empty() leaves them so, and what they then hold cannot be told from an edit."""
+    model = anatomy.model
+    if anatomy.embedding.weight.is_meta:
+        return
+    doubtful = {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set and not is_idle(module, name)
+    }
+    for dtype in dict.fromkeys((torch.float32, model.dtype)):  # Some are computed in the default type.
+        if doubtful:
+            fresh = build_stock(type(model), copy.deepcopy(model.config), dtype)
+            stock = dict(fresh.named_buffers(remove_duplicate=False))
+            doubtful = {name: b for name, b in doubtful.items() if name in stock and not same_constants(b, stock[name])}
+    if doubtful:
+        raise ConfigError(
+            f"{next(iter(doubtful))} is in no checkpoint, and is not what the config gives, as after to_empty(); "
+            "pass the model while it is on the meta device, or load it with from_pretrained and omit checkpoint="
+        )
 
 
 def filled_names(anatomy: Anatomy) -> set[str]:

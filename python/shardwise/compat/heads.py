@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 import safetensors.torch
 import torch
 
-from shardwise.checkpoints.tensors import StoredTensor
+from shardwise.checkpoints.tensors import StoredTensor, View
 from shardwise.checkpoints.views import Tensors, canonical_views
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.live import describe_parameters
 from shardwise.errors import CheckpointError
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-_PROBE = "layers.0.query.weight"
-_QUANTISED_ERROR = 0.15  # Of a row's largest value. Half a step of int4 is under that.
+_SAMPLE_VALUES = 4096  # Of each weight.
+_QUANTISED_ERROR = 0.15  # Of a sample's largest value. Half a step of int4 is under that.
 
 Head = dict[tuple[str, ...], torch.Tensor]  # By all the names of a tensor.
 
@@ -60,17 +60,24 @@ def _rows(tensors: Tensors, name: str, size: tuple[int, int], count: int) -> tor
     return rows
 
 
-def _has_the_same_body(anatomy: Anatomy, tensors: Tensors) -> bool:
-    """Whether the checkpoint was saved from the model's own weights, as far as one row of them tells."""
-    view = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy))[_PROBE]
-    parameter = anatomy.model.get_parameter(view.tensor.name).detach()
-    if parameter.is_meta:
-        return False
-    ours = parameter.contiguous().view(-1)[view.first :: view.strides[2]][: view.size[1]].cpu()
-    theirs, dtype = _rows(tensors, _PROBE, view.size, 1)[0], tensors[_PROBE].dtype
+def _starts_alike(parameter: torch.Tensor, view: View, tensors: Tensors, name: str) -> bool:
+    dense = parameter.detach().contiguous()
+    ours = dense.as_strided(view.shape, view.strides, dense.storage_offset() + view.first)
+    ours = ours[0, : max(_SAMPLE_VALUES // view.size[1], 1)].cpu()
+    theirs, dtype = _rows(tensors, name, view.size, len(ours)), tensors[name].dtype
     if dtype is None:
         return bool((ours - theirs).abs().max() <= _QUANTISED_ERROR * ours.abs().max())
     return bool(torch.equal(ours.to(getattr(torch, dtype.name)), theirs.to(ours.dtype).to(getattr(torch, dtype.name))))
+
+
+def _has_the_same_body(anatomy: Anatomy, tensors: Tensors) -> bool:
+    """Whether the checkpoint was saved from the model's own weights, as far as the first rows of each tell."""
+    if anatomy.embedding.weight.is_meta:
+        return False
+    views = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy)).items()
+    return all(
+        _starts_alike(anatomy.model.get_parameter(view.tensor.name), view, tensors, name) for name, view in views
+    )
 
 
 def read_head(anatomy: Anatomy, own: Head, tensors: Tensors, stored: Mapping[str, StoredTensor]) -> Head:

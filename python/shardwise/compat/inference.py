@@ -17,7 +17,7 @@ from shardwise.compat.checkpoint import Checkpoint, companions_of, may_be_quanti
 from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.equivalence.verdict import Different, Equivalent, examine
-from shardwise.compat.filling import fill
+from shardwise.compat.filling import fill, refuse_uninitialised_constants
 from shardwise.compat.heads import head_file, install_head, own_weights
 from shardwise.compat.live import LiveWeights, bytes_by_device, give_back_memory, require_weights
 from shardwise.compat.parking import Parking, stuck_parameters
@@ -166,6 +166,7 @@ class _Loading:
                 f"checkpoint= cannot fill a {type(self._model).__name__} ({error}); "
                 "omit it, and load the weights with from_pretrained"
             ) from error
+        refuse_uninitialised_constants(anatomy)
         checkpoint = self._open_checkpoint(anatomy)
         if name := devices.quantization_name(anatomy.spec.quantization):
             raise ConfigError(

@@ -124,10 +124,12 @@ class LiveWeights:
 
     def _release(self, loan: _Loan) -> None:
         self.has_released = True
-        self._untrimmed += self._anatomy.model.get_parameter(loan.names[0]).nbytes
+        parameter = self._anatomy.model.get_parameter(loan.names[0])
+        self._untrimmed += parameter.nbytes
         for name in loan.names:
             owner, _, attribute = name.rpartition(".")
-            setattr(self._anatomy.model.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty(0)))
+            setattr(self._anatomy.model.get_submodule(owner), attribute, _emptied(parameter, None, parameter.dtype))
+        del parameter
         if self._untrimmed >= _TRIM_BYTES:
             give_back_memory()
             self._untrimmed = 0
@@ -141,10 +143,16 @@ def bytes_by_device(anatomy: Anatomy, names: Iterable[str] | None = None) -> dic
     return dict(sizes)
 
 
+def _emptied(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype) -> torch.Tensor:
+    """It keeps what loops over parameters filter by, so that they reach a write and are refused."""
+    empty = torch.empty(
+        0, *tensor.shape[1:], device=device, dtype=dtype if tensor.is_floating_point() else tensor.dtype
+    )
+    return torch.nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else empty
+
+
 def empty_out(anatomy: Anatomy, device: torch.device, dtype: torch.dtype) -> None:
     """Leaves tensors without elements, which still tell transformers the model's device and type."""
     for module in anatomy.modules().values():
         for name, tensor in () if anatomy.keeps_additions(module) else own_tensors(module):
-            empty = torch.empty(0, device=device, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty)
+            setattr(module, name, _emptied(tensor, device, dtype))

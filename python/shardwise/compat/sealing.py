@@ -1,11 +1,13 @@
 """Refuses changes to the parts of a model that the engine has replaced, since they could no longer count.
 
 A change to a module or a tensor raises where it is made, and so costs a forward pass nothing. Only what cannot be
-trapped is looked at on each call: the config, patches to classes, and hooks for all modules.
+trapped is looked at on each call: the config, patches to classes, hooks for all modules, and weights that the caller
+still holds.
 """
 
 import contextlib
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -42,8 +44,8 @@ class _Placeholder(torch.nn.Parameter):  # type: ignore[misc]
     path: str
 
     @classmethod
-    def of(cls, empty: torch.Tensor, path: str) -> "_Placeholder":
-        placeholder = cls(empty, requires_grad=False)
+    def of(cls, empty: torch.Tensor, path: str, *, requires_grad: bool = False) -> "_Placeholder":
+        placeholder = cls(empty, requires_grad=requires_grad)
         placeholder.path = path
         return placeholder
 
@@ -111,12 +113,16 @@ class Watch:
         replaced = set(anatomy.parameters().values())
         others = {name: anatomy.model.get_parameter(name) for name in anatomy.other_parameters()}
         self.tied = [name for name, parameter in others.items() if parameter in replaced]
-        self._tied_states: list[tuple[str, torch.Tensor, tuple[int, int]]] = []
+        self._originals = {name: weakref.ref(weight) for name, weight in anatomy.parameters().items()}
+        self._states: list[tuple[str, weakref.ref[torch.Tensor], object]] = []
 
-    def note_tied_heads(self, model: torch.nn.Module) -> None:
-        """Once they have their final type and device."""
-        heads = {name: model.get_parameter(name) for name in self.tied}
-        self._tied_states = [(name, head, _state(head)) for name, head in heads.items()]
+    def note_held_weights(self, model: torch.nn.Module) -> None:
+        """Those that outlive the hand-over, once they have their final type and device."""
+        held = {
+            f"{name}, which is tied to the token table,": weakref.ref(model.get_parameter(name)) for name in self.tied
+        }
+        held |= self._originals
+        self._states = [(name, ref, _state(weight)) for name, ref in held.items() if (weight := ref()) is not None]
 
     def _config_change(self, config: Any) -> str | None:
         with contextlib.suppress(RuntimeError, ValueError):  # A field may hold an array, which has no plain `==`.
@@ -142,17 +148,20 @@ class Watch:
             change = change or self._config_change(module.config)
         if has_global_hooks():
             change = "a forward hook was registered for all modules"
-        for name, head, state in self._tied_states:
-            if _state(head) != state:
-                change = f"{name}, which is tied to the token table, was changed"
+        for name, ref, state in self._states:
+            if not change and (weight := ref()) is not None and _state(weight) != state:
+                change = f"{name} was changed"
         if change:
             raise UnsupportedError(
                 f"{change} after init_inference, which the engine cannot follow; undo that, or do it beforehand"
             )
 
 
-def _state(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+def _state(tensor: torch.Tensor) -> object:
+    """A write through `.data` changes neither the address nor the version, so some values count too."""
+    grid = tensor.detach()[tuple(slice(None, None, max(size // 8, 1)) for size in tensor.shape)]
+    values = b"" if tensor.is_meta else grid.float().cpu().numpy().tobytes()
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version, values
 
 
 @dataclass(frozen=True)
@@ -190,7 +199,7 @@ class Sealed:
 def _place_holders(path: str, module: torch.nn.Module) -> None:
     for name, tensor in own_tensors(module):
         holder = next(held for held in (module._parameters, module._buffers, vars(module)) if name in held)
-        holder[name] = _Placeholder.of(tensor.data, f"{path}.{name}")
+        holder[name] = _Placeholder.of(tensor.data, f"{path}.{name}", requires_grad=tensor.requires_grad)
 
 
 def seal(anatomy: Anatomy, modules: Mapping[str, torch.nn.Module], watch: Watch) -> None:

@@ -182,7 +182,7 @@ def take_over(anatomy: Anatomy, runner: Runner | None, watch: Watch, device: tor
     model, body, modules = anatomy.model, anatomy.body, anatomy.modules()
     empty_out(anatomy, device, dtype)
     torch.nn.Module.to(model, device, dtype)  # accelerate's own `to` would object.
-    watch.note_tied_heads(model)
+    watch.note_held_weights(model)
     give_back_memory()
 
     around = anatomy.around(body)

@@ -5,6 +5,7 @@ A fresh model shares every patch to a class or a module with the live one, so no
 
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -62,7 +63,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def names_in_own_code(kind: type, functions: list[Any]) -> set[str]:
-    """All that is named by those of `functions` that are the caller's, and by the caller's methods that they name."""
+    """All that is named by those of `functions` that are the caller's, and by the caller's functions that they name."""
     names: set[str] = set()
     waiting = list(functions)
     while waiting:
@@ -71,6 +72,8 @@ def names_in_own_code(kind: type, functions: list[Any]) -> set[str]:
                 new = _names_in(layer.__code__) - names
                 names |= new
                 waiting += [vars(base)[name] for name in new for base in kind.__mro__ if name in vars(base)]
+                beside = (layer.__globals__.get(name) for name in new)
+                waiting += [f for f in beside if getattr(f, "__globals__", None) is layer.__globals__]
     return names
 
 
@@ -92,6 +95,16 @@ def registered_function(config: Any) -> str | None:
     return None
 
 
+def _shared_helpers() -> Iterator[tuple[Any, str]]:
+    """What builds masks and fills the cache. Models reach it through other files and through their arguments."""
+    masks, caches = transformers.masking_utils, transformers.cache_utils
+    yield from (
+        (masks, name) for name, value in vars(masks).items() if callable(value) and re.search("mask|overlay", name)
+    )
+    for name in ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer"):
+        yield getattr(caches, name), "update"
+
+
 class StockCode:
     """What `forward` reaches in each of these classes: their methods, and the globals that those name."""
 
@@ -100,9 +113,13 @@ class StockCode:
         self._bindings: dict[tuple[Any, str], Any] = {}
         self._scanned: set[tuple[type, Any]] = set()
         for kind in classes:
-            for name in (*_AROUND_FORWARD, *["__init__"] * kind.__module__.startswith("transformers.")):
+            for name in _AROUND_FORWARD:
                 self._bind(kind, name)
             self._scan(kind, self._bind(kind, "forward"))
+        for holder, name in _shared_helpers():
+            self._bind(holder, name)
+        # They have done their work, so a later patch, such as torch.compile's, is harmless.
+        self._constructors = [(kind, "__init__") for kind in classes if kind.__module__.startswith("transformers.")]
         self._holders, self._keys = zip(*self._bindings, strict=True)
         self._values = list(self._bindings.values())
         self._entries = [(registry, name, registry.get(name)) for _, registry, name in _registries(config) if name]
@@ -134,7 +151,7 @@ class StockCode:
 
     def first_patch(self) -> str | None:
         """Of those that were there from the start."""
-        patched = (place for place, value in self._bindings.items() if not is_stock(value))
+        patched = (place for place in (*self._bindings, *self._constructors) if not is_stock(getattr(*place)))
         return next((f"{holder.__name__}.{name} is patched" for holder, name in patched), None)
 
     def later_patch(self) -> str | None:

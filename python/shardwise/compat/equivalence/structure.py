@@ -58,29 +58,25 @@ def own_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for hook in hooks if not is_transformers_hook(hook)]
 
 
-def _same_constants(live: torch.Tensor, stock: torch.Tensor) -> bool:
-    """A cast rounds buffers, and another device computes them a little differently."""
+def same_constants(live: torch.Tensor, stock: torch.Tensor) -> bool:
+    """A cast to 16 bits rounds buffers, and another device computes them a little differently."""
     if type(live) is not torch.Tensor or live.shape != stock.shape:
         return False
     if live.is_meta:
         return True
     live = live.detach().cpu()
-    if not stock.is_floating_point():
+    if not (stock.is_floating_point() and live.is_floating_point()):
         return np.array_equal(live.float() if live.is_floating_point() else live, stock)
-    live = live.float()
     slack = 1e-3 * (live.ndim > 1)  # A table of sines has the errors of its largest angles.
-    return any(
-        torch.equal(live, live.to(dtype).float())
-        and torch.allclose(live, stock.to(dtype).float(), rtol=max(torch.finfo(dtype).eps, 2e-6), atol=slack)
-        for dtype in _WEIGHT_TYPES[1:]
-    )
+    rounding = max(torch.finfo(live.dtype).eps, 2e-6)
+    return bool(torch.allclose(live.float(), stock.to(live.dtype).float(), rtol=rounding, atol=slack))
 
 
 def _same(live: Any, stock: Any) -> bool:
     if isinstance(stock, torch.nn.Parameter):
         return type(live) is torch.nn.Parameter and live.shape == stock.shape and live.dtype in _WEIGHT_TYPES
     if isinstance(stock, torch.Tensor) or isinstance(live, torch.Tensor):
-        return isinstance(stock, torch.Tensor) and _same_constants(live, stock)
+        return isinstance(stock, torch.Tensor) and same_constants(live, stock)
     if isinstance(stock, Mapping):
         return isinstance(live, Mapping) and _same(list(live.items()), list(stock.items()))
     if isinstance(stock, list | tuple):
@@ -169,6 +165,8 @@ class Comparison:
         """The caller's code around the engine keeps running, so it must do without what the engine replaces."""
         anatomy = self._anatomy
         inside = set(anatomy.body._modules) - {"pooler"}
+        # Naming a stock class, as in LlamaForCausalLM.forward(self), goes past the engine's forward.
+        inside |= {base.__name__ for base in type(self._stock).__mro__ if "forward" in vars(base)} - {"Module"}
         if anatomy.is_causal:
             head = anatomy.model.get_output_embeddings()
             inside |= {
