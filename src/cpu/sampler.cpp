@@ -66,7 +66,7 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   if (output.changes_logits()) {
     marks.apply(logits.data(), 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
-    if (largest == -__FLT_MAX__) return {kAllBanned};  // The search starts from that value.
+    if (largest == -__FLT_MAX__) return {kAllBanned};   // The search starts from that value.
     if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
   }
   sampled.token = output.options.temperature > 0
