@@ -25,19 +25,19 @@ def on_two_ranks(device, name):
     return [rank[name] for rank in findings(device, 2, *CASES, "16-bit", "edited", "misuse")]
 
 
-def assert_split_and_equal(found):
+def assert_split_and_equal(found, untried=False):
     for rank in found:
         assert rank["error"] < TOLERANCE
         assert all(rank["same_tokens"])
         assert rank["unfreed"] == []
     assert [rank["said"].count("shardwise: ") for rank in found] == [1] + [0] * (len(found) - 1)
-    assert "without a trial run" not in found[0]["said"]
+    assert ("that no trial reached" in found[0]["said"]) == untried
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_split_model_matches_the_whole_one(device, case):
     first, second = on_two_ranks(device, case)
-    assert_split_and_equal([first, second])
+    assert_split_and_equal([first, second], case.endswith("untried"))
     assert all(share + second["shares"][name] == pytest.approx(1) for name, share in first["shares"].items())
     assert ("by injection_policy" if CASES[case][3] else "by transformers' tensor-parallel plan") in first["said"]
 
@@ -48,6 +48,7 @@ def test_a_split_model_matches_the_whole_one(device, case):
         if re.search(r"(layers?|block)\.\d", name) and parameter.ndim > 1 and not re.search(r"norm|gate\.", name):
             assert is_named == (
                 (case == "granite-mlp" and "self_attn" in name)
+                or (case == "t5-untried" and "relative_attention_bias" in name)
                 or (case == "granite-one-key" and bool(re.search("[kv]_proj", name)))
             ), name
 

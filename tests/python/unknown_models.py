@@ -25,6 +25,7 @@ _T5_POLICY = {"T5Block": ("SelfAttention.o", "EncDecAttention.o", "DenseReluDens
 CASES = {
     "t5": ("t5", "Seq2SeqLM", _T5, _T5_POLICY),
     "t5-gated": ("t5", "Seq2SeqLM", _T5 | {"feed_forward_proj": "gated-gelu"}, _T5_POLICY),
+    "t5-untried": ("t5", "Seq2SeqLM", _T5, _T5_POLICY),
     "bart": (
         "bart",
         "Seq2SeqLM",
@@ -32,6 +33,12 @@ CASES = {
         {"BartEncoderLayer": ("out_proj", ".fc2"), "BartDecoderLayer": ("out_proj", ".fc2")},
     ),
     "electra": ("electra", "MaskedLM", _ENCODER, {"ElectraLayer": "output.dense"}),
+    "electra-partly-untried": (  # No made-up input reaches its cross-attention.
+        "electra",
+        "CausalLM",
+        _ENCODER | {"is_decoder": True, "add_cross_attention": True},
+        {"ElectraLayer": "output.dense"},
+    ),
     "granite": ("granite", "CausalLM", _DECODER | {"attention_bias": True, "mlp_bias": True}, {}),
     "granite-one-key": ("granite", "CausalLM", _DECODER | {"num_key_value_heads": 1, "tie_word_embeddings": True}, {}),
     "granite-mlp": ("granite", "CausalLM", _DECODER | {"mlp_bias": True}, {"GraniteDecoderLayer": ["down_proj"]}),
@@ -54,6 +61,10 @@ def policy_for(model, names):
     return {classes[name]: outputs for name, outputs in names.items()}
 
 
+def _need_a_mask(_, __, given):
+    assert "attention_mask" in given or "encoder_outputs" in given
+
+
 def build(case):
     """The model, with biases and norms far from their initial values, and its policy."""
     model_type, head, fields, policy = CASES[case]
@@ -65,6 +76,8 @@ def build(case):
             parameter.data.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.data.normal_(0, 0.2, generator=generator)
+    if case == "t5-untried":
+        model.register_forward_pre_hook(_need_a_mask, with_kwargs=True)
     return model, policy_for(model, policy)
 
 

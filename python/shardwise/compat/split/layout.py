@@ -55,6 +55,21 @@ class Layout:
         self.head_tables |= other.head_tables
         self.sizes |= other.sizes
 
+    def cut_alone(self, model: torch.nn.Module, paths: set[str]) -> None:
+        """Takes these cuts out of their blocks. Each then takes and gives whole tensors, so no other code can tell."""
+        in_blocks = [path for path, cut in self.cuts.items() if not cut.is_alone]
+
+        def is_still_cut(attribute: str) -> bool:
+            while not (block := {path for path in in_blocks if is_inside(path, attribute)}):
+                attribute = parent_of(attribute)
+            return not block <= paths
+
+        self.sizes = {path: sizes for path, sizes in self.sizes.items() if is_still_cut(path)}
+        self.head_tables = {path: spans for path, spans in self.head_tables.items() if is_still_cut(path)}
+        for path in paths:
+            rows, ranks = len(model.get_submodule(path).weight), len(self.cuts[path].spans)
+            self.cuts[path] = Cut(Side.OUTPUTS, even_spans(rows, ranks, f"rows of {path}"), is_alone=True)
+
     def parameters(self, model: torch.nn.Module) -> dict[str, ParameterCut]:
         found = {path: ParameterCut(-1, spans) for path, spans in self.head_tables.items()}
         for path, cut in self.cuts.items():

@@ -45,16 +45,19 @@ class _Rehearsal:
         self._cuts = {path: cut for path, cut in layout.cuts.items() if not cut.is_alone}
         self._seen: dict[str, deque[torch.Tensor]] = defaultdict(deque)
         self._latest = "the model"
+        self.reached: set[str] = set()
 
     def _record(self, path: str, _: Any, args: tuple[torch.Tensor]) -> None:
         self._seen[path].append(args[0].clone())
 
     def _narrow(self, path: str, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
         self._latest = path
+        self.reached.add(path)
         return output[..., self._cuts[path].spans[self._rank]].contiguous()
 
     def _compare(self, path: str, _: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
         whole = self._seen[path].popleft()
+        self.reached.add(path)
         if not _is_close(args[0], whole[..., self._cuts[path].spans[self._rank]]):
             raise BlockError(f"in a trial, other values reached {path} than in the whole model")
         return whole
@@ -102,17 +105,18 @@ def rehearsing(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def rehearse(model: torch.nn.Module, layout: Layout, rank: int) -> bool:
-    """Raises BlockError if the layout is wrong. Returns False if the model takes no input that can be made up."""
-    if all(cut.is_alone for cut in layout.cuts.values()):
-        return True
+def rehearse(model: torch.nn.Module, layout: Layout, rank: int) -> set[str]:
+    """Raises BlockError if the layout is wrong. Returns the cuts that no made-up input reaches."""
+    in_blocks = {path for path, cut in layout.cuts.items() if not cut.is_alone}
+    if not in_blocks:
+        return set()
     rehearsal = _Rehearsal(model, layout, rank)
     with rehearsing(model):
         start = torch.get_rng_state()
         try:
             rehearsal.run_whole()
         except Exception:
-            return False
+            return in_blocks
         torch.set_rng_state(start)
         rehearsal.run_share()
-    return True
+    return in_blocks - rehearsal.reached

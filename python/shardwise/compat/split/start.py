@@ -1,5 +1,7 @@
 """init_inference on several ranks, for a model that the engine cannot run."""
 
+import json
+
 import torch
 
 from shardwise import _core
@@ -32,14 +34,14 @@ def _refuse_what_needs_the_engine(model: torch.nn.Module, settings: InferenceCon
             raise UnsupportedError(f"{what} is not supported for {family} models, which PyTorch runs; {fix}")
 
 
-def _trial(model: torch.nn.Module, layout: Layout, group: Group) -> tuple[bool, str]:
-    """Whether the layout could be tried, and the first fault that any rank found."""
-    was_tried, fault = True, ""
+def _trial(model: torch.nn.Module, layout: Layout, group: Group) -> tuple[set[str], str]:
+    """The cuts that some rank could not try, and the first fault that any rank found."""
     try:
-        was_tried = rehearse(model, layout, group.rank)
+        mine = sorted(rehearse(model, layout, group.rank)), ""
     except BlockError as error:
-        fault = str(error)
-    return was_tried, next(filter(None, group.exchange("trial", fault.encode())), b"").decode()
+        mine = [], str(error)
+    untried, faults = zip(*map(json.loads, group.exchange("trial", json.dumps(mine).encode())), strict=True)
+    return set().union(*untried), next(filter(None, faults), "")
 
 
 def _join(model: torch.nn.Module, layout: Layout, settings: InferenceConfig, job: Job, device: torch.device) -> Group:
@@ -99,16 +101,19 @@ def split_model(
         )
 
     group = _join(model, layout, settings, job, device)
-    was_tried, fault = _trial(model, layout, group)
+    untried, fault = _trial(model, layout, group)
     if fault and policy:
         raise cannot_be_honoured(fault)
     if fault:
         layout = plan_layout(model, ranks, in_blocks=False)
+    elif untried:
+        layout.cut_alone(model, untried)
 
+    alone = f", with an exchange for each of {len(untried)} matrices that no trial reached" if untried else ""
     source = "injection_policy" if policy else "transformers' tensor-parallel plan"
     return (
         f"split inside PyTorch by {source} over {ranks} ranks on {device.type} ({group.transport})"
-        f"{'' if was_tried else ', without a trial run'}; {_cut(model, layout, group, settings.dtype)}"
+        f"{alone}; {_cut(model, layout, group, settings.dtype)}"
     )
 
 
