@@ -35,6 +35,9 @@ __device__ __forceinline__ void load_head(const T* head, int size, float (&to)[k
 
 constexpr int kSingleWarps = 16;
 
+/// How far back a key lies from `position`. One from `end` on is padding, and counts as lying ahead.
+__device__ int distance_to(int key, int position, int end) { return key < end ? position - key : -1; }
+
 /// A block takes one head of one row. Its warps share the keys out, and merge at the end.
 template <class T, int kEach>
 __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const AttentionArguments arguments) {
@@ -70,7 +73,7 @@ __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const Atten
       for (int i = 0; i < kEach; ++i) product = fmaf(query[i], keys[j][i], product);
       float whole[] = {reduce_lanes(product, Sum{})};
       scorer.adjust<1>([&](int i) -> float& { return whole[i]; }, [&](int) { return first + j; });
-      const float score = first + j <= last ? scorer.masked(whole[0], row.position - first - j) : -INFINITY;
+      const float score = scorer.masked(whole[0], distance_to(first + j, row.position, last + 1));
       state.raise_to(score);
       const float weight = exp2f(score - state.largest);
       state.total += weight;
@@ -141,7 +144,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 #pragma unroll
     for (int q = 0; q < kWarpQueries; ++q) {
       const int key = start + lane_index();
-      const float score = key < end ? scorer.masked(weights[q], rows.reach(layer, first_query + q) - key) : -INFINITY;
+      const float score = scorer.masked(weights[q], distance_to(key, rows.reach(layer, first_query + q), end));
       states[q].raise_to(reduce_lanes(score, Max{}));
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];
