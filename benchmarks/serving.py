@@ -20,10 +20,10 @@ import numpy as np
 import tokenizers
 
 from shardwise import _core, devices, load
+from shardwise._util.extras import from_transformers
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
 from shardwise.checkpoints.random import random_tensors
-from shardwise.extras import from_transformers
 from shardwise.families import describe
 from shardwise.model import Model
 from shardwise.server import running

@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
-from shardwise import extras
+from shardwise._util import extras
 from shardwise.errors import Error
 from shardwise.loading import load
 from shardwise.model import Model

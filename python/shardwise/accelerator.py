@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from shardwise import devices
+from shardwise.distributed.job import current_job
 from shardwise.errors import DeviceError
-from shardwise.job import current_job
 
 
 class Accelerator:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwise.job import current_job, job_at, start_distributed
+from shardwise.distributed.job import current_job, job_at, start_distributed
 
 
 def init_distributed(

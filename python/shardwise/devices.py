@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
+from shardwise.distributed.job import Job
+from shardwise.distributed.rendezvous import join_team, members_of_group
 from shardwise.errors import ConfigError
-from shardwise.job import Job
-from shardwise.teams import join_team, members_of_group
 
 QUANTIZATIONS = ("int8", "int4")
 _MAX_RANKS = 4096

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardwise import _core, arguments, devices
+from shardwise import _core, devices
+from shardwise._util import arguments
+from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.views import Tensors
+from shardwise.distributed.job import current_job
+from shardwise.distributed.rendezvous import telling_team
 from shardwise.errors import UnsupportedError
 from shardwise.generation import read_defaults
-from shardwise.job import current_job
 from shardwise.model import Model
-from shardwise.progress import progress_bar
-from shardwise.teams import telling_team
 from shardwise.text import Tokenizer
 
 # Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from shardwise import _core, arguments, devices
+from shardwise import _core, devices
+from shardwise._util import arguments
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import Options, Settings, blaming_defaults
-from shardwise.padding import Padding
-from shardwise.prompts import PromptReader, Prompts
+from shardwise.generation.padding import Padding
+from shardwise.generation.prompts import PromptReader, Prompts
+from shardwise.generation.streaming import Stream, completion
 from shardwise.results import RankMemory
-from shardwise.streaming import Stream, completion
 from shardwise.text import Tokenizer
 
 if TYPE_CHECKING:

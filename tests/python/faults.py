@@ -14,7 +14,9 @@ from processes import failure_of
 from shardwise import loading
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["transformers.models.bloom.modeling_bloom", "shardwise.loading", "shardwise.network"])
+FORKS.set_forkserver_preload(
+    ["transformers.models.bloom.modeling_bloom", "shardwise.loading", "shardwise.distributed.relay"]
+)
 PHASES = ["load", "prefill", "decode", "save"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import shardwise
-from shardwise.job import Job, job_at, job_from_variables
+from shardwise.distributed.job import Job, job_at, job_from_variables
 from shardwise.launcher import sockets
 from shardwise.launcher.carriers import choose_carriers
 from shardwise.launcher.flags import read_flags

@@ -10,7 +10,7 @@ import pytest
 
 from processes import LAUNCH, SCRIPTS, free_port, reports, run, run_ranks, start_by_hand
 from reference import TOLERANCE, assert_matches, decode, save_word_tokenizer
-from shardwise.job import Job, job_from_variables
+from shardwise.distributed.job import Job, job_from_variables
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

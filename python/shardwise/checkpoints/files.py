@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from shardwise._util.text_files import read_text
 from shardwise.checkpoints.pickles import peek_pickle, read_pickle
 from shardwise.checkpoints.safetensors import read_header
 from shardwise.checkpoints.tensors import StoredTensor
 from shardwise.errors import CheckpointError, NotFoundError
-from shardwise.text_files import read_text
 
 
 def is_file(path: str | Path) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise._util.extras import from_transformers
 from shardwise.checkpoints.adapter import Adapter
 from shardwise.checkpoints.adapter_config import AdapterConfig
 from shardwise.checkpoints.companions import COMPANIONS, SETTINGS_NAME, VOCABULARIES, pack_head, read_companions
@@ -17,7 +18,6 @@ from shardwise.checkpoints.unused import is_task_head
 from shardwise.checkpoints.views import Tensors
 from shardwise.checkpoints.weights import LISTS_OF_WEIGHTS, Weights, holds_weights
 from shardwise.errors import ConfigError, NotFoundError
-from shardwise.extras import from_transformers
 from shardwise.families import describe, family_of
 from shardwise.families.family import Family
 from shardwise.families.wrappers import WRAPPERS, text_config

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
+from shardwise._util.extras import require_torch
 from shardwise.checkpoints.archives import check_records, plain_records
 from shardwise.checkpoints.old_pickles import OldPickle, OldTensor, is_archive
 from shardwise.checkpoints.tensors import TORCH_TYPE_NAMES, StoredTensor
 from shardwise.errors import CheckpointError
-from shardwise.extras import require_torch
 
 _WRAPPERS = ("module", "model", "state_dict")  # Where training programs put the weights.
 _MAX_DEPTH = 8

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.checkpoints.files import is_file
 from shardwise.errors import ArgumentError, ConfigError, NotFoundError
 

@@ -7,6 +7,7 @@ import warnings
 
 import typer
 
+from shardwise._util.extras import hide_torch
 from shardwise.cli.bench import bench
 from shardwise.cli.chat import chat
 from shardwise.cli.generate import generate
@@ -16,7 +17,6 @@ from shardwise.cli.serve import serve
 from shardwise.cli.shard import shard
 from shardwise.cli.verify import verify
 from shardwise.errors import Error
-from shardwise.extras import hide_torch
 from shardwise.launcher.launch import launch
 
 app = typer.Typer(

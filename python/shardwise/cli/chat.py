@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise import text_files
+from shardwise._util import text_files
 from shardwise.cli import json_flags, load_flags
+from shardwise.distributed.job import current_job
 from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
-from shardwise.job import current_job
 from shardwise.loading import load
 from shardwise.model import Model
 from shardwise.text import PromptTooLongError

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise import text_files
+from shardwise._util import text_files
 from shardwise.cli import json_flags, load_flags
 from shardwise.errors import InputError
 from shardwise.loading import load

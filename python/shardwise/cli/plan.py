@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shardwise import _core, devices, planning
-from shardwise.cli import load_flags, output
+from shardwise import _core, devices
+from shardwise.cli import load_flags, memory_plan, output
 
 
-def _print_table(result: planning.Plan) -> None:
+def _print_table(result: memory_plan.Plan) -> None:
     table = output.new_table(["ranks"], ["weights", "KV cache", "workspace", "total"])
     parts = [dataclasses.astuple(rank) for rank in result.ranks]
     cells = [[_core.format_bytes(size) for size in (*sizes, sum(sizes))] for sizes in parts]
@@ -41,7 +41,7 @@ def plan(
     token: load_flags.Token = None,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would."""
-    result = planning.plan(
+    result = memory_plan.plan(
         model,
         tp=tp,
         device=load_flags.split_devices(device),

@@ -10,15 +10,16 @@ from typing import Annotated
 
 import typer
 
-from shardwise import devices, extras
+from shardwise import devices
+from shardwise._util import extras
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import json_flags, load_flags
+from shardwise.distributed.job import current_job
+from shardwise.distributed.rendezvous import telling_team
 from shardwise.errors import ConfigError
-from shardwise.job import current_job
 from shardwise.loading import load_folder
 from shardwise.model import Model
 from shardwise.server.limits import Limits
-from shardwise.teams import telling_team
 
 _KEY_VARIABLE = "SHARDWISE_API_KEY"
 _PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from shardwise import arguments, loading
+from shardwise import loading
+from shardwise._util import arguments
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import load_flags
 

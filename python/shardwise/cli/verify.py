@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwise import devices
+from shardwise._util.extras import require_torch
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import load_flags, output
-from shardwise.extras import require_torch
-from shardwise.job import current_job
-from shardwise.teams import telling_team
+from shardwise.distributed.job import current_job
+from shardwise.distributed.rendezvous import telling_team
 
 if TYPE_CHECKING:
     from shardwise.verify.run import Verdict

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.checkpoints.companions import HEAD_NAME, SETTINGS_NAME, read_companions
 from shardwise.checkpoints.description import DESCRIPTION_NAME, Description, describe_sharded
 from shardwise.checkpoints.files import is_file

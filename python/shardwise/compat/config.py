@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from shardwise import _core, arguments, devices
+from shardwise import _core, devices
+from shardwise._util import arguments
 from shardwise.checkpoints.files import read_json
 from shardwise.errors import ConfigError
 

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 import transformers
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.compat.cache import CACHE
 from shardwise.compat.runner import Mask, Runner, whole_numbers
 from shardwise.errors import InputError

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from shardwise import _core, arguments, devices
+from shardwise import _core, devices
+from shardwise._util import arguments
+from shardwise._util.progress import progress_bar
 from shardwise.accelerator import get_accelerator
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
@@ -26,13 +28,12 @@ from shardwise.compat.sealing import Watch
 from shardwise.compat.split.lockstep import SplitModel
 from shardwise.compat.split.start import split_edited_model, split_model
 from shardwise.compat.takeover import TakenOver, take_over
+from shardwise.distributed.job import Job, current_job, start_distributed
+from shardwise.distributed.rendezvous import Meeting, members_of_group, telling_team
 from shardwise.errors import ConfigError, OutOfMemoryError, StateError, UnsupportedError
 from shardwise.families import FAMILIES
-from shardwise.job import Job, current_job, start_distributed
 from shardwise.loading import check_before_reading
 from shardwise.model import summarize
-from shardwise.progress import progress_bar
-from shardwise.teams import Meeting, members_of_group, telling_team
 
 # What Anatomy raises for a class or a config that only shares its model_type with one of transformers'.
 _UNKNOWN_MODEL = (NotImplementedError, AttributeError, KeyError, StopIteration)

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from shardwise._core import Activation
+from shardwise._util.extras import from_transformers
 from shardwise.errors import ConfigError
-from shardwise.extras import from_transformers
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,

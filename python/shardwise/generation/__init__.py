@@ -1,4 +1,4 @@
-"""Generation arguments, with transformers' names and meanings, as requests to the engine."""
+"""Prompts and generation arguments as requests to the engine, and its progress as completions."""
 
 from shardwise.generation.defaults import blaming_defaults, overridden, read_defaults
 from shardwise.generation.options import Options

@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from shardwise import arguments
+from shardwise._util import arguments
+from shardwise._util.extras import from_transformers
 from shardwise.errors import ArgumentError, InputError
-from shardwise.extras import from_transformers
 
 
 class Options(TypedDict, total=False):

@@ -5,7 +5,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.generation.options import token_ids
 

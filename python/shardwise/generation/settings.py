@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.generation.options import NAMES, refuse_if_in_effect, require_known, token_ids
 from shardwise.generation.rules import read_rules

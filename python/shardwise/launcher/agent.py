@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 
+from shardwise.distributed.interfaces import own_addresses
 from shardwise.errors import Error
-from shardwise.interfaces import own_addresses
 from shardwise.launcher import sockets, tree
 from shardwise.launcher.limits import GRACE_SECONDS
 from shardwise.launcher.line import Inbox, Line, Message, greeting, write_all

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import shardwise
-from shardwise.interfaces import is_loopback
+from shardwise.distributed.interfaces import is_loopback
 from shardwise.launcher.console import Console
 from shardwise.launcher.hostfile import Host
 from shardwise.launcher.limits import GRACE_SECONDS, Limits

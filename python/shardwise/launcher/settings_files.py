@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shardwise.text_files import read_text
+from shardwise._util.text_files import read_text
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:

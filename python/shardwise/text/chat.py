@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from shardwise import arguments
+from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.text.markers import Marker, Markers
 from shardwise.text.masking import ROLES, Mask, blanked

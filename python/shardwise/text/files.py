@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from shardwise._util.extras import from_transformers
+from shardwise._util.text_files import read_text
 from shardwise.errors import CheckpointError
-from shardwise.extras import from_transformers
-from shardwise.text_files import read_text
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEXT_FILES = (

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise import _core, arguments
+from shardwise import _core
+from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.text.files import has_tokenizer, load_pretrained
 

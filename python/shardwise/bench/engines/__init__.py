@@ -6,7 +6,8 @@ import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise import _core, devices, extras
+from shardwise import _core, devices
+from shardwise._util import extras
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.errors import ConfigError
 

@@ -16,9 +16,9 @@ from shardwise.compat.split.plan import plan_layout
 from shardwise.compat.split.policy import advice, cannot_be_honoured, named_outputs, policy_layout
 from shardwise.compat.split.rehearsal import rehearse
 from shardwise.compat.split.weights import fingerprint, keep_share, whole_matrices
+from shardwise.distributed.job import Job
+from shardwise.distributed.rendezvous import members_of_group
 from shardwise.errors import ConfigError, UnsupportedError
-from shardwise.job import Job
-from shardwise.teams import members_of_group
 
 
 def _refuse_what_needs_the_engine(model: torch.nn.Module, settings: InferenceConfig, family: str) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise import arguments
+from shardwise._util import arguments
 from shardwise.errors import ArgumentError, InputError
-from shardwise.padding import Padding
+from shardwise.generation.padding import Padding
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from shardwise._util.extras import require_torch
+from shardwise.distributed.interfaces import interface_towards
 from shardwise.errors import ConfigError, RankTimeoutError
-from shardwise.extras import require_torch
-from shardwise.interfaces import interface_towards
 
 # Each launcher's variables for the rank, the world's size, the rank on this host, and the ranks on this host.
 # A launcher that another has started comes before it.

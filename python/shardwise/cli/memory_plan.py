@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise import _core, arguments, devices
+from shardwise import _core, devices
+from shardwise._util import arguments
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.results import RankMemory

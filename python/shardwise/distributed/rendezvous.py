@@ -12,8 +12,8 @@ from typing import Any
 import shardwise
 from shardwise import _core
 from shardwise.checkpoints.archives import sharing_checks
+from shardwise.distributed.job import Job, choose_interface, start_distributed
 from shardwise.errors import ConfigError, RankTimeoutError, StateError
-from shardwise.job import Job, choose_interface, start_distributed
 
 
 def members_of_group(job: Job, tp: int) -> list[int]:
@@ -125,7 +125,7 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
     if len(set(places)) == 1:
         _share_memory(devices, meeting, rank, cards)
     else:
-        from shardwise.network import Network
+        from shardwise.distributed.relay import Network
 
         group = meeting.connect()
         Network(devices.span_hosts(rank, [places.index(place) for place in places]), group, devices.timeout)

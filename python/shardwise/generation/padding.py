@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise import arguments
+from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.generation.options import token_ids
 from shardwise.text import Tokenizer
