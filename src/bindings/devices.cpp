@@ -12,6 +12,7 @@
 #include "core/host.hpp"
 #include "cpu/ceilings.hpp"
 #include "cpu/kernels.hpp"
+#include "cuda/open.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -113,22 +114,24 @@ void bind_devices(nb::module_& module) {
   bind_relay(module);
   bind_options(module);
   bind_planning(module);
-  nb::class_<GpuCensus>(module, "GpuCensus").def_ro("count", &GpuCensus::count).def_ro("problem", &GpuCensus::problem);
-  nb::class_<GpuFacts>(module, "GpuFacts")
-      .def_ro("name", &GpuFacts::name)
-      .def_ro("memory", &GpuFacts::memory)
-      .def_ro("capability", &GpuFacts::capability)
-      .def_ro("dtypes", &GpuFacts::dtypes)
-      .def_ro("problem", &GpuFacts::problem);
-  module.def("count_gpus", &count_gpus, nb::call_guard<WithoutGil>());
-  module.def("describe_gpu", [](int ordinal) { return aside([&] { return describe_gpu(ordinal); }); });
+  nb::class_<cuda::GpuCensus>(module, "GpuCensus")
+      .def_ro("count", &cuda::GpuCensus::count)
+      .def_ro("problem", &cuda::GpuCensus::problem);
+  nb::class_<cuda::GpuFacts>(module, "GpuFacts")
+      .def_ro("name", &cuda::GpuFacts::name)
+      .def_ro("memory", &cuda::GpuFacts::memory)
+      .def_ro("capability", &cuda::GpuFacts::capability)
+      .def_ro("dtypes", &cuda::GpuFacts::dtypes)
+      .def_ro("problem", &cuda::GpuFacts::problem);
+  module.def("count_gpus", &cuda::count_gpus, nb::call_guard<WithoutGil>());
+  module.def("describe_gpu", [](int ordinal) { return aside([&] { return cuda::describe_gpu(ordinal); }); });
   module.def("measure_gpu_read_rate",
              [](const DeviceOptions& options) { return aside([&] { return measure_gpu_read_rate(options); }); });
   nb::class_<cpu::ReadGauge>(module, "ReadGauge")
       .def(nb::init<int>(), nb::call_guard<WithoutGil>())
       .def("measure", &cpu::ReadGauge::measure, nb::call_guard<WithoutGil>());
   module.def("measure_arithmetic_rate", &cpu::measure_arithmetic_rate, nb::call_guard<WithoutGil>());
-  module.def("describe_cuda_build", &describe_cuda_build);
+  module.def("describe_cuda_build", &cuda::describe_build);
   module.def("host_cores", [] { return Host().cores(); });
   module.def("cpu_kernel_sets", [] {
     std::vector<std::string> names;

@@ -1,7 +1,6 @@
 // The exchanges that only move data. The all-reduce is part of cuda/kernels/residual.cu.
 
 #include "comm/exchange.cuh"
-#include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 namespace {

@@ -16,11 +16,11 @@ using Links = std::vector<std::unique_ptr<GpuLink>>;
 /// With no link it serves a model of one rank.
 class GpuCollective final : public Collective {
  public:
-  GpuCollective(const ShardPlan& plan, int rank, CudaBackend& backend, std::unique_ptr<GpuLink> link,
+  GpuCollective(const CollectivePlan& plan, int rank, CudaBackend& backend, std::unique_ptr<GpuLink> link,
                 std::string transport)
       : rank_(rank),
-        shard_(plan.shard(rank)),
-        published_logits_(rank == 0 ? 0 : padded(plan.shard(rank).vocabulary.size())),
+        share_(plan.shares[rank]),
+        published_logits_(rank == 0 ? 0 : padded(plan.shares[rank].vocabulary.size())),
         backend_(backend),
         link_(std::move(link)),
         transport_(std::move(transport)) {}
@@ -31,7 +31,7 @@ class GpuCollective final : public Collective {
   void reserve(const StepSize& size, int hidden) override {
     hidden_ = hidden;
     partials_ = {};
-    partials_ = backend_.allocate(partials_bytes(shard_, size, hidden), Use::Workspace);
+    partials_ = backend_.allocate(share_.partials_bytes(size.rows, hidden), Use::Workspace);
     if (link_) link_->resize_box(half_box_bytes(link_->group().plan, size, hidden));
   }
 
@@ -40,7 +40,7 @@ class GpuCollective final : public Collective {
   }
 
   Partials partials(int rows) override {
-    return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), shard_.mlp.order.part_count};
+    return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), share_.parts};
   }
 
   void reduce_into(Partials mine, const ResidualUpdate& update) override {
@@ -82,7 +82,7 @@ class GpuCollective final : public Collective {
 
  private:
   int rank_;
-  Shard shard_;
+  CollectivePlan::Share share_;
   int published_logits_;
   CudaBackend& backend_;
   std::unique_ptr<GpuLink> link_;
@@ -147,7 +147,7 @@ bool can_spin(const Links& links) {
 
 /// What joining the ranks starts from.
 struct Ends {
-  const ShardPlan& plan;
+  const CollectivePlan& plan;
   const std::vector<CudaBackend*>& backends;
   const std::shared_ptr<Team>& team;
   Seconds timeout;
@@ -212,7 +212,8 @@ bool should_spin(const Ends& ends) {
 
 }  // namespace
 
-std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, const std::vector<CudaBackend*>& backends,
+std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan,
+                                                      const std::vector<CudaBackend*>& backends,
                                                       const std::shared_ptr<Team>& team, Seconds timeout) {
   // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
   int graph_rows = kMaxOutputs;

@@ -4,16 +4,17 @@
 #include <vector>
 
 #include "comm/collective.hpp"
+#include "comm/collective_plan.hpp"
 #include "comm/team.hpp"
 #include "core/counter.hpp"
 #include "cuda/backend.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 
 /// Connects this process's GPU ranks with each other or with the team's: through peer memory if a test of every
 /// link passes, else through pinned host memory. SHARDWISE_GPU_TRANSPORT=host skips the first.
-std::vector<std::unique_ptr<Collective>> connect_gpus(const ShardPlan& plan, const std::vector<CudaBackend*>& backends,
+std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan,
+                                                      const std::vector<CudaBackend*>& backends,
                                                       const std::shared_ptr<Team>& team, Seconds timeout);
 
 }  // namespace shardwise::cuda

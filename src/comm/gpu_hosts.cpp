@@ -4,7 +4,7 @@
 
 namespace shardwise::cuda {
 
-NcclCollective::NcclCollective(ShardPlan plan, const std::shared_ptr<Team>& team, CudaBackend& backend,
+NcclCollective::NcclCollective(CollectivePlan plan, const std::shared_ptr<Team>& team, CudaBackend& backend,
                                bool reproducible, const std::vector<std::string>& folders, Seconds timeout)
     : plan_(std::move(plan)),
       team_(team),
@@ -17,15 +17,15 @@ void NcclCollective::reserve(const StepSize& size, int hidden) {
   hidden_ = hidden;
   partials_ = {};
   boxes_ = {};
-  partials_ = backend_.allocate(partials_bytes(plan_.shard(rank()), size, hidden), Use::Workspace);
+  partials_ = backend_.allocate(plan_.shares[rank()].partials_bytes(size.rows, hidden), Use::Workspace);
   const size_t box_bytes = half_box_bytes(plan_, size, keeps_order_ ? hidden : 0);
   boxes_ = backend_.allocate(box_bytes * plan_.ranks(), Use::Workspace);
   for (int other = 0; other < plan_.ranks(); ++other) {
-    peers_[other] = {.box = boxes_.data() + other * box_bytes, .vocabulary = plan_.shard(other).vocabulary};
+    peers_[other] = {.box = boxes_.data() + other * box_bytes, .vocabulary = plan_.shares[other].vocabulary};
   }
 
   const auto peers = std::as_bytes(std::span(peers_));
-  const auto slots = std::as_bytes(std::span(plan_.slots()));
+  const auto slots = std::as_bytes(std::span(plan_.slots));
   tables_ = backend_.allocate(sizeof(ExchangeClock) + peers.size() + slots.size(), Use::Workspace);
   std::byte* const peers_at = tables_.data() + sizeof(ExchangeClock);
   backend_.queue().clear(tables_.data(), sizeof(ExchangeClock));
@@ -35,12 +35,12 @@ void NcclCollective::reserve(const StepSize& size, int hidden) {
                .ranks = plan_.ranks(),
                .peers = reinterpret_cast<Peer*>(peers_at),
                .slots = reinterpret_cast<SumSlot*>(peers_at + peers.size()),
-               .slot_count = static_cast<int>(plan_.slots().size()),
+               .slot_count = static_cast<int>(plan_.slots.size()),
                .clock = tables_.data<ExchangeClock>()};
 }
 
 Partials NcclCollective::partials(int rows) {
-  return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), plan_.shard(rank()).mlp.order.part_count};
+  return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), plan_.shares[rank()].parts};
 }
 
 void NcclCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
@@ -54,7 +54,7 @@ void NcclCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
   for (int other = 0; other < plan_.ranks(); ++other) {
     if (other == rank()) continue;
     sent.push_back({other, mine.first.data, sizeof(float) * values * mine.count});
-    received.push_back({other, peers_[other].box, sizeof(float) * values * plan_.shard(other).mlp.order.part_count});
+    received.push_back({other, peers_[other].box, sizeof(float) * values * plan_.shares[other].parts});
   }
   nccl_.transfer(sent, received);
   update_residual(backend_.queue(), mine, update, &exchange_);

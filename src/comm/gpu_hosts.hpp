@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "comm/collective.hpp"
+#include "comm/collective_plan.hpp"
 #include "comm/exchange.hpp"
 #include "comm/gpu_nccl.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 
@@ -16,7 +16,7 @@ namespace shardwise::cuda {
 /// GPU, and the kernels for one host read those boxes.
 class NcclCollective final : public Collective {
  public:
-  NcclCollective(ShardPlan plan, const std::shared_ptr<Team>& team, CudaBackend& backend, bool reproducible,
+  NcclCollective(CollectivePlan plan, const std::shared_ptr<Team>& team, CudaBackend& backend, bool reproducible,
                  const std::vector<std::string>& folders, Seconds timeout);
 
   int rank() const override { return team_->rank(); }
@@ -31,7 +31,7 @@ class NcclCollective final : public Collective {
   void abort() noexcept override {}
 
  private:
-  ShardPlan plan_;
+  CollectivePlan plan_;
   std::shared_ptr<Team> team_;
   CudaBackend& backend_;
   bool keeps_order_;

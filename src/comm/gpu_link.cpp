@@ -37,9 +37,9 @@ void look_out(const std::stop_token& stop, const GpuGroup& group) {
 
 }  // namespace
 
-GpuGroup::GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
+GpuGroup::GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
                    Medium where, Seconds timeout)
-    : plan(std::move(shard_plan)),
+    : plan(std::move(collective_plan)),
       team(std::move(processes)),
       medium(where),
       barrier(plan.ranks(), timeout),
@@ -49,7 +49,7 @@ GpuGroup::GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, std:
       graphs(plan.ranks()),
       peers(plan.ranks()),
       published(plan.ranks()) {
-  for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shard(rank).vocabulary;
+  for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shares[rank].vocabulary;
   if (!team->is_alone()) lookout = std::jthread(look_out, std::cref(*this));
 }
 
@@ -71,7 +71,7 @@ void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
 
 GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend, bool shares_device)
     : group_(std::move(group)), backend_(backend) {
-  const std::span slots(group_->plan.slots());
+  const std::span slots(group_->plan.slots);
   clock_ = backend.allocate(sizeof(ExchangeClock), Use::Workspace);
   peers_ = backend.allocate(sizeof(Peer) * group_->peers.size(), Use::Workspace);
   slots_ = backend.allocate(slots.size_bytes(), Use::Workspace);

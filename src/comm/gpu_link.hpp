@@ -6,17 +6,17 @@
 #include <vector>
 
 #include "comm/barrier.hpp"
+#include "comm/collective_plan.hpp"
 #include "comm/exchange.hpp"
 #include "comm/gpu_region.hpp"
 #include "comm/team.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 
 /// What the GPU ranks of one process share.
 struct GpuGroup {
-  GpuGroup(ShardPlan shard_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes, Medium where,
-           Seconds timeout);
+  GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
+           Medium where, Seconds timeout);
 
   /// Every rank calls this with its graph of a step. They are launched once all are built.
   void launch_together(int rank, cudaGraphExec_t graph);
@@ -24,7 +24,7 @@ struct GpuGroup {
   /// Ends every wait of this process's kernels.
   void sound_alarm() const;
 
-  ShardPlan plan;
+  CollectivePlan plan;
   std::shared_ptr<Team> team;
   Medium medium;
   int spin_blocks = kExchangeBlocks;

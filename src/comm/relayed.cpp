@@ -5,33 +5,30 @@
 
 namespace shardwise {
 
-RelayedCollective::RelayedCollective(ShardPlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend)
+RelayedCollective::RelayedCollective(CollectivePlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend)
     : plan_(std::move(plan)),
       team_(std::move(team)),
       backend_(backend),
       expected_(plan_.ranks()),
-      terms_(plan_.slots().size()) {}
+      terms_(plan_.slots.size()) {}
 
 Partials RelayedCollective::partials_at(std::byte* data, int owner, int rows) const {
-  return {dense_rows(data, DType::Float32, rows, hidden_), plan_.shard(owner).mlp.order.part_count};
-}
-
-size_t RelayedCollective::partials_bytes(int owner, int rows) const {
-  return sizeof(float) * plan_.shard(owner).mlp.order.part_count * rows * hidden_;
+  return {dense_rows(data, DType::Float32, rows, hidden_), plan_.shares[owner].parts};
 }
 
 void RelayedCollective::reserve(const StepSize& size, int hidden) {
   hidden_ = hidden;
   partials_ = {};
-  partials_ = backend_.allocate(partials_bytes(rank(), size.rows), Use::Workspace);
+  partials_ = backend_.allocate(plan_.shares[rank()].partials_bytes(size.rows, hidden), Use::Workspace);
 }
 
 void RelayedCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
   const int rows = mine.first.count;
   Relay& relay = team_->relay();
-  for (int other = 0; other < plan_.ranks(); ++other) expected_[other] = partials_bytes(other, rows);
+  for (int other = 0; other < plan_.ranks(); ++other)
+    expected_[other] = plan_.shares[other].partials_bytes(rows, hidden_);
   relay.transfer({mine.first.data, expected_[rank()]}, Relay::kEveryone, expected_);
-  std::ranges::transform(plan_.slots(), terms_.begin(), [&](const SumSlot& slot) -> const float* {
+  std::ranges::transform(plan_.slots, terms_.begin(), [&](const SumSlot& slot) -> const float* {
     if (slot.rank < 0) return nullptr;
     const Partials theirs = slot.rank == rank() ? mine : partials_at(relay.incoming(slot.rank).data(), slot.rank, rows);
     return theirs.part(slot.part).row<const float>(0);
@@ -41,7 +38,7 @@ void RelayedCollective::reduce_into(Partials mine, const ResidualUpdate& update)
 
 void RelayedCollective::gather_logits(Rows logits) {
   Relay& relay = team_->relay();
-  const auto width = [&](int owner) { return static_cast<size_t>(plan_.shard(owner).vocabulary.size()); };
+  const auto width = [&](int owner) { return static_cast<size_t>(plan_.shares[owner].vocabulary.size()); };
   for (int other = 0; other < plan_.ranks(); ++other) {
     expected_[other] = rank() == 0 ? sizeof(float) * logits.count * width(other) : 0;
   }
@@ -54,7 +51,7 @@ void RelayedCollective::gather_logits(Rows logits) {
     const size_t bytes = sizeof(float) * width(other);
     for (int row = 0; row < logits.count; ++row) {
       std::ranges::copy(relay.incoming(other).subspan(row * bytes, bytes),
-                        logits.at(row, plan_.shard(other).vocabulary.begin));
+                        logits.at(row, plan_.shares[other].vocabulary.begin));
     }
   }
 }

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "comm/collective.hpp"
+#include "comm/collective_plan.hpp"
 #include "comm/team.hpp"
 #include "cpu/backend.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise {
 
@@ -14,7 +14,7 @@ namespace shardwise {
 /// bits are those of one host.
 class RelayedCollective final : public Collective {
  public:
-  RelayedCollective(ShardPlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend);
+  RelayedCollective(CollectivePlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend);
 
   int rank() const override { return team_->rank(); }
   std::string transport() const override { return "torch.distributed, across hosts"; }
@@ -29,9 +29,8 @@ class RelayedCollective final : public Collective {
 
  private:
   Partials partials_at(std::byte* data, int owner, int rows) const;
-  size_t partials_bytes(int owner, int rows) const;
 
-  ShardPlan plan_;
+  CollectivePlan plan_;
   std::shared_ptr<Team> team_;
   cpu::CpuBackend& backend_;
   Buffer partials_;

@@ -8,21 +8,14 @@
 #include <utility>
 
 namespace shardwise {
-namespace {
-
-size_t partials_bytes(const Shard& shard, int rows, int hidden) {
-  return sizeof(float) * shard.mlp.order.part_count * rows * hidden;
-}
-
-}  // namespace
 
 SharedMemoryCollective::SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank,
                                                cpu::CpuBackend& backend)
-    : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots().size()) {}
+    : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots.size()) {}
 
-size_t SharedMemoryCollective::bytes_for(const ShardPlan& plan, int rank, const StepSize& size, int hidden) {
-  const size_t each_output = rank == 0 ? 0 : sizeof(float) * plan.shard(rank).vocabulary.size();
-  return 2 * partials_bytes(plan.shard(rank), size.rows, hidden) + each_output * size.outputs;
+size_t SharedMemoryCollective::bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, int hidden) {
+  const size_t each_output = rank == 0 ? 0 : sizeof(float) * plan.shares[rank].vocabulary.size();
+  return 2 * plan.shares[rank].partials_bytes(size.rows, hidden) + each_output * size.outputs;
 }
 
 void SharedMemoryCollective::reserve(const StepSize& size, int hidden) {
@@ -53,13 +46,13 @@ void SharedMemoryCollective::connect() {
 }
 
 Partials SharedMemoryCollective::partials_of(int rank, int rows) const {
-  const Shard& shard = group_->plan.shard(rank);
-  std::byte* first = group_->boxes[rank] + turn_ * partials_bytes(shard, size_.rows, hidden_);
-  return {dense_rows(first, DType::Float32, rows, hidden_), shard.mlp.order.part_count};
+  const CollectivePlan::Share& share = group_->plan.shares[rank];
+  std::byte* first = group_->boxes[rank] + turn_ * share.partials_bytes(size_.rows, hidden_);
+  return {dense_rows(first, DType::Float32, rows, hidden_), share.parts};
 }
 
 std::byte* SharedMemoryCollective::outputs_of(int rank) const {
-  return group_->boxes[rank] + 2 * partials_bytes(group_->plan.shard(rank), size_.rows, hidden_);
+  return group_->boxes[rank] + 2 * group_->plan.shares[rank].partials_bytes(size_.rows, hidden_);
 }
 
 void SharedMemoryCollective::meet() {
@@ -69,7 +62,7 @@ void SharedMemoryCollective::meet() {
 
 void SharedMemoryCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
   meet();
-  std::ranges::transform(group_->plan.slots(), terms_.begin(), [&](const SumSlot& slot) {
+  std::ranges::transform(group_->plan.slots, terms_.begin(), [&](const SumSlot& slot) {
     return slot.rank < 0 ? nullptr : partials_of(slot.rank, mine.first.count).part(slot.part).row<const float>(0);
   });
   backend_.sum_and_normalize(terms_, update);
@@ -78,7 +71,7 @@ void SharedMemoryCollective::reduce_into(Partials mine, const ResidualUpdate& up
 
 void SharedMemoryCollective::gather_logits(Rows logits) {
   const auto shown_by = [&](int rank) {
-    return dense_rows(outputs_of(rank), DType::Float32, logits.count, group_->plan.shard(rank).vocabulary.size());
+    return dense_rows(outputs_of(rank), DType::Float32, logits.count, group_->plan.shares[rank].vocabulary.size());
   };
   const auto copy = [](Rows from, Rows to, int width) {
     for (int row = 0; row < from.count; ++row) std::copy_n(from.row<float>(row), width, to.row<float>(row));
@@ -86,7 +79,7 @@ void SharedMemoryCollective::gather_logits(Rows logits) {
   if (rank_ != 0) copy(logits, shown_by(rank_), shown_by(rank_).width);
   meet();
   for (int other = 1; rank_ == 0 && other < group_->plan.ranks(); ++other) {
-    const Range columns = group_->plan.shard(other).vocabulary;
+    const Range columns = group_->plan.shares[other].vocabulary;
     copy(shown_by(other), logits.columns(columns.begin, columns.size()), columns.size());
   }
 }

@@ -5,18 +5,21 @@
 
 #include "comm/barrier.hpp"
 #include "comm/collective.hpp"
+#include "comm/collective_plan.hpp"
 #include "comm/team.hpp"
 #include "cpu/backend.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise {
 
 /// What the CPU ranks of one process share.
 struct SharedMemoryGroup {
-  SharedMemoryGroup(ShardPlan shard_plan, std::shared_ptr<Team> processes, Seconds timeout)
-      : plan(std::move(shard_plan)), team(std::move(processes)), threads(plan.ranks(), timeout), boxes(plan.ranks()) {}
+  SharedMemoryGroup(CollectivePlan collective_plan, std::shared_ptr<Team> processes, Seconds timeout)
+      : plan(std::move(collective_plan)),
+        team(std::move(processes)),
+        threads(plan.ranks(), timeout),
+        boxes(plan.ranks()) {}
 
-  ShardPlan plan;
+  CollectivePlan plan;
   std::shared_ptr<Team> team;
   Barrier threads;  // Where the ranks meet if the process is alone.
   std::vector<std::byte*> boxes;
@@ -28,7 +31,7 @@ class SharedMemoryCollective final : public Collective {
   SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank, cpu::CpuBackend& backend);
 
   /// What reserve() takes.
-  static size_t bytes_for(const ShardPlan& plan, int rank, const StepSize& size, int hidden);
+  static size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, int hidden);
 
   int rank() const override { return rank_; }
   std::string transport() const override { return group_->plan.ranks() > 1 ? "shared memory" : "none"; }

@@ -2,9 +2,15 @@
 
 #include <cstddef>
 
+#include "core/arithmetic.hpp"
 #include "core/dtype.hpp"
 
 namespace shardwise {
+
+/// Every stored width is a multiple of this, padded with zeros, so that no kernel has a ragged edge.
+inline constexpr int kTile = 16;
+
+constexpr int padded(int width) { return round_up(width, kTile); }
 
 /// A view of `count` rows of `width` elements, in host or device memory. It owns nothing.
 struct Rows {

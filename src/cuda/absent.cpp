@@ -12,10 +12,7 @@ constexpr const char* kProblem = "this shardwise was built without CUDA (install
 
 GpuCensus count_gpus() { return {0, kProblem}; }
 
-std::vector<RankDevice> open_devices(const ModelSpec&, const ShardPlan&, const std::vector<int>&,
-                                     const DeviceOptions&) {
-  refuse();
-}
+std::vector<RankDevice> open_devices(const CollectivePlan&, const GpuOptions&) { refuse(); }
 
 std::string describe_build() { return ""; }
 

@@ -25,7 +25,7 @@ int newest_allowed() {
 
 /// Makes a GPU current, or throws why it cannot run our kernels.
 Gpu select_gpu(int ordinal) {
-  const GpuCensus census = cuda::count_gpus();
+  const GpuCensus census = count_gpus();
   if (census.count == 0) fail(ErrorKind::Device, "no GPU can be used: ", census.problem, "; or use device=\"cpu\"");
   if (ordinal >= census.count) {
     fail(ErrorKind::Config, "there is no cuda:", ordinal, ", since this process sees ", census.count,
@@ -49,14 +49,14 @@ Gpu select_gpu(int ordinal) {
   return gpu;
 }
 
-void check_supported(const ModelSpec& spec) {
-  if (spec.head_dim > kMaxHeadSize) {
-    fail(ErrorKind::Config, "the model's head size is ", spec.head_dim, ", and the GPU kernels go up to ", kMaxHeadSize,
-         "; use device=\"cpu\"");
+void check_supported(const GpuOptions& options) {
+  if (options.head_size > kMaxHeadSize) {
+    fail(ErrorKind::Config, "the model's head size is ", options.head_size, ", and the GPU kernels go up to ",
+         kMaxHeadSize, "; use device=\"cpu\"");
   }
-  if (spec.hidden > kMaxHidden) {
-    fail(ErrorKind::Config, "the model's hidden size is ", spec.hidden, ", and the GPU kernels go up to ", kMaxHidden,
-         "; use device=\"cpu\"");
+  if (options.hidden > kMaxHidden) {
+    fail(ErrorKind::Config, "the model's hidden size is ", options.hidden, ", and the GPU kernels go up to ",
+         kMaxHidden, "; use device=\"cpu\"");
   }
 }
 
@@ -98,14 +98,14 @@ GpuFacts describe_gpu(int ordinal) {
   return facts;
 }
 
-std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const std::vector<int>& ordinals,
-                                     const DeviceOptions& options) {
+std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOptions& options) {
+  const std::vector<int>& ordinals = options.ordinals;
   std::vector<RankDevice> devices(ordinals.size());
   std::vector<CudaBackend*> backends;
   constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
-  const int threads = std::min(options.threads_per_rank(), ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
+  const int threads = std::min(options.threads_per_rank, ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
   options.team->agree([&] {
-    check_supported(spec);
+    check_supported(options);
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
       auto backend =

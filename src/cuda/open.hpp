@@ -2,21 +2,52 @@
 
 // All that the rest of the engine knows of CUDA. A build without it links absent.cpp instead.
 
+#include <memory>
+#include <string>
 #include <vector>
 
-#include "runtime/devices.hpp"
+#include "comm/collective_plan.hpp"
+#include "comm/team.hpp"
+#include "model/device.hpp"
 
 namespace shardwise::cuda {
 
+/// How many GPUs this process can use, and if none, why.
+struct GpuCensus {
+  int count = 0;
+  std::string problem;
+};
+
 GpuCensus count_gpus();
+
+struct GpuFacts {
+  std::string name;
+  size_t memory = 0;
+  int capability = 0;         // 90 for sm_90.
+  std::vector<DType> dtypes;  // That the engine can run on it.
+  std::string problem;        // Why there are none.
+};
+
+GpuFacts describe_gpu(int ordinal);
+
+/// What the GPU kernels were built with and for. Empty if there are none.
 std::string describe_build();
 
 Room look_at_gpu(int ordinal);
-GpuFacts describe_gpu(int ordinal);
 
-/// `ordinals` names the GPU of each rank of this process.
-std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const std::vector<int>& ordinals,
-                                     const DeviceOptions& options);
+struct GpuOptions {
+  std::vector<int> ordinals;  // The GPU of each rank of this process.
+  std::shared_ptr<Team> team;
+  DType dtype = DType::Float32;
+  bool reproducible = false;
+  int threads_per_rank = 1;  // For loading.
+  Seconds timeout{};
+  std::vector<std::string> library_folders;
+  int head_size = 0;  // The model's largest, which the kernels must reach.
+  int hidden = 0;
+};
+
+std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOptions& options);
 
 double measure_read_rate(int ordinal);
 

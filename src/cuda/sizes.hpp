@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "comm/collective_plan.hpp"
 #include "model/backend.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise::cuda {
 
@@ -47,27 +47,23 @@ struct ScratchBytes {
   }
 };
 
-inline size_t partials_bytes(const Shard& shard, const StepSize& size, int hidden) {
-  return sizeof(float) * shard.mlp.order.part_count * size.rows * hidden;
-}
-
 /// Half of the box that each rank exchanges data through.
-inline size_t half_box_bytes(const ShardPlan& plan, const StepSize& size, int hidden) {
+inline size_t half_box_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
   size_t bytes = sizeof(int32_t) * kMaxOutputs;
   for (int rank = 0; rank < plan.ranks(); ++rank) {
-    const Shard& shard = plan.shard(rank);
-    bytes = std::max(
-        {bytes, partials_bytes(shard, size, hidden), sizeof(float) * size.outputs * padded(shard.vocabulary.size())});
+    const CollectivePlan::Share& share = plan.shares[rank];
+    bytes = std::max({bytes, share.partials_bytes(size.rows, hidden),
+                      sizeof(float) * size.outputs * padded(share.vocabulary.size())});
   }
   return bytes;
 }
 
 /// All of a rank's workspace but its activations and a few kilobytes, on a card of sm_80 or later with peer access.
-inline size_t bytes_for(const ShardPlan& plan, int rank, const StepSize& size, const ScratchShape& shape, int hidden,
-                        DType dtype) {
+inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, const ScratchShape& shape,
+                        int hidden, DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
-         scratch.chunk_arrivals + partials_bytes(plan.shard(rank), size, hidden) +
+         scratch.chunk_arrivals + plan.shares[rank].partials_bytes(size.rows, hidden) +
          (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
 }
 

@@ -4,8 +4,6 @@
 #include <bit>
 #include <cmath>
 
-#include "model/shard_plan.hpp"
-
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif

@@ -4,11 +4,6 @@
 
 namespace shardwise {
 
-HiddenLayout::HiddenLayout(const ModelSpec& spec, HiddenStates wanted) : width(std::max(spec.hidden, spec.embedding)) {
-  if (wanted != HiddenStates::None)
-    states = 1 + (wanted == HiddenStates::All ? static_cast<int>(spec.layers.size()) : 0);
-}
-
 Step describe(const Batch& batch) {
   Step step{.row_count = static_cast<int>(batch.rows.size()),
             .sequence_count = static_cast<int>(batch.sequences.size()),

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "model/sampling.hpp"
-#include "model/spec.hpp"
 
 namespace shardwise {
 
@@ -88,17 +87,6 @@ struct Step {
   const Output* outputs = nullptr;
   const int32_t* marked = nullptr;
   int32_t* sampled = nullptr;  // [kMaxOutputs], kept for the next step.
-};
-
-/// How hidden states lie on the host: [states, rows, width] in float32. The last state has the embedding's width and
-/// the others the model's, so some rows end in unused columns.
-struct HiddenLayout {
-  int states = 0;
-  int width = 0;
-
-  HiddenLayout(const ModelSpec& spec, HiddenStates wanted);
-  size_t floats(int rows) const { return static_cast<size_t>(states) * rows * width; }
-  size_t offset(int state, int row, int rows) const { return (static_cast<size_t>(state) * rows + row) * width; }
 };
 
 /// A Step with its counts filled in and its pointers null.

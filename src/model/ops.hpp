@@ -5,10 +5,11 @@
 #include <cmath>
 #include <cstddef>
 
+#include "core/blocks.hpp"
 #include "core/rows.hpp"
 #include "model/batch.hpp"
 #include "model/experts.hpp"
-#include "model/spec.hpp"
+#include "model/op_kinds.hpp"
 #include "model/sum_order.hpp"
 
 namespace shardwise {

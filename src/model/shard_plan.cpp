@@ -95,7 +95,7 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
   // Even cuts give every rank one subtree of the same size: of the usual tree if the count divides it.
   const int leaves_each = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(kLeaves, ranks))));
   const int leaf_total = cuts == Cuts::OnLeaves ? kLeaves : ranks * leaves_each;
-  slots_.resize(round_up(leaf_total, kLeaves));
+  collectives_.slots.resize(round_up(leaf_total, kLeaves));
 
   Range leaves;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -110,8 +110,9 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
       if (spec.learned_positions) shard.positions = {0, rank == 0 ? spec.context : 0};
     }
     for (int part = 0; part < shard.mlp.order.part_count; ++part) {
-      slots_[leaves.begin + shard.mlp.order.parts[part].begin] = {rank, part};
+      collectives_.slots[leaves.begin + shard.mlp.order.parts[part].begin] = {rank, part};
     }
+    collectives_.shares.push_back({.parts = shard.mlp.order.part_count, .vocabulary = shard.vocabulary});
     shards_.push_back(shard);
   }
 }

@@ -3,16 +3,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/arithmetic.hpp"
+#include "comm/collective_plan.hpp"
+#include "core/rows.hpp"
 #include "model/spec.hpp"
 #include "model/sum_order.hpp"
 
 namespace shardwise {
-
-/// Every stored width is a multiple of this, padded with zeros, so that no kernel has a ragged edge.
-inline constexpr int kTile = 16;
-
-constexpr int padded(int width) { return round_up(width, kTile); }
 
 /// How to cut when the rank count does not divide kLeaves. When it does, both give the same plan.
 enum class Cuts : uint8_t {
@@ -61,13 +57,11 @@ class ShardPlan {
 
   int ranks() const { return static_cast<int>(shards_.size()); }
   const Shard& shard(int rank) const { return shards_[rank]; }
-
-  /// The terms of an all-reduce, in groups of kLeaves. Each group is a tree; groups are added in turn.
-  const std::vector<SumSlot>& slots() const { return slots_; }
+  const CollectivePlan& collectives() const { return collectives_; }
 
  private:
   std::vector<Shard> shards_;
-  std::vector<SumSlot> slots_;
+  CollectivePlan collectives_;
 };
 
 }  // namespace shardwise

@@ -4,10 +4,9 @@
 #include <vector>
 
 #include "core/blocks.hpp"
+#include "model/op_kinds.hpp"
 
 namespace shardwise {
-
-enum class NormKind : uint8_t { Layer, Rms };
 
 /// Where a block's norms stand.
 enum class NormPlacement : uint8_t {
@@ -21,21 +20,6 @@ enum class BlockLayout : uint8_t {
   Sequential,
   Parallel,           // Both read the same residual, each through its own norm.
   ParallelSharedNorm  // Both read the same normed residual.
-};
-
-enum class Activation : uint8_t { None, Relu, ReluSquared, Gelu, GeluTanh, QuickGelu, Silu };
-
-/// Which dimensions of a head rotate together.
-enum class RotaryLayout : uint8_t {
-  Halves,       // i with i + pairs
-  Interleaved,  // 2i with 2i + 1
-};
-
-/// How rotary frequencies follow a sequence's length, once that passes a threshold.
-enum class RotaryScaling : uint8_t {
-  Fixed,
-  Dynamic,   // Their base grows with it.
-  Switched,  // Others take over, and a sequence that is being generated is run again with those.
 };
 
 struct LayerSpec {

@@ -5,6 +5,7 @@
 
 #include "comm/collective.hpp"
 #include "model/backend.hpp"
+#include "model/hidden_layout.hpp"
 #include "model/shard_plan.hpp"
 #include "model/weights.hpp"
 #include "model/workspace.hpp"

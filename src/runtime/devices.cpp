@@ -71,8 +71,18 @@ Room look_at_device(const std::string& name) {
 }
 
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
-  if (options.on_gpu()) return cuda::open_devices(spec, plan, gpu_ordinals(options), options);
-  const auto group = std::make_shared<SharedMemoryGroup>(plan, options.team, options.timeout);
+  if (options.on_gpu()) {
+    return cuda::open_devices(plan.collectives(), {.ordinals = gpu_ordinals(options),
+                                                   .team = options.team,
+                                                   .dtype = options.dtype,
+                                                   .reproducible = options.reproducible,
+                                                   .threads_per_rank = options.threads_per_rank(),
+                                                   .timeout = options.timeout,
+                                                   .library_folders = options.library_folders,
+                                                   .head_size = spec.head_dim,
+                                                   .hidden = spec.hidden});
+  }
+  const auto group = std::make_shared<SharedMemoryGroup>(plan.collectives(), options.team, options.timeout);
   const Range local = options.team->local_ranks(plan.ranks());
   const int threads = options.threads_per_rank();
   const std::vector<int> here = options.team->ranks_here(plan.ranks());
@@ -86,7 +96,7 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
           threads, sites.empty() ? std::nullopt : std::optional(sites[place]), options.reproducible);
       std::unique_ptr<Collective> collective;
       if (options.team->spans_hosts()) {
-        collective = std::make_unique<RelayedCollective>(plan, options.team, *backend);
+        collective = std::make_unique<RelayedCollective>(plan.collectives(), options.team, *backend);
       } else {
         collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
       }
@@ -102,11 +112,5 @@ double measure_gpu_read_rate(const DeviceOptions& options) {
   for (const int ordinal : std::set(ordinals.begin(), ordinals.end())) rate += cuda::measure_read_rate(ordinal);
   return rate;
 }
-
-GpuCensus count_gpus() { return cuda::count_gpus(); }
-
-std::string describe_cuda_build() { return cuda::describe_build(); }
-
-GpuFacts describe_gpu(int ordinal) { return cuda::describe_gpu(ordinal); }
 
 }  // namespace shardwise

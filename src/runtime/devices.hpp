@@ -4,10 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/collective.hpp"
 #include "comm/team.hpp"
 #include "core/counter.hpp"
-#include "model/backend.hpp"
+#include "model/device.hpp"
 #include "model/shard_plan.hpp"
 #include "runtime/footprint.hpp"
 
@@ -30,12 +29,6 @@ struct DeviceOptions {
   void validate() const;
 };
 
-/// What a rank runs on.
-struct RankDevice {
-  std::unique_ptr<Backend> backend;
-  std::unique_ptr<Collective> collective;
-};
-
 /// What a device has free now. A GPU is started if need be.
 Room look_at_device(const std::string& name);
 
@@ -44,26 +37,5 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
 
 /// Bytes a second that a kernel which only reads can reach on these GPUs together: the ceiling for decoding.
 double measure_gpu_read_rate(const DeviceOptions& options);
-
-/// How many GPUs this process can use, and if none, why.
-struct GpuCensus {
-  int count = 0;
-  std::string problem;
-};
-
-GpuCensus count_gpus();
-
-struct GpuFacts {
-  std::string name;
-  size_t memory = 0;
-  int capability = 0;         // 90 for sm_90.
-  std::vector<DType> dtypes;  // That the engine can run on it.
-  std::string problem;        // Why there are none.
-};
-
-GpuFacts describe_gpu(int ordinal);
-
-/// What the GPU kernels were built with and for. Empty if there are none.
-std::string describe_cuda_build();
 
 }  // namespace shardwise

@@ -46,10 +46,11 @@ std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const Sha
     const ScratchShape shape = scratch_shape(spec, shard, rank);
     const int hidden = padded(spec.hidden);
     uses[rank].kv_cache = pool * page_bytes(spec, shard, setup.dtype);
-    uses[rank].workspace = Activations(spec, shard, rank, traits.activations, size).bytes() +
-                           (setup.on_gpu ? cuda::bytes_for(plan, rank, size, shape, hidden, setup.dtype)
-                                         : cpu::CpuBackend::bytes_for(size, shape, setup.threads) +
-                                               SharedMemoryCollective::bytes_for(plan, rank, size, hidden));
+    uses[rank].workspace =
+        Activations(spec, shard, rank, traits.activations, size).bytes() +
+        (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, shape, hidden, setup.dtype)
+                      : cpu::CpuBackend::bytes_for(size, shape, setup.threads) +
+                            SharedMemoryCollective::bytes_for(plan.collectives(), rank, size, hidden));
   }
   return uses;
 }

@@ -8,6 +8,7 @@
 
 #include "core/buffer.hpp"
 #include "core/dtype.hpp"
+#include "model/device.hpp"
 #include "model/shard_plan.hpp"
 
 namespace shardwise {
@@ -20,14 +21,6 @@ struct Setup {
   int batch = 1;    // Sequences that run at once.
   int length = 1;   // Tokens of each, prompt and completion together.
   Cuts cuts = Cuts::Even;
-};
-
-/// A device, as one rank finds it. Ranks with the same id share it.
-struct Room {
-  std::string name;
-  std::string id;
-  size_t free = 0;
-  size_t released = 0;  // What the caller frees there during loading. The ranks' figures add up.
 };
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);

@@ -14,6 +14,7 @@
 #include "core/counter.hpp"
 #include "core/process.hpp"
 #include "model/batch.hpp"
+#include "model/hidden_layout.hpp"
 #include "model/sampling.hpp"
 #include "model/spec.hpp"
 #include "runtime/bell.hpp"

@@ -31,7 +31,7 @@ TEST(ShardPlan, EveryRankCountSharesEverythingOutEvenly) {
         const Shard& shard = plan.shard(rank);
         EXPECT_EQ(shard.kv_heads.begin, shard.heads.begin / (heads / kv_heads));
         EXPECT_EQ(shard.kv_heads.end - 1, (shard.heads.end - 1) / (heads / kv_heads));
-        EXPECT_EQ(std::ranges::count(plan.slots(), rank, &SumSlot::rank), 1);
+        EXPECT_EQ(std::ranges::count(plan.collectives().slots, rank, &SumSlot::rank), 1);
       }
     }
   }
@@ -50,7 +50,7 @@ struct Formula {
 std::string mlp_formula(const ShardPlan& plan) {
   Formula slots[kLeaves];
   for (int index = 0; index < kLeaves; ++index) {
-    const SumSlot slot = plan.slots()[index];
+    const SumSlot slot = plan.collectives().slots[index];
     if (slot.rank < 0) continue;
     const Shard& shard = plan.shard(slot.rank);
     const Range part = shard.mlp.order.parts[slot.part];

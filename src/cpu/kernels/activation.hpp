@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/kernels/simd.hpp"
-#include "model/spec.hpp"
+#include "model/op_kinds.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 

@@ -1,0 +1,26 @@
+#pragma once
+
+// The variants of an operation that a model's spec chooses and a kernel implements.
+
+#include <cstdint>
+
+namespace shardwise {
+
+enum class NormKind : uint8_t { Layer, Rms };
+
+enum class Activation : uint8_t { None, Relu, ReluSquared, Gelu, GeluTanh, QuickGelu, Silu };
+
+/// Which dimensions of a head rotate together.
+enum class RotaryLayout : uint8_t {
+  Halves,       // i with i + pairs
+  Interleaved,  // 2i with 2i + 1
+};
+
+/// How rotary frequencies follow a sequence's length, once that passes a threshold.
+enum class RotaryScaling : uint8_t {
+  Fixed,
+  Dynamic,   // Their base grows with it.
+  Switched,  // Others take over, and a sequence that is being generated is run again with those.
+};
+
+}  // namespace shardwise
