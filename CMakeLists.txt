@@ -27,9 +27,9 @@ target_compile_options(shardwise_flags INTERFACE
 
 find_package(Threads REQUIRED)
 include(cmake/json.cmake)
-file(GLOB portable_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/model/*.cpp src/load/*.cpp src/runtime/*.cpp src/cpu/*.cpp src/comm/*.cpp)
-list(FILTER portable_sources EXCLUDE REGEX "/src/comm/gpu_[a-z_]+\\.cpp$")
+set(portable_patterns core quant backend dist model load cache cpu cpu/comm runtime)
+list(TRANSFORM portable_patterns REPLACE ".+" "src/\\0/*.cpp")
+file(GLOB portable_sources CONFIGURE_DEPENDS ${portable_patterns})
 add_library(shardwise_engine STATIC ${portable_sources})
 set_target_properties(shardwise_engine PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY})
 target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)

@@ -41,8 +41,8 @@ endif()
 # The engine's target is older than the CUDA language, so on a first run it did not inherit them.
 set_target_properties(shardwise_engine PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/kernels/*.cu src/comm/gpu_*.cpp src/comm/*.cu)
-list(FILTER cuda_sources EXCLUDE REGEX "absent\\.cpp$")
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "(/absent\\.cpp|/tensor_map\\.cpp|_sm90a\\.cu)$")
 
 function(shardwise_cuda_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
@@ -59,7 +59,7 @@ shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_sourc
 # Hopper's own instructions need a target of their own, which serves no other card.
 string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" wanted "${CMAKE_CUDA_ARCHITECTURES}")
 if(wanted MATCHES "(^|;)(90|all)")
-  file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/hopper/*.cu src/cuda/hopper/tensor_map.cpp)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/*/*_sm90a.cu src/cuda/hopper/tensor_map.cpp)
   shardwise_cuda_objects(shardwise_hopper 90a-real ${hopper_sources})
 else()
   target_sources(shardwise_cuda PRIVATE src/cuda/hopper/absent.cpp)

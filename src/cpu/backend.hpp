@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "backend/backend.hpp"
 #include "core/thread_pool.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/placement.hpp"
-#include "model/backend.hpp"
 
 namespace shardwise::cpu {
 

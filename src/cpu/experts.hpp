@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "model/experts.hpp"
+#include "backend/experts.hpp"
 
 namespace shardwise::cpu {
 

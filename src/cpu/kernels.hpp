@@ -17,7 +17,7 @@
 #include <string>
 #include <vector>
 
-#include "model/ops.hpp"
+#include "backend/ops.hpp"
 
 namespace shardwise::cpu {
 

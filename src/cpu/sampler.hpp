@@ -2,12 +2,12 @@
 
 #include <span>
 
+#include "backend/batch.hpp"
 #include "cpu/kernels.hpp"
-#include "model/batch.hpp"
 
 namespace shardwise::cpu {
 
-/// Chooses one output's token as model/sampling.hpp describes. Overwrites `logits`.
+/// Chooses one output's token as backend/sampling.hpp describes. Overwrites `logits`.
 /// `scratch` holds as many floats as `logits`.
 Sampled sample_output(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
                       float* scratch);

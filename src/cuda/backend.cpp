@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/errors.hpp"
-#include "cuda/tiles.hpp"
+#include "cuda/gemm/tiles.hpp"
 
 namespace shardwise::cuda {
 namespace {

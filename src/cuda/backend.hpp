@@ -5,10 +5,10 @@
 #include <map>
 #include <optional>
 
-#include "cuda/products.hpp"
+#include "backend/backend.hpp"
+#include "cuda/gemm/dispatch.hpp"
 #include "cuda/step_slots.hpp"
 #include "cuda/uploader.hpp"
-#include "model/backend.hpp"
 
 namespace shardwise::cuda {
 

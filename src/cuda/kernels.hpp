@@ -2,9 +2,9 @@
 
 // Launchers for the kernels in kernels/ and hopper/. Those named after a Backend operation do what it describes.
 
-#include "cuda/queue.hpp"
+#include "backend/ops.hpp"
 #include "cuda/sizes.hpp"
-#include "model/ops.hpp"
+#include "cuda/stream.hpp"
 
 namespace shardwise::cuda {
 

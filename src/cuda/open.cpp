@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <climits>
 
-#include "comm/gpu_collective.hpp"
-#include "comm/gpu_hosts.hpp"
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/comm/gpu_collective.hpp"
+#include "cuda/comm/nccl_collective.hpp"
 
 namespace shardwise::cuda {
 namespace {

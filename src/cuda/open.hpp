@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/collective_plan.hpp"
-#include "comm/team.hpp"
-#include "model/device.hpp"
+#include "backend/collective_plan.hpp"
+#include "backend/device.hpp"
+#include "dist/process_group.hpp"
 
 namespace shardwise::cuda {
 

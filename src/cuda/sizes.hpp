@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "comm/collective_plan.hpp"
-#include "model/backend.hpp"
+#include "backend/backend.hpp"
+#include "backend/collective_plan.hpp"
 
 namespace shardwise::cuda {
 

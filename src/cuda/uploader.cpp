@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/tiles.hpp"
+#include "cuda/gemm/tiles.hpp"
 
 namespace shardwise::cuda {
 namespace {

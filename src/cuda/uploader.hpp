@@ -3,9 +3,9 @@
 #include <array>
 #include <vector>
 
+#include "backend/backend.hpp"
 #include "core/thread_pool.hpp"
 #include "cuda/resources.hpp"
-#include "model/backend.hpp"
 
 namespace shardwise::cuda {
 

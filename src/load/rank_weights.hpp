@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/backend.hpp"
 #include "load/weight_layout.hpp"
-#include "model/backend.hpp"
 
 namespace shardwise {
 

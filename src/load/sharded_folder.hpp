@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "comm/team.hpp"
+#include "dist/process_group.hpp"
 #include "load/folder_update.hpp"
 #include "load/rank_file.hpp"
 #include "model/shard_plan.hpp"

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/function_ref.hpp"
-#include "load/quantizer.hpp"
+#include "quant/quantizer.hpp"
 
 namespace shardwise {
 

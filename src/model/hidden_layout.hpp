@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/batch.hpp"
+#include "backend/batch.hpp"
 #include "model/spec.hpp"
 
 namespace shardwise {

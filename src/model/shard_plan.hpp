@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/collective_plan.hpp"
+#include "backend/collective_plan.hpp"
+#include "backend/sum_order.hpp"
 #include "core/rows.hpp"
 #include "model/spec.hpp"
-#include "model/sum_order.hpp"
 
 namespace shardwise {
 

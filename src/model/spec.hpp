@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/blocks.hpp"
-#include "model/op_kinds.hpp"
+#include "backend/op_kinds.hpp"
+#include "quant/blocks.hpp"
 
 namespace shardwise {
 

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "comm/collective.hpp"
-#include "model/backend.hpp"
+#include "backend/backend.hpp"
+#include "backend/collective.hpp"
 #include "model/hidden_layout.hpp"
 #include "model/shard_plan.hpp"
 #include "model/weights.hpp"

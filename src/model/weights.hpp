@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "model/ops.hpp"
+#include "backend/ops.hpp"
 
 namespace shardwise {
 

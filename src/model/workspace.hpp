@@ -2,7 +2,7 @@
 
 // The memory that one rank's forward pass works in. Allocation and planning read the same sizes.
 
-#include "model/backend.hpp"
+#include "backend/backend.hpp"
 #include "model/shard_plan.hpp"
 
 namespace shardwise {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/team.hpp"
+#include "dist/process_group.hpp"
 #include "runtime/rank_group.hpp"
 #include "runtime/request.hpp"
 

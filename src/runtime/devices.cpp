@@ -6,11 +6,11 @@
 #include <set>
 #include <string_view>
 
-#include "comm/relayed.hpp"
-#include "comm/shared_memory.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/comm/relayed.hpp"
+#include "cpu/comm/shared_memory.hpp"
 #include "cuda/open.hpp"
 
 namespace shardwise {

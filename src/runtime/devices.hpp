@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "comm/team.hpp"
+#include "backend/device.hpp"
 #include "core/counter.hpp"
-#include "model/device.hpp"
+#include "dist/process_group.hpp"
 #include "model/shard_plan.hpp"
 #include "runtime/footprint.hpp"
 

@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "core/errors.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/engine_core.hpp"
 
 namespace shardwise {
 

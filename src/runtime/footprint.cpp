@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "comm/shared_memory.hpp"
+#include "cache/page_pool.hpp"
 #include "core/errors.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/comm/shared_memory.hpp"
 #include "cuda/sizes.hpp"
 #include "load/rank_weights.hpp"
 #include "model/workspace.hpp"
-#include "runtime/page_pool.hpp"
 
 namespace shardwise {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "backend/device.hpp"
 #include "core/buffer.hpp"
 #include "core/dtype.hpp"
-#include "model/device.hpp"
 #include "model/shard_plan.hpp"
 
 namespace shardwise {

@@ -6,13 +6,13 @@
 #include <span>
 #include <vector>
 
+#include "cache/page_pool.hpp"
 #include "core/shared_block.hpp"
 #include "core/thread_pool.hpp"
 #include "load/rank_weights.hpp"
 #include "load/sharded_folder.hpp"
 #include "model/transformer.hpp"
 #include "runtime/options.hpp"
-#include "runtime/page_pool.hpp"
 
 namespace shardwise {
 

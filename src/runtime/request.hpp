@@ -10,15 +10,15 @@
 #include <string>
 #include <vector>
 
+#include "backend/batch.hpp"
+#include "backend/sampling.hpp"
 #include "core/checksum.hpp"
 #include "core/counter.hpp"
 #include "core/process.hpp"
-#include "model/batch.hpp"
 #include "model/hidden_layout.hpp"
-#include "model/sampling.hpp"
 #include "model/spec.hpp"
-#include "runtime/bell.hpp"
 #include "runtime/cancellations.hpp"
+#include "runtime/notifier.hpp"
 #include "runtime/stop_strings.hpp"
 #include "runtime/token_rules.hpp"
 

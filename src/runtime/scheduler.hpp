@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "model/batch.hpp"
+#include "backend/batch.hpp"
+#include "cache/page_pool.hpp"
 #include "model/spec.hpp"
-#include "runtime/page_pool.hpp"
 #include "runtime/sequence.hpp"
 
 namespace shardwise {

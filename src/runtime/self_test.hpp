@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/backend.hpp"
+#include "backend/backend.hpp"
 
 namespace shardwise {
 

@@ -6,11 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "model/batch.hpp"
-#include "runtime/prefix_index.hpp"
+#include "backend/batch.hpp"
+#include "cache/prefix_index.hpp"
+#include "runtime/logit_rules.hpp"
 #include "runtime/request.hpp"
 #include "runtime/stop_strings.hpp"
-#include "runtime/token_marks.hpp"
 
 namespace shardwise {
 

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <fstream>
 
-#include "comm/barrier.hpp"
 #include "core/dtype.hpp"
 #include "core/host.hpp"
 #include "core/thread_pool.hpp"
+#include "dist/barrier.hpp"
 #include "support.hpp"
 
 namespace shardwise {

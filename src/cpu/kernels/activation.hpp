@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backend/op_kinds.hpp"
 #include "cpu/kernels/simd.hpp"
-#include "model/op_kinds.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 

@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-#include "model/ops.hpp"
+#include "backend/ops.hpp"
 
 namespace shardwise::cuda {
 

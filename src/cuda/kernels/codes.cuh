@@ -2,8 +2,8 @@
 
 // Turns quantised codes into weights.
 
+#include "cuda/gemm/tiles.hpp"
 #include "cuda/kernels/tensor_core.cuh"
-#include "cuda/tiles.hpp"
 
 namespace shardwise::cuda {
 

@@ -1,4 +1,4 @@
-// Chooses tokens as model/sampling.hpp describes. A block takes one row of logits.
+// Chooses tokens as backend/sampling.hpp describes. A block takes one row of logits.
 //
 // Nothing is sorted. A cheap bound picks the few logits that can survive the filters and copies them to shared
 // memory; bisection then finds the exact thresholds among them, or in the whole row if they are too many.

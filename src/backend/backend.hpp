@@ -1,0 +1,127 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "backend/batch.hpp"
+#include "backend/ops.hpp"
+#include "core/buffer.hpp"
+#include "core/function_ref.hpp"
+
+namespace shardwise {
+
+struct BackendTraits {
+  std::string arithmetic;   // Back ends with the same one give the same bits, in reproducible mode.
+  std::string tuning;       // All that chooses the kernels. Back ends with the same one give the same bits in any mode.
+  std::string description;  // The processor and the kernels chosen for it.
+  DType activations = DType::Float32;
+  int gate_group = 0;       // Rows in each group of a gated matrix.
+  int step_rows = 0;        // The most tokens worth putting in one step.
+  int steps_in_flight = 1;  // Steps that may be started before the first is finished.
+  bool uses_host_memory = false;
+};
+
+/// The widths that a back end's own scratch memory depends on.
+struct ScratchShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_stride = 0;
+  int widest_input = 0;  // Of any linear layer.
+  int gated_outputs = 0;
+  int vocabulary = 0;
+  int slots_each = 1;           // Rows of a linear layer for each token.
+  size_t quantized_values = 0;  // No quantised matrix has more.
+};
+
+/// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
+using RowReader = FunctionRef<void(int first, Rows out)>;
+
+/// One rank's device: its memory, its queue of work and its kernels. Operations may run after they return,
+/// but always in order.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual const BackendTraits& traits() const = 0;
+  MemoryUse memory() const { return ledger_.totals(); }
+
+  /// Makes this the calling thread's device.
+  virtual void activate() = 0;
+
+  // Memory. Nothing is allocated inside a step.
+
+  virtual Buffer allocate(size_t bytes, Use use) = 0;
+  virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
+  virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
+  virtual void clear(std::byte* data, size_t bytes) = 0;
+
+  /// Waits for earlier work, and copies to the host.
+  virtual void download(const std::byte* from, std::span<std::byte> to) = 0;
+
+  /// Fills a matrix in this back end's layout, reading a band of rows at a time.
+  virtual void pack(RowReader read, const Matrix& to) = 0;
+
+  /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its stored type.
+  virtual void unpack(const Matrix& from, int first, Rows out) = 0;
+
+  /// Frees whatever upload and pack needed, once their work is done.
+  virtual void finish_loading() = 0;
+
+  /// Sizes the scratch memory for steps up to `size`. No step may be in flight.
+  virtual void reserve(const StepSize& size, const ScratchShape& shape) = 0;
+
+  // Steps.
+
+  /// Starts a step. `forward` issues its operations; a back end may record them and replay them for later
+  /// steps with the same counts. `page_addresses` translates the batch's page numbers.
+  virtual void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
+                          FunctionRef<void(const Step&)> forward) = 0;
+
+  /// Waits for the oldest unfinished step. The result is valid until the next step starts.
+  virtual StepResult finish_step() = 0;
+
+  // Operations.
+
+  /// out[row] = the row's entries in the tables + addend[row], which may be empty. Rows past the step's are zeroed.
+  virtual void embed(const Step& step, const Tables& tables, Rows addend, Rows out) = 0;
+
+  /// out[row] = (cos, sin) of the row's position times each frequency, times the gain.
+  virtual void rotary_angles(const Step& step, const Rotary& rotary, Rows out) = 0;
+
+  /// A ResidualUpdate with nothing to add: only the norm.
+  virtual void normalize(const ResidualUpdate& update) = 0;
+
+  virtual void linear(Rows in, const Linear& layer, Rows out) = 0;
+
+  /// The product of a matrix whose inputs are split between ranks, left as partial sums.
+  virtual void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) = 0;
+
+  /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
+  virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
+
+  /// to[token] = the weighted sum of its slots in `from`; or with `only`, that one choice's slot as it is.
+  virtual void mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) = 0;
+
+  virtual void adjust_heads(const HeadRules& rules, Rows qkv) = 0;
+
+  /// logits = cap * tanh(logits / cap)
+  virtual void cap_logits(Rows logits, float cap) = 0;
+
+  /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
+  virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;
+
+  /// out[i] = in[outputs[i].row]
+  virtual void select_outputs(const Step& step, Rows in, Rows out) = 0;
+
+  /// Chooses a token for each output, into `step.sampled` and the step's result. May overwrite `logits`.
+  virtual void sample(const Step& step, Rows logits) = 0;
+
+ protected:
+  MemoryLedger ledger_;
+};
+
+}  // namespace shardwise

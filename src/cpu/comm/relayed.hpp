@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/collective.hpp"
+#include "backend/collective_plan.hpp"
+#include "cpu/backend.hpp"
+#include "dist/process_group.hpp"
+
+namespace shardwise {
+
+/// For CPU ranks on several hosts. Each sends its partial sums to all others and adds them in the plan's order, so the
+/// bits are those of one host.
+class RelayedCollective final : public Collective {
+ public:
+  RelayedCollective(CollectivePlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend);
+
+  int rank() const override { return team_->rank(); }
+  std::string transport() const override { return "torch.distributed, across hosts"; }
+  void reserve(const StepSize& size, int hidden) override;
+  void connect() override {}
+  Partials partials(int rows) override { return partials_at(partials_.data(), rank(), rows); }
+  void reduce_into(Partials mine, const ResidualUpdate& update) override;
+  void gather_logits(Rows logits) override;
+  void broadcast(int32_t* words, int count) override;
+  void check() const override {}
+  void abort() noexcept override {}
+
+ private:
+  Partials partials_at(std::byte* data, int owner, int rows) const;
+
+  CollectivePlan plan_;
+  std::shared_ptr<Team> team_;
+  cpu::CpuBackend& backend_;
+  Buffer partials_;
+  std::vector<float> own_logits_;
+  std::vector<size_t> expected_;
+  std::vector<const float*> terms_;
+  int hidden_ = 0;
+};
+
+}  // namespace shardwise

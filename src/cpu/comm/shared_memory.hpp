@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/collective.hpp"
+#include "backend/collective_plan.hpp"
+#include "cpu/backend.hpp"
+#include "dist/barrier.hpp"
+#include "dist/process_group.hpp"
+
+namespace shardwise {
+
+/// What the CPU ranks of one process share.
+struct SharedMemoryGroup {
+  SharedMemoryGroup(CollectivePlan collective_plan, std::shared_ptr<Team> processes, Seconds timeout)
+      : plan(std::move(collective_plan)),
+        team(std::move(processes)),
+        threads(plan.ranks(), timeout),
+        boxes(plan.ranks()) {}
+
+  CollectivePlan plan;
+  std::shared_ptr<Team> team;
+  Barrier threads;  // Where the ranks meet if the process is alone.
+  std::vector<std::byte*> boxes;
+};
+
+/// Each rank works in a box that the others can read. They sum its partial sums where they lie.
+class SharedMemoryCollective final : public Collective {
+ public:
+  SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank, cpu::CpuBackend& backend);
+
+  /// What reserve() takes.
+  static size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, int hidden);
+
+  int rank() const override { return rank_; }
+  std::string transport() const override { return group_->plan.ranks() > 1 ? "shared memory" : "none"; }
+  void reserve(const StepSize& size, int hidden) override;
+  void connect() override;
+  Partials partials(int rows) override { return partials_of(rank_, rows); }
+  void reduce_into(Partials mine, const ResidualUpdate& update) override;
+  void gather_logits(Rows logits) override;
+  void broadcast(int32_t* words, int count) override;
+  void check() const override {}
+  void abort() noexcept override { group_->threads.abort(); }
+
+ private:
+  Partials partials_of(int rank, int rows) const;
+  std::byte* outputs_of(int rank) const;
+  void meet();
+
+  std::shared_ptr<SharedMemoryGroup> group_;
+  int rank_;
+  cpu::CpuBackend& backend_;
+  Buffer box_;
+  std::vector<SharedBlock> blocks_;  // Every process's box, by rank.
+  std::vector<const float*> terms_;
+  StepSize size_;
+  int hidden_ = 0;
+  int turn_ = 0;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,66 @@
+// Rotates a step's queries and keys, and stores its keys and values in the cache. A block takes a row.
+
+#include "cuda/attention/attention.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T>
+__global__ void append_kernel(AttentionArguments arguments, int first_row) {
+  begin_kernel();
+  const Attention& layer = arguments.layer;
+  const int index = first_row + static_cast<int>(blockIdx.x);
+  const BatchRow row = arguments.step.rows[index];
+  T* qkv = arguments.qkv.row<T>(index);
+
+  // Keys follow queries in the row, so one loop turns both in place.
+  const int pairs = layer.rotary_pairs;
+  const int heads = layer.heads.size() + layer.kv_heads.size();
+  const bool halves = layer.rotary_layout == RotaryLayout::Halves;
+  const auto* angles = reinterpret_cast<const float2*>(layer.rotary) + index * pairs;
+  for (int pair = lane_index(); pair < pairs; pair += kWarp) {
+    const float2 angle = angles[pair];
+    T* first = qkv + (halves ? pair : 2 * pair);
+    T* second = first + (halves ? pairs : 1);
+    constexpr int kBatch = 4;  // Heads loaded before any is stored.
+    for (int head = warp_index() * kBatch; head < heads; head += kThreads / kWarp * kBatch) {
+      float2 values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int offset = (head + i) * layer.head_stride;
+        if (head + i < heads) values[i] = {static_cast<float>(first[offset]), static_cast<float>(second[offset])};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (head + i >= heads) break;
+        const int offset = (head + i) * layer.head_stride;
+        first[offset] = T(fmaf(values[i].x, angle.x, -values[i].y * angle.y));
+        second[offset] = T(fmaf(values[i].y, angle.x, values[i].x * angle.y));
+      }
+    }
+  }
+  __syncthreads();
+
+  using Piece = Pack<T, sizeof(uint4) / sizeof(T)>;
+  const int pieces = layer.head_stride * static_cast<int>(sizeof(T)) / static_cast<int>(sizeof(Piece));
+  for (int i = thread_index(); i < layer.kv_heads.size() * pieces; i += kThreads) {
+    const int kv_head = i / pieces;
+    const CachedHead<T> cache(arguments, row, kv_head);
+    const Piece key = reinterpret_cast<const Piece*>(qkv + layer.key_column(kv_head))[i % pieces];
+    const Piece value = reinterpret_cast<const Piece*>(qkv + layer.value_column(kv_head))[i % pieces];
+    reinterpret_cast<Piece*>(cache.keys(row.position))[i % pieces] = key;
+    reinterpret_cast<Piece*>(cache.values(row.position))[i % pieces] = value;
+  }
+}
+
+}  // namespace
+
+void append_to_cache(Queue& queue, const AttentionArguments& arguments, int first_row) {
+  with_type(arguments.qkv.dtype, [&]<class T>(T) {
+    queue.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kThreads}, arguments, first_row);
+  });
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,168 @@
+#include "cuda/comm/gpu_link.hpp"
+
+#include <atomic>
+#include <condition_variable>
+#include <utility>
+
+namespace shardwise::cuda {
+
+namespace {
+
+/// Launches every rank's graph, and says whether all kernels are sure to wait for each other. See LaunchWatch.
+bool try_launch(const GpuGroup& group, std::chrono::nanoseconds patience) {
+  LaunchWatch& watch = *group.watch.data<LaunchWatch>();
+  const uint64_t step = group.backends.front()->slots().number();
+  std::atomic_ref(watch.patience_ns) = patience.count();
+  std::atomic_ref(watch.launched) = step - 1;
+  const auto start = std::chrono::steady_clock::now();
+  for (int rank = group.plan.ranks() - 1; rank >= 0; --rank) {  // Ends on this thread's own device.
+    group.backends[rank]->activate();
+    group.backends[rank]->queue().replay(group.graphs[rank]);
+  }
+  std::atomic_ref(watch.launched) = step;
+  if (std::chrono::steady_clock::now() - start < patience / 2) return true;
+  for (CudaBackend* backend : group.backends) backend->queue().synchronize();
+  return std::atomic_ref(watch.gave_up).exchange(0) == 0;
+}
+
+void look_out(const std::stop_token& stop, const GpuGroup& group) {
+  constexpr std::chrono::milliseconds kBetweenLooks{100};
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleeper;
+  while (!sleeper.wait_for(lock, stop, kBetweenLooks, [&] { return stop.stop_requested(); })) {
+    if (group.team->is_broken()) return group.sound_alarm();
+  }
+}
+
+}  // namespace
+
+GpuGroup::GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
+                   Medium where, Seconds timeout)
+    : plan(std::move(collective_plan)),
+      team(std::move(processes)),
+      medium(where),
+      barrier(plan.ranks(), timeout),
+      alarm(pinned_memory(sizeof(Alarm))),
+      watch(pinned_memory(sizeof(LaunchWatch))),
+      backends(std::move(members)),
+      graphs(plan.ranks()),
+      peers(plan.ranks()),
+      published(plan.ranks()) {
+  for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shares[rank].vocabulary;
+  if (!team->is_alone()) lookout = std::jthread(look_out, std::cref(*this));
+}
+
+void GpuGroup::sound_alarm() const {
+  int32_t quiet = Alarm::None;
+  std::atomic_ref(alarm.data<Alarm>()->cause).compare_exchange_strong(quiet, Alarm::Aborted);
+}
+
+void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
+  // A process holds up no other's launch, so it needs no watch.
+  if (!team->is_alone()) return backends.front()->queue().replay(graph);
+  graphs[rank] = graph;
+  barrier.arrive_and_wait(rank);
+  // Patience doubles, so that launches which are merely slow get through in the end.
+  std::chrono::nanoseconds patience = std::chrono::milliseconds(20);
+  while (rank == 0 && !try_launch(*this, patience)) patience *= 2;
+  barrier.arrive_and_wait(rank);
+}
+
+GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend, bool shares_device)
+    : group_(std::move(group)), backend_(backend) {
+  const std::span slots(group_->plan.slots);
+  clock_ = backend.allocate(sizeof(ExchangeClock), Use::Workspace);
+  peers_ = backend.allocate(sizeof(Peer) * group_->peers.size(), Use::Workspace);
+  slots_ = backend.allocate(slots.size_bytes(), Use::Workspace);
+  backend.upload(std::as_bytes(slots), slots_.data());
+  exchange_ = {.rank = rank,
+               .ranks = group_->plan.ranks(),
+               .peers = peers_.data<Peer>(),
+               .slots = slots_.data<SumSlot>(),
+               .slot_count = static_cast<int>(slots.size()),
+               .clock = clock_.data<ExchangeClock>(),
+               .alarm = group_->alarm.data<Alarm>(),
+               .timeout_ns = static_cast<uint64_t>(group_->barrier.timeout().count() * 1e9),
+               .watch = group_->watch.data<LaunchWatch>(),
+               .spin_blocks = group_->spin_blocks,
+               .shares_device = shares_device};
+
+  flags_ = allocate_shared(flag_bytes());
+  group_->peers[rank].flags = reinterpret_cast<uint64_t*>(flags_.data());
+  group_->published[rank] = {make_event(), make_event()};
+  resize_box(kLinkPatternBytes);
+  reset();
+}
+
+void GpuLink::resize_box(size_t half_bytes) {
+  their_boxes_.clear();
+  if (!group_->team->is_alone()) old_boxes_.push_back(std::move(box_));
+  box_ = {};
+  box_ = allocate_shared(2 * half_bytes);
+  exchange_.half_bytes = half_bytes;
+  group_->peers[exchange_.rank].box = box_.data();
+  peers_are_stale_ = true;
+}
+
+void GpuLink::connect() {
+  Team& team = *group_->team;
+  if (team.is_alone()) return;
+  const auto handles = team.gather<GpuRegion::Handle>({box_.handle(), flags_.handle()});
+  old_boxes_.clear();
+  team.agree([&] {
+    for (int rank = 0; rank < team.size(); ++rank) {
+      if (rank == team.rank()) continue;
+      Peer& peer = group_->peers[rank];
+      peer.box = their_boxes_.emplace_back(group_->medium, handles[2 * rank]).data();
+      if (peer.flags != nullptr) continue;
+      peer.flags = reinterpret_cast<uint64_t*>(their_flags_.emplace_back(group_->medium, handles[2 * rank + 1]).data());
+    }
+  });
+  peers_are_stale_ = true;
+}
+
+void GpuLink::reset() {
+  Queue& queue = backend_.queue();
+  queue.clear(clock_.data(), sizeof(ExchangeClock));
+  queue.clear(flags_.data(), flag_bytes());
+  queue.synchronize();
+}
+
+Exchange GpuLink::describe() {
+  if (std::exchange(peers_are_stale_, false)) backend_.upload(std::as_bytes(std::span(group_->peers)), peers_.data());
+  return exchange_;
+}
+
+Exchange GpuLink::begin(Rows mine) {
+  Exchange exchange = describe();
+  Queue& queue = backend_.queue();
+  exchange.spins = queue.recording();
+  if (exchange.spins) {
+    if (group_->team->is_alone()) exchange.step_number = &backend_.slots().header()->number;
+    return exchange;
+  }
+
+  publish(queue, exchange, mine);
+  if (group_->team->is_alone()) {
+    meet_through_events();
+  } else {
+    queue.synchronize();
+    group_->team->meet();
+  }
+  queue.fence();
+  return exchange;
+}
+
+void GpuLink::meet_through_events() {
+  cudaStream_t stream = backend_.queue().stream();
+  turn_ = 1 - turn_;
+  check(cudaEventRecord(group_->published[exchange_.rank][turn_].get(), stream), "signal the other ranks");
+  group_->barrier.arrive_and_wait(exchange_.rank);
+  for (int peer = 0; peer < exchange_.ranks; ++peer) {
+    if (peer == exchange_.rank) continue;
+    check(cudaStreamWaitEvent(stream, group_->published[peer][turn_].get()), "wait for another rank");
+  }
+}
+
+}  // namespace shardwise::cuda

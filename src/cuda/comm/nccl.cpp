@@ -1,0 +1,181 @@
+#include "cuda/comm/nccl.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <condition_variable>
+#include <future>
+#include <utility>
+
+namespace shardwise::cuda {
+namespace {
+
+// The parts of nccl.h that have been the same since NCCL 2.7. The toolkit does not bring that header.
+struct UniqueId {
+  std::array<char, 128> bytes;
+};
+constexpr int kByte = 0;
+constexpr int kFloat = 7;
+constexpr int kSum = 0;
+constexpr int kInProgress = 7;
+
+constexpr std::chrono::milliseconds kBetweenLooks{20};
+
+// The library is never closed, and PyTorch's copy comes first.
+void* open_library(const std::vector<std::string>& folders) {
+  const std::string name = "libnccl.so.2";
+  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD)) return library;
+  for (const std::string& folder : folders) {
+    if (void* library = dlopen(str_cat(folder, "/", name).c_str(), RTLD_NOW)) return library;
+  }
+  if (void* library = dlopen(name.c_str(), RTLD_NOW)) return library;
+  fail(ErrorKind::Device, "GPUs on several hosts need ", name,
+       "; install a CUDA build of PyTorch, which brings it, or add its folder to LD_LIBRARY_PATH");
+}
+
+/// Gives the team a moment to learn which rank is behind one of NCCL's errors.
+bool breaks_soon(const Team& team) {
+  for (int looks = 0; looks < 50 && !team.is_broken(); ++looks) std::this_thread::sleep_for(kBetweenLooks);
+  return team.is_broken();
+}
+
+}  // namespace
+
+struct Nccl::Api {
+  template <class Function>
+  Function* find(const char* name) const {
+    void* symbol = dlsym(library, name);
+    if (symbol == nullptr) fail(ErrorKind::Device, "this NCCL lacks ", name, "; install 2.7 or later");
+    return reinterpret_cast<Function*>(symbol);
+  }
+
+  using Move = int(void* data, size_t count, int type, int peer, void* communicator, cudaStream_t);
+  using Collect = int(const void* in, void* out, size_t count, int type, int how, void* communicator, cudaStream_t);
+
+  void* library;
+  const char* (*describe)(int) = find<const char*(int)>("ncclGetErrorString");
+  int (*make_id)(UniqueId*) = find<int(UniqueId*)>("ncclGetUniqueId");
+  int (*join)(void**, int, UniqueId, int) = find<int(void**, int, UniqueId, int)>("ncclCommInitRank");
+  int (*abort)(void*) = find<int(void*)>("ncclCommAbort");
+  int (*look)(void*, int*) = find<int(void*, int*)>("ncclCommGetAsyncError");
+  int (*begin_group)() = find<int()>("ncclGroupStart");
+  int (*end_group)() = find<int()>("ncclGroupEnd");
+  Collect* all_reduce = find<Collect>("ncclAllReduce");
+  Collect* broadcast = find<Collect>("ncclBroadcast");
+  Move* send = find<Move>("ncclSend");
+  Move* receive = find<Move>("ncclRecv");
+};
+
+Nccl::Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout)
+    : team_(std::move(team)), backend_(backend) {
+  start(folders, timeout);
+  watcher_ = std::jthread([this, timeout](const std::stop_token& stop) { watch(stop, timeout); });
+}
+
+Nccl::~Nccl() {
+  watcher_ = {};
+  if (communicator_ != nullptr) api_->abort(communicator_);
+}
+
+// Joining cannot be interrupted, so it has a thread that is left behind if a rank never comes.
+void Nccl::start(const std::vector<std::string>& folders, Seconds timeout) {
+  UniqueId id{};
+  team_->agree([&] {
+    api_ = std::make_shared<Api>(Api{open_library(folders)});
+    if (team_->rank() == 0) check(api_->make_id(&id), "start");
+  });
+  std::packaged_task join([api = api_, id = team_->gather<UniqueId>({id}).front(), ordinal = backend_.ordinal(),
+                           rank = team_->rank(), size = team_->size()] {
+    cudaSetDevice(ordinal);
+    void* communicator = nullptr;
+    const int status = api->join(&communicator, size, id, rank);
+    return std::pair(status, communicator);
+  });
+  auto joined = join.get_future();
+  std::thread(std::move(join)).detach();
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (joined.wait_for(kBetweenLooks) != std::future_status::ready) {
+    team_->check();
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    fail(ErrorKind::Timeout, "NCCL did not connect the ranks within ", timeout.count(),
+         " s; set NCCL_SOCKET_IFNAME to an interface that all hosts share");
+  }
+  const auto [status, communicator] = joined.get();
+  check(status, "connect the ranks");
+  communicator_ = communicator;
+}
+
+void Nccl::check(int status, const char* action) const {
+  if (status == 0) return;
+  if (breaks_soon(*team_)) team_->check();
+  fail(ErrorKind::Device, "NCCL could not ", action, ": ", api_->describe(status), "; NCCL_DEBUG=WARN tells more");
+}
+
+void Nccl::watch(const std::stop_token& stop, Seconds timeout) {
+  cudaSetDevice(backend_.ordinal());
+  std::mutex mutex;
+  std::unique_lock asleep(mutex);
+  std::condition_variable_any sleeper;
+  auto moved = std::chrono::steady_clock::now();
+  for (uint64_t seen = 0; !team_->is_broken();) {
+    if (sleeper.wait_for(asleep, stop, 5 * kBetweenLooks, [&] { return stop.stop_requested(); })) return;
+    const auto now = std::chrono::steady_clock::now();
+    if (const uint64_t calls = calls_; std::exchange(seen, calls) != calls || !is_busy()) moved = now;
+    if (now - moved > timeout && !breaks_soon(*team_)) {
+      team_->relay().report(
+          {ErrorKind::Timeout,
+           str_cat("rank ", team_->rank(), " waited ", timeout.count(),
+                   " s for NCCL, though all ranks are alive; check their GPUs, and NCCL_SOCKET_IFNAME"),
+           0});
+    }
+    int status = 0;
+    api_->look(communicator_, &status);
+    if (status == 0 || status == kInProgress || breaks_soon(*team_)) continue;
+    team_->abort(str_cat("has lost an NCCL connection: ", api_->describe(status)));
+  }
+  // A call that does not return is waiting for the rank that is gone, and only aborting ends it.
+  const std::unique_lock lock(in_use_, std::chrono::seconds(1));
+  api_->abort(communicator_.exchange(nullptr));
+}
+
+void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
+  std::unique_lock lock(in_use_);
+  void* communicator = communicator_;
+  ++calls_;
+  is_calling_ = true;
+  const int status = communicator == nullptr ? 0 : operation(communicator, backend_.queue().stream());
+  is_calling_ = false;
+  lock.unlock();
+  if (communicator == nullptr) team_->check();
+  check(status, "exchange data");
+  cuda::check(cudaEventRecord(done_.get(), backend_.queue().stream()), "mark an exchange");
+  backend_.queue().fence();
+}
+
+void Nccl::sum(float* values, size_t count) {
+  run([&](void* communicator, cudaStream_t stream) {
+    return api_->all_reduce(values, values, count, kFloat, kSum, communicator, stream);
+  });
+}
+
+void Nccl::broadcast(std::byte* data, size_t bytes) {
+  run([&](void* communicator, cudaStream_t stream) {
+    return api_->broadcast(data, data, bytes, kByte, 0, communicator, stream);
+  });
+}
+
+void Nccl::transfer(const std::vector<Parcel>& sent, const std::vector<Parcel>& received) {
+  run([&](void* communicator, cudaStream_t stream) {
+    int status = api_->begin_group();
+    for (const auto& [parcels, move] : {std::pair{&sent, api_->send}, {&received, api_->receive}}) {
+      for (const Parcel& parcel : *parcels) {
+        if (status == 0 && parcel.bytes > 0)
+          status = move(parcel.data, parcel.bytes, kByte, parcel.rank, communicator, stream);
+      }
+    }
+    const int ended = api_->end_group();
+    return status != 0 ? status : ended;
+  });
+}
+
+}  // namespace shardwise::cuda

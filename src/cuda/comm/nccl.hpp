@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "cuda/backend.hpp"
+#include "dist/process_group.hpp"
+
+namespace shardwise::cuda {
+
+/// A team's NCCL communicator. NCCL is found at run time, and its operations take their place in the back end's queue.
+///
+/// NCCL has no deadlines. So a thread ends its waits when the team breaks, and breaks the team when NCCL is stuck.
+class Nccl {
+ public:
+  /// One side of a transfer.
+  struct Parcel {
+    int rank;
+    std::byte* data;
+    size_t bytes;
+  };
+
+  Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout);
+  ~Nccl();
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+
+  void sum(float* values, size_t count);
+  void broadcast(std::byte* data, size_t bytes);  // From rank 0.
+  void transfer(const std::vector<Parcel>& sent, const std::vector<Parcel>& received);
+
+ private:
+  struct Api;
+
+  void start(const std::vector<std::string>& folders, Seconds timeout);
+  void run(FunctionRef<int(void* communicator, cudaStream_t stream)> operation);
+  bool is_busy() const { return is_calling_ || cudaEventQuery(done_.get()) == cudaErrorNotReady; }
+  void watch(const std::stop_token& stop, Seconds timeout);
+  void check(int status, const char* action) const;
+
+  std::shared_ptr<Team> team_;
+  CudaBackend& backend_;
+  std::shared_ptr<const Api> api_;
+  std::timed_mutex in_use_;
+  std::atomic<void*> communicator_{nullptr};
+  std::atomic<uint64_t> calls_{0};
+  std::atomic<bool> is_calling_{false};
+  Event done_ = make_event();  // Follows the last operation.
+  std::jthread watcher_;
+};
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,97 @@
+#include "cuda/gemm/dispatch.hpp"
+
+#include <algorithm>
+#include <climits>
+
+namespace shardwise::cuda {
+namespace {
+
+/// The order for a matrix that has all of its inputs: kLeaves runs of whole cache lines, in one tree.
+SumOrder whole_order(int inputs) {
+  constexpr int kUnit = 64;
+  SumOrder order{.parts = {{0, kLeaves}}, .leaf_count = kLeaves, .part_count = 1};
+  for (int leaf = 0; leaf < kLeaves; ++leaf) {
+    const Range units = even_part(ceil_div(inputs, kUnit), kLeaves, leaf);
+    order.leaves[leaf].runs[0] = {units.begin * kUnit, std::min(units.end * kUnit, inputs)};
+  }
+  return order;
+}
+
+/// cuBLASLt's 16-bit products are made for tensor cores, which came for float16 with sm_70 and for bfloat16 with sm_80.
+bool library_serves(DType dtype, int architecture) {
+  return dtype == DType::Float32 || architecture >= (dtype == DType::Float16 ? 70 : 80);
+}
+
+int count_own_rows(const Queue& queue, DType dtype, bool reproducible) {
+  if (reproducible || !library_serves(dtype, queue.architecture())) return INT_MAX;
+  if (!has_tensor_cores(queue, dtype)) return kPlainSkinnyRows;
+  return queue.has_warpgroups() ? kMaxOutputs : 32;
+}
+
+}  // namespace
+
+Products::Products(Queue& queue, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
+                   MemoryLedger& ledger)
+    : queue_(queue),
+      blas_(library_folders, queue.card(), ledger),
+      reproducible_(reproducible),
+      has_tiles_(queue.has_warpgroups() && has_tensor_cores(queue, dtype)),
+      own_rows_(count_own_rows(queue, dtype, reproducible)) {}
+
+void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+  // With fewer leaves, the skinny kernel's wider form has too few warps.
+  const int skinny_rows = order.leaf_count == kLeaves ? 16 : 8;
+  if (has_tiles_ && rows_together(in, layer) > skinny_rows)
+    return tiled_linear(queue_, in, layer, order, out, reproducible_);
+  if (layer.weight.is_quantized()) return quantized_linear(queue_, in, layer, order, out, reproducible_);
+  if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out, reproducible_))
+    skinny_linear(queue_, in, layer, order, out, reproducible_);
+}
+
+bool Products::expands(Rows in, const Matrix& weight) const {
+  const int packed_rows = has_tensor_cores(queue_, in.dtype) ? own_rows_ : kPlainSkinnyRows;
+  return weight.is_quantized() && may_expand() && in.count > packed_rows;
+}
+
+void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
+  const Matrix& weight = layer.weight;
+  const size_t element = size_of(weight.dtype);
+  const auto most = static_cast<int>(scratch_.expanded_bytes / (element * weight.inputs * kTile)) * kTile;
+  const int each = padded(even_share(weight.outputs, most));
+  const int shift = layer.gated ? 1 : 0;
+  for (int first = 0; first < weight.outputs; first += each) {
+    Linear part = layer;
+    part.weight = {scratch_.expanded, weight.dtype, std::min(each, weight.outputs - first), weight.inputs};
+    if (layer.bias != nullptr) part.bias += element * first;
+    expand_weights(queue_, weight, first, part.weight);
+    queue_.fence();  // Kernels fetch their weights before they wait.
+    run_dense(in, part, out.columns(first >> shift, part.weight.outputs >> shift));
+  }
+}
+
+void Products::run_dense(Rows in, const Linear& layer, Rows out) {
+  if (in.count <= own_rows_) return run_own(in, layer, whole_order(in.width), out);
+  if (Blas::can_fuse(layer, out.dtype)) return blas_.multiply(queue_, in, layer, out);
+  const Rows product =
+      layer.gated ? dense_rows(scratch_.gated_product, out.dtype, out.count, layer.weight.outputs) : out;
+  blas_.multiply(queue_, in, {.weight = layer.weight}, product);
+  linear_epilogue(queue_, product, layer, out);
+}
+
+void Products::linear(Rows in, const Linear& layer, Rows out) {
+  if (out.empty()) return;
+  if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
+  if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
+  run_dense(in, layer, out);
+}
+
+void Products::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
+  // Only the skinny kernel takes a matrix with no inputs, and writes zeros.
+  if (in.empty()) return skinny_linear(queue_, in, layer, order, out.first, false);
+  // Without `reproducible` there is one part. A rank of several has few leaves, and cutting its inputs anew gives more
+  // of the GPU something to do.
+  if (!reproducible_) return linear(in, layer, out.first);
+  run_own(in, layer, order, out.first);
+}
+
+}  // namespace shardwise::cuda

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "cuda/gemm/cublaslt.hpp"
+#include "cuda/kernels.hpp"
+
+namespace shardwise::cuda {
+
+/// Gives each linear layer to the kernel that suits the card, the type and the number of rows.
+class Products {
+ public:
+  Products(Queue& queue, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
+           MemoryLedger& ledger);
+
+  /// The most rows that are sure to take only our own kernels, which a graph can hold.
+  int own_rows() const { return own_rows_; }
+
+  size_t library_version() const { return blas_.version(); }
+  bool reproducible() const { return reproducible_; }
+  bool may_expand() const { return !reproducible_ && !has_tiles_; }
+
+  struct Scratch {
+    std::byte* gated_product = nullptr;  // A gated layer's whole product.
+    std::byte* expanded = nullptr;       // Some rows of a quantised matrix.
+    size_t expanded_bytes = 0;
+  };
+  void use_scratch(Scratch scratch) { scratch_ = scratch; }
+
+  /// As in Backend.
+  void linear(Rows in, const Linear& layer, Rows out);
+  void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
+
+ private:
+  bool expands(Rows in, const Matrix& weight) const;
+  void run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out);
+  void run_expanded(Rows in, const Linear& layer, Rows out);
+  void run_dense(Rows in, const Linear& layer, Rows out);
+
+  Queue& queue_;
+  Blas blas_;
+  bool reproducible_;
+  bool has_tiles_;
+  int own_rows_;
+  Scratch scratch_;
+};
+
+}  // namespace shardwise::cuda

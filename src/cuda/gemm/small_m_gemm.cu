@@ -1,0 +1,237 @@
+// The skinny kernel for weights that are not quantised. They are stored row by row.
+
+#include "cuda/gemm/small_m.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+using namespace skinny;
+
+/// Asks L2 for a row's part of a leaf.
+template <class T>
+__device__ void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] const Leaf& leaf) {
+#if __CUDA_ARCH__ >= 900
+#pragma unroll
+  for (const Range& run : leaf.runs) {
+    const int bytes = run.size() * static_cast<int>(sizeof(T));
+    if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row + run.begin), "r"(bytes));
+  }
+#endif
+}
+
+/// As load_streaming. On Hopper, L2 drops these lines first, and so keeps what the small kernels need. It fetches no
+/// more than a line, since leaves start on lines: 256 bytes at a time cost GPT-Neo 2.7B 6%.
+struct WeightLoader {
+#if __CUDA_ARCH__ >= 900
+  uint64_t policy = 0;
+
+  __device__ WeightLoader() { asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); }
+
+  __device__ __forceinline__ uint4 operator()(const void* from, bool present) const {
+    uint4 out{};
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %5, 0;"
+        "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %6;}"
+        : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)
+        : "l"(from), "r"(static_cast<int>(present)), "l"(policy));
+    return out;
+  }
+#else
+  __device__ __forceinline__ uint4 operator()(const void* from, bool present) const {
+    return load_streaming(from, present);
+  }
+#endif
+};
+
+/// Four 16-bit inputs, and the four that lie 16 further on. A half that is not present is zeros.
+__device__ __forceinline__ uint4 load_halves(const void* from, bool has_first, bool has_second) {
+  uint4 out{};
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %5, 0; setp.ne.b32 q, %6, 0;"
+      "@p ld.global.v2.u32 {%0,%1}, [%4]; @q ld.global.v2.u32 {%2,%3}, [%4+32];}"
+      : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)
+      : "l"(from), "r"(static_cast<int>(has_first)), "r"(static_cast<int>(has_second)));
+  return out;
+}
+
+/// A leaf's slabs, kDepth at a time. A run's last round is filled up with absent ones, which add nothing.
+template <class T, int kDepth>
+class Rounds {
+ public:
+  __device__ explicit Rounds(const Leaf& leaf) : run_(leaf.runs[0]), later_(leaf.runs[1]) { skip_if_empty(); }
+
+  static __device__ int lead() { return static_cast<int>(threadIdx.x % kPieces) * (kWidth / kPieces); }
+
+  /// Where load_halves() starts, to give what regrouped() makes of the pieces at lead().
+  static __device__ int regrouped_lead() { return static_cast<int>(threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4); }
+
+  /// This thread's piece of a slab of the present round, given the row's element at its lead.
+  __device__ const T* piece(const T* row, int slot) const { return row + run_.begin + slot * kWidth; }
+  __device__ bool present(int slot, int column = lead()) const { return slot * kWidth < run_.size() - column; }
+  __device__ bool is_last() const { return run_.size() <= kDepth * kWidth && later_.size() <= 0; }
+
+  __device__ void advance() {
+    run_.begin += kDepth * kWidth;
+    skip_if_empty();
+  }
+
+ private:
+  static constexpr int kWidth = Slabs<T>::kWidth;
+
+  __device__ void skip_if_empty() {
+    if (run_.size() > 0) return;
+    run_ = later_;
+    later_ = {};
+  }
+
+  Range run_;
+  Range later_;
+};
+
+/// kRegroupsEarly keeps shuffles off the path from the wait to the result, at the price of twice the loads of inputs.
+template <bool kRegroupsEarly, class Sums>
+__device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int first_output, int first_token,
+                                               Sums& sums) {
+  using T = typename Sums::T;
+  constexpr int kRows = Sums::kBand / 8;
+  const Matrix& matrix = arguments.layer.weight;
+  const Rows& in = arguments.in;
+  const Leaf leaf = arguments.order.leaves[warp_index()];
+  Rounds<T, Sums::kDepth> round(leaf);
+  const auto weight_row = [&](int row) {
+    return reinterpret_cast<const T*>(matrix.data) +
+           ptrdiff_t{min(first_output + row, matrix.outputs - 1)} * matrix.inputs;
+  };
+  const T* rows[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) rows[i] = settled(weight_row(8 * i + lane_index() / 4) + round.lead());
+
+  const WeightLoader load_weights;
+  uint4 weights[Sums::kDepth][kRows];
+  const auto fetch_weights = [&](int slot) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) weights[slot][i] = load_weights(round.piece(rows[i], slot), round.present(slot));
+  };
+#pragma unroll
+  for (int slot = 0; slot < Sums::kDepth; ++slot) fetch_weights(slot);
+  if (arguments.prefetches && !round.is_last() && lane_index() < Sums::kBand)
+    prefetch_row(weight_row(lane_index()), leaf);
+
+  const int input_lead = kRegroupsEarly ? round.regrouped_lead() : round.lead();
+  const T* tokens[Sums::kInputs];
+  bool has_token[Sums::kInputs];
+#pragma unroll
+  for (int i = 0; i < Sums::kInputs; ++i) {
+    const int token = first_token + Sums::token_of_input(i);
+    tokens[i] = settled(in.row<T>(token) + input_lead);
+    has_token[i] = token < in.count;
+  }
+  uint4 inputs[Sums::kDepth][Sums::kInputs];
+  const auto fetch_inputs = [&](int slot) {
+#pragma unroll
+    for (int i = 0; i < Sums::kInputs; ++i) {
+      const T* from = round.piece(tokens[i], slot);
+      const bool present = has_token[i] && round.present(slot, input_lead);
+      inputs[slot][i] = kRegroupsEarly
+                            ? load_halves(from, present, has_token[i] && round.present(slot, input_lead + 16))
+                            : load_cached(from, present);
+    }
+  };
+  const auto await_inputs = [&] {
+    wait_for_inputs();
+#pragma unroll
+    for (int slot = 0; slot < Sums::kDepth; ++slot) fetch_inputs(slot);
+  };
+  const auto add = [&](int slot) {
+    if constexpr (!kRegroupsEarly) arrange<Sums>(inputs[slot]);
+    sums.add(weights[slot], inputs[slot]);
+  };
+
+  if (kRegroupsEarly && round.is_last()) {
+#pragma unroll
+    for (auto& pieces : weights) arrange<Sums>(pieces);
+    await_inputs();
+#pragma unroll
+    for (int slot = 0; slot < Sums::kDepth; ++slot) add(slot);
+    return;
+  }
+  await_inputs();
+  while (!round.is_last()) {
+    round.advance();
+#pragma unroll
+    for (int slot = 0; slot < Sums::kDepth; ++slot) {
+      arrange<Sums>(weights[slot]);
+      add(slot);
+      fetch_weights(slot);
+      fetch_inputs(slot);
+    }
+  }
+  // If this is also the first round, the weights are here long before the inputs.
+#pragma unroll
+  for (auto& pieces : weights) arrange<Sums>(pieces);
+#pragma unroll
+  for (int slot = 0; slot < Sums::kDepth; ++slot) add(slot);
+}
+
+template <class SumsType, bool kRegroupsEarly = false>
+struct Dense {
+  using Sums = SumsType;
+  static_assert(Sums::kRegroups || !kRegroupsEarly);
+
+  // With fewer blocks, these forms have too few loads in flight. Zero lets the compiler choose.
+  static constexpr bool kIs16Bit = sizeof(typename Sums::T) == 2;
+  static constexpr bool kIsBounded =
+      Sums::kIsPlain ? !kIs16Bit && Sums::kBand == 16 : kIs16Bit && Sums::kBand * Sums::kDepth == 64;
+  static constexpr int kBlocks = kIsBounded ? (Sums::kBand == 16 ? 3 : 2) : 0;
+
+  static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int output, int token, Sums& sums) {
+    sum_dense_leaf<kRegroupsEarly>(arguments, output, token, sums);
+  }
+};
+
+// More rows take a wider band, so that each load of the inputs serves more weights. More depth pays only where warps
+// are few, because its registers leave no room for the next kernel's blocks.
+template <class T, bool kAsTiled, bool kRegroupsEarly = false>
+void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
+  constexpr int kFewWarps = 4;  // For each multiprocessor.
+  const int warps =
+      count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / 16 * arguments.order.leaf_count;
+  const bool deep =
+      warps <= kFewWarps * queue.multiprocessors() && arguments.in.width > 128 * arguments.order.leaf_count;
+  if (rows_together(arguments.in, arguments.layer) > 8)
+    return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>, kRegroupsEarly>>(queue, arguments);
+  if (deep) return launch<Dense<TensorCoreSums<T, 16, 8, 8, kAsTiled>, kRegroupsEarly>>(queue, arguments);
+  launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(queue, arguments);
+}
+
+}  // namespace
+
+void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+  // Small products wait on latency, and others on memory. Prefetching speeds up the first and slows the second.
+  constexpr size_t kSmallBytes = 6 << 20;
+  const Matrix& matrix = layer.weight;
+  const bool is_small = matrix.row_bytes() * matrix.outputs <= kSmallBytes;
+  const Arguments arguments{in, layer, order, out, is_small};
+  if (splits_floats(queue, in.dtype, keeps_order)) {
+    if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(queue, arguments);
+    return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(queue, arguments);
+  }
+  if (!has_tensor_cores(queue, in.dtype)) {
+    with_type(in.dtype, [&]<class T>(T) {
+      if (rows_together(in, layer) == 1) return launch<Dense<PlainSums<T, 16, 1, 4>>>(queue, arguments);
+      if (rows_together(in, layer) <= kPlainSkinnyRows) return launch<Dense<PlainSums<T, 16, 4, 2>>>(queue, arguments);
+      launch<Dense<PlainSums<T, 32, 16, 1>>>(queue, arguments);
+    });
+    return;
+  }
+  with_16_bit_type(in.dtype, [&]<class T>(T) {
+    if (keeps_order && queue.has_warpgroups()) {
+      if (is_small) return launch_on_tensor_cores<T, true, true>(queue, arguments);
+      return launch_on_tensor_cores<T, true>(queue, arguments);
+    }
+    if (rows_together(in, layer) <= 16) return launch_on_tensor_cores<T, false>(queue, arguments);
+    launch<Dense<TensorCoreSums<T, 32, 32, 2>>>(queue, arguments);
+  });
+}
+
+}  // namespace shardwise::cuda

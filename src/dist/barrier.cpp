@@ -1,0 +1,69 @@
+#include "dist/barrier.hpp"
+
+#include <utility>
+
+namespace shardwise {
+namespace {
+
+constexpr uint64_t kAborted = uint64_t{1} << 62;  // Added to the total, which ends every wait.
+constexpr Seconds kBetweenLooks{0.1};
+
+}  // namespace
+
+Barrier::Barrier(int ranks, Seconds timeout)
+    : ranks_(ranks),
+      timeout_(timeout),
+      has_ended_([](int) { return false; }),
+      own_state_(std::make_unique<State>()),
+      own_arrivals_(std::make_unique<Arrivals[]>(ranks)),
+      state_(own_state_.get()),
+      arrivals_(own_arrivals_.get()) {}
+
+Barrier::Barrier(int ranks, Seconds timeout, std::byte* shared, std::function<bool(int)> has_ended)
+    : ranks_(ranks),
+      timeout_(timeout),
+      has_ended_(std::move(has_ended)),
+      state_(reinterpret_cast<State*>(shared)),
+      arrivals_(reinterpret_cast<Arrivals*>(shared + sizeof(State))) {}
+
+size_t Barrier::bytes_for(int ranks) { return sizeof(State) + sizeof(Arrivals) * ranks; }
+
+void Barrier::arrive_and_wait(int rank) {
+  throw_if_aborted();
+  const uint64_t round = ++arrivals_[rank].count;
+  const auto is_missing = [&](int other) { return arrivals_[other].count < round; };
+  state_->total.add(1);
+
+  const Seconds slice = std::min(timeout_, kBetweenLooks);
+  for (Seconds waited = slice; !state_->total.wait_for(round * ranks_, slice); waited += slice) {
+    for (int other = 0; other < ranks_; ++other) {
+      // Before its first meeting, a process cannot be told from one that has ended.
+      if (arrivals_[other].count > 0 && has_ended_(other) && is_missing(other)) {
+        abort(ErrorKind::State, str_cat("the process of rank ", other, " has ended; see its output for the cause"));
+      }
+      if (waited >= timeout_ && is_missing(other)) abort(ErrorKind::Timeout, timeout_message(rank, other, timeout_));
+    }
+  }
+  if (state_->total.value() < kAborted) return;
+  for (int other = 0; other < ranks_; ++other) {
+    if (is_missing(other)) throw_if_aborted();
+  }
+}
+
+void Barrier::abort(ErrorKind kind, std::string_view reason) noexcept {
+  if (state_->failing.exchange(true)) return;
+  state_->kind = kind;
+  reason.copy(state_->reason, sizeof(state_->reason) - 1);
+  state_->total.add(kAborted);
+}
+
+void Barrier::throw_if_aborted() const {
+  if (state_->total.value() >= kAborted) fail(state_->kind, state_->reason);
+}
+
+std::string timeout_message(int rank, int missing, Seconds timeout) {
+  return str_cat("rank ", rank, " waited ", timeout.count(), " s for rank ", missing,
+                 "; every rank must make the same calls, and if that one is only slow, set a larger timeout");
+}
+
+}  // namespace shardwise

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "core/function_ref.hpp"
+#include "core/shared_block.hpp"
+#include "dist/barrier.hpp"
+#include "dist/relay.hpp"
+
+namespace shardwise {
+
+/// The processes of one model. Each runs one rank; a process that is alone runs them all. On one host they talk through
+/// shared memory, and otherwise through a relay.
+///
+/// All processes make the same calls in the same order, from one thread at a time. Only abort() and
+/// is_broken() are exempt.
+class Team {
+ public:
+  static constexpr size_t kMaxMessage = 16 << 10;
+  static constexpr std::string_view kClosed = "has closed its model or ended; every rank must make the same calls";
+
+  /// This process alone.
+  Team() = default;
+
+  /// Rank 0 founds a team, and the others join it with its address().
+  Team(int size, Seconds timeout);
+  Team(int rank, int size, Seconds timeout, const SharedBlock::Handle& address);
+
+  /// A team that spans hosts. `hosts` numbers each rank's.
+  Team(std::shared_ptr<Relay> relay, std::vector<int> hosts);
+
+  ~Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  bool is_alone() const { return size_ == 1; }
+  /// Which of a model's ranks this process runs.
+  Range local_ranks(int ranks) const { return is_alone() ? Range{0, ranks} : Range{rank_, rank_ + 1}; }
+  const SharedBlock::Handle& address() const { return control_.handle(); }
+
+  bool spans_hosts() const { return relay_ != nullptr; }
+  Relay& relay() const { return *relay_; }
+  int host() const { return spans_hosts() ? hosts_[rank_] : 0; }
+
+  /// Those of a model's ranks that are on this host.
+  std::vector<int> ranks_here(int ranks) const;
+
+  void meet();
+
+  /// Every process's message, by rank.
+  std::vector<std::string> exchange(std::string_view message);
+
+  /// Rank 0's message, of any length.
+  std::string announce(std::string_view message);
+
+  /// Across hosts: copies `root`'s bytes to all others.
+  void broadcast(int root, std::span<std::byte> bytes);
+
+  /// Every process's values, joined in the order of the ranks.
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> gather(const std::vector<T>& mine) {
+    std::string joined;
+    for (const std::string& part : exchange({reinterpret_cast<const char*>(mine.data()), sizeof(T) * mine.size()})) {
+      joined += part;
+    }
+    std::vector<T> all(joined.size() / sizeof(T));
+    if (!all.empty()) std::memcpy(static_cast<void*>(all.data()), joined.data(), joined.size());
+    return all;
+  }
+
+  template <class T>
+  T least(T mine) {
+    for (const T& other : gather<T>({mine})) mine = min_of(mine, other);
+    return mine;
+  }
+
+  /// Runs `action` in every process. If it throws in any, all throw, and the team stays usable.
+  void agree(FunctionRef<void()> action);
+
+  /// On one host: a block that rank 0 creates and all map.
+  SharedBlock share(size_t bytes);
+
+  /// Makes every present and future meeting fail. The others' error says "rank N " and then `event`.
+  void abort(std::string_view event) noexcept;
+
+  /// Whether the team was aborted or has lost a process. All must have met once.
+  bool is_broken() const;
+
+  /// Throws why the team is broken, if it is. Long work calls this now and then.
+  void check();
+
+ private:
+  struct Mailbox;
+
+  void take_place(Seconds timeout);
+  Mailbox& mailbox(int rank) const;
+  std::vector<std::string> exchange_across_hosts(std::string_view message);
+
+  int rank_ = 0;
+  int size_ = 1;
+  int turn_ = 0;
+  SharedBlock control_;
+  std::optional<Barrier> barrier_;
+  std::shared_ptr<Relay> relay_;
+  std::vector<int> hosts_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,179 @@
+#include "quant/quantizer.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+namespace shardwise {
+namespace {
+
+// Each lane tries one scale, so sums run in order whatever the processor.
+using Lanes = float __attribute__((vector_size(16)));
+using LaneBits = uint32_t __attribute__((vector_size(16)));
+constexpr int kLanes = 4;
+constexpr uint32_t kBrainStep = 1 << 16;  // Between neighbouring bfloat16 values, in the bits of a float.
+
+Lanes nearest(Lanes values) { return (values + 0x1.8p23F) - 0x1.8p23F; }
+
+Lanes clamp(Lanes values, float least, float most) {
+#ifdef __SSE__  // g++ would spend eight instructions.
+  return _mm_min_ps(_mm_max_ps(values, _mm_set1_ps(least)), _mm_set1_ps(most));
+#else
+  return values > most ? Lanes{} + most : (values > least ? values : Lanes{} + least);
+#endif
+}
+
+/// Away from zero by `bias` in the bits, and then towards zero.
+Lanes to_brain(Lanes values, LaneBits bias) {
+  return std::bit_cast<Lanes>((std::bit_cast<LaneBits>(values) + bias) & ~(kBrainStep - 1));
+}
+
+struct Best {
+  float scale = 0;
+  float error = INFINITY;
+
+  void offer(Lanes scales, Lanes errors) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (errors[lane] < error) *this = {scales[lane], errors[lane]};
+    }
+  }
+};
+
+/// The finest scale that clips nothing, or a slightly coarser one whose multiples lie nearer the important values.
+float choose_8_bit_scale(const float* values, float peak, const float* importance) {
+  constexpr uint32_t kTries = 16;
+  const auto scales_from = [&](uint32_t first) {
+    return to_brain(Lanes{} + std::abs(peak) / 127, (LaneBits{1, 2, 3, 4} + first) * kBrainStep - 1);
+  };
+  Best best{scales_from(0)[0]};
+  for (uint32_t first = 0; importance != nullptr && first < kTries; first += kLanes) {
+    const Lanes scales = scales_from(first);
+    const Lanes inverses = 1 / scales;
+    Lanes errors{};
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const Lanes miss = nearest(values[i] * inverses) * scales - values[i];
+      errors += importance[i] * miss * miss;
+    }
+    best.offer(scales, errors);
+  }
+  return best.scale;
+}
+
+/// Puts the peak at several places near -8, fits a scale to each set of codes, and keeps the closest fit. Larger
+/// values count for more.
+float choose_4_bit_scale(const float* values, float peak) {
+  constexpr int kGroup = format_of(DType::Int4Block).group;
+  constexpr Lanes kPlaces[] = {{-7, -7.3F, -7.6F, -7.9F}, {-8.15F, -8.4F, -8.7F, -9}};
+  float squares = 0;
+  for (int i = 0; i < kGroup; ++i) squares += values[i] * values[i];
+  const float typical = std::sqrt(squares / kGroup);
+  const Lanes inverses[] = {kPlaces[0] / peak, kPlaces[1] / peak};
+  Lanes cross[2] = {};
+  Lanes own[2] = {};
+  for (int i = 0; i < kGroup; ++i) {
+    const Lanes value = values[i] - Lanes{};
+    const Lanes weight = (std::abs(values[i]) + typical) - Lanes{};
+#pragma GCC unroll 2
+    for (int some = 0; some < 2; ++some) {
+      const Lanes codes = clamp(nearest(value * inverses[some]), -8, 7);
+      cross[some] += weight * codes * value;
+      own[some] += weight * codes * codes;
+    }
+  }
+  Best best{to_brain(Lanes{} + peak / -8, LaneBits{})[0]};
+  for (int some = 0; some < 2; ++some) {
+    const Lanes scales = to_brain(cross[some] / own[some], LaneBits{} + kBrainStep / 2);
+    best.offer(scales, scales * (scales * own[some] - 2 * cross[some]));
+  }
+  return best.scale;
+}
+
+/// The value of the largest size. NaN counts as larger than any, so that it reaches the logits.
+float find_peak(const float* values, int count) {
+  int32_t largest = 0;
+  for (int i = 0; i < count; ++i) largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  int positives = 0;
+  for (int i = 0; i < count; ++i) positives += static_cast<int>(std::bit_cast<int32_t>(values[i]) == largest);
+  return positives > 0 ? std::bit_cast<float>(largest) : -std::bit_cast<float>(largest);
+}
+
+void quantize_block(const float* values, const float* importance, DType type, std::byte* block) {
+  const BlockFormat format = format_of(type);
+  float scales[2] = {};
+  for (int group = 0; group < format.groups(); ++group) {
+    const float* some = values + ptrdiff_t{group} * format.group;
+    const float peak = find_peak(some, format.group);
+    if (!std::isfinite(peak)) {
+      scales[group] = NAN;
+    } else if (peak != 0) {
+      scales[group] = format.bits == 8 ? choose_8_bit_scale(some, peak, importance) : choose_4_bit_scale(some, peak);
+    }
+  }
+  encode_block(values, scales, type, block);
+}
+
+/// The inputs before a padded column.
+int unpadded(const Quantizer& quantizer, int column) {
+  const int size = quantizer.head_size;
+  return std::min(column / padded(size) * size + std::min(column % padded(size), size), quantizer.inputs);
+}
+
+/// Calls `visit(inputs, place)` for each run of a block's inputs, counted from those of block `first`.
+template <class Visitor>
+void for_each_run(const Quantizer& quantizer, int first, int block, Visitor visit) {
+  const int stride = padded(quantizer.head_size);
+  const int origin = unpadded(quantizer, first * kBlockInputs);
+  for (int place = 0; place < kBlockInputs;) {
+    const int column = (first + block) * kBlockInputs + place;
+    const int length = std::min(stride - column % stride, kBlockInputs - place);
+    visit(Range{unpadded(quantizer, column) - origin, unpadded(quantizer, column + length) - origin}, place);
+    place += length;
+  }
+}
+
+}  // namespace
+
+int Quantizer::blocks() const { return ceil_div(inputs / head_size * padded(head_size), kBlockInputs); }
+
+Range Quantizer::inputs_of(Range some) const {
+  return {unpadded(*this, some.begin * kBlockInputs), unpadded(*this, some.end * kBlockInputs)};
+}
+
+void Quantizer::quantize(Rows values, int first, Rows blocks) const {
+  for (int row = 0; row < blocks.count; ++row) {
+    for (int block = 0; block < blocks.width; ++block) {
+      float own[kBlockInputs] = {};
+      for_each_run(*this, first, block, [&](Range run, int place) {
+        std::copy_n(values.row<float>(row) + run.begin, run.size(), own + place);
+      });
+      quantize_block(own, importance.empty() ? nullptr : &importance[size_t{kBlockInputs} * (first + block)], type,
+                     blocks.at(row, block));
+    }
+  }
+}
+
+void Quantizer::dequantize(Rows blocks, int first, Rows values) const {
+  for (int row = 0; row < blocks.count; ++row) {
+    for (int block = 0; block < blocks.width; ++block) {
+      float own[kBlockInputs];
+      decode_block(blocks.at(row, block), type, own);
+      for_each_run(*this, first, block, [&](Range run, int place) {
+        std::copy_n(own + place, run.size(), values.row<float>(row) + run.begin);
+      });
+    }
+  }
+}
+
+// A trained norm gives its largest weights to inputs that are large already, so an input's size goes with about their
+// square. GPT-2 has a few that are hundreds of times the others; ignoring them costs it 2% in perplexity.
+void Quantizer::weigh_by_norm(std::vector<float> weights) {
+  importance = std::move(weights);
+  for (float& weight : importance) weight = (weight * weight) * (weight * weight);
+  importance.resize(size_t{kBlockInputs} * blocks());
+}
+
+}  // namespace shardwise

@@ -1,0 +1,256 @@
+#include "runtime/engine_core.hpp"
+
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+namespace {
+
+std::exception_ptr error_of(ErrorKind kind, const std::string& message) {
+  return std::make_exception_ptr(Error(kind, message));
+}
+
+std::exception_ptr closed() { return error_of(ErrorKind::State, "the model is closed; load it again"); }
+
+}  // namespace
+
+void Driver::load(const SourceTensors& sources, ReadingObserver observer, FunctionRef<void()> poll) {
+  constexpr std::chrono::milliseconds kBetweenPolls{20};
+  thread_ = std::thread([this, &sources] { run(sources); });
+  try {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      wake_.wait_for(lock, kBetweenPolls, [&] { return notice_ != nullptr || loaded_ || ended_; });
+      if (loaded_) return;
+      if (ended_) std::rethrow_exception(ended_);
+      const ReadingNotice* notice = notice_;
+      lock.unlock();
+      poll();
+      if (notice == nullptr) continue;
+      observer(*notice);
+      lock.lock();
+      notice_ = nullptr;
+      wake_.notify_all();
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void Driver::tell_caller(const ReadingNotice& notice) {
+  std::unique_lock lock(mutex_);
+  notice_ = &notice;
+  wake_.notify_all();
+  wake_.wait(lock, [&] { return notice_ == nullptr || stopping_; });
+  if (stopping_) fail(ErrorKind::State, "loading was cancelled");
+}
+
+void Driver::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  options_.devices.team->abort(Team::kClosed);
+  wake_.notify_all();
+  const std::scoped_lock lock(join_mutex_);
+  if (thread_.joinable()) thread_.join();
+}
+
+void Driver::enqueue(Call call) {
+  if (is_led() && (call.task || options_.devices.team->rank() != 0)) {
+    fail(ErrorKind::State, "this model takes only requests, and only from rank 0; load another for anything else");
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    if (ended_) std::rethrow_exception(ended_);
+    inbox_.push_back(std::move(call));
+  }
+  has_calls_ = true;
+  wake_.notify_all();
+}
+
+void Driver::follow(FunctionRef<void()> poll) {
+  std::unique_lock lock(mutex_);
+  while (!wake_.wait_for(lock, std::chrono::milliseconds(100), [&] { return ended_ != nullptr; })) {
+    lock.unlock();
+    poll();
+    lock.lock();
+  }
+  try {
+    std::rethrow_exception(ended_);
+  } catch (const Error& error) {
+    if (!std::string_view(error.what()).ends_with(str_cat("rank 0 ", Team::kClosed))) throw;
+  }
+}
+
+SchedulerStats Driver::stats() {
+  const std::scoped_lock lock(mutex_);
+  if (ended_) std::rethrow_exception(ended_);
+  SchedulerStats stats = stats_;
+  for (const Call& call : inbox_) stats.waiting += static_cast<int>(call.requests.size());
+  return stats;
+}
+
+void Driver::publish_stats() {
+  const std::scoped_lock lock(mutex_);
+  stats_ = scheduler_->stats();
+}
+
+void Driver::with_ranks(FunctionRef<void(const RankGroup&)> use) {
+  const std::scoped_lock lock(mutex_);
+  if (!ranks_) std::rethrow_exception(ended_);
+  use(*ranks_);
+}
+
+void Driver::run(const SourceTensors& sources) {
+  try {
+    ranks_ = std::make_unique<RankGroup>(
+        spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
+    scheduler_.emplace(spec_, options_.step_rows > 0 ? options_.step_rows : ranks_->traits(0).step_rows,
+                       ranks_->make_page_pool(), options_.prefix_cache);
+    publish_stats();
+    {
+      const std::scoped_lock lock(mutex_);
+      loaded_ = true;
+    }
+    wake_.notify_all();
+    serve();
+    end(closed(), closed());
+  } catch (const std::exception& error) {
+    options_.devices.team->abort(str_cat("has failed: ", error.what()));
+    const auto broken =
+        error_of(ErrorKind::State, str_cat("the model has failed and must be loaded again: ", error.what()));
+    end(stopping_ ? closed() : std::current_exception(), stopping_ ? closed()
+                                                         : loaded_ ? broken
+                                                                   : std::current_exception());
+  }
+
+  // A process whose partner has left first may still ask about its own ranks.
+  std::unique_lock lock(mutex_);
+  wake_.wait(lock, [&] { return is_alone() || stopping_; });
+  const std::unique_ptr<RankGroup> freed = std::move(ranks_);
+  lock.unlock();
+}
+
+// On a GPU the next step is queued before the last one's tokens are read, so the device never waits.
+void Driver::serve() {
+  while (take_calls()) {
+    PlannedStep step = scheduler_->plan();
+    publish_stats();
+    if (step.batch.rows.empty()) {
+      finish_steps_until(0);
+      continue;
+    }
+    if (!ranks_->has_room_for(step.batch.size()) && !make_room_for(step)) continue;
+    PlannedStep& started = in_flight_.emplace_back(std::move(step));
+    ranks_->start_step(started.batch, started.hidden);
+    finish_steps_until(ranks_->traits(0).steps_in_flight - 1);
+  }
+  finish_steps_until(0);
+}
+
+void Driver::finish_steps_until(int left) {
+  for (; std::ssize(in_flight_) > left; in_flight_.pop_front()) {
+    scheduler_->commit(in_flight_.front(), ranks_->finish_step(in_flight_.front().batch));
+  }
+}
+
+/// Waits for a call if there is nothing else to do. Returns false on stop().
+bool Driver::take_calls() {
+  if (is_led()) return options_.devices.team->rank() == 0 ? lead() : obey();
+  const bool idle = in_flight_.empty() && scheduler_->idle();
+  if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
+  Proposal proposal;
+  {
+    std::unique_lock lock(mutex_);
+    if (idle) wake_.wait(lock, [&] { return stopping_ || !inbox_.empty(); });
+    if (stopping_) return false;
+    has_calls_ = false;
+    for (const Call& call : inbox_) proposal.calls.push_back(call.digest);
+  }
+  proposal.cancelled = scheduler_->cancelled();
+  const Decision decision = decide(ranks_->team(), std::move(proposal));
+
+  for (const int dissenter : decision.dissenters) {
+    std::unique_lock lock(mutex_);
+    Call& call = inbox_.front();  // It stays there for now, for end() to find.
+    lock.unlock();
+    if (dissenter == 0) {
+      carry_out(call);
+    } else {
+      call.fail(error_of(ErrorKind::Input, str_cat("ranks 0 and ", dissenter,
+                                                   " were given different inputs or options; "
+                                                   "every rank must make the same calls in the same order")));
+    }
+    lock.lock();
+    inbox_.pop_front();
+    stats_ = scheduler_->stats();
+  }
+  scheduler_->drop(decision.cancelled);
+  return true;
+}
+
+// It gives orders now and then even when idle, so that the others do not time out, and so that it finds out if one is
+// gone.
+bool Driver::lead() {
+  const Seconds longest_silence = std::min(Seconds(1), options_.devices.timeout / 4);
+  std::vector<std::shared_ptr<Request>> requests;
+  {
+    std::unique_lock lock(mutex_);
+    if (in_flight_.empty() && scheduler_->idle()) {
+      wake_.wait_for(lock, longest_silence, [&] { return stopping_ || !inbox_.empty(); });
+    }
+    if (stopping_) return false;
+    for (const Call& call : std::exchange(inbox_, {}))
+      requests.insert(requests.end(), call.requests.begin(), call.requests.end());
+    for (const auto& request : requests) scheduler_->add(request);
+    stats_ = scheduler_->stats();
+  }
+  const std::vector<uint64_t> cancelled = scheduler_->cancelled();
+  orders_.give(ranks_->team(), requests, cancelled);
+  scheduler_->drop(cancelled);
+  return true;
+}
+
+bool Driver::obey() {
+  std::vector<uint64_t> cancelled;
+  for (auto& request : orders_.take(ranks_->team(), spec_, cancelled)) scheduler_->add(std::move(request));
+  scheduler_->drop(cancelled);
+  return !stopping_;
+}
+
+void Driver::carry_out(Call& call) {
+  for (const auto& request : call.requests) scheduler_->add(request);
+  if (!call.task) return;
+  finish_steps_until(0);
+  try {
+    call.task(*ranks_);
+    call.task_done.set_value();
+  } catch (const std::exception&) {
+    call.fail(std::current_exception());
+  }
+}
+
+bool Driver::make_room_for(const PlannedStep& step) {
+  finish_steps_until(0);
+  try {
+    ranks_->make_room_for(step.batch.size());
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::OutOfMemory) throw;
+    scheduler_->withdraw(step, std::current_exception());
+    return false;
+  }
+}
+
+void Driver::end(const std::exception_ptr& for_running, const std::exception_ptr& for_later) {
+  const std::scoped_lock lock(mutex_);
+  ended_ = for_later;
+  for (Call& call : std::exchange(inbox_, {})) call.fail(for_running);
+  if (scheduler_) scheduler_->fail_all(for_running);
+  wake_.notify_all();
+}
+
+}  // namespace shardwise

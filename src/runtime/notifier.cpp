@@ -1,0 +1,23 @@
+#include "runtime/notifier.hpp"
+
+#include <sys/eventfd.h>
+
+#include "core/errors.hpp"
+
+namespace shardwise {
+
+Bell::Bell() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!descriptor_) fail(ErrorKind::State, "cannot open an event descriptor: ", last_error(), "; raise `ulimit -n`");
+}
+
+void Bell::ring() {
+  if (!rung_.exchange(true)) eventfd_write(descriptor(), 1);
+}
+
+void Bell::clear() {
+  eventfd_t rings = 0;
+  eventfd_read(descriptor(), &rings);
+  rung_ = false;
+}
+
+}  // namespace shardwise
