@@ -9,7 +9,7 @@ from typing import Any
 from shardwise import _core
 from shardwise._util import arguments
 from shardwise.distributed.job import Job
-from shardwise.distributed.rendezvous import join_team, members_of_group
+from shardwise.distributed.rendezvous import join_process_group, members_of_group
 from shardwise.errors import ConfigError
 
 QUANTIZATIONS = ("int8", "int4")
@@ -120,5 +120,5 @@ def engine_options(
     members = members or members_of_group(job, len(names))
     name = names[members.index(job.rank)]
     options.devices.names = [own_gpu(job) if name == "cuda" else name]
-    join_team(options.devices, job, members)
+    join_process_group(options.devices, job, members)
     return options

@@ -12,7 +12,7 @@ from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.views import Tensors
 from shardwise.distributed.job import current_job
-from shardwise.distributed.rendezvous import telling_team
+from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import UnsupportedError
 from shardwise.generation import read_defaults
 from shardwise.model import Model
@@ -81,7 +81,7 @@ def load(
         timeout=timeout,
         job=current_job(),
     )
-    with telling_team(options.devices):
+    with reporting_failures(options.devices):
         return load_folder(ModelFolder(model, revision, subfolder=subfolder, token=token), options, dtype, quantize)
 
 

@@ -29,11 +29,11 @@ class Collective {
   /// Finds the buffers of ranks in other processes. Call it once reserve() has succeeded on every rank.
   virtual void connect() = 0;
 
-  /// Where to put the partial sums for the next reduce_into.
+  /// Where to put the partial sums for the next all_reduce_add_norm.
   virtual Partials partials(int rows) = 0;
 
   /// Sums every rank's partials in the plan's order and applies `update`. All ranks get the same bits.
-  virtual void reduce_into(Partials mine, const ResidualUpdate& update) = 0;
+  virtual void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) = 0;
 
   /// Each rank's `logits` start with its own vocabulary columns. Rank 0's receive everyone else's.
   virtual void gather_logits(Rows logits) = 0;
@@ -45,7 +45,8 @@ class Collective {
   /// Throws if a wait failed on the device. Call it once a step has finished.
   virtual void check() const = 0;
 
-  /// Makes every present and future wait fail, on all ranks. Those of a Team are ended through the team.
+  /// Makes every present and future wait fail, on all ranks. Those of a ProcessGroup are ended through the process
+  /// group.
   virtual void abort() noexcept = 0;
 };
 

@@ -1,4 +1,4 @@
-// Devices, teams of processes, and what a model would take of them.
+// Devices, process groups, and what a model would take of them.
 
 #include "runtime/devices.hpp"
 
@@ -19,12 +19,12 @@ namespace {
 
 using namespace nb::literals;
 
-void join_team(DeviceOptions& options, int rank, int size, const nb::bytes& address) {
+void join_process_group(DeviceOptions& options, int rank, int size, const nb::bytes& address) {
   SharedBlock::Handle handle;
   if (address.size() != sizeof(handle))
     fail(ErrorKind::Config, "rank 0 runs another release of shardwise; use one on all");
   std::memcpy(static_cast<void*>(&handle), address.data(), sizeof(handle));
-  options.team = std::make_shared<Team>(rank, size, options.timeout, handle);
+  options.process_group = std::make_shared<ProcessGroup>(rank, size, options.timeout, handle);
 }
 
 nb::object as_memory(std::span<std::byte> bytes) {
@@ -40,7 +40,7 @@ void bind_relay(nb::module_& module) {
       .def("incoming", [](Relay& relay, int from) { return as_memory(relay.incoming(from)); })
       .def("awaits", &Relay::awaits)
       .def("deliver", &Relay::deliver)
-      .def("leave", [](Relay& relay) { relay.leave(str_cat("rank ", relay.rank(), " ", Team::kClosed)); })
+      .def("leave", [](Relay& relay) { relay.leave(str_cat("rank ", relay.rank(), " ", ProcessGroup::kClosed)); })
       .def("wait_until_left", &Relay::wait_until_left, nb::call_guard<WithoutGil>())
       .def("report",
            [](Relay& relay, bool timed_out, const std::string& reason, uint64_t rounds) {
@@ -68,25 +68,27 @@ void bind_options(nb::module_& module) {
           "timeout", [](const DeviceOptions& options) { return options.timeout.count(); },
           [](DeviceOptions& options, double seconds) { options.timeout = Seconds(seconds); })
       .def_prop_ro("ranks", &DeviceOptions::ranks)
-      .def_prop_ro("first_rank", [](const DeviceOptions& options) { return options.team->rank(); })
+      .def_prop_ro("first_rank", [](const DeviceOptions& options) { return options.process_group->rank(); })
       .def_prop_ro("on_gpu", &DeviceOptions::on_gpu)
       .def_prop_ro("threads_per_rank", &DeviceOptions::threads_per_rank)
       .def("validate", &DeviceOptions::validate)
-      .def("found_team",
+      .def("create_process_group",
            [](DeviceOptions& options, int size) {
-             options.team = std::make_shared<Team>(size, options.timeout);
-             return nb::bytes(&options.team->address(), sizeof(SharedBlock::Handle));
+             options.process_group = std::make_shared<ProcessGroup>(size, options.timeout);
+             return nb::bytes(&options.process_group->address(), sizeof(SharedBlock::Handle));
            })
-      .def("join_team", &join_team)
+      .def("join_process_group", &join_process_group)
       .def("span_hosts",
            [](DeviceOptions& options, int rank, const std::vector<int>& hosts) {
              auto relay = std::make_shared<Relay>(rank, static_cast<int>(hosts.size()), options.timeout);
-             options.team = std::make_shared<Team>(relay, hosts);
+             options.process_group = std::make_shared<ProcessGroup>(relay, hosts);
              return relay;
            })
-      .def_prop_ro("ranks_here",
-                   [](const DeviceOptions& options) { return options.team->ranks_here(options.team->size()); })
-      .def("leave_team", [](DeviceOptions& options, const std::string& event) { options.team->abort(event); });
+      .def_prop_ro(
+          "ranks_here",
+          [](const DeviceOptions& options) { return options.process_group->ranks_here(options.process_group->size()); })
+      .def("leave_process_group",
+           [](DeviceOptions& options, const std::string& event) { options.process_group->abort(event); });
 }
 
 void bind_planning(nb::module_& module) {

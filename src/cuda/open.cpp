@@ -104,7 +104,7 @@ std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOption
   std::vector<CudaBackend*> backends;
   constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
   const int threads = std::min(options.threads_per_rank, ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
-  options.team->agree([&] {
+  options.process_group->agree([&] {
     check_supported(options);
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
@@ -114,12 +114,13 @@ std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOption
       devices[index].backend = std::move(backend);
     }
   });
-  if (options.team->spans_hosts()) {
+  if (options.process_group->spans_hosts()) {
     devices.front().collective = std::make_unique<NcclCollective>(
-        plan, options.team, *backends.front(), options.reproducible, options.library_folders, options.timeout);
+        plan, options.process_group, *backends.front(), options.reproducible, options.library_folders, options.timeout);
     return devices;
   }
-  std::vector<std::unique_ptr<Collective>> collectives = connect_gpus(plan, backends, options.team, options.timeout);
+  std::vector<std::unique_ptr<Collective>> collectives =
+      connect_gpus(plan, backends, options.process_group, options.timeout);
   for (size_t index = 0; index < devices.size(); ++index) devices[index].collective = std::move(collectives[index]);
   return devices;
 }

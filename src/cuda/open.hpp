@@ -37,7 +37,7 @@ Room look_at_gpu(int ordinal);
 
 struct GpuOptions {
   std::vector<int> ordinals;  // The GPU of each rank of this process.
-  std::shared_ptr<Team> team;
+  std::shared_ptr<ProcessGroup> process_group;
   DType dtype = DType::Float32;
   bool reproducible = false;
   int threads_per_rank = 1;  // For loading.

@@ -47,8 +47,8 @@ struct ScratchBytes {
   }
 };
 
-/// Half of the box that each rank exchanges data through.
-inline size_t half_box_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
+/// Half of the buffer that each rank exchanges data through.
+inline size_t half_buffer_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
   size_t bytes = sizeof(int32_t) * kMaxOutputs;
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     const CollectivePlan::Share& share = plan.shares[rank];
@@ -64,7 +64,7 @@ inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& si
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
          scratch.chunk_arrivals + plan.shares[rank].partials_bytes(size.rows, hidden) +
-         (plan.ranks() > 1 ? 2 * half_box_bytes(plan, size, hidden) : 0);
+         (plan.ranks() > 1 ? 2 * half_buffer_bytes(plan, size, hidden) : 0);
 }
 
 }  // namespace shardwise::cuda

@@ -37,7 +37,7 @@ void Barrier::arrive_and_wait(int rank) {
   const Seconds slice = std::min(timeout_, kBetweenLooks);
   for (Seconds waited = slice; !state_->total.wait_for(round * ranks_, slice); waited += slice) {
     for (int other = 0; other < ranks_; ++other) {
-      // Before its first meeting, a process cannot be told from one that has ended.
+      // Before its first barrier, a process cannot be told from one that has ended.
       if (arrivals_[other].count > 0 && has_ended_(other) && is_missing(other)) {
         abort(ErrorKind::State, str_cat("the process of rank ", other, " has ended; see its output for the cause"));
       }

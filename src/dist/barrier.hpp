@@ -12,7 +12,7 @@ namespace shardwise {
 
 inline constexpr const char* kAnotherRankFailed = "this rank stopped because another rank failed";
 
-/// Where ranks meet. Once a meeting has failed, every later one fails on every rank, with the same error.
+/// Where ranks meet. Once a barrier has failed, every later one fails on every rank, with the same error.
 class Barrier {
  public:
   /// For the threads of one process.
@@ -25,7 +25,7 @@ class Barrier {
   /// Returns once every rank has arrived. Throws on a timeout, naming a missing rank, or after abort().
   void arrive_and_wait(int rank);
 
-  /// Any thread may call this. A meeting at which everybody has arrived still succeeds.
+  /// Any thread may call this. A barrier at which everybody has arrived still succeeds.
   void abort(ErrorKind kind = ErrorKind::State, std::string_view reason = kAnotherRankFailed) noexcept;
 
   bool is_aborted() const { return state_->failing; }

@@ -6,17 +6,18 @@
 
 namespace shardwise {
 
-/// A rank writes to two in turn. Nobody can be two meetings ahead of a reader, so one meeting an exchange is enough.
-struct alignas(64) Team::Mailbox {
+/// A rank writes to two in turn. Nobody can be two barriers ahead of a reader, so one barrier an exchange is enough.
+struct alignas(64) ProcessGroup::Mailbox {
   size_t length;
   char text[kMaxMessage];
 };
 
-Team::Team(int size, Seconds timeout) : size_(size), control_(Barrier::bytes_for(size) + 2 * sizeof(Mailbox) * size) {
+ProcessGroup::ProcessGroup(int size, Seconds timeout)
+    : size_(size), control_(Barrier::bytes_for(size) + 2 * sizeof(Mailbox) * size) {
   take_place(timeout);
 }
 
-Team::Team(int rank, int size, Seconds timeout, const SharedBlock::Handle& address)
+ProcessGroup::ProcessGroup(int rank, int size, Seconds timeout, const SharedBlock::Handle& address)
     : rank_(rank), size_(size), control_(address) {
   if (rank < 1 || rank >= size || address.bytes != Barrier::bytes_for(size) + 2 * sizeof(Mailbox) * size) {
     fail(ErrorKind::Config, "rank ", rank, " of ", size, " does not belong to rank 0's group; give all the same tp");
@@ -24,14 +25,14 @@ Team::Team(int rank, int size, Seconds timeout, const SharedBlock::Handle& addre
   take_place(timeout);
 }
 
-Team::Team(std::shared_ptr<Relay> relay, std::vector<int> hosts)
+ProcessGroup::ProcessGroup(std::shared_ptr<Relay> relay, std::vector<int> hosts)
     : rank_(relay->rank()), size_(relay->size()), relay_(std::move(relay)), hosts_(std::move(hosts)) {}
 
-Team::~Team() {
+ProcessGroup::~ProcessGroup() {
   if (spans_hosts()) abort(kClosed);
 }
 
-std::vector<int> Team::ranks_here(int ranks) const {
+std::vector<int> ProcessGroup::ranks_here(int ranks) const {
   std::vector<int> here;
   for (int rank = 0; rank < ranks; ++rank) {
     if (!spans_hosts() || hosts_[rank] == host()) here.push_back(rank);
@@ -39,37 +40,37 @@ std::vector<int> Team::ranks_here(int ranks) const {
   return here;
 }
 
-void Team::take_place(Seconds timeout) {
+void ProcessGroup::take_place(Seconds timeout) {
   control_.claim(rank_);
   barrier_.emplace(size_, timeout, control_.data(),
                    [this](int other) { return other != rank_ && !control_.is_claimed_by_another(other); });
 }
 
-Team::Mailbox& Team::mailbox(int rank) const {
-  return reinterpret_cast<Mailbox*>(control_.data() + Barrier::bytes_for(size_))[2 * rank + turn_];
+ProcessGroup::Mailbox& ProcessGroup::mailbox(int rank) const {
+  return reinterpret_cast<Mailbox*>(control_.data() + Barrier::bytes_for(size_))[2 * rank + parity_];
 }
 
-void Team::meet() {
+void ProcessGroup::barrier() {
   if (barrier_) barrier_->arrive_and_wait(rank_);
-  if (spans_hosts()) exchange_across_hosts({});
+  if (spans_hosts()) all_gather_across_hosts({});
 }
 
-std::vector<std::string> Team::exchange(std::string_view message) {
+std::vector<std::string> ProcessGroup::all_gather(std::string_view message) {
   if (is_alone()) return {std::string(message)};
   if (message.size() > kMaxMessage) {
     fail(ErrorKind::Input, "a message of ", message.size(), " bytes is too long for ranks to exchange");
   }
-  if (spans_hosts()) return exchange_across_hosts(message);
-  turn_ = 1 - turn_;
+  if (spans_hosts()) return all_gather_across_hosts(message);
+  parity_ = 1 - parity_;
   mailbox(rank_).length = message.copy(mailbox(rank_).text, kMaxMessage);
-  meet();
+  barrier();
   std::vector<std::string> messages(size_);
   for (int rank = 0; rank < size_; ++rank) messages[rank].assign(mailbox(rank).text, mailbox(rank).length);
   return messages;
 }
 
 // A receiver must know how much is coming. So the first round has a fixed size, which most messages fit.
-std::vector<std::string> Team::exchange_across_hosts(std::string_view message) {
+std::vector<std::string> ProcessGroup::all_gather_across_hosts(std::string_view message) {
   struct Start {
     uint32_t length = 0;
     char text[1020] = {};
@@ -95,15 +96,15 @@ std::vector<std::string> Team::exchange_across_hosts(std::string_view message) {
   return messages;
 }
 
-std::string Team::announce(std::string_view message) {
+std::string ProcessGroup::broadcast(std::string_view message) {
   std::string heard;
   for (size_t sent = 0; sent == heard.size(); sent += kMaxMessage) {  // A short piece is the last.
-    heard += exchange(rank_ == 0 ? message.substr(sent, kMaxMessage) : "").front();
+    heard += all_gather(rank_ == 0 ? message.substr(sent, kMaxMessage) : "").front();
   }
   return heard;
 }
 
-void Team::broadcast(int root, std::span<std::byte> bytes) {
+void ProcessGroup::broadcast(int root, std::span<std::byte> bytes) {
   std::vector<size_t> expected(size_);
   expected[root] = bytes.size();
   if (rank_ == root) return relay_->transfer(bytes, Relay::kEveryone, expected);
@@ -111,7 +112,7 @@ void Team::broadcast(int root, std::span<std::byte> bytes) {
   std::ranges::copy(relay_->incoming(root), bytes.begin());
 }
 
-void Team::agree(FunctionRef<void()> action) {
+void ProcessGroup::agree(FunctionRef<void()> action) {
   if (is_alone()) return action();
   std::string report;  // The kind, then the message.
   try {
@@ -122,7 +123,7 @@ void Team::agree(FunctionRef<void()> action) {
     report = static_cast<char>(ours != nullptr ? ours->kind() : other) + std::string(error.what());
   }
   // All must throw the same kind, since callers recover from some kinds and not from others.
-  const std::vector<std::string> reports = exchange(report.substr(0, kMaxMessage));
+  const std::vector<std::string> reports = all_gather(report.substr(0, kMaxMessage));
   for (int rank = 0; rank < size_; ++rank) {
     if (reports[rank].empty()) continue;
     const auto kind = static_cast<ErrorKind>(reports[rank].front());
@@ -130,19 +131,19 @@ void Team::agree(FunctionRef<void()> action) {
   }
 }
 
-SharedBlock Team::share(size_t bytes) {
+SharedBlock ProcessGroup::share(size_t bytes) {
   SharedBlock block;
   agree([&] {
     if (rank_ == 0) block = SharedBlock(bytes);
   });
-  const SharedBlock::Handle handle = gather<SharedBlock::Handle>({block.handle()}).front();
+  const SharedBlock::Handle handle = all_gather_values<SharedBlock::Handle>({block.handle()}).front();
   agree([&] {
     if (rank_ != 0) block = SharedBlock(handle);
   });
   return block;
 }
 
-bool Team::is_broken() const {
+bool ProcessGroup::is_broken() const {
   if (spans_hosts()) return relay_->failure().has_value();
   for (int other = 0; other < size_; ++other) {
     if (other != rank_ && !control_.is_claimed_by_another(other)) return true;
@@ -150,11 +151,11 @@ bool Team::is_broken() const {
   return barrier_ && barrier_->is_aborted();
 }
 
-void Team::check() {
-  if (is_broken()) meet();
+void ProcessGroup::check() {
+  if (is_broken()) barrier();
 }
 
-void Team::abort(std::string_view event) noexcept {
+void ProcessGroup::abort(std::string_view event) noexcept {
   if (barrier_) barrier_->abort(ErrorKind::State, str_cat("rank ", rank_, " ", event));
   if (spans_hosts()) relay_->leave(str_cat("rank ", rank_, " ", event));
 }

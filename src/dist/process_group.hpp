@@ -22,24 +22,24 @@ namespace shardwise {
 ///
 /// All processes make the same calls in the same order, from one thread at a time. Only abort() and
 /// is_broken() are exempt.
-class Team {
+class ProcessGroup {
  public:
   static constexpr size_t kMaxMessage = 16 << 10;
   static constexpr std::string_view kClosed = "has closed its model or ended; every rank must make the same calls";
 
   /// This process alone.
-  Team() = default;
+  ProcessGroup() = default;
 
-  /// Rank 0 founds a team, and the others join it with its address().
-  Team(int size, Seconds timeout);
-  Team(int rank, int size, Seconds timeout, const SharedBlock::Handle& address);
+  /// Rank 0 founds a process group, and the others join it with its address().
+  ProcessGroup(int size, Seconds timeout);
+  ProcessGroup(int rank, int size, Seconds timeout, const SharedBlock::Handle& address);
 
-  /// A team that spans hosts. `hosts` numbers each rank's.
-  Team(std::shared_ptr<Relay> relay, std::vector<int> hosts);
+  /// A process group that spans hosts. `hosts` numbers each rank's.
+  ProcessGroup(std::shared_ptr<Relay> relay, std::vector<int> hosts);
 
-  ~Team();
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
+  ~ProcessGroup();
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -55,13 +55,13 @@ class Team {
   /// Those of a model's ranks that are on this host.
   std::vector<int> ranks_here(int ranks) const;
 
-  void meet();
+  void barrier();
 
   /// Every process's message, by rank.
-  std::vector<std::string> exchange(std::string_view message);
+  std::vector<std::string> all_gather(std::string_view message);
 
   /// Rank 0's message, of any length.
-  std::string announce(std::string_view message);
+  std::string broadcast(std::string_view message);
 
   /// Across hosts: copies `root`'s bytes to all others.
   void broadcast(int root, std::span<std::byte> bytes);
@@ -69,9 +69,9 @@ class Team {
   /// Every process's values, joined in the order of the ranks.
   template <class T>
     requires std::is_trivially_copyable_v<T>
-  std::vector<T> gather(const std::vector<T>& mine) {
+  std::vector<T> all_gather_values(const std::vector<T>& mine) {
     std::string joined;
-    for (const std::string& part : exchange({reinterpret_cast<const char*>(mine.data()), sizeof(T) * mine.size()})) {
+    for (const std::string& part : all_gather({reinterpret_cast<const char*>(mine.data()), sizeof(T) * mine.size()})) {
       joined += part;
     }
     std::vector<T> all(joined.size() / sizeof(T));
@@ -80,24 +80,24 @@ class Team {
   }
 
   template <class T>
-  T least(T mine) {
-    for (const T& other : gather<T>({mine})) mine = min_of(mine, other);
+  T all_reduce_min(T mine) {
+    for (const T& other : all_gather_values<T>({mine})) mine = min_of(mine, other);
     return mine;
   }
 
-  /// Runs `action` in every process. If it throws in any, all throw, and the team stays usable.
+  /// Runs `action` in every process. If it throws in any, all throw, and the process group stays usable.
   void agree(FunctionRef<void()> action);
 
   /// On one host: a block that rank 0 creates and all map.
   SharedBlock share(size_t bytes);
 
-  /// Makes every present and future meeting fail. The others' error says "rank N " and then `event`.
+  /// Makes every present and future barrier fail. The others' error says "rank N " and then `event`.
   void abort(std::string_view event) noexcept;
 
-  /// Whether the team was aborted or has lost a process. All must have met once.
+  /// Whether the process group was aborted or has lost a process. All must have met once.
   bool is_broken() const;
 
-  /// Throws why the team is broken, if it is. Long work calls this now and then.
+  /// Throws why the process group is broken, if it is. Long work calls this now and then.
   void check();
 
  private:
@@ -105,11 +105,11 @@ class Team {
 
   void take_place(Seconds timeout);
   Mailbox& mailbox(int rank) const;
-  std::vector<std::string> exchange_across_hosts(std::string_view message);
+  std::vector<std::string> all_gather_across_hosts(std::string_view message);
 
   int rank_ = 0;
   int size_ = 1;
-  int turn_ = 0;
+  int parity_ = 0;
   SharedBlock control_;
   std::optional<Barrier> barrier_;
   std::shared_ptr<Relay> relay_;

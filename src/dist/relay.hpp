@@ -14,10 +14,10 @@
 
 namespace shardwise {
 
-/// Where the engine hands its messages for other hosts to a carrier, which is a thread with a network library.
+/// Where the engine hands its messages for other hosts to a transport, which is a thread with a network library.
 ///
-/// The relay owns every buffer, and the engine's waits have their own deadline. So a carrier that is stuck can neither
-/// hold the engine up nor write into memory that is gone.
+/// The relay owns every buffer, and the engine's waits have their own deadline. So a transport that is stuck can
+/// neither hold the engine up nor write into memory that is gone.
 class Relay {
  public:
   static constexpr int kEveryone = -1;
@@ -47,7 +47,7 @@ class Relay {
 
   std::optional<Failure> failure() const;
 
-  // For the carrier.
+  // For the transport.
 
   /// Waits for a round to carry. False once this rank has left.
   bool next_round();

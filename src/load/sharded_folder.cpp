@@ -39,9 +39,9 @@ ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Man
   }
 }
 
-void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan, Team& team,
-                RankReader read) {
-  Manifest manifest{.id = team.announce(random_id()), .spec = spec, .dtype = dtype};
+void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan,
+                ProcessGroup& process_group, RankReader read) {
+  Manifest manifest{.id = process_group.broadcast(random_id()), .spec = spec, .dtype = dtype};
   manifest.ranks = plan_files(spec, plan, manifest.id);
   const std::filesystem::path staging = staging_folder(request.folder, manifest.id);
 
@@ -51,37 +51,37 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
   };
   std::vector<Written> written;
   const auto write = [&](int rank) {
-    if (std::error_code ignored; team.spans_hosts() && !std::filesystem::is_directory(staging, ignored)) {
+    if (std::error_code ignored; process_group.spans_hosts() && !std::filesystem::is_directory(staging, ignored)) {
       fail(ErrorKind::Storage, request.folder.string(),
            " is not the folder that rank 0 sees; save to a file system that all hosts share");
     }
     write_rank_file(staging, manifest, rank, [&](const std::string& tensor, int output, int input, Rows out) {
-      team.check();
+      process_group.check();
       read(rank, tensor, output, input, out);
     });
     written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
   };
   std::optional<FolderUpdate> update;
   try {
-    team.agree([&] {
-      if (team.rank() == 0) update.emplace(request.folder, request.companions, manifest.id);
+    process_group.agree([&] {
+      if (process_group.rank() == 0) update.emplace(request.folder, request.companions, manifest.id);
     });
-    team.agree([&] {
-      const Range mine = team.local_ranks(plan.ranks());
+    process_group.agree([&] {
+      const Range mine = process_group.local_ranks(plan.ranks());
       for (int rank = mine.begin; rank < mine.end; ++rank) write(rank);
     });
   } catch (...) {
     // Rank 0 may be the one that is gone. Without this rank's next message it cannot commit.
     std::error_code ignored;
-    if (team.rank() != 0) std::filesystem::remove_all(staging, ignored);
+    if (process_group.rank() != 0) std::filesystem::remove_all(staging, ignored);
     throw;
   }
-  written = team.gather(written);
+  written = process_group.all_gather_values(written);
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     manifest.ranks[rank].bytes = written[rank].bytes;
     manifest.ranks[rank].header_checksum = static_cast<uint32_t>(written[rank].header_checksum);
   }
-  team.agree([&] {
+  process_group.agree([&] {
     if (update) update->commit(manifest);
     update.reset();
   });
@@ -93,7 +93,7 @@ void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype
   const SourceTensors prepared = prepare_sources(spec, sources, observer);
   ReadingNotice notice;
   for (const auto& [name, bytes] : stored_bytes(spec, dtype)) notice.total_bytes += bytes;
-  Team alone;
+  ProcessGroup alone;
   save_ranks(request, spec, dtype, plan, alone, [&](int, const std::string& tensor, int output, int input, Rows out) {
     notice.tensors = {tensor};
     observer(notice);

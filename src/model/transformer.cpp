@@ -107,7 +107,7 @@ void Transformer::embed(const Pass& step) {
   ResidualUpdate start = update(step, spec_.embedding_norm ? weights_.embedding_norm : first_norm);
   start.starts_residual = true;
   if (!spec_.embedding_norm) return reduce_before_layer(step, 0, partials, start);
-  collective_.reduce_into(partials, start);
+  collective_.all_reduce_add_norm(partials, start);
   if (step.batch.hidden_states == HiddenStates::All) record(step, 0, start.residual, spec_.hidden);
   backend_.normalize(update(step, first_norm));
 }
@@ -128,7 +128,7 @@ void Transformer::run_layer(const Pass& step, int index) {
   if (spec_.block == BlockLayout::Sequential) {
     ResidualUpdate after_attention = update(step, layer.mlp_norm, layer.attention_out_bias);
     after_attention.sum_norm = layer.attention_out_norm;
-    collective_.reduce_into(project(attended, layer.attention_out, shard_.attention_order), after_attention);
+    collective_.all_reduce_add_norm(project(attended, layer.attention_out, shard_.attention_order), after_attention);
     ResidualUpdate after_mlp = update(step, next_norm, layer.down_bias);
     after_mlp.sum_norm = layer.down_norm;
     if (spec_.layers[index].has_experts) return run_experts(step, index, after_mlp);
@@ -192,7 +192,7 @@ void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update
     if (round + 1 == rounds) return reduce_before_layer(step, index + 1, partials, update);
     ResidualUpdate without_norm = update;
     without_norm.norm = {};
-    collective_.reduce_into(partials, without_norm);
+    collective_.all_reduce_add_norm(partials, without_norm);
   }
 }
 
@@ -214,7 +214,7 @@ void Transformer::reduce_before_layer(const Pass& step, int index, Partials part
   // A layer's own norm may overwrite its input, and must then wait until that is recorded.
   const bool norm_waits = recorded && spec_.norm_placement == NormPlacement::BeforeKept;
   const Norm norm = norm_waits ? std::exchange(update.norm, {}) : Norm{};
-  collective_.reduce_into(partials, update);
+  collective_.all_reduce_add_norm(partials, update);
   if (recorded) record(step, index, update.residual, spec_.hidden);
   if (norm_waits) backend_.normalize(this->update(step, norm));
 }

@@ -32,12 +32,12 @@ void Call::fail(const std::exception_ptr& error) {
   task_done.set_exception(error);
 }
 
-Decision decide(Team& team, Proposal mine) {
-  if (team.is_alone()) return {std::vector<int>(mine.calls.size()), std::move(mine.cancelled)};
-  const std::vector<std::string> messages = team.exchange(encode_proposal(mine));
+Decision decide(ProcessGroup& process_group, Proposal mine) {
+  if (process_group.is_alone()) return {std::vector<int>(mine.calls.size()), std::move(mine.cancelled)};
+  const std::vector<std::string> messages = process_group.all_gather(encode_proposal(mine));
   const Proposal first = decode_proposal(messages.front());
   Decision decision{std::vector<int>(first.calls.size()), first.cancelled};
-  for (int rank = 1; rank < team.size(); ++rank) {
+  for (int rank = 1; rank < process_group.size(); ++rank) {
     const Proposal other = decode_proposal(messages[rank]);
     decision.dissenters.resize(std::min(decision.dissenters.size(), other.calls.size()));
     for (size_t call = 0; call < decision.dissenters.size(); ++call) {
@@ -48,7 +48,7 @@ Decision decide(Team& team, Proposal mine) {
   return decision;
 }
 
-void Orders::give(Team& team, std::span<const std::shared_ptr<Request>> requests,
+void Orders::give(ProcessGroup& process_group, std::span<const std::shared_ptr<Request>> requests,
                   const std::vector<uint64_t>& cancelled) {
   WireWriter wire;
   wire(cancelled, requests.size());
@@ -61,12 +61,12 @@ void Orders::give(Team& team, std::span<const std::shared_ptr<Request>> requests
     token_bytes_ = spec.token_bytes;
     wire(token_bytes_->bytes);
   }
-  team.announce(wire.text);
+  process_group.broadcast(wire.text);
 }
 
-std::vector<std::shared_ptr<Request>> Orders::take(Team& team, const ModelSpec& model,
+std::vector<std::shared_ptr<Request>> Orders::take(ProcessGroup& process_group, const ModelSpec& model,
                                                    std::vector<uint64_t>& cancelled) {
-  const std::string text = team.announce({});
+  const std::string text = process_group.broadcast({});
   WireReader wire(text);
   wire(cancelled);
   std::vector<std::shared_ptr<Request>> requests(wire.next<size_t>());

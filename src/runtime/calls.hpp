@@ -35,15 +35,17 @@ struct Decision {
   std::vector<uint64_t> cancelled;
 };
 
-Decision decide(Team& team, Proposal mine);
+Decision decide(ProcessGroup& process_group, Proposal mine);
 
-/// In a team that rank 0 leads, carries its requests and cancellations to the others.
+/// In a process group that rank 0 leads, carries its requests and cancellations to the others.
 class Orders {
  public:
-  void give(Team& team, std::span<const std::shared_ptr<Request>> requests, const std::vector<uint64_t>& cancelled);
+  void give(ProcessGroup& process_group, std::span<const std::shared_ptr<Request>> requests,
+            const std::vector<uint64_t>& cancelled);
 
   /// Returns the requests, and sets `cancelled`.
-  std::vector<std::shared_ptr<Request>> take(Team& team, const ModelSpec& model, std::vector<uint64_t>& cancelled);
+  std::vector<std::shared_ptr<Request>> take(ProcessGroup& process_group, const ModelSpec& model,
+                                             std::vector<uint64_t>& cancelled);
 
  private:
   std::shared_ptr<const TokenBytes> token_bytes_;  // The last that travelled.

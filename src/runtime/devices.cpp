@@ -59,7 +59,7 @@ void DeviceOptions::validate() const {
     fail(ErrorKind::Config, "timeout=", seconds, " is out of range; use a positive number of seconds, up to ",
          kMaxTimeout);
   }
-  if (names.empty() || (!team->is_alone() && names.size() > 1)) {
+  if (names.empty() || (!process_group->is_alone() && names.size() > 1)) {
     fail(ErrorKind::Config, "this process was given ", names.size(), " devices; name one for each of its ranks");
   }
   gpu_ordinals(*this);
@@ -73,7 +73,7 @@ Room look_at_device(const std::string& name) {
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
   if (options.on_gpu()) {
     return cuda::open_devices(plan.collectives(), {.ordinals = gpu_ordinals(options),
-                                                   .team = options.team,
+                                                   .process_group = options.process_group,
                                                    .dtype = options.dtype,
                                                    .reproducible = options.reproducible,
                                                    .threads_per_rank = options.threads_per_rank(),
@@ -82,21 +82,21 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
                                                    .head_size = spec.head_dim,
                                                    .hidden = spec.hidden});
   }
-  const auto group = std::make_shared<SharedMemoryGroup>(plan.collectives(), options.team, options.timeout);
-  const Range local = options.team->local_ranks(plan.ranks());
+  const auto group = std::make_shared<SharedMemoryGroup>(plan.collectives(), options.process_group, options.timeout);
+  const Range local = options.process_group->local_ranks(plan.ranks());
   const int threads = options.threads_per_rank();
-  const std::vector<int> here = options.team->ranks_here(plan.ranks());
+  const std::vector<int> here = options.process_group->ranks_here(plan.ranks());
   const std::vector<cpu::Site> sites =
       cpu::place_ranks(cpu::find_nodes(allowed_cpus()), static_cast<int>(here.size()), threads);
   std::vector<RankDevice> devices;
-  options.team->agree([&] {
+  options.process_group->agree([&] {
     for (int rank = local.begin; rank < local.end; ++rank) {
       const auto place = std::ranges::find(here, rank) - here.begin();
       auto backend = std::make_unique<cpu::CpuBackend>(
           threads, sites.empty() ? std::nullopt : std::optional(sites[place]), options.reproducible);
       std::unique_ptr<Collective> collective;
-      if (options.team->spans_hosts()) {
-        collective = std::make_unique<RelayedCollective>(plan.collectives(), options.team, *backend);
+      if (options.process_group->spans_hosts()) {
+        collective = std::make_unique<RelayedCollective>(plan.collectives(), options.process_group, *backend);
       } else {
         collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
       }

@@ -14,7 +14,7 @@ namespace shardwise {
 
 struct DeviceOptions {
   std::vector<std::string> names;  // One for each rank of this process: "cpu" or "cuda:N".
-  std::shared_ptr<Team> team = std::make_shared<Team>();
+  std::shared_ptr<ProcessGroup> process_group = std::make_shared<ProcessGroup>();
   DType dtype = DType::Float32;
   bool reproducible = false;  // The same bits for any ranks, threads, batch and chunking.
   int threads = 0;            // For this process's ranks together; 0 for one on each core.
@@ -22,7 +22,7 @@ struct DeviceOptions {
   std::vector<std::string> library_folders;  // Searched for cuBLASLt and NCCL before the system's own.
 
   /// Of the whole model.
-  int ranks() const { return team->is_alone() ? static_cast<int>(names.size()) : team->size(); }
+  int ranks() const { return process_group->is_alone() ? static_cast<int>(names.size()) : process_group->size(); }
   Cuts cuts() const { return reproducible ? Cuts::OnLeaves : Cuts::Even; }
   bool on_gpu() const;
   int threads_per_rank() const;

@@ -73,7 +73,9 @@ void Engine::save(SaveRequest request, Poll poll) {
 
 std::vector<std::string> Engine::exchange(const std::string& topic, std::string message, Poll poll) {
   if (driver().is_alone()) return {std::move(message)};
-  const auto task = [message = std::move(message)](RankGroup& ranks) { return ranks.team().exchange(message); };
+  const auto task = [message = std::move(message)](RankGroup& ranks) {
+    return ranks.process_group().all_gather(message);
+  };
   return run_task<std::vector<std::string>>(Digest().add("exchange", topic), task, poll);
 }
 
@@ -87,7 +89,7 @@ Placement Engine::placement() const {
   Placement placement;
   driver().with_ranks([&](const RankGroup& ranks) {
     for (int rank = 0; rank < ranks.size(); ++rank) placement.descriptions.push_back(ranks.traits(rank).description);
-    placement.ranks = std::max(ranks.size(), ranks.team().size());
+    placement.ranks = std::max(ranks.size(), ranks.process_group().size());
     placement.transport = ranks.transport();
   });
   return placement;

@@ -24,8 +24,8 @@ struct Placement {
 /// A loaded model. A thread of its own loads it, runs its steps and frees it, so callers only submit
 /// requests and wait, from any number of threads.
 ///
-/// In a team, all processes make the same calls in the same order, except memory(), placement(), stats() and close().
-/// A call that differs fails on all of them, and the model stays usable.
+/// In a process group, all processes make the same calls in the same order, except memory(), placement(), stats() and
+/// close(). A call that differs fails on all of them, and the model stays usable.
 class Engine {
  public:
   /// Called now and then during a wait. It may throw to give up waiting.
@@ -43,7 +43,7 @@ class Engine {
   /// Queues all of the requests, or none if one is invalid.
   std::vector<std::shared_ptr<Request>> submit(std::vector<RequestSpec> specs);
 
-  /// For the other ranks of a team that rank 0 leads: returns once that has closed its model.
+  /// For the other ranks of a process group that rank 0 leads: returns once that has closed its model.
   void follow(Poll poll);
 
   /// Rows of the token table, as [ids, embedding width].
@@ -52,7 +52,7 @@ class Engine {
   /// Writes a pre-sharded folder.
   void save(SaveRequest request, Poll poll);
 
-  /// Every process's message on a topic, by rank. A message holds at most Team::kMaxMessage bytes.
+  /// Every process's message on a topic, by rank. A message holds at most ProcessGroup::kMaxMessage bytes.
   std::vector<std::string> exchange(const std::string& topic, std::string message, Poll poll);
 
   std::vector<MemoryUse> memory() const;

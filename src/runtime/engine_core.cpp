@@ -52,14 +52,14 @@ void Driver::stop() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  options_.devices.team->abort(Team::kClosed);
+  options_.devices.process_group->abort(ProcessGroup::kClosed);
   wake_.notify_all();
   const std::scoped_lock lock(join_mutex_);
   if (thread_.joinable()) thread_.join();
 }
 
 void Driver::enqueue(Call call) {
-  if (is_led() && (call.task || options_.devices.team->rank() != 0)) {
+  if (is_led() && (call.task || options_.devices.process_group->rank() != 0)) {
     fail(ErrorKind::State, "this model takes only requests, and only from rank 0; load another for anything else");
   }
   {
@@ -81,7 +81,7 @@ void Driver::follow(FunctionRef<void()> poll) {
   try {
     std::rethrow_exception(ended_);
   } catch (const Error& error) {
-    if (!std::string_view(error.what()).ends_with(str_cat("rank 0 ", Team::kClosed))) throw;
+    if (!std::string_view(error.what()).ends_with(str_cat("rank 0 ", ProcessGroup::kClosed))) throw;
   }
 }
 
@@ -119,7 +119,7 @@ void Driver::run(const SourceTensors& sources) {
     serve();
     end(closed(), closed());
   } catch (const std::exception& error) {
-    options_.devices.team->abort(str_cat("has failed: ", error.what()));
+    options_.devices.process_group->abort(str_cat("has failed: ", error.what()));
     const auto broken =
         error_of(ErrorKind::State, str_cat("the model has failed and must be loaded again: ", error.what()));
     end(stopping_ ? closed() : std::current_exception(), stopping_ ? closed()
@@ -159,7 +159,7 @@ void Driver::finish_steps_until(int left) {
 
 /// Waits for a call if there is nothing else to do. Returns false on stop().
 bool Driver::take_calls() {
-  if (is_led()) return options_.devices.team->rank() == 0 ? lead() : obey();
+  if (is_led()) return options_.devices.process_group->rank() == 0 ? lead() : obey();
   const bool idle = in_flight_.empty() && scheduler_->idle();
   if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
   Proposal proposal;
@@ -171,7 +171,7 @@ bool Driver::take_calls() {
     for (const Call& call : inbox_) proposal.calls.push_back(call.digest);
   }
   proposal.cancelled = scheduler_->cancelled();
-  const Decision decision = decide(ranks_->team(), std::move(proposal));
+  const Decision decision = decide(ranks_->process_group(), std::move(proposal));
 
   for (const int dissenter : decision.dissenters) {
     std::unique_lock lock(mutex_);
@@ -209,14 +209,14 @@ bool Driver::lead() {
     stats_ = scheduler_->stats();
   }
   const std::vector<uint64_t> cancelled = scheduler_->cancelled();
-  orders_.give(ranks_->team(), requests, cancelled);
+  orders_.give(ranks_->process_group(), requests, cancelled);
   scheduler_->drop(cancelled);
   return true;
 }
 
 bool Driver::obey() {
   std::vector<uint64_t> cancelled;
-  for (auto& request : orders_.take(ranks_->team(), spec_, cancelled)) scheduler_->add(std::move(request));
+  for (auto& request : orders_.take(ranks_->process_group(), spec_, cancelled)) scheduler_->add(std::move(request));
   scheduler_->drop(cancelled);
   return !stopping_;
 }

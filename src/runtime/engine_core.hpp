@@ -26,7 +26,7 @@ class Driver {
   void stop();
 
   const ModelSpec& spec() const { return spec_; }
-  bool is_alone() const { return options_.devices.team->is_alone(); }
+  bool is_alone() const { return options_.devices.process_group->is_alone(); }
 
   /// Whether threads spin for a moment before they sleep. On the CPU that would take cores from the work.
   bool spins() const { return spins_; }

@@ -27,8 +27,8 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
   return digest.value();
 }
 
-void require_same(Team& team, const char* what, const std::string& mine, const char* advice) {
-  const std::vector<std::string> all = team.exchange(mine);
+void require_same(ProcessGroup& process_group, const char* what, const std::string& mine, const char* advice) {
+  const std::vector<std::string> all = process_group.all_gather(mine);
   const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
   if (other != all.end())
     fail(ErrorKind::Config, "ranks 0 and ", other - all.begin(), " have different ", what, "; ", advice);
@@ -37,36 +37,40 @@ void require_same(Team& team, const char* what, const std::string& mine, const c
 }  // namespace
 
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
-  Team& team = *options.devices.team;
-  if (team.is_alone()) return;
-  require_same(team, "quantisation", str_cat(static_cast<int>(spec.quantization)), "give all the same quantize");
-  require_same(team, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()), "load one model on all");
-  require_same(team, "dtypes", name_of(options.devices.dtype), "give all the same one");
-  require_same(team, "kinds of device", str_cat(options.devices.on_gpu()), "put all on GPUs, or all on the CPU");
+  ProcessGroup& process_group = *options.devices.process_group;
+  if (process_group.is_alone()) return;
+  require_same(process_group, "quantisation", str_cat(static_cast<int>(spec.quantization)),
+               "give all the same quantize");
+  require_same(process_group, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()),
+               "load one model on all");
+  require_same(process_group, "dtypes", name_of(options.devices.dtype), "give all the same one");
+  require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
+               "put all on GPUs, or all on the CPU");
   const Digest settings = Digest().add(options.devices.reproducible, options.prefix_cache, options.led,
                                        options.step_rows, options.min_tokens, options.hand_over.has_value());
-  require_same(team, "options", str_cat(settings.value()), "make the same call on all");
+  require_same(process_group, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
-  team.agree(
+  process_group.agree(
       [&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
-  require_same(team, "weights", weights, "load one checkpoint on all, or seed random weights alike");
+  require_same(process_group, "weights", weights, "load one checkpoint on all, or seed random weights alike");
 }
 
 std::vector<Room> look_at_rooms(const EngineOptions& options) {
-  Team& team = *options.devices.team;
+  ProcessGroup& process_group = *options.devices.process_group;
   std::map<std::string, size_t> released = options.hand_over.value_or(HandOver{}).released;
   std::vector<Room> rooms;
-  team.agree([&] {
+  process_group.agree([&] {
     for (const std::string& name : options.devices.names) {
       rooms.emplace_back(look_at_device(name)).released = std::exchange(released[name], 0);
     }
   });
-  if (team.is_alone()) return rooms;
+  if (process_group.is_alone()) return rooms;
 
   Room mine = rooms.front();
-  if (team.spans_hosts() && !options.devices.on_gpu()) mine.id += str_cat("@", team.host());
+  if (process_group.spans_hosts() && !options.devices.on_gpu()) mine.id += str_cat("@", process_group.host());
   rooms.clear();
-  for (const std::string& text : team.exchange(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
+  for (const std::string& text :
+       process_group.all_gather(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
     Room& room = rooms.emplace_back();
     std::istringstream(text) >> room.name >> room.id >> room.free >> room.released;
   }
@@ -82,7 +86,7 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
                     .threads = devices.threads_per_rank(),
                     .length = options.min_tokens,
                     .cuts = devices.cuts()};
-  devices.team->agree([&] {
+  devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, rooms)) fail(ErrorKind::OutOfMemory, *misfit);
   });
 }

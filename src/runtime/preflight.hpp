@@ -1,6 +1,7 @@
 #pragma once
 
-// What is checked before a model takes any memory. Every process of a team calls these, and all get the same answer.
+// What is checked before a model takes any memory. Every process of a process group calls these, and all get the same
+// answer.
 
 #include <vector>
 

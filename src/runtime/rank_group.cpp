@@ -18,14 +18,14 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
       threads_(size()) {
   const DType dtype = options_.devices.dtype;
   SourceTensors prepared;
-  team().agree([&] { prepared = prepare_sources(spec, sources, observer); });
+  process_group().agree([&] { prepared = prepare_sources(spec, sources, observer); });
   require_same_model(spec, prepared, options_);
   require_fit(spec, options_);
 
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
   for (int index = 0; index < size(); ++index) {
     Rank& rank = ranks_[index];
-    rank.number = team().rank() + index;
+    rank.number = process_group().rank() + index;
     rank.device = std::move(devices[index]);
     rank.weights.emplace(spec, plan_.shard(rank.number), dtype, traits(index));
     rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
@@ -34,7 +34,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
   const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
                                 : find_unlike(&BackendTraits::tuning) ? Arithmetic::Unlike
                                                                       : Arithmetic::Alike;
-  team().agree([&] {
+  process_group().agree([&] {
     on_every_rank([&](Rank& rank) {
       self_test(*rank.device.backend, dtype, spec.quantization, plan_.shard(rank.number).head_stride);
     });
@@ -43,7 +43,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
 }
 
 std::optional<std::pair<std::string, std::string>> RankGroup::find_unlike(std::string BackendTraits::* trait) const {
-  std::vector<std::string> kinds = team().exchange(traits(0).*trait);
+  std::vector<std::string> kinds = process_group().all_gather(traits(0).*trait);
   for (int index = 1; index < size(); ++index) kinds.push_back(traits(index).*trait);
   const auto other = std::ranges::adjacent_find(kinds, std::not_equal_to{});
   return other == kinds.end() ? std::nullopt : std::optional(std::pair(other[0], other[1]));
@@ -72,7 +72,7 @@ void RankGroup::load(const SourceTensors& sources, Arithmetic arithmetic, Readin
   ReadingNotice notice;
   for (const Rank& rank : ranks_) notice.total_bytes += rank.weights->bytes();
   for (size_t index = 0; index < first.count(); ++index) {
-    team().check();
+    process_group().check();
     notice.tensors = first.sources_of(index);
     if (!notice.tensors.empty()) observer(notice);
     on_every_rank([&](Rank& rank) { rank.weights->load_next(sources, *rank.device.backend, slab_bytes, cancelled); });
@@ -99,12 +99,12 @@ PagePool RankGroup::make_page_pool() {
   size_t capacity = INT32_MAX / kPageTokens;
   for (const Rank& rank : ranks_) {
     const Room& room = rooms[rank.number];
-    const std::string& device = options_.devices.names[rank.number - team().rank()];
+    const std::string& device = options_.devices.names[rank.number - process_group().rank()];
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
     const size_t share = (room.free / std::ranges::count(rooms, room.id, &Room::id) + later) / 10 * 9;
     capacity = std::min(capacity, cap.value_or(share) / rank.page_bytes);
   }
-  capacity = team().least(capacity);
+  capacity = process_group().all_reduce_min(capacity);
   const size_t largest_page = largest_page_bytes(spec_, plan_, options_.devices.dtype);
   if (capacity == 0) {
     fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
@@ -113,7 +113,8 @@ PagePool RankGroup::make_page_pool() {
   }
   // The host's memory is shared with other programs, so old prefixes get only a part of it unless the user set a cap.
   constexpr size_t kIdleDivisor = 10;
-  const size_t idle_limit = team().least(cap || !traits(0).uses_host_memory ? capacity : capacity / kIdleDivisor);
+  const size_t idle_limit =
+      process_group().all_reduce_min(cap || !traits(0).uses_host_memory ? capacity : capacity / kIdleDivisor);
   return {static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
           [this](int pages) { return grow_cache(pages); }, static_cast<int>(idle_limit)};
 }
@@ -121,7 +122,7 @@ PagePool RankGroup::make_page_pool() {
 bool RankGroup::grow_cache(int pages) {
   std::vector<Buffer> slabs(plan_.ranks());
   try {
-    team().agree([&] {
+    process_group().agree([&] {
       on_every_rank([&](Rank& rank) {
         slabs[rank.number] = rank.device.backend->allocate(rank.page_bytes * pages, Use::KvCache);
       });
@@ -140,13 +141,13 @@ bool RankGroup::grow_cache(int pages) {
 void RankGroup::make_room_for(const StepSize& size) {
   const StepSize wanted = covering(reserved_, size);
   reserved_ = {};
-  team().agree([&] { on_every_rank([&](Rank& rank) { rank.model->reserve(wanted); }); });
+  process_group().agree([&] { on_every_rank([&](Rank& rank) { rank.model->reserve(wanted); }); });
   on_every_rank([](Rank& rank) { rank.device.collective->connect(); });
-  if (team().spans_hosts()) {
-    team().agree([&] { relayed_logits_.resize(size_t{1} * wanted.copies * spec_.vocabulary); });
-  } else if (!team().is_alone() && wanted.copies > 0) {
+  if (process_group().spans_hosts()) {
+    process_group().agree([&] { relayed_logits_.resize(size_t{1} * wanted.copies * spec_.vocabulary); });
+  } else if (!process_group().is_alone() && wanted.copies > 0) {
     shared_logits_ = {};
-    shared_logits_ = team().share(sizeof(float) * wanted.copies * spec_.vocabulary);
+    shared_logits_ = process_group().share(sizeof(float) * wanted.copies * spec_.vocabulary);
   }
   reserved_ = wanted;
 }
@@ -173,21 +174,21 @@ StepResult RankGroup::finish_step(const Batch& batch) {
   for (int index = size() - 1; index > 0; --index) ranks_[index].device.backend->finish_step();
   const StepResult result = ranks_.front().device.backend->finish_step();
   for (const Rank& rank : ranks_) rank.device.collective->check();
-  return team().is_alone() ? result : share_result(result, batch);
+  return process_group().is_alone() ? result : share_result(result, batch);
 }
 
 // A process gets here only if its own part of the step went well, so nobody accepts what a failed rank has spoilt.
 StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
-  const bool relayed = team().spans_hosts();
+  const bool relayed = process_group().spans_hosts();
   const std::span logits(relayed ? relayed_logits_.data() : reinterpret_cast<float*>(shared_logits_.data()),
                          size_t{1} * batch.copies * spec_.vocabulary);
   if (!logits.empty()) {
-    if (!relayed) team().meet();  // The last step's have been read.
-    if (team().rank() == 0) std::copy_n(result.logits, logits.size(), logits.begin());
-    if (relayed) team().broadcast(0, std::as_writable_bytes(logits));
+    if (!relayed) process_group().barrier();  // The last step's have been read.
+    if (process_group().rank() == 0) std::copy_n(result.logits, logits.size(), logits.begin());
+    if (relayed) process_group().broadcast(0, std::as_writable_bytes(logits));
   }
-  if (team().rank() != 0) result.sampled = {};
-  shared_tokens_ = team().gather<Sampled>({result.sampled.begin(), result.sampled.end()});
+  if (process_group().rank() != 0) result.sampled = {};
+  shared_tokens_ = process_group().all_gather_values<Sampled>({result.sampled.begin(), result.sampled.end()});
   return {shared_tokens_, logits.data()};
 }
 
@@ -204,11 +205,11 @@ void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
 
 std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
   std::vector<float> rows(ids.size() * spec_.embedding);
-  const bool shares = !team().is_alone() && !team().spans_hosts();
-  const SharedBlock shared = shares ? team().share(sizeof(float) * rows.size()) : SharedBlock();
+  const bool shares = !process_group().is_alone() && !process_group().spans_hosts();
+  const SharedBlock shared = shares ? process_group().share(sizeof(float) * rows.size()) : SharedBlock();
   float* filled = shares ? reinterpret_cast<float*>(shared.data()) : rows.data();
   const Rows table = dense_rows(filled, DType::Float32, static_cast<int>(ids.size()), spec_.embedding);
-  team().agree([&] {
+  process_group().agree([&] {
     on_every_rank([&](Rank& rank) {
       for (int index = 0; index < table.count; ++index) {
         if (!plan_.shard(rank.number).vocabulary.contains(ids[index])) continue;
@@ -217,9 +218,9 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
     });
   });
   if (shares) std::copy_n(filled, rows.size(), rows.begin());
-  for (int owner = 0; team().spans_hosts() && owner < team().size(); ++owner) {
+  for (int owner = 0; process_group().spans_hosts() && owner < process_group().size(); ++owner) {
     std::vector<float> theirs = rows;
-    team().broadcast(owner, std::as_writable_bytes(std::span(theirs)));
+    process_group().broadcast(owner, std::as_writable_bytes(std::span(theirs)));
     for (int index = 0; index < table.count; ++index) {
       if (!plan_.shard(owner).vocabulary.contains(ids[index])) continue;
       std::copy_n(&theirs[size_t{1} * index * table.width], table.width, table.row<float>(index));
@@ -230,9 +231,9 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
 }
 
 void RankGroup::save(const SaveRequest& request) {
-  save_ranks(request, spec_, options_.devices.dtype, plan_, team(),
+  save_ranks(request, spec_, options_.devices.dtype, plan_, process_group(),
              [&](int number, const std::string& tensor, int output, int input, Rows out) {
-               const Rank& rank = ranks_[number - team().rank()];
+               const Rank& rank = ranks_[number - process_group().rank()];
                rank.device.backend->activate();
                rank.weights->read(*rank.device.backend, tensor, output, input, out);
              });

@@ -17,7 +17,7 @@
 namespace shardwise {
 
 /// This process's ranks of one model, as threads that do everything together. The thread that builds the group is
-/// the first of them, and only that thread may drive it. In a team, every process makes the same calls.
+/// the first of them, and only that thread may drive it. In a process group, every process makes the same calls.
 class RankGroup {
  public:
   /// Loads the weights, after every check that can be made beforehand. `spec` must outlive the group.
@@ -27,7 +27,7 @@ class RankGroup {
   int size() const { return static_cast<int>(ranks_.size()); }
   const BackendTraits& traits(int index) const { return ranks_[index].device.backend->traits(); }
   std::string transport() const { return ranks_.front().device.collective->transport(); }
-  Team& team() const { return *options_.devices.team; }
+  ProcessGroup& process_group() const { return *options_.devices.process_group; }
 
   /// Any thread may call this.
   std::vector<MemoryUse> memory() const;

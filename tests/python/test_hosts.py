@@ -11,14 +11,16 @@ import pytest
 
 from processes import LAUNCH, SCRIPTS, environment, job_variables, reports, run_ranks
 from servers import NAME, NEVER_ENDS, Client, serving
-from test_process_ranks import check_team
+from test_process_ranks import check_process_group
 
 pytest_plugins = ["server_fixtures"]
 
 
 def test_all_that_ranks_do_together(device, reference, load, tmp_path):
     hosts, transport = ("aab", "torch.distributed") if device == "cpu" else ("ab", "NCCL")
-    assert f"{transport}, across hosts" in check_team(device, reference, load, tmp_path, len(hosts), hosts=hosts)
+    assert f"{transport}, across hosts" in check_process_group(
+        device, reference, load, tmp_path, len(hosts), hosts=hosts
+    )
 
 
 def test_the_bits_of_one_rank_and_no_leak(device, reference, load):

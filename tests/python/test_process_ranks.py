@@ -46,12 +46,12 @@ def test_asking_for_nothing_changes_no_bit(device, reference, ranks):
     assert found[0]["compared"] > 30
 
 
-def check_team(device, reference, load, folder, ranks, **variables):
+def check_process_group(device, reference, load, folder, ranks, **variables):
     shutil.copytree(reference("llama").folder, folder / "llama")
     retrained = copy.deepcopy(reference("llama").model)
     retrained.lm_head.weight.data *= 2
     retrained.save_pretrained(folder / "retrained")
-    found = reports(run_ranks(device, ranks, SCRIPTS / "team.py", folder, **variables)[0])
+    found = reports(run_ranks(device, ranks, SCRIPTS / "process_group.py", folder, **variables)[0])
     assert len(found) == ranks
 
     for name in ("sampled", "stopped", "fast", "slow", "ended", "interrupted"):
@@ -80,14 +80,14 @@ def check_team(device, reference, load, folder, ranks, **variables):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_cannot_drift(device, reference, load, tmp_path, ranks):
-    assert f"{ranks} ranks as processes" in check_team(device, reference, load, tmp_path, ranks)
+    assert f"{ranks} ranks as processes" in check_process_group(device, reference, load, tmp_path, ranks)
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(("transport", "spin"), [(None, 1), ("host", 1), ("host", None)])
 def test_each_gpu_transport_between_processes(device, reference, load, tmp_path, transport, spin):
     variables = {"SHARDWISE_GPU_TRANSPORT": transport, "SHARDWISE_GPU_SPIN": spin}
-    summary = check_team(device, reference, load, tmp_path, 2, **variables)
+    summary = check_process_group(device, reference, load, tmp_path, 2, **variables)
     assert ("pinned host memory" if transport else "peer memory") in summary
     assert not spin or "ordered by" not in summary
 

@@ -15,7 +15,7 @@ from shardwise._util import extras
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import json_flags, load_flags
 from shardwise.distributed.job import current_job
-from shardwise.distributed.rendezvous import telling_team
+from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import ConfigError
 from shardwise.loading import load_folder
 from shardwise.model import Model
@@ -106,7 +106,7 @@ def serve(
             job=job,
         )
         options.led = True
-        with telling_team(options.devices):
+        with reporting_failures(options.devices):
             folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
             return load_folder(folder, options, dtype, quantize)
 

@@ -10,7 +10,7 @@ from shardwise._util.extras import require_torch
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import load_flags, output
 from shardwise.distributed.job import current_job
-from shardwise.distributed.rendezvous import telling_team
+from shardwise.distributed.rendezvous import reporting_failures
 
 if TYPE_CHECKING:
     from shardwise.verify.run import Verdict
@@ -68,7 +68,7 @@ def verify(
         timeout=timeout,
         job=current_job(),
     )
-    with telling_team(options.devices):
+    with reporting_failures(options.devices):
         folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
         verdict = run.verify(
             folder, options, dtype=dtype, quantize=quantize, layers=layers, text=prompt, steps=new_tokens

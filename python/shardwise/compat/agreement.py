@@ -1,4 +1,4 @@
-"""Keeps the processes of a team in step while transformers' own loop runs in each of them."""
+"""Keeps the processes of a model in step while transformers' own loop runs in each of them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ import torch
 import transformers
 
 
-class Team(Protocol):
+class ProcessGroup(Protocol):
     @property
-    def is_team(self) -> bool: ...
+    def is_multiprocess(self) -> bool: ...
 
     @property
     def device(self) -> torch.device: ...
@@ -19,8 +19,8 @@ class Team(Protocol):
     def exchange(self, topic: str, mine: bytes) -> list[bytes]: ...
 
 
-def all_agree(team: Team, topic: str, mine: bool) -> bool:
-    return all(team.exchange(topic, b"yes" * mine))
+def all_agree(group: ProcessGroup, topic: str, mine: bool) -> bool:
+    return all(group.exchange(topic, b"yes" * mine))
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -28,27 +28,27 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
-def _take_from_rank_0(team: Team, generator: torch.Generator) -> bool:
+def _take_from_rank_0(group: ProcessGroup, generator: torch.Generator) -> bool:
     """Whether that changed the generator."""
     mine: bytes = generator.get_state().numpy().tobytes()
-    theirs = team.exchange("random state", mine)[0]
+    theirs = group.exchange("random state", mine)[0]
     generator.set_state(torch.frombuffer(bytearray(theirs), dtype=torch.uint8))
     return theirs != mine
 
 
-def align_device_generator(team: Team) -> None:
+def align_device_generator(group: ProcessGroup) -> None:
     """As DeepSpeed does once, so that a script's own sampling loop draws alike on every rank."""
-    if team.is_team:
-        _take_from_rank_0(team, _generators(team.device)[-1])
+    if group.is_multiprocess:
+        _take_from_rank_0(group, _generators(group.device)[-1])
 
 
 @contextlib.contextmanager
-def rank_0_randomness(team: Team) -> Iterator[None]:
+def rank_0_randomness(group: ProcessGroup) -> Iterator[None]:
     """Every rank draws what rank 0 draws. One that had a state of its own gets it back afterwards."""
     with contextlib.ExitStack() as undo:
-        for generator in _generators(team.device) if team.is_team else []:
+        for generator in _generators(group.device) if group.is_multiprocess else []:
             before = generator.get_state()
-            if _take_from_rank_0(team, generator):
+            if _take_from_rank_0(group, generator):
                 undo.callback(generator.set_state, before)
         yield
 
@@ -56,12 +56,12 @@ def rank_0_randomness(team: Team) -> Iterator[None]:
 class AgreedCriteria(transformers.StoppingCriteriaList):  # type: ignore[misc]
     """A row stops on all ranks as soon as it does on one, since a clock or a flag may differ between them."""
 
-    def __init__(self, team: Team, criteria: Any) -> None:
+    def __init__(self, group: ProcessGroup, criteria: Any) -> None:
         super().__init__(criteria)
-        self._team = team
+        self._group = group
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         mine = super().__call__(*args, **kwargs)
-        votes = self._team.exchange(f"stop {len(mine)} rows", np.packbits(mine.cpu().numpy()).tobytes())
+        votes = self._group.exchange(f"stop {len(mine)} rows", np.packbits(mine.cpu().numpy()).tobytes())
         stopped = np.bitwise_or.reduce([np.frombuffer(vote, np.uint8) for vote in votes])
         return torch.from_numpy(np.unpackbits(stopped, count=len(mine))).to(mine.device, torch.bool)

@@ -29,7 +29,7 @@ from shardwise.compat.split.lockstep import SplitModel
 from shardwise.compat.split.start import split_edited_model, split_model
 from shardwise.compat.takeover import TakenOver, take_over
 from shardwise.distributed.job import Job, current_job, start_distributed
-from shardwise.distributed.rendezvous import Meeting, members_of_group, telling_team
+from shardwise.distributed.rendezvous import Rendezvous, members_of_group, reporting_failures
 from shardwise.errors import ConfigError, OutOfMemoryError, StateError, UnsupportedError
 from shardwise.families import FAMILIES
 from shardwise.loading import check_before_reading
@@ -79,7 +79,7 @@ class _Loading:
     def __init__(self, model: torch.nn.Module, settings: InferenceConfig, job: Job | None, family: str) -> None:
         self._model, self._settings, self._job, self._family = model, settings, job, family
         self._is_first = job is None or job.rank == 0
-        self._is_team = job is not None and job.size > 1 and settings.tp_size > 1
+        self._is_multiprocess = job is not None and job.size > 1 and settings.tp_size > 1
         self._save_path = settings.save_path and arguments.folder("save_mp_checkpoint_path", settings.save_path)
         self._checkpoint: Checkpoint | None = None
         floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
@@ -93,14 +93,14 @@ class _Loading:
         if self._settings.keep_on_host or get_accelerator().device_name() == "cpu":
             return torch.device("cpu")
         present = next((parameter.device for parameter in self._model.parameters() if parameter.is_cuda), None)
-        if present and not self._is_team:
+        if present and not self._is_multiprocess:
             return present
         return torch.device(devices.own_gpu(self._job) if self._job else f"cuda:{torch.cuda.current_device()}")
 
     def _rank_devices(self) -> list[str]:
         """Without a launcher, ranks take the GPUs in turn from the model's on."""
         ranks = range(self._settings.tp_size)
-        if self._device.type == "cpu" or self._is_team:
+        if self._device.type == "cpu" or self._is_multiprocess:
             return [str(self._device) for _ in ranks]
         return [f"cuda:{(self._device.index + rank) % torch.cuda.device_count()}" for rank in ranks]
 
@@ -216,12 +216,12 @@ class _Loading:
         self._say(f"{self._family} in {self._dtype_name()}, {summary}")
 
     def _reasons_of_all_ranks(self, mine: str) -> list[str]:
-        if self._job is None or not self._is_team:
+        if self._job is None or not self._is_multiprocess:
             return [mine]
         members = self._settings.members or members_of_group(self._job, self._settings.tp_size)
-        meeting = Meeting(self._job, members, self._settings.timeout)
-        meeting.post("difference", mine)
-        return meeting.collect("difference")
+        rendezvous = Rendezvous(self._job, members, self._settings.timeout)
+        rendezvous.post("difference", mine)
+        return rendezvous.collect("difference")
 
     def start_engine_if_equivalent(self) -> Runner | None:
         # Like from_pretrained, checkpoint= leaves the model in eval mode.
@@ -234,7 +234,7 @@ class _Loading:
         are_alike = len(set(reasons)) == 1  # Otherwise each rank's share would come from another model.
         reason = reason if are_alike else f"{reason} on rank {rank}"
         self._refuse_what_needs_the_engine(reason)
-        if self._job is None or not self._is_team:
+        if self._job is None or not self._is_multiprocess:
             self.cast_and_move(f"run whole by PyTorch on one rank, since {reason}")
             return None
         if self._settings.checkpoint:
@@ -253,7 +253,7 @@ class _Loading:
             job=self._job,
             members=settings.members,
         )
-        with telling_team(options.devices):
+        with reporting_failures(options.devices):
             anatomy.spec.quantization = settings.quantization
             self._check_saving(anatomy)
             if settings.min_tokens > (context := anatomy.spec.context):
@@ -268,7 +268,7 @@ class _Loading:
                 engine = self._load_checkpoint(anatomy, options)
             else:
                 engine = self._load_live(anatomy, watch, options)
-        runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_team)
+        runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_multiprocess)
         runner.padding_shift, runner.separates_packed = padding_shift, verdict.separates_packed
         runner.head_reads_padding = anatomy.spec.causal and hasattr(self._model, "qa_outputs")
         if not hasattr(self._model.get_input_embeddings(), "embed_scale"):
@@ -279,7 +279,7 @@ class _Loading:
         weights = _core.format_bytes(max(use.weights for use in engine.memory()))
         types = devices.describe_types(self._dtype_name(), devices.quantization_name(anatomy.spec.quantization))
         self._say(f"{self._family} in {types}, {summarize(engine)}; {weights} of weights a rank")
-        if self._is_team and not settings.checkpoint:
+        if self._is_multiprocess and not settings.checkpoint:
             self._say(
                 "every rank loaded the whole model first; to avoid that, build it under OnDevice(dtype, device='meta') "
                 "and pass checkpoint=, or use shardwise.load"

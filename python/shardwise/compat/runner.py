@@ -124,7 +124,7 @@ class Runner:
     family: Family
     device: torch.device
     dtype: torch.dtype
-    is_team: bool
+    is_multiprocess: bool
     late_scale: float = 1  # The part of the embeddings' scale that the body applies, and not the table's module.
     padding_shift: npt.NDArray[np.float32] | None = None  # As padding_shift_of describes.
     separates_packed: bool = False  # Whether the model takes position_ids that start again for a new sequence.

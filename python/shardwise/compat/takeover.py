@@ -92,7 +92,7 @@ class Generating(TakenOver):
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]
-        return agreement.AgreedCriteria(self._runner, criteria) if self._runner.is_team else criteria
+        return agreement.AgreedCriteria(self._runner, criteria) if self._runner.is_multiprocess else criteria
 
     def _has_plain_forward(self: Any) -> bool:
         """Otherwise somebody expects to see each step."""

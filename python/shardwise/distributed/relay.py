@@ -34,8 +34,8 @@ def _start(work: Callable[..., None], *arguments: Any) -> threading.Thread:
     return thread
 
 
-class Network:
-    """Its threads end when the relay's rank leaves its team."""
+class GlooRelay:
+    """Its threads end when the relay's rank leaves its process group."""
 
     def __init__(self, relay: _core.Relay, group: Any, timeout: float) -> None:
         self._relay, self._group, self._timeout = relay, group, timeout
@@ -43,13 +43,13 @@ class Network:
         self._heard = dict.fromkeys(self._others, time.monotonic())
         self._notes: collections.deque[Any] = collections.deque(maxlen=16 * len(self._others))  # On their way.
         self._listeners = [_start(self._listen, rank) for rank in self._others]
-        self._carrier = _start(self._carry)
+        self._worker = _start(self._carry)
         atexit.register(self._stop)  # A thread that is still inside PyTorch would abort the process as it exits.
-        self._keeper = _start(self._keep)
+        self._heartbeat = _start(self._send_heartbeats)
 
     def _stop(self) -> None:
         self._relay.leave()
-        self._keeper.join(3 * _FAREWELL_SECONDS)
+        self._heartbeat.join(3 * _FAREWELL_SECONDS)
 
     def _lose(self, rank: int) -> None:
         self._relay.report(False, f"the process of rank {rank} has ended or cannot be reached; see its output", 0)
@@ -89,8 +89,8 @@ class Network:
             with contextlib.suppress(RuntimeError):  # Its listener reports that.
                 self._notes.append(self._group.send(note, rank, _NEWS))
 
-    def _keep(self) -> None:
-        """Signs of life show who is frozen or cut off even while the engine waits elsewhere, as inside NCCL."""
+    def _send_heartbeats(self) -> None:
+        """Heartbeats show who is frozen or cut off even while the engine waits elsewhere, as inside NCCL."""
         beat = self._timeout / 4
         while True:
             rank = min(self._heard, key=self._heard.__getitem__)
@@ -112,7 +112,7 @@ class Network:
         for rank in self._others:
             with contextlib.suppress(RuntimeError):
                 self._group.recv(_tensors(bytearray(1)), rank, _NEVER_SENT).wait(timedelta(milliseconds=1))
-        for thread in (*self._listeners, self._carrier):
+        for thread in (*self._listeners, self._worker):
             thread.join()
         self._notes.clear()
         self._group = None

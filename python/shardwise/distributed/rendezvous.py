@@ -33,7 +33,7 @@ def _place() -> str:
     return " ".join([Path("/proc/sys/kernel/random/boot_id").read_text(), *spaces, os.environ.get("NCCL_HOSTID", "")])
 
 
-class Meeting:
+class Rendezvous:
     """Passes notes between the members of a group, through the store of torch.distributed."""
 
     def __init__(self, job: Job, members: Sequence[int], timeout: float) -> None:
@@ -82,7 +82,7 @@ class Meeting:
 def _threads(job: Job, cpus_here: list[list[int]]) -> int:
     """All the cores that the launcher has set aside for this process, or else its share of those it may use.
 
-    `cpus_here` has what each of the team's ranks on this host may run on.
+    `cpus_here` has what each of the process group's ranks on this host may run on.
     """
     cpus = [cpu for allowed in cpus_here for cpu in allowed]
     if len(cpus_here) > 1:
@@ -92,18 +92,18 @@ def _threads(job: Job, cpus_here: list[list[int]]) -> int:
     return max(1, _core.host_cores() // (1 if is_bound else job.local_size))
 
 
-def _share_memory(devices: _core.DeviceOptions, meeting: Meeting, rank: int, cards: list[dict[str, Any]]) -> None:
+def _share_memory(devices: _core.DeviceOptions, rendezvous: Rendezvous, rank: int, cards: list[dict[str, Any]]) -> None:
     try:
         if rank > 0:
-            devices.join_team(rank, len(cards), bytes.fromhex(cards[0]["address"]))
+            devices.join_process_group(rank, len(cards), bytes.fromhex(cards[0]["address"]))
     finally:
-        # The team's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
-        meeting.post("joined", None)
+        # The process group's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
+        rendezvous.post("joined", None)
         if rank == 0:
-            meeting.collect("joined")
+            rendezvous.collect("joined")
 
 
-def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) -> None:
+def join_process_group(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) -> None:
     """Makes `devices` one rank of the model that `members` of the job run together."""
     devices.validate()
     cpus = sorted(os.sched_getaffinity(0))
@@ -111,10 +111,12 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
         devices.threads = devices.threads or _threads(job, [cpus])
         return
     rank = members.index(job.rank)
-    address = devices.found_team(len(members)) if rank == 0 else b""
-    meeting = Meeting(job, members, devices.timeout)
-    meeting.post("card", {"version": shardwise.__version__, "place": _place(), "cpus": cpus, "address": address.hex()})
-    cards = meeting.collect("card")
+    address = devices.create_process_group(len(members)) if rank == 0 else b""
+    rendezvous = Rendezvous(job, members, devices.timeout)
+    rendezvous.post(
+        "card", {"version": shardwise.__version__, "place": _place(), "cpus": cpus, "address": address.hex()}
+    )
+    cards = rendezvous.collect("card")
     for member, card in zip(members, cards, strict=True):
         if card["version"] != cards[0]["version"]:
             raise ConfigError(
@@ -123,18 +125,18 @@ def join_team(devices: _core.DeviceOptions, job: Job, members: Sequence[int]) ->
             )
     places = [card["place"] for card in cards]
     if len(set(places)) == 1:
-        _share_memory(devices, meeting, rank, cards)
+        _share_memory(devices, rendezvous, rank, cards)
     else:
-        from shardwise.distributed.relay import Network
+        from shardwise.distributed.relay import GlooRelay
 
-        group = meeting.connect()
-        Network(devices.span_hosts(rank, [places.index(place) for place in places]), group, devices.timeout)
+        group = rendezvous.connect()
+        GlooRelay(devices.span_hosts(rank, [places.index(place) for place in places]), group, devices.timeout)
     cpus_here = [card["cpus"] for card in cards if card["place"] == places[rank]]
     devices.threads = devices.threads or _threads(job, cpus_here)
 
 
 @contextlib.contextmanager
-def telling_team(devices: _core.DeviceOptions) -> Iterator[None]:
+def reporting_failures(devices: _core.DeviceOptions) -> Iterator[None]:
     """If loading fails in this process, the others get the reason instead of waiting."""
     try:
         here = devices.ranks_here  # Another host may have other files.
@@ -142,5 +144,5 @@ def telling_team(devices: _core.DeviceOptions) -> Iterator[None]:
             yield
     except BaseException as error:
         reason = str(error).encode(errors="replace").decode() or type(error).__name__
-        devices.leave_team(f"could not load the model: {reason}")
+        devices.leave_process_group(f"could not load the model: {reason}")
         raise

@@ -5,9 +5,10 @@
 
 namespace shardwise {
 
-RelayedCollective::RelayedCollective(CollectivePlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend)
+RelayedCollective::RelayedCollective(CollectivePlan plan, std::shared_ptr<ProcessGroup> process_group,
+                                     cpu::CpuBackend& backend)
     : plan_(std::move(plan)),
-      team_(std::move(team)),
+      process_group_(std::move(process_group)),
       backend_(backend),
       expected_(plan_.ranks()),
       terms_(plan_.slots.size()) {}
@@ -22,9 +23,9 @@ void RelayedCollective::reserve(const StepSize& size, int hidden) {
   partials_ = backend_.allocate(plan_.shares[rank()].partials_bytes(size.rows, hidden), Use::Workspace);
 }
 
-void RelayedCollective::reduce_into(Partials mine, const ResidualUpdate& update) {
+void RelayedCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& update) {
   const int rows = mine.first.count;
-  Relay& relay = team_->relay();
+  Relay& relay = process_group_->relay();
   for (int other = 0; other < plan_.ranks(); ++other)
     expected_[other] = plan_.shares[other].partials_bytes(rows, hidden_);
   relay.transfer({mine.first.data, expected_[rank()]}, Relay::kEveryone, expected_);
@@ -37,7 +38,7 @@ void RelayedCollective::reduce_into(Partials mine, const ResidualUpdate& update)
 }
 
 void RelayedCollective::gather_logits(Rows logits) {
-  Relay& relay = team_->relay();
+  Relay& relay = process_group_->relay();
   const auto width = [&](int owner) { return static_cast<size_t>(plan_.shares[owner].vocabulary.size()); };
   for (int other = 0; other < plan_.ranks(); ++other) {
     expected_[other] = rank() == 0 ? sizeof(float) * logits.count * width(other) : 0;
@@ -57,7 +58,7 @@ void RelayedCollective::gather_logits(Rows logits) {
 }
 
 void RelayedCollective::broadcast(int32_t* words, int count) {
-  team_->broadcast(0, std::as_writable_bytes(std::span(words, count)));
+  process_group_->broadcast(0, std::as_writable_bytes(std::span(words, count)));
 }
 
 }  // namespace shardwise

@@ -14,14 +14,14 @@ namespace shardwise {
 /// bits are those of one host.
 class RelayedCollective final : public Collective {
  public:
-  RelayedCollective(CollectivePlan plan, std::shared_ptr<Team> team, cpu::CpuBackend& backend);
+  RelayedCollective(CollectivePlan plan, std::shared_ptr<ProcessGroup> process_group, cpu::CpuBackend& backend);
 
-  int rank() const override { return team_->rank(); }
+  int rank() const override { return process_group_->rank(); }
   std::string transport() const override { return "torch.distributed, across hosts"; }
   void reserve(const StepSize& size, int hidden) override;
   void connect() override {}
   Partials partials(int rows) override { return partials_at(partials_.data(), rank(), rows); }
-  void reduce_into(Partials mine, const ResidualUpdate& update) override;
+  void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
   void gather_logits(Rows logits) override;
   void broadcast(int32_t* words, int count) override;
   void check() const override {}
@@ -31,7 +31,7 @@ class RelayedCollective final : public Collective {
   Partials partials_at(std::byte* data, int owner, int rows) const;
 
   CollectivePlan plan_;
-  std::shared_ptr<Team> team_;
+  std::shared_ptr<ProcessGroup> process_group_;
   cpu::CpuBackend& backend_;
   Buffer partials_;
   std::vector<float> own_logits_;

@@ -13,19 +13,19 @@ namespace shardwise {
 
 /// What the CPU ranks of one process share.
 struct SharedMemoryGroup {
-  SharedMemoryGroup(CollectivePlan collective_plan, std::shared_ptr<Team> processes, Seconds timeout)
+  SharedMemoryGroup(CollectivePlan collective_plan, std::shared_ptr<ProcessGroup> processes, Seconds timeout)
       : plan(std::move(collective_plan)),
-        team(std::move(processes)),
+        process_group(std::move(processes)),
         threads(plan.ranks(), timeout),
-        boxes(plan.ranks()) {}
+        buffers(plan.ranks()) {}
 
   CollectivePlan plan;
-  std::shared_ptr<Team> team;
+  std::shared_ptr<ProcessGroup> process_group;
   Barrier threads;  // Where the ranks meet if the process is alone.
-  std::vector<std::byte*> boxes;
+  std::vector<std::byte*> buffers;
 };
 
-/// Each rank works in a box that the others can read. They sum its partial sums where they lie.
+/// Each rank works in a buffer that the others can read. They sum its partial sums where they lie.
 class SharedMemoryCollective final : public Collective {
  public:
   SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank, cpu::CpuBackend& backend);
@@ -38,7 +38,7 @@ class SharedMemoryCollective final : public Collective {
   void reserve(const StepSize& size, int hidden) override;
   void connect() override;
   Partials partials(int rows) override { return partials_of(rank_, rows); }
-  void reduce_into(Partials mine, const ResidualUpdate& update) override;
+  void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
   void gather_logits(Rows logits) override;
   void broadcast(int32_t* words, int count) override;
   void check() const override {}
@@ -47,17 +47,17 @@ class SharedMemoryCollective final : public Collective {
  private:
   Partials partials_of(int rank, int rows) const;
   std::byte* outputs_of(int rank) const;
-  void meet();
+  void barrier();
 
   std::shared_ptr<SharedMemoryGroup> group_;
   int rank_;
   cpu::CpuBackend& backend_;
-  Buffer box_;
-  std::vector<SharedBlock> blocks_;  // Every process's box, by rank.
+  Buffer buffer_;
+  std::vector<SharedBlock> blocks_;  // Every process's buffer, by rank.
   std::vector<const float*> terms_;
   StepSize size_;
   int hidden_ = 0;
-  int turn_ = 0;
+  int parity_ = 0;
 };
 
 }  // namespace shardwise

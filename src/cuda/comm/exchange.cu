@@ -19,48 +19,48 @@ __device__ void for_my_quads(int rows, int quads, Visitor visit) {
   }
 }
 
-__device__ void copy_to_box(const Turn& turn, int rank, Rows mine) {
-  auto* box = reinterpret_cast<uint4*>(turn.box(rank));
+__device__ void copy_to_buffer(const Epoch& epoch, int rank, Rows mine) {
+  auto* buffer = reinterpret_cast<uint4*>(epoch.buffer(rank));
   for_my_quads(mine.count, mine.width / 4, [&](int i, int row, int quad) {
-    box[i] = __ldcg(reinterpret_cast<const uint4*>(mine.at(row, 0)) + quad);
+    buffer[i] = __ldcg(reinterpret_cast<const uint4*>(mine.at(row, 0)) + quad);
   });
 }
 
-__device__ void copy_from_box(const Turn& turn, int rank, Rows to) {
-  const auto* box = reinterpret_cast<const uint4*>(turn.box(rank));
+__device__ void copy_from_buffer(const Epoch& epoch, int rank, Rows to) {
+  const auto* buffer = reinterpret_cast<const uint4*>(epoch.buffer(rank));
   for_my_quads(to.count, to.width / 4,
-               [&](int i, int row, int quad) { reinterpret_cast<uint4*>(to.at(row, 0))[quad] = __ldcv(box + i); });
+               [&](int i, int row, int quad) { reinterpret_cast<uint4*>(to.at(row, 0))[quad] = __ldcv(buffer + i); });
 }
 
-__device__ Turn join(const Exchange& exchange, Rows mine) {
+__device__ Epoch join(const Exchange& exchange, Rows mine) {
   wait_for_inputs();
-  const Turn turn(exchange);
+  const Epoch epoch(exchange);
   if (exchange.spins) {
-    copy_to_box(turn, exchange.rank, mine);
-    turn.meet();
+    copy_to_buffer(epoch, exchange.rank, mine);
+    epoch.barrier();
   }
   release_next_kernel();
-  return turn;
+  return epoch;
 }
 
 __global__ void publish_kernel(Exchange exchange, Rows mine) {
   wait_for_inputs();
-  copy_to_box(Turn(exchange), exchange.rank, mine);
+  copy_to_buffer(Epoch(exchange), exchange.rank, mine);
 }
 
 __global__ void gather_kernel(Exchange exchange, Rows mine, Rows logits) {
-  const Turn turn = join(exchange, mine);
+  const Epoch epoch = join(exchange, mine);
   for (int peer = 1; exchange.rank == 0 && peer < exchange.ranks; ++peer) {
     const Range columns = exchange.peers[peer].vocabulary;
-    copy_from_box(turn, peer, logits.columns(columns.begin, round_up(columns.size(), kTile)));
+    copy_from_buffer(epoch, peer, logits.columns(columns.begin, round_up(columns.size(), kTile)));
   }
-  turn.finish();
+  epoch.finish();
 }
 
 __global__ void broadcast_kernel(Exchange exchange, Rows mine, Rows words) {
-  const Turn turn = join(exchange, mine);
-  if (exchange.rank != 0) copy_from_box(turn, 0, words);
-  turn.finish();
+  const Epoch epoch = join(exchange, mine);
+  if (exchange.rank != 0) copy_from_buffer(epoch, 0, words);
+  epoch.finish();
 }
 
 __device__ uint64_t link_pattern(int writer, int index) { return derive_key(writer, index); }
@@ -68,7 +68,7 @@ __device__ uint64_t link_pattern(int writer, int index) { return derive_key(writ
 constexpr int kPatternWords = kLinkPatternBytes / sizeof(uint64_t);
 
 __global__ void write_pattern_kernel(Exchange exchange) {
-  reinterpret_cast<uint64_t*>(exchange.peers[exchange.rank].box)[thread_index()] =
+  reinterpret_cast<uint64_t*>(exchange.peers[exchange.rank].buffer)[thread_index()] =
       link_pattern(exchange.rank, thread_index());
   for (int peer = thread_index(); peer < exchange.ranks; peer += kPatternWords) {
     exchange.peers[peer].flags[exchange.rank] = link_pattern(exchange.rank, peer);
@@ -77,8 +77,8 @@ __global__ void write_pattern_kernel(Exchange exchange) {
 
 __global__ void check_pattern_kernel(Exchange exchange, int32_t* broken) {
   for (int peer = 0; peer < exchange.ranks; ++peer) {
-    const volatile auto* box = reinterpret_cast<uint64_t*>(exchange.peers[peer].box);
-    if (box[thread_index()] != link_pattern(peer, thread_index())) *broken = 1;
+    const volatile auto* buffer = reinterpret_cast<uint64_t*>(exchange.peers[peer].buffer);
+    if (buffer[thread_index()] != link_pattern(peer, thread_index())) *broken = 1;
     if (thread_index() != 0) continue;
     volatile uint64_t& flag = exchange.peers[exchange.rank].flags[peer];
     if (flag != link_pattern(peer, exchange.rank)) *broken = 1;

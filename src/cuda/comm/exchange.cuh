@@ -8,28 +8,30 @@
 namespace shardwise::cuda {
 
 /// One block's part in one exchange. Build it after wait_for_inputs().
-class Turn {
+class Epoch {
  public:
-  Turn() = default;
-  __device__ explicit Turn(const Exchange& exchange)
-      : exchange_(exchange), number_(*static_cast<volatile uint64_t*>(&exchange.clock->completed) + 1) {}
+  Epoch() = default;
+  __device__ explicit Epoch(const Exchange& exchange)
+      : exchange_(exchange), number_(*static_cast<volatile uint64_t*>(&exchange.counter->completed) + 1) {}
 
   /// Read it with __ldcv, since this multiprocessor's cache may hold what was there two exchanges ago.
-  __device__ std::byte* box(int rank) const { return exchange_.peers[rank].box + number_ % 2 * exchange_.half_bytes; }
+  __device__ std::byte* buffer(int rank) const {
+    return exchange_.peers[rank].buffer + number_ % 2 * exchange_.half_bytes;
+  }
 
-  /// Copies every gridDim.x-th row to this rank's box, where they lie dense from `first_row` on.
+  /// Copies every gridDim.x-th row to this rank's buffer, where they lie dense from `first_row` on.
   __device__ void publish_rows(Rows mine, int first_row) const {
     const int quads = mine.width / 4;
     for (int row = static_cast<int>(blockIdx.x); row < mine.count; row += static_cast<int>(gridDim.x)) {
       const auto* from = reinterpret_cast<const uint4*>(mine.at(row, 0));
-      uint4* to = reinterpret_cast<uint4*>(box(exchange_.rank)) + ptrdiff_t{first_row + row} * quads;
+      uint4* to = reinterpret_cast<uint4*>(buffer(exchange_.rank)) + ptrdiff_t{first_row + row} * quads;
 #pragma unroll 2
       for (int i = thread_index(); i < quads; i += block_threads()) to[i] = __ldcg(from + i);
     }
   }
 
   /// Returns once the same block of every rank has published, or waiting has become pointless.
-  __device__ void meet() const {
+  __device__ void barrier() const {
     const int first_flag = static_cast<int>(blockIdx.x) * exchange_.ranks;
     __syncthreads();
     for (int peer = thread_index(); peer < exchange_.ranks; peer += block_threads()) {
@@ -41,30 +43,31 @@ class Turn {
     __syncthreads();
   }
 
-  /// Every block must end with this. The last one advances the clock.
+  /// Every block must end with this. The last one advances the epoch counter.
   __device__ void finish() const {
     __syncthreads();
     if (thread_index() != 0) return;
     const unsigned others = gridDim.x - 1;
-    if (others == 0 || atomicInc(&exchange_.clock->blocks_done, others) == others) exchange_.clock->completed = number_;
+    if (others == 0 || atomicInc(&exchange_.counter->blocks_done, others) == others)
+      exchange_.counter->completed = number_;
   }
 
  private:
   __device__ void wait_for(const uint64_t* flag, int peer) const {
     constexpr unsigned kSpinsBetweenLooks = 1024;  // The alarm is across the bus.
-    volatile Alarm& alarm = *exchange_.alarm;
+    volatile AbortFlag& abort_flag = *exchange_.abort_flag;
     uint64_t start = 0;
     for (unsigned spin = 1; load_acquire(flag) < number_; ++spin) {
       if (spin % kSpinsBetweenLooks != 0) continue;
-      if (alarm.cause != Alarm::None) return;
+      if (abort_flag.cause != AbortFlag::None) return;
       if (start == 0) start = nanoseconds();
       const uint64_t waited = nanoseconds() - start;
       if (launch_is_stuck(waited)) return;
       if (waited < exchange_.timeout_ns) continue;
-      alarm.waiter = exchange_.rank;
-      alarm.missing = peer;
+      abort_flag.waiter = exchange_.rank;
+      abort_flag.missing = peer;
       __threadfence_system();
-      alarm.cause = Alarm::TimedOut;
+      abort_flag.cause = AbortFlag::TimedOut;
     }
   }
 

@@ -2,9 +2,9 @@
 
 // How GPU ranks exchange data.
 //
-// Each rank has a box that the others can read, in its own memory or in pinned host memory. An exchange is:
-// copy your data to your box, meet the others, read their boxes. Boxes have two halves that are used in turn;
-// nobody can be two meetings ahead of a reader, so one meeting an exchange is enough.
+// Each rank has a buffer that the others can read, in its own memory or in pinned host memory. An exchange is:
+// copy your data to your buffer, meet the others, read their buffers. Buffers have two halves that are used in turn;
+// nobody can be two barriers ahead of a reader, so one barrier an exchange is enough.
 //
 // Inside a graph, ranks meet by spinning on flags, block with block. Outside, they meet through the host, because
 // launching a kernel for the first time can wait for the whole device, and so for a peer that is spinning.
@@ -20,19 +20,19 @@ inline constexpr int kExchangeBlocks = 32;  // The most that ever spin.
 
 /// What every rank knows about one rank.
 struct Peer {
-  std::byte* box = nullptr;
+  std::byte* buffer = nullptr;
   uint64_t* flags = nullptr;  // [kExchangeBlocks, ranks]: the last exchange that each block of each rank has joined.
   Range vocabulary;
 };
 
 /// A rank's count of exchanges. Kernels advance it themselves, so that a graph can be replayed.
-struct ExchangeClock {
+struct EpochCounter {
   uint64_t completed = 0;
   unsigned blocks_done = 0;
 };
 
 /// Why waits fail. It lives in pinned memory, and the ranks of a process share it.
-struct Alarm {
+struct AbortFlag {
   enum Cause : int32_t { None, Aborted, TimedOut };
 
   int32_t cause = None;
@@ -58,20 +58,20 @@ struct Exchange {
   const SumSlot* slots = nullptr;
   int slot_count = 0;
   size_t half_bytes = 0;
-  ExchangeClock* clock = nullptr;
-  Alarm* alarm = nullptr;
+  EpochCounter* counter = nullptr;
+  AbortFlag* abort_flag = nullptr;
   uint64_t timeout_ns = 0;
   LaunchWatch* watch = nullptr;
   const uint64_t* step_number = nullptr;  // On the device; null outside a graph.
 
   int spin_blocks = 1;  // The same on every rank, and so few that those of ranks sharing a GPU all fit on it.
-  bool spins = false;   // If not, publish() and a meeting on the host have come before.
+  bool spins = false;   // If not, publish() and a barrier on the host have come before.
 
   /// Waiting blocks of the next kernel could then crowd out the peer that this kernel is waiting for.
   bool shares_device = false;
 };
 
-/// Copies 4-byte elements to this rank's box, for an exchange that does not spin.
+/// Copies 4-byte elements to this rank's buffer, for an exchange that does not spin.
 void publish(Queue& queue, const Exchange& exchange, Rows mine);
 
 /// The exchanges of Collective::gather_logits and Collective::broadcast. `mine` is what this rank
@@ -79,7 +79,7 @@ void publish(Queue& queue, const Exchange& exchange, Rows mine);
 void gather_logits(Queue& queue, const Exchange& exchange, Rows mine, Rows logits);
 void broadcast(Queue& queue, const Exchange& exchange, Rows mine, Rows words);
 
-/// Tests a link in both directions. Writing puts a pattern in this rank's box and in every peer's flags;
+/// Tests a link in both directions. Writing puts a pattern in this rank's buffer and in every peer's flags;
 /// checking, after all ranks have written, sets `*broken` unless every pattern arrived, and clears the flags.
 void write_link_pattern(Queue& queue, const Exchange& exchange);
 void check_link_pattern(Queue& queue, const Exchange& exchange, int32_t* broken);

@@ -32,7 +32,7 @@ class GpuCollective final : public Collective {
     hidden_ = hidden;
     partials_ = {};
     partials_ = backend_.allocate(share_.partials_bytes(size.rows, hidden), Use::Workspace);
-    if (link_) link_->resize_box(half_box_bytes(link_->group().plan, size, hidden));
+    if (link_) link_->resize_buffer(half_buffer_bytes(link_->group().plan, size, hidden));
   }
 
   void connect() override {
@@ -43,7 +43,7 @@ class GpuCollective final : public Collective {
     return {dense_rows(partials_.data(), DType::Float32, rows, hidden_), share_.parts};
   }
 
-  void reduce_into(Partials mine, const ResidualUpdate& update) override {
+  void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override {
     if (!link_) return update_residual(backend_.queue(), mine, update, nullptr);
     const Exchange exchange = link_->begin(mine.first.rows(0, mine.count * mine.first.count));
     update_residual(backend_.queue(), mine, update, &exchange);
@@ -64,19 +64,20 @@ class GpuCollective final : public Collective {
 
   void check() const override {
     if (!link_) return;
-    Alarm& alarm = *link_->group().alarm.data<Alarm>();
-    const int32_t cause = std::atomic_ref(alarm.cause).load();
-    if (cause == Alarm::TimedOut) {
-      fail(ErrorKind::Timeout, timeout_message(alarm.waiter, alarm.missing, link_->group().barrier.timeout()));
+    AbortFlag& abort_flag = *link_->group().abort_flag.data<AbortFlag>();
+    const int32_t cause = std::atomic_ref(abort_flag.cause).load();
+    if (cause == AbortFlag::TimedOut) {
+      fail(ErrorKind::Timeout,
+           timeout_message(abort_flag.waiter, abort_flag.missing, link_->group().barrier.timeout()));
     }
-    if (cause != Alarm::Aborted) return;
-    link_->group().team->check();
+    if (cause != AbortFlag::Aborted) return;
+    link_->group().process_group->check();
     fail(ErrorKind::State, kAnotherRankFailed);
   }
 
   void abort() noexcept override {
     if (!link_) return;
-    link_->group().sound_alarm();
+    link_->group().abort_waits();
     link_->group().barrier.abort();
   }
 
@@ -111,7 +112,7 @@ void run_on_all(const Links& links, FunctionRef<void(Queue&, GpuLink&)> work) {
     work(link->backend().queue(), *link);
   }
   for (const auto& link : links) link->backend().queue().synchronize();
-  links.front()->group().team->meet();
+  links.front()->group().process_group->barrier();
 }
 
 // Drivers can report peer access that does not work.
@@ -120,36 +121,37 @@ bool carries_data(const Links& links) {
   run_on_all(links, [](Queue& queue, GpuLink& link) { write_link_pattern(queue, link.describe()); });
   run_on_all(links,
              [&](Queue& queue, GpuLink& link) { check_link_pattern(queue, link.describe(), broken.data<int32_t>()); });
-  return links.front()->group().team->least(*broken.data<int32_t>() == 0 ? 1 : 0) == 1;
+  return links.front()->group().process_group->all_reduce_min(*broken.data<int32_t>() == 0 ? 1 : 0) == 1;
 }
 
 // Spinning needs the ranks' kernels to run at the same time. Those of ranks that share a GPU may not: under a
-// profiler, or when their streams share one of its hardware queues, which the second meeting brings out.
+// profiler, or when their streams share one of its hardware queues, which the second barrier brings out.
 bool can_spin(const Links& links) {
   constexpr uint64_t kPatienceNs = 200'000'000;
-  const auto meet_twice = [&](bool spins) {
+  const auto two_barriers = [&](bool spins) {
     run_on_all(links, [&](Queue& queue, GpuLink& link) {
       Exchange exchange = link.describe();
       exchange.spins = spins;
       exchange.timeout_ns = kPatienceNs;
-      for (int meeting = 0; meeting < 2; ++meeting) {
+      for (int round = 0; round < 2; ++round) {
         queue.fence();
         broadcast(queue, exchange, {}, {});
       }
     });
   };
-  meet_twice(false);  // Loads the kernel.
-  meet_twice(true);
+  two_barriers(false);  // Loads the kernel.
+  two_barriers(true);
   run_on_all(links, [](Queue&, GpuLink& link) { link.reset(); });
   const GpuGroup& group = links.front()->group();
-  return group.team->least(std::exchange(*group.alarm.data<Alarm>(), {}).cause == Alarm::None ? 1 : 0) == 1;
+  return group.process_group->all_reduce_min(
+             std::exchange(*group.abort_flag.data<AbortFlag>(), {}).cause == AbortFlag::None ? 1 : 0) == 1;
 }
 
 /// What joining the ranks starts from.
 struct Ends {
   const CollectivePlan& plan;
   const std::vector<CudaBackend*>& backends;
-  const std::shared_ptr<Team>& team;
+  const std::shared_ptr<ProcessGroup>& process_group;
   Seconds timeout;
   std::vector<std::string> gpu_ids;  // Of every rank.
 
@@ -164,14 +166,14 @@ Links make_links(const Ends& ends, Medium medium) {
   for (CudaBackend* backend : ends.backends) {
     spin_blocks = std::clamp(backend->queue().multiprocessors() / (2 * ends.sharers(backend)), 1, spin_blocks);
   }
-  spin_blocks = ends.team->least(spin_blocks);
+  spin_blocks = ends.process_group->all_reduce_min(spin_blocks);
   Links links;
-  ends.team->agree([&] {
-    const auto group = std::make_shared<GpuGroup>(ends.plan, ends.backends, ends.team, medium, ends.timeout);
+  ends.process_group->agree([&] {
+    const auto group = std::make_shared<GpuGroup>(ends.plan, ends.backends, ends.process_group, medium, ends.timeout);
     group->spin_blocks = spin_blocks;
     for (CudaBackend* backend : ends.backends) {
       backend->activate();
-      const int rank = ends.team->rank() + static_cast<int>(links.size());
+      const int rank = ends.process_group->rank() + static_cast<int>(links.size());
       links.push_back(std::make_unique<GpuLink>(group, rank, *backend, ends.sharers(backend) > 1));
     }
   });
@@ -186,7 +188,7 @@ Links try_peer_memory(const Ends& ends) {
     Links links = make_links(ends, Medium::PeerMemory);
     if (carries_data(links)) return links;
   } catch (const Error& error) {  // Between processes, only opening the memory shows whether that is possible.
-    if (error.kind() != ErrorKind::Device || ends.team->is_alone()) throw;
+    if (error.kind() != ErrorKind::Device || ends.process_group->is_alone()) throw;
   }
   return {};
 }
@@ -196,29 +198,31 @@ Links make_working_links(const Ends& ends) {
   if (forced && *forced != "host") {
     fail(ErrorKind::Config, "SHARDWISE_GPU_TRANSPORT=", *forced, " is unknown; set it to host, or unset it");
   }
-  if (ends.team->least(forced ? 0 : 1) == 1) {
+  if (ends.process_group->all_reduce_min(forced ? 0 : 1) == 1) {
     if (Links links = try_peer_memory(ends); !links.empty()) return links;
   }
   if (Links links = make_links(ends, Medium::HostMemory); carries_data(links)) return links;
   fail(ErrorKind::Device, "the GPUs cannot exchange data, even through host memory; use tp=1 or device=\"cpu\"");
 }
 
-/// Processes take turns on a GPU that they share, so each meeting would cost a time slice. SHARDWISE_GPU_SPIN makes
+/// Processes take turns on a GPU that they share, so each barrier would cost a time slice. SHARDWISE_GPU_SPIN makes
 /// them spin all the same, so that one GPU can test what runs on several.
 bool should_spin(const Ends& ends) {
-  if (ends.team->is_alone()) return true;
-  return ends.team->least(ends.sharers(ends.backends.front()) == 1 || environment("SHARDWISE_GPU_SPIN") ? 1 : 0) == 1;
+  if (ends.process_group->is_alone()) return true;
+  return ends.process_group->all_reduce_min(
+             ends.sharers(ends.backends.front()) == 1 || environment("SHARDWISE_GPU_SPIN") ? 1 : 0) == 1;
 }
 
 }  // namespace
 
 std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan,
                                                       const std::vector<CudaBackend*>& backends,
-                                                      const std::shared_ptr<Team>& team, Seconds timeout) {
+                                                      const std::shared_ptr<ProcessGroup>& process_group,
+                                                      Seconds timeout) {
   // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
   int graph_rows = kMaxOutputs;
   for (const CudaBackend* backend : backends) graph_rows = std::min(graph_rows, backend->recordable_rows());
-  graph_rows = team->least(graph_rows);
+  graph_rows = process_group->all_reduce_min(graph_rows);
 
   std::vector<std::unique_ptr<Collective>> collectives;
   if (plan.ranks() == 1) {
@@ -227,18 +231,18 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan
     collectives.push_back(std::make_unique<GpuCollective>(plan, 0, *backends.front(), nullptr, "none"));
     return collectives;
   }
-  Ends ends{plan, backends, team, timeout, team->exchange(backends.front()->gpu_id())};
+  Ends ends{plan, backends, process_group, timeout, process_group->all_gather(backends.front()->gpu_id())};
   for (size_t index = 1; index < backends.size(); ++index) ends.gpu_ids.push_back(backends[index]->gpu_id());
 
   Links links = make_working_links(ends);
   const bool spins = should_spin(ends) && can_spin(links);
   GpuGroup& group = links.front()->group();
   const std::string transport = str_cat(group.medium == Medium::PeerMemory ? "peer memory" : "pinned host memory",
-                                        spins              ? ""
-                                        : team->is_alone() ? ", ordered by events"
-                                                           : ", ordered by the host");
+                                        spins                       ? ""
+                                        : process_group->is_alone() ? ", ordered by events"
+                                                                    : ", ordered by the host");
   for (size_t index = 0; index < backends.size(); ++index) {
-    const int rank = team->rank() + static_cast<int>(index);
+    const int rank = process_group->rank() + static_cast<int>(index);
     if (spins)
       backends[index]->use_graphs([&group, rank](cudaGraphExec_t graph) { group.launch_together(rank, graph); },
                                   graph_rows, false);

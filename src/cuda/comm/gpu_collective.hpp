@@ -11,10 +11,11 @@
 
 namespace shardwise::cuda {
 
-/// Connects this process's GPU ranks with each other or with the team's: through peer memory if a test of every
-/// link passes, else through pinned host memory. SHARDWISE_GPU_TRANSPORT=host skips the first.
+/// Connects this process's GPU ranks with each other or with the process group's: through peer memory if a test of
+/// every link passes, else through pinned host memory. SHARDWISE_GPU_TRANSPORT=host skips the first.
 std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan,
                                                       const std::vector<CudaBackend*>& backends,
-                                                      const std::shared_ptr<Team>& team, Seconds timeout);
+                                                      const std::shared_ptr<ProcessGroup>& process_group,
+                                                      Seconds timeout);
 
 }  // namespace shardwise::cuda

@@ -25,42 +25,42 @@ bool try_launch(const GpuGroup& group, std::chrono::nanoseconds patience) {
   return std::atomic_ref(watch.gave_up).exchange(0) == 0;
 }
 
-void look_out(const std::stop_token& stop, const GpuGroup& group) {
+void run_watchdog(const std::stop_token& stop, const GpuGroup& group) {
   constexpr std::chrono::milliseconds kBetweenLooks{100};
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any sleeper;
   while (!sleeper.wait_for(lock, stop, kBetweenLooks, [&] { return stop.stop_requested(); })) {
-    if (group.team->is_broken()) return group.sound_alarm();
+    if (group.process_group->is_broken()) return group.abort_waits();
   }
 }
 
 }  // namespace
 
-GpuGroup::GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
-                   Medium where, Seconds timeout)
+GpuGroup::GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members,
+                   std::shared_ptr<ProcessGroup> processes, Medium where, Seconds timeout)
     : plan(std::move(collective_plan)),
-      team(std::move(processes)),
+      process_group(std::move(processes)),
       medium(where),
       barrier(plan.ranks(), timeout),
-      alarm(pinned_memory(sizeof(Alarm))),
+      abort_flag(pinned_memory(sizeof(AbortFlag))),
       watch(pinned_memory(sizeof(LaunchWatch))),
       backends(std::move(members)),
       graphs(plan.ranks()),
       peers(plan.ranks()),
       published(plan.ranks()) {
   for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shares[rank].vocabulary;
-  if (!team->is_alone()) lookout = std::jthread(look_out, std::cref(*this));
+  if (!process_group->is_alone()) watchdog = std::jthread(run_watchdog, std::cref(*this));
 }
 
-void GpuGroup::sound_alarm() const {
-  int32_t quiet = Alarm::None;
-  std::atomic_ref(alarm.data<Alarm>()->cause).compare_exchange_strong(quiet, Alarm::Aborted);
+void GpuGroup::abort_waits() const {
+  int32_t quiet = AbortFlag::None;
+  std::atomic_ref(abort_flag.data<AbortFlag>()->cause).compare_exchange_strong(quiet, AbortFlag::Aborted);
 }
 
 void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
   // A process holds up no other's launch, so it needs no watch.
-  if (!team->is_alone()) return backends.front()->queue().replay(graph);
+  if (!process_group->is_alone()) return backends.front()->queue().replay(graph);
   graphs[rank] = graph;
   barrier.arrive_and_wait(rank);
   // Patience doubles, so that launches which are merely slow get through in the end.
@@ -72,7 +72,7 @@ void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
 GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend, bool shares_device)
     : group_(std::move(group)), backend_(backend) {
   const std::span slots(group_->plan.slots);
-  clock_ = backend.allocate(sizeof(ExchangeClock), Use::Workspace);
+  counter_ = backend.allocate(sizeof(EpochCounter), Use::Workspace);
   peers_ = backend.allocate(sizeof(Peer) * group_->peers.size(), Use::Workspace);
   slots_ = backend.allocate(slots.size_bytes(), Use::Workspace);
   backend.upload(std::as_bytes(slots), slots_.data());
@@ -81,8 +81,8 @@ GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend
                .peers = peers_.data<Peer>(),
                .slots = slots_.data<SumSlot>(),
                .slot_count = static_cast<int>(slots.size()),
-               .clock = clock_.data<ExchangeClock>(),
-               .alarm = group_->alarm.data<Alarm>(),
+               .counter = counter_.data<EpochCounter>(),
+               .abort_flag = group_->abort_flag.data<AbortFlag>(),
                .timeout_ns = static_cast<uint64_t>(group_->barrier.timeout().count() * 1e9),
                .watch = group_->watch.data<LaunchWatch>(),
                .spin_blocks = group_->spin_blocks,
@@ -91,32 +91,32 @@ GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend
   flags_ = allocate_shared(flag_bytes());
   group_->peers[rank].flags = reinterpret_cast<uint64_t*>(flags_.data());
   group_->published[rank] = {make_event(), make_event()};
-  resize_box(kLinkPatternBytes);
+  resize_buffer(kLinkPatternBytes);
   reset();
 }
 
-void GpuLink::resize_box(size_t half_bytes) {
-  their_boxes_.clear();
-  if (!group_->team->is_alone()) old_boxes_.push_back(std::move(box_));
-  box_ = {};
-  box_ = allocate_shared(2 * half_bytes);
+void GpuLink::resize_buffer(size_t half_bytes) {
+  peer_buffers_.clear();
+  if (!group_->process_group->is_alone()) old_buffers_.push_back(std::move(buffer_));
+  buffer_ = {};
+  buffer_ = allocate_shared(2 * half_bytes);
   exchange_.half_bytes = half_bytes;
-  group_->peers[exchange_.rank].box = box_.data();
+  group_->peers[exchange_.rank].buffer = buffer_.data();
   peers_are_stale_ = true;
 }
 
 void GpuLink::connect() {
-  Team& team = *group_->team;
-  if (team.is_alone()) return;
-  const auto handles = team.gather<GpuRegion::Handle>({box_.handle(), flags_.handle()});
-  old_boxes_.clear();
-  team.agree([&] {
-    for (int rank = 0; rank < team.size(); ++rank) {
-      if (rank == team.rank()) continue;
+  ProcessGroup& process_group = *group_->process_group;
+  if (process_group.is_alone()) return;
+  const auto handles = process_group.all_gather_values<GpuRegion::Handle>({buffer_.handle(), flags_.handle()});
+  old_buffers_.clear();
+  process_group.agree([&] {
+    for (int rank = 0; rank < process_group.size(); ++rank) {
+      if (rank == process_group.rank()) continue;
       Peer& peer = group_->peers[rank];
-      peer.box = their_boxes_.emplace_back(group_->medium, handles[2 * rank]).data();
+      peer.buffer = peer_buffers_.emplace_back(group_->medium, handles[2 * rank]).data();
       if (peer.flags != nullptr) continue;
-      peer.flags = reinterpret_cast<uint64_t*>(their_flags_.emplace_back(group_->medium, handles[2 * rank + 1]).data());
+      peer.flags = reinterpret_cast<uint64_t*>(peer_flags_.emplace_back(group_->medium, handles[2 * rank + 1]).data());
     }
   });
   peers_are_stale_ = true;
@@ -124,7 +124,7 @@ void GpuLink::connect() {
 
 void GpuLink::reset() {
   Queue& queue = backend_.queue();
-  queue.clear(clock_.data(), sizeof(ExchangeClock));
+  queue.clear(counter_.data(), sizeof(EpochCounter));
   queue.clear(flags_.data(), flag_bytes());
   queue.synchronize();
 }
@@ -139,29 +139,29 @@ Exchange GpuLink::begin(Rows mine) {
   Queue& queue = backend_.queue();
   exchange.spins = queue.recording();
   if (exchange.spins) {
-    if (group_->team->is_alone()) exchange.step_number = &backend_.slots().header()->number;
+    if (group_->process_group->is_alone()) exchange.step_number = &backend_.slots().header()->number;
     return exchange;
   }
 
   publish(queue, exchange, mine);
-  if (group_->team->is_alone()) {
-    meet_through_events();
+  if (group_->process_group->is_alone()) {
+    event_barrier();
   } else {
     queue.synchronize();
-    group_->team->meet();
+    group_->process_group->barrier();
   }
   queue.fence();
   return exchange;
 }
 
-void GpuLink::meet_through_events() {
+void GpuLink::event_barrier() {
   cudaStream_t stream = backend_.queue().stream();
-  turn_ = 1 - turn_;
-  check(cudaEventRecord(group_->published[exchange_.rank][turn_].get(), stream), "signal the other ranks");
+  parity_ = 1 - parity_;
+  check(cudaEventRecord(group_->published[exchange_.rank][parity_].get(), stream), "signal the other ranks");
   group_->barrier.arrive_and_wait(exchange_.rank);
   for (int peer = 0; peer < exchange_.ranks; ++peer) {
     if (peer == exchange_.rank) continue;
-    check(cudaStreamWaitEvent(stream, group_->published[peer][turn_].get()), "wait for another rank");
+    check(cudaStreamWaitEvent(stream, group_->published[peer][parity_].get()), "wait for another rank");
   }
 }
 

@@ -15,27 +15,27 @@ namespace shardwise::cuda {
 
 /// What the GPU ranks of one process share.
 struct GpuGroup {
-  GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<Team> processes,
+  GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<ProcessGroup> processes,
            Medium where, Seconds timeout);
 
   /// Every rank calls this with its graph of a step. They are launched once all are built.
   void launch_together(int rank, cudaGraphExec_t graph);
 
   /// Ends every wait of this process's kernels.
-  void sound_alarm() const;
+  void abort_waits() const;
 
   CollectivePlan plan;
-  std::shared_ptr<Team> team;
+  std::shared_ptr<ProcessGroup> process_group;
   Medium medium;
   int spin_blocks = kExchangeBlocks;
   Barrier barrier;  // Where the ranks meet if the process is alone.
-  Buffer alarm;
+  Buffer abort_flag;
   Buffer watch;
   std::vector<CudaBackend*> backends;   // Of this process.
   std::vector<cudaGraphExec_t> graphs;  // Those of the step that is being launched.
   std::vector<Peer> peers;
-  std::vector<std::array<Event, 2>> published;  // Used in turn, like the halves of a box.
-  std::jthread lookout;                         // Sounds the alarm if another process fails.
+  std::vector<std::array<Event, 2>> published;  // Used in turn, like the halves of a buffer.
+  std::jthread watchdog;                        // Sounds the alarm if another process fails.
 };
 
 /// One rank's end of the exchanges that exchange.hpp describes. Its GPU must be current for every call.
@@ -46,16 +46,16 @@ class GpuLink {
   GpuGroup& group() const { return *group_; }
   CudaBackend& backend() const { return backend_; }
 
-  /// Replaces the box. Every rank must do so, with the same size, and then connect, before the next exchange.
-  void resize_box(size_t half_bytes);
+  /// Replaces the buffer. Every rank must do so, with the same size, and then connect, before the next exchange.
+  void resize_buffer(size_t half_bytes);
 
-  /// Opens the boxes and flags of ranks in other processes.
+  /// Opens the buffers and flags of ranks in other processes.
   void connect();
 
-  /// Puts the clock and flags back to their start.
+  /// Puts the epoch counter and flags back to their start.
   void reset();
 
-  /// The kernel argument for an exchange, with no meeting arranged.
+  /// The kernel argument for an exchange, with no barrier arranged.
   Exchange describe();
 
   /// Arranges the next exchange. While a graph is recorded that is left to the kernel; otherwise this
@@ -63,23 +63,25 @@ class GpuLink {
   Exchange begin(Rows mine);
 
  private:
-  GpuRegion allocate_shared(size_t bytes) const { return {group_->medium, bytes, backend_, !group_->team->is_alone()}; }
+  GpuRegion allocate_shared(size_t bytes) const {
+    return {group_->medium, bytes, backend_, !group_->process_group->is_alone()};
+  }
   size_t flag_bytes() const { return sizeof(uint64_t) * kExchangeBlocks * exchange_.ranks; }
-  void meet_through_events();
+  void event_barrier();
 
   std::shared_ptr<GpuGroup> group_;
   CudaBackend& backend_;
-  GpuRegion box_;
+  GpuRegion buffer_;
   GpuRegion flags_;
-  std::vector<GpuRegion> old_boxes_;  // Kept until other processes have closed them.
-  std::vector<GpuRegion> their_boxes_;
-  std::vector<GpuRegion> their_flags_;
-  Buffer clock_;
+  std::vector<GpuRegion> old_buffers_;  // Kept until other processes have closed them.
+  std::vector<GpuRegion> peer_buffers_;
+  std::vector<GpuRegion> peer_flags_;
+  Buffer counter_;
   Buffer peers_;
   Buffer slots_;
   Exchange exchange_;
   bool peers_are_stale_ = true;
-  int turn_ = 0;
+  int parity_ = 0;
 };
 
 }  // namespace shardwise::cuda

@@ -5,7 +5,7 @@
 
 namespace shardwise::cuda {
 
-/// Where boxes and flags live.
+/// Where buffers and flags live.
 enum class Medium : uint8_t { PeerMemory, HostMemory };
 
 /// Memory that the kernels of other ranks address. The GPU that will use it must be current.

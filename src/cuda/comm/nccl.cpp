@@ -33,10 +33,10 @@ void* open_library(const std::vector<std::string>& folders) {
        "; install a CUDA build of PyTorch, which brings it, or add its folder to LD_LIBRARY_PATH");
 }
 
-/// Gives the team a moment to learn which rank is behind one of NCCL's errors.
-bool breaks_soon(const Team& team) {
-  for (int looks = 0; looks < 50 && !team.is_broken(); ++looks) std::this_thread::sleep_for(kBetweenLooks);
-  return team.is_broken();
+/// Gives the process group a moment to learn which rank is behind one of NCCL's errors.
+bool breaks_soon(const ProcessGroup& process_group) {
+  for (int looks = 0; looks < 50 && !process_group.is_broken(); ++looks) std::this_thread::sleep_for(kBetweenLooks);
+  return process_group.is_broken();
 }
 
 }  // namespace
@@ -66,26 +66,27 @@ struct Nccl::Api {
   Move* receive = find<Move>("ncclRecv");
 };
 
-Nccl::Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout)
-    : team_(std::move(team)), backend_(backend) {
+Nccl::Nccl(std::shared_ptr<ProcessGroup> process_group, CudaBackend& backend, const std::vector<std::string>& folders,
+           Seconds timeout)
+    : process_group_(std::move(process_group)), backend_(backend) {
   start(folders, timeout);
-  watcher_ = std::jthread([this, timeout](const std::stop_token& stop) { watch(stop, timeout); });
+  watchdog_ = std::jthread([this, timeout](const std::stop_token& stop) { watch(stop, timeout); });
 }
 
 Nccl::~Nccl() {
-  watcher_ = {};
+  watchdog_ = {};
   if (communicator_ != nullptr) api_->abort(communicator_);
 }
 
 // Joining cannot be interrupted, so it has a thread that is left behind if a rank never comes.
 void Nccl::start(const std::vector<std::string>& folders, Seconds timeout) {
   UniqueId id{};
-  team_->agree([&] {
+  process_group_->agree([&] {
     api_ = std::make_shared<Api>(Api{open_library(folders)});
-    if (team_->rank() == 0) check(api_->make_id(&id), "start");
+    if (process_group_->rank() == 0) check(api_->make_id(&id), "start");
   });
-  std::packaged_task join([api = api_, id = team_->gather<UniqueId>({id}).front(), ordinal = backend_.ordinal(),
-                           rank = team_->rank(), size = team_->size()] {
+  std::packaged_task join([api = api_, id = process_group_->all_gather_values<UniqueId>({id}).front(),
+                           ordinal = backend_.ordinal(), rank = process_group_->rank(), size = process_group_->size()] {
     cudaSetDevice(ordinal);
     void* communicator = nullptr;
     const int status = api->join(&communicator, size, id, rank);
@@ -95,7 +96,7 @@ void Nccl::start(const std::vector<std::string>& folders, Seconds timeout) {
   std::thread(std::move(join)).detach();
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (joined.wait_for(kBetweenLooks) != std::future_status::ready) {
-    team_->check();
+    process_group_->check();
     if (std::chrono::steady_clock::now() < deadline) continue;
     fail(ErrorKind::Timeout, "NCCL did not connect the ranks within ", timeout.count(),
          " s; set NCCL_SOCKET_IFNAME to an interface that all hosts share");
@@ -107,7 +108,7 @@ void Nccl::start(const std::vector<std::string>& folders, Seconds timeout) {
 
 void Nccl::check(int status, const char* action) const {
   if (status == 0) return;
-  if (breaks_soon(*team_)) team_->check();
+  if (breaks_soon(*process_group_)) process_group_->check();
   fail(ErrorKind::Device, "NCCL could not ", action, ": ", api_->describe(status), "; NCCL_DEBUG=WARN tells more");
 }
 
@@ -117,21 +118,21 @@ void Nccl::watch(const std::stop_token& stop, Seconds timeout) {
   std::unique_lock asleep(mutex);
   std::condition_variable_any sleeper;
   auto moved = std::chrono::steady_clock::now();
-  for (uint64_t seen = 0; !team_->is_broken();) {
+  for (uint64_t seen = 0; !process_group_->is_broken();) {
     if (sleeper.wait_for(asleep, stop, 5 * kBetweenLooks, [&] { return stop.stop_requested(); })) return;
     const auto now = std::chrono::steady_clock::now();
     if (const uint64_t calls = calls_; std::exchange(seen, calls) != calls || !is_busy()) moved = now;
-    if (now - moved > timeout && !breaks_soon(*team_)) {
-      team_->relay().report(
+    if (now - moved > timeout && !breaks_soon(*process_group_)) {
+      process_group_->relay().report(
           {ErrorKind::Timeout,
-           str_cat("rank ", team_->rank(), " waited ", timeout.count(),
+           str_cat("rank ", process_group_->rank(), " waited ", timeout.count(),
                    " s for NCCL, though all ranks are alive; check their GPUs, and NCCL_SOCKET_IFNAME"),
            0});
     }
     int status = 0;
     api_->look(communicator_, &status);
-    if (status == 0 || status == kInProgress || breaks_soon(*team_)) continue;
-    team_->abort(str_cat("has lost an NCCL connection: ", api_->describe(status)));
+    if (status == 0 || status == kInProgress || breaks_soon(*process_group_)) continue;
+    process_group_->abort(str_cat("has lost an NCCL connection: ", api_->describe(status)));
   }
   // A call that does not return is waiting for the rank that is gone, and only aborting ends it.
   const std::unique_lock lock(in_use_, std::chrono::seconds(1));
@@ -146,7 +147,7 @@ void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
   const int status = communicator == nullptr ? 0 : operation(communicator, backend_.queue().stream());
   is_calling_ = false;
   lock.unlock();
-  if (communicator == nullptr) team_->check();
+  if (communicator == nullptr) process_group_->check();
   check(status, "exchange data");
   cuda::check(cudaEventRecord(done_.get(), backend_.queue().stream()), "mark an exchange");
   backend_.queue().fence();
@@ -164,13 +165,13 @@ void Nccl::broadcast(std::byte* data, size_t bytes) {
   });
 }
 
-void Nccl::transfer(const std::vector<Parcel>& sent, const std::vector<Parcel>& received) {
+void Nccl::transfer(const std::vector<Message>& sent, const std::vector<Message>& received) {
   run([&](void* communicator, cudaStream_t stream) {
     int status = api_->begin_group();
     for (const auto& [parcels, move] : {std::pair{&sent, api_->send}, {&received, api_->receive}}) {
-      for (const Parcel& parcel : *parcels) {
-        if (status == 0 && parcel.bytes > 0)
-          status = move(parcel.data, parcel.bytes, kByte, parcel.rank, communicator, stream);
+      for (const Message& message : *parcels) {
+        if (status == 0 && message.bytes > 0)
+          status = move(message.data, message.bytes, kByte, message.rank, communicator, stream);
       }
     }
     const int ended = api_->end_group();

@@ -12,26 +12,29 @@
 
 namespace shardwise::cuda {
 
-/// A team's NCCL communicator. NCCL is found at run time, and its operations take their place in the back end's queue.
+/// A process group's NCCL communicator. NCCL is found at run time, and its operations take their place in the back
+/// end's queue.
 ///
-/// NCCL has no deadlines. So a thread ends its waits when the team breaks, and breaks the team when NCCL is stuck.
+/// NCCL has no deadlines. So a thread ends its waits when the process group breaks, and breaks the process group when
+/// NCCL is stuck.
 class Nccl {
  public:
   /// One side of a transfer.
-  struct Parcel {
+  struct Message {
     int rank;
     std::byte* data;
     size_t bytes;
   };
 
-  Nccl(std::shared_ptr<Team> team, CudaBackend& backend, const std::vector<std::string>& folders, Seconds timeout);
+  Nccl(std::shared_ptr<ProcessGroup> process_group, CudaBackend& backend, const std::vector<std::string>& folders,
+       Seconds timeout);
   ~Nccl();
   Nccl(const Nccl&) = delete;
   Nccl& operator=(const Nccl&) = delete;
 
   void sum(float* values, size_t count);
   void broadcast(std::byte* data, size_t bytes);  // From rank 0.
-  void transfer(const std::vector<Parcel>& sent, const std::vector<Parcel>& received);
+  void transfer(const std::vector<Message>& sent, const std::vector<Message>& received);
 
  private:
   struct Api;
@@ -42,7 +45,7 @@ class Nccl {
   void watch(const std::stop_token& stop, Seconds timeout);
   void check(int status, const char* action) const;
 
-  std::shared_ptr<Team> team_;
+  std::shared_ptr<ProcessGroup> process_group_;
   CudaBackend& backend_;
   std::shared_ptr<const Api> api_;
   std::timed_mutex in_use_;
@@ -50,7 +53,7 @@ class Nccl {
   std::atomic<uint64_t> calls_{0};
   std::atomic<bool> is_calling_{false};
   Event done_ = make_event();  // Follows the last operation.
-  std::jthread watcher_;
+  std::jthread watchdog_;
 };
 
 }  // namespace shardwise::cuda

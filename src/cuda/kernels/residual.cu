@@ -8,13 +8,13 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-__device__ void publish_and_meet(const Turn& turn, const Partials& mine) {
-  for (int part = 0; part < mine.count; ++part) turn.publish_rows(mine.part(part), part * mine.first.count);
-  turn.meet();
+__device__ void publish_and_wait(const Epoch& epoch, const Partials& mine) {
+  for (int part = 0; part < mine.count; ++part) epoch.publish_rows(mine.part(part), part * mine.first.count);
+  epoch.barrier();
 }
 
 /// Four columns of every rank's partial sums, joined in the plan's order.
-__device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, const Turn& turn, int row, int column) {
+__device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, const Epoch& epoch, int row, int column) {
   Quad sum{};
   for (int group = 0; group < exchange.slot_count; group += kLeaves) {
     Quad term[kLeaves];
@@ -24,7 +24,7 @@ __device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, con
       term[i] = {};
       if (slot.rank < 0) continue;
       const auto* base =
-          reinterpret_cast<const float*>(slot.rank == exchange.rank ? mine.first.data : turn.box(slot.rank));
+          reinterpret_cast<const float*>(slot.rank == exchange.rank ? mine.first.data : epoch.buffer(slot.rank));
       const ptrdiff_t offset = (ptrdiff_t{slot.part} * mine.first.count + row) * mine.first.width + column;
       term[i] = bits_as<Quad>(__ldcv(reinterpret_cast<const float4*>(base + offset)));
     }
@@ -40,9 +40,9 @@ class BlockSums {
     constexpr int kWarps = kMaxThreads / kWarp;
     static_assert(kWarps == 16);
     __shared__ Quad by_warp[2][kWarps / 4];
-    turn_ ^= 1;
-    const Quad* quads = by_warp[turn_];
-    auto* slots = reinterpret_cast<float*>(by_warp[turn_]);
+    parity_ ^= 1;
+    const Quad* quads = by_warp[parity_];
+    auto* slots = reinterpret_cast<float*>(by_warp[parity_]);
     if (threadIdx.x < kWarps && threadIdx.x >= blockDim.x / kWarp) slots[threadIdx.x] = 0;
     value = reduce_lanes(value, Sum{});
     if (threadIdx.x % kWarp == 0) slots[threadIdx.x / kWarp] = value;
@@ -52,7 +52,7 @@ class BlockSums {
   }
 
  private:
-  int turn_ = 0;
+  int parity_ = 0;
 };
 
 /// Normalises a row whose quad i of this thread starts at column 4 * (i * threads + thread).
@@ -79,9 +79,9 @@ __device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, f
   }
 }
 
-/// Only the kElaborate form has a norm or a scale for the sum.
+/// Only the kHasPostNormOrScale form has a norm or a scale for the sum.
 // NOLINTBEGIN(readability-function-cognitive-complexity): most of its branches are decided when it is compiled.
-template <class T, int kQuads, bool kExchanges, bool kElaborate>
+template <class T, int kQuads, bool kExchanges, bool kHasPostNormOrScale>
 __global__ void __launch_bounds__(kMaxThreads)
     residual_kernel(Partials mine, ResidualUpdate update, Exchange exchange) {
   if (!kExchanges || !exchange.shares_device) release_next_kernel();
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     added[i] = load_quad_or_zero<T>(update.biases[0], column) + load_quad_or_zero<T>(update.biases[1], column);
     weight[i] = load_quad_or_zero<T>(update.norm.weight, column);
     bias[i] = load_quad_or_zero<T>(update.norm.bias, column);
-    if (!kElaborate) return;
+    if (!kHasPostNormOrScale) return;
     sum_weight[i] = load_quad_or_zero<T>(update.sum_norm.weight, column);
     sum_bias[i] = load_quad_or_zero<T>(update.sum_norm.bias, column);
   });
@@ -123,10 +123,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   wait_for_inputs();
 
   BlockSums block_sums;
-  Turn turn;
+  Epoch epoch;
   if constexpr (kExchanges) {
-    turn = Turn(exchange);
-    if (exchange.spins) publish_and_meet(turn, mine);
+    epoch = Epoch(exchange);
+    if (exchange.spins) publish_and_wait(epoch, mine);
     release_next_kernel();
   }
 
@@ -136,14 +136,14 @@ __global__ void __launch_bounds__(kMaxThreads)
     Quad sums[kQuads];
     load_row(x, residual, !update.starts_residual);
     load_row(sums, partial, !kExchanges && mine.count > 0);
-    const float scale = kElaborate && update.scales != nullptr ? update.scales[row * update.scale_stride] : 1;
+    const float scale = kHasPostNormOrScale && update.scales != nullptr ? update.scales[row * update.scale_stride] : 1;
     for_my_columns([&](int i, int offset) {
       if (mine.count == 0) return;
-      const Quad sum = kExchanges ? sum_of_ranks(mine, exchange, turn, row, first_column + offset) : sums[i];
-      sums[i] = (kElaborate ? sum * scale : sum) + added[i];
-      if (!kElaborate) x[i] = x[i] + sums[i];
+      const Quad sum = kExchanges ? sum_of_ranks(mine, exchange, epoch, row, first_column + offset) : sums[i];
+      sums[i] = (kHasPostNormOrScale ? sum * scale : sum) + added[i];
+      if (!kHasPostNormOrScale) x[i] = x[i] + sums[i];
     });
-    if constexpr (kElaborate) {
+    if constexpr (kHasPostNormOrScale) {
       if (update.sum_norm.weight != nullptr) normalize(sums, update.sum_norm, share, sum_weight, sum_bias, block_sums);
       for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
     }
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     residual += gridDim.x * update.residual.stride;
     normed += gridDim.x * update.normed.stride;
   }
-  if constexpr (kExchanges) turn.finish();
+  if constexpr (kExchanges) epoch.finish();
 }
 // NOLINTEND(readability-function-cognitive-complexity)
 
@@ -171,9 +171,9 @@ void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, 
       constexpr int kQuads = decltype(each)::value;
       const auto usual =
           exchange != nullptr ? residual_kernel<T, kQuads, true, false> : residual_kernel<T, kQuads, false, false>;
-      const auto elaborate =
+      const auto with_post_norm =
           exchange != nullptr ? residual_kernel<T, kQuads, true, true> : residual_kernel<T, kQuads, false, true>;
-      queue.launch(update.sum_norm.weight != nullptr || update.scales != nullptr ? elaborate : usual,
+      queue.launch(update.sum_norm.weight != nullptr || update.scales != nullptr ? with_post_norm : usual,
                    {dim3(blocks), round_up(ceil_div(quads, kQuads), kWarp)}, mine, update,
                    exchange != nullptr ? *exchange : Exchange{});
     });

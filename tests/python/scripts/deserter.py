@@ -1,4 +1,4 @@
-"""Rank 1 fails its team: deserter.py MODEL DEVICE HOW."""
+"""Rank 1 fails its process group: deserter.py MODEL DEVICE HOW."""
 
 import os
 import signal

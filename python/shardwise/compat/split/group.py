@@ -14,7 +14,7 @@ from shardwise.errors import InputError, RankTimeoutError, StateError
 class Group:
     """Tensors travel by NCCL if each rank has a GPU of its own, and otherwise by gloo, through host memory."""
 
-    is_team = True
+    is_multiprocess = True
 
     def __init__(self, members: Sequence[int], device: torch.device, timeout: float) -> None:
         self.device, self.size, self._timeout = device, len(members), timeout

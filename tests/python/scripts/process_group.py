@@ -1,4 +1,4 @@
-"""All that ranks do together, each with a seed of its own: team.py FOLDER, which holds the models."""
+"""All that ranks do together, each with a seed of its own: process_group.py FOLDER, which holds the models."""
 
 import copy
 import sys
