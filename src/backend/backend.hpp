@@ -76,7 +76,7 @@ class Backend {
 
   // Steps.
 
-  /// Starts a step. `forward` issues its operations; a back end may record them and replay them for later
+  /// Starts a step. `forward` issues its operations; a back end may capture them and replay them for later
   /// steps with the same counts. `page_addresses` translates the batch's page numbers.
   virtual void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                           FunctionRef<void(const Step&)> forward) = 0;

@@ -59,7 +59,7 @@ struct Batch {
   std::vector<float> embeddings;      // Added to the token table's: [rows, padded embedding width], or none.
   HiddenStates hidden_states = HiddenStates::None;
 
-  /// Whether the host takes part in the middle of the step, which therefore cannot be recorded.
+  /// Whether the host takes part in the middle of the step, which therefore cannot be captured.
   bool involves_host() const { return !embeddings.empty() || hidden_states == HiddenStates::All; }
 
   StepSize size() const {

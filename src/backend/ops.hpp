@@ -135,7 +135,7 @@ struct Attention {
   float cap = 0;
   bool causal = true;  // If not, each sequence is whole in the step.
   int window = 0;
-  bool brain_alibi = false;
+  bool bfloat16_alibi = false;
   const float* alibi_slopes = nullptr;  // By the whole model's head index.
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;

@@ -95,7 +95,7 @@ void bind_spec(nb::module_& module) {
       .def_rw("expert_mlp", &ModelSpec::expert_mlp)
       .def_rw("normalizes_choices", &ModelSpec::normalizes_choices)
       .def_rw("token_types", &ModelSpec::token_types)
-      .def_rw("brain_alibi", &ModelSpec::brain_alibi)
+      .def_rw("bfloat16_alibi", &ModelSpec::bfloat16_alibi)
       .def_rw("rotary_gain", &ModelSpec::rotary_gain)
       .def_rw("rotary_scaling", &ModelSpec::rotary_scaling)
       .def_rw("rotary_threshold", &ModelSpec::rotary_threshold)

@@ -16,13 +16,13 @@ constexpr uint32_t select(bool condition, uint32_t yes, uint32_t no) {
   return (yes & mask) | (no & ~mask);
 }
 
-struct Single {
+struct Float32 {
   using Bits = float;
   static float widen(float value) { return value; }
   static float narrow(float value) { return value; }
 };
 
-struct Brain {
+struct BFloat16 {
   using Bits = uint16_t;
   static float widen(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
   static uint16_t narrow(float value) {
@@ -59,9 +59,9 @@ struct Half {
 
 template <class Visitor>
 void with_format(DType dtype, Visitor visit) {
-  if (dtype == DType::Float32) return visit(Single{});
+  if (dtype == DType::Float32) return visit(Float32{});
   if (dtype == DType::Float16) return visit(Half{});
-  visit(Brain{});
+  visit(BFloat16{});
 }
 
 template <class From, class To>

@@ -11,7 +11,7 @@ namespace shardwise::cuda {
 namespace {
 
 constexpr int kShortContext = 256;
-constexpr int kAlwaysRecordedRows = 16;
+constexpr int kAlwaysCapturedRows = 16;
 constexpr size_t kLandingBytes = 512 << 10;
 constexpr size_t kMaxGraphs = 64;  // Each holds memory on the GPU.
 
@@ -23,13 +23,13 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       gpu_id_(gpu.id),
       threads_(threads),
       traits_(usual_traits(dtype)),
-      queue_(gpu.architecture),
-      products_(queue_, dtype, reproducible, library_folders, ledger_),
-      slots_(queue_, ledger_),
+      stream_(gpu.architecture),
+      gemm_(stream_, dtype, reproducible, library_folders, ledger_),
+      slots_(stream_, ledger_),
       landing_(pinned_memory(kLandingBytes)) {
-  traits_.arithmetic = str_cat("sm_", gpu.architecture, " kernels on sm_", queue_.card());
+  traits_.arithmetic = str_cat("sm_", gpu.architecture, " kernels on sm_", stream_.card());
   traits_.tuning =
-      str_cat(traits_.arithmetic, ", ", gpu.name, ", ", queue_.multiprocessors(), ", ", products_.library_version());
+      str_cat(traits_.arithmetic, ", ", gpu.name, ", ", stream_.multiprocessors(), ", ", gemm_.library_version());
   traits_.uses_host_memory = has_unified_memory();
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
 }
@@ -39,23 +39,23 @@ void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU");
 Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes, use, ledger_); }
 
 void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
-  check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, queue_.stream()), "copy to the GPU");
-  queue_.fence();
+  check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream_.handle()), "copy to the GPU");
+  stream_.fence();
 }
 
 void CudaBackend::copy(const std::byte* from, std::byte* to, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue_.stream()), "copy within the GPU");
-  queue_.fence();
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.handle()), "copy within the GPU");
+  stream_.fence();
 }
 
 void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
   // A copy to pageable memory blocks. Waiting beforehand keeps that short, while other ranks still have to launch.
   const bool lands = to.size() <= kLandingBytes;
-  if (!lands) queue_.synchronize();
-  check(cudaMemcpyAsync(lands ? landing_.data() : to.data(), from, to.size(), cudaMemcpyDeviceToHost, queue_.stream()),
+  if (!lands) stream_.synchronize();
+  check(cudaMemcpyAsync(lands ? landing_.data() : to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream_.handle()),
         "copy from the GPU");
-  queue_.synchronize();
-  queue_.fence();
+  stream_.synchronize();
+  stream_.fence();
   if (lands) std::copy_n(landing_.data(), to.size(), to.data());
 }
 
@@ -69,12 +69,12 @@ void CudaBackend::unpack(const Matrix& from, int first, Rows out) {
 }
 
 void CudaBackend::pack(RowReader read, const Matrix& to) {
-  if (!uploader_) uploader_.emplace(ordinal_, queue_.stream(), threads_);
+  if (!uploader_) uploader_.emplace(ordinal_, stream_.handle(), threads_);
   uploader_->upload(read, to);
 }
 
 void CudaBackend::finish_loading() {
-  queue_.synchronize();
+  stream_.synchronize();
   uploader_.reset();
 }
 
@@ -84,23 +84,23 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   expanded_ = {};
   chunk_results_ = {};
   slots_.reserve(size, shape.vocabulary);
-  const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(queue_, traits_.activations));
+  const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
-  expanded_ = allocate(products_.may_expand() ? bytes.expanded : 0, Use::Workspace);
-  products_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
+  expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);
+  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
-  if (bytes.chunk_arrivals > 0) queue_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
+  if (bytes.chunk_arrivals > 0) stream_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
 }
 
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
-  const Step step = slots_.begin(queue_, batch, page_addresses);
+  const Step step = slots_.begin(stream_, batch, page_addresses);
   const bool encodes = is_alone_ && step.output_count == 0 && batch.hidden_states == HiddenStates::Last;
   const bool decodes = step.single_count == step.row_count && batch.hidden_states == HiddenStates::None;
-  const bool recordable = (decodes || encodes) && step.row_count <= graph_rows_ && !batch.involves_host();
-  if (!recordable || !replay(step, forward)) forward(step);
-  slots_.end(queue_);
+  const bool capturable = (decodes || encodes) && step.row_count <= graph_rows_ && !batch.involves_host();
+  if (!capturable || !replay(step, forward)) forward(step);
+  slots_.end(stream_);
 }
 
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
@@ -111,13 +111,13 @@ bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
                      step.single_count, step.single_context, step.longest_run};
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
-  const bool is_usual = step.row_count <= kAlwaysRecordedRows && step.longest_run == 1;
+  const bool is_usual = step.row_count <= kAlwaysCapturedRows && step.longest_run == 1;
   if (!is_usual && !recurs && !graphs_.contains(key)) return false;
 
-  Recording& recording = graphs_[key];
-  recording.last_step = slots_.number();
-  if (!recording.graph) recording.graph = queue_.record([&] { forward(step); });
-  launch_graph_(recording.graph.get());
+  CapturedGraph& captured = graphs_[key];
+  captured.last_step = slots_.number();
+  if (!captured.graph) captured.graph = stream_.capture([&] { forward(step); });
+  launch_graph_(captured.graph.get());
   if (graphs_.size() > kMaxGraphs) {
     graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
   }
@@ -125,52 +125,52 @@ bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
 }
 
 void CudaBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
-  cuda::embed(queue_, step, tables, addend, out);
+  cuda::embed(stream_, step, tables, addend, out);
 }
 
 void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out) {
-  cuda::rotary_angles(queue_, step, rotary, out);
+  cuda::rotary_angles(stream_, step, rotary, out);
 }
 
-void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(queue_, {.count = 0}, update, nullptr); }
+void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(stream_, {.count = 0}, update, nullptr); }
 
-void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { products_.linear(in, layer, out); }
+void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { gemm_.linear(in, layer, out); }
 
 void CudaBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
-  products_.linear_partials(in, layer, order, out);
+  gemm_.linear_partials(in, layer, order, out);
 }
 
 ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
-  return cuda::route(queue_, routing, in, sorted);
+  return cuda::route(stream_, routing, in, sorted);
 }
 
 void CudaBackend::mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
-  cuda::mix_experts(queue_, choices, only.value_or(-1), from, to);
+  cuda::mix_experts(stream_, choices, only.value_or(-1), from, to);
 }
 
-void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(queue_, rules, qkv); }
+void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(stream_, rules, qkv); }
 
-void CudaBackend::cap_logits(Rows logits, float cap) { cuda::cap_logits(queue_, logits, cap); }
+void CudaBackend::cap_logits(Rows logits, float cap) { cuda::cap_logits(stream_, logits, cap); }
 
 void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
   const AttentionArguments arguments{step, layer, qkv, out};
-  const bool as_decoded = products_.reproducible() && layer.causal;
-  if (!has_tensor_cores(queue_, layer.cache_type)) {
-    append_to_cache(queue_, arguments, 0);
-    plain_attention(queue_, arguments, as_decoded);
+  const bool as_decoded = gemm_.reproducible() && layer.causal;
+  if (!has_tensor_cores(stream_, layer.cache_type)) {
+    append_to_cache(stream_, arguments, 0);
+    plain_attention(stream_, arguments, as_decoded);
     return;
   }
   if (step.single_count > 0)
-    decode_attention(queue_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
+    decode_attention(stream_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
   if (step.single_count < step.sequence_count) {
-    append_to_cache(queue_, arguments, step.single_count);
-    if (queue_.has_warpgroups() && !as_decoded) return warpgroup_attention(queue_, arguments);
-    prefill_attention(queue_, arguments, as_decoded);
+    append_to_cache(stream_, arguments, step.single_count);
+    if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments);
+    prefill_attention(stream_, arguments, as_decoded);
   }
 }
 
-void CudaBackend::select_outputs(const Step& step, Rows in, Rows out) { cuda::select_outputs(queue_, step, in, out); }
+void CudaBackend::select_outputs(const Step& step, Rows in, Rows out) { cuda::select_outputs(stream_, step, in, out); }
 
-void CudaBackend::sample(const Step& step, Rows logits) { cuda::sample(queue_, step, logits, slots_.header()); }
+void CudaBackend::sample(const Step& step, Rows logits) { cuda::sample(stream_, step, logits, slots_.header()); }
 
 }  // namespace shardwise::cuda

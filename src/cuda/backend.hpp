@@ -31,10 +31,10 @@ class CudaBackend final : public Backend {
 
   int ordinal() const { return ordinal_; }
   const std::string& gpu_id() const { return gpu_id_; }
-  Queue& queue() { return queue_; }
+  Stream& stream() { return stream_; }
   const StepSlots& slots() const { return slots_; }
 
-  int recordable_rows() const { return products_.own_rows(); }
+  int capturable_rows() const { return gemm_.own_rows(); }
 
   /// Replays decode steps of up to `rows`, and on a lone rank also an encoder's steps. Until this is called, every
   /// kernel is launched by itself.
@@ -50,7 +50,7 @@ class CudaBackend final : public Backend {
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
   void copy(const std::byte* from, std::byte* to, size_t bytes) override;
-  void clear(std::byte* data, size_t bytes) override { queue_.clear(data, bytes); }
+  void clear(std::byte* data, size_t bytes) override { stream_.clear(data, bytes); }
   void download(const std::byte* from, std::span<std::byte> to) override;
   void pack(RowReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, Rows out) override;
@@ -76,7 +76,7 @@ class CudaBackend final : public Backend {
 
  private:
   using GraphKey = std::array<int, 6>;  // The counts of a Step.
-  struct Recording {
+  struct CapturedGraph {
     Graph graph;
     uint64_t last_step = 0;
   };
@@ -88,8 +88,8 @@ class CudaBackend final : public Backend {
   std::string gpu_id_;
   int threads_;
   BackendTraits traits_;
-  Queue queue_;
-  Products products_;
+  Stream stream_;
+  GemmDispatch gemm_;
   StepSlots slots_;
   std::optional<Uploader> uploader_;
   Buffer landing_;  // Pinned, for small downloads.
@@ -101,7 +101,7 @@ class CudaBackend final : public Backend {
   int graph_rows_ = 0;
   bool is_alone_ = false;
   GraphKey last_key_{};
-  std::map<GraphKey, Recording> graphs_;
+  std::map<GraphKey, CapturedGraph> graphs_;
 };
 
 }  // namespace shardwise::cuda

@@ -12,7 +12,7 @@ namespace shardwise::cuda {
 cudaError_t loaded_architecture(int& architecture);
 
 /// Reads `bytes`, a multiple of 1 MiB, and does nothing else.
-void read_memory(Queue& queue, const std::byte* data, size_t bytes);
+void read_memory(Stream& stream, const std::byte* data, size_t bytes);
 
 // step.cu
 
@@ -25,22 +25,22 @@ struct StepHeader {
 
 /// Copies a step's description from pinned memory. It starts with `row_count` BatchRows, whose references to
 /// `sampled` tokens are resolved on the way.
-void stage_step(Queue& queue, const std::byte* from, std::byte* to, size_t bytes, int row_count,
+void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t bytes, int row_count,
                 const int32_t* sampled);
 
-void embed(Queue& queue, const Step& step, const Tables& tables, Rows addend, Rows out);
-void rotary_angles(Queue& queue, const Step& step, const Rotary& rotary, Rows out);
-void select_outputs(Queue& queue, const Step& step, Rows in, Rows out);
-void cap_logits(Queue& queue, Rows logits, float cap);
+void embed(Stream& stream, const Step& step, const Tables& tables, Rows addend, Rows out);
+void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows out);
+void select_outputs(Stream& stream, const Step& step, Rows in, Rows out);
+void cap_logits(Stream& stream, Rows logits, float cap);
 
 // heads.cu
 
-void adjust_heads(Queue& queue, const HeadRules& rules, Rows qkv);
+void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv);
 
 // experts.cu
 
-ExpertTiles route(Queue& queue, const Routing& routing, Rows in, Rows sorted);
-void mix_experts(Queue& queue, const Choices& choices, int only, Partials from, Partials to);  // Negative for all.
+ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted);
+void mix_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to);  // Negative for all.
 
 // Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.
@@ -54,28 +54,28 @@ SHARDWISE_SHARED int count_token_tiles(int rows, const Linear& layer, int size) 
 }
 
 /// Whether a float32 product runs as three TF32 products. Only Hopper's tensor cores are sure to be fast enough.
-inline bool splits_floats(const Queue& queue, DType dtype, bool keeps_order) {
-  return keeps_order && dtype == DType::Float32 && queue.has_warpgroups();
+inline bool splits_floats(const Stream& stream, DType dtype, bool keeps_order) {
+  return keeps_order && dtype == DType::Float32 && stream.has_warpgroups();
 }
 
 /// For a few rows, though they take any number.
-void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
-void quantized_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
-/// For more, in a 16-bit type, if the queue has warpgroups.
-void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+/// For more, in a 16-bit type, if the stream has warpgroups.
+void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 /// For more, where that is lacking and the matrix is not quantised. Does nothing, and returns false, if its tiles would
 /// leave most of the GPU idle.
-bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 /// Writes rows of a quantised matrix, from `first` on, in the model's type.
-void expand_weights(Queue& queue, const Matrix& from, int first, const Matrix& to);
+void expand_weights(Stream& stream, const Matrix& from, int first, const Matrix& to);
 
 // epilogue.cu
 
 /// Applies the layer's bias, activation and gate to a finished product. `out` may be `product` if not gated.
-void linear_epilogue(Queue& queue, Rows product, const Linear& layer, Rows out);
+void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out);
 
 // residual.cu
 
@@ -85,14 +85,14 @@ struct Exchange;
 
 /// Applies `update` with the sum of every rank's partials. One rank passes no `exchange`, and a norm alone
 /// passes no partials either.
-void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, const Exchange* exchange);
+void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange* exchange);
 
 // Attention. The tensor-core kernels need a 16-bit type and sm_80; the plain ones run anywhere.
 
 inline constexpr int kMaxHeadSize = 256;
 
-inline bool has_tensor_cores(const Queue& queue, DType dtype) {
-  return queue.architecture() >= 80 && dtype != DType::Float32;
+inline bool has_tensor_cores(const Stream& stream, DType dtype) {
+  return stream.architecture() >= 80 && dtype != DType::Float32;
 }
 
 struct AttentionArguments {
@@ -103,7 +103,7 @@ struct AttentionArguments {
 };
 
 /// Rotates queries in place and stores keys and values, for the rows from `first_row` on.
-void append_to_cache(Queue& queue, const AttentionArguments& arguments, int first_row);
+void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row);
 
 /// Where blocks that share a sequence leave their results for the last of them to merge.
 struct ChunkScratch {
@@ -112,20 +112,20 @@ struct ChunkScratch {
 };
 
 /// All of attention for the sequences of one row, their part of append_to_cache included.
-void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch);
+void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
 
 /// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.
-void prefill_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded);
+void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
 
-/// The same, faster, if the queue has warpgroups.
-void warpgroup_attention(Queue& queue, const AttentionArguments& arguments);
+/// The same, faster, if the stream has warpgroups.
+void wgmma_attention(Stream& stream, const AttentionArguments& arguments);
 
 /// Every sequence, after append_to_cache.
-void plain_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded);
+void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
 
 // sample.cu
 
 /// `header` is in device memory, so that one graph can serve many steps.
-void sample(Queue& queue, const Step& step, Rows logits, const StepHeader* header);
+void sample(Stream& stream, const Step& step, Rows logits, const StepHeader* header);
 
 }  // namespace shardwise::cuda

@@ -128,20 +128,20 @@ std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOption
 double measure_read_rate(int ordinal) {
   constexpr size_t kBytes = size_t{4} << 30;  // Far more than L2, and long beside a launch.
   constexpr int kPasses = 200;  // The first are slower while the driver still clears memory that was just freed.
-  Queue queue(select_gpu(ordinal).architecture);
+  Stream stream(select_gpu(ordinal).architecture);
   const size_t bytes = std::min(kBytes, free_memory() / 2) >> 20 << 20;
   MemoryLedger ledger;
   const Buffer buffer = device_memory(bytes, Use::Workspace, ledger);
-  check(cudaMemsetAsync(buffer.data(), 0x3c, bytes, queue.stream()), "fill memory");
+  check(cudaMemsetAsync(buffer.data(), 0x3c, bytes, stream.handle()), "fill memory");
 
   const Event start = make_event(cudaEventDefault);
   const Event stop = make_event(cudaEventDefault);
   double best = 0;
   for (int pass = 0; pass < kPasses; ++pass) {
-    check(cudaEventRecord(start.get(), queue.stream()), "time a kernel");
-    read_memory(queue, buffer.data(), bytes);
-    check(cudaEventRecord(stop.get(), queue.stream()), "time a kernel");
-    queue.synchronize();
+    check(cudaEventRecord(start.get(), stream.handle()), "time a kernel");
+    read_memory(stream, buffer.data(), bytes);
+    check(cudaEventRecord(stop.get(), stream.handle()), "time a kernel");
+    stream.synchronize();
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "time a kernel");
     best = std::max(best, static_cast<double>(bytes) / milliseconds * 1000);

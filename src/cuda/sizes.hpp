@@ -18,7 +18,7 @@ inline BackendTraits usual_traits(DType dtype) {
   return {.activations = dtype, .gate_group = kGateGroup, .step_rows = kStepRows, .steps_in_flight = kStepsInFlight};
 }
 
-inline constexpr int kPlainSkinnyRows = 8;  // Up to here no card uses cuBLASLt.
+inline constexpr int kPlainSmallM = 8;  // Up to here no card uses cuBLASLt.
 
 /// Keys in a chunk of decode attention. They fill 64 registers a thread at most, which lets two blocks share a
 /// multiprocessor.
@@ -33,7 +33,7 @@ struct ScratchBytes {
   size_t chunk_arrivals = 0;
 
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
-    if (size.rows > kPlainSkinnyRows) {
+    if (size.rows > kPlainSmallM) {
       constexpr size_t kExpandedValues = 16 << 20;
       gated_product = size_of(dtype) * size.rows * shape.gated_outputs;
       expanded =

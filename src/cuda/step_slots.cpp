@@ -27,9 +27,9 @@ T* section(const Buffer& buffer, size_t offset) {
 
 }  // namespace
 
-StepSlots::StepSlots(Queue& queue, MemoryLedger& ledger)
+StepSlots::StepSlots(Stream& stream, MemoryLedger& ledger)
     : ledger_(ledger), tokens_(device_memory(sizeof(int32_t) * kMaxOutputs, Use::Workspace, ledger)) {
-  queue.clear(tokens_.data(), sizeof(int32_t) * kMaxOutputs);  // Ranks exchange them four at a time.
+  stream.clear(tokens_.data(), sizeof(int32_t) * kMaxOutputs);  // Ranks exchange them four at a time.
   for (Slot& slot : slots_) {
     slot.sampled = pinned_memory(sizeof(Sampled) * kMaxOutputs);
     slot.done = make_event();
@@ -46,7 +46,7 @@ void StepSlots::reserve(const StepSize& size, int vocabulary) {
   }
 }
 
-Step StepSlots::begin(Queue& queue, const Batch& batch, std::span<std::byte* const> page_addresses) {
+Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* const> page_addresses) {
   Slot& slot = slots_[begun_ % kSlots];
   slot.outputs = batch.outputs.size();
   const Sections at(batch.size(), batch.sequences.size());
@@ -74,12 +74,12 @@ Step StepSlots::begin(Queue& queue, const Batch& batch, std::span<std::byte* con
   step.marked = section<int32_t>(description_, at.pages);
   step.sampled = tokens_.data<int32_t>();
   header_ = section<StepHeader>(description_, at.header);
-  stage_step(queue, host.data(), description_.data(), at.end, step.row_count, step.sampled);
+  stage_step(stream, host.data(), description_.data(), at.end, step.row_count, step.sampled);
   return step;
 }
 
-void StepSlots::end(Queue& queue) {
-  check(cudaEventRecord(slots_[begun_++ % kSlots].done.get(), queue.stream()), "mark the end of a step");
+void StepSlots::end(Stream& stream) {
+  check(cudaEventRecord(slots_[begun_++ % kSlots].done.get(), stream.handle()), "mark the end of a step");
 }
 
 StepResult StepSlots::wait() {

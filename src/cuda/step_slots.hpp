@@ -10,21 +10,21 @@ namespace shardwise::cuda {
 /// Carries batches to the GPU and results back, for two steps in flight.
 ///
 /// On the device a step's sections lie at addresses that depend only on its counts of rows, sequences and
-/// outputs, so a graph recorded for one step serves all others with the same counts.
+/// outputs, so a graph captured for one step serves all others with the same counts.
 class StepSlots {
  public:
   static constexpr int kSlots = kStepsInFlight;
 
-  StepSlots(Queue& queue, MemoryLedger& ledger);
+  StepSlots(Stream& stream, MemoryLedger& ledger);
 
   /// `vocabulary` is zero on a rank that does not sample.
   void reserve(const StepSize& size, int vocabulary);
 
   /// Queues the copy of a batch, and returns its device view.
-  Step begin(Queue& queue, const Batch& batch, std::span<std::byte* const> page_addresses);
+  Step begin(Stream& stream, const Batch& batch, std::span<std::byte* const> page_addresses);
 
-  /// Marks the end of the step's work in the queue.
-  void end(Queue& queue);
+  /// Marks the end of the step's work in the stream.
+  void end(Stream& stream);
 
   /// Waits for the oldest step that has ended.
   StepResult wait();

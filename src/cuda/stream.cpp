@@ -12,7 +12,7 @@ cudaLaunchAttributeValue cluster_of(const LaunchShape& shape) {
 
 }  // namespace
 
-Queue::Queue(int architecture) : architecture_(architecture) {
+Stream::Stream(int architecture) : architecture_(architecture) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   stream_.reset(stream);
@@ -31,21 +31,21 @@ Queue::Queue(int architecture) : architecture_(architecture) {
   can_overlap_ = architecture >= 90 && driver >= 12030;  // Graphs of older drivers cannot express it.
 }
 
-void Queue::synchronize() const { check(cudaStreamSynchronize(stream()), "finish its work"); }
+void Stream::synchronize() const { check(cudaStreamSynchronize(handle()), "finish its work"); }
 
-void Queue::clear(void* data, size_t bytes) {
-  check(cudaMemsetAsync(data, 0, bytes, stream()), "clear memory");
+void Stream::clear(void* data, size_t bytes) {
+  check(cudaMemsetAsync(data, 0, bytes, handle()), "clear memory");
   fence();
 }
 
-void Queue::configure(void* kernel, size_t shared_bytes) {
+void Stream::configure(void* kernel, size_t shared_bytes) {
   if (!configured_.insert(kernel).second) return;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
   const auto set = [&](cudaFuncAttribute name, size_t value) {
     check(cudaFuncSetAttribute(kernel, name, static_cast<int>(value)), "give a kernel its shared memory");
   };
-  // The limit belongs to the kernel, whichever queue launches it, so it is always the most there is.
+  // The limit belongs to the kernel, whichever stream launches it, so it is always the most there is.
   if (shared_bytes > 0)
     return set(cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes_ - attributes.sharedSizeBytes);
   if (architecture_ < 70) return;  // Pascal's shared memory is its own.
@@ -60,10 +60,10 @@ void Queue::configure(void* kernel, size_t shared_bytes) {
       attributes.sharedSizeBytes <= kSmallBytes ? kSmallPercent : two_blocks);
 }
 
-void Queue::launch_untyped(void* kernel, const LaunchShape& shape, void** arguments) {
+void Stream::launch_untyped(void* kernel, const LaunchShape& shape, void** arguments) {
   configure(kernel, shape.shared_bytes);
   const bool overlap = std::exchange(may_overlap_, true) && can_overlap_;
-  if (recording()) return add_node(kernel, shape, arguments, overlap);
+  if (is_capturing()) return add_node(kernel, shape, arguments, overlap);
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
@@ -75,13 +75,13 @@ void Queue::launch_untyped(void* kernel, const LaunchShape& shape, void** argume
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = shape.shared_bytes,
-                                  .stream = stream(),
+                                  .stream = handle(),
                                   .attrs = attributes.data(),
                                   .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
-void Queue::add_node(void* kernel, const LaunchShape& shape, void** arguments, bool overlap) {
+void Stream::add_node(void* kernel, const LaunchShape& shape, void** arguments, bool overlap) {
   const cudaKernelNodeParams parameters{.func = kernel,
                                         .gridDim = shape.grid,
                                         .blockDim = dim3(shape.threads),
@@ -110,7 +110,7 @@ void Queue::add_node(void* kernel, const LaunchShape& shape, void** arguments, b
 #endif
 }
 
-Graph Queue::record(FunctionRef<void()> issue) {
+Graph Stream::capture(FunctionRef<void()> issue) {
   check(cudaGraphCreate(&graph_, 0), "create a graph");
   const Owned<cudaGraph_t, cudaGraphDestroy> nodes(graph_);
   last_node_ = nullptr;
@@ -125,7 +125,7 @@ Graph Queue::record(FunctionRef<void()> issue) {
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, nodes.get(), 0), "build a graph");
   Graph graph(executable);
-  check(cudaGraphUpload(executable, stream()), "upload a graph");
+  check(cudaGraphUpload(executable, handle()), "upload a graph");
   return graph;
 }
 

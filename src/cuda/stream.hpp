@@ -18,17 +18,17 @@ struct LaunchShape {
   int cluster = 1;  // Blocks along x.
 };
 
-/// A rank's stream. Kernels are launched through it, or recorded into a graph.
+/// A rank's stream. Kernels are launched through it, or captured into a graph.
 ///
 /// On Hopper a kernel may start while the one before it is still running (programmatic dependent launch), so
-/// every kernel must call wait_for_inputs() before it touches what an earlier kernel of the step reads or
+/// every kernel must call pdl_wait() before it touches what an earlier kernel of the step reads or
 /// writes.
-class Queue {
+class Stream {
  public:
   /// Uses the current device, for which the build holds code of `architecture` (90 for sm_90).
-  explicit Queue(int architecture);
+  explicit Stream(int architecture);
 
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t handle() const { return stream_.get(); }
   int architecture() const { return architecture_; }
   int card() const { return card_; }  // Its own architecture.
   /// Whether the kernels in hopper/ run here. Unlike others, they do not on newer cards.
@@ -46,9 +46,9 @@ class Queue {
 
   /// Builds a graph from the launches that `issue` makes, without running them. Nodes are added one by one,
   /// because a stream capture would break if another thread of the process synchronised the device.
-  Graph record(FunctionRef<void()> issue);
-  void replay(cudaGraphExec_t graph) const { check(cudaGraphLaunch(graph, stream()), "launch a graph"); }
-  bool recording() const { return graph_ != nullptr; }
+  Graph capture(FunctionRef<void()> issue);
+  void replay(cudaGraphExec_t graph) const { check(cudaGraphLaunch(graph, handle()), "launch a graph"); }
+  bool is_capturing() const { return graph_ != nullptr; }
 
   void clear(void* data, size_t bytes);
   void synchronize() const;
@@ -58,7 +58,7 @@ class Queue {
   void configure(void* kernel, size_t shared_bytes);
   void add_node(void* kernel, const LaunchShape& shape, void** arguments, bool overlap);
 
-  Stream stream_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
   int architecture_;
   int card_ = 0;
   int multiprocessors_ = 0;

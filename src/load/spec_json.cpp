@@ -71,7 +71,7 @@ void for_each_optional_field(Spec& spec, Visitor visit) {
   visit("expert_mlp", spec.expert_mlp);
   visit("normalizes_choices", spec.normalizes_choices);
   visit("token_types", spec.token_types);
-  visit("brain_alibi", spec.brain_alibi);
+  visit("brain_alibi", spec.bfloat16_alibi);
   visit("rotary_gain", spec.rotary_gain);
   visit("rotary_scaling", spec.rotary_scaling);
   visit("rotary_threshold", spec.rotary_threshold);

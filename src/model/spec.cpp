@@ -40,7 +40,7 @@ void validate_extras(const ModelSpec& spec) {
     require(std::isfinite(limit) && limit >= 0, "has a cap or limit that is negative or infinite");
   require(!spec.output_norms || (spec.block == BlockLayout::Sequential && spec.norm_placement == NormPlacement::Before),
           "has output norms, which need sequential blocks with their other norms before");
-  require(!spec.brain_alibi || !spec.alibi_slopes.empty(), "rounds ALiBi slopes that it lacks");
+  require(!spec.bfloat16_alibi || !spec.alibi_slopes.empty(), "rounds ALiBi slopes that it lacks");
   require(spec.token_types >= 0 && spec.token_types <= spec.vocabulary, "has more token types than tokens");
   const bool sees_all = spec.alibi_slopes.empty() && std::ranges::none_of(spec.layers, &LayerSpec::window);
   require(spec.causal || sees_all, "is an encoder, and so can have neither windows nor ALiBi");

@@ -76,9 +76,9 @@ struct ModelSpec {
   std::vector<float> alibi_slopes;        // One a query head, or none.
   std::vector<float> rotary_frequencies;  // Radians a position, one a rotated pair, or none.
   RotaryLayout rotary_layout = RotaryLayout::Halves;
-  int token_types = 0;       // Rows of a table that is added like the positions.
-  bool brain_alibi = false;  // ALiBi is slope times the key's position, in bfloat16, and is scaled with the scores.
-  float rotary_gain = 1;     // Multiplies the rotated dimensions.
+  int token_types = 0;          // Rows of a table that is added like the positions.
+  bool bfloat16_alibi = false;  // ALiBi is slope times the key's position, in bfloat16, and is scaled with the scores.
+  float rotary_gain = 1;        // Multiplies the rotated dimensions.
   RotaryScaling rotary_scaling = RotaryScaling::Fixed;
   int rotary_threshold = 0;
   float rotary_factor = 1;                      // For Dynamic.

@@ -40,7 +40,7 @@ Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype,
                  .cache_type = dtype,
                  .cap = spec.score_cap,
                  .causal = spec.causal,
-                 .brain_alibi = spec.brain_alibi,
+                 .bfloat16_alibi = spec.bfloat16_alibi,
                  .alibi_slopes = weights_.alibi_slopes,
                  .rotary_pairs = static_cast<int>(spec.rotary_frequencies.size()),
                  .rotary_layout = spec.rotary_layout} {

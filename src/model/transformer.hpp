@@ -32,7 +32,7 @@ class Transformer {
   /// given `hidden` fills it with the states that the batch asks for, as HiddenLayout describes.
   void forward(const Step& step, const Batch& batch, std::span<float> hidden);
 
-  /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be recorded.
+  /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be captured.
   void record_last_state(const Batch& batch, std::span<float> hidden);
 
  private:

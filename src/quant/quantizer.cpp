@@ -15,7 +15,7 @@ namespace {
 using Lanes = float __attribute__((vector_size(16)));
 using LaneBits = uint32_t __attribute__((vector_size(16)));
 constexpr int kLanes = 4;
-constexpr uint32_t kBrainStep = 1 << 16;  // Between neighbouring bfloat16 values, in the bits of a float.
+constexpr uint32_t kBFloat16Step = 1 << 16;  // Between neighbouring bfloat16 values, in the bits of a float.
 
 Lanes nearest(Lanes values) { return (values + 0x1.8p23F) - 0x1.8p23F; }
 
@@ -28,8 +28,8 @@ Lanes clamp(Lanes values, float least, float most) {
 }
 
 /// Away from zero by `bias` in the bits, and then towards zero.
-Lanes to_brain(Lanes values, LaneBits bias) {
-  return std::bit_cast<Lanes>((std::bit_cast<LaneBits>(values) + bias) & ~(kBrainStep - 1));
+Lanes to_bfloat16(Lanes values, LaneBits bias) {
+  return std::bit_cast<Lanes>((std::bit_cast<LaneBits>(values) + bias) & ~(kBFloat16Step - 1));
 }
 
 struct Best {
@@ -47,7 +47,7 @@ struct Best {
 float choose_8_bit_scale(const float* values, float peak, const float* importance) {
   constexpr uint32_t kTries = 16;
   const auto scales_from = [&](uint32_t first) {
-    return to_brain(Lanes{} + std::abs(peak) / 127, (LaneBits{1, 2, 3, 4} + first) * kBrainStep - 1);
+    return to_bfloat16(Lanes{} + std::abs(peak) / 127, (LaneBits{1, 2, 3, 4} + first) * kBFloat16Step - 1);
   };
   Best best{scales_from(0)[0]};
   for (uint32_t first = 0; importance != nullptr && first < kTries; first += kLanes) {
@@ -84,9 +84,9 @@ float choose_4_bit_scale(const float* values, float peak) {
       own[some] += weight * codes * codes;
     }
   }
-  Best best{to_brain(Lanes{} + peak / -8, LaneBits{})[0]};
+  Best best{to_bfloat16(Lanes{} + peak / -8, LaneBits{})[0]};
   for (int some = 0; some < 2; ++some) {
-    const Lanes scales = to_brain(cross[some] / own[some], LaneBits{} + kBrainStep / 2);
+    const Lanes scales = to_bfloat16(cross[some] / own[some], LaneBits{} + kBFloat16Step / 2);
     best.offer(scales, scales * (scales * own[some] - 2 * cross[some]));
   }
   return best.scale;

@@ -148,7 +148,7 @@ class SelfTest {
   }
 
   StepResult run(Range positions, std::vector<Output> outputs, FunctionRef<void(const Step&)> forward) {
-    // Asking for hidden states keeps the step from being recorded.
+    // Asking for hidden states keeps the step from being captured.
     Batch batch{.sequences = {{0, positions.size()}},
                 .pages = {0},
                 .outputs = std::move(outputs),

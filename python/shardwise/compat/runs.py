@@ -80,7 +80,7 @@ class DecoderLayout:
         self._windows = sorted({layer.window or math.inf for layer in spec.layers})
         self._applies_windows = masking.visible is None or model_type in _WINDOWS_BESIDE_MASK
         self._has_column_alibi = bool(spec.alibi_slopes) and model_type in _ALIBI_COUNTS_PADDING
-        if masking.starts is not None and spec.brain_alibi:
+        if masking.starts is not None and spec.bfloat16_alibi:
             raise UnsupportedError(
                 "position_ids packs several sequences in a row, and this model's ALiBi depends on where each starts; "
                 "give each sequence a row of its own"

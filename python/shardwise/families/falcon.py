@@ -27,7 +27,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
         positions = {
             "context": config.max_position_embeddings,
             "alibi_slopes": alibi_slopes(heads),
-            "brain_alibi": True,
+            "bfloat16_alibi": True,
         }
     return make_spec(
         vocabulary=config.size("vocab_size"),

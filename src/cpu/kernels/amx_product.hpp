@@ -11,7 +11,7 @@
 namespace shardwise::cpu::amx {
 
 inline constexpr int kSlab = 32;
-inline constexpr int kSlabBytes = kSlab * kPanel * sizeof(Brain);
+inline constexpr int kSlabBytes = kSlab * kPanel * sizeof(BFloat16);
 inline constexpr int kAmxRows = 16;
 inline constexpr int kFirstInputs = 4;  // Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights.
 inline constexpr int kFirstWeights = 6;
@@ -41,9 +41,9 @@ void multiply_block(const Block& block) {
   const int width = task.layer.weight.inputs;
   const ptrdiff_t panel_stride = ptrdiff_t{width} * kPanel;
   const ptrdiff_t x_stride = task.in.stride;
-  const Brain* weights = reinterpret_cast<const Brain*>(task.layer.weight.data) +
-                         (task.outputs.begin / kPanel + block.panel) * panel_stride;
-  const Brain* x = task.in.row<Brain>(block.row);
+  const BFloat16* weights = reinterpret_cast<const BFloat16*>(task.layer.weight.data) +
+                            (task.outputs.begin / kPanel + block.panel) * panel_stride;
+  const BFloat16* x = task.in.row<BFloat16>(block.row);
   const ptrdiff_t to_next_task = (task.outputs.size() / kPanel - 1) * panel_stride;
   const int ahead = block.ahead;
   const Range lines = block.lines;
@@ -52,7 +52,7 @@ void multiply_block(const Block& block) {
     return block.sums + ptrdiff_t{block.row + tile / kPanels * kAmxRows} * kTaskOutputs +
            ptrdiff_t{block.panel + tile % kPanels} * kPanel;
   };
-  const auto add_slab = [&](int k, const Brain* slab, ptrdiff_t stride) __attribute__((always_inline)) {
+  const auto add_slab = [&](int k, const BFloat16* slab, ptrdiff_t stride) __attribute__((always_inline)) {
     for_each_constant<kPanels>([&]<int kAcross>() __attribute__((always_inline)) {
       load_tile<kFirstWeights + kAcross % 2>(slab + kAcross * stride, kTileBytes);
       for_each_constant<kRowTiles>([&]<int kDown>() __attribute__((always_inline)) {
@@ -66,7 +66,7 @@ void multiply_block(const Block& block) {
       [&]<int kTile>() { block.resume ? load_tile<kTile>(sums(kTile), kSumBytes) : clear_tile<kTile>(); });
   int k = block.inputs.begin;
   for (const int end = block.inputs.end; k + kSlab <= end; k += kSlab) {
-    const Brain* upcoming = weights + ptrdiff_t{k + ahead} * kPanel + (k + ahead < width ? 0 : to_next_task);
+    const BFloat16* upcoming = weights + ptrdiff_t{k + ahead} * kPanel + (k + ahead < width ? 0 : to_next_task);
     for (int line = lines.begin; line < lines.end; ++line) {
       for (int panel = 0; panel < kPanels; ++panel)
         __builtin_prefetch(upcoming + panel * panel_stride + ptrdiff_t{line} * kLine / 2, 0, 2);
@@ -74,7 +74,7 @@ void multiply_block(const Block& block) {
     add_slab(k, weights + ptrdiff_t{k} * kPanel, panel_stride);
   }
   if (k < block.inputs.end) {  // Half a slab. Zeros stand in for the weights beyond it.
-    alignas(kLine) Brain padded[kPanels][kSlab * kPanel] = {};
+    alignas(kLine) BFloat16 padded[kPanels][kSlab * kPanel] = {};
     for (int panel = 0; panel < kPanels; ++panel)
       std::memcpy(padded[panel], weights + panel * panel_stride + ptrdiff_t{k} * kPanel, kSlabBytes / 2);
     add_slab(k, padded[0], ptrdiff_t{kSlab} * kPanel);
@@ -120,7 +120,7 @@ inline void sum_leaf_on_tiles(const LinearTask& task, const Leaf& leaf, float* s
 
 /// Writes some inputs of the task's quantised panels as bfloat16 panels.
 template <BlockFormat kFormat>
-void expand_codes(const LinearTask& task, Range inputs, Brain* to) {
+void expand_codes(const LinearTask& task, Range inputs, BFloat16* to) {
   static constexpr Pairs kInterleaved{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
                                       8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
   const Tiles<kFormat> tiles = tiles_of<kFormat>(task);
@@ -129,7 +129,7 @@ void expand_codes(const LinearTask& task, Range inputs, Brain* to) {
     for (int k = inputs.begin; k < inputs.end; k += kPanel) {
       const std::byte* words = tiles.words(k) + panel * tiles.panel_bytes;
       prefetch_inputs<kFormat, kPanel>(words + bytes_ahead<kFormat>(task, tiles.panel_bytes, k, blocks));
-      const Vec scale = load(reinterpret_cast<const Brain*>(tiles.scales(k) + panel * tiles.panel_bytes));
+      const Vec scale = load(reinterpret_cast<const BFloat16*>(tiles.scales(k) + panel * tiles.panel_bytes));
 #pragma GCC unroll 8
       for (int pair = 0; pair < kPanel / 2; ++pair, to += ptrdiff_t{2} * kPanel) {
         const auto codes = __builtin_bit_cast(Ints, load_pair<kFormat.bits>(words, pair));
@@ -152,7 +152,7 @@ void sum_expanded_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
   for (const Range& run : leaf.runs) {
     for (int k = run.begin; k < run.end; k += kChunk, block.resume = true) {
       block.inputs = {0, min_of(kChunk, run.end - k)};
-      expand_codes<kFormat>(task, {k, k + block.inputs.end}, widening_scratch<Brain>(task));
+      expand_codes<kFormat>(task, {k, k + block.inputs.end}, widening_scratch<BFloat16>(task));
       part.in = task.in.columns(k, block.inputs.end);
       part.layer.weight = {widening_scratch<std::byte>(task), DType::BFloat16, part.outputs.end, block.inputs.end};
       multiply_rows_by_pairs(block);

@@ -74,8 +74,8 @@ inline void mask_page(float* scores, int first, int own, float slope) {
   }
 }
 
-/// As ModelSpec::brain_alibi describes, for a page whose first key is at `start`.
-inline void add_brain_alibi(float* scores, int start, float slope, float scale) {
+/// As ModelSpec::bfloat16_alibi describes, for a page whose first key is at `start`.
+inline void add_bfloat16_alibi(float* scores, int start, float slope, float scale) {
   const auto rounded = [](Vec value) { return as_floats(__builtin_convertvector(to_bfloat16(value), Words) << 16); };
   for (int i = 0; i < kPageTokens; i += kLanes) {
     const Vec bias = rounded(rounded(splat(slope)) * rounded(lane_numbers() + static_cast<float>(start + i)));
@@ -126,9 +126,9 @@ inline void weigh_scores(const Attention& layer, int start, Queries& queries, Ra
     float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
     const int first = layer.first_visible(queries.positions[q]) - start;
     const int last = min_of(queries.positions[q], queries.key_limit - 1) - start;
-    if (layer.brain_alibi) add_brain_alibi(own, start, queries.slopes[q], layer.scale);
+    if (layer.bfloat16_alibi) add_bfloat16_alibi(own, start, queries.slopes[q], layer.scale);
     if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
-    const float slope = layer.brain_alibi ? 0 : queries.slopes[q] * kLog2E;
+    const float slope = layer.bfloat16_alibi ? 0 : queries.slopes[q] * kLog2E;
     if (first > 0 || last < kPageTokens - 1 || slope != 0) mask_page(own, first, last, slope);
     raise_largest(own, queries.softmax[q], queries.outputs + ptrdiff_t{q} * layer.head_stride, layer.head_stride);
   }

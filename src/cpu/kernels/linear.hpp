@@ -166,7 +166,7 @@ inline void linear(const LinearTask& task) {
   sum_and_write(task, is_block(stored) ? expanding : sum_leaf_on_tiles);
   release_tiles();
 #else
-  sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BrainPair, Brain> >);
+  sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BFloat16Pair, BFloat16> >);
 #endif
 }
 

@@ -24,7 +24,7 @@ SHARDWISE_SHARED T* widening_scratch(const LinearTask& task) {
 template <class Weight>
 inline constexpr int kInputsIn = 1;
 template <>
-inline constexpr int kInputsIn<BrainPair> = 2;
+inline constexpr int kInputsIn<BFloat16Pair> = 2;
 
 /// How far a single pass over weights prefetches. Xeons with AMX need a long way to reach their bandwidth, which costs
 /// Zen 3 a tenth of its own.

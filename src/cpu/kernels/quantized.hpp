@@ -72,7 +72,7 @@ struct Tiles {
   }
   SHARDWISE_SHARED const std::byte* scales(int input) const {
     return tile(input) + kFormat.tile_scales() +
-           sizeof(Brain) * kPanel * ((input & (kBlockInputs - 1)) / kFormat.group);
+           sizeof(BFloat16) * kPanel * ((input & (kBlockInputs - 1)) / kFormat.group);
   }
   static_assert(kBlockInputs == 1 << 6);
 };
@@ -156,7 +156,7 @@ template <int kRows, int kPanels, BlockFormat kFormat>
 
 #pragma GCC unroll 16
   for (int v = 0; v < kVectors; ++v) {
-    const Vec scale = load(reinterpret_cast<const Brain*>(of_vector(scales, v, 2)));
+    const Vec scale = load(reinterpret_cast<const BFloat16*>(of_vector(scales, v, 2)));
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
       float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;

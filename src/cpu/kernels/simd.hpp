@@ -41,12 +41,12 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 struct Half {
   uint16_t bits;
 };
-struct Brain {
+struct BFloat16 {
   uint16_t bits;
 };
 
 /// Two bfloat16 values, which move about as the bits of one float.
-struct BrainPair {
+struct BFloat16Pair {
   float bits;
 };
 
@@ -67,7 +67,7 @@ template <class Visitor>
 void with_storage(DType dtype, Visitor visit) {
   if (dtype == DType::Float32) return visit(float{});
   if (dtype == DType::Float16) return visit(Half{});
-  visit(Brain{});
+  visit(BFloat16{});
 }
 
 template <class T>
@@ -133,7 +133,7 @@ SHARDWISE_SHARED Vec load(const Half* from) {
 
 #endif
 
-SHARDWISE_SHARED Vec load(const Brain* from) { return as_floats(load_words(from) << 16); }
+SHARDWISE_SHARED Vec load(const BFloat16* from) { return as_floats(load_words(from) << 16); }
 
 /// sum += a * b. Left to itself, g++ moves the sums of an unrolled tile between registers, and spills some.
 SHARDWISE_SHARED void accumulate(Vec& sum, Vec a, Vec b) {
@@ -144,9 +144,9 @@ SHARDWISE_SHARED void accumulate(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
-SHARDWISE_SHARED Vec load(const BrainPair* from) { return load(&from->bits); }
+SHARDWISE_SHARED Vec load(const BFloat16Pair* from) { return load(&from->bits); }
 
-/// sum += a . b, where each lane holds a BrainPair. Only for kHasPairs.
+/// sum += a . b, where each lane holds a BFloat16Pair. Only for kHasPairs.
 template <class Bits>
 SHARDWISE_SHARED void accumulate_pairs(Vec& sum, Bits a, Bits b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -15,8 +15,8 @@ inline constexpr int kSplitDepth = 8 * kSlab;  // Two panels of so many inputs f
 
 /// Two panels' weights for one slab, as tiles.
 struct SplitSlab {
-  Brain high[2][kSlab * kPanel];
-  Brain low[2][kSlab * kPanel];
+  BFloat16 high[2][kSlab * kPanel];
+  BFloat16 low[2][kSlab * kPanel];
 };
 
 static_assert(sizeof(SplitSlab) * (kSplitDepth / kSlab) <= sizeof(float) * (kLinearScratch - 4 * kSumsSize));
@@ -26,7 +26,7 @@ inline void split_inputs(const float* values, int count, float* to, ptrdiff_t bl
     const Vec first = load(values + k);
     const Vec second = k + kLanes < count ? load(values + k + kLanes) : Vec{};
     store(to, as_floats(_mm512_cvtne2ps_pbh(second, first)));
-    const auto* high = reinterpret_cast<const Brain*>(to);
+    const auto* high = reinterpret_cast<const BFloat16*>(to);
     store(to + kLanes, as_floats(_mm512_cvtne2ps_pbh(second - load(high + kLanes), first - load(high))));
   }
 }
@@ -52,7 +52,7 @@ SHARDWISE_SHARED Vec upper_halves(Vec even, Vec odd) {
       _mm512_mask_shuffle_epi8(_mm512_castps_si512(odd), 0x3333333333333333, _mm512_castps_si512(even), moved_down));
 }
 
-SHARDWISE_SHARED void split_weights(const Half* from, Brain* high, Brain* low) {
+SHARDWISE_SHARED void split_weights(const Half* from, BFloat16* high, BFloat16* low) {
   const auto rest = [](Vec value) { return value - as_floats(__builtin_bit_cast(Words, value) & 0xffff0000); };
 #pragma GCC unroll 8
   for (int i = 0; i < kPanel * kPanel; i += 2 * kPanel) {
@@ -71,14 +71,14 @@ inline void split_panels(const Half* weights, ptrdiff_t panel_stride, int panels
     for (int piece = 0; piece < 4; ++piece) {
       const int panel = piece % 2;
       const int k = first + piece / 2 * kPanel;
-      Brain* high = to->high[panel] + piece / 2 * kHalfSlab;
-      Brain* low = to->low[panel] + piece / 2 * kHalfSlab;
+      BFloat16* high = to->high[panel] + piece / 2 * kHalfSlab;
+      BFloat16* low = to->low[panel] + piece / 2 * kHalfSlab;
       upcoming.fetch();
       if (panel < panels && inputs.contains(k)) {
         split_weights(weights + panel * panel_stride + ptrdiff_t{k} * kPanel, high, low);
       } else {
-        std::memset(high, 0, sizeof(Brain) * kHalfSlab);
-        std::memset(low, 0, sizeof(Brain) * kHalfSlab);
+        std::memset(high, 0, sizeof(BFloat16) * kHalfSlab);
+        std::memset(low, 0, sizeof(BFloat16) * kHalfSlab);
       }
     }
   }
@@ -103,7 +103,7 @@ void multiply_split(SplitPass& pass) {
   SplitPass at = pass;
   const auto sums = [&](int tile) { return at.sums + tile / 2 * kAmxRows * kTaskOutputs + tile % 2 * kPanel; };
   // Each turn replaces one operand and keeps the other.
-  const auto turn = [&]<bool kNewInputs, bool kNewWeights>(const float* x, const Brain* weights)
+  const auto turn = [&]<bool kNewInputs, bool kNewWeights>(const float* x, const BFloat16* weights)
                         __attribute__((always_inline)) {
                           for_each_constant<2 * kRowTiles>([&]<int kTile>() __attribute__((always_inline)) {
                             constexpr int kDown = kTile / 2;

@@ -57,9 +57,9 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 
 }  // namespace
 
-void append_to_cache(Queue& queue, const AttentionArguments& arguments, int first_row) {
+void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row) {
   with_type(arguments.qkv.dtype, [&]<class T>(T) {
-    queue.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kThreads}, arguments, first_row);
+    stream.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kThreads}, arguments, first_row);
   });
 }
 

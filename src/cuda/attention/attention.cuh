@@ -102,7 +102,7 @@ class Scorer {
       : layer_(layer),
         head_(head),
         scale_(layer.scale * kLog2E),
-        slope_(layer.alibi_slopes != nullptr && !layer.brain_alibi
+        slope_(layer.alibi_slopes != nullptr && !layer.bfloat16_alibi
                    ? layer.alibi_slopes[layer.heads.begin + head] * kLog2E
                    : 0),
         window_(layer.window > 0 ? layer.window : INT32_MAX) {}
@@ -110,7 +110,7 @@ class Scorer {
   /// What few models do to their products, before anything else. `product(i)` belongs to the key at `position(i)`.
   template <int kCount, class Product, class Position>
   __device__ void adjust(Product product, Position position) const {
-    if (layer_.brain_alibi) {
+    if (layer_.bfloat16_alibi) {
       const auto rounded = [](float value) { return static_cast<float>(__nv_bfloat16(value)); };
       const float slope = rounded(layer_.alibi_slopes[layer_.heads.begin + head_]);
 #pragma unroll

@@ -66,7 +66,7 @@ class Block {
     T* next_pages = look_up(start_ + leap);
     fetch_keys(start_, pages);
     fetch_values(pages);
-    wait_for_inputs();
+    pdl_wait();
     take_new_token();
     for (;;) {
       const bool goes_on = start_ + leap <= row_.position;
@@ -348,14 +348,14 @@ template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads, 2)
     decode_kernel(const AttentionArguments arguments, int head_tiles, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
-  release_next_kernel();
+  pdl_launch_dependents();
   Block<T, kSize> block(arguments, head_tiles, *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory));
   if (block.has_work()) block.run(scratch);
 }
 
 }  // namespace
 
-void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkScratch scratch) {
+void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch) {
   const Attention& layer = arguments.layer;
   const int keys = chunk_keys(layer.head_stride);
   int chunks = ceil_div(arguments.step.single_context, keys);
@@ -364,13 +364,13 @@ void decode_attention(Queue& queue, const AttentionArguments& arguments, ChunkSc
   // Enough blocks to even out sequences of unequal length, but few enough that each finds several chunks.
   constexpr int kBlocksEach = 16;  // For a multiprocessor.
   const int heads = layer.kv_heads.size() * head_tiles;
-  const int sharers = max_of(1, kBlocksEach * queue.multiprocessors() / (heads * arguments.step.single_count));
+  const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.single_count));
   const dim3 grid(heads, min_of(chunks, sharers), arguments.step.single_count);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      queue.launch(decode_kernel<T, kSize>, {grid, kThreads, sizeof(SharedTiles<T, kSize>)}, arguments, head_tiles,
-                   scratch);
+      stream.launch(decode_kernel<T, kSize>, {grid, kThreads, sizeof(SharedTiles<T, kSize>)}, arguments, head_tiles,
+                    scratch);
     });
   });
 }

@@ -10,7 +10,7 @@ constexpr int kEach = kMaxHeadSize / kWarp;
 
 template <class T>
 __global__ void heads_kernel(HeadRules rules, Rows qkv) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const int index = static_cast<int>(blockIdx.y) * kWarps + warp_index();
   const Norm norm = index < rules.heads ? rules.query_norm : rules.key_norm;
   const bool is_normed = norm.weight != nullptr && index < rules.heads + rules.kv_heads;
@@ -25,7 +25,7 @@ __global__ void heads_kernel(HeadRules rules, Rows qkv) {
   float bias[kEach];
   load(norm.weight, norm.width, weight);
   load(norm.bias, norm.width, bias);
-  wait_for_inputs();
+  pdl_wait();
   if (index * rules.head_stride >= qkv.width || (!is_normed && rules.limit == 0)) return;
 
   T* head = qkv.row<T>(static_cast<int>(blockIdx.x)) + index * rules.head_stride;
@@ -58,9 +58,9 @@ __global__ void heads_kernel(HeadRules rules, Rows qkv) {
 
 }  // namespace
 
-void adjust_heads(Queue& queue, const HeadRules& rules, Rows qkv) {
+void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv) {
   const dim3 grid(qkv.count, ceil_div(qkv.width / rules.head_stride, kWarps));
-  with_type(qkv.dtype, [&]<class T>(T) { queue.launch(heads_kernel<T>, {grid, kWarps * kWarp}, rules, qkv); });
+  with_type(qkv.dtype, [&]<class T>(T) { stream.launch(heads_kernel<T>, {grid, kWarps * kWarp}, rules, qkv); });
 }
 
 }  // namespace shardwise::cuda

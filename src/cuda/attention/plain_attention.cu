@@ -113,7 +113,7 @@ __device__ void fill_tile(const T* from, int rows, int size, float (&tile)[kWarp
 template <class T, int kEach>
 __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionArguments arguments) {
   __shared__ float tile[kWarp][kEach * kWarp];
-  __shared__ Quad queries[kRunWarps][kEach * kWarp];
+  __shared__ Float4 queries[kRunWarps][kEach * kWarp];
   begin_kernel();
   const QueryTile rows(arguments.step, kRunWarps * kWarpQueries);
   if (rows.rows.size() == 0) return;
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
     float weights[kWarpQueries] = {};
 #pragma unroll 16
     for (int d = 0; d < size; ++d) {
-      const Quad query = queries[warp_index()][d];
+      const Float4 query = queries[warp_index()][d];
       const float key = tile[lane_index()][d ^ lane_index()];
 #pragma unroll
       for (int q = 0; q < kWarpQueries; ++q) weights[q] = fmaf(query.at[q], key, weights[q]);
@@ -177,19 +177,19 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 
 }  // namespace
 
-void plain_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded) {
+void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
   const Step& step = arguments.step;
   const int singles = as_decoded ? step.row_count : step.single_count;
   with_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<2, 4, kMaxHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
       constexpr int kEach = decltype(each)::value;
       if (singles > 0) {
-        queue.launch(single_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), singles), kSingleWarps * kWarp},
-                     arguments);
+        stream.launch(single_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), singles), kSingleWarps * kWarp},
+                      arguments);
       }
       if (singles < step.row_count) {
-        queue.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},
-                     arguments);
+        stream.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},
+                      arguments);
       }
     });
   });

@@ -188,19 +188,19 @@ __global__ void __launch_bounds__(kThreads, Warp::kBlocks) prefill_kernel(const 
 }
 
 template <class Warp>
-void launch(Queue& queue, const AttentionArguments& arguments) {
+void launch(Stream& stream, const AttentionArguments& arguments) {
   dim3 grid = QueryTile::grid(arguments, kRows);
   grid.x *= Warp::kShares;
-  queue.launch(prefill_kernel<Warp>, {grid, kThreads, sizeof(SharedTiles<Warp>)}, arguments);
+  stream.launch(prefill_kernel<Warp>, {grid, kThreads, sizeof(SharedTiles<Warp>)}, arguments);
 }
 
 }  // namespace
 
-void prefill_attention(Queue& queue, const AttentionArguments& arguments, bool as_decoded) {
+void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      (as_decoded ? launch<QueriesAsDecoded<T, kSize>> : launch<Queries<T, kSize>>)(queue, arguments);
+      (as_decoded ? launch<QueriesAsDecoded<T, kSize>> : launch<Queries<T, kSize>>)(stream, arguments);
     });
   });
 }

@@ -66,7 +66,7 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
   const int size = arguments.layer.head_stride;
   const CachedHead<T> cache(arguments, tile.first, arguments.layer.kv_head_of(own_head()));
   const Range keys = tile.keys(arguments.layer);
-  wait_for_inputs();
+  pdl_wait();
 #pragma unroll 1
   for (int first = 0; first < kQueries<kSize>; first += kGroupRows) {
     const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + own_head() * size;
@@ -110,7 +110,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
   using KeyRows = Tile<kKeys, kSize>;
   const uint64_t queries = shared.queries.operand() + QueryRows::offset(group * kGroupRows, 0);
   RunningSoftmax<T, kSize, kKeys> state;
-  wait_for_inputs();
+  pdl_wait();
   for (int start = keys.begin; start < keys.end; start += kKeys) {
     const uint64_t key_tile = next_tile();
     run_products(state.scores, [&] {
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kThreads<kSize>, 1)
     attention_kernel(const __grid_constant__ AttentionArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedTiles<kSize>*>(memory);
-  release_next_kernel();
+  pdl_launch_dependents();
   const QueryTile tile(arguments.step, kQueries<kSize>);
   if (tile.rows.size() == 0) return;
   shared.barriers.start(kWarpgroup, kGroups<kSize> * kWarpgroup / kWarp);
@@ -164,13 +164,13 @@ __global__ void __launch_bounds__(kThreads<kSize>, 1)
 
 }  // namespace
 
-void warpgroup_attention(Queue& queue, const AttentionArguments& arguments) {
+void wgmma_attention(Stream& stream, const AttentionArguments& arguments) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      queue.launch(attention_kernel<T, kSize>,
-                   {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},
-                   arguments);
+      stream.launch(attention_kernel<T, kSize>,
+                    {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},
+                    arguments);
     });
   });
 }

@@ -33,18 +33,18 @@ __device__ void copy_from_buffer(const Epoch& epoch, int rank, Rows to) {
 }
 
 __device__ Epoch join(const Exchange& exchange, Rows mine) {
-  wait_for_inputs();
+  pdl_wait();
   const Epoch epoch(exchange);
   if (exchange.spins) {
     copy_to_buffer(epoch, exchange.rank, mine);
     epoch.barrier();
   }
-  release_next_kernel();
+  pdl_launch_dependents();
   return epoch;
 }
 
 __global__ void publish_kernel(Exchange exchange, Rows mine) {
-  wait_for_inputs();
+  pdl_wait();
   copy_to_buffer(Epoch(exchange), exchange.rank, mine);
 }
 
@@ -88,30 +88,30 @@ __global__ void check_pattern_kernel(Exchange exchange, int32_t* broken) {
 
 }  // namespace
 
-void publish(Queue& queue, const Exchange& exchange, Rows mine) {
+void publish(Stream& stream, const Exchange& exchange, Rows mine) {
   if (mine.empty()) return;
   const int blocks = min_of(ceil_div(mine.count * (mine.width / 4), kThreads), 4 * kCopyBlocks);
-  queue.launch(publish_kernel, {dim3(blocks), kThreads}, exchange, mine);
+  stream.launch(publish_kernel, {dim3(blocks), kThreads}, exchange, mine);
 }
 
-void gather_logits(Queue& queue, const Exchange& exchange, Rows mine, Rows logits) {
-  queue.launch(gather_kernel, {dim3(exchange.spins ? exchange.spin_blocks : kCopyBlocks), kThreads}, exchange, mine,
-               logits);
+void gather_logits(Stream& stream, const Exchange& exchange, Rows mine, Rows logits) {
+  stream.launch(gather_kernel, {dim3(exchange.spins ? exchange.spin_blocks : kCopyBlocks), kThreads}, exchange, mine,
+                logits);
 }
 
-void broadcast(Queue& queue, const Exchange& exchange, Rows mine, Rows words) {
+void broadcast(Stream& stream, const Exchange& exchange, Rows mine, Rows words) {
   const int blocks = min_of(ceil_div(words.width / 4, kThreads), exchange.spins ? exchange.spin_blocks : kCopyBlocks);
-  queue.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kThreads}, exchange, mine, words);
+  stream.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kThreads}, exchange, mine, words);
 }
 
-void write_link_pattern(Queue& queue, const Exchange& exchange) {
-  queue.fence();
-  queue.launch(write_pattern_kernel, {dim3(1), kPatternWords}, exchange);
+void write_link_pattern(Stream& stream, const Exchange& exchange) {
+  stream.fence();
+  stream.launch(write_pattern_kernel, {dim3(1), kPatternWords}, exchange);
 }
 
-void check_link_pattern(Queue& queue, const Exchange& exchange, int32_t* broken) {
-  queue.fence();
-  queue.launch(check_pattern_kernel, {dim3(1), kPatternWords}, exchange, broken);
+void check_link_pattern(Stream& stream, const Exchange& exchange, int32_t* broken) {
+  stream.fence();
+  stream.launch(check_pattern_kernel, {dim3(1), kPatternWords}, exchange, broken);
 }
 
 }  // namespace shardwise::cuda

@@ -7,7 +7,7 @@
 
 namespace shardwise::cuda {
 
-/// One block's part in one exchange. Build it after wait_for_inputs().
+/// One block's part in one exchange. Build it after pdl_wait().
 class Epoch {
  public:
   Epoch() = default;

@@ -72,17 +72,17 @@ struct Exchange {
 };
 
 /// Copies 4-byte elements to this rank's buffer, for an exchange that does not spin.
-void publish(Queue& queue, const Exchange& exchange, Rows mine);
+void publish(Stream& stream, const Exchange& exchange, Rows mine);
 
 /// The exchanges of Collective::gather_logits and Collective::broadcast. `mine` is what this rank
 /// publishes: its columns of `logits`, or rank 0's `words`.
-void gather_logits(Queue& queue, const Exchange& exchange, Rows mine, Rows logits);
-void broadcast(Queue& queue, const Exchange& exchange, Rows mine, Rows words);
+void gather_logits(Stream& stream, const Exchange& exchange, Rows mine, Rows logits);
+void broadcast(Stream& stream, const Exchange& exchange, Rows mine, Rows words);
 
 /// Tests a link in both directions. Writing puts a pattern in this rank's buffer and in every peer's flags;
 /// checking, after all ranks have written, sets `*broken` unless every pattern arrived, and clears the flags.
-void write_link_pattern(Queue& queue, const Exchange& exchange);
-void check_link_pattern(Queue& queue, const Exchange& exchange, int32_t* broken);
+void write_link_pattern(Stream& stream, const Exchange& exchange);
+void check_link_pattern(Stream& stream, const Exchange& exchange, int32_t* broken);
 
 inline constexpr size_t kLinkPatternBytes = 4096;
 

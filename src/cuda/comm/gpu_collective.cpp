@@ -44,22 +44,22 @@ class GpuCollective final : public Collective {
   }
 
   void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override {
-    if (!link_) return update_residual(backend_.queue(), mine, update, nullptr);
+    if (!link_) return update_residual(backend_.stream(), mine, update, nullptr);
     const Exchange exchange = link_->begin(mine.first.rows(0, mine.count * mine.first.count));
-    update_residual(backend_.queue(), mine, update, &exchange);
+    update_residual(backend_.stream(), mine, update, &exchange);
   }
 
   void gather_logits(Rows logits) override {
     if (!link_) return;
     const Rows mine = logits.columns(0, published_logits_);
-    cuda::gather_logits(backend_.queue(), link_->begin(mine), mine, logits);
+    cuda::gather_logits(backend_.stream(), link_->begin(mine), mine, logits);
   }
 
   void broadcast(int32_t* words, int count) override {
     if (!link_) return;
     const Rows all = dense_rows(words, DType::Float32, 1, round_up(count, 4));  // Copied, never computed with.
     const Rows mine = all.rows(0, rank_ == 0 ? 1 : 0);
-    cuda::broadcast(backend_.queue(), link_->begin(mine), mine, all);
+    cuda::broadcast(backend_.stream(), link_->begin(mine), mine, all);
   }
 
   void check() const override {
@@ -106,21 +106,22 @@ bool enable_peer_access(const std::vector<CudaBackend*>& backends) {
 }
 
 /// Queues `work` on every rank, then waits for all.
-void run_on_all(const Links& links, FunctionRef<void(Queue&, GpuLink&)> work) {
+void run_on_all(const Links& links, FunctionRef<void(Stream&, GpuLink&)> work) {
   for (const auto& link : links) {
     link->backend().activate();
-    work(link->backend().queue(), *link);
+    work(link->backend().stream(), *link);
   }
-  for (const auto& link : links) link->backend().queue().synchronize();
+  for (const auto& link : links) link->backend().stream().synchronize();
   links.front()->group().process_group->barrier();
 }
 
 // Drivers can report peer access that does not work.
 bool carries_data(const Links& links) {
   const Buffer broken = pinned_memory(sizeof(int32_t));
-  run_on_all(links, [](Queue& queue, GpuLink& link) { write_link_pattern(queue, link.describe()); });
-  run_on_all(links,
-             [&](Queue& queue, GpuLink& link) { check_link_pattern(queue, link.describe(), broken.data<int32_t>()); });
+  run_on_all(links, [](Stream& stream, GpuLink& link) { write_link_pattern(stream, link.describe()); });
+  run_on_all(links, [&](Stream& stream, GpuLink& link) {
+    check_link_pattern(stream, link.describe(), broken.data<int32_t>());
+  });
   return links.front()->group().process_group->all_reduce_min(*broken.data<int32_t>() == 0 ? 1 : 0) == 1;
 }
 
@@ -129,19 +130,19 @@ bool carries_data(const Links& links) {
 bool can_spin(const Links& links) {
   constexpr uint64_t kPatienceNs = 200'000'000;
   const auto two_barriers = [&](bool spins) {
-    run_on_all(links, [&](Queue& queue, GpuLink& link) {
+    run_on_all(links, [&](Stream& stream, GpuLink& link) {
       Exchange exchange = link.describe();
       exchange.spins = spins;
       exchange.timeout_ns = kPatienceNs;
       for (int round = 0; round < 2; ++round) {
-        queue.fence();
-        broadcast(queue, exchange, {}, {});
+        stream.fence();
+        broadcast(stream, exchange, {}, {});
       }
     });
   };
   two_barriers(false);  // Loads the kernel.
   two_barriers(true);
-  run_on_all(links, [](Queue&, GpuLink& link) { link.reset(); });
+  run_on_all(links, [](Stream&, GpuLink& link) { link.reset(); });
   const GpuGroup& group = links.front()->group();
   return group.process_group->all_reduce_min(
              std::exchange(*group.abort_flag.data<AbortFlag>(), {}).cause == AbortFlag::None ? 1 : 0) == 1;
@@ -164,7 +165,7 @@ Links make_links(const Ends& ends, Medium medium) {
   int spin_blocks = kExchangeBlocks;
   // A spinning block can take a whole multiprocessor, and a cluster needs several free ones side by side.
   for (CudaBackend* backend : ends.backends) {
-    spin_blocks = std::clamp(backend->queue().multiprocessors() / (2 * ends.sharers(backend)), 1, spin_blocks);
+    spin_blocks = std::clamp(backend->stream().multiprocessors() / (2 * ends.sharers(backend)), 1, spin_blocks);
   }
   spin_blocks = ends.process_group->all_reduce_min(spin_blocks);
   Links links;
@@ -221,13 +222,13 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan
                                                       Seconds timeout) {
   // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
   int graph_rows = kMaxOutputs;
-  for (const CudaBackend* backend : backends) graph_rows = std::min(graph_rows, backend->recordable_rows());
+  for (const CudaBackend* backend : backends) graph_rows = std::min(graph_rows, backend->capturable_rows());
   graph_rows = process_group->all_reduce_min(graph_rows);
 
   std::vector<std::unique_ptr<Collective>> collectives;
   if (plan.ranks() == 1) {
-    backends.front()->use_graphs([&queue = backends.front()->queue()](cudaGraphExec_t graph) { queue.replay(graph); },
-                                 graph_rows, true);
+    backends.front()->use_graphs(
+        [&stream = backends.front()->stream()](cudaGraphExec_t graph) { stream.replay(graph); }, graph_rows, true);
     collectives.push_back(std::make_unique<GpuCollective>(plan, 0, *backends.front(), nullptr, "none"));
     return collectives;
   }

@@ -17,11 +17,11 @@ bool try_launch(const GpuGroup& group, std::chrono::nanoseconds patience) {
   const auto start = std::chrono::steady_clock::now();
   for (int rank = group.plan.ranks() - 1; rank >= 0; --rank) {  // Ends on this thread's own device.
     group.backends[rank]->activate();
-    group.backends[rank]->queue().replay(group.graphs[rank]);
+    group.backends[rank]->stream().replay(group.graphs[rank]);
   }
   std::atomic_ref(watch.launched) = step;
   if (std::chrono::steady_clock::now() - start < patience / 2) return true;
-  for (CudaBackend* backend : group.backends) backend->queue().synchronize();
+  for (CudaBackend* backend : group.backends) backend->stream().synchronize();
   return std::atomic_ref(watch.gave_up).exchange(0) == 0;
 }
 
@@ -60,7 +60,7 @@ void GpuGroup::abort_waits() const {
 
 void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
   // A process holds up no other's launch, so it needs no watch.
-  if (!process_group->is_alone()) return backends.front()->queue().replay(graph);
+  if (!process_group->is_alone()) return backends.front()->stream().replay(graph);
   graphs[rank] = graph;
   barrier.arrive_and_wait(rank);
   // Patience doubles, so that launches which are merely slow get through in the end.
@@ -123,10 +123,10 @@ void GpuLink::connect() {
 }
 
 void GpuLink::reset() {
-  Queue& queue = backend_.queue();
-  queue.clear(counter_.data(), sizeof(EpochCounter));
-  queue.clear(flags_.data(), flag_bytes());
-  queue.synchronize();
+  Stream& stream = backend_.stream();
+  stream.clear(counter_.data(), sizeof(EpochCounter));
+  stream.clear(flags_.data(), flag_bytes());
+  stream.synchronize();
 }
 
 Exchange GpuLink::describe() {
@@ -136,32 +136,32 @@ Exchange GpuLink::describe() {
 
 Exchange GpuLink::begin(Rows mine) {
   Exchange exchange = describe();
-  Queue& queue = backend_.queue();
-  exchange.spins = queue.recording();
+  Stream& stream = backend_.stream();
+  exchange.spins = stream.is_capturing();
   if (exchange.spins) {
     if (group_->process_group->is_alone()) exchange.step_number = &backend_.slots().header()->number;
     return exchange;
   }
 
-  publish(queue, exchange, mine);
+  publish(stream, exchange, mine);
   if (group_->process_group->is_alone()) {
     event_barrier();
   } else {
-    queue.synchronize();
+    stream.synchronize();
     group_->process_group->barrier();
   }
-  queue.fence();
+  stream.fence();
   return exchange;
 }
 
 void GpuLink::event_barrier() {
-  cudaStream_t stream = backend_.queue().stream();
+  cudaStream_t handle = backend_.stream().handle();
   parity_ = 1 - parity_;
-  check(cudaEventRecord(group_->published[exchange_.rank][parity_].get(), stream), "signal the other ranks");
+  check(cudaEventRecord(group_->published[exchange_.rank][parity_].get(), handle), "signal the other ranks");
   group_->barrier.arrive_and_wait(exchange_.rank);
   for (int peer = 0; peer < exchange_.ranks; ++peer) {
     if (peer == exchange_.rank) continue;
-    check(cudaStreamWaitEvent(stream, group_->published[peer][parity_].get()), "wait for another rank");
+    check(cudaStreamWaitEvent(handle, group_->published[peer][parity_].get()), "wait for another rank");
   }
 }
 

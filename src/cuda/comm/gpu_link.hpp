@@ -58,8 +58,8 @@ class GpuLink {
   /// The kernel argument for an exchange, with no barrier arranged.
   Exchange describe();
 
-  /// Arranges the next exchange. While a graph is recorded that is left to the kernel; otherwise this
-  /// publishes `mine`, and makes the queue wait until every other rank has published too.
+  /// Arranges the next exchange. While a graph is captured that is left to the kernel; otherwise this
+  /// publishes `mine`, and makes the stream wait until every other rank has published too.
   Exchange begin(Rows mine);
 
  private:

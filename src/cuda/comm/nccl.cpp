@@ -144,13 +144,13 @@ void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
   void* communicator = communicator_;
   ++calls_;
   is_calling_ = true;
-  const int status = communicator == nullptr ? 0 : operation(communicator, backend_.queue().stream());
+  const int status = communicator == nullptr ? 0 : operation(communicator, backend_.stream().handle());
   is_calling_ = false;
   lock.unlock();
   if (communicator == nullptr) process_group_->check();
   check(status, "exchange data");
-  cuda::check(cudaEventRecord(done_.get(), backend_.queue().stream()), "mark an exchange");
-  backend_.queue().fence();
+  cuda::check(cudaEventRecord(done_.get(), backend_.stream().handle()), "mark an exchange");
+  backend_.stream().fence();
 }
 
 void Nccl::sum(float* values, size_t count) {

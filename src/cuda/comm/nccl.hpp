@@ -13,7 +13,7 @@
 namespace shardwise::cuda {
 
 /// A process group's NCCL communicator. NCCL is found at run time, and its operations take their place in the back
-/// end's queue.
+/// end's stream.
 ///
 /// NCCL has no deadlines. So a thread ends its waits when the process group breaks, and breaks the process group when
 /// NCCL is stuck.

@@ -29,7 +29,7 @@ void NcclCollective::reserve(const StepSize& size, int hidden) {
   const auto slots = std::as_bytes(std::span(plan_.slots));
   tables_ = backend_.allocate(sizeof(EpochCounter) + peers.size() + slots.size(), Use::Workspace);
   std::byte* const peers_at = tables_.data() + sizeof(EpochCounter);
-  backend_.queue().clear(tables_.data(), sizeof(EpochCounter));
+  backend_.stream().clear(tables_.data(), sizeof(EpochCounter));
   backend_.upload(peers, peers_at);
   backend_.upload(slots, peers_at + peers.size());
   exchange_ = {.rank = rank(),
@@ -48,7 +48,7 @@ void NcclCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
   const size_t values = static_cast<size_t>(mine.first.count) * hidden_;
   if (!keeps_order_) {
     nccl_.sum(mine.first.row<float>(0), values);
-    return update_residual(backend_.queue(), mine, update, nullptr);
+    return update_residual(backend_.stream(), mine, update, nullptr);
   }
   std::vector<Nccl::Message> sent;
   std::vector<Nccl::Message> received;
@@ -58,7 +58,7 @@ void NcclCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
     received.push_back({other, peers_[other].buffer, sizeof(float) * values * plan_.shares[other].parts});
   }
   nccl_.transfer(sent, received);
-  update_residual(backend_.queue(), mine, update, &exchange_);
+  update_residual(backend_.stream(), mine, update, &exchange_);
 }
 
 void NcclCollective::gather_logits(Rows logits) {
@@ -67,13 +67,13 @@ void NcclCollective::gather_logits(Rows logits) {
                          sizeof(float) * logits.count * padded(peers_[owner].vocabulary.size())};
   };
   if (rank() != 0) {
-    publish(backend_.queue(), exchange_, logits.columns(0, padded(peers_[rank()].vocabulary.size())));
+    publish(backend_.stream(), exchange_, logits.columns(0, padded(peers_[rank()].vocabulary.size())));
     return nccl_.transfer({message(rank(), 0)}, {});
   }
   std::vector<Nccl::Message> received;
   for (int other = 1; other < plan_.ranks(); ++other) received.push_back(message(other, other));
   nccl_.transfer({}, received);
-  cuda::gather_logits(backend_.queue(), exchange_, {}, logits);
+  cuda::gather_logits(backend_.stream(), exchange_, {}, logits);
 }
 
 void NcclCollective::broadcast(int32_t* words, int count) {

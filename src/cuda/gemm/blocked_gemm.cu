@@ -1,4 +1,4 @@
-// Linear layers for many rows, with the bits of skinny_linear, where there is no tiled_linear.
+// Linear layers for many rows, with the bits of small_m_gemm, where there is no wgmma_gemm.
 //
 // A block owns a tile of outputs and tokens, and takes the leaves in turn. Its threads fetch the next slabs into their
 // registers while its warps multiply the ones in shared memory.
@@ -242,25 +242,26 @@ __global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const Argument
 }
 
 template <class Tile, class Block = Blocking<Tile>>
-bool launch(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+bool launch(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   const int tiles = count_token_tiles(in.count, layer, Block::kTokens) * ceil_div(layer.outputs(), Block::kOutputs);
-  if (rows_together(in, layer) < Block::kTokens || 2 * tiles < queue.multiprocessors()) return false;
+  if (rows_together(in, layer) < Block::kTokens || 2 * tiles < stream.multiprocessors()) return false;
   for (int part = 0; part < order.part_count; ++part) {
-    queue.launch(blocked_kernel<Tile>, {dim3(tiles), Block::kThreads, sizeof(typename Block::Shared)},
-                 {in, layer, order, order.parts[part], out.rows(part * in.count, in.count)});
+    stream.launch(blocked_kernel<Tile>, {dim3(tiles), Block::kThreads, sizeof(typename Block::Shared)},
+                  {in, layer, order, order.parts[part], out.rows(part * in.count, in.count)});
   }
   return true;
 }
 
 }  // namespace
 
-bool blocked_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
-  if (splits_floats(queue, in.dtype, keeps_order)) return launch<TensorCoreTile<float>>(queue, in, layer, order, out);
+bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+  if (splits_floats(stream, in.dtype, keeps_order)) return launch<TensorCoreTile<float>>(stream, in, layer, order, out);
   bool launched = false;
-  if (has_tensor_cores(queue, in.dtype)) {
-    with_16_bit_type(in.dtype, [&]<class T>(T) { launched = launch<TensorCoreTile<T>>(queue, in, layer, order, out); });
+  if (has_tensor_cores(stream, in.dtype)) {
+    with_16_bit_type(in.dtype,
+                     [&]<class T>(T) { launched = launch<TensorCoreTile<T>>(stream, in, layer, order, out); });
   } else {
-    with_type(in.dtype, [&]<class T>(T) { launched = launch<PlainTile<T>>(queue, in, layer, order, out); });
+    with_type(in.dtype, [&]<class T>(T) { launched = launch<PlainTile<T>>(stream, in, layer, order, out); });
   }
   return launched;
 }

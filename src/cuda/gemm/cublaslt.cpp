@@ -164,34 +164,34 @@ class Plan {
 
 }  // namespace
 
-struct Blas::State {
+struct CublasLt::State {
   Api api;
   Held<cublasLtHandle_t> handle = make(api, api.Create, api.Destroy);
   Buffer workspace;
   std::map<std::tuple<int, int, int, ptrdiff_t, ptrdiff_t, DType, cublasLtEpilogue_t>, Plan> plans;
 };
 
-Blas::Blas(const std::vector<std::string>& folders, int card, MemoryLedger& ledger)
+CublasLt::CublasLt(const std::vector<std::string>& folders, int card, MemoryLedger& ledger)
     : state_(new State{.api = {open_library(folders, card)}}) {
   state_->workspace = device_memory(kBlasWorkspaceBytes, Use::Workspace, ledger);
 }
 
-Blas::~Blas() = default;
+CublasLt::~CublasLt() = default;
 
-size_t Blas::version() const { return state_->api.GetVersion(); }
+size_t CublasLt::version() const { return state_->api.GetVersion(); }
 
 // The library's GELU uses a fast tanh, whose error only a 16-bit result hides.
-bool Blas::can_fuse(const Linear& layer, DType out) {
+bool CublasLt::can_fuse(const Linear& layer, DType out) {
   const bool activation = layer.activation == Activation::None || layer.activation == Activation::Relu ||
                           (layer.activation == Activation::GeluTanh && out != DType::Float32);
   return activation && !layer.gated && (layer.bias == nullptr || out == layer.weight.dtype);
 }
 
-void Blas::multiply(Queue& queue, Rows in, const Linear& layer, Rows out) {
+void CublasLt::multiply(Stream& stream, Rows in, const Linear& layer, Rows out) {
   if (state_->plans.size() >= kMaxPlans) state_->plans.clear();
   const std::tuple key{in.count, in.width, out.width, in.stride, out.stride, out.dtype, epilogue_of(layer)};
   Plan& plan = state_->plans.try_emplace(key, state_->api, state_->handle.get(), in, layer, out).first->second;
-  plan.run(state_->handle.get(), in, layer, out, state_->workspace.data(), queue.stream());
+  plan.run(state_->handle.get(), in, layer, out, state_->workspace.data(), stream.handle());
 }
 
 }  // namespace shardwise::cuda

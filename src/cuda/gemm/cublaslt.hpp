@@ -11,13 +11,13 @@ namespace shardwise::cuda {
 
 /// Large matrix products through cuBLASLt. The library is opened at run time, so that a CUDA build imports
 /// without it and shares the copy that PyTorch has loaded.
-class Blas {
+class CublasLt {
  public:
   /// Takes a copy that is already loaded, else looks in `folders`, then where the system does.
-  Blas(const std::vector<std::string>& folders, int card, MemoryLedger& ledger);
-  ~Blas();
-  Blas(const Blas&) = delete;
-  Blas& operator=(const Blas&) = delete;
+  CublasLt(const std::vector<std::string>& folders, int card, MemoryLedger& ledger);
+  ~CublasLt();
+  CublasLt(const CublasLt&) = delete;
+  CublasLt& operator=(const CublasLt&) = delete;
 
   size_t version() const;
 
@@ -25,7 +25,7 @@ class Blas {
   static bool can_fuse(const Linear& layer, DType out);
 
   /// out = the layer applied to `in`, summed in float32 in an order of the library's choosing.
-  void multiply(Queue& queue, Rows in, const Linear& layer, Rows out);
+  void multiply(Stream& stream, Rows in, const Linear& layer, Rows out);
 
  private:
   struct State;

@@ -22,38 +22,38 @@ bool library_serves(DType dtype, int architecture) {
   return dtype == DType::Float32 || architecture >= (dtype == DType::Float16 ? 70 : 80);
 }
 
-int count_own_rows(const Queue& queue, DType dtype, bool reproducible) {
-  if (reproducible || !library_serves(dtype, queue.architecture())) return INT_MAX;
-  if (!has_tensor_cores(queue, dtype)) return kPlainSkinnyRows;
-  return queue.has_warpgroups() ? kMaxOutputs : 32;
+int count_own_rows(const Stream& stream, DType dtype, bool reproducible) {
+  if (reproducible || !library_serves(dtype, stream.architecture())) return INT_MAX;
+  if (!has_tensor_cores(stream, dtype)) return kPlainSmallM;
+  return stream.has_warpgroups() ? kMaxOutputs : 32;
 }
 
 }  // namespace
 
-Products::Products(Queue& queue, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
-                   MemoryLedger& ledger)
-    : queue_(queue),
-      blas_(library_folders, queue.card(), ledger),
+GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
+                           const std::vector<std::string>& library_folders, MemoryLedger& ledger)
+    : stream_(stream),
+      cublaslt_(library_folders, stream.card(), ledger),
       reproducible_(reproducible),
-      has_tiles_(queue.has_warpgroups() && has_tensor_cores(queue, dtype)),
-      own_rows_(count_own_rows(queue, dtype, reproducible)) {}
+      has_tiles_(stream.has_warpgroups() && has_tensor_cores(stream, dtype)),
+      own_rows_(count_own_rows(stream, dtype, reproducible)) {}
 
-void Products::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
-  // With fewer leaves, the skinny kernel's wider form has too few warps.
-  const int skinny_rows = order.leaf_count == kLeaves ? 16 : 8;
-  if (has_tiles_ && rows_together(in, layer) > skinny_rows)
-    return tiled_linear(queue_, in, layer, order, out, reproducible_);
-  if (layer.weight.is_quantized()) return quantized_linear(queue_, in, layer, order, out, reproducible_);
-  if (has_tiles_ || !blocked_linear(queue_, in, layer, order, out, reproducible_))
-    skinny_linear(queue_, in, layer, order, out, reproducible_);
+void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+  // With fewer leaves, the small-M kernel's wider form has too few warps.
+  const int small_m = order.leaf_count == kLeaves ? 16 : 8;
+  if (has_tiles_ && rows_together(in, layer) > small_m)
+    return wgmma_gemm(stream_, in, layer, order, out, reproducible_);
+  if (layer.weight.is_quantized()) return quantized_gemm(stream_, in, layer, order, out, reproducible_);
+  if (has_tiles_ || !blocked_gemm(stream_, in, layer, order, out, reproducible_))
+    small_m_gemm(stream_, in, layer, order, out, reproducible_);
 }
 
-bool Products::expands(Rows in, const Matrix& weight) const {
-  const int packed_rows = has_tensor_cores(queue_, in.dtype) ? own_rows_ : kPlainSkinnyRows;
+bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
+  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? own_rows_ : kPlainSmallM;
   return weight.is_quantized() && may_expand() && in.count > packed_rows;
 }
 
-void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
+void GemmDispatch::run_expanded(Rows in, const Linear& layer, Rows out) {
   const Matrix& weight = layer.weight;
   const size_t element = size_of(weight.dtype);
   const auto most = static_cast<int>(scratch_.expanded_bytes / (element * weight.inputs * kTile)) * kTile;
@@ -63,31 +63,31 @@ void Products::run_expanded(Rows in, const Linear& layer, Rows out) {
     Linear part = layer;
     part.weight = {scratch_.expanded, weight.dtype, std::min(each, weight.outputs - first), weight.inputs};
     if (layer.bias != nullptr) part.bias += element * first;
-    expand_weights(queue_, weight, first, part.weight);
-    queue_.fence();  // Kernels fetch their weights before they wait.
+    expand_weights(stream_, weight, first, part.weight);
+    stream_.fence();  // Kernels fetch their weights before they wait.
     run_dense(in, part, out.columns(first >> shift, part.weight.outputs >> shift));
   }
 }
 
-void Products::run_dense(Rows in, const Linear& layer, Rows out) {
+void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
   if (in.count <= own_rows_) return run_own(in, layer, whole_order(in.width), out);
-  if (Blas::can_fuse(layer, out.dtype)) return blas_.multiply(queue_, in, layer, out);
+  if (CublasLt::can_fuse(layer, out.dtype)) return cublaslt_.multiply(stream_, in, layer, out);
   const Rows product =
       layer.gated ? dense_rows(scratch_.gated_product, out.dtype, out.count, layer.weight.outputs) : out;
-  blas_.multiply(queue_, in, {.weight = layer.weight}, product);
-  linear_epilogue(queue_, product, layer, out);
+  cublaslt_.multiply(stream_, in, {.weight = layer.weight}, product);
+  linear_epilogue(stream_, product, layer, out);
 }
 
-void Products::linear(Rows in, const Linear& layer, Rows out) {
+void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
   if (out.empty()) return;
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
   if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
   run_dense(in, layer, out);
 }
 
-void Products::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
-  // Only the skinny kernel takes a matrix with no inputs, and writes zeros.
-  if (in.empty()) return skinny_linear(queue_, in, layer, order, out.first, false);
+void GemmDispatch::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
+  // Only the small-M kernel takes a matrix with no inputs, and writes zeros.
+  if (in.empty()) return small_m_gemm(stream_, in, layer, order, out.first, false);
   // Without `reproducible` there is one part. A rank of several has few leaves, and cutting its inputs anew gives more
   // of the GPU something to do.
   if (!reproducible_) return linear(in, layer, out.first);

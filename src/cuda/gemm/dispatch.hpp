@@ -6,15 +6,15 @@
 namespace shardwise::cuda {
 
 /// Gives each linear layer to the kernel that suits the card, the type and the number of rows.
-class Products {
+class GemmDispatch {
  public:
-  Products(Queue& queue, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
-           MemoryLedger& ledger);
+  GemmDispatch(Stream& stream, DType dtype, bool reproducible, const std::vector<std::string>& library_folders,
+               MemoryLedger& ledger);
 
   /// The most rows that are sure to take only our own kernels, which a graph can hold.
   int own_rows() const { return own_rows_; }
 
-  size_t library_version() const { return blas_.version(); }
+  size_t library_version() const { return cublaslt_.version(); }
   bool reproducible() const { return reproducible_; }
   bool may_expand() const { return !reproducible_ && !has_tiles_; }
 
@@ -35,8 +35,8 @@ class Products {
   void run_expanded(Rows in, const Linear& layer, Rows out);
   void run_dense(Rows in, const Linear& layer, Rows out);
 
-  Queue& queue_;
-  Blas blas_;
+  Stream& stream_;
+  CublasLt cublaslt_;
   bool reproducible_;
   bool has_tiles_;
   int own_rows_;

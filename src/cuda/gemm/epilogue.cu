@@ -16,27 +16,28 @@ __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
   const int first = (static_cast<int>(blockIdx.x) * kThreads + thread_index()) * kGateGroup;
   if (first >= out.width) return;
   const auto biased = [&](int column) {
-    return load_quad(product.row<Out>(row) + column) + load_quad_or_zero<T>(layer.bias, column);
+    return load_float4(product.row<Out>(row) + column) + load_float4_or_zero<T>(layer.bias, column);
   };
   const int column = layer.gated ? gate_row(first) : first;
-  Quad values[kQuads];
-  Quad ups[kQuads];
+  Float4 values[kQuads];
+  Float4 ups[kQuads];
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad) {
     values[quad] = biased(column + 4 * quad);
-    ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Quad{{1, 1, 1, 1}};
+    ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Float4{{1, 1, 1, 1}};
   }
   activate(layer.activation, values);
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad) store_quad(out.row<Out>(row) + first + 4 * quad, values[quad] * ups[quad]);
+  for (int quad = 0; quad < kQuads; ++quad)
+    store_float4(out.row<Out>(row) + first + 4 * quad, values[quad] * ups[quad]);
 }
 
 }  // namespace
 
-void linear_epilogue(Queue& queue, Rows product, const Linear& layer, Rows out) {
+void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out) {
   with_type(layer.weight.dtype, [&]<class T>(T) {
-    queue.launch(out.dtype == DType::Float32 ? epilogue_kernel<T, float> : epilogue_kernel<T, T>,
-                 {dim3(ceil_div(out.width, kGateGroup * kThreads), out.count), kThreads}, product, layer, out);
+    stream.launch(out.dtype == DType::Float32 ? epilogue_kernel<T, float> : epilogue_kernel<T, T>,
+                  {dim3(ceil_div(out.width, kGateGroup * kThreads), out.count), kThreads}, product, layer, out);
   });
 }
 

@@ -43,7 +43,7 @@ struct TokenTile {
   __device__ TokenTile(const Linear& layer, int rows, int index, int size)
       : first(index * size), count(min(size, rows - first)), weights(0) {
     if (!layer.has_experts()) return;
-    wait_for_inputs();
+    pdl_wait();
     const int parts = ceil_div(layer.tiles.rows, size);
     const ExpertTile tile = layer.tiles.tiles[index / parts];
     first = tile.first + index % parts * size;

@@ -1,4 +1,4 @@
-// The skinny kernel for quantised weights, which it expands in registers. A lane loads its slots of each tile.
+// The small-M kernel for quantised weights, which it expands in registers. A lane loads its slots of each tile.
 
 #include "cuda/gemm/small_m.cuh"
 #include "cuda/kernels/codes.cuh"
@@ -152,7 +152,7 @@ struct Quantized {
 
 #pragma unroll
     for (int block = 0; block < Sums::kDepth; ++block) load_codes(block);
-    wait_for_inputs();
+    pdl_wait();
 #pragma unroll
     for (int block = 0; block < kInputDepth; ++block) load_inputs(block);
 #pragma unroll 1
@@ -181,13 +181,13 @@ struct Quantized {
 
 // Where blocks come in several rounds, many shallow ones hide each other's start and end.
 template <class T, int kBits, bool kAsTiled>
-void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
-  const bool one_round =
-      count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / kTileBlocks <= 2 * queue.multiprocessors();
+void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
+  const bool one_round = count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / kTileBlocks <=
+                         2 * stream.multiprocessors();
   if (rows_together(arguments.in, arguments.layer) > 8)
-    return launch<Quantized<TensorCoreSums<T, 16, 16, 4, kAsTiled>, kBits, 2>>(queue, arguments);
-  if (one_round) return launch<Quantized<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kBits, 2>>(queue, arguments);
-  launch<Quantized<TensorCoreSums<T, 16, 8, 2, kAsTiled>, kBits, kAsTiled ? 3 : 4>>(queue, arguments);
+    return launch<Quantized<TensorCoreSums<T, 16, 16, 4, kAsTiled>, kBits, 2>>(stream, arguments);
+  if (one_round) return launch<Quantized<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kBits, 2>>(stream, arguments);
+  launch<Quantized<TensorCoreSums<T, 16, 8, 2, kAsTiled>, kBits, kAsTiled ? 3 : 4>>(stream, arguments);
 }
 
 constexpr int kExpandingWarps = 8;
@@ -197,11 +197,11 @@ template <class T, int kBits>
 __global__ void expand_kernel(const std::byte* tiles, Matrix to) {
   const int block = static_cast<int>(blockIdx.y) * kExpandingWarps + warp_index();
   const int blocks = ceil_div(to.inputs, kBlockInputs);
-  release_next_kernel();
+  pdl_launch_dependents();
   LaneCodes<kBits> codes;
   const std::byte* first = tiles + ptrdiff_t{blockIdx.x} * blocks * LaneCodes<kBits>::kFormat.tile_bytes();
   codes.load(typename LaneCodes<kBits>::Source(first), block, block < blocks);
-  wait_for_inputs();
+  pdl_wait();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int row = static_cast<int>(blockIdx.x) * kTileBlocks + i / 2 * 8 + lane_index() / 4;
@@ -217,29 +217,29 @@ __global__ void expand_kernel(const std::byte* tiles, Matrix to) {
 
 }  // namespace
 
-void quantized_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
   const Arguments arguments{in, layer, order, out};
   with_bits(layer.weight, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
-    if (!has_tensor_cores(queue, in.dtype)) {
+    if (!has_tensor_cores(stream, in.dtype)) {
       return with_type(in.dtype, [&]<class T>(T) {
-        if (rows_together(in, layer) == 1) return launch<Quantized<PlainSums<T, 16, 1, 4>, kBits>>(queue, arguments);
-        launch<Quantized<PlainSums<T, 16, 4, 2>, kBits>>(queue, arguments);
+        if (rows_together(in, layer) == 1) return launch<Quantized<PlainSums<T, 16, 1, 4>, kBits>>(stream, arguments);
+        launch<Quantized<PlainSums<T, 16, 4, 2>, kBits>>(stream, arguments);
       });
     }
     with_16_bit_type(in.dtype, [&]<class T>(T) {
-      if (keeps_order && queue.has_warpgroups()) return launch_on_tensor_cores<T, kBits, true>(queue, arguments);
-      launch_on_tensor_cores<T, kBits, false>(queue, arguments);
+      if (keeps_order && stream.has_warpgroups()) return launch_on_tensor_cores<T, kBits, true>(stream, arguments);
+      launch_on_tensor_cores<T, kBits, false>(stream, arguments);
     });
   });
 }
 
-void expand_weights(Queue& queue, const Matrix& from, int first, const Matrix& to) {
+void expand_weights(Stream& stream, const Matrix& from, int first, const Matrix& to) {
   const dim3 grid(to.outputs / kTileBlocks, ceil_div(from.width(), kExpandingWarps));
   with_bits(from, [&](auto bits) {
     with_type(to.dtype, [&]<class T>(T) {
-      queue.launch(expand_kernel<T, decltype(bits)::value>, {grid, kExpandingWarps * kWarp},
-                   from.data + first * from.row_bytes(), to);
+      stream.launch(expand_kernel<T, decltype(bits)::value>, {grid, kExpandingWarps * kWarp},
+                    from.data + first * from.row_bytes(), to);
     });
   });
 }

@@ -40,7 +40,7 @@ __device__ __forceinline__ void arrange([[maybe_unused]] Pieces& pieces) {
 
 /// Sums on tensor cores. A lane holds inputs for token g of each group of 8.
 ///
-/// Hopper rounds once for 16 columns, whatever their order, so regrouped slabs give the bits of tiled_linear.
+/// Hopper rounds once for 16 columns, whatever their order, so regrouped slabs give the bits of wgmma_gemm.
 template <class Element, int kBandRows, int kTokenCount, int kSlabsInFlight, bool kAsTiled = false>
 struct TensorCoreSums {
   using T = Element;
@@ -149,11 +149,11 @@ struct Meeting {
 
 /// A Reader has the Sums, a function that adds a warp's leaf to them, and the blocks that a multiprocessor should hold.
 template <class Reader, class Sums = typename Reader::Sums>
-__global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel(const Arguments arguments) {
+__global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kernel(const Arguments arguments) {
   using T = typename Sums::T;
   constexpr int kBand = Sums::kBand;
   __shared__ Meeting<Sums> meeting;
-  release_next_kernel();
+  pdl_launch_dependents();
 
   const Linear& layer = arguments.layer;
   const int first_output = static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y) * kBand;
@@ -192,14 +192,14 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) skinny_kernel
 }
 
 template <class Reader, class Sums = typename Reader::Sums>
-void launch(Queue& queue, const Arguments& arguments) {
+void launch(Stream& stream, const Arguments& arguments) {
   constexpr int kMaxGridY = 65535;
   const int bands = ceil_div(arguments.layer.outputs(), Sums::kBand);
   const int layers = ceil_div(bands, kMaxGridY);
   // Blocks with the same weights are neighbours, and find them in L2.
   const dim3 grid(count_token_tiles(arguments.in.count, arguments.layer, Sums::kTokens), ceil_div(bands, layers),
                   layers);
-  queue.launch(skinny_kernel<Reader>, {grid, arguments.order.leaf_count * kWarp}, arguments);
+  stream.launch(small_m_kernel<Reader>, {grid, arguments.order.leaf_count * kWarp}, arguments);
 }
 
 }  // namespace shardwise::cuda::skinny

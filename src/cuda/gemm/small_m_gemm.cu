@@ -1,4 +1,4 @@
-// The skinny kernel for weights that are not quantised. They are stored row by row.
+// The small-M kernel for weights that are not quantised. They are stored row by row.
 
 #include "cuda/gemm/small_m.cuh"
 
@@ -138,7 +138,7 @@ __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int f
     }
   };
   const auto await_inputs = [&] {
-    wait_for_inputs();
+    pdl_wait();
 #pragma unroll
     for (int slot = 0; slot < Sums::kDepth; ++slot) fetch_inputs(slot);
   };
@@ -192,45 +192,45 @@ struct Dense {
 // More rows take a wider band, so that each load of the inputs serves more weights. More depth pays only where warps
 // are few, because its registers leave no room for the next kernel's blocks.
 template <class T, bool kAsTiled, bool kRegroupsEarly = false>
-void launch_on_tensor_cores(Queue& queue, const Arguments& arguments) {
+void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
   constexpr int kFewWarps = 4;  // For each multiprocessor.
   const int warps =
       count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / 16 * arguments.order.leaf_count;
   const bool deep =
-      warps <= kFewWarps * queue.multiprocessors() && arguments.in.width > 128 * arguments.order.leaf_count;
+      warps <= kFewWarps * stream.multiprocessors() && arguments.in.width > 128 * arguments.order.leaf_count;
   if (rows_together(arguments.in, arguments.layer) > 8)
-    return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>, kRegroupsEarly>>(queue, arguments);
-  if (deep) return launch<Dense<TensorCoreSums<T, 16, 8, 8, kAsTiled>, kRegroupsEarly>>(queue, arguments);
-  launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(queue, arguments);
+    return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
+  if (deep) return launch<Dense<TensorCoreSums<T, 16, 8, 8, kAsTiled>, kRegroupsEarly>>(stream, arguments);
+  launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
 }
 
 }  // namespace
 
-void skinny_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
   // Small products wait on latency, and others on memory. Prefetching speeds up the first and slows the second.
   constexpr size_t kSmallBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
   const bool is_small = matrix.row_bytes() * matrix.outputs <= kSmallBytes;
   const Arguments arguments{in, layer, order, out, is_small};
-  if (splits_floats(queue, in.dtype, keeps_order)) {
-    if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(queue, arguments);
-    return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(queue, arguments);
+  if (splits_floats(stream, in.dtype, keeps_order)) {
+    if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(stream, arguments);
+    return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(stream, arguments);
   }
-  if (!has_tensor_cores(queue, in.dtype)) {
+  if (!has_tensor_cores(stream, in.dtype)) {
     with_type(in.dtype, [&]<class T>(T) {
-      if (rows_together(in, layer) == 1) return launch<Dense<PlainSums<T, 16, 1, 4>>>(queue, arguments);
-      if (rows_together(in, layer) <= kPlainSkinnyRows) return launch<Dense<PlainSums<T, 16, 4, 2>>>(queue, arguments);
-      launch<Dense<PlainSums<T, 32, 16, 1>>>(queue, arguments);
+      if (rows_together(in, layer) == 1) return launch<Dense<PlainSums<T, 16, 1, 4>>>(stream, arguments);
+      if (rows_together(in, layer) <= kPlainSmallM) return launch<Dense<PlainSums<T, 16, 4, 2>>>(stream, arguments);
+      launch<Dense<PlainSums<T, 32, 16, 1>>>(stream, arguments);
     });
     return;
   }
   with_16_bit_type(in.dtype, [&]<class T>(T) {
-    if (keeps_order && queue.has_warpgroups()) {
-      if (is_small) return launch_on_tensor_cores<T, true, true>(queue, arguments);
-      return launch_on_tensor_cores<T, true>(queue, arguments);
+    if (keeps_order && stream.has_warpgroups()) {
+      if (is_small) return launch_on_tensor_cores<T, true, true>(stream, arguments);
+      return launch_on_tensor_cores<T, true>(stream, arguments);
     }
-    if (rows_together(in, layer) <= 16) return launch_on_tensor_cores<T, false>(queue, arguments);
-    launch<Dense<TensorCoreSums<T, 32, 32, 2>>>(queue, arguments);
+    if (rows_together(in, layer) <= 16) return launch_on_tensor_cores<T, false>(stream, arguments);
+    launch<Dense<TensorCoreSums<T, 32, 32, 2>>>(stream, arguments);
   });
 }
 

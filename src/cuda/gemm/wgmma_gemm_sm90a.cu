@@ -126,7 +126,7 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t r
   const int row_bytes = tiles ? static_cast<int>(size_of(arguments.layer.weight.stored())) : kPanelRowBytes;
   const int bytes = (inputs ? arguments.tokens_each : Tile::kOutputs) * row_bytes;
   asm volatile("prefetch.tensormap [%0];" ::"l"(&from));
-  if (inputs) wait_for_inputs();
+  if (inputs) pdl_wait();
   for_each_tile<Tile>(arguments, [&](Corner corner) {
 #pragma unroll 1
     for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
@@ -239,7 +239,7 @@ struct Sums {
 };
 
 template <class Tile>
-__device__ __forceinline__ void meet_summers() {
+__device__ __forceinline__ void sync_consumers() {
   asm volatile("bar.sync 1, %0;" ::"n"(Tile::kSummers) : "memory");
 }
 
@@ -278,21 +278,21 @@ __device__ __forceinline__ void sum_tile(const Arguments& arguments, const std::
     }
     if constexpr (Tile::kTree) subtrees.join(leaf, sums, tile);
   }
-  if (!Tile::kParks) meet_summers<Tile>();  // All have left the ring.
+  if (!Tile::kParks) sync_consumers<Tile>();  // All have left the ring.
   sums.store(tile);
 }
 
-__device__ __forceinline__ void meet_cluster() {
+__device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 /// Four sums at a shared address, joined over the blocks of the cluster.
 template <int kBlocks>
-__device__ __forceinline__ Quad join(uint32_t address, int first_block = 0) {
+__device__ __forceinline__ Float4 join(uint32_t address, int first_block = 0) {
   if constexpr (kBlocks > 1) {
     return join<kBlocks / 2>(address, first_block) + join<kBlocks / 2>(address, first_block + kBlocks / 2);
   } else {
-    Quad sums;
+    Float4 sums;
     asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [at];}"
                  : "=f"(sums.at[0]), "=f"(sums.at[1]), "=f"(sums.at[2]), "=f"(sums.at[3])
                  : "r"(address), "r"(first_block));
@@ -321,9 +321,9 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
        first += kAtOnce * step) {
     const auto total = [&](int i, int at) {
       const float* sums = tile + min(first + i * step, out.count - 1) * Tile::kSumStride + at;
-      return (kBlocks == 1 ? load_quad(sums) : join<kBlocks>(shared_address(sums))) + load_quad(biases + at);
+      return (kBlocks == 1 ? load_float4(sums) : join<kBlocks>(shared_address(sums))) + load_float4(biases + at);
     };
-    Quad values[kAtOnce];
+    Float4 values[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) values[i] = total(i, row);
     activate(activation, values);
@@ -334,7 +334,7 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
     const auto store = [&]<class Out>(Out) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * step < out.count) store_quad(out.row<Out>(first + i * step) + column, values[i]);
+        if (first + i * step < out.count) store_float4(out.row<Out>(first + i * step) + column, values[i]);
       }
     };
     out.dtype == DType::Float32 ? store(float{}) : store(typename Tile::T{});
@@ -344,13 +344,13 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
 template <class Tile>
 __device__ __forceinline__ void finish_together(const Arguments& arguments, Corner corner, const float* tile,
                                                 const float* biases) {
-  const auto meet = [] { gridDim.x == 1 ? meet_summers<Tile>() : meet_cluster(); };
-  meet();
+  const auto sync = [] { gridDim.x == 1 ? sync_consumers<Tile>() : sync_cluster(); };
+  sync();
   if (gridDim.x == 1) finish_tile<Tile, 1>(arguments, corner, tile, biases);
   if (gridDim.x == 2) finish_tile<Tile, 2>(arguments, corner, tile, biases);
   if (gridDim.x == 4) finish_tile<Tile, 4>(arguments, corner, tile, biases);
   if (gridDim.x == kMaxCluster) finish_tile<Tile, kMaxCluster>(arguments, corner, tile, biases);
-  meet();  // Everyone has read this block's sums.
+  sync();  // Everyone has read this block's sums.
 }
 
 template <class Tile>
@@ -358,7 +358,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     tiled_kernel(const __grid_constant__ Arguments arguments) {
   using T = typename Tile::T;
   extern __shared__ __align__(1024) std::byte memory[];
-  release_next_kernel();
+  pdl_launch_dependents();
   auto& tail = *reinterpret_cast<typename Tile::Tail*>(memory + Tile::tail_offset(arguments.slots));
   tail.barriers.start(2, Tile::kSummers / kWarp);
   RingCursor cursor(tail.barriers, arguments.slots);
@@ -375,7 +375,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       const Linear& layer = arguments.layer;
       const int output = min(corner.output + thread_index() % Tile::kOutputs, layer.weight.outputs - 1);
       const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[output] : T(0.0F);
-      wait_for_inputs();
+      pdl_wait();
       sum_tile<Tile>(arguments, memory, group, cursor, tile);
       if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
 
@@ -408,9 +408,9 @@ int count_tiles(Rows in, const Linear& layer) {
 }
 
 template <class Tile>
-void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
+void launch(Stream& stream, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   const Matrix& matrix = layer.weight;
-  const int multiprocessors = queue.multiprocessors();
+  const int multiprocessors = stream.multiprocessors();
   // Tiles share the tokens evenly, because the copy engine is slow at filling in rows that do not exist.
   const int tokens_each = even_share(rows_together(in, layer), Tile::kTokens);
   Arguments arguments{.weights = Tile::kQuantized
@@ -432,12 +432,12 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
     arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
     arguments.slots = min_of(ring_bytes / Tile::kSlotBytes, kMaxSlots);
-    queue.launch(tiled_kernel<Tile>,
-                 {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),
-                  .threads = Tile::kThreads,
-                  .shared_bytes = Tile::tail_offset(arguments.slots) + sizeof(typename Tile::Tail),
-                  .cluster = cluster},
-                 arguments);
+    stream.launch(tiled_kernel<Tile>,
+                  {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),
+                   .threads = Tile::kThreads,
+                   .shared_bytes = Tile::tail_offset(arguments.slots) + sizeof(typename Tile::Tail),
+                   .cluster = cluster},
+                  arguments);
   };
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.
@@ -450,35 +450,35 @@ void launch(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> le
 }
 
 template <class T, bool kTree, bool kQuantized>
-void launch_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
+void launch_part(Stream& stream, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   using Medium = Tiling<T, 1, 64, kTree, kQuantized>;
   constexpr int64_t kSmallProduct = int64_t{1} << 31;
   const bool small = int64_t{in.count} * layer.outputs() * layer.weight.inputs <= kSmallProduct &&
-                     count_tiles<Medium>(in, layer) <= 2 * queue.multiprocessors();
+                     count_tiles<Medium>(in, layer) <= 2 * stream.multiprocessors();
   const int rows = rows_together(in, layer);
-  if (rows <= 32) return launch<Tiling<T, 1, 32, kTree, kQuantized>>(queue, in, layer, leaves, out);
-  if (rows <= 64 || small) return launch<Medium>(queue, in, layer, leaves, out);
-  if (even_share(rows, 128) <= 96) return launch<Tiling<T, 2, 96, kTree, kQuantized>>(queue, in, layer, leaves, out);
-  launch<Tiling<T, 2, 128, kTree, kQuantized>>(queue, in, layer, leaves, out);
+  if (rows <= 32) return launch<Tiling<T, 1, 32, kTree, kQuantized>>(stream, in, layer, leaves, out);
+  if (rows <= 64 || small) return launch<Medium>(stream, in, layer, leaves, out);
+  if (even_share(rows, 128) <= 96) return launch<Tiling<T, 2, 96, kTree, kQuantized>>(stream, in, layer, leaves, out);
+  launch<Tiling<T, 2, 128, kTree, kQuantized>>(stream, in, layer, leaves, out);
 }
 
 // Expanding costs the same for any number of tokens, so tiles take as many as fit, and small ones need many warps.
 template <class T>
-void launch_quantized_part(Queue& queue, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
+void launch_quantized_part(Stream& stream, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out) {
   with_ceiling<32, 64, 128, 192, 224, 256>(even_share(rows_together(in, layer), 256), [&](auto tokens) {
-    launch<Tiling<T, 2, decltype(tokens)::value, false, true>>(queue, in, layer, leaves, out);
+    launch<Tiling<T, 2, decltype(tokens)::value, false, true>>(stream, in, layer, leaves, out);
   });
 }
 
 }  // namespace
 
-void tiled_linear(Queue& queue, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
   with_16_bit_type(in.dtype, [&]<class T>(T) {
     for (int part = 0; part < order.part_count; ++part) {
       const std::span leaves(order.leaves + order.parts[part].begin, order.parts[part].size());
       const auto dense = keeps_order ? launch_part<T, true, false> : launch_part<T, false, false>;
       const auto quantized = keeps_order ? launch_part<T, true, true> : launch_quantized_part<T>;
-      (layer.weight.is_quantized() ? quantized : dense)(queue, in, layer, leaves, out.rows(part * in.count, in.count));
+      (layer.weight.is_quantized() ? quantized : dense)(stream, in, layer, leaves, out.rows(part * in.count, in.count));
     }
   });
 }

@@ -12,7 +12,7 @@ namespace {
 
 }  // namespace
 
-void tiled_linear(Queue&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
-void warpgroup_attention(Queue&, const AttentionArguments&) { refuse(); }
+void wgmma_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
+void wgmma_attention(Stream&, const AttentionArguments&) { refuse(); }
 
 }  // namespace shardwise::cuda

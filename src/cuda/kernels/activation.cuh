@@ -29,7 +29,7 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
 
 /// Branches once for all values, so that their instructions can interleave.
 template <int kCount>
-__device__ __forceinline__ void activate(Activation activation, Quad (&values)[kCount]) {
+__device__ __forceinline__ void activate(Activation activation, Float4 (&values)[kCount]) {
   using enum Activation;
   constexpr Activation kAll[] = {Relu, ReluSquared, Gelu, GeluTanh, QuickGelu, Silu};
 #pragma unroll

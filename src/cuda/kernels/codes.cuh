@@ -78,7 +78,7 @@ __device__ __forceinline__ float code_in(uint32_t word, int index) {
 
 /// Four weights of a row, from a column that is a multiple of 4.
 template <int kBits>
-__device__ __forceinline__ Quad load_weights(const Matrix& matrix, int row, int column) {
+__device__ __forceinline__ Float4 load_weights(const Matrix& matrix, int row, int column) {
   constexpr BlockFormat kFormat = kFormatOf<kBits>;
   constexpr int kInWord = 32 / kBits;
   const int input = column % kBlockInputs;
@@ -88,7 +88,7 @@ __device__ __forceinline__ Quad load_weights(const Matrix& matrix, int row, int 
       reinterpret_cast<const uint32_t*>(tile)[place_of_word(kFormat, row % kTileBlocks, input / kInWord)];
   const auto scale = static_cast<float>(reinterpret_cast<const __nv_bfloat16*>(
       tile + kFormat.tile_scales())[place_of_scale(kFormat, row % kTileBlocks, input / kFormat.group)]);
-  Quad weights;
+  Float4 weights;
 #pragma unroll
   for (int i = 0; i < 4; ++i) weights.at[i] = code_in<kBits>(word, input % kInWord + i) * scale;
   return weights;

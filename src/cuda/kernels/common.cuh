@@ -38,7 +38,7 @@ void with_ceiling(int value, Visitor visit) {
 }
 
 /// Lets the next kernel's blocks start, so that they can fetch their weights while this one runs.
-__device__ __forceinline__ void release_next_kernel() {
+__device__ __forceinline__ void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -46,7 +46,7 @@ __device__ __forceinline__ void release_next_kernel() {
 
 /// Waits until all earlier kernels have finished. Weights, the step's description and the keys and values of
 /// earlier steps may be read before it; nothing may be written.
-__device__ __forceinline__ void wait_for_inputs() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -54,8 +54,8 @@ __device__ __forceinline__ void wait_for_inputs() {
 
 /// For kernels that have nothing to fetch ahead.
 __device__ __forceinline__ void begin_kernel() {
-  release_next_kernel();
-  wait_for_inputs();
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
 /// Has a pointer to global memory worked out here, and kept. The compiler would rather do that again at each use, after
@@ -85,16 +85,16 @@ struct alignas(sizeof(T) * kCount) Pack {
 };
 
 /// Four floats that add and multiply as one.
-struct alignas(16) Quad {
+struct alignas(16) Float4 {
   float at[4];
 
-  __device__ Quad operator+(const Quad& other) const {
+  __device__ Float4 operator+(const Float4& other) const {
     return {{at[0] + other.at[0], at[1] + other.at[1], at[2] + other.at[2], at[3] + other.at[3]}};
   }
-  __device__ Quad operator*(const Quad& other) const {
+  __device__ Float4 operator*(const Float4& other) const {
     return {{at[0] * other.at[0], at[1] * other.at[1], at[2] * other.at[2], at[3] * other.at[3]}};
   }
-  __device__ Quad operator*(float factor) const {
+  __device__ Float4 operator*(float factor) const {
     return {{__fmul_rn(at[0], factor), __fmul_rn(at[1], factor), __fmul_rn(at[2], factor), __fmul_rn(at[3], factor)}};
   }
 };
@@ -108,7 +108,7 @@ __device__ __forceinline__ To bits_as(const From& from) {
 }
 
 template <class T>
-__device__ __forceinline__ Quad load_quad(const T* from) {
+__device__ __forceinline__ Float4 load_float4(const T* from) {
   const auto pack = *reinterpret_cast<const Pack<T, 4>*>(from);
   return {{static_cast<float>(pack.at[0]), static_cast<float>(pack.at[1]), static_cast<float>(pack.at[2]),
            static_cast<float>(pack.at[3])}};
@@ -116,12 +116,12 @@ __device__ __forceinline__ Quad load_quad(const T* from) {
 
 /// Four entries of a bias or a norm's parameters, or zeros if there is none.
 template <class T>
-__device__ __forceinline__ Quad load_quad_or_zero(Vector vector, int column) {
-  return vector != nullptr ? load_quad(reinterpret_cast<const T*>(vector) + column) : Quad{};
+__device__ __forceinline__ Float4 load_float4_or_zero(Vector vector, int column) {
+  return vector != nullptr ? load_float4(reinterpret_cast<const T*>(vector) + column) : Float4{};
 }
 
 template <class T>
-__device__ __forceinline__ void store_quad(T* to, const Quad& quad) {
+__device__ __forceinline__ void store_float4(T* to, const Float4& quad) {
   *reinterpret_cast<Pack<T, 4>*>(to) = {{T(quad.at[0]), T(quad.at[1]), T(quad.at[2]), T(quad.at[3])}};
 }
 

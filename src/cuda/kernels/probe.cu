@@ -28,10 +28,10 @@ cudaError_t loaded_architecture(int& architecture) {
   return status;
 }
 
-void read_memory(Queue& queue, const std::byte* data, size_t bytes) {
-  queue.fence();
-  queue.launch(read_kernel, {dim3(bytes / (sizeof(uint4) * kThreads * kLoads)), kThreads},
-               reinterpret_cast<const uint4*>(data), nullptr);
+void read_memory(Stream& stream, const std::byte* data, size_t bytes) {
+  stream.fence();
+  stream.launch(read_kernel, {dim3(bytes / (sizeof(uint4) * kThreads * kLoads)), kThreads},
+                reinterpret_cast<const uint4*>(data), nullptr);
 }
 
 }  // namespace shardwise::cuda

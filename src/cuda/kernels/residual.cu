@@ -14,10 +14,11 @@ __device__ void publish_and_wait(const Epoch& epoch, const Partials& mine) {
 }
 
 /// Four columns of every rank's partial sums, joined in the plan's order.
-__device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, const Epoch& epoch, int row, int column) {
-  Quad sum{};
+__device__ Float4 sum_of_ranks(const Partials& mine, const Exchange& exchange, const Epoch& epoch, int row,
+                               int column) {
+  Float4 sum{};
   for (int group = 0; group < exchange.slot_count; group += kLeaves) {
-    Quad term[kLeaves];
+    Float4 term[kLeaves];
 #pragma unroll
     for (int i = 0; i < kLeaves; ++i) {
       const SumSlot slot = exchange.slots[group + i];
@@ -26,7 +27,7 @@ __device__ Quad sum_of_ranks(const Partials& mine, const Exchange& exchange, con
       const auto* base =
           reinterpret_cast<const float*>(slot.rank == exchange.rank ? mine.first.data : epoch.buffer(slot.rank));
       const ptrdiff_t offset = (ptrdiff_t{slot.part} * mine.first.count + row) * mine.first.width + column;
-      term[i] = bits_as<Quad>(__ldcv(reinterpret_cast<const float4*>(base + offset)));
+      term[i] = bits_as<Float4>(__ldcv(reinterpret_cast<const float4*>(base + offset)));
     }
     sum = sum + tree_sum(term);
   }
@@ -39,15 +40,15 @@ class BlockSums {
   __device__ __forceinline__ float operator()(float value) {
     constexpr int kWarps = kMaxThreads / kWarp;
     static_assert(kWarps == 16);
-    __shared__ Quad by_warp[2][kWarps / 4];
+    __shared__ Float4 by_warp[2][kWarps / 4];
     parity_ ^= 1;
-    const Quad* quads = by_warp[parity_];
+    const Float4* quads = by_warp[parity_];
     auto* slots = reinterpret_cast<float*>(by_warp[parity_]);
     if (threadIdx.x < kWarps && threadIdx.x >= blockDim.x / kWarp) slots[threadIdx.x] = 0;
     value = reduce_lanes(value, Sum{});
     if (threadIdx.x % kWarp == 0) slots[threadIdx.x / kWarp] = value;
     __syncthreads();
-    const Quad sum = (quads[0] + quads[1]) + (quads[2] + quads[3]);
+    const Float4 sum = (quads[0] + quads[1]) + (quads[2] + quads[3]);
     return (sum.at[0] + sum.at[1]) + (sum.at[2] + sum.at[3]);
   }
 
@@ -57,8 +58,9 @@ class BlockSums {
 
 /// Normalises a row whose quad i of this thread starts at column 4 * (i * threads + thread).
 template <int kQuads>
-__device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, float share,
-                                          const Quad (&weight)[kQuads], const Quad (&bias)[kQuads], BlockSums& sum) {
+__device__ __forceinline__ void normalize(Float4 (&x)[kQuads], const Norm& norm, float share,
+                                          const Float4 (&weight)[kQuads], const Float4 (&bias)[kQuads],
+                                          BlockSums& sum) {
   float mean = 0;
   if (norm.kind == NormKind::Layer) {
 #pragma unroll
@@ -84,7 +86,7 @@ __device__ __forceinline__ void normalize(Quad (&x)[kQuads], const Norm& norm, f
 template <class T, int kQuads, bool kExchanges, bool kHasPostNormOrScale>
 __global__ void __launch_bounds__(kMaxThreads)
     residual_kernel(Partials mine, ResidualUpdate update, Exchange exchange) {
-  if (!kExchanges || !exchange.shares_device) release_next_kernel();
+  if (!kExchanges || !exchange.shares_device) pdl_launch_dependents();
   const int first_column = 4 * thread_index();
   const auto is_mine = [&](int offset) { return first_column + offset < update.residual.width; };
   const auto for_my_columns = [&](auto visit) {
@@ -94,52 +96,52 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
   };
   // Without branches, so that all of a row's loads are on their way before one is used.
-  const auto load_row = [&](Quad(&to)[kQuads], const float* from, bool present) {
+  const auto load_row = [&](Float4(&to)[kQuads], const float* from, bool present) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       const int offset = 4 * i * block_threads();
-      to[i] = bits_as<Quad>(load_cached(from + offset, present && is_mine(offset)));
+      to[i] = bits_as<Float4>(load_cached(from + offset, present && is_mine(offset)));
     }
   };
   const float share = 1.0F / static_cast<float>(max(update.norm.width, update.sum_norm.width));
-  Quad added[kQuads] = {};
-  Quad weight[kQuads] = {};
-  Quad bias[kQuads] = {};
-  Quad sum_weight[kQuads] = {};
-  Quad sum_bias[kQuads] = {};
+  Float4 added[kQuads] = {};
+  Float4 weight[kQuads] = {};
+  Float4 bias[kQuads] = {};
+  Float4 sum_weight[kQuads] = {};
+  Float4 sum_bias[kQuads] = {};
   for_my_columns([&](int i, int offset) {
     const int column = first_column + offset;
-    added[i] = load_quad_or_zero<T>(update.biases[0], column) + load_quad_or_zero<T>(update.biases[1], column);
-    weight[i] = load_quad_or_zero<T>(update.norm.weight, column);
-    bias[i] = load_quad_or_zero<T>(update.norm.bias, column);
+    added[i] = load_float4_or_zero<T>(update.biases[0], column) + load_float4_or_zero<T>(update.biases[1], column);
+    weight[i] = load_float4_or_zero<T>(update.norm.weight, column);
+    bias[i] = load_float4_or_zero<T>(update.norm.bias, column);
     if (!kHasPostNormOrScale) return;
-    sum_weight[i] = load_quad_or_zero<T>(update.sum_norm.weight, column);
-    sum_bias[i] = load_quad_or_zero<T>(update.sum_norm.bias, column);
+    sum_weight[i] = load_float4_or_zero<T>(update.sum_norm.weight, column);
+    sum_bias[i] = load_float4_or_zero<T>(update.sum_norm.bias, column);
   });
   auto row = static_cast<int>(blockIdx.x);
   float* residual = settled(update.residual.row<float>(row) + first_column);
   const float* partial = settled(mine.first.row<float>(row) + first_column);
   T* normed = settled(update.normed.row<T>(row) + first_column);
-  wait_for_inputs();
+  pdl_wait();
 
   BlockSums block_sums;
   Epoch epoch;
   if constexpr (kExchanges) {
     epoch = Epoch(exchange);
     if (exchange.spins) publish_and_wait(epoch, mine);
-    release_next_kernel();
+    pdl_launch_dependents();
   }
 
   // Only an exchange has fewer blocks than rows.
   for (; !kExchanges || row < update.residual.count; row += static_cast<int>(gridDim.x)) {
-    Quad x[kQuads];
-    Quad sums[kQuads];
+    Float4 x[kQuads];
+    Float4 sums[kQuads];
     load_row(x, residual, !update.starts_residual);
     load_row(sums, partial, !kExchanges && mine.count > 0);
     const float scale = kHasPostNormOrScale && update.scales != nullptr ? update.scales[row * update.scale_stride] : 1;
     for_my_columns([&](int i, int offset) {
       if (mine.count == 0) return;
-      const Quad sum = kExchanges ? sum_of_ranks(mine, exchange, epoch, row, first_column + offset) : sums[i];
+      const Float4 sum = kExchanges ? sum_of_ranks(mine, exchange, epoch, row, first_column + offset) : sums[i];
       sums[i] = (kHasPostNormOrScale ? sum * scale : sum) + added[i];
       if (!kHasPostNormOrScale) x[i] = x[i] + sums[i];
     });
@@ -147,10 +149,10 @@ __global__ void __launch_bounds__(kMaxThreads)
       if (update.sum_norm.weight != nullptr) normalize(sums, update.sum_norm, share, sum_weight, sum_bias, block_sums);
       for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
     }
-    const auto store_residual = [&](int i, int offset) { store_quad(residual + offset, x[i]); };
+    const auto store_residual = [&](int i, int offset) { store_float4(residual + offset, x[i]); };
     if (mine.count > 0 && !update.norm.replaces_residual) for_my_columns(store_residual);
     if (update.norm.weight != nullptr) normalize(x, update.norm, share, weight, bias, block_sums);
-    for_my_columns([&](int i, int offset) { store_quad(normed + offset, x[i]); });
+    for_my_columns([&](int i, int offset) { store_float4(normed + offset, x[i]); });
     if (update.norm.replaces_residual) for_my_columns(store_residual);
     if (!kExchanges) break;
     residual += gridDim.x * update.residual.stride;
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, const Exchange* exchange) {
+void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange* exchange) {
   const int quads = update.residual.width / 4;
   const int rows = update.residual.count;
   const int blocks = exchange != nullptr && exchange->spins ? min_of(rows, exchange->spin_blocks) : rows;
@@ -173,9 +175,9 @@ void update_residual(Queue& queue, Partials mine, const ResidualUpdate& update, 
           exchange != nullptr ? residual_kernel<T, kQuads, true, false> : residual_kernel<T, kQuads, false, false>;
       const auto with_post_norm =
           exchange != nullptr ? residual_kernel<T, kQuads, true, true> : residual_kernel<T, kQuads, false, true>;
-      queue.launch(update.sum_norm.weight != nullptr || update.scales != nullptr ? with_post_norm : usual,
-                   {dim3(blocks), round_up(ceil_div(quads, kQuads), kWarp)}, mine, update,
-                   exchange != nullptr ? *exchange : Exchange{});
+      stream.launch(update.sum_norm.weight != nullptr || update.scales != nullptr ? with_post_norm : usual,
+                    {dim3(blocks), round_up(ceil_div(quads, kQuads), kWarp)}, mine, update,
+                    exchange != nullptr ? *exchange : Exchange{});
     });
   });
 }

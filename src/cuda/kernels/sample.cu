@@ -55,10 +55,10 @@ struct Candidates {
     }
     constexpr int kAhead = 4;  // Loads in flight.
     for (int first = 4 * thread_index(); first < count; first += 4 * kThreads * kAhead) {
-      Quad quads[kAhead];
+      Float4 quads[kAhead];
 #pragma unroll
       for (int j = 0; j < kAhead; ++j) {
-        if (first + 4 * kThreads * j < count) quads[j] = load_quad(logits + first + 4 * kThreads * j);
+        if (first + 4 * kThreads * j < count) quads[j] = load_float4(logits + first + 4 * kThreads * j);
       }
 #pragma unroll
       for (int i = 0; i < 4 * kAhead; ++i) {
@@ -203,8 +203,8 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(Step step, Rows logits
 
 }  // namespace
 
-void sample(Queue& queue, const Step& step, Rows logits, const StepHeader* header) {
-  queue.launch(sample_kernel, {dim3(step.output_count), kThreads}, step, logits, header);
+void sample(Stream& stream, const Step& step, Rows logits, const StepHeader* header) {
+  stream.launch(sample_kernel, {dim3(step.output_count), kThreads}, step, logits, header);
 }
 
 }  // namespace shardwise::cuda

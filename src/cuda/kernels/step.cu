@@ -19,29 +19,30 @@ __global__ void stage_kernel(const int32_t* from, int32_t* to, int words, int ro
 
 /// Four columns of a row, or zeros if another rank holds it.
 template <class T>
-__device__ Quad look_up(const Table& table, int id, int column) {
+__device__ Float4 look_up(const Table& table, int id, int column) {
   if (!table.ids.contains(id)) return {};
   const Matrix& matrix = table.weight;
   if (matrix.is_quantized()) return load_weights<8>(matrix, id - table.ids.begin, column);
-  return load_quad(reinterpret_cast<const T*>(matrix.data) + ptrdiff_t{id - table.ids.begin} * matrix.inputs + column);
+  return load_float4(reinterpret_cast<const T*>(matrix.data) + ptrdiff_t{id - table.ids.begin} * matrix.inputs +
+                     column);
 }
 
 template <class T, class Out>
 __global__ void embed_kernel(Step step, Tables tables, Rows addend, Rows out) {
-  release_next_kernel();
+  pdl_launch_dependents();
   const int row = static_cast<int>(blockIdx.x);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
-  Quad sum{};
+  Float4 sum{};
   if (row < step.row_count && column < out.width) {
     const BatchRow own = step.rows[row];
     sum = look_up<T>(tables.tokens, own.token, column) * tables.token_scale +
           look_up<T>(tables.token_types, own.token_type, column) +
           look_up<T>(tables.positions, own.position_id, column);
   }
-  wait_for_inputs();
+  pdl_wait();
   if (column >= out.width) return;
-  if (row < addend.count) sum = sum + load_quad(addend.row<float>(row) + column);
-  store_quad(out.row<Out>(row) + column, sum);
+  if (row < addend.count) sum = sum + load_float4(addend.row<float>(row) + column);
+  store_float4(out.row<Out>(row) + column, sum);
 }
 
 __global__ void angles_kernel(Step step, Rotary rotary, Rows out) {
@@ -67,24 +68,24 @@ __global__ void cap_kernel(Rows logits, float cap) {
   const int column = 4 * (static_cast<int>(blockIdx.x) * kThreads + thread_index());
   if (column >= logits.width) return;
   float* place = logits.row<float>(static_cast<int>(blockIdx.y)) + column;
-  Quad values = load_quad(place);
+  Float4 values = load_float4(place);
 #pragma unroll
   for (float& value : values.at) value = capped(value, cap);
-  store_quad(place, values);
+  store_float4(place, values);
 }
 
 }  // namespace
 
-void stage_step(Queue& queue, const std::byte* from, std::byte* to, size_t bytes, int row_count,
+void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t bytes, int row_count,
                 const int32_t* sampled) {
   const auto words = static_cast<int>(bytes / sizeof(int32_t));
-  queue.fence();
-  queue.launch(stage_kernel, {dim3(ceil_div(words, kThreads)), kThreads}, reinterpret_cast<const int32_t*>(from),
-               reinterpret_cast<int32_t*>(to), words, row_count, sampled);
-  queue.fence();  // Kernels read the description before they wait for their inputs.
+  stream.fence();
+  stream.launch(stage_kernel, {dim3(ceil_div(words, kThreads)), kThreads}, reinterpret_cast<const int32_t*>(from),
+                reinterpret_cast<int32_t*>(to), words, row_count, sampled);
+  stream.fence();  // Kernels read the description before they wait for their inputs.
 }
 
-void embed(Queue& queue, const Step& step, const Tables& tables, Rows addend, Rows out) {
+void embed(Stream& stream, const Step& step, const Tables& tables, Rows addend, Rows out) {
   with_type((tables.tokens.ids.size() > 0      ? tables.tokens
              : tables.positions.ids.size() > 0 ? tables.positions
                                                : tables.token_types)
@@ -93,21 +94,21 @@ void embed(Queue& queue, const Step& step, const Tables& tables, Rows addend, Ro
               const LaunchShape shape{dim3(out.count, ceil_div(out.width, 4 * kThreads)), kThreads};
               // A rank that holds no row of any table writes zeros, which are the same in both 16-bit types.
               using Narrow = std::conditional_t<std::is_same_v<T, float>, __half, T>;
-              queue.launch(out.dtype == DType::Float32 ? embed_kernel<T, float> : embed_kernel<T, Narrow>, shape, step,
-                           tables, addend, out);
+              stream.launch(out.dtype == DType::Float32 ? embed_kernel<T, float> : embed_kernel<T, Narrow>, shape, step,
+                            tables, addend, out);
             });
 }
 
-void rotary_angles(Queue& queue, const Step& step, const Rotary& rotary, Rows out) {
-  queue.launch(angles_kernel, {dim3(out.count), 2 * kWarp}, step, rotary, out);
+void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows out) {
+  stream.launch(angles_kernel, {dim3(out.count), 2 * kWarp}, step, rotary, out);
 }
 
-void cap_logits(Queue& queue, Rows logits, float cap) {
-  queue.launch(cap_kernel, {dim3(ceil_div(logits.width, 4 * kThreads), logits.count), kThreads}, logits, cap);
+void cap_logits(Stream& stream, Rows logits, float cap) {
+  stream.launch(cap_kernel, {dim3(ceil_div(logits.width, 4 * kThreads), logits.count), kThreads}, logits, cap);
 }
 
-void select_outputs(Queue& queue, const Step& step, Rows in, Rows out) {
-  queue.launch(select_kernel, {dim3(step.output_count), kThreads}, step, in, out);
+void select_outputs(Stream& stream, const Step& step, Rows in, Rows out) {
+  stream.launch(select_kernel, {dim3(step.output_count), kThreads}, step, in, out);
 }
 
 }  // namespace shardwise::cuda

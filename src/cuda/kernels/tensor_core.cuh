@@ -123,7 +123,7 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
 }
 
 /// 16 bytes that are read once and that no running kernel writes, or `out` if not `present`. The load stays
-/// where it is written, so that one placed before wait_for_inputs() is really issued before it.
+/// where it is written, so that one placed before pdl_wait() is really issued before it.
 __device__ __forceinline__ uint4 load_streaming(const void* from, bool present, uint4 out = {}) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(

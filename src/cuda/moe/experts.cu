@@ -57,9 +57,9 @@ __global__ void sort_kernel(Routing routing, ExpertTiles list) {
   extern __shared__ int next_slot[];
   const int experts = routing.logits.width;
   const int picks = routing.logits.count * routing.choices.chosen;
-  release_next_kernel();
+  pdl_launch_dependents();
   for (int expert = thread_index(); expert < experts; expert += kThreads) next_slot[expert] = 0;
-  wait_for_inputs();
+  pdl_wait();
   __syncthreads();
   for (int pick = thread_index(); pick < picks; pick += kThreads)
     atomicAdd(&next_slot[routing.choices.experts[pick]], 1);
@@ -99,40 +99,40 @@ __global__ void mix_kernel(Choices choices, int only, Partials from, Partials to
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (column >= to.first.width) return;
   const int first = token * choices.chosen;
-  const auto result = [&](int pick) { return load_quad(from.part(part).row<float>(choices.slots[pick]) + column); };
-  Quad sum{};
+  const auto result = [&](int pick) { return load_float4(from.part(part).row<float>(choices.slots[pick]) + column); };
+  Float4 sum{};
   if (only >= 0) {
     sum = result(first + only);
   } else {
 #pragma unroll 4
     for (int pick = first; pick < first + choices.chosen; ++pick) sum = sum + result(pick) * choices.weights[pick];
   }
-  store_quad(to.part(part).row<float>(token) + column, sum);
+  store_float4(to.part(part).row<float>(token) + column, sum);
 }
 
 /// A size that most experts' tokens fit into, and that the products have kernels for.
 int choose_tile_rows(int tokens, int usual) {
-  constexpr int kSkinnyRows = 16;
-  if (tokens <= kSkinnyRows) return usual <= 2 ? min_of(tokens, 8) : tokens;
+  constexpr int kSmallM = 16;
+  if (tokens <= kSmallM) return usual <= 2 ? min_of(tokens, 8) : tokens;
   return min_of(tokens, usual <= 3 ? 8 : usual <= 20 ? 32 : usual <= 48 ? 64 : 128);
 }
 
 }  // namespace
 
-ExpertTiles route(Queue& queue, const Routing& routing, Rows in, Rows sorted) {
+ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) {
   const int experts = routing.logits.width;
   const int rows = choose_tile_rows(in.count, ceil_div(sorted.count, experts));
   const int used = min_of(experts, sorted.count);
   const ExpertTiles list{routing.tiles, rows == in.count ? used : used + (sorted.count - used) / rows, rows};
-  queue.launch(choose_kernel, {dim3(in.count), kWarp}, routing);
-  queue.launch(sort_kernel, {dim3(1), kThreads, sizeof(int) * experts}, routing, list);
-  queue.launch(spread_kernel, {dim3(sorted.count), kThreads}, routing.choices, in, sorted);
+  stream.launch(choose_kernel, {dim3(in.count), kWarp}, routing);
+  stream.launch(sort_kernel, {dim3(1), kThreads, sizeof(int) * experts}, routing, list);
+  stream.launch(spread_kernel, {dim3(sorted.count), kThreads}, routing.choices, in, sorted);
   return list;
 }
 
-void mix_experts(Queue& queue, const Choices& choices, int only, Partials from, Partials to) {
+void mix_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to) {
   const dim3 grid(to.first.count, ceil_div(to.first.width, 4 * kThreads), to.count);
-  queue.launch(mix_kernel, {grid, kThreads}, choices, only, from, to);
+  stream.launch(mix_kernel, {grid, kThreads}, choices, only, from, to);
 }
 
 }  // namespace shardwise::cuda
