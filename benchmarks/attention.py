@@ -60,7 +60,7 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
     spec.context, spec.layers = tokens + _STEPS + 1, [_core.LayerSpec(spec.head_dim**-0.5)] * len(spec.layers)
     options = devices.engine_options(device=flags.device)
     if options.devices.on_gpu:
-        options.step_rows = max(batches) * tokens  # So that all prompts start to decode together.
+        options.max_batched_tokens = max(batches) * tokens  # So that all prompts start to decode together.
     gauge = Gauge(options.devices, _core.host_cores())
     with load_random(spec, options, "float16") as model:
         for batch in batches:

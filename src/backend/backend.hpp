@@ -16,9 +16,9 @@ struct BackendTraits {
   std::string tuning;       // All that chooses the kernels. Back ends with the same one give the same bits in any mode.
   std::string description;  // The processor and the kernels chosen for it.
   DType activations = DType::Float32;
-  int gate_group = 0;       // Rows in each group of a gated matrix.
-  int step_rows = 0;        // The most tokens worth putting in one step.
-  int steps_in_flight = 1;  // Steps that may be started before the first is finished.
+  int gate_group = 0;          // Rows in each group of a gated matrix.
+  int max_batched_tokens = 0;  // The most tokens worth putting in one step.
+  int steps_in_flight = 1;     // Steps that may be started before the first is finished.
   bool uses_host_memory = false;
 };
 
@@ -104,7 +104,7 @@ class Backend {
   virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
 
   /// to[token] = the weighted sum of its slots in `from`; or with `only`, that one choice's slot as it is.
-  virtual void mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) = 0;
+  virtual void combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) = 0;
 
   virtual void adjust_heads(const HeadRules& rules, Rows qkv) = 0;
 

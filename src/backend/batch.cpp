@@ -10,12 +10,12 @@ Step describe(const Batch& batch) {
             .output_count = static_cast<int>(batch.outputs.size())};
   bool leads = true;
   for (const Range& sequence : batch.sequences) {
-    step.longest_run = std::max(step.longest_run, sequence.size());
+    step.max_query_len = std::max(step.max_query_len, sequence.size());
     // The decode kernel always lets a token attend to itself.
     leads = leads && sequence.size() == 1 && batch.rows[sequence.begin].key_limit == kNoKeyLimit;
     if (!leads) continue;
-    ++step.single_count;
-    step.single_context = std::max(step.single_context, batch.rows[sequence.begin].position + 1);
+    ++step.decode_rows;
+    step.max_decode_context = std::max(step.max_decode_context, batch.rows[sequence.begin].position + 1);
   }
   return step;
 }

@@ -32,7 +32,7 @@ struct StepSize {
   int outputs = 0;
   int copies = 0;  // Outputs whose logits go to the host.
   int pages = 0;
-  int marked = 0;
+  int rule_words = 0;
   int embedded = 0;  // Rows, if the step brings embeddings.
 
   bool operator==(const StepSize&) const = default;
@@ -51,8 +51,8 @@ struct Batch {
   std::vector<BatchRow> rows;
   std::vector<Range> sequences;  // Ranges of rows. Those of one row come first.
   std::vector<int32_t> pages;
-  std::vector<Output> outputs;  // In the order of their rows.
-  std::vector<int32_t> marked;  // Token ids that outputs bias, penalise, shift or ban.
+  std::vector<Output> outputs;      // In the order of their rows.
+  std::vector<int32_t> rule_words;  // Token ids that outputs bias, penalise, shift or ban.
   int copies = 0;
 
   std::vector<PageCopy> page_copies;  // Made before the step.
@@ -67,7 +67,7 @@ struct Batch {
             static_cast<int>(outputs.size()),
             copies,
             static_cast<int>(pages.size()),
-            static_cast<int>(marked.size()),
+            static_cast<int>(rule_words.size()),
             embeddings.empty() ? 0 : static_cast<int>(rows.size())};
   }
 };
@@ -77,15 +77,15 @@ struct Step {
   int row_count = 0;
   int sequence_count = 0;
   int output_count = 0;
-  int single_count = 0;    // Leading sequences that have one row, and no padding.
-  int single_context = 0;  // No single row sees more keys than this.
-  int longest_run = 0;     // Rows of the longest sequence.
+  int decode_rows = 0;         // Leading sequences that have one row, and no padding.
+  int max_decode_context = 0;  // No decode row sees more keys than this.
+  int max_query_len = 0;       // Rows of the longest sequence.
 
   const BatchRow* rows = nullptr;
   const Range* sequences = nullptr;
   std::byte* const* pages = nullptr;
   const Output* outputs = nullptr;
-  const int32_t* marked = nullptr;
+  const int32_t* rule_words = nullptr;
   int32_t* sampled = nullptr;  // [kMaxOutputs], kept for the next step.
 };
 

@@ -9,7 +9,7 @@
 namespace shardwise {
 
 /// A device, as one rank finds it. Ranks with the same id share it.
-struct Room {
+struct FreeMemory {
   std::string name;
   std::string id;
   size_t free = 0;

@@ -24,9 +24,9 @@ struct ExpertTiles {
   int rows = 0;  // The most in one.
 };
 
-/// The arrays are [tokens, chosen], with a token's likeliest expert first.
+/// The arrays are [tokens, top_k], with a token's likeliest expert first.
 struct Choices {
-  int chosen = 0;
+  int top_k = 0;
   int32_t* experts = nullptr;
   int32_t* slots = nullptr;
   float* weights = nullptr;

@@ -2,10 +2,11 @@
 
 // What a sampler does, and the arithmetic that the CPU's and the GPU's share.
 //
-// In order: sequence bias, repetition penalty, shifts (logit bias, frequency and presence penalties), banned tokens,
-// temperature, top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are kept or
-// dropped together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of the
-// seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of the search.
+// In order: sequence bias, repetition penalty, additive terms (logit bias, frequency and presence penalties), banned
+// tokens, temperature, top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are
+// kept or dropped together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of
+// the seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of the
+// search.
 
 #include <cmath>
 #include <cstdint>
@@ -42,23 +43,23 @@ struct Output {
   bool wants_logprob = false;
   SamplingOptions options;
   uint64_t noise_key = 0;
-  // Ranges of the step's marked tokens.
+  // Ranges of the step's rule words.
   Range biased;  // Sorted ids, which may repeat. As many tokens to follow come next, and then the bits of the biases.
   Range penalised;                 // Rising ids. The row's own token is penalised too.
   Range banned;                    // Ids. As many tokens to follow come next.
-  Range shifted;                   // Rising ids. As many counts of them follow, and then the bits of as many biases.
+  Range additive;                  // Rising ids. As many counts of them follow, and then the bits of as many biases.
   bool counts_own_token = false;   // The row's own token was generated, and is not in those counts yet.
   int32_t given_token = kNoToken;  // Is scored, in place of choosing one.
 
   SHARDWISE_SHARED bool changes_logits() const {
-    return options.repetition_penalty != 1 || biased.size() > 0 || banned.size() > 0 || shifted.size() > 0 ||
+    return options.repetition_penalty != 1 || biased.size() > 0 || banned.size() > 0 || additive.size() > 0 ||
            counts_own_token;
   }
 };
 
 struct Sampled {
   int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
-  float logit = 0;           // The token's, before any penalty or shift, but with its sequence bias.
+  float logit = 0;           // The token's, before any penalty or logit bias, but with its sequence bias.
   float log_sum = 0;         // log(sum(exp(logits))), if the output wants a logprob.
 };
 
@@ -75,58 +76,58 @@ SHARDWISE_SHARED uint64_t derive_key(uint64_t key, uint64_t index) {
 
 SHARDWISE_SHARED float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
 
-/// Where `token` stands among the rising ids `among` of the marked tokens, or -1.
-SHARDWISE_SHARED int find_marked(Range among, const int32_t* marked, int32_t token) {
+/// Where `token` stands among the rising ids `among` of the rule words, or -1.
+SHARDWISE_SHARED int find_token(Range among, const int32_t* rule_words, int32_t token) {
   while (among.size() > 1) {
     const int middle = among.begin + among.size() / 2;
-    (marked[middle] <= token ? among.begin : among.end) = middle;
+    (rule_words[middle] <= token ? among.begin : among.end) = middle;
   }
-  return among.size() == 1 && marked[among.begin] == token ? among.begin : -1;
+  return among.size() == 1 && rule_words[among.begin] == token ? among.begin : -1;
 }
 
 /// An output's penalties and biases.
-struct Marks {
+struct LogitProcessor {
   const Output& output;
-  const int32_t* marked;
+  const int32_t* rule_words;
   int32_t own_token;  // That of the output's row.
 
-  /// Applies them to a row of logits. Worker `worker` of `workers` does its share, and calls `meet` between stages.
-  template <class Meet>
-  SHARDWISE_SHARED void apply(float* logits, int worker, int workers, Meet meet) const {
+  /// Applies them to a row of logits. Worker `worker` of `workers` does its share, and calls `sync` between stages.
+  template <class Sync>
+  SHARDWISE_SHARED void apply(float* logits, int worker, int workers, Sync sync) const {
     if (output.biased.size() > 0) {
       for (int i = output.biased.begin + worker; i < output.biased.end; i += workers) {
-        if (i == output.biased.begin || marked[i - 1] != marked[i]) logits[marked[i]] += sequence_bias(i);
+        if (i == output.biased.begin || rule_words[i - 1] != rule_words[i]) logits[rule_words[i]] += sequence_bias(i);
       }
-      meet();
+      sync();
     }
     const float penalty = output.options.repetition_penalty;
     if (worker == 0) logits[own_token] = penalise(logits[own_token], penalty);
     for (int i = output.penalised.begin + worker; i < output.penalised.end; i += workers) {
-      if (marked[i] != own_token) logits[marked[i]] = penalise(logits[marked[i]], penalty);
+      if (rule_words[i] != own_token) logits[rule_words[i]] = penalise(logits[rule_words[i]], penalty);
     }
-    meet();
-    if (worker == 0) logits[own_token] += shift(own_token, find_marked(output.shifted, marked, own_token));
-    for (int i = output.shifted.begin + worker; i < output.shifted.end; i += workers) {
-      if (marked[i] != own_token) logits[marked[i]] += shift(marked[i], i);
+    sync();
+    if (worker == 0) logits[own_token] += additive_term(own_token, find_token(output.additive, rule_words, own_token));
+    for (int i = output.additive.begin + worker; i < output.additive.end; i += workers) {
+      if (rule_words[i] != own_token) logits[rule_words[i]] += additive_term(rule_words[i], i);
     }
-    meet();
+    sync();
     for (int i = output.banned.begin + worker; i < output.banned.end; i += workers) {
-      if (applies(output.banned, i)) logits[marked[i] == kOwnToken ? own_token : marked[i]] = -INFINITY;
+      if (applies(output.banned, i)) logits[rule_words[i] == kOwnToken ? own_token : rule_words[i]] = -INFINITY;
     }
-    meet();
+    sync();
   }
 
   /// Whether an entry of `biased` or `banned` holds after the row's own token.
   SHARDWISE_SHARED bool applies(Range list, int place) const {
-    const int32_t follows = marked[place + list.size()];
+    const int32_t follows = rule_words[place + list.size()];
     return follows == kAnyToken || follows == own_token;
   }
 
   /// The sum of the biases of the token whose entries start at `first`.
   SHARDWISE_SHARED float sequence_bias(int first) const {
     float sum = 0;
-    for (int i = first; i < output.biased.end && marked[i] == marked[first]; ++i) {
-      if (applies(output.biased, i)) sum += as_float(marked[i + 2 * output.biased.size()]);
+    for (int i = first; i < output.biased.end && rule_words[i] == rule_words[first]; ++i) {
+      if (applies(output.biased, i)) sum += as_float(rule_words[i + 2 * output.biased.size()]);
     }
     return sum;
   }
@@ -137,20 +138,20 @@ struct Marks {
     return value;
   }
 
-  /// The logit that `token` had before the penalty and the shifts.
+  /// The logit that `token` had before the penalty and the additive terms.
   SHARDWISE_SHARED float undo(float logit, int32_t token) const {
-    logit -= shift(token, find_marked(output.shifted, marked, token));
-    const bool was_penalised = token == own_token || find_marked(output.penalised, marked, token) >= 0;
+    logit -= additive_term(token, find_token(output.additive, rule_words, token));
+    const bool was_penalised = token == own_token || find_token(output.penalised, rule_words, token) >= 0;
     return was_penalised ? penalise(logit, 1 / output.options.repetition_penalty) : logit;
   }
 
   /// `place` is as find_marked gives it.
-  SHARDWISE_SHARED float shift(int32_t token, int place) const {
+  SHARDWISE_SHARED float additive_term(int32_t token, int place) const {
     int count = output.counts_own_token && token == own_token ? 1 : 0;
     float bias = 0;
     if (place >= 0) {
-      count += marked[place + output.shifted.size()];
-      bias = as_float(marked[place + 2 * output.shifted.size()]);
+      count += rule_words[place + output.additive.size()];
+      bias = as_float(rule_words[place + 2 * output.additive.size()]);
     }
     const SamplingOptions& options = output.options;
     return count == 0 ? bias

@@ -100,11 +100,11 @@ void bind_planning(nb::module_& module) {
       .def(nb::init<int, DType, bool, int, int, int>(), "ranks"_a, "dtype"_a, "on_gpu"_a, "threads"_a, "batch"_a = 1,
            "length"_a = 1)
       .def_rw("cuts", &Setup::cuts);
-  nb::class_<Room>(module, "Room")
+  nb::class_<FreeMemory>(module, "FreeMemory")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
-      .def_ro("name", &Room::name)
-      .def_ro("free", &Room::free);
-  module.def("look_at_device", [](const std::string& name) { return aside([&] { return look_at_device(name); }); });
+      .def_ro("name", &FreeMemory::name)
+      .def_ro("free", &FreeMemory::free);
+  module.def("free_memory_of", [](const std::string& name) { return aside([&] { return free_memory_of(name); }); });
   module.def("estimate_memory", &estimate_memory, nb::call_guard<WithoutGil>());
   module.def("explain_misfit", &explain_misfit, nb::call_guard<WithoutGil>());
   module.def("format_bytes", &format_bytes);

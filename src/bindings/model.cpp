@@ -91,7 +91,7 @@ void bind_spec(nb::module_& module) {
       .def_rw("score_cap", &ModelSpec::score_cap)
       .def_rw("logit_cap", &ModelSpec::logit_cap)
       .def_rw("experts", &ModelSpec::experts)
-      .def_rw("chosen_experts", &ModelSpec::chosen_experts)
+      .def_rw("top_k_experts", &ModelSpec::top_k_experts)
       .def_rw("expert_mlp", &ModelSpec::expert_mlp)
       .def_rw("normalizes_choices", &ModelSpec::normalizes_choices)
       .def_rw("token_types", &ModelSpec::token_types)

@@ -28,8 +28,8 @@ struct TokenTable {
 };
 
 /// Likewise.
-struct SharedBell {
-  std::shared_ptr<Bell> bell = std::make_shared<Bell>();
+struct SharedNotifier {
+  std::shared_ptr<Notifier> notifier = std::make_shared<Notifier>();
 };
 
 /// Likewise.
@@ -58,10 +58,10 @@ void bind_token_rules(nb::module_& module) {
 }
 
 void bind_request_spec(nb::module_& module) {
-  nb::class_<SharedBell>(module, "Bell")
+  nb::class_<SharedNotifier>(module, "Notifier")
       .def(nb::init<>())
-      .def("fileno", [](const SharedBell& shared) { return shared.bell->descriptor(); })
-      .def("clear", [](const SharedBell& shared) { shared.bell->clear(); });
+      .def("fileno", [](const SharedNotifier& shared) { return shared.notifier->descriptor(); })
+      .def("clear", [](const SharedNotifier& shared) { shared.notifier->clear(); });
   nb::class_<TokenTable>(module, "TokenTable").def(nb::init<const std::vector<nb::bytes>&>());
   nb::class_<SamplingOptions>(module, "SamplingOptions")
       .def_rw("temperature", &SamplingOptions::temperature)
@@ -79,9 +79,11 @@ void bind_request_spec(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("prompt", &RequestSpec::prompt)
       .def_prop_rw(
-          "bell",
-          [](const RequestSpec& spec) { return spec.bell ? std::optional(SharedBell{spec.bell}) : std::nullopt; },
-          [](RequestSpec& spec, const SharedBell& shared) { spec.bell = shared.bell; })
+          "notifier",
+          [](const RequestSpec& spec) {
+            return spec.notifier ? std::optional(SharedNotifier{spec.notifier}) : std::nullopt;
+          },
+          [](RequestSpec& spec, const SharedNotifier& shared) { spec.notifier = shared.notifier; })
       .def_rw("rotary_length", &RequestSpec::rotary_length)
       .def_rw("padding", &RequestSpec::padding)
       .def_rw("scored_positions", &RequestSpec::scored_positions)

@@ -90,7 +90,7 @@ void CpuBackend::activate() {
 }
 
 BackendTraits CpuBackend::usual_traits() {
-  return {.activations = DType::Float32, .gate_group = kPanel, .step_rows = kTaskRows, .steps_in_flight = 1};
+  return {.activations = DType::Float32, .gate_group = kPanel, .max_batched_tokens = kTaskRows, .steps_in_flight = 1};
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
@@ -158,7 +158,7 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
   step.sequences = batch.sequences.data();
   step.pages = pages_.data();
   step.outputs = batch.outputs.data();
-  step.marked = batch.marked.data();
+  step.rule_words = batch.rule_words.data();
   step.sampled = tokens_.data();
   forward(step);
 }
@@ -219,14 +219,14 @@ ExpertTiles CpuBackend::route(const Routing& routing, Rows in, Rows sorted) {
   pool_.for_each(in.count, [&](int token, int) { choose_experts(routing, token); });
   const ExpertTiles tiles = sort_choices(routing, kTaskRows);
   pool_.for_each(sorted.count, [&](int pick, int) {
-    std::copy_n(in.row<float>(pick / choices.chosen), in.width, sorted.row<float>(choices.slots[pick]));
+    std::copy_n(in.row<float>(pick / choices.top_k), in.width, sorted.row<float>(choices.slots[pick]));
   });
   return tiles;
 }
 
-void CpuBackend::mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
+void CpuBackend::combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
   pool_.for_each(to.first.count, [&](int token, int) {
-    for (int part = 0; part < to.count; ++part) mix_token(choices, token, only, from.part(part), to.part(part));
+    for (int part = 0; part < to.count; ++part) combine_token(choices, token, only, from.part(part), to.part(part));
   });
 }
 

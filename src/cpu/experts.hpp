@@ -12,7 +12,7 @@ void choose_experts(const Routing& routing, int token);
 /// Once all have chosen: fills in the slots, and the tiles, of up to `tile_rows` each.
 ExpertTiles sort_choices(const Routing& routing, int tile_rows);
 
-/// As Backend::mix_experts, for one token and one part.
-void mix_token(const Choices& choices, int token, std::optional<int> only, Rows from, Rows to);
+/// As Backend::combine_experts, for one token and one part.
+void combine_token(const Choices& choices, int token, std::optional<int> only, Rows from, Rows to);
 
 }  // namespace shardwise::cpu

@@ -62,9 +62,9 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   if (output.wants_logprob) sampled.log_sum = largest + logf(kernels.sum_exp(logits.data(), count, largest));
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
-  const Marks marks{output, step.marked, step.rows[output.row].token};
+  const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
   if (output.changes_logits()) {
-    marks.apply(logits.data(), 0, 1, [] {});
+    processor.apply(logits.data(), 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
     if (largest == -__FLT_MAX__) return {kAllBanned};   // The search starts from that value.
     if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
@@ -72,7 +72,7 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   sampled.token = output.options.temperature > 0
                       ? draw(logits, largest, output, scratch)
                       : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
-  sampled.logit = marks.undo(logits[sampled.token], sampled.token);
+  sampled.logit = processor.undo(logits[sampled.token], sampled.token);
   return sampled;
 }
 

@@ -16,7 +16,7 @@ std::vector<RankDevice> open_devices(const CollectivePlan&, const GpuOptions&) {
 
 std::string describe_build() { return ""; }
 
-Room look_at_gpu(int) { refuse(); }
+FreeMemory free_memory_of_gpu(int) { refuse(); }
 
 GpuFacts describe_gpu(int) { refuse(); }
 

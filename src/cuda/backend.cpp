@@ -97,7 +97,7 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(stream_, batch, page_addresses);
   const bool encodes = is_alone_ && step.output_count == 0 && batch.hidden_states == HiddenStates::Last;
-  const bool decodes = step.single_count == step.row_count && batch.hidden_states == HiddenStates::None;
+  const bool decodes = step.decode_rows == step.row_count && batch.hidden_states == HiddenStates::None;
   const bool capturable = (decodes || encodes) && step.row_count <= graph_rows_ && !batch.involves_host();
   if (!capturable || !replay(step, forward)) forward(step);
   slots_.end(stream_);
@@ -105,13 +105,13 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
 
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
 bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
-  step.single_context =
-      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.single_context, kShortContext))));
-  const GraphKey key{step.row_count,    step.sequence_count, step.output_count,
-                     step.single_count, step.single_context, step.longest_run};
+  step.max_decode_context =
+      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.max_decode_context, kShortContext))));
+  const GraphKey key{step.row_count,   step.sequence_count,     step.output_count,
+                     step.decode_rows, step.max_decode_context, step.max_query_len};
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
-  const bool is_usual = step.row_count <= kAlwaysCapturedRows && step.longest_run == 1;
+  const bool is_usual = step.row_count <= kAlwaysCapturedRows && step.max_query_len == 1;
   if (!is_usual && !recurs && !graphs_.contains(key)) return false;
 
   CapturedGraph& captured = graphs_[key];
@@ -144,8 +144,8 @@ ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
   return cuda::route(stream_, routing, in, sorted);
 }
 
-void CudaBackend::mix_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
-  cuda::mix_experts(stream_, choices, only.value_or(-1), from, to);
+void CudaBackend::combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
+  cuda::combine_experts(stream_, choices, only.value_or(-1), from, to);
 }
 
 void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(stream_, rules, qkv); }
@@ -160,10 +160,10 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
     plain_attention(stream_, arguments, as_decoded);
     return;
   }
-  if (step.single_count > 0)
+  if (step.decode_rows > 0)
     decode_attention(stream_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
-  if (step.single_count < step.sequence_count) {
-    append_to_cache(stream_, arguments, step.single_count);
+  if (step.decode_rows < step.sequence_count) {
+    append_to_cache(stream_, arguments, step.decode_rows);
     if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments);
     prefill_attention(stream_, arguments, as_decoded);
   }

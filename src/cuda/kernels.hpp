@@ -40,7 +40,8 @@ void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv);
 // experts.cu
 
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted);
-void mix_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to);  // Negative for all.
+void combine_experts(Stream& stream, const Choices& choices, int only, Partials from,
+                     Partials to);  // Negative for all.
 
 // Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.

@@ -80,7 +80,7 @@ std::string describe_build() {
                  driver > 0 ? "; the driver supports " + release(driver) : "");
 }
 
-Room look_at_gpu(int ordinal) {
+FreeMemory free_memory_of_gpu(int ordinal) {
   const Gpu gpu = select_gpu(ordinal);
   return {str_cat("cuda:", ordinal), gpu.id, free_memory()};
 }

@@ -33,7 +33,7 @@ GpuFacts describe_gpu(int ordinal);
 /// What the GPU kernels were built with and for. Empty if there are none.
 std::string describe_build();
 
-Room look_at_gpu(int ordinal);
+FreeMemory free_memory_of_gpu(int ordinal);
 
 struct GpuOptions {
   std::vector<int> ordinals;  // The GPU of each rank of this process.

@@ -9,13 +9,16 @@
 
 namespace shardwise::cuda {
 
-inline constexpr int kStepRows = 2048;  // Enough for cuBLASLt to reach its full rate.
+inline constexpr int kMaxBatchedTokens = 2048;  // Enough for cuBLASLt to reach its full rate.
 inline constexpr int kStepsInFlight = 2;
 inline constexpr int kGateGroup = 8;                     // Gate and up rows fill the two halves of a 16-row tile.
 inline constexpr size_t kBlasWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
 
 inline BackendTraits usual_traits(DType dtype) {
-  return {.activations = dtype, .gate_group = kGateGroup, .step_rows = kStepRows, .steps_in_flight = kStepsInFlight};
+  return {.activations = dtype,
+          .gate_group = kGateGroup,
+          .max_batched_tokens = kMaxBatchedTokens,
+          .steps_in_flight = kStepsInFlight};
 }
 
 inline constexpr int kPlainSmallM = 8;  // Up to here no card uses cuBLASLt.

@@ -7,7 +7,7 @@ namespace {
 
 /// Byte offsets of the sections of a step's description. Rows come first, as stage_step expects.
 struct Sections {
-  size_t sequences, header, outputs, pages, marked, end;
+  size_t sequences, header, outputs, pages, rule_words, end;
 
   Sections(const StepSize& size, size_t sequence_count) {
     const auto after = [](size_t start, size_t bytes) { return round_up<size_t>(start + bytes, 16); };
@@ -15,8 +15,8 @@ struct Sections {
     header = after(sequences, sizeof(Range) * sequence_count);
     outputs = after(header, sizeof(StepHeader));
     pages = after(outputs, sizeof(Output) * size.outputs);
-    marked = after(pages, sizeof(std::byte*) * size.pages);
-    end = after(marked, sizeof(int32_t) * size.marked);
+    rule_words = after(pages, sizeof(std::byte*) * size.pages);
+    end = after(rule_words, sizeof(int32_t) * size.rule_words);
   }
 };
 
@@ -56,12 +56,12 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   *section<StepHeader>(host, at.header) = {number(), slot.sampled.data<Sampled>(), slot.logits.data<float>()};
   std::ranges::transform(batch.pages, section<std::byte*>(host, at.pages),
                          [&](int32_t page) { return page_addresses[page]; });
-  std::ranges::copy(batch.marked, section<int32_t>(host, at.marked));
+  std::ranges::copy(batch.rule_words, section<int32_t>(host, at.rule_words));
   // Marked tokens move with the number of pages, so outputs count them from the start of the pages.
-  const auto shift = static_cast<int>((at.marked - at.pages) / sizeof(int32_t));
+  const auto shift = static_cast<int>((at.rule_words - at.pages) / sizeof(int32_t));
   std::ranges::transform(batch.outputs, section<Output>(host, at.outputs), [&](Output output) {
-    for (Range* marks : {&output.biased, &output.penalised, &output.banned, &output.shifted}) {
-      *marks = {marks->begin + shift, marks->end + shift};
+    for (Range* words : {&output.biased, &output.penalised, &output.banned, &output.additive}) {
+      *words = {words->begin + shift, words->end + shift};
     }
     return output;
   });
@@ -71,7 +71,7 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   step.sequences = section<Range>(description_, at.sequences);
   step.outputs = section<Output>(description_, at.outputs);
   step.pages = section<std::byte*>(description_, at.pages);
-  step.marked = section<int32_t>(description_, at.pages);
+  step.rule_words = section<int32_t>(description_, at.pages);
   step.sampled = tokens_.data<int32_t>();
   header_ = section<StepHeader>(description_, at.header);
   stage_step(stream, host.data(), description_.data(), at.end, step.row_count, step.sampled);

@@ -67,7 +67,7 @@ void for_each_optional_field(Spec& spec, Visitor visit) {
   visit("score_cap", spec.score_cap);
   visit("logit_cap", spec.logit_cap);
   visit("experts", spec.experts);
-  visit("chosen_experts", spec.chosen_experts);
+  visit("chosen_experts", spec.top_k_experts);
   visit("expert_mlp", spec.expert_mlp);
   visit("normalizes_choices", spec.normalizes_choices);
   visit("token_types", spec.token_types);

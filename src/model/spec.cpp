@@ -20,8 +20,8 @@ void validate_experts(const ModelSpec& spec) {
   require(std::ranges::any_of(spec.layers, &LayerSpec::has_experts) == (spec.experts > 0),
           "has experts in no layer, or layers without any");
   if (spec.experts == 0) return;
-  if (spec.experts > kMaxExperts || spec.chosen_experts < 1 || spec.chosen_experts > spec.experts) {
-    fail(ErrorKind::Config, "the model chooses ", spec.chosen_experts, " of ", spec.experts,
+  if (spec.experts > kMaxExperts || spec.top_k_experts < 1 || spec.top_k_experts > spec.experts) {
+    fail(ErrorKind::Config, "the model chooses ", spec.top_k_experts, " of ", spec.experts,
          " experts; it must choose from 1 to all, of at most ", kMaxExperts);
   }
   require(spec.expert_mlp > 0 && int64_t{spec.experts} * std::max(spec.expert_mlp, spec.hidden) < kMaxRows / 2,

@@ -62,7 +62,7 @@ struct ModelSpec {
   float logit_cap = 0;        // The same for logits.
 
   int experts = 0;  // Gated MLPs that stand in for a layer's own.
-  int chosen_experts = 0;
+  int top_k_experts = 0;
   int expert_mlp = 0;
   bool normalizes_choices = false;  // The chosen experts' weights add up to 1.
 

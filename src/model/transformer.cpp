@@ -48,7 +48,7 @@ Transformer::Transformer(const ModelSpec& spec, const Shard& shard, DType dtype,
 }
 
 void Transformer::reserve(const StepSize& size) {
-  // The old planes are freed first, so that they never count together with the new.
+  // The old buffers are freed first, so that they never count together with the new.
   activations_ = {spec_, shard_, collective_.rank(), backend_.traits().activations, size};
   activations_.allocate(backend_);
   if (shard_.inner_width() > shard_.attention_width() + shard_.mlp.width())
@@ -163,9 +163,9 @@ void Transformer::attend(const Pass& step, int index, Rows out) {
 
 void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update) {
   const LayerWeights& layer = weights_.layers[index];
-  const int slots = step.row_count * spec_.chosen_experts;
+  const int slots = step.row_count * spec_.top_k_experts;
   const Rows words = activations_.routing.all;
-  const Choices choices{spec_.chosen_experts, words.row<int32_t>(0), words.row<int32_t>(1), words.row<float>(2)};
+  const Choices choices{spec_.top_k_experts, words.row<int32_t>(0), words.row<int32_t>(1), words.row<float>(2)};
   const Rows logits = activations_.router_logits.first(step.row_count);
   const Rows sorted = activations_.sorted.first(slots);
   const Rows inner = activations_.expert_inner.first(slots);
@@ -183,12 +183,12 @@ void Transformer::run_experts(const Pass& step, int index, ResidualUpdate update
 
   // Weighing a rank's part rounds otherwise than weighing the whole, so the same bits take an all-reduce a choice.
   const bool reproducible = arithmetic_ == Arithmetic::Reproducible;
-  const int rounds = reproducible ? choices.chosen : 1;
+  const int rounds = reproducible ? choices.top_k : 1;
   for (int round = 0; round < rounds; ++round) {
     const Partials partials = collective_.partials(step.row_count);
-    backend_.mix_experts(choices, reproducible ? std::optional(round) : std::nullopt, outputs, partials);
+    backend_.combine_experts(choices, reproducible ? std::optional(round) : std::nullopt, outputs, partials);
     update.scales = reproducible ? choices.weights + round : nullptr;
-    update.scale_stride = choices.chosen;
+    update.scale_stride = choices.top_k;
     if (round + 1 == rounds) return reduce_before_layer(step, index + 1, partials, update);
     ResidualUpdate without_norm = update;
     without_norm.norm = {};

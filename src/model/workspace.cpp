@@ -6,13 +6,13 @@
 namespace shardwise {
 namespace {
 
-constexpr Plane Activations::* kPlanes[] = {
+constexpr ActivationBuffer Activations::* kBuffers[] = {
     &Activations::residual, &Activations::normed,       &Activations::qkv,           &Activations::inner,
     &Activations::narrow,   &Activations::given,        &Activations::angles,        &Activations::selected,
     &Activations::logits,   &Activations::local_angles, &Activations::router_logits, &Activations::routing,
     &Activations::sorted,   &Activations::expert_inner, &Activations::expert_outputs};
 
-Plane sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
+ActivationBuffer sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
 
 }  // namespace
 
@@ -28,23 +28,23 @@ Activations::Activations(const ModelSpec& spec, const Shard& shard, int rank, DT
       selected(sized(dtype, size.outputs, padded(spec.hidden))),
       logits(sized(DType::Float32, size.outputs, padded(rank == 0 ? spec.vocabulary : shard.vocabulary.size()))),
       router_logits(sized(DType::Float32, size.rows, padded(spec.experts))),
-      routing(sized(DType::Float32, 6, size.rows * spec.chosen_experts)),
-      sorted(sized(dtype, size.rows * spec.chosen_experts, padded(spec.hidden))),
-      expert_inner(sized(dtype, size.rows * spec.chosen_experts, shard.expert.inputs.size())),
-      expert_outputs(sized(DType::Float32, shard.expert.order.part_count * size.rows * spec.chosen_experts,
-                           padded(spec.hidden))) {}
+      routing(sized(DType::Float32, 6, size.rows * spec.top_k_experts)),
+      sorted(sized(dtype, size.rows * spec.top_k_experts, padded(spec.hidden))),
+      expert_inner(sized(dtype, size.rows * spec.top_k_experts, shard.expert.inputs.size())),
+      expert_outputs(
+          sized(DType::Float32, shard.expert.order.part_count * size.rows * spec.top_k_experts, padded(spec.hidden))) {}
 
 void Activations::allocate(Backend& backend) {
-  for (const auto member : kPlanes) {
-    Plane& plane = this->*member;
-    plane.buffer = backend.allocate(plane.bytes(), Use::Workspace);
-    plane.all.data = plane.buffer.data();
+  for (const auto member : kBuffers) {
+    ActivationBuffer& held = this->*member;
+    held.buffer = backend.allocate(held.bytes(), Use::Workspace);
+    held.all.data = held.buffer.data();
   }
 }
 
 size_t Activations::bytes() const {
   size_t total = 0;
-  for (const auto member : kPlanes) total += (this->*member).bytes();
+  for (const auto member : kBuffers) total += (this->*member).bytes();
   return total;
 }
 
@@ -58,7 +58,7 @@ ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) 
           .widest_input = widest,
           .gated_outputs = spec.gated_mlp ? 2 * shard.mlp.width() : 0,
           .vocabulary = rank == 0 ? spec.vocabulary : 0,
-          .slots_each = std::max(spec.chosen_experts, 1),
+          .slots_each = std::max(spec.top_k_experts, 1),
           .quantized_values = spec.quantization == Quantization::None
                                   ? 0
                                   : size_t{1} * most * padded(std::max(spec.hidden, spec.embedding))};
@@ -85,7 +85,7 @@ StepSize covering(const StepSize& held, const StepSize& needed) {
           .outputs = grown(&StepSize::outputs, 1),
           .copies = grown(&StepSize::copies, 1),
           .pages = grown(&StepSize::pages, 256),
-          .marked = grown(&StepSize::marked, 4096),
+          .rule_words = grown(&StepSize::rule_words, 4096),
           .embedded = grown(&StepSize::embedded, 16)};
 }
 

@@ -8,7 +8,7 @@
 namespace shardwise {
 
 /// Memory for rows whose count changes from step to step.
-struct Plane {
+struct ActivationBuffer {
   Rows all;
   Buffer buffer;
 
@@ -19,29 +19,29 @@ struct Plane {
 struct Activations {
   Activations() = default;
 
-  /// Sizes the planes for steps up to `size`, and allocates nothing.
+  /// Sizes the buffers for steps up to `size`, and allocates nothing.
   Activations(const ModelSpec& spec, const Shard& shard, int rank, DType dtype, const StepSize& size);
 
   void allocate(Backend& backend);
   size_t bytes() const;
 
-  Plane residual;      // float32 [rows, hidden]
-  Plane normed;        // [rows, hidden]
-  Plane qkv;           // [rows, this rank's query, key and value heads]
-  Plane inner;         // [rows, this rank's attention output, then its MLP columns]
-  Plane narrow;        // [rows, embedding], only if embeddings are projected
-  Plane given;         // float32 [rows, embedding], only on rank 0 and once a caller has given embeddings
-  Plane angles;        // float32 [rows, 2 * rotary pairs]
-  Plane local_angles;  // The same, if layers with a window have their own
-  Plane selected;      // [outputs, hidden]
-  Plane logits;        // float32 [outputs, this rank's vocabulary; rank 0 has room for all of it]
+  ActivationBuffer residual;      // float32 [rows, hidden]
+  ActivationBuffer normed;        // [rows, hidden]
+  ActivationBuffer qkv;           // [rows, this rank's query, key and value heads]
+  ActivationBuffer inner;         // [rows, this rank's attention output, then its MLP columns]
+  ActivationBuffer narrow;        // [rows, embedding], only if embeddings are projected
+  ActivationBuffer given;         // float32 [rows, embedding], only on rank 0 and once a caller has given embeddings
+  ActivationBuffer angles;        // float32 [rows, 2 * rotary pairs]
+  ActivationBuffer local_angles;  // The same, if layers with a window have their own
+  ActivationBuffer selected;      // [outputs, hidden]
+  ActivationBuffer logits;        // float32 [outputs, this rank's vocabulary; rank 0 has room for all of it]
 
   // For experts. A slot is one choice of one token.
-  Plane router_logits;   // float32 [rows, experts]
-  Plane routing;         // [6, slots] words: the three arrays of Choices, and then the tiles
-  Plane sorted;          // [slots, hidden]
-  Plane expert_inner;    // [slots, this rank's columns of an expert]
-  Plane expert_outputs;  // float32 [parts * slots, hidden]
+  ActivationBuffer router_logits;   // float32 [rows, experts]
+  ActivationBuffer routing;         // [6, slots] words: the three arrays of Choices, and then the tiles
+  ActivationBuffer sorted;          // [slots, hidden]
+  ActivationBuffer expert_inner;    // [slots, this rank's columns of an expert]
+  ActivationBuffer expert_outputs;  // float32 [parts * slots, hidden]
 };
 
 ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank);

@@ -56,7 +56,7 @@ void Orders::give(ProcessGroup& process_group, std::span<const std::shared_ptr<R
     const RequestSpec& spec = request->spec();
     RequestSpec::visit_fields(spec, wire);
     const bool has_new_table = spec.token_bytes != nullptr && spec.token_bytes != token_bytes_;
-    wire(spec.bell != nullptr, has_new_table);
+    wire(spec.notifier != nullptr, has_new_table);
     if (!has_new_table) continue;
     token_bytes_ = spec.token_bytes;
     wire(token_bytes_->bytes);
@@ -73,7 +73,7 @@ std::vector<std::shared_ptr<Request>> Orders::take(ProcessGroup& process_group, 
   for (auto& request : requests) {
     RequestSpec spec;
     RequestSpec::visit_fields(spec, wire);
-    if (wire.next<bool>()) spec.bell = bell_ = bell_ ? bell_ : std::make_shared<Bell>();
+    if (wire.next<bool>()) spec.notifier = notifier_ = notifier_ ? notifier_ : std::make_shared<Notifier>();
     if (wire.next<bool>())
       token_bytes_ = std::make_shared<TokenBytes>(TokenBytes{wire.next<std::vector<std::string>>()});
     spec.token_bytes = token_bytes_;

@@ -66,8 +66,8 @@ void DeviceOptions::validate() const {
   total_threads(*this);
 }
 
-Room look_at_device(const std::string& name) {
-  return name == "cpu" ? Room{name, name, Host().free_bytes()} : cuda::look_at_gpu(gpu_ordinal(name));
+FreeMemory free_memory_of(const std::string& name) {
+  return name == "cpu" ? FreeMemory{name, name, Host().free_bytes()} : cuda::free_memory_of_gpu(gpu_ordinal(name));
 }
 
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {

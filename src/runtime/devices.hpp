@@ -30,7 +30,7 @@ struct DeviceOptions {
 };
 
 /// What a device has free now. A GPU is started if need be.
-Room look_at_device(const std::string& name);
+FreeMemory free_memory_of(const std::string& name);
 
 /// Opens a back end for each rank of this process, and connects them with all others.
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options);

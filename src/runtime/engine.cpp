@@ -12,21 +12,21 @@ namespace shardwise {
 
 Engine::Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, ReadingObserver observer,
                Poll poll)
-    : driver_(std::make_unique<Driver>(std::move(spec), options)) {
+    : core_(std::make_unique<EngineCore>(std::move(spec), options)) {
   options.devices.validate();
-  driver_->load(sources, observer, poll);
+  core_->load(sources, observer, poll);
 }
 
 Engine::~Engine() {
-  if (!owner_.is_current()) std::ignore = driver_.release();
+  if (!owner_.is_current()) std::ignore = core_.release();
 }
 
-Driver& Engine::driver() const {
+EngineCore& Engine::driver() const {
   owner_.require_current();
-  return *driver_;
+  return *core_;
 }
 
-const ModelSpec& Engine::spec() const { return driver_->spec(); }
+const ModelSpec& Engine::spec() const { return core_->spec(); }
 
 std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> specs) {
   std::vector<std::shared_ptr<Request>> requests;
@@ -34,7 +34,7 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
   Digest digest;
   for (RequestSpec& request : specs) {
     if (!driver().is_alone()) request.add_to(digest);
-    requests.push_back(std::make_shared<Request>(std::move(request), spec(), driver_->spins()));
+    requests.push_back(std::make_shared<Request>(std::move(request), spec(), core_->spins()));
   }
   driver().enqueue({.digest = digest.value(), .requests = requests});
   return requests;
@@ -98,7 +98,7 @@ Placement Engine::placement() const {
 SchedulerStats Engine::stats() const { return driver().stats(); }
 
 void Engine::close() {
-  if (owner_.is_current()) driver_->stop();
+  if (owner_.is_current()) core_->stop();
 }
 
 }  // namespace shardwise

@@ -12,7 +12,7 @@
 
 namespace shardwise {
 
-class Driver;
+class EngineCore;
 
 /// What a loaded model runs on.
 struct Placement {
@@ -65,13 +65,13 @@ class Engine {
   void close();
 
  private:
-  Driver& driver() const;
+  EngineCore& driver() const;
 
   /// `task` must own what it uses, since it still runs if the caller gives up.
   template <class Result>
   Result run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll);
 
-  std::unique_ptr<Driver> driver_;
+  std::unique_ptr<EngineCore> core_;
   OwningProcess owner_;
 };
 

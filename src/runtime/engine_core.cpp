@@ -15,7 +15,7 @@ std::exception_ptr closed() { return error_of(ErrorKind::State, "the model is cl
 
 }  // namespace
 
-void Driver::load(const SourceTensors& sources, ReadingObserver observer, FunctionRef<void()> poll) {
+void EngineCore::load(const SourceTensors& sources, ReadingObserver observer, FunctionRef<void()> poll) {
   constexpr std::chrono::milliseconds kBetweenPolls{20};
   thread_ = std::thread([this, &sources] { run(sources); });
   try {
@@ -39,7 +39,7 @@ void Driver::load(const SourceTensors& sources, ReadingObserver observer, Functi
   }
 }
 
-void Driver::tell_caller(const ReadingNotice& notice) {
+void EngineCore::tell_caller(const ReadingNotice& notice) {
   std::unique_lock lock(mutex_);
   notice_ = &notice;
   wake_.notify_all();
@@ -47,7 +47,7 @@ void Driver::tell_caller(const ReadingNotice& notice) {
   if (stopping_) fail(ErrorKind::State, "loading was cancelled");
 }
 
-void Driver::stop() {
+void EngineCore::stop() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -58,7 +58,7 @@ void Driver::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Driver::enqueue(Call call) {
+void EngineCore::enqueue(Call call) {
   if (is_led() && (call.task || options_.devices.process_group->rank() != 0)) {
     fail(ErrorKind::State, "this model takes only requests, and only from rank 0; load another for anything else");
   }
@@ -71,7 +71,7 @@ void Driver::enqueue(Call call) {
   wake_.notify_all();
 }
 
-void Driver::follow(FunctionRef<void()> poll) {
+void EngineCore::follow(FunctionRef<void()> poll) {
   std::unique_lock lock(mutex_);
   while (!wake_.wait_for(lock, std::chrono::milliseconds(100), [&] { return ended_ != nullptr; })) {
     lock.unlock();
@@ -85,7 +85,7 @@ void Driver::follow(FunctionRef<void()> poll) {
   }
 }
 
-SchedulerStats Driver::stats() {
+SchedulerStats EngineCore::stats() {
   const std::scoped_lock lock(mutex_);
   if (ended_) std::rethrow_exception(ended_);
   SchedulerStats stats = stats_;
@@ -93,23 +93,24 @@ SchedulerStats Driver::stats() {
   return stats;
 }
 
-void Driver::publish_stats() {
+void EngineCore::publish_stats() {
   const std::scoped_lock lock(mutex_);
   stats_ = scheduler_->stats();
 }
 
-void Driver::with_ranks(FunctionRef<void(const RankGroup&)> use) {
+void EngineCore::with_ranks(FunctionRef<void(const RankGroup&)> use) {
   const std::scoped_lock lock(mutex_);
   if (!ranks_) std::rethrow_exception(ended_);
   use(*ranks_);
 }
 
-void Driver::run(const SourceTensors& sources) {
+void EngineCore::run(const SourceTensors& sources) {
   try {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
-    scheduler_.emplace(spec_, options_.step_rows > 0 ? options_.step_rows : ranks_->traits(0).step_rows,
-                       ranks_->make_page_pool(), options_.prefix_cache);
+    scheduler_.emplace(
+        spec_, options_.max_batched_tokens > 0 ? options_.max_batched_tokens : ranks_->traits(0).max_batched_tokens,
+        ranks_->make_page_pool(), options_.prefix_cache);
     publish_stats();
     {
       const std::scoped_lock lock(mutex_);
@@ -135,7 +136,7 @@ void Driver::run(const SourceTensors& sources) {
 }
 
 // On a GPU the next step is queued before the last one's tokens are read, so the device never waits.
-void Driver::serve() {
+void EngineCore::serve() {
   while (take_calls()) {
     PlannedStep step = scheduler_->plan();
     publish_stats();
@@ -151,15 +152,15 @@ void Driver::serve() {
   finish_steps_until(0);
 }
 
-void Driver::finish_steps_until(int left) {
+void EngineCore::finish_steps_until(int left) {
   for (; std::ssize(in_flight_) > left; in_flight_.pop_front()) {
     scheduler_->commit(in_flight_.front(), ranks_->finish_step(in_flight_.front().batch));
   }
 }
 
 /// Waits for a call if there is nothing else to do. Returns false on stop().
-bool Driver::take_calls() {
-  if (is_led()) return options_.devices.process_group->rank() == 0 ? lead() : obey();
+bool EngineCore::take_calls() {
+  if (is_led()) return options_.devices.process_group->rank() == 0 ? broadcast_requests() : receive_requests();
   const bool idle = in_flight_.empty() && scheduler_->idle();
   if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
   Proposal proposal;
@@ -194,7 +195,7 @@ bool Driver::take_calls() {
 
 // It gives orders now and then even when idle, so that the others do not time out, and so that it finds out if one is
 // gone.
-bool Driver::lead() {
+bool EngineCore::broadcast_requests() {
   const Seconds longest_silence = std::min(Seconds(1), options_.devices.timeout / 4);
   std::vector<std::shared_ptr<Request>> requests;
   {
@@ -214,14 +215,14 @@ bool Driver::lead() {
   return true;
 }
 
-bool Driver::obey() {
+bool EngineCore::receive_requests() {
   std::vector<uint64_t> cancelled;
   for (auto& request : orders_.take(ranks_->process_group(), spec_, cancelled)) scheduler_->add(std::move(request));
   scheduler_->drop(cancelled);
   return !stopping_;
 }
 
-void Driver::carry_out(Call& call) {
+void EngineCore::carry_out(Call& call) {
   for (const auto& request : call.requests) scheduler_->add(request);
   if (!call.task) return;
   finish_steps_until(0);
@@ -233,7 +234,7 @@ void Driver::carry_out(Call& call) {
   }
 }
 
-bool Driver::make_room_for(const PlannedStep& step) {
+bool EngineCore::make_room_for(const PlannedStep& step) {
   finish_steps_until(0);
   try {
     ranks_->make_room_for(step.batch.size());
@@ -245,7 +246,7 @@ bool Driver::make_room_for(const PlannedStep& step) {
   }
 }
 
-void Driver::end(const std::exception_ptr& for_running, const std::exception_ptr& for_later) {
+void EngineCore::end(const std::exception_ptr& for_running, const std::exception_ptr& for_later) {
   const std::scoped_lock lock(mutex_);
   ended_ = for_later;
   for (Call& call : std::exchange(inbox_, {})) call.fail(for_running);

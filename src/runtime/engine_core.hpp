@@ -13,12 +13,12 @@
 namespace shardwise {
 
 /// The engine's thread, and the state that it shares with callers.
-class Driver {
+class EngineCore {
  public:
-  Driver(ModelSpec spec, EngineOptions options) : spec_(std::move(spec)), options_(std::move(options)) {}
-  ~Driver() { stop(); }
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
+  EngineCore(ModelSpec spec, EngineOptions options) : spec_(std::move(spec)), options_(std::move(options)) {}
+  ~EngineCore() { stop(); }
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
 
   /// Starts the thread and waits until it has loaded the model. Both callbacks run on the caller's thread. If
   /// anything throws, the thread has stopped.
@@ -49,8 +49,8 @@ class Driver {
   void publish_stats();
   bool is_led() const { return options_.led && !is_alone(); }
   bool take_calls();
-  bool lead();
-  bool obey();
+  bool broadcast_requests();
+  bool receive_requests();
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
   void finish_steps_until(int left);

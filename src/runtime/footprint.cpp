@@ -34,9 +34,10 @@ std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const Sha
   const BackendTraits traits = traits_of(setup);
   const int running = std::min(setup.batch, kMaxOutputs);
   const int pages = running * ceil_div(setup.length, kPageTokens);
-  const int step_rows = std::max(traits.step_rows, spec.causal ? 0 : setup.length);
-  const StepSize size = covering(
-      {}, {.rows = std::min(running * setup.length, step_rows), .outputs = spec.causal ? running : 0, .pages = pages});
+  const int max_batched_tokens = std::max(traits.max_batched_tokens, spec.causal ? 0 : setup.length);
+  const StepSize size = covering({}, {.rows = std::min(running * setup.length, max_batched_tokens),
+                                      .outputs = spec.causal ? running : 0,
+                                      .pages = pages});
   const int64_t pool =
       PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
 
@@ -57,21 +58,21 @@ std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const Sha
 
 struct Shortage {
   std::string device;
-  size_t room = 0;
+  size_t available = 0;
   MemoryUse needed;
 };
 
-std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const std::vector<Room>& rooms) {
-  for (const Room& room : rooms) {
-    Shortage sum{room.name, room.free};
-    for (size_t rank = 0; rank < rooms.size(); ++rank) {
-      if (rooms[rank].id != room.id) continue;
-      sum.room += rooms[rank].released;
+std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const std::vector<FreeMemory>& memories) {
+  for (const FreeMemory& available : memories) {
+    Shortage sum{available.name, available.free};
+    for (size_t rank = 0; rank < memories.size(); ++rank) {
+      if (memories[rank].id != available.id) continue;
+      sum.available += memories[rank].released;
       sum.needed.weights += uses[rank].weights;
       sum.needed.kv_cache += uses[rank].kv_cache;
       sum.needed.workspace += uses[rank].workspace;
     }
-    if (total(sum.needed) > sum.room) return sum;
+    if (total(sum.needed) > sum.available) return sum;
   }
   return std::nullopt;
 }
@@ -80,33 +81,34 @@ size_t weight_bytes(const ModelSpec& spec, const Shard& shard, const Setup& setu
   return RankWeights(spec, shard, setup.dtype, traits_of(setup)).bytes();
 }
 
-/// The fewest ranks that fit if each has `room` bytes to itself. Weighing a shard walks all of the model's tensors, so
-/// a count is given up at the first rank that is too large.
-std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t room) {
+/// The fewest ranks that fit if each has `available` bytes to itself. Weighing a shard walks all of the model's
+/// tensors, so a count is given up at the first rank that is too large.
+std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t available) {
   const size_t whole = weight_bytes(spec, ShardPlan(spec, 1, setup.cuts).shard(0), setup);
   const int most = setup.cuts == Cuts::OnLeaves ? std::min(spec.heads, kLeaves) : spec.heads;
   for (setup.ranks = 1; setup.ranks <= most; ++setup.ranks) {
-    if (whole / setup.ranks > room) continue;
+    if (whole / setup.ranks > available) continue;
     const ShardPlan plan(spec, setup.ranks, setup.cuts);
     const std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
     int rank = 0;
-    while (rank < setup.ranks && total(uses[rank]) + weight_bytes(spec, plan.shard(rank), setup) <= room) ++rank;
+    while (rank < setup.ranks && total(uses[rank]) + weight_bytes(spec, plan.shard(rank), setup) <= available) ++rank;
     if (rank == setup.ranks) return setup.ranks;
   }
   return std::nullopt;
 }
 
-std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms, size_t room) {
-  const bool can_spread = setup.on_gpu || rooms.front().id != "cpu";
+std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<FreeMemory>& memories,
+                   size_t available) {
+  const bool can_spread = setup.on_gpu || memories.front().id != "cpu";
   const auto spread = [&](const ModelSpec& model, const Setup& tried) -> std::string {
-    const std::optional<int> ranks = can_spread ? fewest_ranks(model, tried, room) : std::nullopt;
+    const std::optional<int> ranks = can_spread ? fewest_ranks(model, tried, available) : std::nullopt;
     if (!ranks) return "";
     return str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "");
   };
   std::string ways = spread(spec, setup);
   // Adds a change if that is enough, or, with `may_spread`, if it is with more ranks.
   const auto offer = [&](const std::string& change, const ModelSpec& model, const Setup& tried, bool may_spread) {
-    const bool enough = !find_shortage(estimate_memory(model, tried), rooms);
+    const bool enough = !find_shortage(estimate_memory(model, tried), memories);
     const std::string ranks = enough || !may_spread ? "" : spread(model, tried);
     if (!enough && ranks.empty()) return false;
     ways += str_cat(ways.empty() ? "" : ", or ", change, enough ? "" : " and ", ranks);
@@ -140,14 +142,15 @@ std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup
   return uses;
 }
 
-std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms) {
-  const std::optional<Shortage> shortage = find_shortage(estimate_memory(spec, setup), rooms);
+std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,
+                                          const std::vector<FreeMemory>& memories) {
+  const std::optional<Shortage> shortage = find_shortage(estimate_memory(spec, setup), memories);
   if (!shortage) return std::nullopt;
-  const bool weights_alone = shortage->needed.weights > shortage->room;
+  const bool weights_alone = shortage->needed.weights > shortage->available;
   return str_cat(weights_alone ? "the weights need " : "the weights, KV cache and workspace need ",
                  format_bytes(weights_alone ? shortage->needed.weights : total(shortage->needed)), " on ",
-                 shortage->device, ", which has ", format_bytes(shortage->room), " free; ",
-                 advise(spec, setup, rooms, shortage->room));
+                 shortage->device, ", which has ", format_bytes(shortage->available), " free; ",
+                 advise(spec, setup, memories, shortage->available));
 }
 
 }  // namespace shardwise

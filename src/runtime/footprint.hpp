@@ -25,7 +25,8 @@ struct Setup {
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
 
-/// Nothing if the model fits `rooms`, of which there is one a rank. Otherwise what is short, and what would fit.
-std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup, const std::vector<Room>& rooms);
+/// Nothing if the model fits `memories`, of which there is one a rank. Otherwise what is short, and what would fit.
+std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,
+                                          const std::vector<FreeMemory>& memories);
 
 }  // namespace shardwise

@@ -10,10 +10,10 @@ namespace {
 
 /// Appends one column of words after another, each with a word for every entry. Returns where the first lies.
 template <class Entries, class... Columns>
-Range append_columns(std::vector<int32_t>& marked, const Entries& entries, Columns... columns) {
-  const auto begin = static_cast<int>(marked.size());
-  marked.resize(marked.size() + entries.size() * sizeof...(columns));
-  auto next = marked.begin() + begin;
+Range append_columns(std::vector<int32_t>& rule_words, const Entries& entries, Columns... columns) {
+  const auto begin = static_cast<int>(rule_words.size());
+  rule_words.resize(rule_words.size() + entries.size() * sizeof...(columns));
+  auto next = rule_words.begin() + begin;
   ((next = std::ranges::transform(entries, next, columns).out), ...);
   return {begin, begin + static_cast<int>(entries.size())};
 }
@@ -42,8 +42,8 @@ int32_t forced_token(const TokenRules& rules, const Output& output, bool is_seco
 
 }  // namespace
 
-TokenMarks::TokenMarks(const RequestSpec& spec) : spec_(spec) {
-  for (const auto& [token, bias] : spec.logit_bias) shifts_[token].bias = bias;
+LogitRules::LogitRules(const RequestSpec& spec) : spec_(spec) {
+  for (const auto& [token, bias] : spec.logit_bias) additive_[token].bias = bias;
   if (spec.sampling.repetition_penalty == 1) return;
   seen_ = spec.prompt;
   seen_.insert(seen_.end(), spec.also_penalised.begin(), spec.also_penalised.end());
@@ -51,14 +51,14 @@ TokenMarks::TokenMarks(const RequestSpec& spec) : spec_(spec) {
   seen_.erase(std::ranges::unique(seen_).begin(), seen_.end());
 }
 
-void TokenMarks::add_generated(int32_t token) {
-  if (spec_.sampling.counts_tokens()) ++shifts_[token].count;
+void LogitRules::add_generated(int32_t token) {
+  if (spec_.sampling.counts_tokens()) ++additive_[token].count;
   if (spec_.sampling.repetition_penalty == 1) return;
   const auto place = std::ranges::lower_bound(seen_, token);
   if (place == seen_.end() || *place != token) seen_.insert(place, token);
 }
 
-std::vector<TokenMarks::Ban> TokenMarks::bans(std::span<const int32_t> before) const {
+std::vector<LogitRules::Ban> LogitRules::bans(std::span<const int32_t> before) const {
   std::vector<Ban> bans;
   const auto ban_all = [&](std::span<const int32_t> ids) {
     for (const int32_t token : ids) bans.push_back({token});
@@ -84,20 +84,21 @@ std::vector<TokenMarks::Ban> TokenMarks::bans(std::span<const int32_t> before) c
   return bans;
 }
 
-void TokenMarks::mark(Output& output, std::vector<int32_t>& marked, std::span<const int32_t> before,
-                      bool is_last) const {
+void LogitRules::append_to(Output& output, std::vector<int32_t>& rule_words, std::span<const int32_t> before,
+                           bool is_last) const {
   if (spec_.rules) {
     output.given_token = forced_token(*spec_.rules, output, before.empty(), is_last);
     if (output.given_token != kNoToken) return;
     output.biased = append_columns(
-        marked, possible_biases(*spec_.rules, before), [](const SequenceBias* entry) { return entry->tokens.back(); },
+        rule_words, possible_biases(*spec_.rules, before),
+        [](const SequenceBias* entry) { return entry->tokens.back(); },
         [](const SequenceBias* entry) { return entry->tokens.size() > 1 ? entry->tokens.end()[-2] : kAnyToken; },
         [](const SequenceBias* entry) { return std::bit_cast<int32_t>(entry->bias); });
   }
-  output.penalised = append_columns(marked, seen_, std::identity{});
-  output.banned = append_columns(marked, bans(before), &Ban::token, &Ban::follows);
-  output.shifted = append_columns(
-      marked, shifts_, [](const auto& entry) { return entry.first; },
+  output.penalised = append_columns(rule_words, seen_, std::identity{});
+  output.banned = append_columns(rule_words, bans(before), &Ban::token, &Ban::follows);
+  output.additive = append_columns(
+      rule_words, additive_, [](const auto& entry) { return entry.first; },
       [](const auto& entry) { return entry.second.count; },
       [](const auto& entry) { return std::bit_cast<int32_t>(entry.second.bias); });
 }

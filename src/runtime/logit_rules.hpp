@@ -11,18 +11,19 @@
 namespace shardwise {
 
 /// Which of a sequence's tokens its penalties, biases and bans apply to.
-class TokenMarks {
+class LogitRules {
  public:
   /// `spec` must outlive this object.
-  explicit TokenMarks(const RequestSpec& spec);
+  explicit LogitRules(const RequestSpec& spec);
 
   void add_generated(int32_t token);
 
-  /// Appends them to a step's `marked`, and points `output` at them. `before` holds the tokens before the row's own.
-  void mark(Output& output, std::vector<int32_t>& marked, std::span<const int32_t> before, bool is_last) const;
+  /// Appends them to a step's `rule_words`, and points `output` at them. `before` holds the tokens before the row's
+  /// own.
+  void append_to(Output& output, std::vector<int32_t>& rule_words, std::span<const int32_t> before, bool is_last) const;
 
  private:
-  struct Shift {
+  struct Additive {
     int32_t count = 0;
     float bias = 0;
   };
@@ -36,7 +37,7 @@ class TokenMarks {
 
   const RequestSpec& spec_;
   std::vector<int32_t> seen_;  // Sorted; kept only for the repetition penalty.
-  std::map<int32_t, Shift> shifts_;
+  std::map<int32_t, Additive> additive_;
 };
 
 }  // namespace shardwise

@@ -6,18 +6,18 @@
 
 namespace shardwise {
 
-Bell::Bell() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+Notifier::Notifier() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!descriptor_) fail(ErrorKind::State, "cannot open an event descriptor: ", last_error(), "; raise `ulimit -n`");
 }
 
-void Bell::ring() {
-  if (!rung_.exchange(true)) eventfd_write(descriptor(), 1);
+void Notifier::notify() {
+  if (!notified_.exchange(true)) eventfd_write(descriptor(), 1);
 }
 
-void Bell::clear() {
+void Notifier::clear() {
   eventfd_t rings = 0;
   eventfd_read(descriptor(), &rings);
-  rung_ = false;
+  notified_ = false;
 }
 
 }  // namespace shardwise

@@ -47,7 +47,7 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
                "put all on GPUs, or all on the CPU");
   const Digest settings = Digest().add(options.devices.reproducible, options.prefix_cache, options.led,
-                                       options.step_rows, options.min_tokens, options.hand_over.has_value());
+                                       options.max_batched_tokens, options.min_tokens, options.hand_over.has_value());
   require_same(process_group, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
   process_group.agree(
@@ -55,31 +55,31 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(process_group, "weights", weights, "load one checkpoint on all, or seed random weights alike");
 }
 
-std::vector<Room> look_at_rooms(const EngineOptions& options) {
+std::vector<FreeMemory> gather_free_memory(const EngineOptions& options) {
   ProcessGroup& process_group = *options.devices.process_group;
   std::map<std::string, size_t> released = options.hand_over.value_or(HandOver{}).released;
-  std::vector<Room> rooms;
+  std::vector<FreeMemory> memories;
   process_group.agree([&] {
     for (const std::string& name : options.devices.names) {
-      rooms.emplace_back(look_at_device(name)).released = std::exchange(released[name], 0);
+      memories.emplace_back(free_memory_of(name)).released = std::exchange(released[name], 0);
     }
   });
-  if (process_group.is_alone()) return rooms;
+  if (process_group.is_alone()) return memories;
 
-  Room mine = rooms.front();
+  FreeMemory mine = memories.front();
   if (process_group.spans_hosts() && !options.devices.on_gpu()) mine.id += str_cat("@", process_group.host());
-  rooms.clear();
+  memories.clear();
   for (const std::string& text :
        process_group.all_gather(str_cat(mine.name, " ", mine.id, " ", mine.free, " ", mine.released))) {
-    Room& room = rooms.emplace_back();
-    std::istringstream(text) >> room.name >> room.id >> room.free >> room.released;
+    FreeMemory& available = memories.emplace_back();
+    std::istringstream(text) >> available.name >> available.id >> available.free >> available.released;
   }
-  return rooms;
+  return memories;
 }
 
 void require_fit(const ModelSpec& spec, const EngineOptions& options) {
   const DeviceOptions& devices = options.devices;
-  const std::vector<Room> rooms = look_at_rooms(options);
+  const std::vector<FreeMemory> memories = gather_free_memory(options);
   const Setup setup{.ranks = devices.ranks(),
                     .dtype = devices.dtype,
                     .on_gpu = devices.on_gpu(),
@@ -87,7 +87,7 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
                     .length = options.min_tokens,
                     .cuts = devices.cuts()};
   devices.process_group->agree([&] {
-    if (const auto misfit = explain_misfit(spec, setup, rooms)) fail(ErrorKind::OutOfMemory, *misfit);
+    if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
   });
 }
 

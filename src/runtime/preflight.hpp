@@ -14,7 +14,7 @@ namespace shardwise {
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options);
 
 /// The device of every rank of the model.
-std::vector<Room> look_at_rooms(const EngineOptions& options);
+std::vector<FreeMemory> gather_free_memory(const EngineOptions& options);
 
 /// Throws, saying what would fit, unless the model can run one short sequence.
 void require_fit(const ModelSpec& spec, const EngineOptions& options);

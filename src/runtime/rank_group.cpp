@@ -94,14 +94,15 @@ std::vector<MemoryUse> RankGroup::memory() const {
 
 PagePool RankGroup::make_page_pool() {
   const std::optional<size_t>& cap = options_.kv_cache_bytes;
-  const std::vector<Room> rooms = look_at_rooms(options_);
+  const std::vector<FreeMemory> memories = gather_free_memory(options_);
   std::map<std::string, size_t> freed = options_.freed_after_loading;
   size_t capacity = INT32_MAX / kPageTokens;
   for (const Rank& rank : ranks_) {
-    const Room& room = rooms[rank.number];
+    const FreeMemory& available = memories[rank.number];
     const std::string& device = options_.devices.names[rank.number - process_group().rank()];
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
-    const size_t share = (room.free / std::ranges::count(rooms, room.id, &Room::id) + later) / 10 * 9;
+    const size_t share =
+        (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10 * 9;
     capacity = std::min(capacity, cap.value_or(share) / rank.page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);

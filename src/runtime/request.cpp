@@ -114,7 +114,7 @@ void RequestSpec::validate(const ModelSpec& model) const {
 void RequestSpec::add_to(Digest& digest) const {
   WireWriter wire;
   visit_fields(*this, wire);
-  digest.add(wire.text, bell != nullptr);
+  digest.add(wire.text, notifier != nullptr);
 }
 
 Request::Request(RequestSpec spec, const ModelSpec& model, bool spins)
@@ -162,7 +162,7 @@ bool Request::wait(Until event, Seconds timeout) {
 Progress Request::take() {
   const std::scoped_lock lock(mutex_);
   if (error_ && progress_.tokens.empty()) std::rethrow_exception(error_);
-  if (error_ && spec_.bell) spec_.bell->ring();  // The error is still to be taken.
+  if (error_ && spec_.notifier) spec_.notifier->notify();  // The error is still to be taken.
   Progress next;
   next.finish = progress_.finish;
   return std::exchange(progress_, std::move(next));
@@ -178,7 +178,7 @@ void Request::fail(std::exception_ptr error) {
   const std::scoped_lock lock(mutex_);
   if (progress_.finish == Finish::Running && !error_) error_ = std::move(error);
   changed_.notify_all();
-  if (spec_.bell) spec_.bell->ring();
+  if (spec_.notifier) spec_.notifier->notify();
 }
 
 }  // namespace shardwise

@@ -30,7 +30,7 @@ void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabul
 /// One sequence to generate or to score.
 struct RequestSpec {
   std::vector<int32_t> prompt;
-  std::shared_ptr<Bell> bell;  // Rung whenever there is news. Steps stay short while such a request decodes.
+  std::shared_ptr<Notifier> notifier;  // Rung whenever there is news. Steps stay short while such a request decodes.
 
   // A forward pass. A request that asks for logits, hidden states or a cache generates nothing.
 
@@ -147,7 +147,7 @@ class Request {
     add(progress_);
     if (progress_.finish != Finish::Running) spins_ = false;
     if (ready(awaited_)) changed_.notify_all();
-    if (spec_.bell) spec_.bell->ring();
+    if (spec_.notifier) spec_.notifier->notify();
   }
 
   void fail(std::exception_ptr error);

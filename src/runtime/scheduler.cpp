@@ -10,7 +10,7 @@ namespace shardwise {
 
 void Scheduler::add(std::shared_ptr<Request> request) {
   retire_finished();
-  if (idle()) row_limit_ = step_rows_;
+  if (idle()) row_limit_ = max_batched_tokens_;
   request->take_up(++last_id_, cancellations_);
   const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, int64_t{pages_.capacity()} * kPageTokens);
   waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
@@ -105,7 +105,7 @@ PlannedStep Scheduler::plan() {
 
 void Scheduler::commit(PlannedStep& step, const StepResult& result) {
   constexpr int kStepsBetweenTries = 256;
-  if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, step_rows_);
+  if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, max_batched_tokens_);
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {
     const int copy = step.batch.outputs[index].copy_to;
@@ -176,7 +176,7 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
 int Scheduler::rows_of_next_step() const {
   constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
   const auto streams = [](const auto& sequence) {
-    return sequence->request()->spec().bell && sequence->runnable() == 1;
+    return sequence->request()->spec().notifier && sequence->runnable() == 1;
   };
   return std::ranges::any_of(running_, streams) ? std::min(row_limit_, kRowsWhileStreaming) : row_limit_;
 }

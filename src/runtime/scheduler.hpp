@@ -43,10 +43,10 @@ struct SchedulerStats {
 /// tokens. If one is just writing such a page, it waits for that. Of a page that only starts alike, it takes a copy.
 class Scheduler {
  public:
-  Scheduler(const ModelSpec& spec, int step_rows, PagePool pages, bool prefix_cache = false)
+  Scheduler(const ModelSpec& spec, int max_batched_tokens, PagePool pages, bool prefix_cache = false)
       : spec_(spec),
-        step_rows_(step_rows),
-        row_limit_(step_rows),
+        max_batched_tokens_(max_batched_tokens),
+        row_limit_(max_batched_tokens),
         prefix_cache_(prefix_cache),
         pages_(std::move(pages)) {}
 
@@ -101,7 +101,7 @@ class Scheduler {
   bool is_being_written(const Sequence& wanting) const;
 
   const ModelSpec& spec_;
-  int step_rows_;
+  int max_batched_tokens_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   PagePool pages_;

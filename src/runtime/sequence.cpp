@@ -37,7 +37,7 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int
       stop_strings_(spec_.stop_strings, spec_.token_bytes.get(),
                     std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0),
                     spec_.drops_first_space),
-      marks_(spec_),
+      logit_rules_(spec_),
       tokens_(spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
       first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
@@ -146,7 +146,7 @@ Output Sequence::sampling_output(Batch& batch) const {
                 .options = spec_.sampling,
                 .noise_key = derive_key(derive_key(mix_bits(spec_.seed), spec_.draw), length()),
                 .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
-  marks_.mark(output, batch.marked, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
+  logit_rules_.append_to(output, batch.rule_words, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
   return output;
 }
 
@@ -180,7 +180,7 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
 void Sequence::accept_token(const Sampled& sampled, std::span<const float> logits) {
   --in_flight_;
   tokens_.push_back(sampled.token);
-  marks_.add_generated(sampled.token);
+  logit_rules_.add_generated(sampled.token);
   Finish finish = std::ssize(tokens_) >= max_length_ ? Finish::Length : Finish::Running;
   if (stop_strings_.push(sampled.token) || std::ranges::count(spec_.end_tokens, sampled.token) > 0) {
     finish = Finish::Stop;

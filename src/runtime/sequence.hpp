@@ -106,7 +106,7 @@ class Sequence {
   const RequestSpec& spec_;
   const ModelSpec& model_;
   StopStrings stop_strings_;
-  TokenMarks marks_;
+  LogitRules logit_rules_;
   std::vector<int32_t> tokens_;  // After the past.
   std::optional<int> cached_tokens_;
   int max_length_;

@@ -42,7 +42,7 @@ class HashModel {
 };
 
 /// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
-void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight, int affordable_rows = INT32_MAX,
+void drain(Scheduler& scheduler, int max_batched_tokens, size_t steps_in_flight, int affordable_rows = INT32_MAX,
            HashModel* used = nullptr) {
   HashModel fresh;
   HashModel& model = used != nullptr ? *used : fresh;
@@ -50,7 +50,7 @@ void drain(Scheduler& scheduler, int step_rows, size_t steps_in_flight, int affo
   for (int round = 0; !scheduler.idle(); ++round) {
     ASSERT_LT(round, 100'000) << "the scheduler makes no progress";
     PlannedStep step = scheduler.plan();
-    ASSERT_LE(step.batch.size().rows, step_rows);
+    ASSERT_LE(step.batch.size().rows, max_batched_tokens);
     const bool too_large = step.batch.size().rows > affordable_rows;
     const bool runs = !step.batch.rows.empty() && !too_large;
     if (runs) in_flight.emplace_back(step, model.run(step.batch));
@@ -92,15 +92,15 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   for (uint64_t seed = 0; seed < 40; ++seed) {
     auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
-    const int step_rows = up_to(100);
-    Scheduler scheduler(spec, step_rows, PagePool(3 + up_to(12), 2, [](int) { return true; }));
+    const int max_batched_tokens = up_to(100);
+    Scheduler scheduler(spec, max_batched_tokens, PagePool(3 + up_to(12), 2, [](int) { return true; }));
     std::vector<std::shared_ptr<Request>> requests;
     for (int index = 0; index < 12; ++index) {
       RequestSpec request{
           .prompt = std::vector<int32_t>(up_to(130), index), .max_new_tokens = up_to(120), .end_tokens = {7}};
       scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request), spec)));
     }
-    drain(scheduler, step_rows, 1 + seed % 2, up_to(150));
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(150));
     for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
     EXPECT_EQ(scheduler.stats().pages_in_use, 0);
   }
@@ -118,8 +118,8 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
   SchedulerStats total;
   for (uint64_t seed = 0; seed < 60; ++seed) {
     auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
-    const int step_rows = up_to(200);
-    Scheduler scheduler(spec, step_rows, PagePool(5 + up_to(12), 2, [](int) { return true; }), true);
+    const int max_batched_tokens = up_to(200);
+    Scheduler scheduler(spec, max_batched_tokens, PagePool(5 + up_to(12), 2, [](int) { return true; }), true);
     std::vector<std::shared_ptr<Request>> requests;
     for (int index = 0; index < 24; ++index) {
       std::vector<int32_t> prompt;  // Pieces of two kinds, so that the same page follows different ones.
@@ -128,7 +128,7 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
       if (up_to(3) > 1) prompt.resize(up_to(static_cast<int>(prompt.size())));
       requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
     }
-    drain(scheduler, step_rows, 1 + seed % 2, up_to(300));
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300));
     for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
     EXPECT_EQ(scheduler.stats().pages_in_use, 0);
     total.preemptions += scheduler.stats().preemptions;
@@ -236,7 +236,7 @@ TEST(Scheduler, APromptThatFillsTheCacheNeedsNoPageToCopyFrom) {
 TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, 2048, PagePool(256, 256, [](int) { return true; }));
-  scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {1}, .bell = std::make_shared<Bell>()}, spec));
+  scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {1}, .notifier = std::make_shared<Notifier>()}, spec));
   for (int count = 0; count < 16; ++count) add(scheduler, spec, std::vector<int32_t>(500), 1);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 2048);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 1024);

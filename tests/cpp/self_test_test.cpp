@@ -18,7 +18,7 @@ class HollowBackend final : public cpu::CpuBackend {
     if (hollow_ != "norm") CpuBackend::normalize(update);
   }
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override {
-    if (hollow_ != "attention" || step.single_count == 0) CpuBackend::attention(step, layer, qkv, out);
+    if (hollow_ != "attention" || step.decode_rows == 0) CpuBackend::attention(step, layer, qkv, out);
   }
   void sample(const Step& step, Rows logits) override {
     CpuBackend::sample(step, hollow_ == "sampling" ? logits.columns(0, 16) : logits);

@@ -176,8 +176,8 @@ def assert_matches(model, reference, length=70, steps=8):
     assert decode_error(model, reference, [prompt[: length - 10], prompt[:5], prompt[:1]], steps) < TOLERANCE
 
 
-def load_with(reference, *, dtype=None, quantize=None, step_rows=0, **options):
+def load_with(reference, *, dtype=None, quantize=None, max_batched_tokens=0, **options):
     """Loads with the engine's internal options."""
     engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
-    engine.step_rows = step_rows
+    engine.max_batched_tokens = max_batched_tokens
     return load_folder(ModelFolder(reference.folder), engine, dtype, quantize)

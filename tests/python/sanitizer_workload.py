@@ -21,7 +21,7 @@ POST_NORM = {
 }
 BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
 INT4 = {"quantization": _core.Quantization.int4}
-EXPERTS = {"experts": 5, "chosen_experts": 2, "expert_mlp": 90}
+EXPERTS = {"experts": 5, "top_k_experts": 2, "expert_mlp": 90}
 CAPPED = {"head_norms": True, "output_norms": True, "score_cap": 5, "logit_cap": 5, "token_types": 2}
 
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
@@ -54,7 +54,7 @@ def main(tool, index):
     # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports
     # their copies within a cluster.
     if tool in ("initcheck", "racecheck") and variables != PASCAL and not options.devices.reproducible:
-        options.step_rows = 8 if dtype == "float32" else 32 if variables or tool == "initcheck" else 256
+        options.max_batched_tokens = 8 if dtype == "float32" else 32 if variables or tool == "initcheck" else 256
     with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
         model.logits(range(70), positions=[0, 69])
         model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)

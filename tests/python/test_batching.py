@@ -47,10 +47,10 @@ def test_later_tokens_do_not_affect_earlier_positions(load, reference):
     assert error(model.logits(prompt + [0] * 23)[:9], model.logits(prompt)) < TOLERANCE
 
 
-@pytest.mark.parametrize("step_rows", [1, 5, 64, 65])
+@pytest.mark.parametrize("max_batched_tokens", [1, 5, 64, 65])
 @pytest.mark.parametrize("case", ["gpt2", "gpt_neo-window", "llama"])
-def test_chunked_prefill(device, reference, case, step_rows):
-    with load_with(reference(case), device=device, tp=2, step_rows=step_rows) as model:
+def test_chunked_prefill(device, reference, case, max_batched_tokens):
+    with load_with(reference(case), device=device, tp=2, max_batched_tokens=max_batched_tokens) as model:
         assert_matches(model, reference(case), length=140)
 
 

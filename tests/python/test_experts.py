@@ -41,7 +41,7 @@ def test_experts_are_reproducible_at_size(reference, monkeypatch, device, dtype,
     source, fixed = reference("mixtral-wide"), {"device": device, "reproducible": True, "dtype": dtype}
     prompt, crowd = source.prompt(400), [source.prompt(2, seed) for seed in range(20)]
     for kernels in each_kernel_set(monkeypatch, device):
-        with load_with(source, step_rows=7, quantize=quantize, **fixed) as model:
+        with load_with(source, max_batched_tokens=7, quantize=quantize, **fixed) as model:
             alone = outcome(model, prompt)
         with load_with(source, tp=3, quantize=quantize, **fixed) as model:
             assert outcome(model, prompt, crowd, 4) == alone, kernels

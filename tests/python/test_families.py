@@ -60,7 +60,7 @@ def test_every_spelling_of_rotary_scaling(load, reference, tmp_path, case, spell
 
 def test_dynamic_rotary_follows_the_prompt_and_then_each_token(reference, device):
     theirs = reference("llama-dynamic_rope")
-    with load_with(theirs, device=device, tp=2, step_rows=16) as model:
+    with load_with(theirs, device=device, tp=2, max_batched_tokens=16) as model:
         for length in (28, 50):
             prompt, fresh = theirs.prompt(length), copy.deepcopy(theirs.model)  # transformers keeps the longest so far.
             ((tokens, logits),) = decode(model, [prompt], 10)
@@ -73,7 +73,7 @@ def test_dynamic_rotary_follows_the_prompt_and_then_each_token(reference, device
 
 def test_long_rotary_takes_over_during_generation(reference, device):
     theirs = reference("phi3-long_rope")
-    with load_with(theirs, device=device, tp=2, step_rows=16) as model:
+    with load_with(theirs, device=device, tp=2, max_batched_tokens=16) as model:
         prompt = theirs.prompt(64)
         ((tokens, logits),) = decode(model, [prompt], 10)
     assert error(logits, np.stack([theirs.logits(prompt + tokens[:step])[-1] for step in range(10)])) < TOLERANCE

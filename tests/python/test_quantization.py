@@ -141,7 +141,7 @@ def test_reproducible_where_cuts_go_through_groups(reference, monkeypatch, devic
     for kernels in each_kernel_set(monkeypatch, device):
         with load_with(source, threads=1, **fixed) as model:
             alone = outcome(model, prompt)
-        with load_with(source, tp=ranks, threads=3 * ranks, step_rows=40, **fixed) as model:
+        with load_with(source, tp=ranks, threads=3 * ranks, max_batched_tokens=40, **fixed) as model:
             assert outcome(model, prompt, crowd, 4) == alone, kernels
 
 

@@ -51,19 +51,19 @@ def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device
 
     ranks = number(2, min(source.model.config.num_attention_heads, 8))
     crowd = [source.prompt(number(1, 70), seed) for seed in range(number(0, 30))]
-    with load_with(source, tp=ranks, threads=number(1, 9), step_rows=number(0, 100), **fixed) as model:
+    with load_with(source, tp=ranks, threads=number(1, 9), max_batched_tokens=number(0, 100), **fixed) as model:
         assert outcome(model, prompt, crowd, number(0, len(crowd))) == alone
 
 
-@pytest.mark.parametrize(("dtype", "step_rows"), [("float16", 0), ("bfloat16", 100)])
+@pytest.mark.parametrize(("dtype", "max_batched_tokens"), [("float16", 0), ("bfloat16", 100)])
 @pytest.mark.parametrize("case", LARGE)
-def test_long_prompts_in_large_crowds(reference, device, case, dtype, step_rows):
+def test_long_prompts_in_large_crowds(reference, device, case, dtype, max_batched_tokens):
     """Crosses attention's chunks and window, at every head size, and decodes more than a tile of rows."""
     source, fixed = reference(case), {"device": device, "reproducible": True, "dtype": dtype}
-    prompt, crowd = source.prompt(509), [source.prompt(1, seed) for seed in range(step_rows // 2 or 140)]
+    prompt, crowd = source.prompt(509), [source.prompt(1, seed) for seed in range(max_batched_tokens // 2 or 140)]
     with load_with(source, **fixed) as model:
         alone = outcome(model, prompt)
-    with load_with(source, tp=2, step_rows=step_rows, **fixed) as model:
+    with load_with(source, tp=2, max_batched_tokens=max_batched_tokens, **fixed) as model:
         assert outcome(model, prompt, crowd, 3) == alone
 
 
@@ -72,7 +72,7 @@ def test_long_prompts_in_large_crowds(reference, device, case, dtype, step_rows)
 def test_large_products_without_hoppers_tiles(reference, monkeypatch, gpu, case, dtype, kernels):
     monkeypatch.setenv("SHARDWISE_GPU_KERNELS", kernels)
     source, fixed = reference(case), {"device": gpu, "reproducible": True, "dtype": dtype}
-    with load_with(source, step_rows=8, **fixed) as model:
+    with load_with(source, max_batched_tokens=8, **fixed) as model:
         alone = outcome(model, source.prompt(1001))
     with load_with(source, tp=min(source.model.config.num_attention_heads, 3), **fixed) as model:
         assert outcome(model, source.prompt(1001)) == alone

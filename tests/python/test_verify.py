@@ -108,7 +108,7 @@ def test_only_the_first_layers(reference, load, device, plant, tmp_path, case, s
 
 def test_a_model_too_large_for_transformers(reference, monkeypatch):
     spec = shardwise.families.describe(reference("llama-256").model.config)[1]
-    monkeypatch.setattr(_core, "look_at_device", lambda name: _core.Room(name, name, 12_000_000))
+    monkeypatch.setattr(_core, "free_memory_of", lambda name: _core.FreeMemory(name, name, 12_000_000))
     with pytest.raises(MemoryError, match="use --layers 2"):
         reference_side.require_room(spec)
     spec.layers = spec.layers[:2]

@@ -7,7 +7,7 @@ def streamed_matrices(spec: _core.ModelSpec) -> list[str]:
     """What a decode step must read: every matrix but the embedding tables, and only as many experts as it chooses."""
     tables = {"positions.weight"} if spec.tied_head else {"positions.weight", "tokens.weight"}
     names = [name for name, (_, inputs) in spec.required_tensors().items() if inputs > 1 and name not in tables]
-    return [name for name in names if ".experts." not in name or int(name.split(".")[3]) < spec.chosen_experts]
+    return [name for name in names if ".experts." not in name or int(name.split(".")[3]) < spec.top_k_experts]
 
 
 def _linear_weights(spec: _core.ModelSpec, prefix: str = "") -> int:

@@ -32,12 +32,13 @@ def _default_dtype(folder: ModelFolder) -> Any:
     )
 
 
-def _rooms_here(names: list[str]) -> tuple[list[_core.Room], int]:
+def _free_memory_here(names: list[str]) -> tuple[list[_core.FreeMemory], int]:
     """GPUs that the machine lacks are taken to be like its first. Also returns how many those are."""
     present = {"cpu", *(f"cuda:{index}" for index in range(_core.count_gpus().count))}
-    first = _core.look_at_device(names[0] if names[0] in present else "cuda:0")
+    first = _core.free_memory_of(names[0] if names[0] in present else "cuda:0")
     found = {
-        name: _core.look_at_device(name) if name in present else _core.Room(name, name, first.free) for name in names
+        name: _core.free_memory_of(name) if name in present else _core.FreeMemory(name, name, first.free)
+        for name in names
     }
     return [found[name] for name in names], len(set(names) - present)
 
@@ -75,10 +76,13 @@ def plan(
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
     if size:
-        rooms, lacking = [_core.Room(f"rank {rank}'s device", str(rank), size) for rank in range(placed.ranks)], 0
+        memories, lacking = (
+            [_core.FreeMemory(f"rank {rank}'s device", str(rank), size) for rank in range(placed.ranks)],
+            0,
+        )
     else:
-        rooms, lacking = _rooms_here(placed.names)
-    misfit = _core.explain_misfit(spec, setup, rooms)
+        memories, lacking = _free_memory_here(placed.names)
+    misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"

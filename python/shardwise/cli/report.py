@@ -34,7 +34,7 @@ def _cpu() -> dict[str, Any]:
         "name": next((value.strip() for key, _, value in lines if key.strip() == "model name"), platform.machine()),
         "cores": _core.host_cores(),
         "kernels": _core.cpu_kernel_sets(),
-        "free_memory": _core.look_at_device("cpu").free,
+        "free_memory": _core.free_memory_of("cpu").free,
         "dtypes": list(_core.DType.__members__),
     }
 

@@ -153,10 +153,10 @@ class _Loading:
             needed = sum(parameter.numel() for parameter in self._model.parameters()) * self._dtype.itemsize
             give_back_memory()
             is_unseen = on_gpu and _core.count_gpus().problem  # As in a build without CUDA.
-            free = torch.cuda.mem_get_info(self._device)[0] if is_unseen else _core.look_at_device(name).free
+            free = torch.cuda.mem_get_info(self._device)[0] if is_unseen else _core.free_memory_of(name).free
             if needed > free + held:
                 setup = _core.Setup(1, devices.parse_dtype(self._dtype), on_gpu, 1)
-                if misfit := _core.explain_misfit(anatomy.spec, setup, [_core.Room(name, name, free + held)]):
+                if misfit := _core.explain_misfit(anatomy.spec, setup, [_core.FreeMemory(name, name, free + held)]):
                     raise OutOfMemoryError(misfit)
 
     def _fill(self, device: torch.device) -> None:

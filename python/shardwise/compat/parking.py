@@ -40,7 +40,7 @@ class Parking:
 
     def park(self, names: Sequence[str]) -> bool:
         """Whether the host had room for them."""
-        if sum(bytes_by_device(self._anatomy, names).values()) > _core.look_at_device("cpu").free * 0.9:
+        if sum(bytes_by_device(self._anatomy, names).values()) > _core.free_memory_of("cpu").free * 0.9:
             return False
         for name in names:
             parameter = self._anatomy.model.get_parameter(name)

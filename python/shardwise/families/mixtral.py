@@ -9,7 +9,7 @@ from shardwise.families.family import Family, Fusion, Module
 def _spec(config: ConfigReader) -> ModelSpec:
     spec = mistral.FAMILY.spec(config)
     spec.layers = [LayerSpec(layer.attention_scale, layer.window, has_experts=True) for layer in spec.layers]
-    spec.experts, spec.chosen_experts = config.size("num_local_experts"), config.size("num_experts_per_tok")
+    spec.experts, spec.top_k_experts = config.size("num_local_experts"), config.size("num_experts_per_tok")
     spec.expert_mlp, spec.normalizes_choices = spec.mlp, True
     return spec
 

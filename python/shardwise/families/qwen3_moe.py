@@ -16,7 +16,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
     spec.qkv_bias = spec.attention_out_bias = config.attention_bias
     sparse = [(index + 1) % step == 0 and index not in dense for index in range(len(spec.layers))]
     spec.layers = [LayerSpec(spec.layers[0].attention_scale, spec.layers[0].window, flag) for flag in sparse]
-    spec.experts, spec.chosen_experts = (
+    spec.experts, spec.top_k_experts = (
         config.size("num_experts") if any(sparse) else 0,
         config.size("num_experts_per_tok"),
     )

@@ -21,5 +21,5 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         print(f"GPU: {size(total - free)} of {size(total)} in use; PyTorch holds {now} (peak {peak})")
     else:
         print(f"Process: {now} resident (peak {peak})")
-    print(f"Host: {size(_core.look_at_device('cpu').free)} free", flush=True)
+    print(f"Host: {size(_core.free_memory_of('cpu').free)} free", flush=True)
     accelerator.reset_peak_memory_stats()

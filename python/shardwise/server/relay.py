@@ -83,23 +83,23 @@ class Job:
 class Relay:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
-        self._bell = _core.Bell()
+        self._notifier = _core.Notifier()
         self._jobs: dict[Job, None] = {}  # A set, in order of arrival.
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._bell.fileno(), self._collect)
+        loop.add_reader(self._notifier.fileno(), self._collect)
         try:
             yield
         finally:
-            loop.remove_reader(self._bell.fileno())
+            loop.remove_reader(self._notifier.fileno())
 
     @contextlib.asynccontextmanager
     async def submit(self, requests: list[_core.RequestSpec], longest_prompt: int) -> AsyncIterator[Job]:
         """Leaving the block cancels what still runs."""
         for request in requests:
-            request.bell = self._bell
+            request.notifier = self._notifier
         job, count = Job(), max(1, _SUBMITTED_IDS // longest_prompt)
         self._jobs[job] = None
         try:
@@ -113,6 +113,6 @@ class Relay:
             job.cancel()
 
     def _collect(self) -> None:
-        self._bell.clear()  # First, so that news which comes meanwhile rings again.
+        self._notifier.clear()  # First, so that news which comes meanwhile notifies again.
         for job in self._jobs:
             job.collect()

@@ -40,7 +40,7 @@ def _quietly() -> Iterator[None]:
 
 def require_room(spec: _core.ModelSpec) -> None:
     sizes = {name: 4 * outputs * inputs for name, (outputs, inputs) in spec.required_tensors().items()}
-    needed, free = sum(sizes.values()), _core.look_at_device("cpu").free
+    needed, free = sum(sizes.values()), _core.free_memory_of("cpu").free
     room = free * 2 // 3  # The files' 16-bit weights are mapped beside them.
     if needed > room:
         layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))

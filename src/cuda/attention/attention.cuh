@@ -149,7 +149,7 @@ struct QueryTile {
   int length;  // Of the sequence's run.
 
   __device__ QueryTile(const Step& step, int tile_rows) {
-    const Range sequence = step.sequences[step.single_count + blockIdx.y];
+    const Range sequence = step.sequences[step.decode_rows + blockIdx.y];
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
     length = sequence.size();
     rows = {begin, min(sequence.end, begin + tile_rows)};
@@ -176,8 +176,8 @@ struct QueryTile {
 
   static dim3 grid(const AttentionArguments& arguments, int tile_rows) {
     const Step& step = arguments.step;
-    return dim3(arguments.layer.heads.size(), step.sequence_count - step.single_count,
-                ceil_div(step.longest_run, tile_rows));
+    return dim3(arguments.layer.heads.size(), step.sequence_count - step.decode_rows,
+                ceil_div(step.max_query_len, tile_rows));
   }
 };
 

@@ -358,14 +358,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch) {
   const Attention& layer = arguments.layer;
   const int keys = chunk_keys(layer.head_stride);
-  int chunks = ceil_div(arguments.step.single_context, keys);
+  int chunks = ceil_div(arguments.step.max_decode_context, keys);
   if (layer.window > 0) chunks = min_of(chunks, ceil_div(layer.window - 1, keys) + 1);
   const int head_tiles = ceil_div(min_of(layer.group, layer.heads.size()), kHeads);
   // Enough blocks to even out sequences of unequal length, but few enough that each finds several chunks.
   constexpr int kBlocksEach = 16;  // For a multiprocessor.
   const int heads = layer.kv_heads.size() * head_tiles;
-  const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.single_count));
-  const dim3 grid(heads, min_of(chunks, sharers), arguments.step.single_count);
+  const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.decode_rows));
+  const dim3 grid(heads, min_of(chunks, sharers), arguments.step.decode_rows);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;

@@ -33,16 +33,16 @@ __device__ __forceinline__ void load_head(const T* head, int size, float (&to)[k
   }
 }
 
-constexpr int kSingleWarps = 16;
+constexpr int kDecodeWarps = 16;
 
 /// How far back a key lies from `position`. One from `end` on is padding, and counts as lying ahead.
 __device__ int distance_to(int key, int position, int end) { return key < end ? position - key : -1; }
 
 /// A block takes one head of one row. Its warps share the keys out, and merge at the end.
 template <class T, int kEach>
-__global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const AttentionArguments arguments) {
+__global__ void __launch_bounds__(kDecodeWarps* kWarp) decode_kernel(const AttentionArguments arguments) {
   constexpr int kKeys = 4;  // Loaded together.
-  __shared__ float outputs[kSingleWarps][kEach * kWarp];
+  __shared__ float outputs[kDecodeWarps][kEach * kWarp];
   begin_kernel();
   const Attention& layer = arguments.layer;
   const int head = static_cast<int>(blockIdx.x);
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kSingleWarps* kWarp) single_kernel(const Atten
   RunningOutput<kEach> state;
   const int begin = layer.first_visible(row.position) / kKeys * kKeys;
   const int last = min(row.position, row.key_limit - 1);
-  for (int first = begin + warp_index() * kKeys; first <= last; first += kSingleWarps * kKeys) {
+  for (int first = begin + warp_index() * kKeys; first <= last; first += kDecodeWarps * kKeys) {
     float keys[kKeys][kEach];
     float values[kKeys][kEach];
 #pragma unroll
@@ -179,15 +179,15 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 
 void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
   const Step& step = arguments.step;
-  const int singles = as_decoded ? step.row_count : step.single_count;
+  const int decode_rows = as_decoded ? step.row_count : step.decode_rows;
   with_type(arguments.layer.cache_type, [&]<class T>(T) {
     with_ceiling<2, 4, kMaxHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
       constexpr int kEach = decltype(each)::value;
-      if (singles > 0) {
-        stream.launch(single_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), singles), kSingleWarps * kWarp},
+      if (decode_rows > 0) {
+        stream.launch(decode_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), decode_rows), kDecodeWarps * kWarp},
                       arguments);
       }
-      if (singles < step.row_count) {
+      if (decode_rows < step.row_count) {
         stream.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},
                       arguments);
       }

@@ -159,9 +159,9 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
   const SamplingOptions& options = output.options;
-  const auto marks = [&] { return Marks{output, step.marked, step.rows[output.row].token}; };
+  const auto processor = [&] { return LogitProcessor{output, step.rule_words, step.rows[output.row].token}; };
   if (output.changes_logits()) {
-    marks().apply(logits, thread_index(), kThreads, [] { __syncthreads(); });
+    processor().apply(logits, thread_index(), kThreads, [] { __syncthreads(); });
     mine = scan(candidates, poison);
     best = best_in_block(mine);
     if (best.score == -INFINITY) return {kAllBanned};
@@ -181,7 +181,7 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
     sampled.token = best_in_block(choice).token;
     sampled.logit = logits[sampled.token];
   }
-  if (output.wants_logprob) sampled.logit = marks().undo(sampled.logit, sampled.token);
+  if (output.wants_logprob) sampled.logit = processor().undo(sampled.logit, sampled.token);
   return sampled;
 }
 

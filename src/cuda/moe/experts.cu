@@ -17,11 +17,11 @@ __global__ void choose_kernel(Routing routing) {
   const int token = static_cast<int>(blockIdx.x);
   const float* logits = routing.logits.row<float>(token);
   const Choices& choices = routing.choices;
-  const int first = token * choices.chosen;
+  const int first = token * choices.top_k;
   uint64_t above = UINT64_MAX;
   float largest = 0;
   float total = 0;
-  for (int choice = 0; choice < choices.chosen; ++choice) {
+  for (int choice = 0; choice < choices.top_k; ++choice) {
     uint64_t best = 0;
     for (int expert = lane_index(); expert < routing.logits.width; expert += kWarp) {
       if (const uint64_t rank = rank_expert(logits[expert], expert); rank < above) best = max_of(best, rank);
@@ -38,7 +38,7 @@ __global__ void choose_kernel(Routing routing) {
       total += expf(logits[expert] - largest);
     total = reduce_lanes(total, Sum{});
   }
-  for (int pick = first + lane_index(); pick < first + choices.chosen; pick += kWarp)
+  for (int pick = first + lane_index(); pick < first + choices.top_k; pick += kWarp)
     choices.weights[pick] = expf(logits[choices.experts[pick]] - largest) / total;
 }
 
@@ -56,7 +56,7 @@ __device__ int running_sum(int value) {
 __global__ void sort_kernel(Routing routing, ExpertTiles list) {
   extern __shared__ int next_slot[];
   const int experts = routing.logits.width;
-  const int picks = routing.logits.count * routing.choices.chosen;
+  const int picks = routing.logits.count * routing.choices.top_k;
   pdl_launch_dependents();
   for (int expert = thread_index(); expert < experts; expert += kThreads) next_slot[expert] = 0;
   pdl_wait();
@@ -86,26 +86,26 @@ __global__ void sort_kernel(Routing routing, ExpertTiles list) {
     routing.choices.slots[pick] = atomicAdd(&next_slot[routing.choices.experts[pick]], 1);
 }
 
-__global__ void spread_kernel(Choices choices, Rows in, Rows sorted) {
+__global__ void permute_kernel(Choices choices, Rows in, Rows sorted) {
   begin_kernel();
   const auto pick = static_cast<int>(blockIdx.x);
-  copy_row(in.rows(pick / choices.chosen, 1), sorted.rows(choices.slots[pick], 1));
+  copy_row(in.rows(pick / choices.top_k, 1), sorted.rows(choices.slots[pick], 1));
 }
 
-__global__ void mix_kernel(Choices choices, int only, Partials from, Partials to) {
+__global__ void combine_kernel(Choices choices, int only, Partials from, Partials to) {
   begin_kernel();
   const auto token = static_cast<int>(blockIdx.x);
   const auto part = static_cast<int>(blockIdx.z);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (column >= to.first.width) return;
-  const int first = token * choices.chosen;
+  const int first = token * choices.top_k;
   const auto result = [&](int pick) { return load_float4(from.part(part).row<float>(choices.slots[pick]) + column); };
   Float4 sum{};
   if (only >= 0) {
     sum = result(first + only);
   } else {
 #pragma unroll 4
-    for (int pick = first; pick < first + choices.chosen; ++pick) sum = sum + result(pick) * choices.weights[pick];
+    for (int pick = first; pick < first + choices.top_k; ++pick) sum = sum + result(pick) * choices.weights[pick];
   }
   store_float4(to.part(part).row<float>(token) + column, sum);
 }
@@ -126,13 +126,13 @@ ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) 
   const ExpertTiles list{routing.tiles, rows == in.count ? used : used + (sorted.count - used) / rows, rows};
   stream.launch(choose_kernel, {dim3(in.count), kWarp}, routing);
   stream.launch(sort_kernel, {dim3(1), kThreads, sizeof(int) * experts}, routing, list);
-  stream.launch(spread_kernel, {dim3(sorted.count), kThreads}, routing.choices, in, sorted);
+  stream.launch(permute_kernel, {dim3(sorted.count), kThreads}, routing.choices, in, sorted);
   return list;
 }
 
-void mix_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to) {
+void combine_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to) {
   const dim3 grid(to.first.count, ceil_div(to.first.width, 4 * kThreads), to.count);
-  stream.launch(mix_kernel, {grid, kThreads}, choices, only, from, to);
+  stream.launch(combine_kernel, {grid, kThreads}, choices, only, from, to);
 }
 
 }  // namespace shardwise::cuda

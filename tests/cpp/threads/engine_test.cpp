@@ -37,11 +37,11 @@ class SharedEngine : public testing::Test {
   /// As an event loop would. It cancels once it has `enough` tokens.
   std::vector<int32_t> follow(int number, size_t enough) {
     RequestSpec wanted = numbered_request(number);
-    const auto bell = wanted.bell = std::make_shared<Bell>();
+    const auto notifier = wanted.notifier = std::make_shared<Notifier>();
     const auto request = engine.submit({std::move(wanted)}).front();
     std::vector<int32_t> tokens;
-    for (pollfd news{bell->descriptor(), POLLIN}; poll(&news, 1, 60'000) == 1;) {
-      bell->clear();
+    for (pollfd news{notifier->descriptor(), POLLIN}; poll(&news, 1, 60'000) == 1;) {
+      notifier->clear();
       const Progress progress = request->take();
       tokens.insert(tokens.end(), progress.tokens.begin(), progress.tokens.end());
       if (progress.finish != Finish::Running) return tokens;

@@ -45,7 +45,7 @@ def _small_config(given: Any, spec: _core.ModelSpec) -> Any:
         "word_embed_proj_dim": hidden if spec.embedding == spec.hidden else hidden // 2,
         "pad_token_id": 1,
         **dict.fromkeys(("num_key_value_heads", "num_kv_heads"), kv_heads),
-        **dict.fromkeys(("num_experts", "num_local_experts"), min(spec.experts, spec.chosen_experts + 2)),
+        **dict.fromkeys(("num_experts", "num_local_experts"), min(spec.experts, spec.top_k_experts + 2)),
         **dict.fromkeys(_MLP_FIELDS, _MLP),
     }
     for name, value in vars(given).items():
