@@ -52,7 +52,7 @@ struct Batch {
   std::vector<Range> sequences;  // Ranges of rows. Those of one row come first.
   std::vector<int32_t> pages;
   std::vector<Output> outputs;      // In the order of their rows.
-  std::vector<int32_t> rule_words;  // Token ids that outputs bias, penalise, shift or ban.
+  std::vector<int32_t> rule_words;  // The lists of the outputs' biases, penalties and bans.
   int copies = 0;
 
   std::vector<PageCopy> page_copies;  // Made before the step.

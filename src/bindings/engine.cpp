@@ -21,7 +21,7 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("prefix_cache", &EngineOptions::prefix_cache)
       .def_rw("led", &EngineOptions::led)
-      .def_rw("step_rows", &EngineOptions::max_batched_tokens)
+      .def_rw("max_batched_tokens", &EngineOptions::max_batched_tokens)
       .def_rw("min_tokens", &EngineOptions::min_tokens)
       .def_rw("freed_after_loading", &EngineOptions::freed_after_loading)
       .def_rw("hand_over", &EngineOptions::hand_over, nb::arg().none());

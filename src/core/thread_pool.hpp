@@ -12,7 +12,7 @@
 
 namespace shardwise {
 
-/// A fixed process group of threads. The caller is member 0, so a pool of one starts no thread.
+/// A fixed set of threads. The caller is member 0, so a pool of one starts no thread.
 /// Only one thread may drive a pool at a time.
 class ThreadPool {
  public:

@@ -50,7 +50,7 @@ struct ScratchBytes {
   }
 };
 
-/// Half of the buffer that each rank exchanges data through.
+/// Half of a rank's symmetric buffer.
 inline size_t half_buffer_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
   size_t bytes = sizeof(int32_t) * kMaxOutputs;
   for (int rank = 0; rank < plan.ranks(); ++rank) {

@@ -12,7 +12,7 @@ namespace shardwise {
 
 inline constexpr const char* kAnotherRankFailed = "this rank stopped because another rank failed";
 
-/// Where ranks meet. Once a barrier has failed, every later one fails on every rank, with the same error.
+/// A barrier with a deadline. Once a wait has failed, every later one fails on every rank, with the same error.
 class Barrier {
  public:
   /// For the threads of one process.

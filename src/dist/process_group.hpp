@@ -30,7 +30,7 @@ class ProcessGroup {
   /// This process alone.
   ProcessGroup() = default;
 
-  /// Rank 0 founds a process group, and the others join it with its address().
+  /// Rank 0 creates a process group, and the others join it with its address().
   ProcessGroup(int size, Seconds timeout);
   ProcessGroup(int rank, int size, Seconds timeout, const SharedBlock::Handle& address);
 
@@ -94,7 +94,7 @@ class ProcessGroup {
   /// Makes every present and future barrier fail. The others' error says "rank N " and then `event`.
   void abort(std::string_view event) noexcept;
 
-  /// Whether the process group was aborted or has lost a process. All must have met once.
+  /// Whether the process group was aborted or has lost a process. All must have passed one barrier.
   bool is_broken() const;
 
   /// Throws why the process group is broken, if it is. Long work calls this now and then.

@@ -81,8 +81,8 @@ struct ModelSpec {
   float rotary_gain = 1;        // Multiplies the rotated dimensions.
   RotaryScaling rotary_scaling = RotaryScaling::Fixed;
   int rotary_threshold = 0;
-  float rotary_factor = 1;                      // For Dynamic.
-  std::vector<float> long_rotary_frequencies;   // For Switched.
+  float rotary_factor = 1;                      // Of dynamic NTK scaling.
+  std::vector<float> long_rotary_frequencies;   // LongRoPE's, beyond the original context.
   std::vector<float> local_rotary_frequencies;  // If any, for layers with a window, with no gain or scaling.
 
   Quantization quantization = Quantization::None;  // Of the layers. The token table and the head then take 8 bits.

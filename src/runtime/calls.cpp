@@ -8,7 +8,7 @@
 namespace shardwise {
 namespace {
 
-constexpr size_t kMaxEntries = 512;  // Of each list in one meeting. The rest wait for the next.
+constexpr size_t kMaxEntries = 512;  // Of each list in one all-gather. The rest wait for the next.
 
 std::string encode_proposal(const Proposal& proposal) {
   std::vector<uint64_t> words{std::min(proposal.calls.size(), kMaxEntries)};

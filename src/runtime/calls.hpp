@@ -49,7 +49,7 @@ class Orders {
 
  private:
   std::shared_ptr<const TokenBytes> token_bytes_;  // The last that travelled.
-  std::shared_ptr<Notifier> notifier_;             // Stands in for rank 0's, since having one shapes the steps.
+  std::shared_ptr<Notifier> notifier_;  // Marks a request as streamed, so that every rank picks the same token budget.
 };
 
 }  // namespace shardwise

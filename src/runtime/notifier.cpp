@@ -15,8 +15,8 @@ void Notifier::notify() {
 }
 
 void Notifier::clear() {
-  eventfd_t rings = 0;
-  eventfd_read(descriptor(), &rings);
+  eventfd_t count = 0;
+  eventfd_read(descriptor(), &count);
   notified_ = false;
 }
 

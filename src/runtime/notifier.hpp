@@ -13,7 +13,7 @@ class Notifier {
 
   int descriptor() const { return descriptor_.get(); }
 
-  /// Makes one system call between two clear() calls, however often it is rung.
+  /// Makes one system call between two clear() calls, however often it is called.
   void notify();
 
   /// Call it before looking at the requests, and no news is missed.

@@ -1,6 +1,6 @@
 #pragma once
 
-// What is checked before a model takes any memory. Every process of a process group calls these, and all get the same
+// What is checked before a model takes any memory. Every process of a model calls these, and all get the same
 // answer.
 
 #include <vector>

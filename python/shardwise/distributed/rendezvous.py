@@ -97,7 +97,7 @@ def _share_memory(devices: _core.DeviceOptions, rendezvous: Rendezvous, rank: in
         if rank > 0:
             devices.join_process_group(rank, len(cards), bytes.fromhex(cards[0]["address"]))
     finally:
-        # The process group's memory lasts only as long as its founder, who must not fail and leave before all have mapped it.
+        # The shared memory lasts only as long as rank 0, which must not fail and leave before all have mapped it.
         rendezvous.post("joined", None)
         if rank == 0:
             rendezvous.collect("joined")

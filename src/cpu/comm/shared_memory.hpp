@@ -21,11 +21,11 @@ struct SharedMemoryGroup {
 
   CollectivePlan plan;
   std::shared_ptr<ProcessGroup> process_group;
-  Barrier threads;  // Where the ranks meet if the process is alone.
+  Barrier threads;  // For ranks that are threads of this process.
   std::vector<std::byte*> buffers;
 };
 
-/// Each rank works in a buffer that the others can read. They sum its partial sums where they lie.
+/// Each rank works in a symmetric buffer, which the others can read. They sum its partial sums where they lie.
 class SharedMemoryCollective final : public Collective {
  public:
   SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank, cpu::CpuBackend& backend);

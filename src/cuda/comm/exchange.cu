@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 constexpr int kCopyBlocks = 256;  // When nothing spins.
 
 /// Calls `visit(index, row, quad)` for this thread's share of `rows` x `quads`. Ranks that run the same grid
-/// split the work alike, so a block reads only what its namesake wrote.
+/// split the work alike, so block i reads only what block i of each peer wrote.
 template <class Visitor>
 __device__ void for_my_quads(int rows, int quads, Visitor visit) {
   const int stride = static_cast<int>(gridDim.x) * kThreads;

@@ -54,7 +54,7 @@ class Epoch {
 
  private:
   __device__ void wait_for(const uint64_t* flag, int peer) const {
-    constexpr unsigned kSpinsBetweenLooks = 1024;  // The alarm is across the bus.
+    constexpr unsigned kSpinsBetweenLooks = 1024;  // The abort flag is across the bus.
     volatile AbortFlag& abort_flag = *exchange_.abort_flag;
     uint64_t start = 0;
     for (unsigned spin = 1; load_acquire(flag) < number_; ++spin) {

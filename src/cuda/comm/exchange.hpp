@@ -2,12 +2,12 @@
 
 // How GPU ranks exchange data.
 //
-// Each rank has a buffer that the others can read, in its own memory or in pinned host memory. An exchange is:
-// copy your data to your buffer, meet the others, read their buffers. Buffers have two halves that are used in turn;
-// nobody can be two barriers ahead of a reader, so one barrier an exchange is enough.
+// Each rank has a symmetric buffer, which the others can read, in its own memory or in pinned host memory. Every
+// collective is one-shot: copy your data to your buffer, pass a barrier, and read the peers' buffers. Even and odd
+// epochs use different halves. No rank can be two barriers ahead of a reader, so one barrier an exchange is enough.
 //
-// Inside a graph, ranks meet by spinning on flags, block with block. Outside, they meet through the host, because
-// launching a kernel for the first time can wait for the whole device, and so for a peer that is spinning.
+// Inside a graph, the barrier spins on flags, block with block. Outside, it goes through the host, because launching
+// a kernel for the first time can wait for the whole device, and so for a peer that is spinning.
 
 #include <cstdint>
 

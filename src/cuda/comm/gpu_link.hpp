@@ -28,14 +28,14 @@ struct GpuGroup {
   std::shared_ptr<ProcessGroup> process_group;
   Medium medium;
   int spin_blocks = kExchangeBlocks;
-  Barrier barrier;  // Where the ranks meet if the process is alone.
+  Barrier barrier;  // For ranks that are threads of this process.
   Buffer abort_flag;
   Buffer watch;
   std::vector<CudaBackend*> backends;   // Of this process.
   std::vector<cudaGraphExec_t> graphs;  // Those of the step that is being launched.
   std::vector<Peer> peers;
   std::vector<std::array<Event, 2>> published;  // Used in turn, like the halves of a buffer.
-  std::jthread watchdog;                        // Sounds the alarm if another process fails.
+  std::jthread watchdog;                        // Sets the abort flag if another process fails.
 };
 
 /// One rank's end of the exchanges that exchange.hpp describes. Its GPU must be current for every call.

@@ -47,7 +47,7 @@ class SharedEngine : public testing::Test {
       if (progress.finish != Finish::Running) return tokens;
       if (tokens.size() >= enough) request->cancel();
     }
-    ADD_FAILURE() << "the bell stayed silent";
+    ADD_FAILURE() << "the notifier stayed silent";
     return tokens;
   }
 
