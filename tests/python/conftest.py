@@ -3,6 +3,7 @@ import functools
 
 import pytest
 
+import needs
 import shardwise
 from reference import Reference
 from shardwise import _core
@@ -14,14 +15,14 @@ NO_GPU = _core.count_gpus().problem
 def device(request):
     """Every rank goes on this one device, so that a single GPU tests any rank count."""
     if request.param == "cuda" and NO_GPU:
-        pytest.skip(f"no GPU: {NO_GPU}")
+        needs.skip("gpu", NO_GPU)
     return {"cpu": "cpu", "cuda": "cuda:0"}[request.param]
 
 
 @pytest.fixture(params=["cuda"])
 def gpu():
     if NO_GPU:
-        pytest.skip(f"no GPU: {NO_GPU}")
+        needs.skip("gpu", NO_GPU)
     return "cuda:0"
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-import pytest
+import needs
 
 CABLE = "cable"  # The interface's name on both hosts.
 
@@ -37,7 +37,7 @@ class Host:
 def two_hosts():
     """Skips the test where they cannot be made."""
     if not shutil.which("ip"):
-        pytest.skip("making hosts needs iproute2")
+        needs.skip("hosts", "making hosts needs iproute2")
     hosts = [Host(f"shardwise-{secrets.token_hex(4)}", f"10.77.0.{number}") for number in (1, 2)]
     with contextlib.ExitStack() as stack:
         try:
@@ -51,5 +51,5 @@ def two_hosts():
                 for interface in ("lo", CABLE):
                     _ip("-n", host.namespace, "link", "set", interface, "up")
         except subprocess.CalledProcessError as error:
-            pytest.skip(f"cannot make network namespaces: {error.stderr.strip()}")
+            needs.skip("hosts", f"cannot make network namespaces: {error.stderr.strip()}")
         yield hosts

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import shardwise
+import warm
 from shardwise import _core
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -58,11 +59,11 @@ def _output_of(process):
         return process.communicate(timeout=30)
 
 
-def start_by_hand(ranks, script, *arguments, hosts=None, **variables):
+def start_by_hand(device, ranks, script, *arguments, hosts=None, **variables):
     """With no launcher to end the others when one fails."""
-    command = list(
-        map(str, [sys.executable, "-u", "-X", "faulthandler", SHIM / "shardwise_rank.py", script, *arguments])
-    )
+    variables["DS_ACCELERATOR"] = "cpu" if device == "cpu" else None
+    python = warm.python() if device == "cpu" else sys.executable
+    command = list(map(str, [python, "-u", "-X", "faulthandler", SHIM / "shardwise_rank.py", script, *arguments]))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     started = [
         subprocess.Popen(command, env=environment(**own, **variables), **pipes) for own in job_variables(ranks, hosts)
@@ -78,11 +79,11 @@ def start_by_hand(ranks, script, *arguments, hosts=None, **variables):
 
 def run_ranks(device, ranks, script, *arguments, **variables):
     """Runs a script that must succeed, and returns its output and its errors."""
-    variables["DS_ACCELERATOR"] = "cpu" if device == "cpu" else None
     if "hosts" not in variables and (device == "cpu" or _core.count_gpus().count >= ranks):
-        results = [run([*LAUNCH, "--num_gpus", ranks, "--no_local_rank", script, *arguments], **variables)]
+        launch, variables["DS_ACCELERATOR"] = (warm.launch(), "cpu") if device == "cpu" else (LAUNCH, None)
+        results = [run([*launch, "--num_gpus", ranks, "--no_local_rank", script, *arguments], **variables)]
     else:
-        results = start_by_hand(ranks, script, *arguments, **variables)
+        results = start_by_hand(device, ranks, script, *arguments, **variables)
     errors = "".join(result.stderr for result in results)
     assert not any(result.returncode for result in results), errors
     return "".join(result.stdout for result in results), errors

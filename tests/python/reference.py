@@ -23,7 +23,7 @@ from shardwise.loading import load_folder
 TOLERANCE = 1e-4
 
 transformers.logging.disable_progress_bar()
-torch.set_num_threads(2)
+torch.set_num_threads(1)  # More would spin while other tests hold the cores.
 
 
 def attention_of(config):

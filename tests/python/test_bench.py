@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+import needs
 import shardwise
 from shardwise import _core
 from shardwise.bench.engines import Contestant
@@ -51,7 +52,7 @@ def test_peers_generate_the_references_tokens(reference, peer, case):
     try:
         contestant = Contestant.read(peer)
     except ImportError as error:
-        pytest.skip(str(error))
+        needs.skip("peers", str(error))
     source, folder = reference(case), ModelFolder(reference(case).folder)
     family, spec = describe(folder.config())
     tensors, prompts = folder.tensors(family, spec), [source.prompt(9, seed) for seed in range(3)]

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -109,7 +110,7 @@ def test_a_head_does_not_stay_on_a_body_that_differs_only_in_its_last_layer(wrap
 def test_a_masked_language_model_without_its_ties_takes_its_checkpoint(wrap, tmp_path):
     theirs, ids = build_model("bert", "MaskedLM"), torch.arange(3, 20)[None]
     theirs.save_pretrained(tmp_path)
-    with pytest.importorskip("accelerate").init_empty_weights():
+    with accelerate.init_empty_weights():
         model = type(theirs)(copy.deepcopy(theirs.config))
     engine = wrap(model, checkpoint=tmp_path)
     assert error(engine(ids.to(engine.device)).logits, theirs(ids).logits) < TOLERANCE

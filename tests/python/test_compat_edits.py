@@ -3,6 +3,8 @@
 import copy
 import sys
 
+import accelerate.hooks
+import peft
 import pytest
 import torch
 import transformers
@@ -238,8 +240,7 @@ def test_what_changes_no_arithmetic_keeps_the_engine(wrap, llama, change):
 
 
 def test_a_device_map_keeps_the_engine(wrap, llama):
-    hooks = pytest.importorskip("accelerate.hooks")
-    hooks.attach_align_device_hook_on_blocks(llama, execution_device={"": "cpu", "model.layers.0": "cpu"})
+    accelerate.hooks.attach_align_device_hook_on_blocks(llama, execution_device={"": "cpu", "model.layers.0": "cpu"})
     assert "forward" in vars(llama.model.layers[0])
     assert_kept(wrap, llama, on_the_engine=True)
 
@@ -282,7 +283,6 @@ def test_a_config_that_the_engine_lacks_runs_in_pytorch(wrap, llama, capsys):
 
 
 def test_lora_counts_until_it_is_merged(wrap, llama):
-    peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     with pytest.raises(shardwise.Error, match="before init_inference"):
         peft.get_peft_model(wrap(copy.deepcopy(llama)).module, settings)

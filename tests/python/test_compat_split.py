@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 
+import needs
 import shardwise
 from processes import SCRIPTS, reports, run_ranks
 from reference import TOLERANCE, meta_model
@@ -106,7 +107,7 @@ def test_trained_t5_on_two_ranks(device):
         files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
         folder = huggingface_hub.snapshot_download("google-t5/t5-small", allow_patterns=files)
     except Exception as problem:  # The hub client passes on the errors of its HTTP library.
-        pytest.skip(f"google-t5/t5-small could not be fetched: {problem}")
+        needs.skip("hub", f"google-t5/t5-small could not be fetched: {problem}")
     output, errors = run_ranks(device, 2, SCRIPTS / "translate.py", folder)
     assert errors.count("t5 in float32, split inside PyTorch by injection_policy over 2 ranks") == 1
     assert [rank["texts"][0] for rank in reports(output)] == ["Das Haus ist wunderbar."] * 2

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import needs
 from processes import run
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.loading import shard
@@ -17,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
     if not ((ROOT / "build/dev/libshardwise.so").exists() and shutil.which("cmake")):
-        pytest.skip("the library is not built in build/dev; run `make test`")
+        needs.skip("library", "the library is not built in build/dev; run `make test`")
     prefix, build = tmp_path_factory.mktemp("installed"), tmp_path_factory.mktemp("example")
     for arguments in [
         ["--install", ROOT / "build/dev", "--prefix", prefix, "--component", "library"],
@@ -33,7 +34,7 @@ def test_the_library_configures_on_the_first_run(tmp_path):
     """With CMake's own generator and no settings, so with CUDA wherever nvcc is found."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     if not shutil.which("cmake", path=path):
-        pytest.skip("CMake is not installed")
+        needs.skip("library", "CMake is not installed")
     result = run(["cmake", "-S", ROOT, "-B", tmp_path], PATH=path, CUDAARCHS=None)
     assert result.returncode == 0, result.stdout + result.stderr
 

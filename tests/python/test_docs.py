@@ -16,7 +16,9 @@ import transformers
 import typer
 from markdown_it import MarkdownIt
 
-from processes import LAUNCH, environment, run
+import needs
+import warm
+from processes import environment, run
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import app
 from shardwise.errors import NotFoundError
@@ -77,7 +79,7 @@ def large_models(tmp_path_factory):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(ModelFolder(GPT2).path)
     except NotFoundError as problem:
-        pytest.skip(str(problem))
+        needs.skip("hub", str(problem))
     folder = tmp_path_factory.mktemp("large")
     small = transformers.GPTJConfig(n_embd=64, n_head=4, n_layer=1, rotary_dim=8, n_positions=128)
     for part in (transformers.GPTJForCausalLM(small), tokenizer):
@@ -117,7 +119,7 @@ class Reader:
         try:
             socket.create_server(("127.0.0.1", PORT)).close()
         except OSError:
-            pytest.skip(f"port {PORT} is taken")
+            needs.skip("port", f"port {PORT} is taken")
         output = ""
         for text in self.start(["bash", "-c", line]).stdout:
             if "http://" in text:
@@ -127,7 +129,7 @@ class Reader:
 
     def install_library(self):
         if not (ROOT / "build/dev/libshardwise.so").exists():
-            pytest.skip("the library is not built in build/dev; run `make test`")
+            needs.skip("library", "the library is not built in build/dev; run `make test`")
         self.finish(["cmake", "--install", ROOT / "build/dev", "--prefix", ".local", "--component", "library"])
 
     def sh(self, code):
@@ -142,7 +144,7 @@ class Reader:
     def python(self, code):
         (script := self.folder / "example.py").write_text(code)
         is_launched = re.search(r"^import deepspeed", code, re.MULTILINE)
-        self.finish([*LAUNCH, "--num_gpus", 2, script] if is_launched else [sys.executable, script])
+        self.finish([*warm.launch(), "--num_gpus", 2, script] if is_launched else [warm.python(), script])
 
 
 @pytest.mark.hub

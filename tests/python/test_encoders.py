@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import needs
 import shardwise
 from cases import ENCODERS
 from reference import TOLERANCE, build_model, error, quantized_tensors, save_word_tokenizer
@@ -93,7 +94,7 @@ def test_embeddings_in_place_of_ids(wrap, case):
 )
 def test_pipelines(wrap, device, tmp_path, name, task, inputs):
     if name not in transformers.pipelines.get_supported_tasks():
-        pytest.skip(f"transformers {transformers.__version__} has no {name} pipeline")
+        needs.skip("transformers", f"transformers {transformers.__version__} has no {name} pipeline")
     save_word_tokenizer(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, mask_token="w9", pad_token="<unk>")
     model = build_model("bert", task)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import needs
 from processes import SCRIPTS, run_ranks
 from reference import Reference, load_with
 from test_quantization import KERNELS, each_kernel_set
@@ -77,7 +78,7 @@ def tied_experts(only=None):
 def test_ranks_with_unlike_kernels_choose_the_same_experts(device, tmp_path):
     variable, kernels = KERNELS[device]
     if len(kernels) == 1:
-        pytest.skip("this processor has one set of kernels")
+        needs.skip("simd", "this processor has one set of kernels")
     Reference.saved(tied_experts(), tmp_path)
     output, _ = run_ranks(device, 2, SCRIPTS / "unlike.py", tmp_path, device, variable, kernels[0], kernels[-1])
     assert len(set(output.splitlines())) == 1

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import needs
 from cases import FIRST_FAMILIES
 from reference import TOLERANCE, error, meta_model, values_of
 from shardwise.checkpoints.description import Description
@@ -19,7 +20,8 @@ from shardwise.families import describe
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "deepspeed-checkpoints"
 needs_samples = pytest.mark.skipif(
-    not SAMPLES.is_dir(), reason="the files that DeepSpeed wrote are not beside the repository"
+    not SAMPLES.is_dir(),
+    reason=needs.lacking("samples", "DeepSpeed's files are not beside the repository"),
 )
 DESCRIPTION = "ds_inference_config.json"
 

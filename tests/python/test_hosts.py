@@ -4,12 +4,12 @@ import concurrent.futures
 import re
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 
-from processes import LAUNCH, SCRIPTS, environment, job_variables, reports, run_ranks
+import warm
+from processes import SCRIPTS, environment, job_variables, reports, run_ranks
 from servers import NAME, NEVER_ENDS, Client, serving
 from test_process_ranks import check_process_group
 
@@ -42,9 +42,9 @@ def test_the_bits_of_one_rank_and_no_leak(device, reference, load):
 def served(tiny, tmp_path, hosts, launched):
     """`shardwise serve` as two ranks: the processes that were started, and rank 0's client."""
     flags = ["--port", 0, "--name", NAME, "--device", "cpu", "--threads", 1, "--reproducible", "--timeout", 60]
-    start, variables = [sys.executable, "-m"], job_variables(2, hosts)
+    start, variables = [warm.python(), "-m"], job_variables(2, hosts)
     if launched:
-        start, variables = [*LAUNCH, "--num_gpus", 2, "--module", "--no_local_rank"], [{"DS_ACCELERATOR": "cpu"}]
+        start, variables = [*warm.launch(), "--num_gpus", 2, "--module", "--no_local_rank"], [{"DS_ACCELERATOR": "cpu"}]
     command, log = list(map(str, [*start, "shardwise", "serve", tiny.folder, *flags])), tmp_path / "log"
     with log.open("w") as output:
         ranks = [subprocess.Popen(command, env=environment(**own), stderr=output) for own in variables]

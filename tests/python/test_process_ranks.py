@@ -2,12 +2,13 @@
 
 import copy
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import needs
+import warm
 from processes import LAUNCH, SCRIPTS, free_port, reports, run, run_ranks, start_by_hand
 from reference import TOLERANCE, assert_matches, decode, save_word_tokenizer
 from shardwise.distributed.job import Job, job_from_variables
@@ -111,7 +112,7 @@ def test_a_larger_world_forms_groups(device):
 )
 def test_a_missing_rank_is_named(device, reference, how, message):
     arguments = (reference("bloom").folder, device, how)
-    results = start_by_hand(2, SCRIPTS / "deserter.py", *arguments, DS_ACCELERATOR="cpu" if device == "cpu" else None)
+    results = start_by_hand(device, 2, SCRIPTS / "deserter.py", *arguments)
     assert results[0].returncode == 0, results[0].stderr
     found = reports("".join(result.stdout for result in results))
     assert message in found[0]["failure"]
@@ -124,18 +125,18 @@ def test_other_launchers(with_tokenizer, launcher):
     if launcher == "mpirun" and "Open MPI" not in (
         run(["mpirun", "--version"]).stdout if shutil.which("mpirun") else ""
     ):
-        pytest.skip("Open MPI is not installed")
+        needs.skip("hosts", "Open MPI is not installed")
     start = {
         "torchrun": [
-            sys.executable,
+            warm.python(),
             "-m",
             "torch.distributed.run",
             "--nproc-per-node=2",
             f"--master-port={free_port()}",
         ],
-        "mpirun": ["mpirun", "-n", 2, "--oversubscribe", "--allow-run-as-root", sys.executable],
+        "mpirun": ["mpirun", "-n", 2, "--oversubscribe", "--allow-run-as-root", warm.python()],
     }[launcher]
-    result = run([*start, EXAMPLES / "meta_model.py", with_tokenizer], DS_ACCELERATOR="cpu")
+    result = run([*start, EXAMPLES / "meta_model.py", with_tokenizer], DS_ACCELERATOR="cpu", PYTHON_EXEC=warm.python())
     assert result.returncode == 0, result.stderr
     assert "2 ranks as processes" in result.stderr
     assert "every rank loaded" not in result.stderr
@@ -143,6 +144,7 @@ def test_other_launchers(with_tokenizer, launcher):
 
 
 def test_the_pipeline_example(with_tokenizer):
+    """Its ranks are no forks, so they share no addresses or hash seed."""
     result = run(
         [*LAUNCH, "--num_gpus", 2, EXAMPLES / "pipeline.py", with_tokenizer],
         DS_ACCELERATOR="cpu",
@@ -202,5 +204,5 @@ engine = init_inference(model, kernel_inject=True, injection_policy={{object: HF
 output = engine.generate(torch.ones(1, 1).long(), max_new_tokens=2)
 print(is_deepspeed_available(), isinstance(engine, DeepSpeedEngine), output.shape)
 """)
-    result = run([*LAUNCH, "--num_gpus", 1, tmp_path / "script.py"], DS_ACCELERATOR="cpu")
+    result = run([*warm.launch(), "--num_gpus", 1, tmp_path / "script.py"], DS_ACCELERATOR="cpu")
     assert result.stdout == "True False torch.Size([1, 3])\n", result.stderr

@@ -8,8 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 import shardwise
+import warm
 from cases import FAMILIES, FIRST_FAMILIES
-from processes import LAUNCH, run
+from processes import run
 from reference import Reference
 from shardwise import _core
 from shardwise.cli import app
@@ -131,6 +132,6 @@ def test_refusals(reference, flags, message):
 
 def test_under_a_launcher(reference):
     command = ["--module", "--no_local_rank", "shardwise", "verify", reference("gptj").folder, "--device", "cpu"]
-    result = run([*LAUNCH, "--num_gpus", 2, *command], DS_ACCELERATOR="cpu")
+    result = run([*warm.launch(), "--num_gpus", 2, *command], DS_ACCELERATOR="cpu")
     assert (result.returncode, result.stdout.count("Passed.")) == (0, 1), result.stderr
     assert "2 ranks as processes" in result.stdout

@@ -1,0 +1,97 @@
+"""Imports what is slow to import, and forks for each client: server.py SOCKET. It ends when its input does."""
+
+import builtins
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import threading
+import types
+from pathlib import Path
+
+PRELOADED = [
+    "torch.distributed.run",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.pipelines",
+]
+
+
+def next_client(address):
+    """Returns in a fork for each client, and never in the server."""
+    listener = socket.create_server(address, family=socket.AF_UNIX)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    print("ready", flush=True)
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        client, _ = listener.accept()
+        if os.fork() == 0:
+            listener.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return client
+        client.close()
+    os._exit(0)
+
+
+def supervise(client, fork):
+    """Kills the fork if its client is killed, and tells the client how the fork ended."""
+    threading.Thread(target=lambda: client.recv(1) or os.kill(fork, signal.SIGKILL)).start()
+    try:
+        client.sendall(b"%d\n" % fork)
+        client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+    finally:
+        os._exit(0)
+
+
+def take_place_of(client):
+    """Returns the client's arguments."""
+    descriptors = socket.recv_fds(client, 1, 3)[1]
+    with client.makefile() as lines:
+        arguments, variables, folder, cpus = json.loads(lines.readline())
+    if fork := os.fork():
+        for descriptor in descriptors:
+            os.close(descriptor)
+        supervise(client, fork)
+    client.close()
+    for standard, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
+    os.environ.clear()
+    os.environ.update(variables, CUDA_VISIBLE_DEVICES="")
+    os.chdir(folder)
+    os.sched_setaffinity(0, cpus)
+    sys.path[1:1] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+    return arguments
+
+
+def interpret(arguments):
+    """As `python -u -X faulthandler` would. The process then exits in the usual way."""
+    faulthandler.enable()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=True)
+    while arguments[0] in ("-u", "-X", "faulthandler"):
+        del arguments[0]
+    sys.modules["warm_server"], main = sys.modules["__main__"], types.ModuleType("__main__")
+    sys.modules["__main__"], main.__builtins__ = main, builtins
+    match arguments:
+        case ["-m", module, *rest]:
+            sys.argv, sys.path[0] = ["-m", *rest], str(Path.cwd())
+            runpy._run_module_as_main(module)
+        case ["-c", code, *rest]:
+            sys.argv, sys.path[0] = ["-c", *rest], ""
+            exec(code, vars(main))
+        case [script, *_]:
+            sys.argv, sys.path[0], main.__file__ = arguments, str(Path(script).resolve().parent), script
+            exec(compile(Path(script).read_bytes(), script, "exec"), vars(main))
+
+
+for name in PRELOADED:
+    importlib.import_module(name)
+gc.freeze()
+interpret(take_place_of(next_client(sys.argv[1])))
