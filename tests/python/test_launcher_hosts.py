@@ -80,11 +80,19 @@ def order(work, rank, code):
     (work / "draft").rename(work / f"order{rank}")
 
 
+def stat_fields(process):
+    return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+
+
 def state(process):
     try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+        return stat_fields(process)[0]
     except OSError:
         return None
+
+
+def parent(process):
+    return int(stat_fields(process)[1])
 
 
 def last_line(result):
@@ -131,7 +139,7 @@ def test_ranks_get_their_places_and_text_stays_text(cluster, work):
     }
     expected.update({name: [value] * 3 for name, value in everywhere.items()})
     assert {name: column(ranks, name) for name in expected} == expected
-    assert all(facts["SSH_CONNECTION"].endswith(f" {OTHER_PORT}") and facts["TORCHELASTIC_RUN_ID"] for facts in ranks)
+    assert all(facts["SSH_CONNECTION"].endswith(f" {OTHER_PORT}") for facts in ranks)
     assert "Welcome" in result.stderr
     assert "starting ranks 1-2 on the CPU of beta" in result.stderr
     assert not cluster.processes()
@@ -227,15 +235,36 @@ def test_both_sides_end_when_the_link_goes_silent(cluster, work):
 def test_nothing_outlives_a_killed_launcher_or_agent_and_no_secret_shows(cluster, work):
     (work / ".deepspeed_env").write_text("TOKEN=swordfish")
     launcher = cluster.start("--log_level=debug", "obey.py", "assert os.environ['TOKEN']", cwd=work)
-    os.kill(await_ranks(work, launcher)[1], signal.SIGSTOP)
+    rank = await_ranks(work, launcher)[1]
+    os.kill(rank, signal.SIGSTOP)
     commands = cluster.processes()
-    (agent,) = (one for one in cluster.hosts[1].processes() if "launcher.agent" in commands.get(one, ""))
+    agent = parent(parent(rank))
+    assert "launcher.agent" in commands[agent]
     os.kill(agent, signal.SIGKILL)
     launcher.kill()
     result = finish(launcher)
     assert result.returncode == -signal.SIGKILL
-    assert sum("torch.distributed.run" in command for command in commands.values()) == 2
+    assert sum("launcher.store" in command for command in commands.values()) == 1
     assert "swordfish" not in "".join([*commands.values(), result.stderr])
+    assert_all_ends(cluster)
+
+
+@pytest.mark.parametrize(
+    ("victim", "status", "message"),
+    [
+        ("agent", 1, "lost touch with beta (ranks 1-2): the connection closed"),
+        ("supervisor", 247, "the ranks' supervisor on beta was ended by signal 9"),
+        ("store", 247, "the store of torch.distributed on alpha was ended by signal 9"),
+    ],
+)
+def test_a_killed_part_of_the_launcher_is_named_and_ends_the_job(cluster, work, victim, status, message):
+    launcher = cluster.start("obey.py", "pass", cwd=work)
+    supervisor = parent(await_ranks(work, launcher)[1])
+    (store,) = (process for process, command in cluster.processes().items() if "launcher.store" in command)
+    os.kill({"agent": parent(supervisor), "supervisor": supervisor, "store": store}[victim], signal.SIGKILL)
+    result = finish(launcher)
+    assert result.returncode == status
+    assert last_line(result).startswith(f"error: {message}")
     assert_all_ends(cluster)
 
 

@@ -9,15 +9,17 @@ import socket
 import sys
 import threading
 import time
+from typing import Any
 
 from shardwise.distributed.interfaces import own_addresses
 from shardwise.errors import Error
-from shardwise.launcher import sockets, tree
+from shardwise.launcher import sockets, store, tree
 from shardwise.launcher.limits import GRACE_SECONDS
 from shardwise.launcher.line import Inbox, Line, Message, greeting, write_all
 from shardwise.launcher.orders import Orders
-from shardwise.launcher.outcome import Outcome, signalled
-from shardwise.launcher.torchrun import Torchrun
+from shardwise.launcher.outcome import Outcome, failure, signalled
+from shardwise.launcher.ranks import HostRanks
+from shardwise.launcher.supervisor import Supervisor
 
 
 class Agent:
@@ -26,31 +28,32 @@ class Agent:
     def __init__(self, line: Line, inbox: Inbox, own_orders: Orders | None = None) -> None:
         self._line, self._inbox, self._orders = line, inbox, own_orders
         self._relays_output = own_orders is None
-        self._torchrun: Torchrun | None = None
+        self._ranks: HostRanks | None = None
+        self._supervisor: Supervisor | None = None
+        self._stop_report: dict[str, Any] | None = None
         self._answerer: sockets.Answerer | None = None
         self._resources = contextlib.ExitStack()
         self._relays: list[threading.Thread] = []
         self._signals = 0
         self._grace: float | None = None  # Set once the ranks are to be stopped.
-        self._is_urgent = False
         self._is_alone = False
         self._own_problem: Outcome | None = None
         self._verdict: Outcome | None = None
 
     def run(self) -> Outcome:
         with self._resources:
+            self._resources.callback(tree.end_descendants, 0)  # The store is needed until the verdict.
             while self._grace is None:
                 try:
                     self._work(self._inbox.take())
                 except (Error, OSError) as error:
                     self._fail(Outcome(1, f"on {self._name}: {error}"))
-            frozen = self._torchrun.frozen() if self._torchrun else []
-            left = self._torchrun.stop_ranks(self._grace, self._must_hurry) if self._torchrun else []
-            self._line.send("stopped", frozen=frozen, loose_ends=left)
+            report = self._stop_ranks(self._grace)
+            self._line.send("stopped", **report)
             while self._verdict is None and not self._is_alone and self._signals < 2:
                 self._heed(self._inbox.take())
         self._say_goodbye()
-        return self._verdict or (self._own_problem or Outcome(1, "the job was stopped")).after_stopping(frozen, left)
+        return self._verdict or (self._own_problem or Outcome(1, "the job was stopped")).after_stopping(**report)
 
     @property
     def _name(self) -> str:
@@ -65,15 +68,19 @@ class Agent:
     def _heed(self, message: Message) -> None:
         """The messages that count at any time."""
         if message.kind == "stop":
-            self._is_urgent |= message.body["grace"] == 0
+            if message.body["grace"] == 0:
+                self._hurry()
             self._grace = message.body["grace"] if self._grace is None else self._grace
+        elif message.kind == "ranks stopped":
+            self._stop_report = message.body
         elif message.kind == "finish":
             self._verdict = Outcome(**message.body)
         elif message.kind == "hang up":
             self._is_alone = True
         elif message.kind == "lost":
             self._is_alone = True
-            self._is_urgent |= self._grace is not None
+            if self._grace is not None:
+                self._hurry()
             self._fail(Outcome(1, f"lost touch with the first host's launcher: {message.body['reason']}"))
         elif message.kind == "signal":
             self._signals += 1
@@ -81,13 +88,21 @@ class Agent:
             grace = self._orders.limits.grace_after(number) if self._orders else GRACE_SECONDS
             self._fail(signalled(f"the launcher on {self._name}", number), grace)
             if self._signals == 2:
-                self._is_urgent = True
+                self._hurry()
                 self._line.send("hurry")
 
-    def _must_hurry(self) -> bool:
-        while (message := self._inbox.take(0)).kind != "nothing":
-            self._heed(message)
-        return self._is_urgent
+    def _hurry(self) -> None:
+        if self._supervisor:
+            self._supervisor.stop(0)
+
+    def _stop_ranks(self, grace: float) -> dict[str, Any]:
+        """Returns the ranks that were frozen, and what could not be ended."""
+        if self._supervisor is None:
+            return {"frozen": [], "loose_ends": []}
+        self._supervisor.stop(grace)
+        while self._stop_report is None:
+            self._heed(self._inbox.take())
+        return self._stop_report
 
     def _work(self, message: Message) -> None:
         self._heed(message)
@@ -96,17 +111,19 @@ class Agent:
             self._prepare(self._orders)
         elif message.kind == "probe":
             self._probe(**message.body)
-        elif self._torchrun and message.kind == "start":
-            self._start(self._torchrun, **message.body)
-        elif self._torchrun and (outcome := self._torchrun.follow(message)):
-            if outcome.problem:
-                self._fail(outcome)
-            else:
-                self._line.send("done")
+        elif message.kind == "open store":
+            self._open_store(**message.body)
+        elif message.kind == "start" and self._orders and self._ranks:
+            self._start(self._orders, self._ranks, **message.body)
+        elif message.kind == "ranks done":
+            self._line.send("done")
+        elif message.kind == "ranks failed":
+            self._fail(message.body["outcome"], message.body["grace"])
+        elif message.kind == "store ended":
+            self._fail(failure(f"the store of torch.distributed on {self._name}", message.body["code"]))
 
     def _prepare(self, orders: Orders) -> None:
-        self._torchrun = Torchrun(orders, self._inbox)
-        self._resources.callback(self._torchrun.close)
+        self._ranks = orders.adopt()
         warnings: list[str] = []
         meeting = None
         if orders.node == 0:
@@ -116,7 +133,7 @@ class Agent:
             key = secrets.token_hex()
             self._answerer = sockets.Answerer(port, key, socket.socket.close)
             meeting = {"addresses": own_addresses(), "port": port, "key": key}
-        slots = self._torchrun.slots
+        slots = self._ranks.slots
         self._line.send("ready", count=slots.count, gpus=slots.gpus, warnings=warnings, meeting=meeting)
 
     def _probe(self, address: str, port: int, key: str) -> None:
@@ -126,12 +143,24 @@ class Agent:
         except OSError as error:
             self._line.send("probed", address=None, problem=error.strerror or str(error))
 
-    def _start(self, torchrun: Torchrun, address: str, port: int) -> None:
-        if self._answerer:
+    def _open_store(self, address: str, port: int) -> None:
+        if self._answerer:  # Only the first host has one.
             self._answerer.close()
-        with contextlib.ExitStack() as pipes:
-            stdout, stderr = (self._open_relay(stream, pipes) if self._relays_output else None for stream in (1, 2))
-            torchrun.start(address, port, stdout=stdout, stderr=stderr)
+            store.start(address, port, self._inbox)
+        self._line.send("store open")
+
+    def _start(self, orders: Orders, host: HostRanks, address: str, port: int, first: int, total: int) -> None:
+        path = os.pathsep.join(filter(None, [orders.folder, os.environ.get("PYTHONPATH")]))
+        inherited = dict(os.environ, **store.CLIENT_VARIABLES, PYTHONPATH=path)
+        ranks = host.ranks(inherited, address, port, first=first, total=total)
+        with contextlib.ExitStack() as opened:
+            null = os.open(os.devnull, os.O_RDONLY)
+            opened.callback(os.close, null)
+            # The line must close as soon as the agent dies, so the supervisor keeps no copy of it.
+            redirects = dict.fromkeys([0, *self._line.descriptors], null)
+            if self._relays_output:
+                redirects |= {stream: self._open_relay(stream, opened) for stream in (1, 2)}
+            self._supervisor = Supervisor(ranks, orders.limits, self._inbox, host=self._name, redirects=redirects)
 
     def _open_relay(self, stream: int, pipes: contextlib.ExitStack) -> int:
         reading, writing = os.pipe()

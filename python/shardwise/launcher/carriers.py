@@ -27,8 +27,6 @@ from shardwise.launcher.line import Inbox, split_greeting, write_all
 from shardwise.launcher.outcome import how_it_ended
 from shardwise.launcher.variables import with_absolute_path
 
-# With -m, a file such as secrets.py in whatever folder it starts in would stand in for Python's own module.
-_RUN_AGENT = "import sys; sys.path[:] = filter(None, sys.path); from shardwise.launcher.agent import main; main()"
 # A sourced script sees its caller's arguments, and conda's acts on them.
 _SOURCE_AND_RUN = 'words=("$@"); set --; source "${words[0]}" </dev/null && exec "${words[@]:1}"'
 
@@ -42,7 +40,7 @@ class Carrier:
 
 
 def _agent(flags: argparse.Namespace, limits: Limits, *words: str) -> list[str]:
-    command = [sys.executable, "-c", _RUN_AGENT, f"--silence={limits.silence}", *words]
+    command = [*tree.python_main("shardwise.launcher.agent"), f"--silence={limits.silence}", *words]
     if path := with_absolute_path(os.environ):  # It may be how Python finds shardwise.
         command = ["env", f"PYTHONPATH={path['PYTHONPATH']}", *command]
     if flags.venv_script:

@@ -139,7 +139,11 @@ class Conductor:
             where = Slots(answer["count"], answer["gpus"]).where
             self._console.say(f"starting {_numbers(self._ranks[-1])} on {where} of {host.name}")
         self._console.debug(f"the ranks meet at {address}, port {meeting['port']}")
-        self._tell_all("start", address=address, port=meeting["port"])
+        place = {"address": address, "port": meeting["port"]}
+        self._tell_all("open store", **place)
+        self._gather("store open")  # Until then the port answers probes, which would confuse a rank.
+        for line, node in self._nodes.items():
+            line.send("start", **place, first=self._ranks[node].start, total=self._ranks[-1].stop)
 
     def _await_all(self, kind: str) -> dict[Line, dict[str, Any]]:
         """From every agent that is still in touch. A failure now only follows from the first."""

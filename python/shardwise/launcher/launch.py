@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardwise.errors import ConfigError
+from shardwise.launcher import tree
 from shardwise.launcher.console import Console
 from shardwise.launcher.flags import read_flags
 from shardwise.launcher.hostfile import Host, choose_hosts
-from shardwise.launcher.limits import Limits
-from shardwise.launcher.outcome import Outcome
-from shardwise.launcher.ranks import HostRanks, Script
+from shardwise.launcher.limits import GRACE_SECONDS, Limits
+from shardwise.launcher.line import Inbox
+from shardwise.launcher.outcome import Outcome, signalled
+from shardwise.launcher.ranks import HostRanks, Rank, Script
 from shardwise.launcher.slots import choose_slots
 from shardwise.launcher.sockets import reserved_port
-from shardwise.launcher.supervisor import supervise
+from shardwise.launcher.supervisor import Supervisor
 
 
 @contextlib.contextmanager
@@ -31,16 +33,36 @@ def _pid_file() -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
+def _supervise(ranks: Sequence[Rank], limits: Limits) -> Outcome:
+    """Waits until all ranks have ended, one has failed, or a signal says to stop. Call it once in a process."""
+    inbox = Inbox()
+    tree.take_charge(lambda number: inbox.post("signal", number=number))
+    supervisor = Supervisor(ranks, limits, inbox)
+    causes, signals = [], 0
+    while (message := inbox.take()).kind != "ranks stopped":
+        if message.kind == "signal":
+            signals += 1
+            causes.append(signalled("the launcher", message.body["number"]))
+            supervisor.stop(limits.grace_after(message.body["number"]) if signals == 1 else 0)
+        elif message.kind == "ranks done":
+            causes.append(Outcome())
+            supervisor.stop(GRACE_SECONDS)
+        elif message.kind == "ranks failed":
+            causes.append(message.body["outcome"])
+    tree.end_descendants(0)
+    return causes[0].after_stopping(**message.body)
+
+
 def _run_here(flags: argparse.Namespace, host: Host, limits: Limits, console: Console) -> Outcome:
     ranks = HostRanks(Script.from_flags(flags), choose_slots(host))
     count = ranks.slots.count
     warnings = ["--venv_script is not read, because the job has only this host"] if flags.venv_script else []
     with reserved_port("127.0.0.1", flags.master_port, warnings) as port:
-        common = dict(os.environ, WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        common.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # An outer torchrun's store is not this job's.
+        inherited = dict(os.environ)
+        inherited.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # Rank 0 hosts the store, even under an outer torchrun.
         console.warn(warnings)
         console.say(f"starting {count} rank{'s' * (count > 1)} on {ranks.slots.where}")
-        return supervise([ranks.rank(dict(common, RANK=str(r), LOCAL_RANK=str(r))) for r in range(count)], limits)
+        return _supervise(ranks.ranks(inherited, "127.0.0.1", port, first=0, total=count), limits)
 
 
 def launch(words: Sequence[str]) -> int:

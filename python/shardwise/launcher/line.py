@@ -5,7 +5,9 @@
                                <-     ready     How many ranks it has. The first host adds its addresses and port.
     probe                      ->               Can the first host be reached at this address?
                                <-     probed
-    start                      ->
+    open store                 ->               The first host starts the store of torch.distributed.
+                               <-     store open
+    start                      ->               The number of its first rank, and how many the job has.
                                <-     done      All its ranks have exited with 0.
     stop                       ->               At any time, and again to shorten the grace.
                                <-     stopped
@@ -95,6 +97,10 @@ class Line:
         self._outbox: queue.Queue[bytes] = queue.Queue()
         for work in (self._read, self._write):
             threading.Thread(target=work, daemon=True).start()
+
+    @property
+    def descriptors(self) -> tuple[int, int]:
+        return self._reading, self._writing
 
     def send(self, kind: str, /, **body: Any) -> None:
         """Never waits. JSON's escapes carry even arguments that are not valid UTF-8."""

@@ -35,5 +35,5 @@ def signalled(who: str, number: int) -> Outcome:
     return Outcome(1, f"{who} got {signal.Signals(number).name}")
 
 
-def survivors(processes: Sequence[int], host: str) -> list[str]:
-    return [f"process {process} on {host} outlived SIGKILL" for process in processes]
+def survivors(processes: Sequence[int], host: str | None) -> list[str]:
+    return [f"process {process} on {host or 'this host'} outlived SIGKILL" for process in processes]

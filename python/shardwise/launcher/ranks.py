@@ -46,15 +46,15 @@ class Script:
 
 @dataclass(frozen=True)
 class Rank:
+    number: int
     command: list[str]
     variables: dict[str, str]
     cpus: list[int] | None
     log: str | None
-    folder: str | None
 
     def start(self) -> "subprocess.Popen[bytes]":
-        with Path(self.folder or "", self.log).open("ab") if self.log else contextlib.nullcontext() as log:
-            return tree.start(self.command, cpus=self.cpus, env=self.variables, cwd=self.folder, stdout=log, stderr=log)
+        with Path(self.log).open("ab") if self.log else contextlib.nullcontext() as log:
+            return tree.start(self.command, cpus=self.cpus, env=self.variables, stdout=log, stderr=log)
 
 
 class HostRanks:
@@ -69,19 +69,22 @@ class HostRanks:
             Path(script.log_prefix).parent.mkdir(parents=True, exist_ok=True)
 
         size = str(slots.count)
-        self.variables = {"LOCAL_SIZE": size, "LOCAL_WORLD_SIZE": size}
-        self.variables.update(CROSS_RANK=str(node), CROSS_SIZE=str(nodes))
+        self._variables = {"LOCAL_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        self._variables.update(CROSS_RANK=str(node), CROSS_SIZE=str(nodes))
         if slots.gpus:
-            self.variables["CUDA_VISIBLE_DEVICES"] = ",".join(slots.gpus)
+            self._variables["CUDA_VISIBLE_DEVICES"] = ",".join(slots.gpus)
         if self._cores:
-            self.variables["OMP_NUM_THREADS"] = str(len(self._cores[0]))
+            self._variables["OMP_NUM_THREADS"] = str(len(self._cores[0]))
         elif slots.count > 1 and "OMP_NUM_THREADS" not in os.environ:
-            self.variables["OMP_NUM_THREADS"] = str(max(_core.host_cores() // slots.count, 1))
+            self._variables["OMP_NUM_THREADS"] = str(max(_core.host_cores() // slots.count, 1))
 
-    def rank(self, inherited: Mapping[str, str], folder: str | None = None) -> Rank:
-        """The one that RANK and LOCAL_RANK name in `inherited`."""
-        script, local_rank = self._script, int(inherited["LOCAL_RANK"])
-        variables = {**inherited, **self.variables}
+    def ranks(self, inherited: Mapping[str, str], address: str, port: int, *, first: int, total: int) -> list[Rank]:
+        """Numbered from `first`, in a job of `total` ranks that meet at `address` and `port`."""
+        common = dict(inherited, **self._variables, WORLD_SIZE=str(total), MASTER_ADDR=address, MASTER_PORT=str(port))
+        return [self._rank(common, first + local_rank, local_rank) for local_rank in range(self.slots.count)]
+
+    def _rank(self, common: Mapping[str, str], number: int, local_rank: int) -> Rank:
+        script, variables = self._script, dict(common, RANK=str(number), LOCAL_RANK=str(local_rank))
         if script.no_python:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SHIM), variables.get("PYTHONPATH")]))
         python = [sys.executable, "-u", str(_SHIM / "shardwise_rank.py"), *["-m"] * script.module]
@@ -91,5 +94,5 @@ class HostRanks:
             *([] if script.no_local_rank else [f"--local_rank={local_rank}"]),
             *script.command[1:],
         ]
-        log = f"{script.log_prefix}_rank{inherited['RANK']}.log" if script.log_prefix else None
-        return Rank(command, variables, self._cores[local_rank] if self._cores else None, log, folder)
+        log = f"{script.log_prefix}_rank{number}.log" if script.log_prefix else None
+        return Rank(number, command, variables, self._cores[local_rank] if self._cores else None, log)

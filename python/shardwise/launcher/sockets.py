@@ -24,6 +24,13 @@ def reserved_port(address: str, wanted: int | None, warn: list[str]) -> Iterator
         yield holder.getsockname()[1]
 
 
+def listen(port: int) -> socket.socket:
+    """On all of this host's addresses."""
+    is_dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
+
+
 def _receive(connection: socket.socket) -> bytes:
     data = b""
     while len(data) < _PROOF_BYTES:
@@ -62,9 +69,7 @@ class Answerer:
     """Listens on all of this host's addresses. Each caller that holds the key goes to `on_call`, on a thread."""
 
     def __init__(self, port: int, key: str, on_call: Callable[[socket.socket], object]) -> None:
-        is_dual = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if is_dual else socket.AF_INET
-        self._listener = socket.create_server(("", port), family=family, backlog=1024, dualstack_ipv6=is_dual)
+        self._listener = listen(port)
         self._key, self._on_call = key, on_call
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._listen, daemon=True).start()

@@ -1,78 +1,138 @@
-"""Runs the ranks of a job that has only this host.
+"""The supervisor: the process that starts the ranks of one host, watches them, and ends them.
 
-The launcher forks, and its child starts the ranks. Whichever of the two is killed outright, the other cleans up.
+Its parent is the launcher, or in a job on several hosts the agent. Whichever of the two processes is killed outright,
+the other cleans up.
 """
 
-import dataclasses
-import json
+import contextlib
+import multiprocessing.connection
 import os
-import signal
-import time
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shardwise.launcher import tree
 from shardwise.launcher.limits import GRACE_SECONDS, Limits
+from shardwise.launcher.line import Inbox
 from shardwise.launcher.outcome import Outcome, failure, signalled, survivors
 from shardwise.launcher.ranks import Rank
 
-_HURRY = signal.SIGUSR1  # The child cannot count signals itself, since whoever signals by name reaches both processes.
+_POLL_SECONDS = 0.005
 
 
-def _wait(ranks: dict[int, int], received: list[int]) -> Outcome:
-    """`ranks` gives the rank of each process."""
-    running = dict(ranks)
-    while running and not received:
-        for process, code in tree.ended_children():
-            if (rank := running.pop(process, None)) is not None and code != 0 and not received:
-                return failure(f"rank {rank}", code)
-        time.sleep(0.005)
-    return signalled("the launcher", received[0]) if received else Outcome()
+class Supervisor:
+    """Forks the supervisor, and is the parent's handle on it. The parent must have called `tree.take_charge`.
 
+    `inbox` gets `ranks done` when all ranks have exited with 0, `ranks failed` when the job cannot go on, and last of
+    all `ranks stopped`. After a failure the supervisor stops the ranks by itself, and otherwise waits for `stop`.
+    """
 
-def _run_ranks(ranks: Sequence[Rank], limits: Limits, received: list[int], launcher: int) -> Outcome:
-    os.setsid()  # It must outlive a SIGKILL to the launcher's group.
-    tree.take_charge(received.append)
-    tree.follow_parent(launcher, _HURRY)
-    try:
-        processes = [rank.start() for rank in ranks]
-    except (OSError, ValueError) as error:
-        return Outcome(1, str(error))
-    by_id = {process.pid: rank for rank, process in enumerate(processes)}
-    outcome = _wait(by_id, received)
-    frozen = sorted(by_id[session] for session in tree.frozen_sessions() if session in by_id)
-    grace = limits.grace_after(received[0]) if received else GRACE_SECONDS
-    left = tree.end_descendants(grace, sessions=by_id, is_urgent=lambda: _HURRY in received)
-    return outcome.after_stopping([f"rank {rank}" for rank in frozen], survivors(left, "this host"))
+    def __init__(
+        self,
+        ranks: Sequence[Rank],
+        limits: Limits,
+        inbox: Inbox,
+        *,
+        host: str | None = None,
+        redirects: Mapping[int, int] | None = None,
+    ) -> None:
+        """`host` is for messages. In the supervisor, each descriptor in `redirects` becomes a copy of its value."""
+        self._inbox, self._host = inbox, host
+        self._pipe, child_end = multiprocessing.connection.Pipe()
+        self._process = os.fork()
+        if self._process == 0:
+            try:
+                self._pipe.close()
+                for descriptor, source in (redirects or {}).items():
+                    os.dup2(source, descriptor)
+                _Child(child_end, limits, host).run(ranks)
+                os._exit(0)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        child_end.close()
+        threading.Thread(target=self._forward_reports, daemon=True).start()
 
+    def stop(self, grace: float) -> None:
+        """The first call sets the seconds from SIGTERM to SIGKILL. A later call with 0 cuts them short."""
+        with contextlib.suppress(OSError):
+            self._pipe.send(grace)
 
-def _pass_signals_on(child: int, received: list[int]) -> int:
-    """Until it ends. Returns how."""
-    passed = 0
-    while (code := dict(tree.ended_children()).get(child)) is None:
-        if len(received) > passed:
-            os.kill(child, _HURRY if passed else received[0])
-            passed += 1
-        time.sleep(0.005)
-    return code
-
-
-def supervise(ranks: Sequence[Rank], limits: Limits) -> Outcome:
-    """Waits until all ranks have ended, one has failed, or a signal says to stop. Call it once in a process."""
-    received: list[int] = []
-    tree.take_charge(received.append)
-    signal.signal(_HURRY, lambda number, _: received.append(number))
-    launcher, (reading, writing) = os.getpid(), os.pipe()
-    if (child := os.fork()) == 0:
+    def _forward_reports(self) -> None:
+        kind = None
         try:
-            os.write(writing, json.dumps(dataclasses.asdict(_run_ranks(ranks, limits, received, launcher))).encode())
-            os._exit(0)
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    os.close(writing)
-    code = _pass_signals_on(child, received)
-    tree.end_descendants(0)
-    with os.fdopen(reading, "rb") as pipe:
-        return Outcome(**json.loads(report)) if (report := pipe.read()) else failure("the ranks' supervisor", code)
+            while kind != "ranks stopped":
+                kind, body = self._pipe.recv()
+                self._inbox.post(kind, **body)
+        except (EOFError, OSError):
+            code = os.waitstatus_to_exitcode(os.waitpid(self._process, 0)[1])
+            outcome = failure(_on("the ranks' supervisor", self._host), code)
+            self._inbox.post("ranks failed", outcome=outcome, grace=GRACE_SECONDS)
+            self._inbox.post("ranks stopped", frozen=[], loose_ends=survivors(tree.end_descendants(0), self._host))
+
+
+def _on(who: str, host: str | None) -> str:
+    return f"{who} on {host}" if host else who
+
+
+class _Child:
+    """The supervisor's side of the fork."""
+
+    def __init__(
+        self, pipe: "multiprocessing.connection.Connection[Any, Any]", limits: Limits, host: str | None
+    ) -> None:
+        self._pipe, self._limits, self._host = pipe, limits, host
+        self._signals: list[int] = []
+        self._names: dict[int, str] = {}  # Of the ranks, by process id, which is also the id of the rank's session.
+
+    def run(self, ranks: Sequence[Rank]) -> None:
+        os.setsid()  # The supervisor must outlive a SIGKILL to its parent's process group.
+        tree.take_charge(self._signals.append)
+        processes = []  # A Popen that is dropped may reap its process, and the status would be lost.
+        for rank in ranks:
+            name = _on(f"rank {rank.number}", self._host)
+            try:
+                processes.append(rank.start())
+            except (OSError, ValueError) as error:
+                grace = self._fail(Outcome(1, f"{name} could not be started: {error}"))
+                break
+            self._names[processes[-1].pid] = name
+        else:
+            grace = self._watch()
+        sessions = tree.frozen_sessions()
+        frozen = [name for process, name in self._names.items() if process in sessions]
+        left = tree.end_descendants(grace, sessions=self._names, is_urgent=lambda: self._ordered_grace() == 0)
+        self._report("ranks stopped", frozen=frozen, loose_ends=survivors(left, self._host))
+
+    def _watch(self) -> float:
+        """Returns the grace, once the ranks are to be stopped."""
+        running = set(self._names)
+        while not self._signals:
+            if (grace := self._ordered_grace(_POLL_SECONDS)) is not None:
+                return grace
+            for process, code in tree.ended_children():
+                if process in running and not self._signals:  # The same signal may have ended the rank.
+                    if code != 0:
+                        return self._fail(failure(self._names[process], code))
+                    running.remove(process)
+                    if not running:
+                        self._report("ranks done")
+        number = self._signals[0]  # Only the parent counts signals, since one that is sent by name reaches both.
+        return self._fail(signalled(_on("the launcher", self._host), number), self._limits.grace_after(number))
+
+    def _ordered_grace(self, timeout: float = 0) -> float | None:
+        """From the parent's next `stop`, if there is one. A parent that has died leaves no grace."""
+        try:
+            return float(self._pipe.recv()) if self._pipe.poll(timeout) else None
+        except (EOFError, OSError):
+            return 0
+
+    def _fail(self, outcome: Outcome, grace: float = GRACE_SECONDS) -> float:
+        self._report("ranks failed", outcome=outcome, grace=grace)
+        return grace
+
+    def _report(self, kind: str, **body: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send((kind, body))

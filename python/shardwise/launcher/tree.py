@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,11 +36,13 @@ def take_charge(on_signal: Callable[[int], object]) -> None:
             signal.signal(number, lambda got, _: on_signal(got))
 
 
-def follow_parent(parent: int, number: int) -> None:
-    """This process gets that signal when its parent dies."""
-    _prctl(_SET_PARENT_DEATH_SIGNAL, number)
-    if os.getppid() != parent:
-        os._exit(1)
+def python_main(module: str) -> list[str]:
+    """The command that calls a module's `main`. With -m, a secrets.py in the working folder would hide Python's own."""
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()",
+    ]
 
 
 def start(
@@ -49,7 +52,9 @@ def start(
     parent = os.getpid()
 
     def prepare() -> None:
-        follow_parent(parent, orphaned)
+        _prctl(_SET_PARENT_DEATH_SIGNAL, orphaned)
+        if os.getppid() != parent:
+            os._exit(1)
         if cpus:
             os.sched_setaffinity(0, cpus)
 
@@ -100,7 +105,6 @@ def end_descendants(
     grace: float = GRACE_SECONDS,
     *,
     sessions: Collection[int] = (),
-    spared: Collection[int] = (),
     is_urgent: Callable[[], bool] = lambda: False,
 ) -> list[int]:
     """SIGTERM, once each, and SIGKILL after `grace` seconds or when `is_urgent`. Returns those that survive even that.
@@ -110,10 +114,7 @@ def end_descendants(
     started, killed_at = time.monotonic(), None
     asked: set[int] = set()
     while _has_children():  # Orphans become our children, so once there are no children there is nobody.
-        left = [process for process in _descendants() if process.id not in spared]
-        if spared and not left:
-            break
-        now = time.monotonic()
+        left, now = _descendants(), time.monotonic()
         is_draining = grace > GRACE_SECONDS and any(process.session in sessions for process in left)
         if killed_at is None and (
             is_urgent() or now - started >= (grace if is_draining else min(grace, GRACE_SECONDS))
