@@ -184,7 +184,7 @@ wait
 
 
 @pytest.mark.parametrize(("launcher", "program"), [("pdsh", "pdsh"), ("OpenMPI", "ompi_info"), ("slurm", "bash")])
-def test_other_carriers(cluster, work, launcher, program):
+def test_other_launch_back_ends(cluster, work, launcher, program):
     if not shutil.which(program):
         pytest.skip(f"{launcher} is not installed")
     (cluster.folder / "bin" / "srun").write_text(SRUN)

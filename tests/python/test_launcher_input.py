@@ -5,11 +5,11 @@ import pytest
 import shardwise
 from shardwise.distributed.job import Job, job_at, job_from_variables
 from shardwise.launcher import sockets
-from shardwise.launcher.carriers import choose_carriers
+from shardwise.launcher.backends import choose_backends
+from shardwise.launcher.connection import Inbox
 from shardwise.launcher.flags import read_flags
 from shardwise.launcher.hostfile import Host, choose_hosts, read_hostfile
 from shardwise.launcher.limits import Limits
-from shardwise.launcher.line import Inbox
 from shardwise.launcher.variables import forwarded_variables
 
 
@@ -110,9 +110,9 @@ def test_a_bad_limit(monkeypatch, value):
         Limits.from_variables()
 
 
-def test_a_name_that_a_carrier_would_misread():
+def test_a_name_that_a_launch_back_end_would_misread():
     with pytest.raises(shardwise.Error, match="would misread the host a:2"):
-        choose_carriers(flags_of("--launcher", "openmpi"), Limits(30, 30), [Host("a:2")])
+        choose_backends(flags_of("--launcher", "openmpi"), Limits(30, 30), [Host("a:2")])
 
 
 def test_the_working_folders_variables_win(folder):
@@ -210,12 +210,12 @@ def test_bad_files_of_variables(folder):
         forwarded_variables({"DS_ENV_FILE": "absent"}, [])
 
 
-def test_only_a_caller_with_the_key_is_answered():
+def test_only_a_client_with_the_key_is_accepted():
     inbox = Inbox()
-    answerer = sockets.Answerer(0, "this job", lambda connection: inbox.post("call", connection=connection))
+    server = sockets.Server(0, "this job", lambda connection: inbox.post("connected", connection=connection))
     with pytest.raises(ConnectionError, match="another program answers"):
-        sockets.call("127.0.0.1", answerer.port, "another job")
-    with sockets.call("127.0.0.1", answerer.port, "this job") as caller, inbox.take(60).body["connection"] as answered:
-        assert answered.getpeername()[1] == caller.getsockname()[1]
-    answerer.close()
+        sockets.connect("127.0.0.1", server.port, "another job")
+    with sockets.connect("127.0.0.1", server.port, "this job") as client, inbox.take(60).body["connection"] as accepted:
+        assert accepted.getpeername()[1] == client.getsockname()[1]
+    server.close()
     assert inbox.take(0).kind == "nothing"

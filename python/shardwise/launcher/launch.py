@@ -9,11 +9,11 @@ from pathlib import Path
 
 from shardwise.errors import ConfigError
 from shardwise.launcher import tree
+from shardwise.launcher.connection import Inbox
 from shardwise.launcher.console import Console
 from shardwise.launcher.flags import read_flags
 from shardwise.launcher.hostfile import Host, choose_hosts
 from shardwise.launcher.limits import GRACE_SECONDS, Limits
-from shardwise.launcher.line import Inbox
 from shardwise.launcher.outcome import Outcome, signalled
 from shardwise.launcher.ranks import HostRanks, Rank, Script
 from shardwise.launcher.slots import choose_slots
@@ -36,7 +36,7 @@ def _pid_file() -> Iterator[None]:
 def _supervise(ranks: Sequence[Rank], limits: Limits) -> Outcome:
     """Waits until all ranks have ended, one has failed, or a signal says to stop. Call it once in a process."""
     inbox = Inbox()
-    tree.take_charge(lambda number: inbox.post("signal", number=number))
+    tree.become_reaper(lambda number: inbox.post("signal", number=number))
     supervisor = Supervisor(ranks, limits, inbox)
     causes, signals = [], 0
     while (message := inbox.take()).kind != "ranks stopped":

@@ -22,7 +22,7 @@ def _seconds(name: str, default: float, least: float) -> float:
 @dataclass(frozen=True)
 class Limits:
     drain: float  # For ranks to finish their work when the launcher gets SIGTERM.
-    silence: float  # Until the other end of a line counts as lost.
+    silence: float  # Until the other end of a connection counts as lost.
 
     @classmethod
     def from_variables(cls) -> "Limits":
@@ -30,11 +30,11 @@ class Limits:
 
     @property
     def login(self) -> float:
-        """For a host to let us in and start Python, perhaps from a cold network disk."""
+        """For a host to accept the login and start Python, perhaps from a cold network disk."""
         return 4 * self.silence
 
     @property
-    def meeting(self) -> float:
+    def rendezvous(self) -> float:
         """For the user to start a launcher on every host."""
         return 20 * self.silence
 

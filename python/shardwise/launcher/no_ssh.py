@@ -1,6 +1,6 @@
 """How launchers find each other when the user starts one on each host.
 
-They meet on the job's own port before the job needs it, and keep those connections. No second port has to be open.
+The launchers connect on the job's own port before the store needs it, and stay connected. No second port is needed.
 """
 
 import socket
@@ -9,16 +9,16 @@ import time
 from shardwise.errors import ConfigError, RankTimeoutError
 from shardwise.launcher import sockets
 from shardwise.launcher.agent import Agent
-from shardwise.launcher.line import Inbox, Line, greeting, split_greeting
-from shardwise.launcher.orders import Orders
+from shardwise.launcher.connection import Connection, Inbox, greeting, split_greeting
+from shardwise.launcher.job_spec import JobSpec
 from shardwise.launcher.outcome import Outcome, signalled
 
 DEFAULT_PORT = 29500
-_KEY = "shardwise launch --no_ssh"  # No secret: it tells launchers from other programs. No orders cross these lines.
+_KEY = "shardwise launch --no_ssh"  # No secret: it tells launchers from other programs, and no job spec is sent.
 
 
-def await_launchers(port: int, nodes: int, inbox: Inbox) -> sockets.Answerer:
-    """On the first host. Posts `joined` for each that calls."""
+def await_launchers(port: int, nodes: int, inbox: Inbox) -> sockets.Server:
+    """On the first host. Posts `joined` for each launcher that connects."""
 
     def admit(connection: socket.socket) -> None:
         with connection.makefile("rb", buffering=0) as stream:
@@ -31,30 +31,32 @@ def await_launchers(port: int, nodes: int, inbox: Inbox) -> sockets.Answerer:
                 f"the launcher with --node_rank={facts['node']} counts {facts['nodes']} hosts, and the first counts "
                 f"{nodes}; give all the same hostfile and flags"
             )
-        node, line = min(facts["node"], nodes - 1), connection.detach()
-        inbox.post("joined", node=node, version=facts["version"], reading=line, writing=line, problem=problem)
+        node, descriptor = min(facts["node"], nodes - 1), connection.detach()
+        inbox.post(
+            "joined", node=node, version=facts["version"], reading=descriptor, writing=descriptor, problem=problem
+        )
 
     try:
-        return sockets.Answerer(port, _KEY, admit)
+        return sockets.Server(port, _KEY, admit)
     except OSError as error:
         raise ConfigError(f"port {port} is taken or not allowed; give every host another --master_port") from error
 
 
-def join_first_launcher(address: str, port: int, orders: Orders, inbox: Inbox) -> Outcome:
+def join_first_launcher(address: str, port: int, spec: JobSpec, inbox: Inbox) -> Outcome:
     """On every other host. Runs its ranks, and returns how the whole job ended."""
-    deadline = time.monotonic() + orders.limits.meeting
+    deadline = time.monotonic() + spec.limits.rendezvous
     while True:
         try:
-            connection = sockets.call(address, port, _KEY)
+            connection = sockets.connect(address, port, _KEY)
             break
-        except OSError as error:  # It may not have been started yet, and then even its name may be unknown.
+        except OSError as error:  # The first host may not be up yet, and then even its name may be unknown.
             if time.monotonic() > deadline:
                 raise RankTimeoutError(
-                    f"no launcher answered at {address}, port {port}, within {orders.limits.meeting:g} s "
+                    f"no launcher answered at {address}, port {port}, within {spec.limits.rendezvous:g} s "
                     f"({error.strerror or error}); start one there with --node_rank=0, or correct --master_addr"
                 ) from error
         if (message := inbox.take(0.2)).kind == "signal":
             return signalled("the launcher", message.body["number"])
-    connection.sendall(greeting(node=orders.node, nodes=orders.nodes))
-    line = connection.detach()
-    return Agent(Line(line, line, inbox, orders.limits.silence), inbox, orders).run()
+    connection.sendall(greeting(node=spec.node, nodes=spec.nodes))
+    descriptor = connection.detach()
+    return Agent(Connection(descriptor, descriptor, inbox, spec.limits.silence), inbox, spec).run()

@@ -10,13 +10,13 @@ class Outcome:
     status: int = 0
     problem: str | None = None
 
-    def after_stopping(self, frozen: Sequence[str], loose_ends: Sequence[str]) -> "Outcome":
-        """Adds what came to light while the ranks were stopped."""
+    def after_stopping(self, frozen: Sequence[str], cleanup_errors: Sequence[str]) -> "Outcome":
+        """Adds what was found while the ranks were stopped."""
         if self.problem is None:
-            return Outcome(1, "; ".join(loose_ends)) if loose_ends else self
+            return Outcome(1, "; ".join(cleanup_errors)) if cleanup_errors else self
         notes = [f"{rank} was frozen (by SIGSTOP or a debugger)" for rank in frozen]
-        ending = f"all {'other ' * bool(loose_ends)}ranks have been stopped"
-        return Outcome(self.status, "; ".join(dict.fromkeys([self.problem, *notes, *loose_ends, ending])))
+        ending = f"all {'other ' * bool(cleanup_errors)}ranks have been stopped"
+        return Outcome(self.status, "; ".join(dict.fromkeys([self.problem, *notes, *cleanup_errors, ending])))
 
 
 def how_it_ended(code: int) -> str:

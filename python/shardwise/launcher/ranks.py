@@ -58,7 +58,7 @@ class Rank:
 
 
 class HostRanks:
-    """The ranks of this host. Making it checks all that can be checked before any starts."""
+    """The ranks of this host. The constructor checks all that can be checked before a rank starts."""
 
     def __init__(self, script: Script, slots: Slots, *, node: int = 0, nodes: int = 1) -> None:
         if not (script.module or script.no_python or os.path.exists(script.command[0])):  # noqa: PTH110 - odd names

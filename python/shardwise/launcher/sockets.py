@@ -1,4 +1,4 @@
-"""Ports, and calls between hosts in which both ends prove that they hold the same key."""
+"""Ports, and connections between hosts in which both ends prove that they hold the same key."""
 
 import contextlib
 import hmac
@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-_CALL_SECONDS = 5
+_CONNECT_SECONDS = 5
 _PROOF_BYTES = 32
 
 
@@ -20,7 +20,7 @@ def reserved_port(address: str, wanted: int | None, warn: list[str]) -> Iterator
         except OSError as error:
             holder.bind((address, 0))
             warn.append(f"port {wanted} cannot be used ({error.strerror}), so this job takes {holder.getsockname()[1]}")
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Set after binding, it lets only the job in.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # After binding, so only the job gets in.
         yield holder.getsockname()[1]
 
 
@@ -40,8 +40,9 @@ def _receive(connection: socket.socket) -> bytes:
     return data
 
 
-def _shake_hands(connection: socket.socket, key: str, own_role: bytes, other_role: bytes) -> None:
-    connection.settimeout(_CALL_SECONDS)
+def _handshake(connection: socket.socket, key: str, own_role: bytes, other_role: bytes) -> None:
+    """The roles are the same in every release, so that two releases get far enough to compare their versions."""
+    connection.settimeout(_CONNECT_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     challenge = secrets.token_bytes(_PROOF_BYTES)
     connection.sendall(challenge)
@@ -51,42 +52,42 @@ def _shake_hands(connection: socket.socket, key: str, own_role: bytes, other_rol
     connection.settimeout(None)
 
 
-def call(address: str, port: int, key: str) -> socket.socket:
-    """Raises OSError unless an `Answerer` with this key is there."""
+def connect(address: str, port: int, key: str) -> socket.socket:
+    """Raises OSError unless a `Server` with this key is there."""
     try:
-        connection = socket.create_connection((address, port), _CALL_SECONDS)
+        connection = socket.create_connection((address, port), _CONNECT_SECONDS)
     except UnicodeError as error:
         raise OSError("that is no host name") from error
     try:
-        _shake_hands(connection, key, b"caller", b"answerer")
+        _handshake(connection, key, b"caller", b"answerer")
     except OSError:
         connection.close()
         raise
     return connection
 
 
-class Answerer:
-    """Listens on all of this host's addresses. Each caller that holds the key goes to `on_call`, on a thread."""
+class Server:
+    """Listens on all of this host's addresses. Each client that holds the key goes to `on_connect`, on a thread."""
 
-    def __init__(self, port: int, key: str, on_call: Callable[[socket.socket], object]) -> None:
+    def __init__(self, port: int, key: str, on_connect: Callable[[socket.socket], object]) -> None:
         self._listener = listen(port)
-        self._key, self._on_call = key, on_call
+        self._key, self._on_connect = key, on_connect
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        with contextlib.suppress(OSError):  # It has been closed.
+        with contextlib.suppress(OSError):  # The listener has been closed.
             while True:
-                threading.Thread(target=self._answer, args=self._listener.accept()[:1], daemon=True).start()
+                threading.Thread(target=self._authenticate, args=self._listener.accept()[:1], daemon=True).start()
 
-    def _answer(self, connection: socket.socket) -> None:
+    def _authenticate(self, connection: socket.socket) -> None:
         try:
-            _shake_hands(connection, self._key, b"answerer", b"caller")
-            self._on_call(connection)
+            _handshake(connection, self._key, b"answerer", b"caller")
+            self._on_connect(connection)
         except OSError:
             connection.close()
 
     def close(self) -> None:
-        """Frees the port for another listener. Calls that were answered go on."""
+        """Frees the port for another listener. Accepted connections stay open."""
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)

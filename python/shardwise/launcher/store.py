@@ -8,7 +8,7 @@ import sys
 import threading
 
 from shardwise.launcher import sockets, tree
-from shardwise.launcher.line import Inbox
+from shardwise.launcher.connection import Inbox
 
 # With these, rank 0 connects to the store as the other ranks do. Older releases of PyTorch read the count too.
 CLIENT_VARIABLES = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
@@ -23,7 +23,7 @@ def start(address: str, port: int, inbox: Inbox) -> None:
 
 
 def main() -> None:
-    tree.take_charge(lambda _: None)  # Ranks that drain after a SIGTERM to every process still need the store.
+    tree.become_reaper(lambda _: None)  # Ranks that drain after a SIGTERM to every process still need the store.
     from torch.distributed import TCPStore
 
     address, port, listener = sys.argv[1:]

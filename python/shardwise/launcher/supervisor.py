@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise.launcher import tree
+from shardwise.launcher.connection import Inbox
 from shardwise.launcher.limits import GRACE_SECONDS, Limits
-from shardwise.launcher.line import Inbox
 from shardwise.launcher.outcome import Outcome, failure, signalled, survivors
 from shardwise.launcher.ranks import Rank
 
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.005
 
 
 class Supervisor:
-    """Forks the supervisor, and is the parent's handle on it. The parent must have called `tree.take_charge`.
+    """Forks the supervisor, and is the parent's handle on it. The parent must have called `tree.become_reaper`.
 
     `inbox` gets `ranks done` when all ranks have exited with 0, `ranks failed` when the job cannot go on, and last of
     all `ranks stopped`. After a failure the supervisor stops the ranks by itself, and otherwise waits for `stop`.
@@ -70,7 +70,7 @@ class Supervisor:
             code = os.waitstatus_to_exitcode(os.waitpid(self._process, 0)[1])
             outcome = failure(_on("the ranks' supervisor", self._host), code)
             self._inbox.post("ranks failed", outcome=outcome, grace=GRACE_SECONDS)
-            self._inbox.post("ranks stopped", frozen=[], loose_ends=survivors(tree.end_descendants(0), self._host))
+            self._inbox.post("ranks stopped", frozen=[], cleanup_errors=survivors(tree.end_descendants(0), self._host))
 
 
 def _on(who: str, host: str | None) -> str:
@@ -89,7 +89,7 @@ class _Child:
 
     def run(self, ranks: Sequence[Rank]) -> None:
         os.setsid()  # The supervisor must outlive a SIGKILL to its parent's process group.
-        tree.take_charge(self._signals.append)
+        tree.become_reaper(self._signals.append)
         processes = []  # A Popen that is dropped may reap its process, and the status would be lost.
         for rank in ranks:
             name = _on(f"rank {rank.number}", self._host)
@@ -104,7 +104,7 @@ class _Child:
         sessions = tree.frozen_sessions()
         frozen = [name for process, name in self._names.items() if process in sessions]
         left = tree.end_descendants(grace, sessions=self._names, is_urgent=lambda: self._ordered_grace() == 0)
-        self._report("ranks stopped", frozen=frozen, loose_ends=survivors(left, self._host))
+        self._report("ranks stopped", frozen=frozen, cleanup_errors=survivors(left, self._host))
 
     def _watch(self) -> float:
         """Returns the grace, once the ranks are to be stopped."""

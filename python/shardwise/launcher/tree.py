@@ -27,7 +27,7 @@ class _Process:
     is_frozen: bool
 
 
-def take_charge(on_signal: Callable[[int], object]) -> None:
+def become_reaper(on_signal: Callable[[int], object]) -> None:
     """From now on orphans become children of this process, and signals that would end it go to `on_signal`."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -63,7 +63,7 @@ def start(
 
 
 def ended_children() -> Iterator[tuple[int, int]]:
-    """Reaps them. Gives each one's id, and its exit status or minus the signal."""
+    """Reaps the children that have ended. Gives each one's id, and its exit status or minus the signal."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0] != 0:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
@@ -81,7 +81,7 @@ def _has_children() -> bool:
 def _descendants() -> list[_Process]:
     children: dict[int, list[_Process]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208 - glob fails if a process ends meanwhile
-        with contextlib.suppress(OSError, ValueError):  # It has just ended.
+        with contextlib.suppress(OSError, ValueError):  # The process has just ended.
             state, parent, _, session, *_ = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
             children.setdefault(int(parent), []).append(_Process(int(name), int(session), state in (b"T", b"t")))
     found = children.pop(os.getpid(), [])
@@ -107,13 +107,13 @@ def end_descendants(
     sessions: Collection[int] = (),
     is_urgent: Callable[[], bool] = lambda: False,
 ) -> list[int]:
-    """SIGTERM, once each, and SIGKILL after `grace` seconds or when `is_urgent`. Returns those that survive even that.
+    """SIGTERM, once each, and SIGKILL after `grace` seconds or when `is_urgent`. Returns the processes that survive.
 
     A grace beyond the usual is for the `sessions` to finish their work, and lasts only as long as they do.
     """
     started, killed_at = time.monotonic(), None
     asked: set[int] = set()
-    while _has_children():  # Orphans become our children, so once there are no children there is nobody.
+    while _has_children():  # Orphans become our children, so once there are no children there is no descendant.
         left, now = _descendants(), time.monotonic()
         is_draining = grace > GRACE_SECONDS and any(process.session in sessions for process in left)
         if killed_at is None and (

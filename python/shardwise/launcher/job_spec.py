@@ -1,4 +1,4 @@
-"""What one host is told to do."""
+"""The job as one host's agent gets it."""
 
 import importlib.util
 import os
@@ -16,7 +16,7 @@ _NOT_INHERITED = ("OMPI_", "PMI_", "PMIX_", "MV2_COMM_WORLD_", "MPI_LOCAL")
 
 
 @dataclass(frozen=True)
-class Orders:
+class JobSpec:
     host: Host
     node: int
     nodes: int
@@ -25,15 +25,15 @@ class Orders:
     variables: dict[str, str]
     limits: Limits
     port: int | None  # For the first host to listen on.
-    is_port_agreed: bool  # The launchers have met on it, so it is theirs, and no other will do.
+    is_port_agreed: bool  # With --no_ssh: the launchers already hold the port, and no other will do.
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Orders":
+    def from_json(cls, fields: dict[str, Any]) -> "JobSpec":
         parts = {"host": Host, "script": Script, "limits": Limits}
         return cls(**{**fields, **{name: part(**fields[name]) for name, part in parts.items()}})
 
     def adopt(self) -> HostRanks:
-        """Gives this process the job's folder and variables, and checks that the orders can be carried out."""
+        """Gives this process the job's folder and variables, and checks that the host can run the job."""
         try:
             os.chdir(self.folder)
         except OSError as error:

@@ -1,6 +1,6 @@
-"""The programs that carry an agent to each host: ssh, pdsh, srun and mpirun.
+"""Launch back ends, the programs that start an agent on each host: ssh, pdsh, srun and mpirun.
 
-Their command lines hold nothing of the job. The script, its arguments and its variables follow on the agent's line.
+Their commands hold nothing of the job. The script, its arguments and its variables follow on the agent's connection.
 """
 
 import argparse
@@ -21,9 +21,9 @@ from typing import IO, Any, cast
 
 from shardwise.errors import ConfigError, NotFoundError
 from shardwise.launcher import sockets, tree
+from shardwise.launcher.connection import Inbox, split_greeting, write_all
 from shardwise.launcher.hostfile import Host
 from shardwise.launcher.limits import Limits
-from shardwise.launcher.line import Inbox, split_greeting, write_all
 from shardwise.launcher.outcome import how_it_ended
 from shardwise.launcher.variables import with_absolute_path
 
@@ -32,7 +32,7 @@ _SOURCE_AND_RUN = 'words=("$@"); set --; source "${words[0]}" </dev/null && exec
 
 
 @dataclass(frozen=True)
-class Carrier:
+class LaunchBackend:
     command: list[str]
     nodes: dict[str, int]  # By the name with which each agent will greet.
     passes_stdin: bool = False
@@ -41,50 +41,50 @@ class Carrier:
 
 def _agent(flags: argparse.Namespace, limits: Limits, *words: str) -> list[str]:
     command = [*tree.python_main("shardwise.launcher.agent"), f"--silence={limits.silence}", *words]
-    if path := with_absolute_path(os.environ):  # It may be how Python finds shardwise.
+    if path := with_absolute_path(os.environ):  # PYTHONPATH may be how Python finds shardwise.
         command = ["env", f"PYTHONPATH={path['PYTHONPATH']}", *command]
     if flags.venv_script:
         command = ["bash", "-c", _SOURCE_AND_RUN, "bash", str(Path(flags.venv_script).absolute()), *command]
     return command
 
 
-def local_carrier(flags: argparse.Namespace, limits: Limits) -> Carrier:
+def local_backend(flags: argparse.Namespace, limits: Limits) -> LaunchBackend:
     """For the first host's own agent, where the user starts the launchers."""
-    return Carrier(_agent(flags, limits, "--name=0"), {"0": 0}, passes_stdin=True)
+    return LaunchBackend(_agent(flags, limits, "--name=0"), {"0": 0}, passes_stdin=True)
 
 
 def _ssh_options(flags: argparse.Namespace, limits: Limits) -> list[str]:
-    """A shared connection must not start here, because it would be ended with the job."""
+    """No ssh control master may start here, because it would be ended with the job."""
     settings = ["BatchMode=yes", "ControlMaster=no", f"ConnectTimeout={limits.silence:.0f}"]
     settings += [f"ServerAliveInterval={limits.silence:.0f}", *([f"Port={flags.ssh_port}"] if flags.ssh_port else [])]
     return ["-T", *(f"-o{setting}" for setting in settings)]
 
 
-def _through_ssh(flags: argparse.Namespace, limits: Limits, host: Host, node: int) -> Carrier:
+def _for_ssh(flags: argparse.Namespace, limits: Limits, host: Host, node: int) -> LaunchBackend:
     remote = shlex.join(["exec", *_agent(flags, limits, f"--name={node}")])
     command = ["ssh", *flags.launcher_args, *_ssh_options(flags, limits), "--", host.name, remote]
-    return Carrier(command, {str(node): node}, passes_stdin=True)
+    return LaunchBackend(command, {str(node): node}, passes_stdin=True)
 
 
-def _through_pdsh(flags: argparse.Namespace, limits: Limits, host: Host, node: int) -> Carrier:
+def _for_pdsh(flags: argparse.Namespace, limits: Limits, host: Host, node: int) -> LaunchBackend:
     """One pdsh a host, since one for all would not end, or say who failed, until all had ended."""
     remote = shlex.join(["exec", *_agent(flags, limits, "--listen", f"--name={node}")]).replace("%", "%%")
     options = " ".join([os.environ.get("PDSH_SSH_ARGS_APPEND", ""), *_ssh_options(flags, limits)]).strip()
     variables = {"PDSH_SSH_ARGS_APPEND": options, "PDSH_RCMD_TYPE": os.environ.get("PDSH_RCMD_TYPE", "ssh")}
     command = ["pdsh", "-S", "-N", *flags.launcher_args, "-w", host.name, remote]
-    return Carrier(command, {str(node): node}, variables=variables)
+    return LaunchBackend(command, {str(node): node}, variables=variables)
 
 
-def _through_slurm(flags: argparse.Namespace, limits: Limits, names: list[str]) -> Carrier:
+def _for_slurm(flags: argparse.Namespace, limits: Limits, names: list[str]) -> LaunchBackend:
     """Slurm numbers tasks in an order of its own, so agents go by their nodes' names."""
     layout = [f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1", f"--nodelist={','.join(names)}"]
     options = ["--job-name=shardwise", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *flags.launcher_args]
     agent = _agent(flags, limits, "--listen", "--name_from=SLURMD_NODENAME")
-    return Carrier(["srun", *layout, *options, *agent], {name: node for node, name in enumerate(names)})
+    return LaunchBackend(["srun", *layout, *options, *agent], {name: node for node, name in enumerate(names)})
 
 
-def _through_mpi(flags: argparse.Namespace, limits: Limits, names: list[str]) -> Carrier:
-    """An agent's cores are all that its ranks can get, so it must not be bound."""
+def _for_mpi(flags: argparse.Namespace, limits: Limits, names: list[str]) -> LaunchBackend:
+    """An agent's cores are all that its ranks can get, so the agent must not be bound to cores."""
     if flags.launcher == "openmpi":
         command = ["mpirun", *flags.launcher_args]
         variables = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
@@ -95,37 +95,37 @@ def _through_mpi(flags: argparse.Namespace, limits: Limits, names: list[str]) ->
         layout = ["-hosts", ",".join(names), "-ppn", "1", "-n", str(len(names))]
         command = ["mpirun", *flags.launcher_args, *layout, *_agent(flags, limits, "--listen", "--name_from=PMI_RANK")]
         variables = {"HYDRA_BINDING": "none", "I_MPI_PIN": "0"}
-    return Carrier(command, {str(node): node for node in range(len(names))}, variables=variables)
+    return LaunchBackend(command, {str(node): node for node in range(len(names))}, variables=variables)
 
 
-def choose_carriers(flags: argparse.Namespace, limits: Limits, hosts: Sequence[Host]) -> list[Carrier]:
+def choose_backends(flags: argparse.Namespace, limits: Limits, hosts: Sequence[Host]) -> list[LaunchBackend]:
     names = [host.name for host in hosts]
     for name in names:
         if flags.launcher != "ssh" and re.search(":" if flags.launcher == "pdsh" else "[:@]", name):
             raise ConfigError(f"--launcher={flags.launcher} would misread the host {name}; give its plain name")
     if flags.launcher in ("ssh", "pdsh"):
-        through = _through_ssh if flags.launcher == "ssh" else _through_pdsh
-        carriers = [through(flags, limits, host, node) for node, host in enumerate(hosts)]
+        for_host = _for_ssh if flags.launcher == "ssh" else _for_pdsh
+        backends = [for_host(flags, limits, host, node) for node, host in enumerate(hosts)]
     else:
-        carriers = [(_through_slurm if flags.launcher == "slurm" else _through_mpi)(flags, limits, names)]
-    if not shutil.which(program := carriers[0].command[0]):
+        backends = [(_for_slurm if flags.launcher == "slurm" else _for_mpi)(flags, limits, names)]
+    if not shutil.which(program := backends[0].command[0]):
         raise NotFoundError(f"there is no {program} on the PATH; install it, or use another --launcher or --no_ssh")
-    return carriers
+    return backends
 
 
-class Transit:
-    """A carrier at work. It posts `joined` for each agent that arrives, and `failed` if one cannot."""
+class BackendProcess:
+    """A running launch back end. It posts `joined` for each agent that arrives, and `failed` if one cannot."""
 
-    def __init__(self, carrier: Carrier, hosts: Sequence[Host], inbox: Inbox) -> None:
-        self._carrier, self._hosts, self._inbox = carrier, hosts, inbox
-        self._awaited = dict(carrier.nodes)
+    def __init__(self, backend: LaunchBackend, hosts: Sequence[Host], inbox: Inbox) -> None:
+        self._backend, self._hosts, self._inbox = backend, hosts, inbox
+        self._awaited = dict(backend.nodes)
         self._process = tree.start(
-            carrier.command,
+            backend.command,
             orphaned=signal.SIGTERM,  # srun and mpirun have things to give back.
-            env={**os.environ, **carrier.variables},
-            stdin=subprocess.PIPE if carrier.passes_stdin else subprocess.DEVNULL,
+            env={**os.environ, **backend.variables},
+            stdin=subprocess.PIPE if backend.passes_stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            bufsize=0,  # What follows a greeting belongs to the line.
+            bufsize=0,  # What follows a greeting belongs to the connection.
         )
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -136,13 +136,13 @@ class Transit:
     def _watch(self) -> None:
         stdout = cast(IO[bytes], self._process.stdout)
         for text in iter(stdout.readline, b""):
-            chatter, facts = split_greeting(text)
+            login_output, facts = split_greeting(text)
             with contextlib.suppress(OSError):
-                write_all(2, chatter)
+                write_all(2, login_output)
             if facts is None:
                 continue
             if (node := self._awaited.pop(facts["name"], None)) is None:
-                problem = f"{self._carrier.command[0]} started an agent on {facts['name']!r}, which was not asked for"
+                problem = f"{self._backend.command[0]} started an agent on {facts['name']!r}, which was not asked for"
                 self._inbox.post("failed", problem=f"{problem}; name the hosts as that program does")
             elif self._process.stdin:
                 ends = {"reading": os.dup(stdout.fileno()), "writing": os.dup(self._process.stdin.fileno())}
@@ -150,23 +150,23 @@ class Transit:
                 self._inbox.post("joined", node=node, version=facts["version"], **ends)
                 return
             else:
-                threading.Thread(target=self._call, args=(node, facts), daemon=True).start()
+                threading.Thread(target=self._connect, args=(node, facts), daemon=True).start()
         if self._awaited:
             names = " and ".join(self._hosts[node].name for node in self._awaited.values())
-            program = Path(self._carrier.command[0]).name
+            program = Path(self._backend.command[0]).name
             self._inbox.post(
                 "failed",
                 problem=f"nothing could be started on {names}: {program} {how_it_ended(self._process.wait())}; check "
                 f"that {program} gets there without asking anything, and that {sys.executable} has shardwise there",
             )
 
-    def _call(self, node: int, facts: dict[str, Any]) -> None:
+    def _connect(self, node: int, facts: dict[str, Any]) -> None:
         host = self._hosts[node]
         addresses = list(dict.fromkeys([host.network_name, *facts["addresses"]]))
         for address in addresses:
             with contextlib.suppress(OSError):
-                line = sockets.call(address, facts["port"], facts["key"]).detach()
-                self._inbox.post("joined", node=node, version=facts["version"], reading=line, writing=line)
+                descriptor = sockets.connect(address, facts["port"], facts["key"]).detach()
+                self._inbox.post("joined", node=node, version=facts["version"], reading=descriptor, writing=descriptor)
                 return
         problem = f"port {facts['port']} of {host.name} cannot be reached at {', '.join(addresses)}"
         self._inbox.post("failed", problem=f"{problem}; use --launcher=ssh, which needs no such port")

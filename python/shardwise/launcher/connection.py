@@ -1,7 +1,7 @@
-"""The line between the launcher and the agent on one host: JSON messages, and a pulse that shows it is alive.
+"""The connection between the launcher and the agent on one host: JSON messages, and a heartbeat.
 
-    launcher                          agent
-    orders                     ->
+    coordinator                       agent
+    job spec                   ->
                                <-     ready     How many ranks it has. The first host adds its addresses and port.
     probe                      ->               Can the first host be reached at this address?
                                <-     probed
@@ -13,9 +13,9 @@
                                <-     stopped
     finish                     ->               How the job ended.
                                <-     bye       After the last of the output.
-    hang up                    ->               Until then the agent stays, lest its exit cut off what is on its way.
+    disconnect                 ->               The agent waits for this, since its exit could cut off its output.
 
-At any time the agent may send `output`, `failed`, or `hurry` if it has had a second signal itself.
+At any time the agent may send `output`, `failed`, or `kill` if it has had a second signal itself.
 """
 
 import base64
@@ -30,7 +30,7 @@ from typing import Any
 
 import shardwise
 
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _GREETING = b"shardwise agent "
 
 
@@ -38,20 +38,20 @@ _GREETING = b"shardwise agent "
 class Message:
     kind: str
     body: dict[str, Any] = field(default_factory=dict)
-    line: "Line | None" = None  # None for news from within this process.
+    connection: "Connection | None" = None  # None for a message from within this process.
 
 
 class Inbox:
-    """Where lines, threads and signal handlers leave messages for the main thread."""
+    """Where connections, threads and signal handlers leave messages for the main thread."""
 
     def __init__(self) -> None:
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
-    def post(self, kind: str, sender: "Line | None" = None, /, **body: Any) -> None:
+    def post(self, kind: str, sender: "Connection | None" = None, /, **body: Any) -> None:
         self._messages.put(Message(kind, body, sender))
 
     def take(self, timeout: float = 0.1) -> Message:
-        """Gives `nothing` after the timeout. Keep that short: a signal that hits another thread does not end it."""
+        """Gives `nothing` after the timeout. Keep it short: a signal to another thread does not end the wait."""
         try:
             return self._messages.get(timeout=timeout)
         except queue.Empty:
@@ -59,7 +59,7 @@ class Inbox:
 
 
 def greeting(**facts: Any) -> bytes:
-    """An agent's first words, which stand out from whatever a login prints before them."""
+    """An agent's first message, with a prefix that sets it apart from whatever a login prints."""
     return _GREETING + json.dumps({"version": shardwise.__version__, **facts}).encode() + b"\n"
 
 
@@ -77,7 +77,7 @@ def write_all(descriptor: int, data: bytes) -> None:
     while left:
         try:
             left = left[os.write(descriptor, left) :]
-        except BlockingIOError:  # Another program that shares it has made it non-blocking.
+        except BlockingIOError:  # Another program that shares the descriptor has made it non-blocking.
             _wait_for(descriptor, select.POLLOUT, None)
 
 
@@ -87,7 +87,7 @@ def _wait_for(descriptor: int, event: int, seconds: float | None) -> bool:
     return bool(poller.poll(None if seconds is None else seconds * 1000))
 
 
-class Line:
+class Connection:
     """Posts what it receives to `inbox`, and last of all `lost`. It lasts as long as the process."""
 
     _printing = threading.Lock()
@@ -107,18 +107,18 @@ class Line:
         self._outbox.put(json.dumps([kind, body]).encode() + b"\n")
 
     def send_output(self, stream: int, data: bytes) -> None:
-        """Waits until it is on its way, so that a slow reader slows the ranks, as a pipe would."""
+        """Waits until the data is sent, so that a slow reader slows the ranks, as a pipe would."""
         self.send("output", stream=stream, data=base64.b64encode(data).decode())
         self._outbox.join()
 
     def _write(self) -> None:
         while True:
             try:
-                data = self._outbox.get(timeout=_PULSE_SECONDS)
+                data = self._outbox.get(timeout=_HEARTBEAT_SECONDS)
             except queue.Empty:
                 self._outbox.put(b"\n")
                 continue
-            with contextlib.suppress(OSError):  # The reading half reports a broken line.
+            with contextlib.suppress(OSError):  # The reading thread reports a broken connection.
                 write_all(self._writing, data)
             self._outbox.task_done()
 
