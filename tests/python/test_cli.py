@@ -1,5 +1,7 @@
 """`shardwise generate`, and how commands fail."""
 
+import dataclasses
+import inspect
 import json
 import shutil
 import subprocess
@@ -7,10 +9,14 @@ import sys
 
 import pytest
 import transformers
+import typer
 from typer.testing import CliRunner
 
 import shardwise
+from shardwise import devices
+from shardwise.bench.run import benchmark
 from shardwise.cli import app
+from shardwise.cli.load_flags import LoadFlags
 from test_text import byte_level
 
 
@@ -25,6 +31,23 @@ def run(*arguments, **options):
     result = CliRunner().invoke(app, list(arguments), catch_exceptions=False, **options)
     assert result.exit_code == 0, result.output
     return result
+
+
+def defaults_of(function):
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+def test_each_load_flag_is_an_option_with_the_same_default():
+    flags = LoadFlags()
+    assert flags.for_load().items() <= defaults_of(shardwise.load).items()
+    assert flags.for_engine().items() <= defaults_of(devices.engine_options).items()
+    assert flags.for_checkpoint().items() <= defaults_of(benchmark).items()
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "serve", "verify", "bench"])
+def test_a_command_that_loads_a_model_takes_every_load_flag(command):
+    defaults = {option.name: option.default for option in typer.main.get_command(app).commands[command].params}
+    assert dataclasses.asdict(LoadFlags()).items() <= defaults.items()
 
 
 def test_generate_prints_only_the_text(folder, device):

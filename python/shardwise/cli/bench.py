@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,7 +10,8 @@ from shardwise.bench.engines import CHANGES, NAMES, Contestant
 from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Workload
-from shardwise.cli import load_flags, output
+from shardwise.cli import output
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 
 
 def _cells(time: Milliseconds | None, tokens: int, share: float | None, ceiling: float) -> list[str]:
@@ -38,6 +39,7 @@ def _print_table(results: list[Measurement]) -> None:
     output.show(*(f"{name}: {note}" for name, note in notes.items()), table)
 
 
+@with_load_flags()
 def bench(
     models: Annotated[
         list[str],
@@ -57,21 +59,10 @@ def bench(
         typer.Option(help=f"Also time {', '.join(NAMES)}. May be repeated. After a colon: {CHANGES}."),
     ] = None,
     as_json: output.Json = False,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    kv_cache_bytes: load_flags.KvCacheBytes = None,
-    timeout: load_flags.Timeout = 600,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Measure the first token and a decode step, beside this machine's memory ceiling."""
-    options: dict[str, Any] = {"tp": tp, "device": load_flags.split_devices(device), "reproducible": reproducible}
-    options |= {"threads": threads, "kv_cache_bytes": kv_cache_bytes, "timeout": timeout}
     peers = [Contestant.read(label) for label in peer or []]
     workloads = [
         Workload(size, length, new_tokens, repeats) for length in prompt_tokens or [128] for size in batch or [1]
@@ -80,16 +71,7 @@ def bench(
     for name in models:
         print(f"measuring {name}", file=sys.stderr)
         results += benchmark(
-            name,
-            options,
-            workloads,
-            peers,
-            dtype=dtype,
-            quantize=quantize,
-            revision=revision,
-            subfolder=subfolder,
-            token=token,
-            random_weights=random_weights,
+            name, flags.for_engine(), workloads, peers, **flags.for_checkpoint(), random_weights=random_weights
         )
     if as_json:
         output.show_json([dataclasses.asdict(result) for result in results])

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from shardwise._util import text_files
-from shardwise.cli import json_flags, load_flags
+from shardwise.cli import json_flags
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
 from shardwise.loading import load
@@ -85,6 +86,7 @@ def _lines() -> Iterator[str]:
             return _note("")
 
 
+@with_load_flags()
 def chat(
     model: Annotated[str, typer.Argument(help="A hub name or a folder, with a chat template.")],
     system: Annotated[str | None, typer.Option(help="A system message to open with.")] = None,
@@ -93,17 +95,8 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     generation_config: json_flags.GenerationConfig = None,
     chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    kv_cache_bytes: load_flags.KvCacheBytes = None,
-    timeout: load_flags.Timeout = 600,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Talk with a model in the terminal. Each line is a message."""
     if (job := current_job()) and job.size > 1:
@@ -115,21 +108,7 @@ def chat(
     if temperature is not None:
         options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
-    with load(
-        model,
-        tp=tp,
-        device=load_flags.split_devices(device),
-        dtype=dtype,
-        quantize=quantize,
-        reproducible=reproducible,
-        prefix_cache=True,
-        threads=threads,
-        kv_cache_bytes=kv_cache_bytes,
-        timeout=timeout,
-        revision=revision,
-        subfolder=subfolder,
-        token=token,
-    ) as loaded:
+    with load(model, prefix_cache=True, **flags.for_load()) as loaded:
         conversation = Conversation(model, loaded, system, options)
         _note(f"{model}: {loaded._summary}")
         for line in _lines():

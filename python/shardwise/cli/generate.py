@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from shardwise._util import text_files
-from shardwise.cli import json_flags, load_flags
+from shardwise.cli import json_flags
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.errors import InputError
 from shardwise.loading import load
 
@@ -16,6 +17,7 @@ def _read_stdin() -> str:
     return text_files.decode(sys.stdin.buffer.read(), "stdin", InputError) if sys.stdin else ""
 
 
+@with_load_flags()
 def generate(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from stdin.")],
@@ -34,17 +36,8 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     generation_config: json_flags.GenerationConfig = None,
     chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    kv_cache_bytes: load_flags.KvCacheBytes = None,
-    timeout: load_flags.Timeout = 600,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Stream a completion. Flags that are not given come from the model's generation_config.json."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -69,20 +62,7 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     options |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 
-    with load(
-        model,
-        tp=tp,
-        device=load_flags.split_devices(device),
-        dtype=dtype,
-        quantize=quantize,
-        reproducible=reproducible,
-        threads=threads,
-        kv_cache_bytes=kv_cache_bytes,
-        timeout=timeout,
-        revision=revision,
-        subfolder=subfolder,
-        token=token,
-    ) as loaded:
+    with load(model, **flags.for_load()) as loaded:
         print(f"{model}: {loaded._summary}", file=sys.stderr)
         start, tokens = time.perf_counter(), 0
         for chunk in loaded.stream(**options):

@@ -7,6 +7,7 @@ from shardwise import _core, devices
 from shardwise._util import arguments
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.cli.load_flags import LoadFlags
 from shardwise.results import RankMemory
 
 _USUAL_LENGTH = 2048
@@ -43,36 +44,22 @@ def _free_memory_here(names: list[str]) -> tuple[list[_core.FreeMemory], int]:
     return [found[name] for name in names], len(set(names) - present)
 
 
-def plan(
-    model: str,
-    *,
-    tp: int | None,
-    device: Any,
-    dtype: str | None,
-    quantize: str | None,
-    reproducible: bool,
-    threads: int | None,
-    batch: int,
-    length: int | None,
-    memory: str | None,
-    revision: str | None,
-    subfolder: str | None = None,
-    token: str | None = None,
-) -> Plan:
+def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory: str | None) -> Plan:
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
     size = None if memory is None else arguments.byte_count("memory", memory)
-    placed = devices.engine_options(tp=tp, device=device or ("cuda" if size else None), threads=threads).devices
-    folder = ModelFolder(model, revision, subfolder=subfolder, token=token, config_only=True)
-    family, spec = folder.describe(devices.parse_quantization(quantize))
+    device = flags.devices or ("cuda" if size else None)
+    placed = devices.engine_options(tp=flags.tp, device=device, threads=flags.threads).devices
+    folder = flags.folder(model, config_only=True)
+    family, spec = folder.describe(devices.parse_quantization(flags.quantize))
     if spec.tied_head and folder.adapter_unties_head(family, spec):
         spec.tied_head = False
-    wanted = devices.wanted_dtype(dtype)
+    wanted = devices.wanted_dtype(flags.dtype)
     stored = devices.parse_dtype(_default_dtype(folder)) if wanted is None else wanted
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
     )
-    setup.cuts = _core.Cuts.ON_LEAVES if reproducible else _core.Cuts.EVEN
+    setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
     if size:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from shardwise import _core, devices
-from shardwise.cli import load_flags, memory_plan, output
+from shardwise.cli import memory_plan, output
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 
 
 def _print_table(result: memory_plan.Plan) -> None:
@@ -22,6 +23,7 @@ def _print_table(result: memory_plan.Plan) -> None:
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
 
 
+@with_load_flags("tp", "device", "dtype", "quantize", "reproducible", "threads", "revision", "subfolder", "token")
 def plan(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
     batch: Annotated[int, typer.Option(help="Sequences that run at once.")] = 1,
@@ -30,32 +32,11 @@ def plan(
         str | None, typer.Option(help="What each rank's device has free, such as 24GB. Default: ask this machine.")
     ] = None,
     as_json: output.Json = False,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would."""
-    result = memory_plan.plan(
-        model,
-        tp=tp,
-        device=load_flags.split_devices(device),
-        dtype=dtype,
-        quantize=quantize,
-        reproducible=reproducible,
-        threads=threads,
-        batch=batch,
-        length=length,
-        memory=memory,
-        revision=revision,
-        subfolder=subfolder,
-        token=token,
-    )
+    result = memory_plan.plan(model, flags, batch=batch, length=length, memory=memory)
     if as_json:
         output.show_json(dataclasses.asdict(result))
     else:

@@ -12,8 +12,8 @@ import typer
 
 from shardwise import devices
 from shardwise._util import extras
-from shardwise.checkpoints.folder import ModelFolder
-from shardwise.cli import json_flags, load_flags
+from shardwise.cli import json_flags
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import ConfigError
@@ -52,6 +52,7 @@ def _follow(model: Model) -> None:
     model._engine.follow()
 
 
+@with_load_flags()
 def serve(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 admits other machines.")] = "127.0.0.1",
@@ -73,42 +74,23 @@ def serve(
     no_prefix_cache: Annotated[
         bool, typer.Option("--no-prefix-cache", help="Do not reuse the KV cache of earlier prompts.")
     ] = False,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    kv_cache_bytes: load_flags.KvCacheBytes = None,
-    timeout: load_flags.Timeout = 600,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     job = current_job()
-    if job and job.size > 1 and tp not in (None, job.size):
-        raise ConfigError(f"--tp {tp} differs from the {job.size} ranks that the launcher started; leave it out")
+    if job and job.size > 1 and flags.tp not in (None, job.size):
+        raise ConfigError(f"--tp {flags.tp} differs from the {job.size} ranks that the launcher started; leave it out")
 
     if share_prefix_cache and no_prefix_cache:
         raise ConfigError("--share-prefix-cache contradicts --no-prefix-cache; leave one of them out")
     changes = json_flags.generation_options(generation_config)
 
     def load() -> Model:
-        options = devices.engine_options(
-            tp=tp,
-            device=load_flags.split_devices(device),
-            reproducible=reproducible,
-            prefix_cache=not no_prefix_cache,
-            threads=threads,
-            kv_cache_bytes=kv_cache_bytes,
-            timeout=timeout,
-            job=job,
-        )
+        options = devices.engine_options(**flags.for_engine(), prefix_cache=not no_prefix_cache, job=job)
         options.led = True
         with reporting_failures(options.devices):
-            folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
-            return load_folder(folder, options, dtype, quantize)
+            return load_folder(flags.folder(model), options, flags.dtype, flags.quantize)
 
     if job and job.rank > 0:
         with load() as loaded:

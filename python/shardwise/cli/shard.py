@@ -7,22 +7,17 @@ import typer
 
 from shardwise import loading
 from shardwise._util import arguments
-from shardwise.checkpoints.folder import ModelFolder
-from shardwise.cli import load_flags
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 
 
+@with_load_flags("tp", "dtype", "quantize", "revision", "subfolder", "token")
 def shard(
     model: Annotated[str, typer.Argument(help="A hub name or a folder, which may be pre-sharded.")],
     out: Annotated[str, typer.Argument(help="The folder to write.")],
-    tp: load_flags.Tp = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Write a pre-sharded folder, or re-shard one. The model is never held in memory."""
-    ranks = 1 if tp is None else tp
-    folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
-    saved = loading.shard(folder, arguments.folder("out", out), ranks, dtype, quantize)
+    ranks = 1 if flags.tp is None else flags.tp
+    saved = loading.shard(flags.folder(model), arguments.folder("out", out), ranks, flags.dtype, flags.quantize)
     print(f"{out}: {ranks} rank{'s' * (ranks > 1)} in {saved}", file=sys.stderr)

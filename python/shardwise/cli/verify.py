@@ -7,8 +7,8 @@ import typer
 
 from shardwise import devices
 from shardwise._util.extras import require_torch
-from shardwise.checkpoints.folder import ModelFolder
-from shardwise.cli import load_flags, output
+from shardwise.cli import output
+from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
 
@@ -37,41 +37,25 @@ def _print_table(verdict: "Verdict") -> None:
     output.show(title, table, f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
 
 
+@with_load_flags()
 def verify(
     model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
     layers: Annotated[int | None, typer.Option(help="Check only the first N, of a model too large.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Default: 128 tokens of English, or random ids.")] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="Decode steps to check.")] = 32,
     as_json: output.Json = False,
-    tp: load_flags.Tp = None,
-    device: load_flags.Device = None,
-    dtype: load_flags.Dtype = None,
-    quantize: load_flags.Quantize = None,
-    reproducible: load_flags.Reproducible = False,
-    threads: load_flags.Threads = None,
-    kv_cache_bytes: load_flags.KvCacheBytes = None,
-    timeout: load_flags.Timeout = 600,
-    revision: load_flags.Revision = None,
-    subfolder: load_flags.Subfolder = None,
-    token: load_flags.Token = None,
+    *,
+    flags: LoadFlags,
 ) -> None:
     """Compare the engine's logits with transformers' in float32. The status is 1 if they are too far apart."""
     require_torch("shardwise verify")
     from shardwise.verify import run
 
-    options = devices.engine_options(
-        tp=tp,
-        device=load_flags.split_devices(device),
-        reproducible=reproducible,
-        threads=threads,
-        kv_cache_bytes=kv_cache_bytes,
-        timeout=timeout,
-        job=current_job(),
-    )
+    options = devices.engine_options(**flags.for_engine(), job=current_job())
     with reporting_failures(options.devices):
-        folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
+        folder = flags.folder(model)
         verdict = run.verify(
-            folder, options, dtype=dtype, quantize=quantize, layers=layers, text=prompt, steps=new_tokens
+            folder, options, dtype=flags.dtype, quantize=flags.quantize, layers=layers, text=prompt, steps=new_tokens
         )
     if options.devices.first_rank == 0:
         output.show_json(dataclasses.asdict(verdict)) if as_json else _print_table(verdict)
