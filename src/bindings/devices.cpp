@@ -57,11 +57,12 @@ void bind_relay(nb::module_& module) {
       });
 }
 
-void bind_options(nb::module_& module) {
+void bind_device_options(nb::module_& module) {
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def_rw("names", &DeviceOptions::names)
       .def_rw("dtype", &DeviceOptions::dtype)
       .def_rw("reproducible", &DeviceOptions::reproducible)
+      .def_rw("even_cuts", &DeviceOptions::even_cuts)
       .def_rw("threads", &DeviceOptions::threads)
       .def_rw("library_folders", &DeviceOptions::library_folders)
       .def_prop_rw(
@@ -114,7 +115,7 @@ void bind_planning(nb::module_& module) {
 
 void bind_devices(nb::module_& module) {
   bind_relay(module);
-  bind_options(module);
+  bind_device_options(module);
   bind_planning(module);
   nb::class_<cuda::GpuCensus>(module, "GpuCensus")
       .def_ro("count", &cuda::GpuCensus::count)

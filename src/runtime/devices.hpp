@@ -17,13 +17,14 @@ struct DeviceOptions {
   std::shared_ptr<ProcessGroup> process_group = std::make_shared<ProcessGroup>();
   DType dtype = DType::Float32;
   bool reproducible = false;  // The same bits for any ranks, threads, batch and chunking.
+  bool even_cuts = false;     // For tests: with reproducible's kernels, but not its cuts.
   int threads = 0;            // For this process's ranks together; 0 for one on each core.
   Seconds timeout{600};
   std::vector<std::string> library_folders;  // Searched for cuBLASLt and NCCL before the system's own.
 
   /// Of the whole model.
   int ranks() const { return process_group->is_alone() ? static_cast<int>(names.size()) : process_group->size(); }
-  Cuts cuts() const { return reproducible ? Cuts::OnLeaves : Cuts::Even; }
+  Cuts cuts() const { return reproducible && !even_cuts ? Cuts::OnLeaves : Cuts::Even; }
   bool on_gpu() const;
   int threads_per_rank() const;
   void validate() const;

@@ -22,7 +22,7 @@ def test_decoding_has_the_same_bits_on_any_ranks(reference, device, case, dtype)
     alone = bits(tp=1, reproducible=True)
     for tp in (2, 3, 4, 5, 7, 8):
         np.testing.assert_array_equal(bits(tp=tp, reproducible=True), alone)
-    assert (bits(tp=3) != alone).any() or dtype == "float16"  # Other cuts do show in the bits.
+    assert (bits(tp=3, reproducible=True, even_cuts=True) != alone).any()  # With the same kernels, other cuts show.
 
 
 @pytest.mark.parametrize(("dtype", "batch"), [("float32", 7), ("bfloat16", 7), ("bfloat16", 13), ("bfloat16", 30)])
