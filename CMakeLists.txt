@@ -27,11 +27,24 @@ target_compile_options(shardwise_flags INTERFACE
 
 find_package(Threads REQUIRED)
 include(cmake/json.cmake)
-set(portable_patterns core quant backend dist model load cache cpu cpu/comm runtime)
-list(TRANSFORM portable_patterns REPLACE ".+" "src/\\0/*.cpp")
-file(GLOB portable_sources CONFIGURE_DEPENDS ${portable_patterns})
-add_library(shardwise_engine STATIC ${portable_sources})
-set_target_properties(shardwise_engine PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY})
+
+# Sets NAME_sources to the C++ files of some folders, which compile as one.
+function(shardwise_group name)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  list(FILTER sources EXCLUDE REGEX "/absent\\.cpp$")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+  set(${name}_sources ${sources} PARENT_SCOPE)
+endfunction()
+function(shardwise_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+shardwise_group(base src/core src/quant src/backend src/dist src/model src/cpu src/cpu/comm)
+shardwise_group(load src/load)
+shardwise_group(runtime src/cache src/runtime)
+add_library(shardwise_engine STATIC ${base_sources} ${load_sources} ${runtime_sources})
+shardwise_unity(shardwise_engine)
 target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)
 
 # The CPU kernels are one source file, compiled once for each instruction set.
@@ -61,8 +74,9 @@ endif()
 if(SHARDWISE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  shardwise_group(bindings src/bindings)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${bindings_sources})
+  shardwise_unity(_core)
   target_link_libraries(_core PRIVATE shardwise_engine)
   # Keeps our copy of the CUDA runtime apart from PyTorch's.
   target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")

@@ -12,9 +12,12 @@ NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
 # glibc 2.35 and its libstdc++, the first with all that g++ 12 uses. `make wheel` fails on a system that needs more.
 WHEEL_PLATFORM ?= manylinux_2_35_$(shell uname -m)
 JOBS ?= $(shell nproc)
+# Tests may skip for want of these. `pytest --help` explains them.
+MAY_LACK ?= $(if $(HAS_GPU),,gpu) hosts hub peers port samples simd transformers
 
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
+PYTEST = pytest -q -n $(JOBS) --maxprocesses 8 --dist loadfile --may-lack "$(MAY_LACK)"
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case, nor import GPT-BigCode beside a current PyTorch.
 OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
@@ -23,6 +26,11 @@ OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or
 
 export PATH := $(BIN):$(PATH)
 export MODEL PROMPT
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_DEPEND ?= 1
+endif
 ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
@@ -39,15 +47,17 @@ test-cpp: build-cpp-tests
 	$(BUILD)/shardwise_thread_tests --gtest_brief=1
 
 test-python: build .venv/.test
-	pytest -q
+	$(PYTEST) -m "not whole_gpu"
+	$(if $(HAS_GPU),$(PYTEST) -n 0 -m whole_gpu)
 
-# The tests that lean on transformers' internals, with the oldest release that is supported, and accelerate.
+# The tests that lean on transformers' internals, with the oldest release that is supported.
 test-oldest: build .venv/.test .venv/oldest/.done
-	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -q -p pytest_timeout $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p pytest_timeout -p xdist.plugin \
+	  $(OLDEST_TESTS)
 
-# The peer's device_map needs accelerate, and the chart matplotlib.
+# The chart needs matplotlib.
 gpu: build .venv/.test
-	pip install --quiet accelerate matplotlib
+	pip install --quiet matplotlib
 	scripts/gpu_check.sh
 
 # Compiles the CUDA code for sm_61, which takes CUDA 12.
@@ -62,17 +72,17 @@ wheel: .venv/.package $(NVCC_12)
 	auditwheel repair --plat $(WHEEL_PLATFORM) --only-plat --wheel-dir dist build/dist/*.whl
 	mv build/dist/*.tar.gz dist/ && rm -r build/dist
 
-# ROUTES picks among wheel, sdist, git and a wheel's path.
-test-package: .venv/.package
+# ROUTES picks among checkout, wheel, sdist, git and a wheel's path.
+test-package: $(if $(filter-out checkout,$(or $(ROUTES),all)),.venv/.package,.venv/.base)
 	scripts/package_check.sh $(ROUTES)
 
-# clang-tidy takes each file alone, and so finds a missing include that compiling in groups hides.
 lint: build .venv/.lint
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(NATIVE_SOURCES)
-	$(CONFIGURE) -B build/lint -DSHARDWISE_TESTS=ON -DSHARDWISE_UNITY=OFF
+	python scripts/check_layers.py src
+	$(CONFIGURE) -B build/lint -DSHARDWISE_TESTS=ON -DSHARDWISE_UNITY=ON
 	python scripts/tidy.py build/lint
 
 format: .venv/.lint
@@ -93,7 +103,9 @@ build-cpp-tests: build
 	$(CONFIGURE) -B $(BUILD) -DSHARDWISE_TESTS=ON
 	cmake --build $(BUILD) --parallel $(JOBS)
 
-INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
+# Few of PyTorch's modules are ever imported, so leave their bytecode to Python, unless it may write none.
+LAZY_BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+INSTALL := $(BIN)/pip install --quiet $(LAZY_BYTECODE) --no-build-isolation --config-settings wheel.cmake=false --editable
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -111,8 +123,7 @@ INSTALL := $(BIN)/pip install --quiet --no-build-isolation --config-settings whe
 	touch $@
 
 .venv/oldest/.done: .venv/.base
-	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*" psutil
-	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps accelerate
+	$(BIN)/pip install --quiet $(LAZY_BYTECODE) --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*"
 	touch $@
 
 $(CURDIR)/.venv/cuda12/bin/nvcc: | .venv/.base

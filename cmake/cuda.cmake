@@ -14,7 +14,6 @@ endif()
 message(STATUS "CUDA back end: ${SHARDWISE_CUDA}")
 if(NOT SHARDWISE_CUDA)
   target_sources(shardwise_engine PRIVATE src/cuda/absent.cpp)
-  set_source_files_properties(src/cuda/absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Tests link it alone.
   return()
 endif()
 
@@ -41,8 +40,9 @@ endif()
 # The engine's target is older than the CUDA language, so on a first run it did not inherit them.
 set_target_properties(shardwise_engine PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
-list(FILTER cuda_sources EXCLUDE REGEX "(/absent\\.cpp|/tensor_map\\.cpp|_sm90a\\.cu)$")
+shardwise_group(cuda_host src/cuda src/cuda/comm src/cuda/gemm)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/*/*.cu)
+list(FILTER cuda_kernels EXCLUDE REGEX "_sm90a\\.cu$")
 
 function(shardwise_cuda_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
@@ -54,7 +54,10 @@ function(shardwise_cuda_objects name architectures)
     "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
   target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
-shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_sources})
+shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_host_sources} ${cuda_kernels})
+shardwise_unity(shardwise_cuda)
+# g++ takes the files of a group for headers.
+target_compile_options(shardwise_cuda PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 
 # Hopper's own instructions need a target of their own, which serves no other card.
 string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" wanted "${CMAKE_CUDA_ARCHITECTURES}")
@@ -66,8 +69,8 @@ else()
 endif()
 
 list(JOIN wanted ", " architecture_names)
-set_source_files_properties(src/cuda/open.cpp PROPERTIES
-  COMPILE_DEFINITIONS "SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\"")
+target_compile_definitions(shardwise_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\">")
 
 # The runtime is linked in and cuBLASLt is opened on demand, so the result loads where there is no driver.
 target_link_libraries(shardwise_engine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -8,7 +8,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 tests() {
-  python -m pytest -q -k cuda -m "not whole_gpu" && PYTEST_ADDOPTS= python -m pytest -q -m whole_gpu
+  local pytest=(python -m pytest -q --may-lack "hub samples transformers")
+  "${pytest[@]}" -k cuda -m "not whole_gpu" && PYTEST_ADDOPTS= "${pytest[@]}" -m whole_gpu
 }
 
 sanitizer() {

@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
 # Installs shardwise as users would, each way into a clean environment outside the checkout, and generates text with it.
 #
-#   scripts/package_check.sh [wheel] [sdist] [git] [FILE.whl]     Default: the first three.
+#   scripts/package_check.sh [wheel] [sdist] [git] [checkout] [FILE.whl]     Default: the first three.
 #
-# It builds without CUDA, as a machine without nvcc would. `git` installs the last commit.
+# It builds without CUDA, as a machine without nvcc would. `git` installs the last commit. `checkout` builds a wheel
+# in place with this environment's tools, so that ccache has most of it from `make build`.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export SKBUILD_CMAKE_DEFINE=SHARDWISE_CUDA=OFF
+export SKBUILD_CMAKE_DEFINE="SHARDWISE_CUDA=OFF;SHARDWISE_WERROR=${WERROR:-OFF}"
 
 check() {
   local venv=$work/venv
   python -m venv --clear "$venv"
-  "$venv/bin/pip" install --quiet --disable-pip-version-check "$1"
+  "$venv/bin/pip" install --quiet --no-compile --disable-pip-version-check "$1"
   (
     cd "$work"
     export PATH=$venv/bin  # No compiler.
@@ -33,7 +34,11 @@ for route in "$@"; do
     wheel) python -m build --outdir "$work" "$checkout" >/dev/null; check "$work"/*.whl ;;
     sdist) python -m build --sdist --outdir "$work" "$checkout" >/dev/null; check "$work"/*.tar.gz ;;
     git) check "git+file://$checkout" ;;
+    checkout)
+      pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/wheel --wheel-dir "$work/in-place" "$checkout"
+      check "$work"/in-place/*.whl
+      ;;
     *.whl) check "$(realpath "$route")" ;;
-    *) echo "$route is no route; use wheel, sdist, git or the path of a wheel" >&2 && exit 2 ;;
+    *) echo "$route is no route; use wheel, sdist, git, checkout or the path of a wheel" >&2 && exit 2 ;;
   esac
 done

@@ -1,7 +1,12 @@
-"""Runs clang-tidy on every source file of a build folder, CUDA and tests included."""
+"""Runs clang-tidy on all that a build folder compiles, CUDA and tests included, and compiles each C++ file alone.
+
+clang-tidy takes C++ files in the build's groups, since most of its time goes to the standard headers. A group hides a
+missing include of ours, which the second pass finds.
+"""
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+STANDARD = "-std=c++20"
 
 
 def compiler_flags(entry: dict[str, str]) -> list[str]:
@@ -17,33 +23,56 @@ def compiler_flags(entry: dict[str, str]) -> list[str]:
     if entry["file"].endswith(".cu"):
         toolkit = Path(compiler).resolve().parent.parent
         cuda = ["-xcuda", f"--cuda-path={toolkit}", "--cuda-device-only", "--cuda-gpu-arch=sm_90", "-nocudalib"]
-        return [*cuda, "-std=c++20", f"-I{ROOT / 'src'}", "-isystem", f"{toolkit}/include/cccl", "-w"]
+        return [*cuda, STANDARD, f"-I{ROOT / 'src'}", "-isystem", f"{toolkit}/include/cccl", "-w"]
     return [word for word in words[: words.index("-o")] if not word.startswith(("-mtls", "-W"))]
 
 
-def tidy(file: str, flags: list[str]) -> bool:
-    result = subprocess.run(["clang-tidy", "--quiet", file, "--", *flags], capture_output=True, text=True, check=False)
+def members(file: str) -> list[str]:
+    """The files of a unity group. Any other file has none."""
+    return re.findall(r'#include "(.+)"', Path(file).read_text()) if Path(file).parent.name == "Unity" else []
+
+
+def our_units(build: Path) -> list[tuple[str, list[str]]]:
+    """Each file or group, with its flags. The sanitized tests compile some of the engine's a second time."""
+    units = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        tops = ["tests"] if "-fsanitize" in entry["command"] else ["src", "tests"]
+        source = Path([*members(entry["file"]), entry["file"]][0])
+        if any(source.is_relative_to(ROOT / top) for top in tops):
+            units.append((entry["file"], compiler_flags(entry)))
+    unbuilt = {str(path) for path in (ROOT / "src/cuda/absent.cpp", *ROOT.glob("examples/cpp/*.cpp"))}
+    flags = [STANDARD, f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}"]
+    return units + [(file, flags) for file in sorted(unbuilt - {*dict(units)})]
+
+
+def lookup_flags(flags: list[str]) -> list[str]:
+    """Those that find headers or define names."""
+    pairs = zip(["", *flags], flags, strict=False)
+    return [word for before, word in pairs if word.startswith(("-I", "-D", "-isystem")) or before == "-isystem"]
+
+
+def passes(command: list[str]) -> bool:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
     return result.returncode == 0
 
 
 def main() -> None:
-    entries = json.loads(Path(sys.argv[1], "compile_commands.json").read_text())
-    ours = [
-        entry for entry in entries if any(Path(entry["file"]).is_relative_to(ROOT / top) for top in ("src", "tests"))
+    build = Path(sys.argv[1]).resolve()
+    (header := build / "standard.hpp").write_text("#include <bits/stdc++.h>\n")
+    subprocess.run(["g++", STANDARD, "-xc++-header", header], check=True)
+    units = our_units(build)
+    tidy = [["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", file, "--", *flags] for file, flags in units]
+    alone = [
+        ["g++", STANDARD, "-fsyntax-only", "-include", str(header), *lookup_flags(flags), member]
+        for file, flags in units
+        for member in members(file)
     ]
-    # The sanitized tests compile some of the engine's files a second time.
-    jobs = [
-        (entry["file"], compiler_flags(entry))
-        for entry in ours
-        if "-fsanitize" not in entry["command"] or Path(entry["file"]).is_relative_to(ROOT / "tests")
-    ]
-    unbuilt = {str(path) for path in (ROOT / "src/cuda/absent.cpp", *ROOT.glob("examples/cpp/*.cpp"))} - {*dict(jobs)}
-    jobs += [(file, ["-std=c++20", f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}"]) for file in sorted(unbuilt)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda job: tidy(*job), jobs))
-    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
+        passed = list(pool.map(passes, tidy + alone))
+    print(f"clang-tidy: {sum(passed[: len(tidy)])} of {len(tidy)} files and groups are clean")
+    print(f"g++: {sum(passed[len(tidy) :])} of {len(alone)} files compile alone")
     sys.exit(not all(passed))
 
 

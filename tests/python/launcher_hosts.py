@@ -10,9 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
 import hosts
+import needs
 from processes import LAUNCH, environment
 
 NAMES = ("alpha", "beta")
@@ -114,7 +113,7 @@ def two_ssh_hosts(folder):
     """Skips the test where they cannot be made."""
     sshd = shutil.which("sshd", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if not (sshd and all(map(shutil.which, ("ssh", "unshare", "nsenter")))):
-        pytest.skip("hosts that ssh can reach need OpenSSH's server and client, and util-linux")
+        needs.skip("hosts", "hosts that ssh can reach need OpenSSH's server and client, and util-linux")
     with hosts.two_hosts() as both, contextlib.ExitStack() as stack:
         _write_settings(folder)
         servers = []
@@ -131,6 +130,6 @@ def two_ssh_hosts(folder):
             stack.callback(_shut_down, host, server)
             wait_until(lambda server=server, log=log: server.poll() is not None or "port 22." in log.read_text())
             if server.poll() is not None:
-                pytest.skip(f"cannot start sshd in a namespace: {log.read_text().strip()}")
+                needs.skip("hosts", f"cannot start sshd in a namespace: {log.read_text().strip()}")
             servers.append(server)
         yield Cluster(both, servers, folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import needs
 from launcher_hosts import OTHER_PORT, finish, two_ssh_hosts, wait_until
 
 SHOW = """
@@ -186,7 +187,7 @@ wait
 @pytest.mark.parametrize(("launcher", "program"), [("pdsh", "pdsh"), ("OpenMPI", "ompi_info"), ("slurm", "bash")])
 def test_other_launch_back_ends(cluster, work, launcher, program):
     if not shutil.which(program):
-        pytest.skip(f"{launcher} is not installed")
+        needs.skip("hosts", f"{launcher} is not installed")
     (cluster.folder / "bin" / "srun").write_text(SRUN)
     (cluster.folder / "bin" / "srun").chmod(0o755)
     more = {"pdsh": "-t 60", "OpenMPI": "--allow-run-as-root", "slurm": "--comment='a b'"}[launcher]
