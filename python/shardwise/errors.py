@@ -45,6 +45,10 @@ class DeviceError(Error, RuntimeError):
     """The hardware, its driver or its number type failed the model."""
 
 
+class NonFiniteError(DeviceError):
+    """The logits hold NaN or infinity. The model stays usable."""
+
+
 class RankTimeoutError(Error, TimeoutError):
     """A rank waited too long for another."""
 

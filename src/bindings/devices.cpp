@@ -33,27 +33,28 @@ nb::object as_memory(std::span<std::byte> bytes) {
 }
 
 void bind_relay(nb::module_& module) {
-  using Told = std::tuple<bool, nb::bytes, uint64_t>;  // Whether it is a timeout, its reason and its rounds.
+  using Told = std::tuple<ErrorKind, nb::bytes, uint64_t>;  // A Relay::Failure.
+  nb::enum_<ErrorKind>(module, "FailureKind", nb::is_arithmetic())
+      .value("TIMEOUT", ErrorKind::Timeout)
+      .value("LOST", ErrorKind::State)
+      .value("CLOSED", ErrorKind::Closed);
   nb::class_<Relay>(module, "Relay")
       .def("next_round", &Relay::next_round, nb::call_guard<WithoutGil>())
       .def("outgoing", [](Relay& relay, int to) { return as_memory(relay.outgoing(to)); })
       .def("incoming", [](Relay& relay, int from) { return as_memory(relay.incoming(from)); })
       .def("awaits", &Relay::awaits)
       .def("deliver", &Relay::deliver)
-      .def("leave", [](Relay& relay) { relay.leave(str_cat("rank ", relay.rank(), " ", ProcessGroup::kClosed)); })
+      .def("leave", [](Relay& relay) { relay.leave(closed_error(relay.rank())); })
       .def("wait_until_left", &Relay::wait_until_left, nb::call_guard<WithoutGil>())
-      .def("report",
-           [](Relay& relay, bool timed_out, const std::string& reason, uint64_t rounds) {
-             relay.report({timed_out ? ErrorKind::Timeout : ErrorKind::State, reason, rounds});
-           })
+      .def("report", [](Relay& relay, ErrorKind kind, const std::string& reason,
+                        uint64_t rounds) { relay.report({kind, reason, rounds}); })
       .def("wait_for_failure", [](const Relay& relay, double seconds) -> std::optional<Told> {
         const auto found = [&] {
           const WithoutGil released;
           return relay.wait_for_failure(Seconds(seconds));
         }();
         if (!found) return std::nullopt;
-        return Told{found->kind == ErrorKind::Timeout, nb::bytes(found->reason.data(), found->reason.size()),
-                    found->rounds};
+        return Told{found->kind, nb::bytes(found->reason.data(), found->reason.size()), found->rounds};
       });
 }
 

@@ -9,8 +9,9 @@ namespace shardwise::bindings {
 namespace {
 
 void translate(const std::exception_ptr& exception, void*) {
-  static constexpr std::array kClasses{"ConfigError", "CheckpointError",  "InputError", "OutOfMemoryError",
-                                       "DeviceError", "RankTimeoutError", "StateError", "SaveError"};
+  static constexpr std::array kClasses{"ConfigError",    "CheckpointError",  "InputError", "OutOfMemoryError",
+                                       "DeviceError",    "RankTimeoutError", "StateError", "SaveError",
+                                       "NonFiniteError", "StateError"};
   const auto raise = [](ErrorKind kind, const char* message) {
     const nb::object type = nb::module_::import_("shardwise.errors").attr(kClasses.at(static_cast<size_t>(kind)));
     PyErr_Format(type.ptr(), "%s", message);  // Unlike PyErr_SetString, it tolerates a path that is not UTF-8.

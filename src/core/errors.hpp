@@ -18,7 +18,7 @@ std::string str_cat(const Parts&... parts) {
 /// A byte count as people read it, such as "1.5 GB".
 std::string format_bytes(size_t bytes);
 
-/// Who has to act. Python has one exception class for each kind.
+/// Who has to act. Each kind has an exception class in Python.
 enum class ErrorKind : uint8_t {
   Config,       // The model's description or a load option.
   Checkpoint,   // The weight files.
@@ -28,6 +28,8 @@ enum class ErrorKind : uint8_t {
   Timeout,      // A rank waited too long for another.
   State,        // The model is closed or has failed.
   Storage,      // Where a model is being saved; what was there stays whole.
+  NonFinite,    // The logits hold NaN or infinity; the model stays usable.
+  Closed,       // Rank 0 has closed its model, and so this one.
 };
 
 class Error : public std::runtime_error {

@@ -61,6 +61,11 @@ void Barrier::throw_if_aborted() const {
   if (state_->total.value() >= kAborted) fail(state_->kind, state_->reason);
 }
 
+Error closed_error(int rank) {
+  return {rank == 0 ? ErrorKind::Closed : ErrorKind::State,
+          str_cat("rank ", rank, " has closed its model or ended; every rank must make the same calls")};
+}
+
 std::string timeout_message(int rank, int missing, Seconds timeout) {
   return str_cat("rank ", rank, " waited ", timeout.count(), " s for rank ", missing,
                  "; every rank must make the same calls, and if that one is only slow, set a larger timeout");

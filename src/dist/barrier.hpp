@@ -54,6 +54,9 @@ class Barrier {
   Arrivals* arrivals_;
 };
 
+/// What the others get once `rank` has closed its model.
+Error closed_error(int rank);
+
 /// The message for `rank` having waited in vain for `missing`.
 std::string timeout_message(int rank, int missing, Seconds timeout);
 

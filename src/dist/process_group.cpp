@@ -29,7 +29,7 @@ ProcessGroup::ProcessGroup(std::shared_ptr<Relay> relay, std::vector<int> hosts)
     : rank_(relay->rank()), size_(relay->size()), relay_(std::move(relay)), hosts_(std::move(hosts)) {}
 
 ProcessGroup::~ProcessGroup() {
-  if (spans_hosts()) abort(kClosed);
+  if (spans_hosts()) close();
 }
 
 std::vector<int> ProcessGroup::ranks_here(int ranks) const {
@@ -157,7 +157,13 @@ void ProcessGroup::check() {
 
 void ProcessGroup::abort(std::string_view event) noexcept {
   if (barrier_) barrier_->abort(ErrorKind::State, str_cat("rank ", rank_, " ", event));
-  if (spans_hosts()) relay_->leave(str_cat("rank ", rank_, " ", event));
+  if (spans_hosts()) relay_->leave({ErrorKind::State, str_cat("rank ", rank_, " ", event)});
+}
+
+void ProcessGroup::close() noexcept {
+  const Error error = closed_error(rank_);
+  if (barrier_) barrier_->abort(error.kind(), error.what());
+  if (spans_hosts()) relay_->leave(error);
 }
 
 }  // namespace shardwise

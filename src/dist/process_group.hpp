@@ -20,12 +20,11 @@ namespace shardwise {
 /// The processes of one model. Each runs one rank; a process that is alone runs them all. On one host they talk through
 /// shared memory, and otherwise through a relay.
 ///
-/// All processes make the same calls in the same order, from one thread at a time. Only abort() and
+/// All processes make the same calls in the same order, from one thread at a time. Only abort(), close() and
 /// is_broken() are exempt.
 class ProcessGroup {
  public:
   static constexpr size_t kMaxMessage = 16 << 10;
-  static constexpr std::string_view kClosed = "has closed its model or ended; every rank must make the same calls";
 
   /// This process alone.
   ProcessGroup() = default;
@@ -93,6 +92,9 @@ class ProcessGroup {
 
   /// Makes every present and future barrier fail. The others' error says "rank N " and then `event`.
   void abort(std::string_view event) noexcept;
+
+  /// As abort(), for a rank that is done. If that is rank 0, the others' error is of the kind Closed.
+  void close() noexcept;
 
   /// Whether the process group was aborted or has lost a process. All must have passed one barrier.
   bool is_broken() const;

@@ -29,8 +29,8 @@ void Relay::throw_if_lost(uint64_t round) const {
   if (const auto found = failure(); found && round > found->rounds) fail(found->kind, found->reason);
 }
 
-void Relay::leave(const std::string& reason) {
-  report({ErrorKind::State, reason, delivered_.value()});
+void Relay::leave(const Error& reason) {
+  report({reason.kind(), reason.what(), delivered_.value()});
   const std::scoped_lock lock(mutex_);
   if (!left_.exchange(true)) posted_.add(1);
   changed_.notify_all();

@@ -43,7 +43,7 @@ class Relay {
   std::span<std::byte> incoming(int from) { return incoming_[from]; }
 
   /// This rank takes no further part. Any thread may call this.
-  void leave(const std::string& reason);
+  void leave(const Error& reason);
 
   std::optional<Failure> failure() const;
 

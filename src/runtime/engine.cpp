@@ -21,7 +21,7 @@ Engine::~Engine() {
   if (!owner_.is_current()) std::ignore = core_.release();
 }
 
-EngineCore& Engine::driver() const {
+EngineCore& Engine::core() const {
   owner_.require_current();
   return *core_;
 }
@@ -33,14 +33,14 @@ std::vector<std::shared_ptr<Request>> Engine::submit(std::vector<RequestSpec> sp
   requests.reserve(specs.size());
   Digest digest;
   for (RequestSpec& request : specs) {
-    if (!driver().is_alone()) request.add_to(digest);
+    if (!core().is_alone()) request.add_to(digest);
     requests.push_back(std::make_shared<Request>(std::move(request), spec(), core_->spins()));
   }
-  driver().enqueue({.digest = digest.value(), .requests = requests});
+  core().enqueue({.digest = digest.value(), .requests = requests});
   return requests;
 }
 
-void Engine::follow(Poll poll) { driver().follow(poll); }
+void Engine::follow(Poll poll) { core().follow(poll); }
 
 template <class Result>
 Result Engine::run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll) {
@@ -48,7 +48,7 @@ Result Engine::run_task(const Digest& digest, std::function<Result(RankGroup&)> 
   Call call{.digest = digest.value(),
             .task = [result, task = std::move(task)](RankGroup& ranks) { *result = task(ranks); }};
   std::future<void> done = call.task_done.get_future();
-  driver().enqueue(std::move(call));
+  core().enqueue(std::move(call));
   while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) poll();
   done.get();
   return std::move(*result);
@@ -72,7 +72,7 @@ void Engine::save(SaveRequest request, Poll poll) {
 }
 
 std::vector<std::string> Engine::exchange(const std::string& topic, std::string message, Poll poll) {
-  if (driver().is_alone()) return {std::move(message)};
+  if (core().is_alone()) return {std::move(message)};
   const auto task = [message = std::move(message)](RankGroup& ranks) {
     return ranks.process_group().all_gather(message);
   };
@@ -81,13 +81,13 @@ std::vector<std::string> Engine::exchange(const std::string& topic, std::string 
 
 std::vector<MemoryUse> Engine::memory() const {
   std::vector<MemoryUse> uses;
-  driver().with_ranks([&](const RankGroup& ranks) { uses = ranks.memory(); });
+  core().with_ranks([&](const RankGroup& ranks) { uses = ranks.memory(); });
   return uses;
 }
 
 Placement Engine::placement() const {
   Placement placement;
-  driver().with_ranks([&](const RankGroup& ranks) {
+  core().with_ranks([&](const RankGroup& ranks) {
     for (int rank = 0; rank < ranks.size(); ++rank) placement.descriptions.push_back(ranks.traits(rank).description);
     placement.ranks = std::max(ranks.size(), ranks.process_group().size());
     placement.transport = ranks.transport();
@@ -95,7 +95,7 @@ Placement Engine::placement() const {
   return placement;
 }
 
-SchedulerStats Engine::stats() const { return driver().stats(); }
+SchedulerStats Engine::stats() const { return core().stats(); }
 
 void Engine::close() {
   if (owner_.is_current()) core_->stop();

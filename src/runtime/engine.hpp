@@ -65,7 +65,7 @@ class Engine {
   void close();
 
  private:
-  EngineCore& driver() const;
+  EngineCore& core() const;
 
   /// `task` must own what it uses, since it still runs if the caller gives up.
   template <class Result>

@@ -52,7 +52,7 @@ void EngineCore::stop() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  options_.devices.process_group->abort(ProcessGroup::kClosed);
+  options_.devices.process_group->close();
   wake_.notify_all();
   const std::scoped_lock lock(join_mutex_);
   if (thread_.joinable()) thread_.join();
@@ -81,7 +81,7 @@ void EngineCore::follow(FunctionRef<void()> poll) {
   try {
     std::rethrow_exception(ended_);
   } catch (const Error& error) {
-    if (!std::string_view(error.what()).ends_with(str_cat("rank 0 ", ProcessGroup::kClosed))) throw;
+    if (error.kind() != ErrorKind::Closed) throw;
   }
 }
 
@@ -121,8 +121,9 @@ void EngineCore::run(const SourceTensors& sources) {
     end(closed(), closed());
   } catch (const std::exception& error) {
     options_.devices.process_group->abort(str_cat("has failed: ", error.what()));
-    const auto broken =
-        error_of(ErrorKind::State, str_cat("the model has failed and must be loaded again: ", error.what()));
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    const ErrorKind kind = ours != nullptr && ours->kind() == ErrorKind::Closed ? ErrorKind::Closed : ErrorKind::State;
+    const auto broken = error_of(kind, str_cat("the model has failed and must be loaded again: ", error.what()));
     end(stopping_ ? closed() : std::current_exception(), stopping_ ? closed()
                                                          : loaded_ ? broken
                                                                    : std::current_exception());

@@ -160,7 +160,7 @@ Output Sequence::scoring_output(int position, Batch& batch) const {
 void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
   if (finished_) return;  // The step was queued before the end was known.
   if (sampled.token == kNoToken) {
-    fail(std::make_exception_ptr(Error(ErrorKind::Device,
+    fail(std::make_exception_ptr(Error(ErrorKind::NonFinite,
                                        "the logits hold NaN or infinity; unless the weights are damaged, the model "
                                        "overflows its type: load it with dtype=\"bfloat16\" or \"float32\"")));
   } else if (sampled.token == kAllBanned) {

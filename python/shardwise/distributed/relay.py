@@ -17,10 +17,11 @@ from typing import Any
 import torch
 
 from shardwise import _core
+from shardwise._core import FailureKind as Kind
 
 _DATA, _NEWS, _NEVER_SENT = range(3)  # Tags.
 _FOREVER = timedelta(days=36_500)
-_NOTE = struct.Struct("<?Q1015s")  # Whether it is a timeout, the rounds, the reason. No reason means "still here".
+_NOTE = struct.Struct("<BQ1015s")  # The kind of failure, the rounds, the reason. No reason means "still here".
 _FAREWELL_SECONDS = 1
 
 
@@ -52,7 +53,7 @@ class GlooRelay:
         self._heartbeat.join(3 * _FAREWELL_SECONDS)
 
     def _lose(self, rank: int) -> None:
-        self._relay.report(False, f"the process of rank {rank} has ended or cannot be reached; see its output", 0)
+        self._relay.report(Kind.LOST, f"the process of rank {rank} has ended or cannot be reached; see its output", 0)
 
     def _carry(self) -> None:
         relay, rank = self._relay, 0
@@ -80,11 +81,11 @@ class GlooRelay:
         except RuntimeError:
             self._lose(rank)
         else:
-            timed_out, rounds, reason = _NOTE.unpack(note)
-            self._relay.report(timed_out, reason.rstrip(b"\0").decode(errors="replace"), rounds)
+            kind, rounds, reason = _NOTE.unpack(note)
+            self._relay.report(Kind(kind), reason.rstrip(b"\0").decode(errors="replace"), rounds)
 
-    def _tell_all(self, timed_out: bool = False, reason: bytes = b"", rounds: int = 0) -> None:
-        note = _tensors(bytearray(_NOTE.pack(timed_out, rounds, reason)))
+    def _tell_all(self, kind: int = 0, reason: bytes = b"", rounds: int = 0) -> None:
+        note = _tensors(bytearray(_NOTE.pack(kind, rounds, reason)))
         for rank in self._others:
             with contextlib.suppress(RuntimeError):  # Its listener reports that.
                 self._notes.append(self._group.send(note, rank, _NEWS))
@@ -96,7 +97,7 @@ class GlooRelay:
             rank = min(self._heard, key=self._heard.__getitem__)
             if (left := self._heard[rank] + self._timeout - time.monotonic()) <= 0:
                 advice = "it is frozen or cut off, and if it is only slow, set a larger timeout"
-                self._relay.report(True, f"rank {rank} has been silent for {self._timeout:g} s; {advice}", 0)
+                self._relay.report(Kind.TIMEOUT, f"rank {rank} has been silent for {self._timeout:g} s; {advice}", 0)
             if failure := self._relay.wait_for_failure(min(beat, left)):
                 break
             self._tell_all()

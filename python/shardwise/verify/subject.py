@@ -1,9 +1,11 @@
 """The engine's side: a prompt in one pass, and then a token at a time."""
 
+import contextlib
+
 import numpy as np
 
 from shardwise import _core
-from shardwise.errors import DeviceError
+from shardwise.errors import NonFiniteError
 from shardwise.verify.trace import Trace, Values
 
 
@@ -31,12 +33,9 @@ def trace_engine(engine: _core.Engine, spec: _core.ModelSpec, prompt: list[int],
     """The prompt with the `steps` greedy tokens that were fed back, and their trace. Refused logits become NaN."""
     logits = np.full((len(prompt) + steps, spec.vocabulary), np.nan, np.float32)
     later = [prompt[step % len(prompt)] for step in range(steps)]
-    try:
+    with contextlib.suppress(NonFiniteError):
         scored = _submit(engine, prompt, scored_positions=list(range(len(prompt)))).result()
         logits[: len(prompt)] = scored.logits.reshape(len(prompt), -1)
         decoded = _submit(engine, prompt, max_new_tokens=steps + 1, keep_logits=True).result()
         logits[len(prompt) :], later = decoded.logits.reshape(steps + 1, -1)[1:], decoded.tokens[:-1]
-    except DeviceError as error:
-        if "NaN" not in str(error):
-            raise
     return prompt + later, Trace(logits, _states(engine, spec, prompt, later))
