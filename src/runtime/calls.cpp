@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kMaxEntries = 512;  // Of each list in one all-gather. The rest wait for the next.
 
 std::string encode_proposal(const Proposal& proposal) {
+  if (proposal.follows) return {};
   std::vector<uint64_t> words{std::min(proposal.calls.size(), kMaxEntries)};
   for (const auto* list : {&proposal.calls, &proposal.cancelled}) {
     words.insert(words.end(), list->begin(), list->begin() + std::min(list->size(), kMaxEntries));
@@ -38,6 +39,7 @@ Decision decide(ProcessGroup& process_group, Proposal mine) {
   const Proposal first = decode_proposal(messages.front());
   Decision decision{std::vector<int>(first.calls.size()), first.cancelled};
   for (int rank = 1; rank < process_group.size(); ++rank) {
+    if (messages[rank].empty()) continue;
     const Proposal other = decode_proposal(messages[rank]);
     decision.dissenters.resize(std::min(decision.dissenters.size(), other.calls.size()));
     for (size_t call = 0; call < decision.dissenters.size(); ++call) {
@@ -48,38 +50,40 @@ Decision decide(ProcessGroup& process_group, Proposal mine) {
   return decision;
 }
 
-void Orders::give(ProcessGroup& process_group, std::span<const std::shared_ptr<Request>> requests,
-                  const std::vector<uint64_t>& cancelled) {
+std::string CallCodec::encode(std::span<const Call* const> calls) {
   WireWriter wire;
-  wire(cancelled, requests.size());
-  for (const auto& request : requests) {
-    const RequestSpec& spec = request->spec();
-    RequestSpec::visit_fields(spec, wire);
-    const bool has_new_table = spec.token_bytes != nullptr && spec.token_bytes != token_bytes_;
-    wire(spec.notifier != nullptr, has_new_table);
-    if (!has_new_table) continue;
-    token_bytes_ = spec.token_bytes;
-    wire(token_bytes_->bytes);
+  wire(calls.size());
+  for (const Call* call : calls) {
+    wire(call->requests.size());
+    for (const auto& request : call->requests) {
+      const RequestSpec& spec = request->spec();
+      RequestSpec::visit_fields(spec, wire);
+      const bool has_new_table = spec.token_bytes != nullptr && spec.token_bytes != token_bytes_;
+      wire(spec.notifier != nullptr, has_new_table);
+      if (!has_new_table) continue;
+      token_bytes_ = spec.token_bytes;
+      wire(token_bytes_->bytes);
+    }
   }
-  process_group.broadcast(wire.text);
+  return std::move(wire.text);
 }
 
-std::vector<std::shared_ptr<Request>> Orders::take(ProcessGroup& process_group, const ModelSpec& model,
-                                                   std::vector<uint64_t>& cancelled) {
-  const std::string text = process_group.broadcast({});
-  WireReader wire(text);
-  wire(cancelled);
-  std::vector<std::shared_ptr<Request>> requests(wire.next<size_t>());
-  for (auto& request : requests) {
-    RequestSpec spec;
-    RequestSpec::visit_fields(spec, wire);
-    if (wire.next<bool>()) spec.notifier = notifier_ = notifier_ ? notifier_ : std::make_shared<Notifier>();
-    if (wire.next<bool>())
-      token_bytes_ = std::make_shared<TokenBytes>(TokenBytes{wire.next<std::vector<std::string>>()});
-    spec.token_bytes = token_bytes_;
-    request = std::make_shared<Request>(std::move(spec), model);
+std::deque<Call> CallCodec::decode(const std::string& message, const ModelSpec& model) {
+  WireReader wire(message);
+  std::deque<Call> calls(wire.next<size_t>());
+  for (Call& call : calls) {
+    call.requests.resize(wire.next<size_t>());
+    for (auto& request : call.requests) {
+      RequestSpec spec;
+      RequestSpec::visit_fields(spec, wire);
+      if (wire.next<bool>()) spec.notifier = notifier_ = notifier_ ? notifier_ : std::make_shared<Notifier>();
+      if (wire.next<bool>())
+        token_bytes_ = std::make_shared<TokenBytes>(TokenBytes{wire.next<std::vector<std::string>>()});
+      spec.token_bytes = token_bytes_;
+      request = std::make_shared<Request>(std::move(spec), model);
+    }
   }
-  return requests;
+  return calls;
 }
 
 }  // namespace shardwise

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <exception>
 #include <functional>
 #include <future>
@@ -27,9 +28,11 @@ struct Call {
 struct Proposal {
   std::vector<uint64_t> calls;      // Digests, oldest first.
   std::vector<uint64_t> cancelled;  // Rising request ids.
+  bool follows = false;             // It has no caller of its own, and agrees to whatever rank 0 proposes.
 };
 
-/// What all of them do. It covers only what every process has proposed, so their schedulers stay in step.
+/// What all of them do. It is the part of rank 0's proposal that every process agrees to, so their schedulers stay in
+/// step.
 struct Decision {
   std::vector<int> dissenters;  // For each of the oldest calls: a rank that made another call than rank 0, or 0.
   std::vector<uint64_t> cancelled;
@@ -37,15 +40,11 @@ struct Decision {
 
 Decision decide(ProcessGroup& process_group, Proposal mine);
 
-/// In a process group that rank 0 leads, carries its requests and cancellations to the others.
-class Orders {
+/// Turns rank 0's calls into a message for the ranks that follow it. They hold only requests.
+class CallCodec {
  public:
-  void give(ProcessGroup& process_group, std::span<const std::shared_ptr<Request>> requests,
-            const std::vector<uint64_t>& cancelled);
-
-  /// Returns the requests, and sets `cancelled`.
-  std::vector<std::shared_ptr<Request>> take(ProcessGroup& process_group, const ModelSpec& model,
-                                             std::vector<uint64_t>& cancelled);
+  std::string encode(std::span<const Call* const> calls);
+  std::deque<Call> decode(const std::string& message, const ModelSpec& model);
 
  private:
   std::shared_ptr<const TokenBytes> token_bytes_;  // The last that travelled.

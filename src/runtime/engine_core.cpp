@@ -59,7 +59,7 @@ void EngineCore::stop() {
 }
 
 void EngineCore::enqueue(Call call) {
-  if (is_led() && (call.task || options_.devices.process_group->rank() != 0)) {
+  if (follows() || (is_led() && call.task)) {
     fail(ErrorKind::State, "this model takes only requests, and only from rank 0; load another for anything else");
   }
   {
@@ -159,21 +159,30 @@ void EngineCore::finish_steps_until(int left) {
   }
 }
 
-/// Waits for a call if there is nothing else to do. Returns false on stop().
+// A follower waits inside decide(). So an idle rank 0 joins it there now and then, before it times out, and thereby
+// also finds out if one is gone.
+void EngineCore::wait_for_calls() {
+  if (follows() || !in_flight_.empty() || !scheduler_->idle()) return;
+  if (spins_) yield_until([&] { return has_calls_ || stopping_; });
+  const auto has_news = [&] { return stopping_ || !inbox_.empty(); };
+  std::unique_lock lock(mutex_);
+  if (!is_led()) return wake_.wait(lock, has_news);
+  wake_.wait_for(lock, std::min(Seconds(1), options_.devices.timeout / 4), has_news);
+}
+
+/// Carries out rank 0's calls, as far as every rank has made them too or follows. Returns false on stop().
 bool EngineCore::take_calls() {
-  if (is_led()) return options_.devices.process_group->rank() == 0 ? broadcast_requests() : receive_requests();
-  const bool idle = in_flight_.empty() && scheduler_->idle();
-  if (idle && spins_) yield_until([&] { return has_calls_ || stopping_; });
-  Proposal proposal;
+  wait_for_calls();
+  Proposal proposal{.follows = follows()};
   {
-    std::unique_lock lock(mutex_);
-    if (idle) wake_.wait(lock, [&] { return stopping_ || !inbox_.empty(); });
+    const std::scoped_lock lock(mutex_);
     if (stopping_) return false;
     has_calls_ = false;
     for (const Call& call : inbox_) proposal.calls.push_back(call.digest);
   }
   proposal.cancelled = scheduler_->cancelled();
   const Decision decision = decide(ranks_->process_group(), std::move(proposal));
+  if (is_led() && !decision.dissenters.empty()) broadcast_calls(decision.dissenters.size());
 
   for (const int dissenter : decision.dissenters) {
     std::unique_lock lock(mutex_);
@@ -194,33 +203,18 @@ bool EngineCore::take_calls() {
   return true;
 }
 
-// It gives orders now and then even when idle, so that the others do not time out, and so that it finds out if one is
-// gone.
-bool EngineCore::broadcast_requests() {
-  const Seconds longest_silence = std::min(Seconds(1), options_.devices.timeout / 4);
-  std::vector<std::shared_ptr<Request>> requests;
-  {
-    std::unique_lock lock(mutex_);
-    if (in_flight_.empty() && scheduler_->idle()) {
-      wake_.wait_for(lock, longest_silence, [&] { return stopping_ || !inbox_.empty(); });
-    }
-    if (stopping_) return false;
-    for (const Call& call : std::exchange(inbox_, {}))
-      requests.insert(requests.end(), call.requests.begin(), call.requests.end());
-    for (const auto& request : requests) scheduler_->add(request);
-    stats_ = scheduler_->stats();
+/// Copies the oldest calls of rank 0's inbox to the followers'.
+void EngineCore::broadcast_calls(size_t count) {
+  std::vector<const Call*> oldest;
+  if (!follows()) {
+    const std::scoped_lock lock(mutex_);
+    for (size_t index = 0; index < count; ++index) oldest.push_back(&inbox_[index]);
   }
-  const std::vector<uint64_t> cancelled = scheduler_->cancelled();
-  orders_.give(ranks_->process_group(), requests, cancelled);
-  scheduler_->drop(cancelled);
-  return true;
-}
-
-bool EngineCore::receive_requests() {
-  std::vector<uint64_t> cancelled;
-  for (auto& request : orders_.take(ranks_->process_group(), spec_, cancelled)) scheduler_->add(std::move(request));
-  scheduler_->drop(cancelled);
-  return !stopping_;
+  const std::string text = ranks_->process_group().broadcast(codec_.encode(oldest));
+  if (!follows()) return;
+  std::deque<Call> calls = codec_.decode(text, spec_);
+  const std::scoped_lock lock(mutex_);
+  inbox_ = std::move(calls);
 }
 
 void EngineCore::carry_out(Call& call) {

@@ -48,9 +48,10 @@ class EngineCore {
   void serve();
   void publish_stats();
   bool is_led() const { return options_.led && !is_alone(); }
+  bool follows() const { return is_led() && options_.devices.process_group->rank() != 0; }
+  void wait_for_calls();
   bool take_calls();
-  bool broadcast_requests();
-  bool receive_requests();
+  void broadcast_calls(size_t count);
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
   void finish_steps_until(int left);
@@ -62,7 +63,7 @@ class EngineCore {
   std::unique_ptr<RankGroup> ranks_;
   std::optional<Scheduler> scheduler_;
   std::deque<PlannedStep> in_flight_;
-  Orders orders_;
+  CallCodec codec_;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_calls_{false};  // A hint, for spinning.
 
