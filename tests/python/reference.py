@@ -1,5 +1,6 @@
 """transformers as the reference, and the ways in which tests compare with it."""
 
+import contextlib
 import copy
 import json
 from dataclasses import dataclass
@@ -46,6 +47,22 @@ def build_model(case, task="CausalLM"):
         else:
             parameter.data.uniform_(0.5, 1.5, generator=generator)
     return model
+
+
+class WideProducts(torch.overrides.TorchFunctionMode):
+    """Takes 16-bit products in float32 and rounds once. PyTorch's own do the same, but slowly on most processors."""
+
+    PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.matmul, torch.bmm, torch.Tensor.baddbmm)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function not in self.PRODUCTS:
+            return function(*args, **kwargs)
+
+        def wide(value):
+            return value.float() if torch.is_tensor(value) else value
+
+        return function(*map(wide, args), **{name: wide(value) for name, value in kwargs.items()}).to(args[0].dtype)
 
 
 @dataclass
@@ -95,8 +112,18 @@ class Reference:
         return [vocabulary - 1, *np.random.default_rng(seed).integers(vocabulary, size=length - 1).tolist()]
 
     def logits(self, ids):
-        with torch.no_grad():
-            return self.model(torch.tensor([ids], device=self.model.device)).logits[0].float().cpu().numpy()
+        return self.logits_of_each([ids])[0]
+
+    def logits_of_each(self, prompts):
+        """Prompts of one length run together, so none is padded."""
+        device, logits = self.model.device, {}
+        is_slow = device.type == "cpu" and self.model.dtype != torch.float32
+        with torch.no_grad(), WideProducts() if is_slow else contextlib.nullcontext():
+            for length in set(map(len, prompts)):
+                places = [place for place, prompt in enumerate(prompts) if len(prompt) == length]
+                ids = torch.tensor([prompts[place] for place in places], device=device)
+                logits.update(zip(places, self.model(ids).logits.float().cpu().numpy(), strict=True))
+        return [logits[place] for place in range(len(prompts))]
 
     def batch(self, lengths, side="left", device="cpu"):
         """Padded prompts, as the keywords of a forward pass."""
@@ -160,13 +187,17 @@ def decode(model, prompts, steps):
     return [(result.tokens, result.logits.reshape(steps, -1)) for result in results]
 
 
+def fed_back(prompts, decoded):
+    """Each prompt with the tokens that `decode` has run after it."""
+    return [prompt + tokens[:-1] for prompt, (tokens, _) in zip(prompts, decoded, strict=True)]
+
+
 def decode_error(model, reference, prompts, steps):
-    """The worst error of any step of any prompt, against that prompt run alone."""
-    errors = []
-    for prompt, (tokens, logits) in zip(prompts, decode(model, prompts, steps), strict=True):
-        assert tokens == logits.argmax(axis=1).tolist()
-        errors.append(error(logits, reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :]))
-    return max(errors)
+    """The worst error of any step of any prompt, against transformers."""
+    decoded = decode(model, prompts, steps)
+    assert all(tokens == logits.argmax(axis=1).tolist() for tokens, logits in decoded)
+    expected = reference.logits_of_each(fed_back(prompts, decoded))
+    return max(error(logits, theirs[-steps:]) for (_, logits), theirs in zip(decoded, expected, strict=True))
 
 
 def assert_matches(model, reference, length=70, steps=8):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -57,6 +58,13 @@ def commands(code):
 
 def is_run(command):
     return not any(re.match(pattern, command) for pattern in NOT_RUN)
+
+
+def with_warm_start(command):
+    """A shell function for those commands that import PyTorch."""
+    starts = {"launch": warm.launch()[:-1], "verify": [warm.python(), "-m", "shardwise"]}
+    found = re.search(r"\bshardwise (launch|verify) ", command)
+    return f'shardwise() {{ {shlex.join(starts[found[1]])} "$@"; }}; ' if found else ""
 
 
 def is_example(language, code):
@@ -139,7 +147,7 @@ class Reader:
             elif command.startswith("shardwise serve") and is_run(command):
                 self.serve(assignments + command)
             elif is_run(command):
-                self.finish(["bash", "-o", "pipefail", "-c", assignments + command])
+                self.finish(["bash", "-o", "pipefail", "-c", with_warm_start(command) + assignments + command])
 
     def python(self, code):
         (script := self.folder / "example.py").write_text(code)

@@ -11,7 +11,7 @@ import torch
 import cases
 import shardwise
 from processes import run
-from reference import TOLERANCE, Reference, assert_matches, build_model, decode, decode_error, error
+from reference import TOLERANCE, Reference, assert_matches, build_model, decode, decode_error, error, fed_back
 from shardwise import _core
 from shardwise.errors import ConfigError, DeviceError
 
@@ -20,16 +20,15 @@ HALF_TYPES = ["float16", "bfloat16"]
 
 def assert_as_accurate_as_transformers(model, exact, peer, prompts, steps):
     """Against float32, our error in a 16-bit type is at most twice that of transformers in the same type."""
-    longest = max(prompts, key=len)
-    expected = exact.logits(longest)
-    assert error(model.logits(longest), expected) <= 2 * error(peer.logits(longest), expected)
+    decoded = decode(model, prompts, steps)
+    theirs, truth = (reference.logits_of_each(fed_back(prompts, decoded)) for reference in (peer, exact))
 
-    ours, theirs, truth = [], [], []
-    for prompt, (tokens, logits) in zip(prompts, decode(model, prompts, steps), strict=True):
-        ours.append(logits)
-        theirs.append(peer.logits(prompt + tokens[:-1])[-steps:])
-        truth.append(exact.logits(prompt + tokens[:-1])[-steps:])
-    assert error(np.stack(ours), np.stack(truth)) <= 2 * error(np.stack(theirs), np.stack(truth))
+    longest = prompts.index(max(prompts, key=len))
+    expected, their_prefill = (logits[longest][: len(prompts[longest])] for logits in (truth, theirs))
+    assert error(model.logits(prompts[longest]), expected) <= 2 * error(their_prefill, expected)
+
+    expected, their_steps = (np.stack([row[-steps:] for row in logits]) for logits in (truth, theirs))
+    assert error(np.stack([logits for _, logits in decoded]), expected) <= 2 * error(their_steps, expected)
 
 
 EVERY_CUT = [*cases.FIRST_FAMILIES, "opt-post_norm_projected", "gpt2-narrower_than_ranks"]

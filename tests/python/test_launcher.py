@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import warm
 from processes import LAUNCH, environment, free_port, run
 
 SHOW = """
@@ -232,7 +233,7 @@ torch.distributed.destroy_process_group()
 """)
     flags = ["--num_gpus", "2", *(["--master_port", str(free_port())] if same_port else [])]
     options = {"env": environment(CUDA_VISIBLE_DEVICES=""), "stdout": subprocess.PIPE, "text": True}
-    jobs = [subprocess.Popen([*LAUNCH, *flags, path, value], **options) for value in ("1", "10")]
+    jobs = [subprocess.Popen([*warm.launch(), *flags, path, value], **options) for value in ("1", "10")]
     assert [job.communicate()[0] for job in jobs] == ["2 2 ", "20 20 "]
 
 
