@@ -56,8 +56,8 @@ function(shardwise_cuda_objects name architectures)
 endfunction()
 shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_host_sources} ${cuda_kernels})
 shardwise_unity(shardwise_cuda)
-# g++ takes the files of a group for headers.
-target_compile_options(shardwise_cuda PRIVATE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+# These hold types of an unnamed namespace in named ones. In a group g++ 12 warns of that, and g++ 13 crashes.
+set_source_files_properties(src/cuda/comm/nccl.cpp src/cuda/gemm/cublaslt.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Hopper's own instructions need a target of their own, which serves no other card.
 string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" wanted "${CMAKE_CUDA_ARCHITECTURES}")
@@ -73,4 +73,4 @@ target_compile_definitions(shardwise_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:SHARDWISE_CUDA_ARCHITECTURES=\"${architecture_names}\">")
 
 # The runtime is linked in and cuBLASLt is opened on demand, so the result loads where there is no driver.
-target_link_libraries(shardwise_engine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(shardwise_engine PRIVATE $<LINK_ONLY:CUDA::cudart_static> ${CMAKE_DL_LIBS})
