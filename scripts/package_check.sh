@@ -35,7 +35,8 @@ for route in "$@"; do
     sdist) python -m build --sdist --outdir "$work" "$checkout" >/dev/null; check "$work"/*.tar.gz ;;
     git) check "git+file://$checkout" ;;
     checkout)
-      pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/wheel --wheel-dir "$work/in-place" "$checkout"
+      CXX=${CXX:-c++} pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/wheel \
+        --wheel-dir "$work/in-place" "$checkout"
       check "$work"/in-place/*.whl
       ;;
     *.whl) check "$(realpath "$route")" ;;
