@@ -73,7 +73,7 @@ wheel: .venv/.package $(NVCC_12)
 	mv build/dist/*.tar.gz dist/ && rm -r build/dist
 
 # ROUTES picks among checkout, wheel, sdist, git and a wheel's path.
-test-package: $(if $(filter-out checkout,$(or $(ROUTES),all)),.venv/.package,.venv/.base)
+test-package: .venv/.package
 	scripts/package_check.sh $(ROUTES)
 
 lint: build .venv/.lint

@@ -156,14 +156,14 @@ void ProcessGroup::check() {
 }
 
 void ProcessGroup::abort(std::string_view event) noexcept {
-  if (barrier_) barrier_->abort(ErrorKind::State, str_cat("rank ", rank_, " ", event));
-  if (spans_hosts()) relay_->leave({ErrorKind::State, str_cat("rank ", rank_, " ", event)});
+  leave({ErrorKind::State, str_cat("rank ", rank_, " ", event)});
 }
 
-void ProcessGroup::close() noexcept {
-  const Error error = closed_error(rank_);
-  if (barrier_) barrier_->abort(error.kind(), error.what());
-  if (spans_hosts()) relay_->leave(error);
+void ProcessGroup::close() noexcept { leave(closed_error(rank_)); }
+
+void ProcessGroup::leave(const Error& reason) noexcept {
+  if (barrier_) barrier_->abort(reason.kind(), reason.what());
+  if (spans_hosts()) relay_->leave(reason);
 }
 
 }  // namespace shardwise

@@ -106,6 +106,7 @@ class ProcessGroup {
   struct Mailbox;
 
   void take_place(Seconds timeout);
+  void leave(const Error& reason) noexcept;
   Mailbox& mailbox(int rank) const;
   std::vector<std::string> all_gather_across_hosts(std::string_view message);
 

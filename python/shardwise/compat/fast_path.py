@@ -16,7 +16,8 @@ import transformers
 from shardwise import _core
 from shardwise._util import arguments
 from shardwise.compat.cache import CACHE
-from shardwise.compat.runner import Mask, Runner, whole_numbers
+from shardwise.compat.masks import Mask
+from shardwise.compat.runner import Runner, whole_numbers
 from shardwise.errors import InputError
 
 # In the order in which the engine applies them.

@@ -16,8 +16,7 @@ import torch
 from shardwise import _core
 from shardwise.compat.cache import EngineCache, History
 from shardwise.compat.gathering import gather_hidden_states, gather_logits
-from shardwise.compat.masks import Mask as Mask
-from shardwise.compat.masks import Masking, Numbers, read_masking
+from shardwise.compat.masks import Mask, Masking, Numbers, read_masking
 from shardwise.compat.openmp import rest_pytorchs_threads
 from shardwise.compat.runs import DecoderLayout, Layout, Run, encoder_layout
 from shardwise.errors import ArgumentError, InputError, UnsupportedError
@@ -221,7 +220,8 @@ class Runner:
             run = self._runnable(whole, tokens, wanted) if whole.padding else whole
             defined[run.row, whole.tokens] = is_run[run.row, run.tokens] = True
             runs += [run] * bool(run.tokens.size)
-        if self.head_reads_padding and (defined & ~is_run).any():
+        left_out = defined & ~is_run
+        if self.head_reads_padding and left_out.any():
             raise UnsupportedError(
                 "the model's head reads padding whose position or id the engine has no embedding for; "
                 "run each row without padding"
@@ -246,7 +246,7 @@ class Runner:
             logits=logits,
             hidden_states=gather_hidden_states(results, sources, self.spec, hidden, self.device, self.dtype),
             undefined=~defined[:, kept_places],
-            left_out=(defined & ~is_run)[:, kept_places],
+            left_out=left_out[:, kept_places],
         )
         if extend and cache is not None:
             cache.rows = layout.histories

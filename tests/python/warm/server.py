@@ -1,9 +1,8 @@
 """Imports what is slow to import, and forks for each client: server.py SOCKET. It ends when its input does."""
 
-import builtins
 import faulthandler
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -12,9 +11,10 @@ import signal
 import socket
 import sys
 import threading
-import types
 from pathlib import Path
 
+# By its path, so that each fork still imports shardwise for itself.
+RANK_SHIM = str(Path(importlib.util.find_spec("shardwise").origin).parent / "launcher/shim/shardwise_rank.py")
 PRELOADED = [
     "torch.distributed.run",
     "transformers.models.auto.modeling_auto",
@@ -71,24 +71,16 @@ def take_place_of(client):
 
 
 def interpret(arguments):
-    """As `python -u -X faulthandler` would. The process then exits in the usual way."""
+    """Runs a script or a module as `python -u -X faulthandler` would. The process then exits in the usual way."""
     faulthandler.enable()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=True)
     while arguments[0] in ("-u", "-X", "faulthandler"):
         del arguments[0]
-    sys.modules["warm_server"], main = sys.modules["__main__"], types.ModuleType("__main__")
-    sys.modules["__main__"], main.__builtins__ = main, builtins
-    match arguments:
-        case ["-m", module, *rest]:
-            sys.argv, sys.path[0] = ["-m", *rest], str(Path.cwd())
-            runpy._run_module_as_main(module)
-        case ["-c", code, *rest]:
-            sys.argv, sys.path[0] = ["-c", *rest], ""
-            exec(code, vars(main))
-        case [script, *_]:
-            sys.argv, sys.path[0], main.__file__ = arguments, str(Path(script).resolve().parent), script
-            exec(compile(Path(script).read_bytes(), script, "exec"), vars(main))
+    is_module = arguments[0] == "-m"
+    sys.argv = arguments[is_module:]
+    sys.path[0] = str(Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent)
+    runpy.run_path(RANK_SHIM)["run"](sys.argv[0], is_module=is_module)
 
 
 for name in PRELOADED:
