@@ -30,15 +30,15 @@ def wanted_dtype(dtype: Any) -> _core.DType | None:
     return None if dtype is None or (isinstance(dtype, str) and dtype == "auto") else parse_dtype(dtype)
 
 
-def parse_quantization(quantize: Any) -> _core.Quantization:
+def parse_quantization(quantize: Any) -> _core.WeightFormat:
     if quantize is None:
-        return _core.Quantization.none
+        return _core.WeightFormat.dense
     if not isinstance(quantize, str) or quantize not in QUANTIZATIONS:
         raise ConfigError(f'quantize={quantize!r} is not supported; use "int8" or "int4", or omit it')
-    return _core.Quantization[quantize]
+    return _core.WeightFormat[quantize]
 
 
-def quantization_name(quantization: _core.Quantization) -> str | None:
+def quantization_name(quantization: _core.WeightFormat) -> str | None:
     return quantization.name if quantization.name in QUANTIZATIONS else None
 
 

@@ -35,7 +35,7 @@ struct ScratchShape {
 };
 
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
-using RowReader = FunctionRef<void(int first, Rows out)>;
+using RowReader = FunctionRef<void(int first, StoredRows out)>;
 
 /// One rank's device: its memory, its queue of work and its kernels. Operations may run after they return,
 /// but always in order.
@@ -66,7 +66,7 @@ class Backend {
   virtual void pack(RowReader read, const Matrix& to) = 0;
 
   /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its stored type.
-  virtual void unpack(const Matrix& from, int first, Rows out) = 0;
+  virtual void unpack(const Matrix& from, int first, StoredRows out) = 0;
 
   /// Frees whatever upload and pack needed, once their work is done.
   virtual void finish_loading() = 0;

@@ -10,7 +10,7 @@
 #include "backend/op_kinds.hpp"
 #include "backend/sum_order.hpp"
 #include "core/rows.hpp"
-#include "quant/blocks.hpp"
+#include "quant/format.hpp"
 
 namespace shardwise {
 
@@ -20,15 +20,15 @@ struct Matrix {
   DType dtype = DType::Float32;  // The model's, even if it is quantised.
   int outputs = 0;
   int inputs = 0;
-  Quantization quantization = Quantization::None;
+  WeightFormat format = WeightFormat::Dense;
 
-  SHARDWISE_SHARED bool is_quantized() const { return quantization != Quantization::None; }
-  SHARDWISE_SHARED DType stored() const { return stored_type(dtype, quantization); }
-  SHARDWISE_SHARED int width() const { return stored_width(inputs, quantization); }
+  SHARDWISE_SHARED bool is_quantized() const { return format != WeightFormat::Dense; }
+  SHARDWISE_SHARED StoredType stored() const { return {dtype, format}; }
+  SHARDWISE_SHARED int width() const { return stored_width(inputs, format); }
   SHARDWISE_SHARED size_t row_bytes() const { return size_of(stored()) * width(); }
 
   /// Describes `count` of its rows, unpacked.
-  SHARDWISE_SHARED Rows rows_at(void* memory, int count) const { return dense_rows(memory, stored(), count, width()); }
+  StoredRows rows_at(void* memory, int count) const { return dense_rows(memory, stored(), count, width()); }
 };
 
 /// A bias or a norm's parameters, in the back end's activation type. Null if the model has none.

@@ -52,8 +52,8 @@ void bind_sources(nb::module_& module) {
       .def(nb::init<std::vector<Tile>>(), "tiles"_a)
       .def_prop_ro("dtype",
                    [](const TiledTensor& tensor) {
-                     const DType dtype = tensor.tiles.at(0).view.dtype;
-                     return is_block(dtype) ? std::nullopt : std::optional(dtype);
+                     const StoredType type = tensor.tiles.at(0).view.dtype;
+                     return type.is_block() ? std::nullopt : std::optional(type.number);
                    })
       .def(
           "updated",

@@ -15,10 +15,10 @@ void bind_enums(nb::module_& module) {
       .value("float32", DType::Float32)
       .value("float16", DType::Float16)
       .value("bfloat16", DType::BFloat16);
-  nb::enum_<Quantization>(module, "Quantization")
-      .value("none", Quantization::None)
-      .value("int8", Quantization::Int8)
-      .value("int4", Quantization::Int4);
+  nb::enum_<WeightFormat>(module, "WeightFormat")
+      .value("dense", WeightFormat::Dense)
+      .value("int8", WeightFormat::Int8)
+      .value("int4", WeightFormat::Int4);
   nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
   nb::enum_<NormKind>(module, "NormKind").value("LAYER", NormKind::Layer).value("RMS", NormKind::Rms);
   nb::enum_<NormPlacement>(module, "NormPlacement")

@@ -1,6 +1,5 @@
 #include "core/dtype.hpp"
 
-#include <array>
 #include <bit>
 #include <cstring>
 
@@ -58,10 +57,15 @@ struct Half {
 };
 
 template <class Visitor>
-void with_format(DType dtype, Visitor visit) {
-  if (dtype == DType::Float32) return visit(Float32{});
-  if (dtype == DType::Float16) return visit(Half{});
-  visit(BFloat16{});
+void with_encoding(DType dtype, Visitor visit) {
+  switch (dtype) {
+    case DType::Float32:
+      return visit(Float32{});
+    case DType::Float16:
+      return visit(Half{});
+    case DType::BFloat16:
+      return visit(BFloat16{});
+  }
 }
 
 template <class From, class To>
@@ -77,8 +81,15 @@ void convert_run(const std::byte* from, std::byte* to, size_t count) {
 }  // namespace
 
 const char* name_of(DType dtype) {
-  constexpr std::array kNames{"float32", "float16", "bfloat16", "int8", "int4"};
-  return kNames.at(static_cast<size_t>(dtype));
+  switch (dtype) {
+    case DType::Float32:
+      return "float32";
+    case DType::Float16:
+      return "float16";
+    case DType::BFloat16:
+      return "bfloat16";
+  }
+  __builtin_unreachable();
 }
 
 std::optional<DType> dtype_named(std::string_view name) {
@@ -94,8 +105,8 @@ void convert(const void* from, DType from_type, void* to, DType to_type, size_t 
     std::memcpy(to, from, count * size_of(to_type));
     return;
   }
-  with_format(from_type, [&]<class From>(From) {
-    with_format(to_type, [&]<class To>(To) {
+  with_encoding(from_type, [&]<class From>(From) {
+    with_encoding(to_type, [&]<class To>(To) {
       convert_run<From, To>(static_cast<const std::byte*>(from), static_cast<std::byte*>(to), count);
     });
   });

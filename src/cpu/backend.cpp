@@ -14,7 +14,7 @@ namespace {
 
 /// `Bits` is one element, or a pair that stays together.
 template <class Bits>
-void pack_panels(Rows band, std::byte* panels) {
+void pack_panels(StoredRows band, std::byte* panels) {
   const size_t width = size_of(band.dtype) * band.width / sizeof(Bits);
   const auto* from = reinterpret_cast<const Bits*>(band.data);
   auto* to = reinterpret_cast<Bits*>(panels);
@@ -32,21 +32,29 @@ void unpack_row(const Matrix& from, int row, std::byte* out) {
   for (size_t k = 0; k < width; ++k) reinterpret_cast<Bits*>(out)[k] = panel[k * kPanel + row % kPanel];
 }
 
-const TileLayout& tile_layout(DType type) {
+const TileLayout& tile_layout(WeightFormat format) {
   constexpr TileLayout::Place kByLane = [](BlockFormat, int row, int index) { return index * kPanel + row; };
-  static const TileLayout kInt8(DType::Int8Block, kByLane, kByLane);
-  static const TileLayout kInt4(DType::Int4Block, kByLane, kByLane);
-  return type == DType::Int8Block ? kInt8 : kInt4;
+  static const TileLayout kInt8(WeightFormat::Int8, kByLane, kByLane);
+  static const TileLayout kInt4(WeightFormat::Int4, kByLane, kByLane);
+  switch (format) {
+    case WeightFormat::Dense:
+      break;
+    case WeightFormat::Int8:
+      return kInt8;
+    case WeightFormat::Int4:
+      return kInt4;
+  }
+  __builtin_unreachable();
 }
 
 void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
-  const DType type = matrix.stored();
+  const WeightFormat format = matrix.format;
   const std::byte* tile = matrix.data + row / kPanel * kPanel * matrix.row_bytes();
-  for (int first = 0; first < matrix.inputs; first += kBlockInputs, tile += format_of(type).tile_bytes()) {
-    std::byte block[size_of(DType::Int8Block)];
+  for (int first = 0; first < matrix.inputs; first += kBlockInputs, tile += blocks_of(format).tile_bytes()) {
+    std::byte block[kMaxBlockBytes];
     float values[kBlockInputs];
-    tile_layout(type).unpack(tile, row % kPanel, dense_rows(block, type, 1, 1));
-    decode_block(block, type, values);
+    tile_layout(format).unpack(tile, row % kPanel, block_rows(block, format, 1, 1));
+    decode_block(block, format, values);
     for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += scale * values[i];
   }
 }
@@ -113,15 +121,15 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
     bands_[member].resize(row_bytes * count);
-    const Rows band = to.rows_at(bands_[member].data(), count);
+    const StoredRows band = to.rows_at(bands_[member].data(), count);
     read(first, band);
-    if (to.is_quantized()) return tile_layout(band.dtype).pack(band, to.data + first * row_bytes);
+    if (to.is_quantized()) return tile_layout(to.format).pack(band, to.data + first * row_bytes);
     (packs_words(to.dtype) ? pack_panels<uint32_t> : pack_panels<uint16_t>)(band, to.data + first * row_bytes);
   });
 }
 
-void CpuBackend::unpack(const Matrix& from, int first, Rows out) {
-  if (from.is_quantized()) return tile_layout(from.stored()).unpack(from.data, first, out);
+void CpuBackend::unpack(const Matrix& from, int first, StoredRows out) {
+  if (from.is_quantized()) return tile_layout(from.format).unpack(from.data, first, out);
   pool_.for_each(ceil_div(out.count, kPanel), [&](int task, int) {
     for (int row = task * kPanel; row < std::min((task + 1) * kPanel, out.count); ++row) {
       (packs_words(from.dtype) ? unpack_row<uint32_t> : unpack_row<uint16_t>)(from, first + row, out.at(row, 0));
@@ -322,8 +330,8 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   const bool expands = kernels_.has_tiles && matrix.dtype == DType::BFloat16 &&
                        (reproducible_ || whole.in.count >= kRowsWorthExpanding * row_blocks);
   whole.has_whole_inputs = matrix.is_quantized() && !expands;
-  whole.has_split_inputs = kernels_.has_tiles && matrix.stored() == DType::Float16 && !reproducible_ &&
-                           whole.in.count >= kRowsWorthSplitting * row_blocks;
+  whole.has_split_inputs = kernels_.has_tiles && !matrix.is_quantized() && matrix.dtype == DType::Float16 &&
+                           !reproducible_ && whole.in.count >= kRowsWorthSplitting * row_blocks;
   if (whole.has_split_inputs) return split_inputs(whole.in);
   if (whole.has_whole_inputs) {
     whole.in = make_whole_inputs(whole);

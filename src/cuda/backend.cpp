@@ -59,13 +59,13 @@ void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
   if (lands) std::copy_n(landing_.data(), to.size(), to.data());
 }
 
-void CudaBackend::unpack(const Matrix& from, int first, Rows out) {
+void CudaBackend::unpack(const Matrix& from, int first, StoredRows out) {
   const size_t row_bytes = from.row_bytes();
   if (!from.is_quantized()) return download(from.data + first * row_bytes, {out.data, out.count * row_bytes});
   const int skipped = first % kTileBlocks;
   std::vector<std::byte> tiles(round_up(skipped + out.count, kTileBlocks) * row_bytes);
   download(from.data + (first - skipped) * row_bytes, tiles);
-  tile_layout(from.stored()).unpack(tiles.data(), skipped, out);
+  tile_layout(from.format).unpack(tiles.data(), skipped, out);
 }
 
 void CudaBackend::pack(RowReader read, const Matrix& to) {

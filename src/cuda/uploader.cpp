@@ -38,9 +38,9 @@ void Uploader::upload(RowReader read, const Matrix& to) {
       band.memory = pinned_memory(band.bytes);
     }
     std::vector<std::byte> blocks(to.is_quantized() ? row_bytes * count : 0);
-    const Rows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
+    const StoredRows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
     read(first, rows);
-    if (to.is_quantized()) tile_layout(rows.dtype).pack(rows, band.memory.data());
+    if (to.is_quantized()) tile_layout(to.format).pack(rows, band.memory.data());
     check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,
                           stream_),
           "copy weights");

@@ -22,7 +22,7 @@ Assembly Assembly::bias() const {
   return result;
 }
 
-void Assembly::read(const SourceTensors& sources, int first, Rows out) const {
+void Assembly::read(const SourceTensors& sources, int first, StoredRows out) const {
   int64_t covered = 0;
   for (const Piece& piece : pieces) covered += int64_t{piece.outputs.span().size()} * piece.inputs.span().size();
   if (covered < int64_t{outputs} * out.width) {

@@ -48,13 +48,13 @@ struct Assembly {
   int inputs = 0;
   std::vector<Piece> pieces;
   std::string suffix = ".weight";
-  Quantization quantization = Quantization::None;  // With one, the pieces count their inputs in blocks.
+  WeightFormat format = WeightFormat::Dense;  // If it has blocks, the pieces count their inputs in blocks.
 
   /// The biases of the same outputs, as a matrix with one input.
   Assembly bias() const;
 
   /// Fills `out` with the stored rows from `first` on.
-  void read(const SourceTensors& sources, int first, Rows out) const;
+  void read(const SourceTensors& sources, int first, StoredRows out) const;
 };
 
 }  // namespace shardwise

@@ -13,15 +13,15 @@ SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, Read
     const auto found = sources.find(name);
     if (found == sources.end() || found->second.tiles.empty()) continue;
     TiledTensor& tensor = found->second;
-    const DType held = tensor.tiles.front().view.dtype;
-    const DType wanted = stored_type(DType::Float32, quantization_of(spec, name));
-    if (is_block(held) && held != wanted) {
+    const WeightFormat held = tensor.format();
+    const WeightFormat wanted = quantization_of(spec, name);
+    if (held != WeightFormat::Dense && held != wanted) {
       fail(ErrorKind::Config, "tensor ", name, " is already quantised to ", name_of(held),
            "; omit quantize, or start from the unquantised model");
     }
-    if (!is_block(wanted) || tensor.quantizer) continue;
+    if (wanted == WeightFormat::Dense || tensor.quantizer) continue;
     tensor.quantizer = {wanted, size.second, name.ends_with(".attention_out.weight") ? spec.head_dim : size.second};
-    if (!is_block(held) && !name.starts_with("layers.")) of_tables.push_back(&*tensor.quantizer);
+    if (held == WeightFormat::Dense && !name.starts_with("layers.")) of_tables.push_back(&*tensor.quantizer);
   }
   check_sources(spec, sources);
 

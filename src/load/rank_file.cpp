@@ -1,7 +1,6 @@
 #include "load/rank_file.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -19,7 +18,7 @@ constexpr const char* kChecksums = "row_crc32c";
 
 /// Where a slice lies, from the end of the header on. A vector is stored as one row.
 struct Place {
-  DType dtype = DType::Float32;
+  StoredType dtype;
   size_t rows = 0;
   size_t row_bytes = 0;
   size_t offset = 0;
@@ -37,7 +36,7 @@ struct FileLayout {
   FileLayout(const RankFile& file, const Manifest& manifest) {
     for (const auto& [name, slice] : file.slices) {
       const size_t rows = is_vector(name) ? 1 : slice.outputs.size();
-      const DType dtype = stored_type(manifest.dtype, quantization_of(manifest.spec, name));
+      const StoredType dtype(manifest.dtype, quantization_of(manifest.spec, name));
       places[name] = {dtype, rows, size_of(dtype) * (slice.outputs.size() / rows) * slice.inputs.size(), 0, checksums};
       checksums += rows;
     }
@@ -50,9 +49,21 @@ struct FileLayout {
   }
 };
 
+const char* safetensors_name(StoredType type) {
+  if (type.is_block()) return "U8";
+  switch (type.number) {
+    case DType::Float32:
+      return "F32";
+    case DType::Float16:
+      return "F16";
+    case DType::BFloat16:
+      return "BF16";
+  }
+  __builtin_unreachable();
+}
+
 /// It repeats all that the manifest says of the file, so that neither can be changed or swapped unnoticed.
 Json header_of(const Manifest& manifest, int rank, const FileLayout& layout) {
-  constexpr std::array kTypeNames{"F32", "F16", "BF16", "U8", "U8"};
   const RankFile& file = manifest.ranks[rank];
   const auto entry = [](const char* type, const Json& shape, size_t offset, size_t bytes) {
     return Json{{"dtype", type}, {"shape", shape}, {"data_offsets", {offset, offset + bytes}}};
@@ -67,8 +78,8 @@ Json header_of(const Manifest& manifest, int rank, const FileLayout& layout) {
     Json shape = Json::array({slice.outputs.size()});
     if (!is_vector(name)) shape.push_back(slice.inputs.size());
     const Place& place = layout.places.at(name);
-    if (is_block(place.dtype)) shape.push_back(size_of(place.dtype));
-    header[name] = entry(kTypeNames.at(static_cast<size_t>(place.dtype)), shape, place.offset, place.bytes());
+    if (place.dtype.is_block()) shape.push_back(size_of(place.dtype));
+    header[name] = entry(safetensors_name(place.dtype), shape, place.offset, place.bytes());
   }
   return header;
 }

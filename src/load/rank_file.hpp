@@ -10,7 +10,7 @@
 namespace shardwise {
 
 /// Fills `out` from a canonical tensor's elements at and after (`output`, `input`).
-using SliceReader = FunctionRef<void(const std::string& tensor, int output, int input, Rows out)>;
+using SliceReader = FunctionRef<void(const std::string& tensor, int output, int input, StoredRows out)>;
 
 /// Writes the file of `manifest.ranks[rank]` into `folder`, through to the disk, and notes its size and checksum.
 void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, int rank, SliceReader read);

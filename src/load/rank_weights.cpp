@@ -88,7 +88,7 @@ void RankWeights::load_next(const SourceTensors& sources, Backend& backend, size
   ++loaded_;
   if (entry.data == nullptr) return;
   if (entry.kind == Entry::Packed) {
-    const auto read = [&](int first, Rows out) {
+    const auto read = [&](int first, StoredRows out) {
       if (cancelled) fail(ErrorKind::State, "loading was cancelled");
       entry.assembly.read(sources, first, out);
     };
@@ -113,14 +113,14 @@ Weights RankWeights::finish(Backend& backend) const {
   return lay_out_weights(spec_, shard_, gate_group_, finder);
 }
 
-void RankWeights::read(Backend& backend, const std::string& tensor, int output, int input, Rows out) const {
+void RankWeights::read(Backend& backend, const std::string& tensor, int output, int input, StoredRows out) const {
   std::vector<std::byte> band;
   const auto read_piece = [&](const Entry& entry, const Piece& piece) {
     for (const Run& all_rows : piece.outputs.runs) {
       const Run rows = all_rows.taking({output, output + out.count});
       if (rows.from.size() <= 0) continue;
       band.resize(entry.matrix().row_bytes() * rows.from.size());
-      const Rows stored = entry.matrix().rows_at(band.data(), rows.from.size());
+      const StoredRows stored = entry.matrix().rows_at(band.data(), rows.from.size());
       if (entry.kind == Entry::Packed) {
         backend.unpack(entry.matrix(), rows.to, stored);
       } else {

@@ -33,7 +33,7 @@ class RankWeights {
 
   /// Reads a canonical tensor back, from (`output`, `input`) on. `out` must lie within the rank's slice, and
   /// takes blocks if it is quantised.
-  void read(Backend& backend, const std::string& tensor, int output, int input, Rows out) const;
+  void read(Backend& backend, const std::string& tensor, int output, int input, StoredRows out) const;
 
  private:
   struct Entry {
@@ -48,7 +48,7 @@ class RankWeights {
     size_t elements() const {
       return kind == Constant ? constant.size() : size_t{1} * assembly.outputs * matrix().width();
     }
-    Matrix matrix() const { return {data, stored, assembly.outputs, assembly.inputs, assembly.quantization}; }
+    Matrix matrix() const { return {data, stored, assembly.outputs, assembly.inputs, assembly.format}; }
   };
 
   class Lister;

@@ -55,7 +55,7 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
       fail(ErrorKind::Storage, request.folder.string(),
            " is not the folder that rank 0 sees; save to a file system that all hosts share");
     }
-    write_rank_file(staging, manifest, rank, [&](const std::string& tensor, int output, int input, Rows out) {
+    write_rank_file(staging, manifest, rank, [&](const std::string& tensor, int output, int input, StoredRows out) {
       process_group.check();
       read(rank, tensor, output, input, out);
     });
@@ -94,12 +94,13 @@ void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype
   ReadingNotice notice;
   for (const auto& [name, bytes] : stored_bytes(spec, dtype)) notice.total_bytes += bytes;
   ProcessGroup alone;
-  save_ranks(request, spec, dtype, plan, alone, [&](int, const std::string& tensor, int output, int input, Rows out) {
-    notice.tensors = {tensor};
-    observer(notice);
-    prepared.at(tensor).read(output, input, out);
-    notice.done_bytes += size_of(out.dtype) * out.count * out.width;
-  });
+  save_ranks(request, spec, dtype, plan, alone,
+             [&](int, const std::string& tensor, int output, int input, StoredRows out) {
+               notice.tensors = {tensor};
+               observer(notice);
+               prepared.at(tensor).read(output, input, out);
+               notice.done_bytes += size_of(out.dtype) * out.count * out.width;
+             });
   observer({{}, notice.done_bytes, notice.total_bytes});
 }
 

@@ -99,7 +99,7 @@ ViewLayout layout_of(const SourceTensor& tensor) {
 }
 
 /// Reads rows that are contiguous in storage and `stride` elements apart, from element `first` on.
-void read_runs(const SourceTensor& tensor, int64_t first, int64_t stride, Rows out) {
+void read_runs(const SourceTensor& tensor, int64_t first, int64_t stride, StoredRows out) {
   const size_t element = size_of(tensor.dtype);
   const bool one_run = stride == out.width && out.stride == out.width;
   const size_t length = static_cast<size_t>(out.width) * (one_run ? out.count : 1);
@@ -142,7 +142,7 @@ void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, 
   }
 }
 
-void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out) {
+void read_tiles(const std::vector<Tile>& tiles, int output, int input, StoredRows out) {
   for (const Tile& tile : tiles) {
     const ViewLayout layout = layout_of(tile.view);
     const auto row_count = static_cast<int>(layout.groups * layout.group_size);
@@ -158,7 +158,7 @@ void read_tiles(const std::vector<Tile>& tiles, int output, int input, Rows out)
 constexpr int kBandValues = 256 << 10;
 
 /// Reads unquantised values, with their update if they have one.
-void read_updated(const TiledTensor& tensor, int output, int input, Rows out) {
+void read_updated(const TiledTensor& tensor, int output, int input, StoredRows out) {
   if (!tensor.update || out.empty()) return read_tiles(tensor.tiles, output, input, out);
   const int band_rows = std::min(ceil_div(kBandValues, out.width), out.count);
   std::vector<float> band(size_t{1} * band_rows * out.width);
@@ -171,9 +171,9 @@ void read_updated(const TiledTensor& tensor, int output, int input, Rows out) {
   }
 }
 
-void read_blocks(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, Rows out) {
+void read_blocks(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, StoredRows out) {
   if (out.empty()) return;
-  if (is_block(tensor.tiles.front().view.dtype)) return read_tiles(tensor.tiles, output, first, out);
+  if (tensor.format() != WeightFormat::Dense) return read_tiles(tensor.tiles, output, first, out);
   const Range inputs = quantizer.inputs_of({first, first + out.width});
   const int band_rows = std::min(ceil_div(kBandValues, inputs.size()), out.count);
   std::vector<float> band(size_t{1} * band_rows * inputs.size());
@@ -229,17 +229,18 @@ std::pair<int, int> SourceTensor::checked_size() const {
   return {outputs, static_cast<int>(layout.inputs)};
 }
 
-void SourceTensor::read(int output, int input, Rows out) const {
+void SourceTensor::read(int output, int input, StoredRows out) const {
   const ViewLayout layout = layout_of(*this);
   for (int done = 0; done < out.count;) {
     const int64_t group = (output + done) / layout.group_size;
     const int64_t within = (output + done) % layout.group_size;
-    const Rows part = out.rows(done, static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within)));
+    const StoredRows part =
+        out.rows(done, static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within)));
     const int64_t first = group * layout.group_stride + within * layout.output_stride + input * layout.input_stride;
     if (layout.input_stride == 1) {
       read_runs(*this, first, layout.output_stride, part);
     } else {
-      read_transposed(*this, first, layout.input_stride, part);
+      read_transposed(*this, first, layout.input_stride, as_numbers(part));
     }
     done += part.count;
   }
@@ -247,12 +248,12 @@ void SourceTensor::read(int output, int input, Rows out) const {
 
 void TiledTensor::check(int outputs, int inputs) const {
   if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
-  if (update && is_block(tiles.front().view.dtype)) {
+  if (update && format() != WeightFormat::Dense) {
     fail(ErrorKind::Checkpoint, "tensor ", update->left.name, " cannot be merged into the quantised weights of ",
          tiles.front().view.storage->name(), "; use the unquantised base model, and quantize as it loads");
   }
   if (update) update->check(outputs, inputs);
-  if (quantizer && is_block(tiles.front().view.dtype) && inputs == quantizer->inputs) inputs = quantizer->blocks();
+  if (quantizer && format() != WeightFormat::Dense && inputs == quantizer->inputs) inputs = quantizer->blocks();
   const auto refuse = [&](const SourceTensor& view, const auto&... problem) {
     fail(ErrorKind::Checkpoint, "tensor ", view.name, " in ", view.storage->name(), problem...,
          " where the config needs ", outputs, " x ", inputs,
@@ -277,15 +278,15 @@ void TiledTensor::check(int outputs, int inputs) const {
   if (elements != int64_t{outputs} * inputs) refuse(tiles.back().view, " comes to ", elements, " values in all");
 }
 
-void TiledTensor::read(int output, int input, Rows out) const {
+void TiledTensor::read(int output, int input, StoredRows out) const {
   if (!quantizer) return read_updated(*this, output, input, out);
-  if (is_block(out.dtype)) return read_blocks(*this, *quantizer, output, input, out);
+  if (out.dtype.is_block()) return read_blocks(*this, *quantizer, output, input, out);
   if (out.dtype != DType::Float32 || out.width != quantizer->inputs)
     fail(ErrorKind::State, "tensor ", tiles.front().view.name, " is quantised, and was read as if it were not");
-  std::vector<std::byte> bytes(size_of(quantizer->type) * out.count * quantizer->blocks());
-  const Rows blocks = dense_rows(bytes.data(), quantizer->type, out.count, quantizer->blocks());
+  std::vector<std::byte> bytes(size_t{kMaxBlockBytes} * out.count * quantizer->blocks());
+  const StoredRows blocks = block_rows(bytes.data(), quantizer->format, out.count, quantizer->blocks());
   read_blocks(*this, *quantizer, output, 0, blocks);
-  quantizer->dequantize(blocks, 0, out);
+  quantizer->dequantize(blocks, 0, as_numbers(out));
 }
 
 }  // namespace shardwise

@@ -67,7 +67,7 @@ class LentMemory final : public Storage {
 struct SourceTensor {
   std::string name;  // As the checkpoint calls it.
   std::shared_ptr<Storage> storage;
-  DType dtype = DType::Float32;
+  StoredType dtype;
   size_t offset = 0;  // Bytes.
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;  // Elements.
@@ -76,7 +76,7 @@ struct SourceTensor {
   std::pair<int, int> checked_size() const;
 
   /// Fills `out` from the elements at and after (`output`, `input`), converting them. Reads no others.
-  void read(int output, int input, Rows out) const;
+  void read(int output, int input, StoredRows out) const;
 };
 
 /// A view that holds a matrix from (`output`, `input`) on.
@@ -106,11 +106,14 @@ struct TiledTensor {
   std::optional<Quantizer> quantizer;   // Its tiles may hold its blocks already. If not, they are quantised when read.
   std::optional<LowRankUpdate> update;  // Added in float32, before a value is rounded or quantised.
 
+  /// Of its tiles.
+  WeightFormat format() const { return tiles.front().view.dtype.format; }
+
   /// Throws unless the tiles cover a matrix of the given size, each element once.
   void check(int outputs, int inputs) const;
 
   /// As SourceTensor::read. A quantised matrix gives blocks, which `input` then counts, or else whole float32 rows.
-  void read(int output, int input, Rows out) const;
+  void read(int output, int input, StoredRows out) const;
 };
 
 /// Finds tensors by their canonical names, which docs/architecture.md lists.

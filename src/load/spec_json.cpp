@@ -18,7 +18,7 @@ constexpr auto names_of(NormPlacement) { return std::array{"before", "before_kep
 constexpr auto names_of(BlockLayout) { return std::array{"sequential", "parallel", "parallel_shared_norm"}; }
 constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved"}; }
 constexpr auto names_of(RotaryScaling) { return std::array{"fixed", "dynamic", "switched"}; }
-constexpr auto names_of(Quantization) { return std::array{"none", "int8", "int4"}; }
+constexpr auto names_of(WeightFormat) { return std::array{"none", "int8", "int4"}; }
 constexpr auto names_of(Activation) {
   return std::array{"none", "relu", "relu_squared", "gelu", "gelu_tanh", "quick_gelu", "silu"};
 }

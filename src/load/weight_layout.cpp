@@ -122,7 +122,7 @@ class LayoutBuilder {
     return select_groups(total * size, {taken.begin * size, taken.end * size}, size, shard_.head_stride, to);
   }
 
-  bool is_quantized() const { return spec_.quantization != Quantization::None; }
+  bool is_quantized() const { return spec_.quantization != WeightFormat::Dense; }
 
   static Selection blocks(int inputs, Range taken, int to) {
     const int first = taken.begin / kBlockInputs;
@@ -134,7 +134,7 @@ class LayoutBuilder {
 
   Assembly matrix(int outputs, int inputs, std::vector<Piece> pieces) const {
     Assembly result{outputs, inputs, std::move(pieces)};
-    result.quantization = quantization_of(spec_, result.pieces.front().tensor + result.suffix);
+    result.format = quantization_of(spec_, result.pieces.front().tensor + result.suffix);
     return result;
   }
 
@@ -221,11 +221,11 @@ class ListingStore final : public WeightStore {
 
 }  // namespace
 
-Quantization quantization_of(const ModelSpec& spec, std::string_view tensor) {
-  if (spec.quantization == Quantization::None || is_vector(tensor) || tensor.ends_with(".router.weight"))
-    return Quantization::None;
+WeightFormat quantization_of(const ModelSpec& spec, std::string_view tensor) {
+  if (spec.quantization == WeightFormat::Dense || is_vector(tensor) || tensor.ends_with(".router.weight"))
+    return WeightFormat::Dense;
   if (tensor.starts_with("layers.")) return spec.quantization;
-  return tensor == "tokens.weight" || tensor == "head.weight" ? Quantization::Int8 : Quantization::None;
+  return tensor == "tokens.weight" || tensor == "head.weight" ? WeightFormat::Int8 : WeightFormat::Dense;
 }
 
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard) {
@@ -237,7 +237,7 @@ std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard
 std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spec) {
   std::map<std::string, std::pair<int, int>> sizes;
   ModelSpec plain = spec;
-  plain.quantization = Quantization::None;
+  plain.quantization = WeightFormat::Dense;
   for (const auto& [name, slice] : slices_of(plain, ShardPlan(plain, 1).shard(0))) sizes[name] = slice.whole;
   return sizes;
 }
@@ -245,7 +245,7 @@ std::map<std::string, std::pair<int, int>> required_tensors(const ModelSpec& spe
 std::map<std::string, size_t> stored_bytes(const ModelSpec& spec, DType dtype) {
   std::map<std::string, size_t> bytes;
   for (const auto& [name, slice] : slices_of(spec, ShardPlan(spec, 1).shard(0)))
-    bytes[name] = size_of(stored_type(dtype, quantization_of(spec, name))) * slice.whole.first * slice.whole.second;
+    bytes[name] = size_of(StoredType(dtype, quantization_of(spec, name))) * slice.whole.first * slice.whole.second;
   return bytes;
 }
 

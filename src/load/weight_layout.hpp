@@ -45,7 +45,7 @@ struct Slice {
 inline bool is_vector(std::string_view tensor) { return tensor.ends_with(".bias") || tensor.ends_with("norm.weight"); }
 
 /// How a canonical tensor is stored.
-Quantization quantization_of(const ModelSpec& spec, std::string_view tensor);
+WeightFormat quantization_of(const ModelSpec& spec, std::string_view tensor);
 
 /// What a rank holds of each canonical tensor, in stored elements. Some slices may be empty.
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard);

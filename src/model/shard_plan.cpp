@@ -40,7 +40,7 @@ SumOrder subtrees(Range leaves) {
 }
 
 Range held_inputs(const ModelSpec& spec, int begin, int width) {
-  if (spec.quantization == Quantization::None || width == 0) return {begin, begin + width};
+  if (spec.quantization == WeightFormat::Dense || width == 0) return {begin, begin + width};
   return {begin / kBlockInputs * kBlockInputs, round_up(begin + width, kBlockInputs)};
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/op_kinds.hpp"
-#include "quant/blocks.hpp"
+#include "quant/format.hpp"
 
 namespace shardwise {
 
@@ -85,7 +85,7 @@ struct ModelSpec {
   std::vector<float> long_rotary_frequencies;   // LongRoPE's, beyond the original context.
   std::vector<float> local_rotary_frequencies;  // If any, for layers with a window, with no gain or scaling.
 
-  Quantization quantization = Quantization::None;  // Of the layers. The token table and the head then take 8 bits.
+  WeightFormat quantization = WeightFormat::Dense;  // Of the layers. The token table and the head then take 8 bits.
 
   /// Throws if the fields contradict each other.
   void validate() const;

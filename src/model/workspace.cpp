@@ -59,7 +59,7 @@ ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) 
           .gated_outputs = spec.gated_mlp ? 2 * shard.mlp.width() : 0,
           .vocabulary = rank == 0 ? spec.vocabulary : 0,
           .slots_each = std::max(spec.top_k_experts, 1),
-          .quantized_values = spec.quantization == Quantization::None
+          .quantized_values = spec.quantization == WeightFormat::Dense
                                   ? 0
                                   : size_t{1} * most * padded(std::max(spec.hidden, spec.embedding))};
 }

@@ -66,7 +66,7 @@ float choose_8_bit_scale(const float* values, float peak, const float* importanc
 /// Puts the peak at several places near -8, fits a scale to each set of codes, and keeps the closest fit. Larger
 /// values count for more.
 float choose_4_bit_scale(const float* values, float peak) {
-  constexpr int kGroup = format_of(DType::Int4Block).group;
+  constexpr int kGroup = kInt4Blocks.group;
   constexpr Lanes kPlaces[] = {{-7, -7.3F, -7.6F, -7.9F}, {-8.15F, -8.4F, -8.7F, -9}};
   float squares = 0;
   for (int i = 0; i < kGroup; ++i) squares += values[i] * values[i];
@@ -101,19 +101,31 @@ float find_peak(const float* values, int count) {
   return positives > 0 ? std::bit_cast<float>(largest) : -std::bit_cast<float>(largest);
 }
 
-void quantize_block(const float* values, const float* importance, DType type, std::byte* block) {
-  const BlockFormat format = format_of(type);
+float choose_scale(WeightFormat format, const float* values, float peak, const float* importance) {
+  switch (format) {
+    case WeightFormat::Dense:
+      break;
+    case WeightFormat::Int8:
+      return choose_8_bit_scale(values, peak, importance);
+    case WeightFormat::Int4:
+      return choose_4_bit_scale(values, peak);
+  }
+  __builtin_unreachable();
+}
+
+void quantize_block(const float* values, const float* importance, WeightFormat format, std::byte* block) {
+  const BlockFormat blocks = blocks_of(format);
   float scales[2] = {};
-  for (int group = 0; group < format.groups(); ++group) {
-    const float* some = values + ptrdiff_t{group} * format.group;
-    const float peak = find_peak(some, format.group);
+  for (int group = 0; group < blocks.groups(); ++group) {
+    const float* some = values + ptrdiff_t{group} * blocks.group;
+    const float peak = find_peak(some, blocks.group);
     if (!std::isfinite(peak)) {
       scales[group] = NAN;
     } else if (peak != 0) {
-      scales[group] = format.bits == 8 ? choose_8_bit_scale(some, peak, importance) : choose_4_bit_scale(some, peak);
+      scales[group] = choose_scale(format, some, peak, importance);
     }
   }
-  encode_block(values, scales, type, block);
+  encode_block(values, scales, format, block);
 }
 
 /// The inputs before a padded column.
@@ -143,24 +155,24 @@ Range Quantizer::inputs_of(Range some) const {
   return {unpadded(*this, some.begin * kBlockInputs), unpadded(*this, some.end * kBlockInputs)};
 }
 
-void Quantizer::quantize(Rows values, int first, Rows blocks) const {
+void Quantizer::quantize(Rows values, int first, StoredRows blocks) const {
   for (int row = 0; row < blocks.count; ++row) {
     for (int block = 0; block < blocks.width; ++block) {
       float own[kBlockInputs] = {};
       for_each_run(*this, first, block, [&](Range run, int place) {
         std::copy_n(values.row<float>(row) + run.begin, run.size(), own + place);
       });
-      quantize_block(own, importance.empty() ? nullptr : &importance[size_t{kBlockInputs} * (first + block)], type,
+      quantize_block(own, importance.empty() ? nullptr : &importance[size_t{kBlockInputs} * (first + block)], format,
                      blocks.at(row, block));
     }
   }
 }
 
-void Quantizer::dequantize(Rows blocks, int first, Rows values) const {
+void Quantizer::dequantize(StoredRows blocks, int first, Rows values) const {
   for (int row = 0; row < blocks.count; ++row) {
     for (int block = 0; block < blocks.width; ++block) {
       float own[kBlockInputs];
-      decode_block(blocks.at(row, block), type, own);
+      decode_block(blocks.at(row, block), format, own);
       for_each_run(*this, first, block, [&](Range run, int place) {
         std::copy_n(own + place, run.size(), values.row<float>(row) + run.begin);
       });

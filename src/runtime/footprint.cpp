@@ -120,9 +120,9 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
 
   ModelSpec smaller = spec;
   for (const auto& [quantization, hint] :
-       {std::pair{Quantization::Int8, ", or init_inference's dtype"}, {Quantization::Int4, ""}}) {
+       {std::pair{WeightFormat::Int8, ", or init_inference's dtype"}, {WeightFormat::Int4, ""}}) {
     smaller.quantization = quantization;
-    const std::string change = str_cat(name_of(stored_type(setup.dtype, quantization)), " weights");
+    const std::string change = str_cat(name_of(quantization), " weights");
     if (quantization <= spec.quantization || !offer(change, smaller, setup, ways.empty())) continue;
     ways += str_cat(" (quantize, on the unquantised model", hint, ")");
     break;

@@ -17,11 +17,11 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
   Digest digest;
   for (const auto& [name, size] : required_tensors(spec)) {
     const TiledTensor& tensor = sources.at(name);
-    std::byte values[size_of(DType::Int8Block)] = {};
+    std::byte values[kMaxBlockBytes] = {};
     static_assert(sizeof(values) >= sizeof(float) * kValues);
     tensor.read(size.first / 2, 0,
-                tensor.quantizer ? dense_rows(values, tensor.quantizer->type, 1, 1)
-                                 : dense_rows(values, DType::Float32, 1, std::min(size.second, kValues)));
+                tensor.quantizer ? block_rows(values, tensor.quantizer->format, 1, 1)
+                                 : dense_rows(values, StoredType(DType::Float32), 1, std::min(size.second, kValues)));
     digest.add(values);
   }
   return digest.value();

@@ -195,11 +195,11 @@ StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
 
 void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
   const std::string name = "tokens.weight";
-  const DType stored = stored_type(out.dtype, quantization_of(spec_, name));
-  if (!is_block(stored)) return rank.weights->read(*rank.device.backend, name, id, 0, out);
-  const Quantizer quantizer{stored, out.width, out.width};
+  const StoredType stored(out.dtype, quantization_of(spec_, name));
+  if (!stored.is_block()) return rank.weights->read(*rank.device.backend, name, id, 0, out);
+  const Quantizer quantizer{stored.format, out.width, out.width};
   std::vector<std::byte> bytes(size_of(stored) * quantizer.blocks());
-  const Rows blocks = dense_rows(bytes.data(), stored, 1, quantizer.blocks());
+  const StoredRows blocks = dense_rows(bytes.data(), stored, 1, quantizer.blocks());
   rank.weights->read(*rank.device.backend, name, id, 0, blocks);
   quantizer.dequantize(blocks, 0, out);
 }
@@ -233,7 +233,7 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
 
 void RankGroup::save(const SaveRequest& request) {
   save_ranks(request, spec_, options_.devices.dtype, plan_, process_group(),
-             [&](int number, const std::string& tensor, int output, int input, Rows out) {
+             [&](int number, const std::string& tensor, int output, int input, StoredRows out) {
                const Rank& rank = ranks_[number - process_group().rank()];
                rank.device.backend->activate();
                rank.weights->read(*rank.device.backend, tensor, output, input, out);

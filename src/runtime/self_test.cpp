@@ -36,12 +36,13 @@ class Pattern {
       convert((*this)[first_row + row], DType::Float32, out.at(row, 0), out.dtype, out.width);
   }
 
-  void fill_blocks(int first_row, Rows out) const {
+  void fill_blocks(int first_row, StoredRows out) const {
     constexpr float kScales[] = {0.25F, -0.5F};
     for (int index = 0; index < out.count * out.width; ++index) {
       const int row = index / out.width;
       const int block = index % out.width;
-      encode_block((*this)[first_row + row] + ptrdiff_t{block} * kBlockInputs, kScales, out.dtype, out.at(row, block));
+      encode_block((*this)[first_row + row] + ptrdiff_t{block} * kBlockInputs, kScales, out.dtype.format,
+                   out.at(row, block));
     }
   }
 
@@ -56,7 +57,7 @@ float dot(const float* left, const float* right, int count) {
 
 class SelfTest {
  public:
-  SelfTest(Backend& backend, DType dtype, Quantization quantization, int head_stride)
+  SelfTest(Backend& backend, DType dtype, WeightFormat quantization, int head_stride)
       : backend_(backend),
         activations_(backend.traits().activations),
         attention_{
@@ -68,14 +69,16 @@ class SelfTest {
                      .head_stride = head_stride,
                      .widest_input = kInputs,
                      .vocabulary = kWidth,
-                     .quantized_values = quantization == Quantization::None ? 0 : size_t{kWidth} * kInputs});
+                     .quantized_values = quantization == WeightFormat::Dense ? 0 : size_t{kWidth} * kInputs});
   }
 
-  void check_products(Quantization quantization) {
+  void check_products(WeightFormat quantization) {
     const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, quantization};
-    backend_.pack([&](int first,
-                      Rows out) { is_block(out.dtype) ? pattern_.fill_blocks(first, out) : pattern_.fill(first, out); },
-                  weight);
+    backend_.pack(
+        [&](int first, StoredRows out) {
+          out.dtype.is_block() ? pattern_.fill_blocks(first, out) : pattern_.fill(first, as_numbers(out));
+        },
+        weight);
     const Rows in = given(0, activations_, kRows, kInputs);
     constexpr int kPeriod = Pattern::kPeriod;
     float answers[kPeriod][kPeriod];
@@ -187,10 +190,10 @@ class SelfTest {
 
 }  // namespace
 
-void self_test(Backend& backend, DType dtype, Quantization quantization, int head_stride) {
+void self_test(Backend& backend, DType dtype, WeightFormat quantization, int head_stride) {
   SelfTest test(backend, dtype, quantization, head_stride);
   test.check_products(quantization);
-  if (quantization == Quantization::Int4) test.check_products(Quantization::Int8);
+  if (quantization == WeightFormat::Int4) test.check_products(WeightFormat::Int8);
   test.check_norm();
   test.check_attention({0, kPrompt});
   test.check_attention({kPrompt, kPrompt + 1});

@@ -120,7 +120,7 @@ class Product {
     backend_.reserve({.rows = most_rows}, {.widest_input = inputs});
     const auto width = static_cast<size_t>(inputs);
     backend_.pack(
-        [&](int first, Rows out) {
+        [&](int first, StoredRows out) {
           convert(&weights[width * first], DType::Float32, out.data, dtype, width * out.count);
         },
         matrix_);

@@ -67,7 +67,7 @@ TEST(Placement, EveryThreadThatTouchesWeightsIsOnTheRanksNode) {
     constexpr int kSide = 1024;
     const Buffer weights = backend.allocate(sizeof(float) * kSide * kSide, Use::Weights);
     backend.pack(
-        [&](int, Rows) {
+        [&](int, StoredRows) {
           const std::scoped_lock lock(mutex);
           masks.insert(allowed_cpus());
           threads.insert(std::this_thread::get_id());

@@ -32,7 +32,7 @@ TEST(SelfTest, PassesSoundKernels) {
   for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
     for (const int head_stride : {16, 80, 256, 1024}) {
       HollowBackend backend("none");
-      for (const Quantization quantization : {Quantization::None, Quantization::Int4})
+      for (const WeightFormat quantization : {WeightFormat::Dense, WeightFormat::Int4})
         EXPECT_NO_THROW(self_test(backend, dtype, quantization, head_stride));
     }
   }
@@ -42,7 +42,7 @@ TEST(SelfTest, NamesAFaultyKernel) {
   for (const std::string kernel : {"matrix product", "norm", "attention", "sampling"}) {
     HollowBackend backend(kernel);
     EXPECT_TRUE(fails_with(ErrorKind::Device, "self-test in float16: the " + kernel + " kernel gave",
-                           [&] { self_test(backend, DType::Float16, Quantization::None, 64); }));
+                           [&] { self_test(backend, DType::Float16, WeightFormat::Dense, 64); }));
   }
 }
 

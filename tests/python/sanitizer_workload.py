@@ -20,7 +20,7 @@ POST_NORM = {
     "learned_positions": True,
 }
 BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
-INT4 = {"quantization": _core.Quantization.int4}
+INT4 = {"quantization": _core.WeightFormat.int4}
 EXPERTS = {"experts": 5, "top_k_experts": 2, "expert_mlp": 90}
 CAPPED = {"head_norms": True, "output_norms": True, "score_cap": 5, "logit_cap": 5, "token_types": 2}
 
@@ -39,7 +39,7 @@ MODELS = [
     ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, "mlp": 900, **BIASED}),
     ("float16", {"reproducible": True}, AMPERE, {"heads": 1, "head_dim": 16, "mlp": 1100, **GATED}),
     ("float16", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **INT4, **PARALLEL, **BIASED}),
-    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 16, "quantization": _core.Quantization.int8, **GATED}),
+    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 16, "quantization": _core.WeightFormat.int8, **GATED}),
     ("float16", {"reproducible": True, "tp": 2}, {}, {"heads": 2, "head_dim": 24, **EXPERTS, **GATED}),
     ("bfloat16", {}, {}, {"heads": 2, "head_dim": 40, **CAPPED, **GATED}),
 ]

@@ -77,7 +77,7 @@ def test_the_head_spares_the_inputs_that_its_norm_makes_large(reference, tmp_pat
 @pytest.mark.parametrize("shape", REAL_SHAPES)
 def test_bits_for_each_weight(shape, quantize, most):
     spec = describe(make_config(*REAL_SHAPES[shape]))[1]
-    spec.quantization, fewer = _core.Quantization[quantize], spec.copy()
+    spec.quantization, fewer = _core.WeightFormat[quantize], spec.copy()
     fewer.quantization, fewer.layers = spec.quantization, spec.layers[1:]
     setup = _core.Setup(4, _core.DType.float16, True, 1)
     whole, less = (sum(use.weights for use in _core.estimate_memory(each, setup)) for each in (spec, fewer))

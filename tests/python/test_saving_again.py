@@ -102,7 +102,7 @@ def test_without_checksums_a_newer_file_counts_as_edited(reference, unchecked):
 def test_a_folder_saved_with_the_unscaled_context_still_opens(load, reference, tmp_path):
     theirs = reference("llama-linear_rope")
     folder = ModelFolder(theirs.folder)
-    family, spec = folder.describe(_core.Quantization.none)
+    family, spec = folder.describe(_core.WeightFormat.dense)
     tensors, spec.context = folder.tensors(family, spec), theirs.model.config.max_position_embeddings
     _core.save_tensors(
         tmp_path, folder.companion_files(), spec, choose_dtype(tensors, None), 2, tensors, lambda *_: None

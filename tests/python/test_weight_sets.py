@@ -103,7 +103,7 @@ def test_a_clone_with_two_formats_is_sampled_and_a_later_save_is_read_whole(tmp_
     state["transformer.word_embeddings.weight"][1234, 5] += 1
     write_pickle(state, tmp_path)
     shift(tmp_path / "pytorch_model.bin", -60)
-    family, spec = opened.describe(_core.Quantization.none)
+    family, spec = opened.describe(_core.WeightFormat.dense)
     monkeypatch.setitem(sys.modules, "torch", None)
     before = bytes_read()
     opened.tensors(family, spec)

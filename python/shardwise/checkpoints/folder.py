@@ -89,7 +89,7 @@ class ModelFolder:
         """Of the part that the engine runs."""
         return text_config(self.whole_config())
 
-    def describe(self, quantization: _core.Quantization) -> tuple[Family, _core.ModelSpec]:
+    def describe(self, quantization: _core.WeightFormat) -> tuple[Family, _core.ModelSpec]:
         family, spec = describe(self.config())
         spec.quantization = quantization
         if self._base.has(_core.MANIFEST_NAME):

@@ -9,9 +9,9 @@ from shardwise.errors import CheckpointError, ConfigError
 
 def adopt_quantization(spec: _core.ModelSpec, saved: _core.ModelSpec, folder: object) -> None:
     """Quantised weights stay as they are."""
-    if saved.quantization == _core.Quantization.none:
+    if saved.quantization == _core.WeightFormat.dense:
         return
-    if spec.quantization not in (_core.Quantization.none, saved.quantization):
+    if spec.quantization not in (_core.WeightFormat.dense, saved.quantization):
         raise ConfigError(
             f"{folder} holds {saved.quantization.name} weights, which cannot become {spec.quantization.name}; "
             "ask for no quantisation, or start from the unquantised model"

@@ -77,7 +77,7 @@ _REFUSED = {
 @dataclass(frozen=True)
 class InferenceConfig:
     dtype: torch.dtype | None  # None keeps the model's.
-    quantization: _core.Quantization
+    quantization: _core.WeightFormat
     reproducible: bool
     kernel_inject: bool
     tp_size: int
@@ -92,7 +92,7 @@ class InferenceConfig:
 
     @property
     def quantizes(self) -> bool:
-        return self.quantization != _core.Quantization.none
+        return self.quantization != _core.WeightFormat.dense
 
     @property
     def needs_engine(self) -> bool:

@@ -69,7 +69,7 @@ class LiveWeights:
             anatomy.spec.tied_head = tokens.storage is head.storage
         views = canonical_views(anatomy.family, anatomy.spec, stored)
         self.tensors = whole_tensors(views)
-        quantizes = anatomy.spec.quantization != _core.Quantization.none  # That weighs the head by the final norm.
+        quantizes = anatomy.spec.quantization != _core.WeightFormat.dense  # That weighs the head by the final norm.
         self._loans = self._plan_loans(stored, views, ["final_norm.weight"] if quantizes else [])
         self._open: list[_Loan] = []
         self._untrimmed = 0

@@ -69,7 +69,7 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tens
     attention = "sdpa" if config.model_type == "falcon" else "eager"  # Up to 5.17, Falcon's eager one adds ALiBi twice.
     options = {"attn_implementation": attention, "dtype": dtype}
     lacks_peft = folder.adapter_path is not None and importlib.util.find_spec("peft") is None
-    if folder.has_whole_weights() and spec.quantization == _core.Quantization.none and not lacks_peft:
+    if folder.has_whole_weights() and spec.quantization == _core.WeightFormat.dense and not lacks_peft:
         return _read(folder, config, options)
     with OnDevice(dtype, "meta"):
         model = transformers.AutoModelForCausalLM.from_config(text_config(config), **options)

@@ -146,28 +146,52 @@ inline void split_and_write(const LinearTask& task) {
 }
 #endif
 
+#ifdef __AMX_BF16__
+inline void sum_on_tiles_and_write(const LinearTask& task, LeafSummer summer) {
+  shape_tiles(task.in.count);
+  sum_and_write(task, summer);
+  release_tiles();
+}
+#endif
+
+inline void dense_linear(const LinearTask& task) {
+#ifdef __AMX_BF16__
+  if (task.has_split_inputs) return split_and_write(task);
+#endif
+  switch (task.layer.weight.dtype) {
+    case DType::Float32:
+      return sum_and_write(task, sum_leaf<float>);
+    case DType::Float16:
+      return sum_and_write(task, sum_leaf<Half>);
+    case DType::BFloat16:
+#ifdef __AMX_BF16__
+      return sum_on_tiles_and_write(task, sum_leaf_on_tiles);
+#else
+      return sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BFloat16Pair, BFloat16> >);
+#endif
+  }
+}
+
+template <BlockFormat kFormat>
+void quantized_linear(const LinearTask& task) {
+#ifdef __AMX_BF16__
+  if (!task.has_whole_inputs) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
+#endif
+  sum_and_write(task, sum_leaf_of_codes<kFormat>);
+}
+
 inline void linear(const LinearTask& task) {
   for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
     __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
   }
-#ifdef __AMX_BF16__
-  if (task.has_split_inputs) return split_and_write(task);
-#endif
-  constexpr BlockFormat kInt8 = format_of(DType::Int8Block);
-  constexpr BlockFormat kInt4 = format_of(DType::Int4Block);
-  const DType stored = task.layer.weight.stored();
-  if (task.has_whole_inputs)
-    return sum_and_write(task, stored == DType::Int8Block ? sum_leaf_of_codes<kInt8> : sum_leaf_of_codes<kInt4>);
-  if (task.layer.weight.dtype == DType::Float32) return sum_and_write(task, sum_leaf<float>);
-  if (task.layer.weight.dtype == DType::Float16) return sum_and_write(task, sum_leaf<Half>);
-#ifdef __AMX_BF16__
-  shape_tiles(task.in.count);
-  const LeafSummer expanding = stored == DType::Int8Block ? sum_expanded_leaf<kInt8> : sum_expanded_leaf<kInt4>;
-  sum_and_write(task, is_block(stored) ? expanding : sum_leaf_on_tiles);
-  release_tiles();
-#else
-  sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BFloat16Pair, BFloat16> >);
-#endif
+  switch (task.layer.weight.format) {
+    case WeightFormat::Dense:
+      return dense_linear(task);
+    case WeightFormat::Int8:
+      return quantized_linear<kInt8Blocks>(task);
+    case WeightFormat::Int4:
+      return quantized_linear<kInt4Blocks>(task);
+  }
 }
 
 inline void round_to_bfloat16(const float* values, int count, uint16_t* to) {

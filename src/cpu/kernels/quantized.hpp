@@ -29,7 +29,7 @@ inline void make_whole(const float* values, Range run, const Matrix& matrix, int
   constexpr float kLeast = 0x1p-80F;     // Keeps the scales of both planes, and their inverses, in range.
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   const WholeInputs form = WholeInputs::of(matrix);
-  const int group = format_of(matrix.stored()).group;
+  const int group = blocks_of(matrix.format).group;
   for (int begin = run.begin, end = 0; begin < run.end; begin = end) {
     end = end_of_group(begin, group, run);
     const float scale = max_of(largest_size(values + begin, end - begin), kLeast) / kLargest;

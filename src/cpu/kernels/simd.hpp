@@ -65,9 +65,14 @@ inline constexpr bool kHasTiles = false;
 /// Calls `visit` with a value of the storage type that `dtype` names.
 template <class Visitor>
 void with_storage(DType dtype, Visitor visit) {
-  if (dtype == DType::Float32) return visit(float{});
-  if (dtype == DType::Float16) return visit(Half{});
-  visit(BFloat16{});
+  switch (dtype) {
+    case DType::Float32:
+      return visit(float{});
+    case DType::Float16:
+      return visit(Half{});
+    case DType::BFloat16:
+      return visit(BFloat16{});
+  }
 }
 
 template <class T>

@@ -89,8 +89,15 @@ Held<Handle> make(const Api& api, Create create, cublasStatus_t (*destroy)(Handl
 }
 
 cudaDataType data_type(DType dtype) {
-  if (dtype == DType::Float32) return CUDA_R_32F;
-  return dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
+  switch (dtype) {
+    case DType::Float32:
+      return CUDA_R_32F;
+    case DType::Float16:
+      return CUDA_R_16F;
+    case DType::BFloat16:
+      return CUDA_R_16BF;
+  }
+  __builtin_unreachable();
 }
 
 cublasLtEpilogue_t epilogue_of(const Linear& layer) {

@@ -6,7 +6,7 @@
 // to 8t + 7: of both halves of the block in 4 bits, and of one half in 8 bits, where the other half's slots follow.
 // The four slots of a g are shuffled, so that reading one t of every g meets no bank conflict.
 
-#include "quant/blocks.hpp"
+#include "quant/format.hpp"
 
 namespace shardwise::cuda {
 
@@ -24,6 +24,6 @@ SHARDWISE_SHARED constexpr int place_of_scale(BlockFormat format, int row, int g
   return 2 * (row % 8 * format.groups() + group) + row / 8;
 }
 
-inline TileLayout tile_layout(DType type) { return {type, place_of_word, place_of_scale}; }
+inline TileLayout tile_layout(WeightFormat format) { return {format, place_of_word, place_of_scale}; }
 
 }  // namespace shardwise::cuda

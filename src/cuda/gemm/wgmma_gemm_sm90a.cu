@@ -271,8 +271,8 @@ __device__ __forceinline__ void sum_tile(const Arguments& arguments, const std::
   for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
     if constexpr (Tile::kTree) sums = {};
     if constexpr (Tile::kQuantized) {
-      sums.add_quantized_leaf(own_leaf(arguments, leaf), ring,
-                              arguments.layer.weight.quantization == Quantization::Int8, cursor);
+      sums.add_quantized_leaf(own_leaf(arguments, leaf), ring, arguments.layer.weight.format == WeightFormat::Int8,
+                              cursor);
     } else {
       sums.add_leaf(own_leaf(arguments, leaf), shared_address(ring), group, cursor);
     }
@@ -478,7 +478,16 @@ void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& or
       const std::span leaves(order.leaves + order.parts[part].begin, order.parts[part].size());
       const auto dense = keeps_order ? launch_part<T, true, false> : launch_part<T, false, false>;
       const auto quantized = keeps_order ? launch_part<T, true, true> : launch_quantized_part<T>;
-      (layer.weight.is_quantized() ? quantized : dense)(stream, in, layer, leaves, out.rows(part * in.count, in.count));
+      const Rows sums = out.rows(part * in.count, in.count);
+      switch (layer.weight.format) {
+        case WeightFormat::Dense:
+          dense(stream, in, layer, leaves, sums);
+          break;
+        case WeightFormat::Int8:
+        case WeightFormat::Int4:
+          quantized(stream, in, layer, leaves, sums);
+          break;
+      }
     }
   });
 }

@@ -40,7 +40,7 @@ CUtensorMap map_panels(Rows rows, int panel_rows) {
 }
 
 CUtensorMap map_tiles(const Matrix& matrix, int outputs) {
-  const int tile = format_of(matrix.stored()).tile_bytes() / kMappedBytes;
+  const int tile = blocks_of(matrix.format).tile_bytes() / kMappedBytes;
   return map_boxes(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {tile * matrix.width(), matrix.outputs / kTileBlocks},
                    kTileBlocks * matrix.row_bytes(), {tile, outputs / kTileBlocks}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }

@@ -8,12 +8,19 @@
 namespace shardwise::cuda {
 
 template <int kBits>
-inline constexpr BlockFormat kFormatOf = format_of(kBits == 8 ? DType::Int8Block : DType::Int4Block);
+inline constexpr BlockFormat kFormatOf = kBits == 8 ? kInt8Blocks : kInt4Blocks;
 
 /// Calls `visit` with the bits of a quantised matrix, as a constant.
 template <class Visitor>
 void with_bits(const Matrix& matrix, Visitor visit) {
-  with_ceiling<4, 8>(format_of(matrix.stored()).bits, visit);
+  switch (matrix.format) {
+    case WeightFormat::Dense:
+      fail(ErrorKind::State, "dense weights were taken for blocks");
+    case WeightFormat::Int8:
+      return visit(std::integral_constant<int, 8>{});
+    case WeightFormat::Int4:
+      return visit(std::integral_constant<int, 4>{});
+  }
 }
 
 /// The scales of rows g and g + 8, as they are stored.

@@ -7,6 +7,7 @@
 
 #include <cstring>
 
+#include "core/errors.hpp"
 #include "cuda/kernels.hpp"
 
 namespace shardwise::cuda {
@@ -17,15 +18,26 @@ inline constexpr unsigned kAllLanes = 0xffffffff;
 /// Calls `visit` with a value of the type that `dtype` names.
 template <class Visitor>
 void with_type(DType dtype, Visitor visit) {
-  if (dtype == DType::Float32) return visit(float{});
-  if (dtype == DType::Float16) return visit(__half{});
-  visit(__nv_bfloat16{});
+  switch (dtype) {
+    case DType::Float32:
+      return visit(float{});
+    case DType::Float16:
+      return visit(__half{});
+    case DType::BFloat16:
+      return visit(__nv_bfloat16{});
+  }
 }
 
 template <class Visitor>
 void with_16_bit_type(DType dtype, Visitor visit) {
-  if (dtype == DType::Float16) return visit(__half{});
-  visit(__nv_bfloat16{});
+  switch (dtype) {
+    case DType::Float32:
+      fail(ErrorKind::State, "a 16-bit kernel was chosen for float32");
+    case DType::Float16:
+      return visit(__half{});
+    case DType::BFloat16:
+      return visit(__nv_bfloat16{});
+  }
 }
 
 /// Calls `visit` with the first of the listed constants that is at least `value`, or else the last.

@@ -30,7 +30,7 @@ class Contestant:
     name: str = "shardwise"
     dtype: _core.DType | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    quantization: _core.Quantization | None = None
+    quantization: _core.WeightFormat | None = None
 
     @classmethod
     def read(cls, label: str) -> "Contestant":
@@ -43,7 +43,7 @@ class Contestant:
             if change in _core.DType.__members__:
                 dtype = _core.DType[change]
             elif change in devices.QUANTIZATIONS and name in ("shardwise", "llama.cpp"):
-                quantization = _core.Quantization[change]
+                quantization = _core.WeightFormat[change]
             elif (name, change) in _SWITCHES:
                 options[change] = True
             elif name == "shardwise" and change.startswith("tp=") and change[3:].isdecimal():
@@ -58,7 +58,7 @@ class Contestant:
         """`stack` frees it."""
         spec, dtype = task.spec.copy(), task.dtype if self.dtype is None else self.dtype
         if self.quantization is not None or self.dtype is not None:
-            spec.quantization = self.quantization or _core.Quantization.none
+            spec.quantization = self.quantization or _core.WeightFormat.dense
         changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
         return engine

@@ -28,5 +28,5 @@ class Engine:
     description: str
     dtype: _core.DType  # That its weights really have.
     generate: Generate
-    quantization: _core.Quantization = _core.Quantization.none
+    quantization: _core.WeightFormat = _core.WeightFormat.dense
     weight_bytes: int | None = None  # That a step reads, if its format is not ours.

@@ -1,7 +1,9 @@
-#include "quant/blocks.hpp"
+#include "quant/format.hpp"
 
 #include <bit>
 #include <cstring>
+
+#include "core/errors.hpp"
 
 namespace shardwise {
 namespace {
@@ -49,17 +51,53 @@ void decode(const std::byte* block, float* values) {
 
 }  // namespace
 
-void encode_block(const float* values, const float* scales, DType type, std::byte* block) {
-  if (type == DType::Int8Block) return encode<format_of(DType::Int8Block)>(values, scales, block);
-  encode<format_of(DType::Int4Block)>(values, scales, block);
+const char* name_of(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::Dense:
+      return "dense";
+    case WeightFormat::Int8:
+      return "int8";
+    case WeightFormat::Int4:
+      return "int4";
+  }
+  __builtin_unreachable();
 }
 
-void decode_block(const std::byte* block, DType type, float* values) {
-  if (type == DType::Int8Block) return decode<format_of(DType::Int8Block)>(block, values);
-  decode<format_of(DType::Int4Block)>(block, values);
+Rows as_numbers(StoredRows rows) {
+  if (rows.dtype.is_block()) fail(ErrorKind::State, name_of(rows.dtype.format), " blocks were taken for numbers");
+  return {rows.data, rows.dtype.number, rows.count, rows.width, rows.stride};
 }
 
-TileLayout::TileLayout(DType type, Place word, Place scale) : format_(format_of(type)) {
+void convert(const void* from, StoredType from_type, void* to, StoredType to_type, size_t count) {
+  if (!from_type.is_block() && !to_type.is_block()) return convert(from, from_type.number, to, to_type.number, count);
+  if (from_type != to_type)
+    fail(ErrorKind::State, name_of(from_type.format), " weights were read as ", name_of(to_type.format));
+  std::memcpy(to, from, count * size_of(to_type));
+}
+
+void encode_block(const float* values, const float* scales, WeightFormat format, std::byte* block) {
+  switch (format) {
+    case WeightFormat::Dense:
+      fail(ErrorKind::State, "dense weights were taken for blocks");
+    case WeightFormat::Int8:
+      return encode<kInt8Blocks>(values, scales, block);
+    case WeightFormat::Int4:
+      return encode<kInt4Blocks>(values, scales, block);
+  }
+}
+
+void decode_block(const std::byte* block, WeightFormat format, float* values) {
+  switch (format) {
+    case WeightFormat::Dense:
+      fail(ErrorKind::State, "dense weights were taken for blocks");
+    case WeightFormat::Int8:
+      return decode<kInt8Blocks>(block, values);
+    case WeightFormat::Int4:
+      return decode<kInt4Blocks>(block, values);
+  }
+}
+
+TileLayout::TileLayout(WeightFormat format, Place word, Place scale) : format_(blocks_of(format)) {
   for (int row = 0; row < kTileBlocks; ++row) {
     for (int i = 0; i < format_.words(); ++i) words_[row][i] = 4 * word(format_, row, i);
     for (int i = 0; i < format_.groups(); ++i) scales_[row][i] = format_.tile_scales() + 2 * scale(format_, row, i);
@@ -67,7 +105,7 @@ TileLayout::TileLayout(DType type, Place word, Place scale) : format_(format_of(
 }
 
 template <class Tiles, class Copy>
-void TileLayout::for_each_field(Tiles* tiles, int first, Rows blocks, Copy copy) const {
+void TileLayout::for_each_field(Tiles* tiles, int first, StoredRows blocks, Copy copy) const {
   const int words = format_.words();
   const int groups = format_.groups();
   const ptrdiff_t tile_bytes = format_.tile_bytes();
@@ -81,12 +119,12 @@ void TileLayout::for_each_field(Tiles* tiles, int first, Rows blocks, Copy copy)
   }
 }
 
-void TileLayout::pack(Rows blocks, std::byte* tiles) const {
+void TileLayout::pack(StoredRows blocks, std::byte* tiles) const {
   for_each_field(tiles, 0, blocks,
                  [](std::byte* to, const std::byte* from, int bytes) { std::memcpy(to, from, bytes); });
 }
 
-void TileLayout::unpack(const std::byte* tiles, int first, Rows blocks) const {
+void TileLayout::unpack(const std::byte* tiles, int first, StoredRows blocks) const {
   for_each_field(tiles, first, blocks,
                  [](const std::byte* from, std::byte* to, int bytes) { std::memcpy(to, from, bytes); });
 }
