@@ -5,6 +5,7 @@ import re
 import pytest
 
 NEEDS = {
+    "digests": "a kind of processor whose reproducible results are stored",
     "gpu": "an NVIDIA GPU",
     "hosts": "root, iproute2, OpenSSH, pdsh and Open MPI",
     "hub": "models from the Hugging Face hub",
