@@ -14,6 +14,7 @@ from shardwise.bench.engines.own import load_random
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
 from shardwise.families import describe
+from shardwise.families.blocks import changed, mlp
 from shardwise.model import Model
 
 _STEPS = 64
@@ -38,9 +39,10 @@ def step_seconds(model: Model, batch: int, tokens: int) -> float:
 
 def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
     """PyTorch's causal flash attention on the GPU, once for each layer."""
+    block = spec.attentions[0]
     query, key, value = (
-        torch.randn(1, heads, tokens, spec.head_dim, dtype=torch.float16, device="cuda")
-        for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
+        torch.randn(1, heads, tokens, block.head_dim, dtype=torch.float16, device="cuda")
+        for heads in (block.heads, block.kv_heads, block.kv_heads)
     )
 
     def attend() -> None:
@@ -55,9 +57,9 @@ def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
 def measure(shape: str, flags: argparse.Namespace) -> None:
     tokens, batches = flags.tokens, flags.batch or [1]
     _, spec = describe(make_config(*SHAPES[shape]))
-    spec.hidden = spec.embedding = spec.mlp = spec.vocabulary = 16
-    spec.gated_mlp, spec.activation = False, _core.Activation.RELU
-    spec.context, spec.layers = tokens + _STEPS + 1, [_core.LayerSpec(spec.head_dim**-0.5)] * len(spec.layers)
+    block = changed(spec.attentions[0], window=0)
+    spec.hidden = spec.embedding = spec.vocabulary = 16
+    spec.context, spec.layers = tokens + _STEPS + 1, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
     options = devices.engine_options(device=flags.device)
     if options.devices.on_gpu:
         options.max_batched_tokens = max(batches) * tokens  # So that all prompts start to decode together.
@@ -68,16 +70,16 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
             for _ in range(flags.repeats):
                 times.append(step_seconds(model, batch, tokens) - step_seconds(model, batch, 1))
                 gauge.sample()
-            cache = 2 * 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * tokens * batch
+            cache = 2 * 2 * len(spec.layers) * block.kv_heads * block.head_dim * tokens * batch
             rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
             print(f"{shape}, decode at batch {batch}: {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling")
         if options.devices.on_gpu:
             prompt = [position % spec.vocabulary for position in range(tokens)]
             ours = statistics.median(seconds(lambda: model.generate(prompt, max_new_tokens=1)) for _ in range(5))
-            teraflop = 2 * tokens**2 * spec.heads * spec.head_dim * len(spec.layers) / 1e12
+            teraflop = 2 * tokens**2 * block.heads * block.head_dim * len(spec.layers) / 1e12
             theirs = teraflop / flash_seconds(spec, tokens)
             print(
-                f"{shape}, prefill with heads of {spec.head_dim}: {teraflop / ours:.0f} TFLOP/s; PyTorch {theirs:.0f}"
+                f"{shape}, prefill with heads of {block.head_dim}: {teraflop / ours:.0f} TFLOP/s; PyTorch {theirs:.0f}"
             )
 
 

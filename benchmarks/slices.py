@@ -10,6 +10,7 @@ from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
 from shardwise.cli import output
 from shardwise.families import describe
+from shardwise.families.blocks import Block, changed
 
 # SGLang measured 3.7 to 5.9 us for a peer all-reduce of this size on 2 to 8 H100s with NVLink.
 _EXCHANGE_MS = 0.0059
@@ -18,14 +19,20 @@ _EXCHANGE_MS = 0.0059
 def slice_of(shape: str, ranks: int) -> _core.ModelSpec:
     """A whole model with the matrices of the largest rank."""
     _, spec = describe(make_config(*SHAPES[shape]))
-    for field in ("heads", "kv_heads", "mlp", "vocabulary"):
-        setattr(spec, field, -(-getattr(spec, field) // ranks))
+    attention, mlp = spec.attentions[0], spec.mlps[0]
+    for part, field in ((attention, "heads"), (attention, "kv_heads"), (mlp, "width"), (spec, "vocabulary")):
+        setattr(part, field, -(-getattr(part, field) // ranks))
+    first = spec.layers[0][0]
+    layer: list[Block] = [attention, mlp]
+    if isinstance(first, _core.ParallelSpec):
+        layer = [changed(first, attention=attention, mlp=mlp)]
+    spec.layers = [layer] * len(spec.layers)
     return spec
 
 
 def exchanges(spec: _core.ModelSpec) -> int:
-    """Those of the layers, and one each for the embedding, the logits and the token."""
-    return len(spec.layers) * (2 if spec.block == _core.BlockLayout.SEQUENTIAL else 1) + 3
+    """One for each block, and one each for the embedding, the logits and the token."""
+    return sum(map(len, spec.layers)) + 3
 
 
 def main() -> None:

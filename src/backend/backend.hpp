@@ -27,6 +27,7 @@ struct ScratchShape {
   int heads = 0;
   int kv_heads = 0;
   int head_stride = 0;
+  int cache_groups = 1;
   int widest_input = 0;  // Of any linear layer.
   int gated_outputs = 0;
   int vocabulary = 0;

@@ -10,6 +10,7 @@
 namespace shardwise {
 
 inline constexpr int kPageTokens = 64;
+inline constexpr int32_t kNoPage = -1;   // In place of a page that has left its window. Nothing reads it.
 inline constexpr int kMaxOutputs = 256;  // Rows of logits in one step.
 inline constexpr int32_t kNoKeyLimit = INT32_MAX;
 
@@ -19,7 +20,7 @@ struct BatchRow {
   /// be queued before the host has seen the last one's result.
   int32_t token = 0;
   int32_t position = 0;       // In its sequence, and so in the cache.
-  int32_t page_table = 0;     // Where the pages of its sequence start in the step's list.
+  int32_t page_table = 0;     // The entry of the step's page list at which its sequence starts.
   int32_t position_id = 0;    // What learned and rotary embeddings take for the position.
   int32_t rotary_length = 0;  // The length that rotary scaling goes by.
   int32_t token_type = 0;
@@ -49,8 +50,8 @@ struct PageCopy {
 /// The work of one step: runs of tokens from any number of sequences, packed with no padding.
 struct Batch {
   std::vector<BatchRow> rows;
-  std::vector<Range> sequences;  // Ranges of rows. Those of one row come first.
-  std::vector<int32_t> pages;
+  std::vector<Range> sequences;     // Ranges of rows. Those of one row come first.
+  std::vector<int32_t> pages;       // [entry][cache group]. An entry serves kPageTokens positions of one sequence.
   std::vector<Output> outputs;      // In the order of their rows.
   std::vector<int32_t> rule_words;  // The lists of the outputs' biases, penalties and bans.
   int copies = 0;

@@ -129,6 +129,8 @@ struct Attention {
   int group = 1;  // Query heads for each key/value head.
   int head_stride = 0;
   DType cache_type = DType::Float32;
+  int cache_group = 0;
+  int cache_groups = 1;
   size_t layer_offset = 0;  // Bytes from the start of a page.
 
   float scale = 1;
@@ -140,6 +142,11 @@ struct Attention {
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;
   const float* rotary = nullptr;  // [rows, pairs, (cos, sin)]
+
+  /// Where the page of a position stands in the step's list. `page_table` is that of the sequence's rows.
+  SHARDWISE_SHARED int page_of(int page_table, int position) const {
+    return (page_table + position / kPageTokens) * cache_groups + cache_group;
+  }
 
   /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride].
   SHARDWISE_SHARED size_t slab_bytes() const { return size_of(cache_type) * kPageTokens * head_stride; }

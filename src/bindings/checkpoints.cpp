@@ -3,7 +3,7 @@
 #include "bindings/bindings.hpp"
 #include "bindings/gil.hpp"
 #include "core/errors.hpp"
-#include "load/quantized_sources.hpp"
+#include "load/canonical.hpp"
 
 namespace shardwise::bindings {
 namespace {

@@ -70,10 +70,10 @@ void bind_engine(nb::module_& module) {
       .def_ro("pages_in_use", &SchedulerStats::pages_in_use)
       .def_ro("pages_cached", &SchedulerStats::pages_cached)
       .def_ro("page_capacity", &SchedulerStats::page_capacity)
+      .def_ro("token_capacity", &SchedulerStats::token_capacity)
       .def_ro("steps", &SchedulerStats::steps)
       .def_ro("preemptions", &SchedulerStats::preemptions)
-      .def_ro("prefix_hit_tokens", &SchedulerStats::prefix_hit_tokens)
-      .def_prop_ro("page_tokens", [](const SchedulerStats&) { return kPageTokens; });
+      .def_ro("prefix_hit_tokens", &SchedulerStats::prefix_hit_tokens);
 
   module.def("require_fit",
              [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });

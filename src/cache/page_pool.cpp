@@ -29,14 +29,14 @@ bool PagePool::extend(std::vector<int32_t>& pages, int count) {
 
 std::vector<int32_t> PagePool::share(std::span<const int32_t> pages) {
   for (const int32_t page : pages) {
-    if (holds_[page]++ == 0) cached_.erase(cached_at_[page]);
+    if (page != kNoPage && holds_[page]++ == 0) cached_.erase(cached_at_[page]);
   }
   return {pages.begin(), pages.end()};
 }
 
 void PagePool::release(std::vector<int32_t>& pages) {
   for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
-    if (--holds_[*page] > 0) continue;
+    if (*page == kNoPage || --holds_[*page] > 0) continue;
     if (prefixes_.holds(*page)) {
       cached_at_[*page] = cached_.insert(cached_.end(), *page);
     } else {

@@ -34,7 +34,7 @@ class PagePool {
   /// Extends `pages` to `count` entries. Returns false, and changes nothing, if the cache cannot.
   bool extend(std::vector<int32_t>& pages, int count);
 
-  /// One more hold on each of the pages. A page is free once every hold on it is released.
+  /// One more hold on each of the pages. A page is free once every hold on it is released. Both skip kNoPage.
   std::vector<int32_t> share(std::span<const int32_t> pages);
   void release(std::vector<int32_t>& pages);
 

@@ -11,9 +11,9 @@ PrefixIndex::Key PrefixIndex::key_of(const Name& before, Tokens tokens) {
   return key;
 }
 
-std::optional<PrefixIndex::Entry> PrefixIndex::find(const Name& before, Tokens tokens) const {
+const PrefixIndex::Entry* PrefixIndex::find(const Name& before, Tokens tokens) const {
   const auto found = entries_.find(key_of(before, tokens));
-  return found == entries_.end() ? std::nullopt : std::optional(found->second);
+  return found == entries_.end() ? nullptr : &found->second;
 }
 
 // Keys are sorted, so the one with the longest common start is a neighbour.
@@ -22,7 +22,8 @@ PrefixIndex::Part PrefixIndex::find_part(const Name& before, Tokens tokens) cons
   const auto consider = [&](const auto& known) {
     const auto& [key, entry] = known;
     const auto common = static_cast<int>(std::ranges::mismatch(tokens, key.second).in1 - tokens.begin()) / kRun * kRun;
-    if (key.first == before && common > best.tokens) best = {entry.page, common};
+    if (key.first == before && common > best.tokens && std::ranges::count(entry.pages, kNoPage) == 0)
+      best = {entry.pages, common};
   };
   const auto above = entries_.lower_bound(key_of(before, tokens));
   if (above != entries_.end()) consider(*above);
@@ -30,16 +31,36 @@ PrefixIndex::Part PrefixIndex::find_part(const Name& before, Tokens tokens) cons
   return best;
 }
 
-PrefixIndex::Name PrefixIndex::add(const Name& before, Tokens tokens, int32_t page) {
-  const auto [entry, is_new] = entries_.try_emplace(key_of(before, tokens), Entry{{++last_number_}, page});
-  if (is_new) by_page_.emplace(page, entry);
-  return entry->second.name;
+PrefixIndex::Name PrefixIndex::add(const Name& before, Tokens tokens, Pages pages) {
+  const auto [place, is_new] = entries_.try_emplace(key_of(before, tokens));
+  Entry& entry = place->second;
+  if (is_new) {
+    entry = {.name = {++last_number_}, .pages = std::vector(pages.size(), kNoPage)};
+    by_number_.emplace(last_number_, place);
+    if (const auto parent = by_number_.find(before.number); parent != by_number_.end()) ++parent->second->second.uses;
+  }
+  for (size_t group = 0; group < pages.size(); ++group) {
+    if (entry.pages[group] != kNoPage) continue;
+    by_page_.emplace(entry.pages[group] = pages[group], place);
+    ++entry.uses;
+  }
+  return entry.name;
 }
 
-void PrefixIndex::add_part(const Name& before, Tokens tokens, int32_t page) {
-  if (find_part(before, tokens).tokens + kRun <= std::ssize(tokens)) add(before, tokens, page);
+void PrefixIndex::add_part(const Name& before, Tokens tokens, Pages pages) {
+  if (find_part(before, tokens).tokens + kRun <= std::ssize(tokens)) add(before, tokens, pages);
 }
 
-void PrefixIndex::forget(int32_t page) { entries_.erase(by_page_.extract(page).mapped()); }
+void PrefixIndex::forget(int32_t page) {
+  Place place = by_page_.extract(page).mapped();
+  std::ranges::replace(place->second.pages, page, kNoPage);
+  while (--place->second.uses == 0) {
+    const auto parent = by_number_.find(place->first.first.number);
+    by_number_.erase(place->second.name.number);
+    entries_.erase(place);
+    if (parent == by_number_.end()) return;
+    place = parent->second;
+  }
+}
 
 }  // namespace shardwise

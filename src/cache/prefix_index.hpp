@@ -3,16 +3,16 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "backend/batch.hpp"
 
 namespace shardwise {
 
-/// Finds the page that holds given tokens after a given prefix. Tokens are compared whole and never hashed, so no
+/// Finds the pages that hold given tokens after a given prefix. Tokens are compared whole and never hashed, so no
 /// prompt can be taken for another.
 class PrefixIndex {
  public:
@@ -31,28 +31,32 @@ class PrefixIndex {
   /// by guessing them token by token, and watching for hits.
   static constexpr int kRun = 16;
 
+  using Pages = std::span<const int32_t>;  // One for each cache group.
+
+  /// Pages are evicted one by one. An entry stays while it has one, or leads to another entry.
   struct Entry {
-    Name name;  // Of the prefix with this page.
-    int32_t page;
+    Name name;                   // Of the prefix with these tokens.
+    std::vector<int32_t> pages;  // kNoPage where a group's is gone.
+    int uses = 0;                // Its pages and the entries that follow it.
   };
 
-  /// The first tokens of a page.
+  /// The first tokens of an entry that has all of its pages.
   struct Part {
-    int32_t page = 0;
+    Pages pages;
     int tokens = 0;
   };
 
-  /// For a full page.
-  std::optional<Entry> find(const Name& before, Tokens tokens) const;
+  /// For a full page. Null if there is none.
+  const Entry* find(const Name& before, Tokens tokens) const;
 
-  /// The page that starts with the most runs of `tokens`. The part is empty if there is none.
+  /// The entry that starts with the most runs of `tokens`. The part is empty if there is none.
   Part find_part(const Name& before, Tokens tokens) const;
 
-  /// For a full page. Returns the name of the longer prefix. If another page holds it already, that one stays.
-  Name add(const Name& before, Tokens tokens, int32_t page);
+  /// For a full page. Returns the name of the longer prefix. Where other pages hold it already, those stay.
+  Name add(const Name& before, Tokens tokens, Pages pages);
 
   /// For a page that will never be filled. It is left out unless it has a run that no other page has.
-  void add_part(const Name& before, Tokens tokens, int32_t page);
+  void add_part(const Name& before, Tokens tokens, Pages pages);
 
   bool holds(int32_t page) const { return by_page_.contains(page); }
   void forget(int32_t page);
@@ -61,8 +65,11 @@ class PrefixIndex {
   using Key = std::pair<Name, std::array<int32_t, kPageTokens>>;
   static Key key_of(const Name& before, Tokens tokens);
 
+  using Place = std::map<Key, Entry>::iterator;
+
   std::map<Key, Entry> entries_;
-  std::unordered_map<int32_t, std::map<Key, Entry>::iterator> by_page_;
+  std::unordered_map<int32_t, Place> by_page_;
+  std::unordered_map<int64_t, Place> by_number_;
   int64_t last_number_ = 0;
 };
 

@@ -158,7 +158,7 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
     if (row.token < 0) row.token = tokens_[~row.token];
   }
   pages_.clear();
-  for (const int32_t page : batch.pages) pages_.push_back(page_addresses[page]);
+  for (const int32_t page : batch.pages) pages_.push_back(page == kNoPage ? nullptr : page_addresses[page]);
   sampled_.resize(batch.outputs.size());
 
   Step step = describe(batch);
@@ -377,7 +377,7 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
     for (int index = 0; index < step.row_count; ++index) {
       const BatchRow& row = step.rows[index];
       kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
-                      step.pages[row.page_table + row.position / kPageTokens], row.position % kPageTokens);
+                      step.pages[layer.page_of(row.page_table, row.position)], row.position % kPageTokens);
     }
   });
 
@@ -396,7 +396,7 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
                                     .queries = {first, std::min(first + kAttentionRows, queries)},
                                     .first_position = step.rows[rows.begin].position,
                                     .key_limit = step.rows[rows.begin].key_limit,
-                                    .pages = step.pages + step.rows[rows.begin].page_table,
+                                    .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
                                     .qkv = qkv.rows(rows.begin, rows.size()),
                                     .out = out.rows(rows.begin, rows.size())});
       }

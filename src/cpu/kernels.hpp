@@ -80,8 +80,8 @@ struct AttentionTask {
   Range queries;
   int first_position = 0;
   int key_limit = kNoKeyLimit;
-  std::byte* const* pages = nullptr;
-  Rows qkv;  // The sequence's rows.
+  std::byte* const* pages = nullptr;  // The sequence's, `layer->cache_groups` apart.
+  Rows qkv;                           // The sequence's rows.
   Rows out;
   float* scratch = nullptr;
 };

@@ -43,8 +43,8 @@ struct ScratchBytes {
           size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
     }
     if (!tensor_cores) return;
-    const size_t chunks =
-        size.pages / (chunk_keys(shape.head_stride) / kPageTokens) + min_of(size.rows, kMaxOutputs) + 1;
+    const size_t chunks = size.pages / shape.cache_groups / (chunk_keys(shape.head_stride) / kPageTokens) +
+                          min_of(size.rows, kMaxOutputs) + 1;
     chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
     chunk_arrivals = sizeof(int) * kMaxOutputs * shape.heads;
   }

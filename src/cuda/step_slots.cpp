@@ -55,7 +55,7 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   std::ranges::copy(batch.sequences, section<Range>(host, at.sequences));
   *section<StepHeader>(host, at.header) = {number(), slot.sampled.data<Sampled>(), slot.logits.data<float>()};
   std::ranges::transform(batch.pages, section<std::byte*>(host, at.pages),
-                         [&](int32_t page) { return page_addresses[page]; });
+                         [&](int32_t page) { return page == kNoPage ? nullptr : page_addresses[page]; });
   std::ranges::copy(batch.rule_words, section<int32_t>(host, at.rule_words));
   // Marked tokens move with the number of pages, so outputs count them from the start of the pages.
   const auto shift = static_cast<int>((at.rule_words - at.pages) / sizeof(int32_t));

@@ -61,9 +61,10 @@ RankFile read_rank(const Json& json, Names& names) {
   return file;
 }
 
-Manifest read_fields(const Json& json) {
+Manifest read_fields(const Json& json, int version) {
   Manifest manifest{.id = json.at("id").get<std::string>(),
-                    .spec = spec_from_json(json.at("spec")),
+                    .version = version,
+                    .spec = spec_from_json(json.at("spec"), version),
                     .dtype = read_dtype(json.at("dtype"))};
   require_stored(manifest.id.size() == 16 && manifest.id.find_first_not_of("0123456789abcdef") == std::string::npos,
                  "its id is not 16 hexadecimal digits");
@@ -108,12 +109,13 @@ Manifest Manifest::parse(std::string_view text, const std::string& path) {
   try {
     const Json json = parse_json(text);
     require_stored(json.is_object() && json.value("format", "") == "shardwise", "it is no manifest of shardwise");
-    if (const int64_t version = integer_from_json(json.at("version"), 1, INT32_MAX); version > kFormatVersion) {
+    const auto version = static_cast<int>(integer_from_json(json.at("version"), 1, INT32_MAX));
+    if (version > kFormatVersion) {
       advice = "update shardwise";
       fail(ErrorKind::Checkpoint, "its format has version ", version, ", and this shardwise reads up to ",
            kFormatVersion);
     }
-    return read_fields(json);
+    return read_fields(json, version);
   } catch (const std::exception& error) {
     fail(ErrorKind::Checkpoint, "cannot use ", path, ": ", error.what(), "; ", advice);
   }

@@ -9,13 +9,13 @@
 #include <vector>
 
 #include "core/dtype.hpp"
-#include "load/weight_layout.hpp"
+#include "load/canonical.hpp"
 #include "model/spec.hpp"
 
 namespace shardwise {
 
 inline constexpr const char* kManifestName = "shardwise.json";
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr const char* kTemplatesFolder = "additional_chat_templates";  // The one subfolder with companions.
 
 /// Whether it names a file that lies directly in the folder, or in its folder of chat templates.
@@ -26,11 +26,12 @@ struct RankFile {
   std::string path;  // Relative to the folder.
   uint64_t bytes = 0;
   uint32_t header_checksum = 0;
-  std::map<std::string, Slice> slices;  // By canonical name. None is empty, and `whole` is not kept.
+  std::map<std::string, Slice> slices;  // By canonical name. None is empty.
 };
 
 struct Manifest {
-  std::string id;  // Of the save that wrote it: 16 hexadecimal digits.
+  std::string id;                // Of the save that wrote it: 16 hexadecimal digits.
+  int version = kFormatVersion;  // That it was read from. Only the newest is written.
   ModelSpec spec;
   DType dtype = DType::Float32;
   std::vector<RankFile> ranks;

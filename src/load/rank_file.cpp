@@ -19,6 +19,7 @@ constexpr const char* kChecksums = "row_crc32c";
 /// Where a slice lies, from the end of the header on. A vector is stored as one row.
 struct Place {
   StoredType dtype;
+  bool is_vector = false;
   size_t rows = 0;
   size_t row_bytes = 0;
   size_t offset = 0;
@@ -33,11 +34,17 @@ struct FileLayout {
   size_t checksums = 0;
   size_t bytes = 0;
 
-  FileLayout(const RankFile& file, const Manifest& manifest) {
+  FileLayout(const RankFile& file, DType model_type, const CanonicalTensors& tensors) {
     for (const auto& [name, slice] : file.slices) {
-      const size_t rows = is_vector(name) ? 1 : slice.outputs.size();
-      const StoredType dtype(manifest.dtype, quantization_of(manifest.spec, name));
-      places[name] = {dtype, rows, size_of(dtype) * (slice.outputs.size() / rows) * slice.inputs.size(), 0, checksums};
+      const auto found = tensors.find(name);
+      const CanonicalTensor tensor = found != tensors.end() ? found->second : CanonicalTensor{};
+      const size_t rows = tensor.is_vector ? 1 : slice.outputs.size();
+      const StoredType dtype(model_type, tensor.format);
+      places[name] = {.dtype = dtype,
+                      .is_vector = tensor.is_vector,
+                      .rows = rows,
+                      .row_bytes = size_of(dtype) * (slice.outputs.size() / rows) * slice.inputs.size(),
+                      .first_checksum = checksums};
       checksums += rows;
     }
     bytes = sizeof(uint32_t) * checksums;
@@ -76,8 +83,8 @@ Json header_of(const Manifest& manifest, int rank, const FileLayout& layout) {
               {kChecksums, entry("U32", Json::array({layout.checksums}), 0, sizeof(uint32_t) * layout.checksums)}};
   for (const auto& [name, slice] : file.slices) {
     Json shape = Json::array({slice.outputs.size()});
-    if (!is_vector(name)) shape.push_back(slice.inputs.size());
     const Place& place = layout.places.at(name);
+    if (!place.is_vector) shape.push_back(slice.inputs.size());
     if (place.dtype.is_block()) shape.push_back(size_of(place.dtype));
     header[name] = entry(safetensors_name(place.dtype), shape, place.offset, place.bytes());
   }
@@ -154,15 +161,16 @@ std::string read_header(const Storage& stored, const RankFile& file) {
   return header;
 }
 
-bool same_header(const std::string& text, Json expected) {
+bool same_header(const std::string& text, const Manifest& manifest, Json expected) {
   try {
     Json found = parse_json(text);
     // Compared as values, since another release may print a number in another way.
-    for (const char* nested : {"spec", "slices"}) {
-      for (Json* header : {&found, &expected}) {
-        Json& field = header->at("__metadata__").at(nested);
-        field = parse_json(field.get<std::string>());
-      }
+    Json& spec = found.at("__metadata__").at("spec");
+    if (spec_from_json(parse_json(spec.get<std::string>()), manifest.version) != manifest.spec) return false;
+    spec = expected["__metadata__"]["spec"];
+    for (Json* header : {&found, &expected}) {
+      Json& slices = header->at("__metadata__").at("slices");
+      slices = parse_json(slices.get<std::string>());
     }
     return found == expected;
   } catch (const std::exception&) {
@@ -172,10 +180,11 @@ bool same_header(const std::string& text, Json expected) {
 
 }  // namespace
 
-void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, int rank, SliceReader read) {
+void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, const CanonicalTensors& canonical,
+                     int rank, SliceReader read) {
   constexpr size_t kBandBytes = 4 << 20;
   RankFile& file = manifest.ranks[rank];
-  const FileLayout layout(file, manifest);
+  const FileLayout layout(file, manifest.dtype, canonical);
   std::string header = header_of(manifest, rank, layout).dump();
   header.resize(round_up<size_t>(header.size(), 8), ' ');
   const uint64_t length = header.size();
@@ -192,7 +201,7 @@ void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, in
     for (size_t first = 0; first < place.rows; first += band_rows) {
       const size_t rows = std::min(band_rows, place.rows - first);
       band.resize(rows * place.row_bytes);
-      const int outputs = is_vector(name) ? slice.outputs.size() : static_cast<int>(rows);
+      const int outputs = place.is_vector ? slice.outputs.size() : static_cast<int>(rows);
       read(name, slice.outputs.begin + static_cast<int>(first), slice.inputs.begin,
            dense_rows(band.data(), place.dtype, outputs, slice.inputs.size()));
       checksum_blocks(band.data(), place.row_bytes, std::span(sums).subspan(place.first_checksum + first, rows));
@@ -205,13 +214,15 @@ void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, in
   file.header_checksum = checksum(header);
 }
 
-void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, int rank, SourceTensors& tensors) {
+void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, const CanonicalTensors& canonical,
+                    int rank, SourceTensors& tensors) {
   const RankFile& file = manifest.ranks[rank];
   const std::shared_ptr<Storage> stored = open_file(folder / file.path);
   const std::string header = read_header(*stored, file);
   const size_t data_start = sizeof(uint64_t) + header.size();
-  const FileLayout layout(file, manifest);
-  if (layout.bytes != stored->size() - data_start || !same_header(header, header_of(manifest, rank, layout))) {
+  const FileLayout layout(file, manifest.dtype, canonical);
+  if (layout.bytes != stored->size() - data_start ||
+      !same_header(header, manifest, header_of(manifest, rank, layout))) {
     fail(ErrorKind::Checkpoint, (folder / kManifestName).string(), " does not describe ", stored->name(),
          ": it was edited, or belongs to another model; restore it, or save the model again");
   }

@@ -13,10 +13,12 @@ namespace shardwise {
 using SliceReader = FunctionRef<void(const std::string& tensor, int output, int input, StoredRows out)>;
 
 /// Writes the file of `manifest.ranks[rank]` into `folder`, through to the disk, and notes its size and checksum.
-void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, int rank, SliceReader read);
+void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, const CanonicalTensors& canonical,
+                     int rank, SliceReader read);
 
 /// Checks the file's header against the manifest, and adds its slices to `tensors`. Their data is checked
 /// whenever it is read.
-void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, int rank, SourceTensors& tensors);
+void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, const CanonicalTensors& canonical,
+                    int rank, SourceTensors& tensors);
 
 }  // namespace shardwise

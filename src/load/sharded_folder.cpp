@@ -3,8 +3,6 @@
 #include <optional>
 
 #include "core/errors.hpp"
-#include "load/quantized_sources.hpp"
-#include "load/weight_layout.hpp"
 
 namespace shardwise {
 namespace {
@@ -31,7 +29,9 @@ std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, c
 }  // namespace
 
 ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Manifest::read(folder / kManifestName)) {
-  for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank) open_rank_file(folder, manifest, rank, tensors);
+  const CanonicalTensors canonical = canonical_tensors(manifest.spec);
+  for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank)
+    open_rank_file(folder, manifest, canonical, rank, tensors);
   try {
     tensors = prepare_sources(manifest.spec, std::move(tensors), [](const ReadingNotice&) {});
   } catch (const Error& error) {
@@ -50,15 +50,17 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
     uint64_t header_checksum;
   };
   std::vector<Written> written;
+  const CanonicalTensors canonical = canonical_tensors(spec);
   const auto write = [&](int rank) {
     if (std::error_code ignored; process_group.spans_hosts() && !std::filesystem::is_directory(staging, ignored)) {
       fail(ErrorKind::Storage, request.folder.string(),
            " is not the folder that rank 0 sees; save to a file system that all hosts share");
     }
-    write_rank_file(staging, manifest, rank, [&](const std::string& tensor, int output, int input, StoredRows out) {
-      process_group.check();
-      read(rank, tensor, output, input, out);
-    });
+    write_rank_file(staging, manifest, canonical, rank,
+                    [&](const std::string& tensor, int output, int input, StoredRows out) {
+                      process_group.check();
+                      read(rank, tensor, output, input, out);
+                    });
     written.push_back({manifest.ranks[rank].bytes, manifest.ranks[rank].header_checksum});
   };
   std::optional<FolderUpdate> update;
@@ -92,7 +94,7 @@ void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype
   const ShardPlan plan(spec, ranks);
   const SourceTensors prepared = prepare_sources(spec, sources, observer);
   ReadingNotice notice;
-  for (const auto& [name, bytes] : stored_bytes(spec, dtype)) notice.total_bytes += bytes;
+  for (const auto& [name, tensor] : canonical_tensors(spec)) notice.total_bytes += tensor.stored_bytes(dtype);
   ProcessGroup alone;
   save_ranks(request, spec, dtype, plan, alone,
              [&](int, const std::string& tensor, int output, int input, StoredRows out) {

@@ -6,20 +6,23 @@
 #include <optional>
 #include <string>
 
-#include "load/weight_layout.hpp"
+#include "load/canonical.hpp"
 #include "model/spec.hpp"
 
 namespace shardwise {
 
-/// A spec as docs/checkpoints.md describes it. Reading throws if a required field is missing, unknown or out of range.
+/// A spec as docs/checkpoints.md describes it. Reading throws if a field is unknown or out of range.
 nlohmann::json spec_to_json(const ModelSpec& spec);
-ModelSpec spec_from_json(const nlohmann::json& json);
+ModelSpec spec_from_json(const nlohmann::json& stored, int version);
+
+/// Throws if the blocks of all layers, written out, take this many bytes. A small file could otherwise fill the memory.
+void require_modest_blocks(size_t bytes);
 
 std::string spec_to_text(const ModelSpec& spec);
 
 /// The first field in which two specs differ by more than rounding, as "name (one against other)". Their
-/// quantisation may differ.
-std::optional<std::string> first_difference(const ModelSpec& one, const ModelSpec& other);
+/// formats may differ.
+std::optional<std::string> first_difference(ModelSpec one, ModelSpec other);
 
 nlohmann::json slices_to_json(const std::map<std::string, Slice>& slices);
 

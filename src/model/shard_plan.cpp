@@ -18,14 +18,6 @@ struct Axis {
   Range span(Range leaf_range) const { return {edge(leaf_range.begin), edge(leaf_range.end)}; }
 };
 
-/// MLP columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless
-/// the model is too narrow to give every head a group.
-int mlp_unit(const ModelSpec& spec, int width) {
-  int unit = 64;
-  while (unit > kTile && width / unit < std::max(spec.heads, kLeaves)) unit /= 2;
-  return unit;
-}
-
 /// Covers `leaves` with the fewest subtrees. The result counts from the first leaf.
 SumOrder subtrees(Range leaves) {
   SumOrder order;
@@ -39,54 +31,53 @@ SumOrder subtrees(Range leaves) {
   return order;
 }
 
-Range held_inputs(const ModelSpec& spec, int begin, int width) {
-  if (spec.quantization == WeightFormat::Dense || width == 0) return {begin, begin + width};
-  return {begin / kBlockInputs * kBlockInputs, round_up(begin + width, kBlockInputs)};
-}
+/// The axis has things of `size` inputs each, stored `stride` apart.
+Split split(const Axis& axis, Range leaves, int size, int stride, WeightFormat format) {
+  Split split{.own = axis.span(leaves), .order = subtrees(leaves)};
+  split.width = padded(split.own.size() * stride);
+  const int begin = split.own.begin * stride;
+  const bool widens = format != WeightFormat::Dense && split.width > 0;
+  const int first = widens ? begin / kBlockInputs * kBlockInputs : begin;
+  split.lead = begin - first;
+  split.held = widens ? round_up(split.lead + split.width, kBlockInputs) : split.width;
 
-MlpShare share_mlp(const ModelSpec& spec, int width, int leaf_total, Range leaves) {
-  const Axis axis{width, mlp_unit(spec, width), leaf_total};
-  MlpShare share{.columns = axis.span(leaves), .order = subtrees(leaves)};
-  share.inputs = held_inputs(spec, share.columns.begin, share.width());
-  const auto column = [&](int leaf) { return padded(axis.edge(leaf) - share.inputs.begin); };
+  const int whole = axis.size * size;
+  split.inputs = {.whole = whole, .head_size = stride == 1 ? whole : size};
+  split.inputs.stored = format == WeightFormat::Dense
+                            ? select_groups(whole, {split.own.begin * size, split.own.end * size}, size, stride)
+                            : select_range(stored_width(axis.size * stride, format),
+                                           {first / kBlockInputs, first / kBlockInputs + split.held / kBlockInputs});
+  const auto column = [&](int leaf) { return padded(axis.edge(leaf) * stride - first); };
   for (int leaf = leaves.begin; leaf < leaves.end; ++leaf)
-    share.order.leaves[leaf - leaves.begin].runs[0] = {column(leaf), column(leaf + 1)};
-  return share;
-}
-
-Shard make_shard(const ModelSpec& spec, int leaf_total, Range leaves) {
-  const Axis heads{spec.heads, 1, leaf_total};
-  const int group = spec.heads / spec.kv_heads;
-
-  Shard shard;
-  shard.heads = heads.span(leaves);
-  shard.kv_heads = {shard.heads.begin / group, ceil_div(shard.heads.end, group)};
-  shard.mlp = share_mlp(spec, spec.mlp, leaf_total, leaves);
-  shard.expert = share_mlp(spec, spec.expert_mlp, leaf_total, leaves);
-  shard.head_stride = padded(spec.head_dim);
-  shard.attention_inputs = held_inputs(spec, shard.heads.begin * shard.head_stride, shard.attention_width());
-  shard.attention_order = shard.parallel_order = subtrees(leaves);
-
-  const auto column = [&](int leaf) { return heads.edge(leaf) * shard.head_stride - shard.attention_inputs.begin; };
-  for (int leaf = leaves.begin; leaf < leaves.end; ++leaf) {
-    const int local = leaf - leaves.begin;
-    const Range attention_run{column(leaf), column(leaf + 1)};
-    const Range mlp_run = shard.mlp.order.leaves[local].runs[0];
-    const int offset = shard.attention_inputs.size();
-    shard.attention_order.leaves[local].runs[0] = attention_run;
-    shard.parallel_order.leaves[local] = {{attention_run, {offset + mlp_run.begin, offset + mlp_run.end}}};
-  }
-  return shard;
+    split.order.leaves[leaf - leaves.begin].runs[0] = {column(leaf), column(leaf + 1)};
+  return split;
 }
 
 }  // namespace
 
+Split Shard::split_heads(int heads, int head_dim, WeightFormat format) const {
+  return split({heads, 1, leaf_total}, leaves, head_dim, padded(head_dim), format);
+}
+
+// Columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless the model is too
+// narrow to give every rank that it can have a group.
+Split Shard::split_columns(int columns, WeightFormat format) const {
+  int unit = 64;
+  while (unit > kTile && columns / unit < std::max(most_ranks, kLeaves)) unit /= 2;
+  return split({columns, unit, leaf_total}, leaves, 1, 1, format);
+}
+
+int ShardPlan::most_ranks(const ModelSpec& spec) {
+  return std::ranges::min(spec.all<AttentionSpec>(), {}, &AttentionSpec::heads)->heads;
+}
+
 ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
   spec.validate();
+  const int most = most_ranks(spec);
   if (ranks < 1) fail(ErrorKind::Config, "tp=", ranks, " is not a rank count; use tp=1 or more");
-  if (ranks > spec.heads) {
-    fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", spec.heads,
-         " attention heads; use tp=", spec.heads, " or fewer");
+  if (ranks > most) {
+    fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", most, " attention heads; use tp=", most,
+         " or fewer");
   }
   if (cuts == Cuts::OnLeaves && ranks > kLeaves) {
     fail(ErrorKind::Config, "tp=", ranks, " cannot be reproducible, since sums have only ", kLeaves,
@@ -97,22 +88,29 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
   const int leaf_total = cuts == Cuts::OnLeaves ? kLeaves : ranks * leaves_each;
   collectives_.slots.resize(round_up(leaf_total, kLeaves));
 
+  const std::vector<const AttentionSpec*> attentions = spec.all<AttentionSpec>();
   Range leaves;
   for (int rank = 0; rank < ranks; ++rank) {
     leaves = {leaves.end, std::max(leaves.end, even_part(leaf_total, ranks, rank).end)};
     // With fewer heads than leaves some leaves have none, and every rank needs one.
-    while (Axis{spec.heads, 1, leaf_total}.span(leaves).size() == 0) ++leaves.end;
-    Shard shard = make_shard(spec, leaf_total, leaves);
+    for (const AttentionSpec* attention : attentions) {
+      while (Axis{attention->heads, 1, leaf_total}.span(leaves).size() == 0) {
+        if (++leaves.end <= leaf_total) continue;
+        fail(ErrorKind::Config, "tp=", ranks, " leaves a rank without attention heads in some layer; use fewer ranks");
+      }
+    }
+    Shard shard{.rank = rank, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
-    if (spec.token_types > 0) {  // Both small tables go to one rank; see Transformer::embed.
+    if (spec.token_types > 0) {  // Both small tables go to one rank; see Embedding::forward.
       shard.token_types = {0, rank == 0 ? spec.token_types : 0};
       if (spec.learned_positions) shard.positions = {0, rank == 0 ? spec.context : 0};
     }
-    for (int part = 0; part < shard.mlp.order.part_count; ++part) {
-      collectives_.slots[leaves.begin + shard.mlp.order.parts[part].begin] = {rank, part};
+    const SumOrder order = subtrees(leaves);
+    for (int part = 0; part < order.part_count; ++part) {
+      collectives_.slots[leaves.begin + order.parts[part].begin] = {rank, part};
     }
-    collectives_.shares.push_back({.parts = shard.mlp.order.part_count, .vocabulary = shard.vocabulary});
+    collectives_.shares.push_back({.parts = order.part_count, .vocabulary = shard.vocabulary});
     shards_.push_back(shard);
   }
 }

@@ -4,8 +4,7 @@
 #include <vector>
 
 #include "backend/collective_plan.hpp"
-#include "backend/sum_order.hpp"
-#include "core/rows.hpp"
+#include "model/assembly.hpp"
 #include "model/spec.hpp"
 
 namespace shardwise {
@@ -16,44 +15,42 @@ enum class Cuts : uint8_t {
   OnLeaves,  // On the leaves of one rank's plan, so that sums keep their bits.
 };
 
-/// A rank's columns of an MLP.
-struct MlpShare {
-  Range columns;
-  Range inputs;  // As Shard::attention_inputs, for the down projection.
-  SumOrder order;
+/// A rank's part of a block's inner axis, which gives the inputs of the block's output product.
+struct Split {
+  Range own;      // Heads or columns, counted in the whole model.
+  int width = 0;  // Of their activations, padding included.
 
-  int width() const { return padded(columns.size()); }
-  int lead() const { return columns.begin - inputs.begin; }
+  /// The rank holds the output matrix's inputs for its own activations, widened to whole blocks if it is quantised.
+  /// The activations for the others are zeros.
+  int held = 0;
+  int lead = 0;  // Held inputs before its own.
+  Inputs inputs;
+  SumOrder order;
 };
 
 /// One rank's share. Ranges index the whole model.
 struct Shard {
-  Range heads;
-  Range kv_heads;  // Overlaps a neighbour's where a group of query heads is cut.
-  MlpShare mlp;
-  MlpShare expert;  // Of every expert.
+  int rank = 0;
+  Range leaves;
+  int leaf_total = kLeaves;
+  int most_ranks = 1;  // That the model can have.
+
   Range vocabulary;
   Range positions;  // Rows of the learned position table.
   Range token_types;
 
-  int head_stride = 0;  // Stored size of a head.
-
-  /// The inputs that the rank holds of the attention output, counted with padded heads. They are its own, widened to
-  /// whole blocks if the matrix is quantised. The activations for the others are zeros.
-  Range attention_inputs;
-  SumOrder attention_order;
-  SumOrder parallel_order;  // Attention and MLP columns side by side.
-
-  int qkv_width() const { return (heads.size() + 2 * kv_heads.size()) * head_stride; }
-  int attention_width() const { return heads.size() * head_stride; }
-  int attention_lead() const { return heads.begin * head_stride - attention_inputs.begin; }
-  int inner_width() const { return attention_inputs.size() + mlp.inputs.size(); }
+  /// `format` is that of the output matrix.
+  Split split_heads(int heads, int head_dim, WeightFormat format) const;
+  Split split_columns(int columns, WeightFormat format) const;
 };
 
-/// Gives whole heads, MLP columns and table rows to ranks, and fixes the order of their additions.
+/// Gives leaves of the order of additions, and rows of the tables, to ranks. Blocks cut their axes by those leaves.
 class ShardPlan {
  public:
   ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts = Cuts::Even);
+
+  /// Every rank needs a head in each attention block.
+  static int most_ranks(const ModelSpec& spec);
 
   int ranks() const { return static_cast<int>(shards_.size()); }
   const Shard& shard(int rank) const { return shards_[rank]; }

@@ -3,29 +3,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "backend/op_kinds.hpp"
-#include "quant/format.hpp"
+#include "model/block_specs.hpp"
 
 namespace shardwise {
 
-/// Where a block's norms stand.
+/// Where a block's norm stands.
 enum class NormPlacement : uint8_t {
   Before,      // x + f(norm(x))
   BeforeKept,  // n + f(n), where n = norm(x)
   After,       // norm(x + f(x))
-};
-
-/// How a block joins attention and the MLP.
-enum class BlockLayout : uint8_t {
-  Sequential,
-  Parallel,           // Both read the same residual, each through its own norm.
-  ParallelSharedNorm  // Both read the same normed residual.
-};
-
-struct LayerSpec {
-  float attention_scale = 1;  // Multiplies query . key.
-  int window = 0;             // Keys that a query sees, its own included; 0 for all.
-  bool has_experts = false;
 };
 
 /// Everything that decides a model's arithmetic. The forward pass knows nothing else about a family.
@@ -34,61 +20,97 @@ struct ModelSpec {
   int context = 0;  // The longest sequence.
   int hidden = 0;
   int embedding = 0;  // Width of the token table; projected to and from `hidden` if they differ.
-  int heads = 0;
-  int kv_heads = 0;
-  int head_dim = 0;
-  int mlp = 0;
-  std::vector<LayerSpec> layers;
+
+  /// The blocks, in order. Layers only number their tensors and the hidden states, as checkpoints do.
+  std::vector<std::vector<BlockSpec>> layers;
 
   bool causal = true;  // Otherwise each token sees its whole sequence, and there is no head.
-  BlockLayout block = BlockLayout::Sequential;
-  Activation activation = Activation::None;
-  bool gated_mlp = false;  // activation(gate(x)) * up(x)
 
   NormKind norm = NormKind::Layer;
   NormPlacement norm_placement = NormPlacement::Before;
   float norm_epsilon = 1e-5F;
   bool norm_weight = true;
   bool norm_bias = true;
+  float norm_offset = 0;  // Added to the weights of every norm.
   bool embedding_norm = false;
   bool final_norm = true;
-  float norm_offset = 0;      // Added to the weights of every norm.
-  bool head_norms = false;    // Each query and key is normed before it is rotated.
-  bool output_norms = false;  // So is what attention and the MLP add to the residual.
+  bool output_norms = false;  // What each block adds to the residual is normed too.
 
   float embedding_scale = 1;  // Of the token table's rows.
-  float qkv_limit = 0;        // Queries, keys and values are clamped to it, unless it is 0.
-  float score_cap = 0;        // Scores become cap * tanh(score / cap), unless it is 0.
-  float logit_cap = 0;        // The same for logits.
-
-  int experts = 0;  // Gated MLPs that stand in for a layer's own.
-  int top_k_experts = 0;
-  int expert_mlp = 0;
-  bool normalizes_choices = false;  // The chosen experts' weights add up to 1.
-
-  bool qkv_bias = false;
-  bool attention_out_bias = false;
-  bool mlp_bias = false;
-  bool head_bias = false;
-  bool tied_head = false;
-
   bool learned_positions = false;
-  std::vector<float> alibi_slopes;        // One a query head, or none.
-  std::vector<float> rotary_frequencies;  // Radians a position, one a rotated pair, or none.
-  RotaryLayout rotary_layout = RotaryLayout::Halves;
-  int token_types = 0;          // Rows of a table that is added like the positions.
-  bool bfloat16_alibi = false;  // ALiBi is slope times the key's position, in bfloat16, and is scaled with the scores.
-  float rotary_gain = 1;        // Multiplies the rotated dimensions.
-  RotaryScaling rotary_scaling = RotaryScaling::Fixed;
-  int rotary_threshold = 0;
-  float rotary_factor = 1;                      // Of dynamic NTK scaling.
-  std::vector<float> long_rotary_frequencies;   // LongRoPE's, beyond the original context.
-  std::vector<float> local_rotary_frequencies;  // If any, for layers with a window, with no gain or scaling.
+  int token_types = 0;  // Rows of a table that is added like the positions.
+  WeightFormat token_format = WeightFormat::Dense;
 
-  WeightFormat quantization = WeightFormat::Dense;  // Of the layers. The token table and the head then take 8 bits.
+  bool tied_head = false;
+  bool head_bias = false;
+  float logit_cap = 0;  // Logits become cap * tanh(logit / cap), unless it is 0.
+  WeightFormat head_format = WeightFormat::Dense;
+
+  bool operator==(const ModelSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("vocabulary", &ModelSpec::vocabulary);
+    visit("context", &ModelSpec::context);
+    visit("hidden", &ModelSpec::hidden);
+    visit("embedding", &ModelSpec::embedding);
+    visit("causal", &ModelSpec::causal);
+    visit("norm", &ModelSpec::norm);
+    visit("norm_placement", &ModelSpec::norm_placement);
+    visit("norm_epsilon", &ModelSpec::norm_epsilon);
+    visit("norm_weight", &ModelSpec::norm_weight);
+    visit("norm_bias", &ModelSpec::norm_bias);
+    visit("norm_offset", &ModelSpec::norm_offset);
+    visit("embedding_norm", &ModelSpec::embedding_norm);
+    visit("final_norm", &ModelSpec::final_norm);
+    visit("output_norms", &ModelSpec::output_norms);
+    visit("embedding_scale", &ModelSpec::embedding_scale);
+    visit("learned_positions", &ModelSpec::learned_positions);
+    visit("token_types", &ModelSpec::token_types);
+    visit("token_format", &ModelSpec::token_format);
+    visit("tied_head", &ModelSpec::tied_head);
+    visit("head_bias", &ModelSpec::head_bias);
+    visit("logit_cap", &ModelSpec::logit_cap);
+    visit("head_format", &ModelSpec::head_format);
+    visit("layers", &ModelSpec::layers);
+  }
 
   /// Throws if the fields contradict each other.
   void validate() const;
+
+  /// Every spec of one type, in order, those inside other blocks included.
+  template <class Part>
+  std::vector<const Part*> all() const;
+
+  /// Gives the blocks' matrices one format. If it is quantised, the token table and the head take 8 bits.
+  void quantize(WeightFormat format);
+
+  /// Takes each matrix's format from a spec of the same model.
+  void copy_formats(const ModelSpec& from);
+
+  /// The format with the fewest bits.
+  WeightFormat narrowest_format() const;
 };
+
+/// Calls `visit` with every value of type `Part` inside a spec, in the order of the fields.
+template <class Part, class Value, class Visitor>
+void for_each_part(Value& value, const Visitor& visit) {
+  using Type = std::remove_const_t<Value>;
+  if constexpr (std::is_same_v<Type, Part>) {
+    visit(value);
+  } else if constexpr (HasFields<Type>) {
+    Type::fields([&](const char*, auto field) { for_each_part<Part>(value.*field, visit); });
+  } else if constexpr (std::is_same_v<Type, BlockSpec>) {
+    std::visit([&](auto& block) { for_each_part<Part>(block, visit); }, value);
+  } else if constexpr (requires { value.begin(); } && !std::is_same_v<Type, std::vector<float>>) {
+    for (auto& entry : value) for_each_part<Part>(entry, visit);
+  }
+}
+
+template <class Part>
+std::vector<const Part*> ModelSpec::all() const {
+  std::vector<const Part*> parts;
+  for_each_part<Part>(*this, [&](const Part& part) { parts.push_back(&part); });
+  return parts;
+}
 
 }  // namespace shardwise

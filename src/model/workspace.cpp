@@ -6,74 +6,40 @@
 namespace shardwise {
 namespace {
 
-constexpr ActivationBuffer Activations::* kBuffers[] = {
-    &Activations::residual, &Activations::normed,       &Activations::qkv,           &Activations::inner,
-    &Activations::narrow,   &Activations::given,        &Activations::angles,        &Activations::selected,
-    &Activations::logits,   &Activations::local_angles, &Activations::router_logits, &Activations::routing,
-    &Activations::sorted,   &Activations::expert_inner, &Activations::expert_outputs};
-
-ActivationBuffer sized(DType dtype, int rows, int width) { return {dense_rows(nullptr, dtype, rows, width), {}}; }
+size_t count_for(Arena arena, const StepSize& size) {
+  switch (arena) {
+    case Arena::Shared:
+    case Arena::Kept:
+      return size.rows;
+    case Arena::Logits:
+      return size.outputs;
+    case Arena::Given:
+      return size.embedded;
+  }
+  __builtin_unreachable();
+}
 
 }  // namespace
 
-Activations::Activations(const ModelSpec& spec, const Shard& shard, int rank, DType dtype, const StepSize& size)
-    : residual(sized(DType::Float32, size.rows, padded(spec.hidden))),
-      normed(sized(dtype, size.rows, padded(spec.hidden))),
-      qkv(sized(dtype, size.rows, shard.qkv_width())),
-      inner(sized(dtype, size.rows, shard.inner_width())),
-      narrow(sized(dtype, size.rows, spec.embedding != spec.hidden ? padded(spec.embedding) : 0)),
-      given(sized(DType::Float32, rank == 0 ? size.embedded : 0, padded(spec.embedding))),
-      angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.rotary_frequencies.size()))),
-      local_angles(sized(DType::Float32, size.rows, 2 * static_cast<int>(spec.local_rotary_frequencies.size()))),
-      selected(sized(dtype, size.outputs, padded(spec.hidden))),
-      logits(sized(DType::Float32, size.outputs, padded(rank == 0 ? spec.vocabulary : shard.vocabulary.size()))),
-      router_logits(sized(DType::Float32, size.rows, padded(spec.experts))),
-      routing(sized(DType::Float32, 6, size.rows * spec.top_k_experts)),
-      sorted(sized(dtype, size.rows * spec.top_k_experts, padded(spec.hidden))),
-      expert_inner(sized(dtype, size.rows * spec.top_k_experts, shard.expert.inputs.size())),
-      expert_outputs(
-          sized(DType::Float32, shard.expert.order.part_count * size.rows * spec.top_k_experts, padded(spec.hidden))) {}
-
-void Activations::allocate(Backend& backend) {
-  for (const auto member : kBuffers) {
-    ActivationBuffer& held = this->*member;
-    held.buffer = backend.allocate(held.bytes(), Use::Workspace);
-    held.all.data = held.buffer.data();
+Workspace::Workspace(const ArenaSizes& sizes, const StepSize& size, Backend& backend) : size_(size) {
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    const size_t bytes = sizes[index] * count_for(static_cast<Arena>(index), size);
+    arenas_[index] = backend.allocate(bytes, Use::Workspace);
+    if (static_cast<Arena>(index) == Arena::Kept) backend.clear(arenas_[index].data(), bytes);
   }
 }
 
-size_t Activations::bytes() const {
+size_t Workspace::bytes_for(const ArenaSizes& sizes, const StepSize& size) {
   size_t total = 0;
-  for (const auto member : kBuffers) total += (this->*member).bytes();
+  for (size_t index = 0; index < sizes.size(); ++index)
+    total += sizes[index] * count_for(static_cast<Arena>(index), size);
   return total;
 }
 
-ScratchShape scratch_shape(const ModelSpec& spec, const Shard& shard, int rank) {
-  const int widest =
-      std::max({padded(spec.hidden), padded(spec.embedding), shard.inner_width(), shard.expert.inputs.size()});
-  const int most = std::max({shard.qkv_width(), 2 * shard.inner_width(), padded(shard.vocabulary.size())});
-  return {.heads = shard.heads.size(),
-          .kv_heads = shard.kv_heads.size(),
-          .head_stride = shard.head_stride,
-          .widest_input = widest,
-          .gated_outputs = spec.gated_mlp ? 2 * shard.mlp.width() : 0,
-          .vocabulary = rank == 0 ? spec.vocabulary : 0,
-          .slots_each = std::max(spec.top_k_experts, 1),
-          .quantized_values = spec.quantization == WeightFormat::Dense
-                                  ? 0
-                                  : size_t{1} * most * padded(std::max(spec.hidden, spec.embedding))};
-}
-
-size_t page_bytes(const ModelSpec& spec, const Shard& shard, DType dtype) {
-  const Attention layer{.kv_heads = shard.kv_heads, .head_stride = shard.head_stride, .cache_type = dtype};
-  return layer.layer_bytes() * spec.layers.size();
-}
-
-size_t largest_page_bytes(const ModelSpec& spec, const ShardPlan& plan, DType dtype) {
-  size_t largest = 0;
-  for (int rank = 0; rank < plan.ranks(); ++rank)
-    largest = std::max(largest, page_bytes(spec, plan.shard(rank), dtype));
-  return largest;
+Rows Workspace::rows(const Scratch& scratch, int count) const {
+  std::byte* data =
+      arenas_[static_cast<size_t>(scratch.arena)].data() + scratch.offset * count_for(scratch.arena, size_);
+  return dense_rows(data, scratch.dtype, count * scratch.rows_each, scratch.width);
 }
 
 StepSize covering(const StepSize& held, const StepSize& needed) {

@@ -54,6 +54,10 @@ SHARDWISE_SHARED constexpr BlockFormat blocks_of(WeightFormat format) {
   __builtin_unreachable();
 }
 
+inline bool is_narrower(WeightFormat one, WeightFormat other) {
+  return one != WeightFormat::Dense && (other == WeightFormat::Dense || blocks_of(one).bits < blocks_of(other).bits);
+}
+
 /// The stored elements that hold this many inputs.
 SHARDWISE_SHARED constexpr int stored_width(int inputs, WeightFormat format) {
   return format == WeightFormat::Dense ? inputs : ceil_div(inputs, kBlockInputs);

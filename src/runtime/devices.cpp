@@ -72,15 +72,17 @@ FreeMemory free_memory_of(const std::string& name) {
 
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
   if (options.on_gpu()) {
-    return cuda::open_devices(plan.collectives(), {.ordinals = gpu_ordinals(options),
-                                                   .process_group = options.process_group,
-                                                   .dtype = options.dtype,
-                                                   .reproducible = options.reproducible,
-                                                   .threads_per_rank = options.threads_per_rank(),
-                                                   .timeout = options.timeout,
-                                                   .library_folders = options.library_folders,
-                                                   .head_size = spec.head_dim,
-                                                   .hidden = spec.hidden});
+    return cuda::open_devices(
+        plan.collectives(),
+        {.ordinals = gpu_ordinals(options),
+         .process_group = options.process_group,
+         .dtype = options.dtype,
+         .reproducible = options.reproducible,
+         .threads_per_rank = options.threads_per_rank(),
+         .timeout = options.timeout,
+         .library_folders = options.library_folders,
+         .head_size = std::ranges::max(spec.all<AttentionSpec>(), {}, &AttentionSpec::head_dim)->head_dim,
+         .hidden = spec.hidden});
   }
   const auto group = std::make_shared<SharedMemoryGroup>(plan.collectives(), options.process_group, options.timeout);
   const Range local = options.process_group->local_ranks(plan.ranks());

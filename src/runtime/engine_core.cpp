@@ -108,9 +108,7 @@ void EngineCore::run(const SourceTensors& sources) {
   try {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
-    scheduler_.emplace(
-        spec_, options_.max_batched_tokens > 0 ? options_.max_batched_tokens : ranks_->traits(0).max_batched_tokens,
-        ranks_->make_page_pool(), options_.prefix_cache);
+    scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache);
     publish_stats();
     {
       const std::scoped_lock lock(mutex_);

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "cache/page_pool.hpp"
+#include "cache/cache_manager.hpp"
 #include "core/errors.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/comm/shared_memory.hpp"
 #include "cuda/sizes.hpp"
-#include "load/rank_weights.hpp"
-#include "model/workspace.hpp"
+#include "model/transformer.hpp"
 
 namespace shardwise {
 namespace {
@@ -29,31 +28,33 @@ void validate(const ModelSpec& spec, const Setup& setup) {
   }
 }
 
-/// The cache and the workspace, which are quick to work out.
-std::vector<MemoryUse> estimate_without_weights(const ModelSpec& spec, const ShardPlan& plan, const Setup& setup) {
-  const BackendTraits traits = traits_of(setup);
-  const int running = std::min(setup.batch, kMaxOutputs);
-  const int pages = running * ceil_div(setup.length, kPageTokens);
-  const int max_batched_tokens = std::max(traits.max_batched_tokens, spec.causal ? 0 : setup.length);
-  const StepSize size = covering({}, {.rows = std::min(running * setup.length, max_batched_tokens),
-                                      .outputs = spec.causal ? running : 0,
-                                      .pages = pages});
-  const int64_t pool =
-      PagePool::size_for(pages, PagePool::growth_limit_for(largest_page_bytes(spec, plan, setup.dtype)));
+Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int rank, const Setup& setup) {
+  return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup));
+}
 
-  std::vector<MemoryUse> uses(plan.ranks());
-  for (int rank = 0; rank < plan.ranks(); ++rank) {
-    const Shard& shard = plan.shard(rank);
-    const ScratchShape shape = scratch_shape(spec, shard, rank);
-    const int hidden = padded(spec.hidden);
-    uses[rank].kv_cache = pool * page_bytes(spec, shard, setup.dtype);
-    uses[rank].workspace =
-        Activations(spec, shard, rank, traits.activations, size).bytes() +
-        (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, shape, hidden, setup.dtype)
-                      : cpu::CpuBackend::bytes_for(size, shape, setup.threads) +
-                            SharedMemoryCollective::bytes_for(plan.collectives(), rank, size, hidden));
-  }
-  return uses;
+/// The cache grows on all ranks alike, in steps that the largest page decides.
+MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed,
+                        size_t largest_page, const Setup& setup) {
+  const int step_tokens = traits_of(setup).max_batched_tokens;
+  const int running = std::min(setup.batch, kMaxOutputs);
+  const CacheGroups prefilling{needed.cache.windows, step_tokens};
+  const CacheGroups decoding{needed.cache.windows, 1};
+  const int prompts = std::min(running, 2);  // One ends in a step, and the next begins.
+  const int64_t pages =
+      prompts * prefilling.pages_for(setup.length) + (running - prompts) * decoding.pages_for(setup.length);
+  const int64_t entries = int64_t{running} * ceil_div(setup.length, kPageTokens) * decoding.size();
+  const StepSize size =
+      covering({}, {.rows = std::min(running * setup.length, std::max(step_tokens, spec.causal ? 0 : setup.length)),
+                    .outputs = spec.causal ? running : 0,
+                    .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
+  const int hidden = padded(spec.hidden);
+  return {
+      .weights = needed.weight_bytes(),
+      .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
+      .workspace = Workspace::bytes_for(needed.arenas, size) +
+                   (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, needed.scratch, hidden, setup.dtype)
+                                 : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
+                                       SharedMemoryCollective::bytes_for(plan.collectives(), rank, size, hidden))};
 }
 
 struct Shortage {
@@ -77,21 +78,20 @@ std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const 
   return std::nullopt;
 }
 
-size_t weight_bytes(const ModelSpec& spec, const Shard& shard, const Setup& setup) {
-  return RankWeights(spec, shard, setup.dtype, traits_of(setup)).bytes();
-}
-
 /// The fewest ranks that fit if each has `available` bytes to itself. Weighing a shard walks all of the model's
 /// tensors, so a count is given up at the first rank that is too large.
 std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t available) {
-  const size_t whole = weight_bytes(spec, ShardPlan(spec, 1, setup.cuts).shard(0), setup);
-  const int most = setup.cuts == Cuts::OnLeaves ? std::min(spec.heads, kLeaves) : spec.heads;
+  const size_t whole = requirements_of(spec, ShardPlan(spec, 1, setup.cuts), 0, setup).weight_bytes();
+  const int most = std::min(ShardPlan::most_ranks(spec), setup.cuts == Cuts::OnLeaves ? kLeaves : INT32_MAX);
   for (setup.ranks = 1; setup.ranks <= most; ++setup.ranks) {
     if (whole / setup.ranks > available) continue;
     const ShardPlan plan(spec, setup.ranks, setup.cuts);
-    const std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
+    const auto fits = [&](int rank) {
+      const Requirements needed = requirements_of(spec, plan, rank, setup);
+      return total(estimate_rank(spec, plan, rank, needed, needed.cache.page_bytes, setup)) <= available;
+    };
     int rank = 0;
-    while (rank < setup.ranks && total(uses[rank]) + weight_bytes(spec, plan.shard(rank), setup) <= available) ++rank;
+    while (rank < setup.ranks && fits(rank)) ++rank;
     if (rank == setup.ranks) return setup.ranks;
   }
   return std::nullopt;
@@ -121,9 +121,9 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
   ModelSpec smaller = spec;
   for (const auto& [quantization, hint] :
        {std::pair{WeightFormat::Int8, ", or init_inference's dtype"}, {WeightFormat::Int4, ""}}) {
-    smaller.quantization = quantization;
+    smaller.quantize(quantization);
     const std::string change = str_cat(name_of(quantization), " weights");
-    if (quantization <= spec.quantization || !offer(change, smaller, setup, ways.empty())) continue;
+    if (!is_narrower(quantization, spec.narrowest_format()) || !offer(change, smaller, setup, ways.empty())) continue;
     ways += str_cat(" (quantize, on the unquantised model", hint, ")");
     break;
   }
@@ -137,8 +137,14 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {
   validate(spec, setup);
   const ShardPlan plan(spec, setup.ranks, setup.cuts);
-  std::vector<MemoryUse> uses = estimate_without_weights(spec, plan, setup);
-  for (int rank = 0; rank < plan.ranks(); ++rank) uses[rank].weights = weight_bytes(spec, plan.shard(rank), setup);
+  std::vector<Requirements> needed;
+  size_t largest_page = 0;
+  for (int rank = 0; rank < plan.ranks(); ++rank)
+    largest_page =
+        std::max(largest_page, needed.emplace_back(requirements_of(spec, plan, rank, setup)).cache.page_bytes);
+  std::vector<MemoryUse> uses(plan.ranks());
+  for (int rank = 0; rank < plan.ranks(); ++rank)
+    uses[rank] = estimate_rank(spec, plan, rank, needed[rank], largest_page, setup);
   return uses;
 }
 

@@ -6,7 +6,6 @@
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
 #include "load/spec_json.hpp"
-#include "load/weight_layout.hpp"
 
 namespace shardwise {
 namespace {
@@ -15,13 +14,13 @@ namespace {
 uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
   constexpr int kValues = 16;
   Digest digest;
-  for (const auto& [name, size] : required_tensors(spec)) {
+  for (const auto& [name, size] : canonical_tensors(spec)) {
     const TiledTensor& tensor = sources.at(name);
     std::byte values[kMaxBlockBytes] = {};
     static_assert(sizeof(values) >= sizeof(float) * kValues);
-    tensor.read(size.first / 2, 0,
+    tensor.read(size.outputs / 2, 0,
                 tensor.quantizer ? block_rows(values, tensor.quantizer->format, 1, 1)
-                                 : dense_rows(values, StoredType(DType::Float32), 1, std::min(size.second, kValues)));
+                                 : dense_rows(values, StoredType(DType::Float32), 1, std::min(size.inputs, kValues)));
     digest.add(values);
   }
   return digest.value();
@@ -39,8 +38,7 @@ void require_same(ProcessGroup& process_group, const char* what, const std::stri
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
   ProcessGroup& process_group = *options.devices.process_group;
   if (process_group.is_alone()) return;
-  require_same(process_group, "quantisation", str_cat(static_cast<int>(spec.quantization)),
-               "give all the same quantize");
+  require_same(process_group, "quantisation", name_of(spec.narrowest_format()), "give all the same quantize");
   require_same(process_group, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()),
                "load one model on all");
   require_same(process_group, "dtypes", name_of(options.devices.dtype), "give all the same one");

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
-#include "load/quantized_sources.hpp"
+#include "load/canonical.hpp"
 #include "runtime/preflight.hpp"
 #include "runtime/self_test.hpp"
 
@@ -14,8 +14,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     : spec_(spec),
       options_(std::move(options)),
       plan_(spec, options_.devices.ranks(), options_.devices.cuts()),
-      ranks_(options_.devices.names.size()),
-      threads_(size()) {
+      threads_(static_cast<int>(options_.devices.names.size())) {
   const DType dtype = options_.devices.dtype;
   SourceTensors prepared;
   process_group().agree([&] { prepared = prepare_sources(spec, sources, observer); });
@@ -23,21 +22,14 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
   require_fit(spec, options_);
 
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
-  for (int index = 0; index < size(); ++index) {
-    Rank& rank = ranks_[index];
-    rank.number = process_group().rank() + index;
-    rank.device = std::move(devices[index]);
-    rank.weights.emplace(spec, plan_.shard(rank.number), dtype, traits(index));
-    rank.page_bytes = page_bytes(spec, plan_.shard(rank.number), dtype);
-  }
+  for (RankDevice& device : devices)
+    ranks_.emplace_back(spec, plan_.shard(process_group().rank() + size()), dtype, std::move(device));
   if (options_.devices.reproducible) require_same_arithmetic();
   const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
                                 : find_unlike(&BackendTraits::tuning) ? Arithmetic::Unlike
                                                                       : Arithmetic::Alike;
   process_group().agree([&] {
-    on_every_rank([&](Rank& rank) {
-      self_test(*rank.device.backend, dtype, spec.quantization, plan_.shard(rank.number).head_stride);
-    });
+    on_every_rank([&](Rank& rank) { self_test(rank.backend(), dtype, spec); });
     load(prepared, arithmetic, observer, cancelled);
   });
 }
@@ -58,7 +50,7 @@ void RankGroup::require_same_arithmetic() const {
 
 void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
   threads_.run([&](int index) {
-    ranks_[index].device.backend->activate();
+    ranks_[index].backend().activate();
     job(ranks_[index]);
   });
 }
@@ -68,56 +60,61 @@ void RankGroup::load(const SourceTensors& sources, Arithmetic arithmetic, Readin
                      const std::atomic<bool>& cancelled) {
   constexpr size_t kHandOverBytes = 64 << 20;  // What this process takes ahead of what its source gives back.
   const size_t slab_bytes = options_.hand_over ? kHandOverBytes / size() : SIZE_MAX;
-  const RankWeights& first = *ranks_.front().weights;
+  const std::vector<DeclaredWeight>& first = ranks_.front().requirements().weights;
   ReadingNotice notice;
-  for (const Rank& rank : ranks_) notice.total_bytes += rank.weights->bytes();
-  for (size_t index = 0; index < first.count(); ++index) {
+  for (const Rank& rank : ranks_) notice.total_bytes += rank.requirements().weight_bytes();
+  for (size_t index = 0; index < first.size(); ++index) {
     process_group().check();
-    notice.tensors = first.sources_of(index);
+    notice.tensors.clear();
+    for (const Piece& piece : first[index].assembly.pieces)
+      notice.tensors.push_back(first[index].assembly.tensor(piece));
     if (!notice.tensors.empty()) observer(notice);
-    on_every_rank([&](Rank& rank) { rank.weights->load_next(sources, *rank.device.backend, slab_bytes, cancelled); });
-    for (const Rank& rank : ranks_) notice.done_bytes += rank.weights->bytes(index);
+    on_every_rank([&](Rank& rank) { rank.weights().load_next(sources, slab_bytes, cancelled); });
+    for (const Rank& rank : ranks_) notice.done_bytes += rank.requirements().weights[index].bytes();
   }
-  on_every_rank([&](Rank& rank) {
-    Backend& backend = *rank.device.backend;
-    rank.model = std::make_unique<Transformer>(spec_, plan_.shard(rank.number), options_.devices.dtype, arithmetic,
-                                               rank.weights->finish(backend), backend, *rank.device.collective);
-  });
+  on_every_rank([&](Rank& rank) { rank.finish_loading(arithmetic); });
   observer({{}, notice.done_bytes, notice.total_bytes});
 }
 
 std::vector<MemoryUse> RankGroup::memory() const {
   std::vector<MemoryUse> uses(ranks_.size());
-  std::ranges::transform(ranks_, uses.begin(), [](const Rank& rank) { return rank.device.backend->memory(); });
+  std::ranges::transform(ranks_, uses.begin(), [](const Rank& rank) { return rank.backend().memory(); });
   return uses;
 }
 
-PagePool RankGroup::make_page_pool() {
+CacheManager RankGroup::make_cache() {
   const std::optional<size_t>& cap = options_.kv_cache_bytes;
   const std::vector<FreeMemory> memories = gather_free_memory(options_);
   std::map<std::string, size_t> freed = options_.freed_after_loading;
   size_t capacity = INT32_MAX / kPageTokens;
+  size_t largest_page = 0;
   for (const Rank& rank : ranks_) {
-    const FreeMemory& available = memories[rank.number];
-    const std::string& device = options_.devices.names[rank.number - process_group().rank()];
+    const FreeMemory& available = memories[rank.number()];
+    const std::string& device = options_.devices.names[rank.number() - process_group().rank()];
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
     const size_t share =
         (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10 * 9;
-    capacity = std::min(capacity, cap.value_or(share) / rank.page_bytes);
+    largest_page = std::max(largest_page, rank.requirements().cache.page_bytes);
+    capacity = std::min(capacity, cap.value_or(share) / rank.requirements().cache.page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);
-  const size_t largest_page = largest_page_bytes(spec_, plan_, options_.devices.dtype);
-  if (capacity == 0) {
+  largest_page = std::ranges::max(process_group().all_gather_values<size_t>({largest_page}));
+  CacheGroups groups{
+      .windows = ranks_.front().requirements().cache.windows,
+      .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens};
+  if (capacity < groups.windows.size()) {
     fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
          cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",
-         " is less than one page of the KV cache; allow at least ", largest_page, " bytes for each rank");
+         " is less than one page of the KV cache; allow at least ", largest_page * groups.size(),
+         " bytes for each rank");
   }
   // The host's memory is shared with other programs, so old prefixes get only a part of it unless the user set a cap.
   constexpr size_t kIdleDivisor = 10;
   const size_t idle_limit =
       process_group().all_reduce_min(cap || !traits(0).uses_host_memory ? capacity : capacity / kIdleDivisor);
-  return {static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
-          [this](int pages) { return grow_cache(pages); }, static_cast<int>(idle_limit)};
+  return {std::move(groups), PagePool(
+                                 static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
+                                 [this](int pages) { return grow_cache(pages); }, static_cast<int>(idle_limit))};
 }
 
 bool RankGroup::grow_cache(int pages) {
@@ -125,25 +122,22 @@ bool RankGroup::grow_cache(int pages) {
   try {
     process_group().agree([&] {
       on_every_rank([&](Rank& rank) {
-        slabs[rank.number] = rank.device.backend->allocate(rank.page_bytes * pages, Use::KvCache);
+        slabs[rank.number()] = rank.backend().allocate(rank.requirements().cache.page_bytes * pages, Use::KvCache);
       });
     });
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::OutOfMemory) return false;
     throw;
   }
-  for (Rank& rank : ranks_) {
-    const Buffer& slab = rank.cache_slabs.emplace_back(std::move(slabs[rank.number]));
-    for (int page = 0; page < pages; ++page) rank.pages.push_back(slab.data() + page * rank.page_bytes);
-  }
+  for (Rank& rank : ranks_) rank.add_pages(std::move(slabs[rank.number()]), pages);
   return true;
 }
 
 void RankGroup::make_room_for(const StepSize& size) {
   const StepSize wanted = covering(reserved_, size);
   reserved_ = {};
-  process_group().agree([&] { on_every_rank([&](Rank& rank) { rank.model->reserve(wanted); }); });
-  on_every_rank([](Rank& rank) { rank.device.collective->connect(); });
+  process_group().agree([&] { on_every_rank([&](Rank& rank) { rank.reserve(wanted); }); });
+  on_every_rank([](Rank& rank) { rank.collective().connect(); });
   if (process_group().spans_hosts()) {
     process_group().agree([&] { relayed_logits_.resize(size_t{1} * wanted.copies * spec_.vocabulary); });
   } else if (!process_group().is_alone() && wanted.copies > 0) {
@@ -157,24 +151,20 @@ void RankGroup::start_step(const Batch& batch, std::span<float> hidden) {
   std::atomic<bool> failed{false};
   on_every_rank([&](Rank& rank) {
     try {
-      Backend& backend = *rank.device.backend;
-      for (const auto& [from, to] : batch.page_copies) backend.copy(rank.pages[from], rank.pages[to], rank.page_bytes);
-      const std::span<float> wanted = &rank == &ranks_.front() ? hidden : std::span<float>();
-      backend.start_step(batch, rank.pages, [&](const Step& step) { rank.model->forward(step, batch, wanted); });
-      if (!wanted.empty()) rank.model->record_last_state(batch, wanted);
+      rank.start_step(batch, &rank == &ranks_.front() ? hidden : std::span<float>());
     } catch (...) {
       // Only the first failure is a cause. The others come from being woken.
       if (failed.exchange(true)) return;
-      rank.device.collective->abort();
+      rank.collective().abort();
       throw;
     }
   });
 }
 
 StepResult RankGroup::finish_step(const Batch& batch) {
-  for (int index = size() - 1; index > 0; --index) ranks_[index].device.backend->finish_step();
-  const StepResult result = ranks_.front().device.backend->finish_step();
-  for (const Rank& rank : ranks_) rank.device.collective->check();
+  for (int index = size() - 1; index > 0; --index) ranks_[index].backend().finish_step();
+  const StepResult result = ranks_.front().backend().finish_step();
+  for (const Rank& rank : ranks_) rank.collective().check();
   return process_group().is_alone() ? result : share_result(result, batch);
 }
 
@@ -193,14 +183,14 @@ StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
   return {shared_tokens_, logits.data()};
 }
 
-void RankGroup::read_token(const Rank& rank, int id, Rows out) const {
+void RankGroup::read_token(Rank& rank, int id, Rows out) const {
   const std::string name = "tokens.weight";
-  const StoredType stored(out.dtype, quantization_of(spec_, name));
-  if (!stored.is_block()) return rank.weights->read(*rank.device.backend, name, id, 0, out);
+  const StoredType stored(out.dtype, spec_.token_format);
+  if (!stored.is_block()) return rank.weights().read(name, id, 0, out);
   const Quantizer quantizer{stored.format, out.width, out.width};
   std::vector<std::byte> bytes(size_of(stored) * quantizer.blocks());
   const StoredRows blocks = dense_rows(bytes.data(), stored, 1, quantizer.blocks());
-  rank.weights->read(*rank.device.backend, name, id, 0, blocks);
+  rank.weights().read(name, id, 0, blocks);
   quantizer.dequantize(blocks, 0, out);
 }
 
@@ -213,7 +203,7 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
   process_group().agree([&] {
     on_every_rank([&](Rank& rank) {
       for (int index = 0; index < table.count; ++index) {
-        if (!plan_.shard(rank.number).vocabulary.contains(ids[index])) continue;
+        if (!plan_.shard(rank.number()).vocabulary.contains(ids[index])) continue;
         read_token(rank, ids[index], table.rows(index, 1));
       }
     });
@@ -234,9 +224,9 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
 void RankGroup::save(const SaveRequest& request) {
   save_ranks(request, spec_, options_.devices.dtype, plan_, process_group(),
              [&](int number, const std::string& tensor, int output, int input, StoredRows out) {
-               const Rank& rank = ranks_[number - process_group().rank()];
-               rank.device.backend->activate();
-               rank.weights->read(*rank.device.backend, tensor, output, input, out);
+               Rank& rank = ranks_[number - process_group().rank()];
+               rank.backend().activate();
+               rank.weights().read(tensor, output, input, out);
              });
 }
 

@@ -1,18 +1,17 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
+#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "cache/page_pool.hpp"
+#include "cache/cache_manager.hpp"
 #include "core/shared_block.hpp"
 #include "core/thread_pool.hpp"
-#include "load/rank_weights.hpp"
 #include "load/sharded_folder.hpp"
-#include "model/transformer.hpp"
 #include "runtime/options.hpp"
+#include "runtime/rank.hpp"
 
 namespace shardwise {
 
@@ -25,15 +24,15 @@ class RankGroup {
             const std::atomic<bool>& cancelled);
 
   int size() const { return static_cast<int>(ranks_.size()); }
-  const BackendTraits& traits(int index) const { return ranks_[index].device.backend->traits(); }
-  std::string transport() const { return ranks_.front().device.collective->transport(); }
+  const BackendTraits& traits(int index) const { return ranks_[index].backend().traits(); }
+  std::string transport() const { return ranks_.front().collective().transport(); }
   ProcessGroup& process_group() const { return *options_.devices.process_group; }
 
   /// Any thread may call this.
   std::vector<MemoryUse> memory() const;
 
-  /// Pages of a KV cache that grows on all ranks.
-  PagePool make_page_pool();
+  /// A KV cache that grows on all ranks.
+  CacheManager make_cache();
 
   bool has_room_for(const StepSize& size) const { return covering(reserved_, size) == reserved_; }
 
@@ -52,30 +51,20 @@ class RankGroup {
   void save(const SaveRequest& request);
 
  private:
-  struct Rank {
-    int number = 0;
-    RankDevice device;  // Before the buffers below, because it must outlive them.
-    std::optional<RankWeights> weights;
-    std::unique_ptr<Transformer> model;
-    size_t page_bytes = 0;
-    std::vector<Buffer> cache_slabs;  // They never move, so growing disturbs no step or graph.
-    std::vector<std::byte*> pages;
-  };
-
   /// Two values of a trait that differ between ranks, in any process.
   std::optional<std::pair<std::string, std::string>> find_unlike(std::string BackendTraits::* trait) const;
   void require_same_arithmetic() const;
   void on_every_rank(FunctionRef<void(Rank& rank)> job);
   void load(const SourceTensors& sources, Arithmetic arithmetic, ReadingObserver observer,
             const std::atomic<bool>& cancelled);
-  void read_token(const Rank& rank, int id, Rows out) const;
+  void read_token(Rank& rank, int id, Rows out) const;
   bool grow_cache(int pages);
   StepResult share_result(StepResult result, const Batch& batch);
 
   const ModelSpec& spec_;
   const EngineOptions options_;
   const ShardPlan plan_;
-  std::vector<Rank> ranks_;
+  std::deque<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
   std::vector<Sampled> shared_tokens_;  // Rank 0's results, as the other processes get them.

@@ -4,15 +4,26 @@
 #include <utility>
 
 #include "core/errors.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise {
+
+Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache)
+    : spec_(spec),
+      cache_(std::move(cache)),
+      token_capacity_(cache_.groups().tokens_in(cache_.pool().capacity(), spec.context)),
+      max_batched_tokens_(cache_.groups().step_tokens),
+      row_limit_(max_batched_tokens_),
+      prefix_cache_(prefix_cache) {
+  for (const RotarySpec* rotary : spec.all<RotarySpec>()) {
+    if (rotary->scaling != RotaryScaling::Fixed) scaling_ = *rotary;
+  }
+}
 
 void Scheduler::add(std::shared_ptr<Request> request) {
   retire_finished();
   if (idle()) row_limit_ = max_batched_tokens_;
   request->take_up(++last_id_, cancellations_);
-  const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, int64_t{pages_.capacity()} * kPageTokens);
+  const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, scaling_, token_capacity_);
   waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
   if (sequence->request()->spec().past_length > 0) attach_past(*sequence);
   retire_if_waiting(*sequence);
@@ -28,7 +39,7 @@ void Scheduler::attach_past(Sequence& sequence) {
         Error(ErrorKind::Input, "the cache to go on from has been released; run the whole sequence again")));
   }
   KeptCache& past = found->second;
-  sequence.past_pages = pages_.share(std::span(past.pages).first(ceil_div(spec.past_length, kPageTokens)));
+  sequence.past = cache_.share(past.table, ceil_div(spec.past_length, kPageTokens));
   const bool in_place = spec.past_length == past.length && !std::exchange(past.continued, true);
   sequence.copies_last_past_page = !in_place && spec.past_length % kPageTokens != 0;
 }
@@ -55,7 +66,7 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
   }
   retire_finished();
   for (const uint64_t id : ids) {
-    if (auto cache = kept_.extract(id)) pages_.release(cache.mapped().pages);
+    if (auto cache = kept_.extract(id)) cache_.release(cache.mapped().table);
   }
 }
 
@@ -63,8 +74,7 @@ PlannedStep Scheduler::plan() {
   retire_finished();
   for (const auto& sequence : running_) {
     index_written_pages(*sequence);
-    if (!sequence->is_at_start()) pages_.release(sequence->borrowed);
-    if (sequence->switches_rotary()) restart(*sequence);
+    if (!sequence->is_at_start()) cache_.commit(sequence->table, sequence->computed());
   }
   make_room_for_running();
 
@@ -93,7 +103,7 @@ PlannedStep Scheduler::plan() {
   std::ranges::stable_partition(chosen, [](const auto& entry) { return entry.second == 1; });
   PlannedStep step;
   for (auto& [sequence, count] : chosen) {
-    sequence->schedule(count, step.batch);
+    sequence->schedule(count, cache_, step.batch);
     step.output_owners.resize(step.batch.outputs.size(), sequence.get());
     step.members.push_back(std::move(sequence));
   }
@@ -145,19 +155,19 @@ SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = counts_;
   stats.running = static_cast<int>(running_.size());
   stats.waiting = static_cast<int>(waiting_.size());
-  stats.pages_in_use = pages_.in_use();
-  stats.pages_cached = pages_.cached();
-  stats.page_capacity = pages_.capacity();
+  stats.pages_in_use = cache_.pool().in_use();
+  stats.pages_cached = cache_.pool().cached();
+  stats.page_capacity = cache_.pool().capacity();
+  stats.token_capacity = token_capacity_;
   return stats;
 }
 
-// A step in flight may still use the pages freed here. That is safe, because steps run in order.
 void Scheduler::retire(Sequence& sequence) {
-  if (sequence.leaves_cache()) kept_[sequence.id()] = {pages_.share(sequence.pages), sequence.length()};
+  if (sequence.leaves_cache())
+    kept_[sequence.id()] = {cache_.share(sequence.table, ceil_div(sequence.length(), kPageTokens)), sequence.length()};
   index_written_pages(sequence);
-  pages_.release(sequence.pages);
-  pages_.release(sequence.past_pages);
-  pages_.release(sequence.borrowed);
+  cache_.release(sequence.table);
+  cache_.release(sequence.past);
 }
 
 void Scheduler::retire_finished() {
@@ -182,14 +192,15 @@ int Scheduler::rows_of_next_step() const {
 }
 
 void Scheduler::restart(Sequence& sequence) {
-  pages_.release(sequence.pages);
-  pages_.release(sequence.borrowed);
+  cache_.release(sequence.table);
   sequence.restart();
 }
 
 void Scheduler::make_room_for_running() {
   for (size_t index = 0; index < running_.size();) {
-    if (running_[index]->runnable() == 0 || give_pages(*running_[index])) {
+    Sequence& sequence = *running_[index];
+    if (sequence.switches_rotary()) restart(sequence);
+    if (sequence.runnable() == 0 || give_pages(sequence)) {
       ++index;
       continue;
     }
@@ -205,11 +216,12 @@ bool Scheduler::admit_next() {
   Sequence& next = *waiting_.begin()->second;
   if (next.awaits_result()) return false;
   next.switches_rotary();
-  if (shares_prefixes(next)) {
-    find_prefix(next);
-    if (is_being_written(next)) return false;
+  share_start(next);
+  if (shares_prefixes(next) && is_being_written(next)) {
+    cache_.release(next.table);
+    return false;
   }
-  if (!give_pages(next)) {
+  if (!start(next)) {
     if (running_.empty()) fail_for_lack_of_pages(next);
     retire_if_waiting(next);
     return false;
@@ -219,67 +231,59 @@ bool Scheduler::admit_next() {
 }
 
 bool Scheduler::give_pages(Sequence& sequence) {
-  const bool starts = sequence.pages.empty();
-  if (starts && shares_prefixes(sequence)) {
-    sequence.pages = pages_.share(find_prefix(sequence));
-  } else if (starts) {
-    const size_t shared = sequence.past_pages.size() - (sequence.copies_last_past_page ? 1 : 0);
-    sequence.pages = pages_.share(std::span(sequence.past_pages).first(shared));
-  }
-  const bool fits = pages_.extend(sequence.pages, ceil_div(sequence.length(), kPageTokens));
-  if (starts && !fits) pages_.release(sequence.pages);
-  if (starts && fits && shares_prefixes(sequence)) skip_prefix(sequence);
-  return fits;
+  if (!sequence.table.held.empty()) return cache_.reserve(sequence.table, sequence.computed(), sequence.length());
+  share_start(sequence);
+  return start(sequence);
 }
 
-// It has all of its own pages by now, so borrowing one more cannot keep it from starting.
-void Scheduler::skip_prefix(Sequence& sequence) {
-  const auto part = pages_.prefixes().find_part(sequence.prefix,
-                                                sequence.tokens_of_page(sequence.indexed_pages, sequence.skippable()));
-  if (part.tokens > 0) sequence.borrowed = pages_.share({&part.page, 1});
-  counts_.prefix_hit_tokens += sequence.skip_indexed(part.tokens);
+/// Takes the whole pages that others have written for it.
+void Scheduler::share_start(Sequence& sequence) {
+  const RequestSpec& spec = sequence.request()->spec();
+  if (shares_prefixes(sequence)) {
+    sequence.table = cache_.match_prefix(sequence.root(), sequence.skippable());
+    return;
+  }
+  const int shared = ceil_div(spec.past_length, kPageTokens) - (sequence.copies_last_past_page ? 1 : 0);
+  sequence.table = cache_.share(sequence.past, shared);
+  sequence.table.slides = !spec.keeps_cache;
+  if (sequence.copies_last_past_page) cache_.borrow(sequence.table, sequence.past, shared);
+}
+
+/// Adds its own pages, or else gives back the shared ones. It borrows last, so that this cannot keep it from starting.
+bool Scheduler::start(Sequence& sequence) {
+  PageTable& table = sequence.table;
+  if (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length())) {
+    cache_.release(table);
+    return false;
+  }
+  if (shares_prefixes(sequence))
+    counts_.prefix_hit_tokens += sequence.skip_indexed(cache_.match_part(table, sequence.skippable()));
+  return true;
 }
 
 // Only between steps, when none can be withdrawn any more. A later step finds the pages written, as steps run in order.
 void Scheduler::index_written_pages(Sequence& sequence) {
-  if (!shares_prefixes(sequence) || sequence.is_at_start()) return;
-  int& page = sequence.indexed_pages;
-  for (; page < sequence.written() / kPageTokens; ++page) {
-    sequence.prefix = pages_.prefixes().add(sequence.prefix, sequence.tokens_of_page(page), sequence.pages[page]);
-  }
-  if (sequence.finished() && sequence.written() > page * kPageTokens) {
-    pages_.prefixes().add_part(sequence.prefix, sequence.tokens_of_page(page, sequence.written()),
-                               sequence.pages[page]);
-  }
-}
-
-std::vector<int32_t> Scheduler::find_prefix(Sequence& sequence) {
-  std::vector<int32_t> pages;
-  sequence.prefix = sequence.root();
-  int& page = sequence.indexed_pages;
-  for (page = 0; page < sequence.skippable_pages(); ++page) {
-    const auto entry = pages_.prefixes().find(sequence.prefix, sequence.tokens_of_page(page));
-    if (!entry) break;
-    sequence.prefix = entry->name;
-    pages.push_back(entry->page);
-  }
-  return pages;
+  if (shares_prefixes(sequence) && !sequence.is_at_start())
+    cache_.index(sequence.table, sequence.written(), sequence.finished());
 }
 
 /// Whether a running prompt has yet to write the first page that `wanting` did not find.
 bool Scheduler::is_being_written(const Sequence& wanting) const {
-  const int page = wanting.indexed_pages;
-  return page < wanting.skippable_pages() &&
-         std::ranges::any_of(
-             running_,
-             [&](const auto& other) {
-               return shares_prefixes(*other) && other->prefix == wanting.prefix && page < other->skippable_pages() &&
-                      std::ranges::equal(other->tokens_of_page(page), wanting.tokens_of_page(page));
-             });
+  const auto next_page = [&](const Sequence& sequence) {
+    const size_t first = size_t{kPageTokens} * wanting.table.indexed;
+    const CacheManager::Tokens tokens = sequence.skippable();
+    return first + kPageTokens <= tokens.size() ? tokens.subspan(first, kPageTokens) : tokens.first(0);
+  };
+  return !next_page(wanting).empty() && std::ranges::any_of(running_, [&](const auto& other) {
+    return shares_prefixes(*other) && other->table.prefix == wanting.table.prefix &&
+           std::ranges::equal(next_page(*other), next_page(wanting));
+  });
 }
 
 void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {
-  const int64_t capacity = int64_t{pages_.capacity()} * kPageTokens;
+  const bool slides = !sequence.request()->spec().keeps_cache;
+  const int64_t capacity =
+      slides ? token_capacity_ : int64_t{kPageTokens} * (cache_.pool().capacity() / cache_.groups().size());
   std::string reason = "the device has no memory left for it to grow; free some";
   if (!kept_.empty()) reason = "the caches of earlier calls fill it; drop some";
   if (sequence.length() > capacity) reason = str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes");

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/batch.hpp"
-#include "cache/page_pool.hpp"
+#include "cache/cache_manager.hpp"
 #include "model/spec.hpp"
 #include "runtime/sequence.hpp"
 
@@ -28,6 +28,7 @@ struct SchedulerStats {
   int pages_in_use = 0;
   int pages_cached = 0;  // Held by the prefix cache alone, until they are needed.
   int page_capacity = 0;
+  int token_capacity = 0;  // The longest sequence that the context and the cache allow.
   int64_t steps = 0;
   int64_t preemptions = 0;
   int64_t prefix_hit_tokens = 0;
@@ -43,12 +44,8 @@ struct SchedulerStats {
 /// tokens. If one is just writing such a page, it waits for that. Of a page that only starts alike, it takes a copy.
 class Scheduler {
  public:
-  Scheduler(const ModelSpec& spec, int max_batched_tokens, PagePool pages, bool prefix_cache = false)
-      : spec_(spec),
-        max_batched_tokens_(max_batched_tokens),
-        row_limit_(max_batched_tokens),
-        prefix_cache_(prefix_cache),
-        pages_(std::move(pages)) {}
+  /// A step has up to the cache's `step_tokens`.
+  Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false);
 
   /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
@@ -75,7 +72,7 @@ class Scheduler {
 
  private:
   struct KeptCache {
-    std::vector<int32_t> pages;
+    PageTable table;
     int length = 0;
     bool continued = false;  // A pass has taken the rest of its last page.
   };
@@ -90,21 +87,23 @@ class Scheduler {
   void make_room_for_running();
   bool admit_next();
   bool give_pages(Sequence& sequence);
+  void share_start(Sequence& sequence);
+  bool start(Sequence& sequence);
   void fail_for_lack_of_pages(Sequence& sequence);
 
   bool shares_prefixes(const Sequence& sequence) const {
     return prefix_cache_ && !sequence.request()->spec().is_pass();
   }
   void index_written_pages(Sequence& sequence);
-  std::vector<int32_t> find_prefix(Sequence& sequence);
-  void skip_prefix(Sequence& sequence);
   bool is_being_written(const Sequence& wanting) const;
 
   const ModelSpec& spec_;
+  RotarySpec scaling_;
+  CacheManager cache_;
+  int token_capacity_;
   int max_batched_tokens_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
-  PagePool pages_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.
   std::map<uint64_t, std::shared_ptr<Sequence>> waiting_;  // By id. No step may walk it, since it has no bound.
   std::map<uint64_t, KeptCache> kept_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "core/errors.hpp"
@@ -57,7 +58,7 @@ float dot(const float* left, const float* right, int count) {
 
 class SelfTest {
  public:
-  SelfTest(Backend& backend, DType dtype, WeightFormat quantization, int head_stride)
+  SelfTest(Backend& backend, DType dtype, WeightFormat format, int head_stride)
       : backend_(backend),
         activations_(backend.traits().activations),
         attention_{
@@ -69,11 +70,11 @@ class SelfTest {
                      .head_stride = head_stride,
                      .widest_input = kInputs,
                      .vocabulary = kWidth,
-                     .quantized_values = quantization == WeightFormat::Dense ? 0 : size_t{kWidth} * kInputs});
+                     .quantized_values = format == WeightFormat::Dense ? 0 : size_t{kWidth} * kInputs});
   }
 
-  void check_products(WeightFormat quantization) {
-    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, quantization};
+  void check_products(WeightFormat format) {
+    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, format};
     backend_.pack(
         [&](int first, StoredRows out) {
           out.dtype.is_block() ? pattern_.fill_blocks(first, out) : pattern_.fill(first, as_numbers(out));
@@ -190,14 +191,19 @@ class SelfTest {
 
 }  // namespace
 
-void self_test(Backend& backend, DType dtype, WeightFormat quantization, int head_stride) {
-  SelfTest test(backend, dtype, quantization, head_stride);
-  test.check_products(quantization);
-  if (quantization == WeightFormat::Int4) test.check_products(WeightFormat::Int8);
-  test.check_norm();
-  test.check_attention({0, kPrompt});
-  test.check_attention({kPrompt, kPrompt + 1});
-  test.check_sampling();
+void self_test(Backend& backend, DType dtype, const ModelSpec& spec) {
+  std::set<WeightFormat> formats;
+  std::set<int> head_strides;
+  for (const WeightFormat* format : spec.all<WeightFormat>()) formats.insert(*format);
+  for (const AttentionSpec* block : spec.all<AttentionSpec>()) head_strides.insert(padded(block->head_dim));
+  for (const int head_stride : head_strides) {
+    SelfTest test(backend, dtype, spec.narrowest_format(), head_stride);
+    for (const WeightFormat format : formats) test.check_products(format);
+    test.check_norm();
+    test.check_attention({0, kPrompt});
+    test.check_attention({kPrompt, kPrompt + 1});
+    test.check_sampling();
+  }
 }
 
 }  // namespace shardwise

@@ -1,11 +1,12 @@
 #pragma once
 
 #include "backend/backend.hpp"
+#include "model/spec.hpp"
 
 namespace shardwise {
 
-/// Runs the kernels that a model of this type and head size will use on small problems, and throws unless they give
+/// Runs the kernels that this model will use on small problems, and throws unless they give
 /// the known answers. The back end's scratch memory must be reserved anew afterwards.
-void self_test(Backend& backend, DType dtype, WeightFormat quantization, int head_stride);
+void self_test(Backend& backend, DType dtype, const ModelSpec& spec);
 
 }  // namespace shardwise

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/errors.hpp"
-#include "model/shard_plan.hpp"
 
 namespace shardwise {
 namespace {
@@ -30,10 +29,12 @@ int max_length(const RequestSpec& spec, int context, int64_t cache_tokens) {
 
 }  // namespace
 
-Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int64_t cache_tokens)
+Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, const RotarySpec& scaling,
+                   int cache_tokens)
     : request_(std::move(request)),
       spec_(request_->spec()),
       model_(model),
+      scaling_(scaling),
       stop_strings_(spec_.stop_strings, spec_.token_bytes.get(),
                     std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0),
                     spec_.drops_first_space),
@@ -60,16 +61,13 @@ int Sequence::outputs_within(int count) const {
   return static_cast<int>(std::lower_bound(first, spec_.scored_positions.end(), end) - first);
 }
 
-void Sequence::schedule(int count, Batch& batch) {
+void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
   const auto first_row = static_cast<int>(batch.rows.size());
-  const auto page_table = static_cast<int32_t>(batch.pages.size());
+  const auto page_table = static_cast<int32_t>(batch.pages.size()) / cache.groups().size();
   const int first_token = computed_ - spec_.past_length;
   batch.sequences.push_back({first_row, first_row + count});
-  batch.pages.insert(batch.pages.end(), pages.begin(), pages.begin() + ceil_div(computed_ + count, kPageTokens));
+  cache.describe(table, computed_ + count, is_at_start() ? std::optional(start_) : std::nullopt, batch);
   batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
-  if (is_at_start() && (copies_last_past_page || !borrowed.empty())) {
-    batch.page_copies.push_back({(copies_last_past_page ? past_pages : borrowed).back(), pages[start_ / kPageTokens]});
-  }
   if (!spec_.embeddings.empty()) add_embeddings(count, batch);
   const int key_limit =
       spec_.padding > 0 ? spec_.past_length + static_cast<int>(spec_.prompt.size()) - spec_.padding : kNoKeyLimit;
@@ -101,8 +99,8 @@ int Sequence::rotary_length(int position) const {
 }
 
 bool Sequence::switches_rotary() {
-  const int threshold = model_.rotary_threshold;
-  if (model_.rotary_scaling != RotaryScaling::Switched || spec_.is_pass()) return false;
+  const int threshold = scaling_.threshold;
+  if (scaling_.scaling != RotaryScaling::Switched || spec_.is_pass()) return false;
   if (first_length_ > threshold || length() <= threshold) return false;
   first_length_ = length();
   return true;
@@ -110,13 +108,13 @@ bool Sequence::switches_rotary() {
 
 // Beyond the threshold, rotary scaling makes a key depend on how long the prompt was.
 PrefixIndex::Name Sequence::root() const {
-  const bool is_scaled = model_.rotary_scaling != RotaryScaling::Fixed && first_length_ > model_.rotary_threshold;
-  const int scaled = model_.rotary_scaling == RotaryScaling::Switched ? -1 : -first_length_;
+  const bool is_scaled = scaling_.scaling != RotaryScaling::Fixed && first_length_ > scaling_.threshold;
+  const int scaled = scaling_.scaling == RotaryScaling::Switched ? -1 : -first_length_;
   return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope};
 }
 
 int Sequence::skip_indexed(int part) {
-  computed_ = start_ = indexed_pages * kPageTokens + part;
+  computed_ = start_ = table.indexed * kPageTokens + part;
   return cached_tokens_ ? 0 : cached_tokens_.emplace(computed_);
 }
 

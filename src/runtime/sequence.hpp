@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/batch.hpp"
-#include "cache/prefix_index.hpp"
+#include "cache/cache_manager.hpp"
 #include "runtime/logit_rules.hpp"
 #include "runtime/request.hpp"
 #include "runtime/stop_strings.hpp"
@@ -17,14 +17,18 @@ namespace shardwise {
 /// The engine's side of a request: its tokens, how far they have been run, and when it stops.
 class Sequence {
  public:
-  /// `cache_tokens` is the most that the KV cache can ever hold. `model` must outlive the sequence.
-  Sequence(std::shared_ptr<Request> request, const ModelSpec& model, int64_t cache_tokens);
+  /// `cache_tokens` is the most that the KV cache can ever hold. `scaling` is the model's rotary that follows a
+  /// sequence's length, or else a fixed one. Both must outlive the sequence.
+  Sequence(std::shared_ptr<Request> request, const ModelSpec& model, const RotarySpec& scaling, int cache_tokens);
 
   const std::shared_ptr<Request>& request() const { return request_; }
   uint64_t id() const { return request_->id(); }
 
   /// Tokens so far, counting its past and those that steps in flight will sample.
   int length() const { return spec_.past_length + static_cast<int>(tokens_.size()) + in_flight_; }
+
+  /// Tokens whose keys and values are in the cache, or on their way.
+  int computed() const { return computed_; }
 
   /// Tokens that wait to be run. Zero while nothing more can be asked of the model.
   int runnable() const;
@@ -39,7 +43,7 @@ class Sequence {
   bool leaves_cache() const { return finished_ && completed_ && spec_.keeps_cache; }
 
   /// Adds the next `count` tokens, and their outputs, to `batch`.
-  void schedule(int count, Batch& batch);
+  void schedule(int count, const CacheManager& cache, Batch& batch);
 
   /// Takes back the last schedule(). Every earlier output must have been accepted.
   void unschedule(int count);
@@ -64,17 +68,10 @@ class Sequence {
   PrefixIndex::Name root() const;
 
   /// Its first tokens that are written, or will be by steps in flight.
-  int written() const { return std::min(computed_, static_cast<int>(tokens_.size())); }
+  CacheManager::Tokens written() const { return std::span(tokens_).first(std::min<size_t>(computed_, tokens_.size())); }
 
   /// Its first tokens that need not be run. The last token always is, for its logits.
-  int skippable() const { return static_cast<int>(tokens_.size()) - 1; }
-  int skippable_pages() const { return skippable() / kPageTokens; }
-
-  /// The tokens of a page that come before `end`.
-  PrefixIndex::Tokens tokens_of_page(int page, int end = INT32_MAX) const {
-    const int first = page * kPageTokens;
-    return std::span(tokens_).subspan(first, std::min(kPageTokens, end - first));
-  }
+  CacheManager::Tokens skippable() const { return std::span(tokens_).first(tokens_.size() - 1); }
 
   /// Starts after the pages that it has found in the index, and after `part` of the next. Returns the tokens that this
   /// spares its prompt, which count only the first time.
@@ -86,12 +83,9 @@ class Sequence {
   void cancel();
   void fail(std::exception_ptr error);
 
-  std::vector<int32_t> pages;          // Empty while it waits.
-  std::vector<int32_t> past_pages;     // Held from the start.
+  PageTable table;                     // Empty while it waits.
+  PageTable past;                      // Held from the start.
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
-  std::vector<int32_t> borrowed;       // The indexed page that its first step copies, if any.
-  int indexed_pages = 0;               // Its first pages, that the prefix index knows.
-  PrefixIndex::Name prefix;            // Their name.
 
  private:
   void add_embeddings(int count, Batch& batch) const;
@@ -105,14 +99,15 @@ class Sequence {
   std::shared_ptr<Request> request_;
   const RequestSpec& spec_;
   const ModelSpec& model_;
+  const RotarySpec& scaling_;
   StopStrings stop_strings_;
   LogitRules logit_rules_;
   std::vector<int32_t> tokens_;  // After the past.
   std::optional<int> cached_tokens_;
   int max_length_;
-  int first_length_;     // What rotary scaling takes for the length of the prompt.
-  int start_;            // Tokens that it did not have to run itself.
-  int computed_;         // Tokens whose keys and values are in the cache, or on their way.
+  int first_length_;  // What rotary scaling takes for the length of the prompt.
+  int start_;         // Tokens that it did not have to run itself.
+  int computed_;
   int in_flight_ = 0;    // Tokens that are being sampled.
   int last_output_ = 0;  // Where the latest of those stands among its step's outputs.
   int scores_started_ = 0;

@@ -1,45 +1,75 @@
 #include "runtime/scheduler.hpp"
 
 #include <deque>
-#include <map>
 
 #include "support.hpp"
 
 namespace shardwise {
 namespace {
 
-int32_t next_token(const std::vector<int32_t>& history) {
-  uint64_t key = 0;
-  for (const int32_t token : history) key = derive_key(key, token);
-  return static_cast<int32_t>(key % 131);
-}
-
-/// A model whose next token is a hash of the tokens that it finds in the sequence's pages.
+/// A model whose next token is a hash of the tokens that it finds in the sequence's pages, in each group's window.
 class HashModel {
  public:
+  explicit HashModel(std::vector<int> windows = {0}) : windows_(std::move(windows)) {}
+
   std::vector<Sampled> run(const Batch& batch) {
-    const auto slot = [&](const BatchRow& row, int position) -> int32_t& {
-      return cache_[{batch.pages.at(row.page_table + position / kPageTokens), position % kPageTokens}];
+    const auto groups = static_cast<int>(windows_.size());
+    const auto slot = [&](const BatchRow& row, int position, int group) -> int32_t& {
+      return cache_.at(
+          batch.pages.at((row.page_table + position / kPageTokens) * groups + group))[position % kPageTokens];
     };
-    for (const auto& [from, to] : batch.page_copies) {
-      for (int index = 0; index < kPageTokens; ++index) cache_[{to, index}] = cache_[{from, index}];
+    for (const auto& [from, to] : batch.page_copies) cache_.at(to) = cache_.at(from);
+    for (const BatchRow& row : batch.rows) {
+      for (int group = 0; group < groups; ++group)
+        slot(row, row.position, group) = entry(row.token < 0 ? last_.at(~row.token).token : row.token, group);
     }
-    for (const BatchRow& row : batch.rows)
-      slot(row, row.position) = row.token < 0 ? last_.at(~row.token).token : row.token;
     last_.clear();
     for (const Output& output : batch.outputs) {
       const BatchRow& row = batch.rows[output.row];
-      std::vector<int32_t> history(row.position + 1);
-      for (int position = 0; position <= row.position; ++position) history[position] = slot(row, position);
-      last_.push_back({.token = next_token(history)});
+      last_.push_back(
+          {.token = next(row.position + 1, [&](int position, int group) { return slot(row, position, group); })});
     }
     return last_;
   }
 
+  /// What it generates with no cache.
+  std::vector<int32_t> alone(const RequestSpec& spec) const {
+    std::vector<int32_t> history = spec.prompt;
+    for (int count = 0; count < *spec.max_new_tokens; ++count) {
+      history.push_back(next(static_cast<int>(history.size()),
+                             [&](int position, int group) { return entry(history[position], group); }));
+      if (history.back() == spec.end_tokens.front()) break;
+    }
+    return {history.begin() + std::ssize(spec.prompt), history.end()};
+  }
+
  private:
-  std::map<std::pair<int, int>, int32_t> cache_;
+  static int32_t entry(int32_t token, int group) { return token + 1000 * (group + 1); }
+
+  int32_t next(int length, auto read) const {
+    uint64_t key = 0;
+    for (int group = 0; group < std::ssize(windows_); ++group) {
+      const int first = windows_[group] > 0 ? std::max(length - windows_[group], 0) : 0;
+      for (int position = first; position < length; ++position) key = derive_key(key, read(position, group));
+    }
+    return static_cast<int32_t>(key % 131);
+  }
+
+  std::vector<int> windows_;
+  std::vector<std::array<int32_t, kPageTokens>> cache_{1024};
   std::vector<Sampled> last_;
 };
+
+/// A cache that always grows, up to `pages`.
+CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2) {
+  return {{std::move(windows), step_tokens}, PagePool(pages, growth_limit, [](int) { return true; })};
+}
+
+/// The windows of the groups for a seed: none, some or all have one.
+std::vector<int> windows_for(uint64_t seed) {
+  const std::vector<int> kinds[] = {{0}, {1, 0}, {70, 70, 0}, {64}, {0, 9, 130}};
+  return kinds[seed % std::size(kinds)];
+}
 
 /// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
 void drain(Scheduler& scheduler, int max_batched_tokens, size_t steps_in_flight, int affordable_rows = INT32_MAX,
@@ -60,19 +90,12 @@ void drain(Scheduler& scheduler, int max_batched_tokens, size_t steps_in_flight,
   }
 }
 
-std::vector<int32_t> alone(const RequestSpec& spec) {
-  std::vector<int32_t> history = spec.prompt;
-  for (int count = 0; count < *spec.max_new_tokens; ++count) {
-    history.push_back(next_token(history));
-    if (history.back() == spec.end_tokens.front()) break;
-  }
-  return {history.begin() + std::ssize(spec.prompt), history.end()};
-}
+std::vector<int32_t> alone(const RequestSpec& spec) { return HashModel().alone(spec); }
 
 TEST(Scheduler, StepsGrowBackAfterAShortageEvenIfItIsNeverIdle) {
   ModelSpec spec = small_spec();
   spec.context = 4096;
-  Scheduler scheduler(spec, 8, PagePool(512, 512, [](int) { return true; }));
+  Scheduler scheduler(spec, cache_of(8, 512));
   for (int index = 0; index < 8; ++index) {
     scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {index}, .max_new_tokens = 4000}, spec));
   }
@@ -93,15 +116,19 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
     const int max_batched_tokens = up_to(100);
-    Scheduler scheduler(spec, max_batched_tokens, PagePool(3 + up_to(12), 2, [](int) { return true; }));
+    const std::vector<int> windows = windows_for(seed);
+    HashModel model(windows);
+    Scheduler scheduler(spec,
+                        cache_of(max_batched_tokens, (3 + up_to(12)) * static_cast<int>(windows.size()), windows));
     std::vector<std::shared_ptr<Request>> requests;
     for (int index = 0; index < 12; ++index) {
       RequestSpec request{
           .prompt = std::vector<int32_t>(up_to(130), index), .max_new_tokens = up_to(120), .end_tokens = {7}};
       scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request), spec)));
     }
-    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(150));
-    for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(150), &model);
+    for (const auto& request : requests)
+      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
     EXPECT_EQ(scheduler.stats().pages_in_use, 0);
   }
 }
@@ -119,7 +146,10 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
   for (uint64_t seed = 0; seed < 60; ++seed) {
     auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
     const int max_batched_tokens = up_to(200);
-    Scheduler scheduler(spec, max_batched_tokens, PagePool(5 + up_to(12), 2, [](int) { return true; }), true);
+    const std::vector<int> windows = windows_for(seed);
+    HashModel model(windows);
+    Scheduler scheduler(spec, cache_of(max_batched_tokens, (5 + up_to(12)) * static_cast<int>(windows.size()), windows),
+                        true);
     std::vector<std::shared_ptr<Request>> requests;
     for (int index = 0; index < 24; ++index) {
       std::vector<int32_t> prompt;  // Pieces of two kinds, so that the same page follows different ones.
@@ -128,8 +158,9 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
       if (up_to(3) > 1) prompt.resize(up_to(static_cast<int>(prompt.size())));
       requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
     }
-    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300));
-    for (const auto& request : requests) EXPECT_EQ(request->take().tokens, alone(request->spec())) << "seed " << seed;
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300), &model);
+    for (const auto& request : requests)
+      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
     EXPECT_EQ(scheduler.stats().pages_in_use, 0);
     total.preemptions += scheduler.stats().preemptions;
     total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
@@ -140,7 +171,7 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
 
 TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
   const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 2048, PagePool(64, 64, [](int) { return true; }), true);
+  Scheduler scheduler(spec, cache_of(2048, 64), true);
   std::vector<std::shared_ptr<Request>> requests(4);
   for (auto& request : requests) request = add(scheduler, spec, std::vector<int32_t>(256, 1), 1);
   drain(scheduler, 2048, 2);
@@ -150,8 +181,11 @@ TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
 /// Runs prompts one after another through a prefix cache.
 struct PromptsInTurn {
   explicit PromptsInTurn(int pages, int idle_limit = INT32_MAX)
-      : scheduler(spec, 2048,
-                  PagePool(pages, 1, [this](int count) { return (grown += count) > 0; }, idle_limit), true) {}
+      : scheduler(spec,
+                  {{.step_tokens = 2048},
+                   PagePool(
+                       pages, 1, [this](int count) { return (grown += count) > 0; }, idle_limit)},
+                  true) {}
 
   /// The prompt repeats `token`, and then has `others` more.
   int cached_tokens(int32_t token, int count, int others = 0) {
@@ -185,7 +219,7 @@ TEST(Scheduler, APrefixIsFoundOnlyInItsScope) {
 
 TEST(Scheduler, NoPromptWaitsForAnotherScopeToWriteItsPrefix) {
   const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 2048, PagePool(64, 64, [](int) { return true; }), true);
+  Scheduler scheduler(spec, cache_of(2048, 64), true);
   for (const char* scope : {"a", "b", "a"}) {
     scheduler.add(
         std::make_shared<Request>(RequestSpec{.prompt = std::vector<int32_t>(100), .cache_scope = scope}, spec));
@@ -233,9 +267,46 @@ TEST(Scheduler, APromptThatFillsTheCacheNeedsNoPageToCopyFrom) {
   EXPECT_EQ(prompts.cached_tokens(1, 120), 64);
 }
 
+TEST(Scheduler, FiveWindowsInSixServeAConversationFromAThirdOfTheCache) {
+  ModelSpec spec = small_spec();
+  spec.context = 4096;
+  const std::vector<int> windows{200, 200, 200, 200, 200, 0};
+  HashModel model(windows);
+  Scheduler scheduler(spec, cache_of(128, 6 * spec.context / kPageTokens / 3, windows), true);
+  EXPECT_EQ(scheduler.stats().token_capacity, spec.context);
+  std::vector<int32_t> history;
+  for (const int added : {3000, 500, 77, 200}) {
+    const auto known = static_cast<int>(history.size());
+    for (int index = 0; index < added; ++index) history.push_back(static_cast<int32_t>(mix_bits(history.size()) % 131));
+    const auto request = add(scheduler, spec, history, 70);
+    drain(scheduler, 128, 2, INT32_MAX, &model);
+    const Progress progress = request->take();
+    EXPECT_EQ(progress.tokens, model.alone(request->spec()));
+    EXPECT_EQ(progress.cached_tokens, std::max(known - 1, 0) / 16 * 16);
+    history.insert(history.end(), progress.tokens.begin(), progress.tokens.end());
+  }
+}
+
+// The capacity that the server reports is a promise.
+TEST(Scheduler, ASequenceOfTheStatedCapacityFits) {
+  ModelSpec spec = small_spec();
+  spec.context = 2048;
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+    const int max_batched_tokens = up_to(200);
+    HashModel model(windows_for(seed));
+    Scheduler scheduler(spec, cache_of(max_batched_tokens, 2 + up_to(30), windows_for(seed)), seed % 2 == 0);
+    const int length = std::min(scheduler.stats().token_capacity, spec.context - 1);
+    const int prompt = std::max(length - up_to(100), 1);
+    const auto request = add(scheduler, spec, std::vector<int32_t>(prompt, 3), length - prompt + 1);
+    drain(scheduler, max_batched_tokens, 2, INT32_MAX, &model);
+    EXPECT_EQ(request->take_all().tokens, model.alone(request->spec())) << "seed " << seed;
+  }
+}
+
 TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 2048, PagePool(256, 256, [](int) { return true; }));
+  Scheduler scheduler(spec, cache_of(2048, 256));
   scheduler.add(std::make_shared<Request>(RequestSpec{.prompt = {1}, .notifier = std::make_shared<Notifier>()}, spec));
   for (int count = 0; count < 16; ++count) add(scheduler, spec, std::vector<int32_t>(500), 1);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 2048);
@@ -244,7 +315,7 @@ TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
 
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 16, PagePool(8, 8, [](int) { return true; }));
+  Scheduler scheduler(spec, cache_of(16, 8));
   const auto request = std::make_shared<Request>(RequestSpec{.prompt = std::vector<int32_t>(100)}, spec);
   scheduler.add(request);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 16);
@@ -257,7 +328,7 @@ TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
 
 TEST(Scheduler, RequestsAreCancelledWhereverTheyWait) {
   const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, 16, PagePool(8, 8, [](int) { return true; }));
+  Scheduler scheduler(spec, cache_of(16, 8));
   std::vector<std::shared_ptr<Request>> requests;
   for (int32_t index = 0; index < 30; ++index) {
     requests.push_back(std::make_shared<Request>(RequestSpec{.prompt = {index}, .max_new_tokens = 1}, spec));
@@ -285,7 +356,7 @@ TEST(Scheduler, ACacheThatCannotGrowFailsOnlyWhatDoesNotFit) {
     pages += fits ? count : 0;
     return fits;
   };
-  Scheduler scheduler(spec, 64, PagePool(100, 100, grow));
+  Scheduler scheduler(spec, {{.step_tokens = 64}, PagePool(100, 100, grow)});
   const auto before = add(scheduler, spec, std::vector<int32_t>(100), 2);
   const auto large = add(scheduler, spec, std::vector<int32_t>(200), 2);
   const auto after = add(scheduler, spec, std::vector<int32_t>(150), 2);

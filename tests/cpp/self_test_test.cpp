@@ -32,8 +32,12 @@ TEST(SelfTest, PassesSoundKernels) {
   for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
     for (const int head_stride : {16, 80, 256, 1024}) {
       HollowBackend backend("none");
-      for (const WeightFormat quantization : {WeightFormat::Dense, WeightFormat::Int4})
-        EXPECT_NO_THROW(self_test(backend, dtype, quantization, head_stride));
+      ModelSpec spec = small_spec();
+      std::get<AttentionSpec>(spec.layers[0][0]).head_dim = head_stride;
+      for (const WeightFormat format : {WeightFormat::Dense, WeightFormat::Int4}) {
+        spec.quantize(format);
+        EXPECT_NO_THROW(self_test(backend, dtype, spec));
+      }
     }
   }
 }
@@ -42,7 +46,7 @@ TEST(SelfTest, NamesAFaultyKernel) {
   for (const std::string kernel : {"matrix product", "norm", "attention", "sampling"}) {
     HollowBackend backend(kernel);
     EXPECT_TRUE(fails_with(ErrorKind::Device, "self-test in float16: the " + kernel + " kernel gave",
-                           [&] { self_test(backend, DType::Float16, WeightFormat::Dense, 64); }));
+                           [&] { self_test(backend, DType::Float16, small_spec()); }));
   }
 }
 

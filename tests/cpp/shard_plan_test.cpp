@@ -7,6 +7,10 @@
 namespace shardwise {
 namespace {
 
+Range heads_of(const Shard& shard, const ModelSpec& spec) {
+  return shard.split_heads(spec.all<AttentionSpec>().front()->heads, 8, WeightFormat::Dense).own;
+}
+
 template <class Axis>
 void expect_partition(const ShardPlan& plan, Axis axis, int size, int unit) {
   int next = 0;
@@ -24,13 +28,11 @@ TEST(ShardPlan, EveryRankCountSharesEverythingOutEvenly) {
     const ModelSpec spec = small_spec(heads, kv_heads, 11001);
     for (int ranks = 1; ranks <= heads; ++ranks) {
       const ShardPlan plan(spec, ranks);
-      expect_partition(plan, &Shard::heads, heads, 1);
-      expect_partition(plan, [](const Shard& shard) { return shard.mlp.columns; }, spec.mlp, 64);
+      expect_partition(plan, [&](const Shard& shard) { return heads_of(shard, spec); }, heads, 1);
+      expect_partition(
+          plan, [](const Shard& shard) { return shard.split_columns(11001, WeightFormat::Dense).own; }, 11001, 64);
       expect_partition(plan, &Shard::vocabulary, spec.vocabulary, kTile);
       for (int rank = 0; rank < ranks; ++rank) {
-        const Shard& shard = plan.shard(rank);
-        EXPECT_EQ(shard.kv_heads.begin, shard.heads.begin / (heads / kv_heads));
-        EXPECT_EQ(shard.kv_heads.end - 1, (shard.heads.end - 1) / (heads / kv_heads));
         EXPECT_EQ(std::ranges::count(plan.collectives().slots, rank, &SumSlot::rank), 1);
       }
     }
@@ -47,17 +49,18 @@ struct Formula {
   }
 };
 
+/// For an MLP of 640 columns.
 std::string mlp_formula(const ShardPlan& plan) {
   Formula slots[kLeaves];
   for (int index = 0; index < kLeaves; ++index) {
     const SumSlot slot = plan.collectives().slots[index];
     if (slot.rank < 0) continue;
-    const Shard& shard = plan.shard(slot.rank);
-    const Range part = shard.mlp.order.parts[slot.part];
+    const Split split = plan.shard(slot.rank).split_columns(640, WeightFormat::Dense);
+    const Range part = split.order.parts[slot.part];
     Formula leaves[kLeaves];
     for (int leaf = 0; leaf < part.size(); ++leaf) {
-      const Range run = shard.mlp.order.leaves[part.begin + leaf].runs[0];
-      leaves[leaf].text = str_cat(shard.mlp.columns.begin + run.begin, ":", shard.mlp.columns.begin + run.end);
+      const Range run = split.order.leaves[part.begin + leaf].runs[0];
+      leaves[leaf].text = str_cat(split.own.begin + run.begin, ":", split.own.begin + run.end);
     }
     slots[index] = tree_sum(leaves);
   }
@@ -75,14 +78,14 @@ TEST(ShardPlan, TheOrderOfAdditionsIgnoresTheRankCount) {
 
 TEST(ShardPlan, CutsOnLeavesServeEveryCountUpToTheHeads) {
   for (int heads = 1; heads <= 20; ++heads) {
-    const ModelSpec spec = small_spec(heads, heads, 1280);
+    const ModelSpec spec = small_spec(heads, heads, 640);
     for (int ranks = 1; ranks <= std::min(heads, kLeaves); ++ranks) {
       const ShardPlan plan(spec, ranks, Cuts::OnLeaves);
       EXPECT_EQ(mlp_formula(plan), mlp_formula(ShardPlan(spec, 1)));
-      EXPECT_EQ(plan.shard(ranks - 1).heads.end, heads);
+      EXPECT_EQ(heads_of(plan.shard(ranks - 1), spec).end, heads);
       for (int rank = 0; rank < ranks; ++rank) {
-        EXPECT_EQ(plan.shard(rank).heads.begin, rank == 0 ? 0 : plan.shard(rank - 1).heads.end);
-        EXPECT_GT(plan.shard(rank).heads.size(), 0);
+        EXPECT_EQ(heads_of(plan.shard(rank), spec).begin, rank == 0 ? 0 : heads_of(plan.shard(rank - 1), spec).end);
+        EXPECT_GT(heads_of(plan.shard(rank), spec).size(), 0);
       }
     }
   }

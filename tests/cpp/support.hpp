@@ -14,11 +14,7 @@ inline ModelSpec small_spec(int heads = 4, int kv_heads = 4, int mlp = 128) {
           .context = 512,
           .hidden = 32,
           .embedding = 32,
-          .heads = heads,
-          .kv_heads = kv_heads,
-          .head_dim = 8,
-          .mlp = mlp,
-          .layers = {LayerSpec{}}};
+          .layers = {{AttentionSpec{.heads = heads, .kv_heads = kv_heads, .head_dim = 8}, MlpSpec{.width = mlp}}}};
 }
 
 /// Succeeds if `action` throws an Error of this kind whose message holds `text`.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "load/weight_layout.hpp"
+#include "load/canonical.hpp"
 
 namespace shardwise {
 
@@ -15,8 +15,8 @@ using Values = std::map<std::string, std::vector<float>>;
 inline Values random_values(const ModelSpec& spec, uint32_t seed) {
   std::mt19937 random(seed);
   Values values;
-  for (const auto& [name, size] : required_tensors(spec)) {
-    for (int index = 0; index < size.first * size.second; ++index) {
+  for (const auto& [name, size] : canonical_tensors(spec)) {
+    for (int index = 0; index < size.outputs * size.inputs; ++index) {
       values[name].push_back(static_cast<float>(random() % 4096) / 4096 - 0.5F);
     }
   }
@@ -26,12 +26,12 @@ inline Values random_values(const ModelSpec& spec, uint32_t seed) {
 /// They borrow `values`.
 inline SourceTensors sources_of(const ModelSpec& spec, const Values& values) {
   SourceTensors sources;
-  for (const auto& [name, size] : required_tensors(spec)) {
+  for (const auto& [name, size] : canonical_tensors(spec)) {
     const std::vector<float>& data = values.at(name);
     sources[name].tiles = {{{.name = name,
                              .storage = borrow_memory(data.data(), sizeof(float) * data.size()),
-                             .shape = {size.first, size.second},
-                             .strides = {size.second, 1}}}};
+                             .shape = {size.outputs, size.inputs},
+                             .strides = {size.inputs, 1}}}};
   }
   return sources;
 }

@@ -160,6 +160,10 @@ LARGE = {
 }
 
 SPECIAL = {
+    "gemma3_text-five_windows": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "layer_types": None, "sliding_window": 100, "max_position_embeddings": 2048},
+    ),
     "opt-2048": ("opt", {"max_position_embeddings": 2048}),
     "llama-256": (
         "llama",

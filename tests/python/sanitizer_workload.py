@@ -8,21 +8,35 @@ import sys
 
 from shardwise import _core, devices
 from shardwise.bench.engines.own import load_random
-from shardwise.families.family import make_spec
+from shardwise.families.blocks import attention, changed, make_spec, mlp, moe, parallel
 
-ROTARY = {"rotary_frequencies": [1.0, 0.1, 0.01]}
-GATED = {"gated_mlp": True, "norm": _core.NormKind.RMS, "norm_bias": False, **ROTARY}
-PARALLEL = {"block": _core.BlockLayout.PARALLEL, "rotary_layout": _core.RotaryLayout.INTERLEAVED, **ROTARY}
+ROTARY = changed(_core.RotarySpec(), frequencies=[1.0, 0.1, 0.01])
 POST_NORM = {
     "norm_placement": _core.NormPlacement.AFTER,
     "final_norm": False,
     "embedding": 24,
     "learned_positions": True,
 }
-BIASED = {"qkv_bias": True, "attention_out_bias": True, "mlp_bias": True, "head_bias": True}
-INT4 = {"quantization": _core.WeightFormat.int4}
-EXPERTS = {"experts": 5, "top_k_experts": 2, "expert_mlp": 90}
-CAPPED = {"head_norms": True, "output_norms": True, "score_cap": 5, "logit_cap": 5, "token_types": 2}
+CAPPED = {"output_norms": True, "logit_cap": 5, "token_types": 2}
+INT8, INT4 = ({"quantization": format_} for format_ in (_core.WeightFormat.int8, _core.WeightFormat.int4))
+
+
+def small_model(heads, head_dim, *, kind="plain", width=150, bias=False, of_attention=(), **fields):
+    """Two layers, of which the second has a window."""
+    gated = kind in ("gated", "experts")
+    layout = _core.RotaryLayout.HALVES if gated else _core.RotaryLayout.INTERLEAVED
+    rotary = {} if kind == "plain" else {"rotary": changed(ROTARY, layout=layout)}
+    attend = attention(heads, head_dim, bias=bias, scale=0.1, **rotary, **dict(of_attention))
+    feed = mlp(width, _core.Activation.GELU, gated=gated, bias=bias)
+    last = moe(changed(feed, width=90), experts=5, top_k=2) if kind == "experts" else feed
+    layers = [[attend, feed], [changed(attend, window=70), last]]
+    if kind == "parallel":
+        layers = [[parallel(*layer, shares_norm=False)] for layer in layers]
+    norms = {"norm": _core.NormKind.RMS, "norm_bias": False} if gated else {}
+    return make_spec(
+        layers=layers, **{"hidden": 72, "vocabulary": 5003, "context": 400, "head_bias": bias} | norms | fields
+    )
+
 
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
@@ -30,32 +44,35 @@ PASCAL = {"SHARDWISE_GPU_KERNELS": "sm_60"}
 
 # dtype, options, variables, spec
 MODELS = [
-    ("float16", {}, {}, {"heads": 10, "kv_heads": 1, "head_dim": 20, **GATED}),
-    ("bfloat16", {"tp": 2}, {}, {"heads": 2, "head_dim": 128, "hidden": 2100, **PARALLEL, **BIASED}),
-    ("float16", {"tp": 3}, HOST | AMPERE, {"heads": 3, "head_dim": 80, "alibi_slopes": [0.5, 0.2, 0.1], **POST_NORM}),
-    ("float16", {}, {}, {"heads": 1, "head_dim": 256, "embedding_norm": True}),
-    ("float32", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **GATED, **BIASED}),
-    ("float16", {"reproducible": True}, {}, {"heads": 2, "head_dim": 160, "hidden": 1700, "mlp": 2500, **GATED}),
-    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 40, "mlp": 900, **BIASED}),
-    ("float16", {"reproducible": True}, AMPERE, {"heads": 1, "head_dim": 16, "mlp": 1100, **GATED}),
-    ("float16", {"tp": 2}, {}, {"heads": 3, "head_dim": 40, **INT4, **PARALLEL, **BIASED}),
-    ("bfloat16", {}, PASCAL, {"heads": 1, "head_dim": 16, "quantization": _core.WeightFormat.int8, **GATED}),
-    ("float16", {"reproducible": True, "tp": 2}, {}, {"heads": 2, "head_dim": 24, **EXPERTS, **GATED}),
-    ("bfloat16", {}, {}, {"heads": 2, "head_dim": 40, **CAPPED, **GATED}),
+    ("float16", {}, {}, small_model(10, 20, kind="gated", of_attention={"kv_heads": 1})),
+    ("bfloat16", {"tp": 2}, {}, small_model(2, 128, kind="parallel", bias=True, hidden=2100)),
+    (
+        "float16",
+        {"tp": 3},
+        HOST | AMPERE,
+        small_model(3, 80, of_attention={"alibi_slopes": [0.5, 0.2, 0.1]}, **POST_NORM),
+    ),
+    ("float16", {}, {}, small_model(1, 256, embedding_norm=True)),
+    ("float32", {"tp": 2}, {}, small_model(3, 40, kind="gated", bias=True)),
+    ("float16", {"reproducible": True}, {}, small_model(2, 160, kind="gated", width=2500, hidden=1700)),
+    ("bfloat16", {}, PASCAL, small_model(1, 40, width=900, bias=True)),
+    ("float16", {"reproducible": True}, AMPERE, small_model(1, 16, kind="gated", width=1100)),
+    ("float16", {"tp": 2}, {}, small_model(3, 40, kind="parallel", bias=True, **INT4)),
+    ("bfloat16", {}, PASCAL, small_model(1, 16, kind="gated", **INT8)),
+    ("float16", {"reproducible": True, "tp": 2}, {}, small_model(2, 24, kind="experts")),
+    ("bfloat16", {}, {}, small_model(2, 40, kind="gated", of_attention={"head_norms": True, "score_cap": 5}, **CAPPED)),
 ]
 
 
 def main(tool, index):
-    dtype, changes, variables, fields = MODELS[index]
+    dtype, changes, variables, spec = MODELS[index]
     os.environ.update(variables)
-    layers = [_core.LayerSpec(0.1), _core.LayerSpec(0.1, 70, "experts" in fields)]
-    usual = {"hidden": 72, "vocabulary": 5003, "context": 400, "mlp": 150, "activation": _core.Activation.GELU}
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
     # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports
     # their copies within a cluster.
     if tool in ("initcheck", "racecheck") and variables != PASCAL and not options.devices.reproducible:
         options.max_batched_tokens = 8 if dtype == "float32" else 32 if variables or tool == "initcheck" else 256
-    with load_random(make_spec(layers=layers, **usual | fields), options, dtype) as model:
+    with load_random(spec, options, dtype) as model:
         model.logits(range(70), positions=[0, 69])
         model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)
         for batch in (1, 9, 17, 33) if index == 0 else (1, 5):

@@ -36,7 +36,9 @@ def weights(name, outputs, inputs):
     """From a generator's raw bits, which no release of NumPy changes."""
     bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(outputs * inputs)
     values = ((bits % 4096).astype(np.float32) / 4096 - 0.5 + name.endswith("norm.weight")).astype(np.float32)
-    view = _core.SourceTensor(name, _core.Storage.borrow(values), _core.DType.float32, 0, [outputs, inputs], [inputs, 1])
+    view = _core.SourceTensor(
+        name, _core.Storage.borrow(values), _core.DType.float32, 0, [outputs, inputs], [inputs, 1]
+    )
     return _core.TiledTensor([_core.Tile(view)])
 
 

@@ -57,7 +57,8 @@ def kernel_layer(tensors, spec, index, rank, ranks, by_head):
     for kind in ("weight", "bias"):
         if part("query", kind) is not None:
             fused = torch.stack(
-                [part(r, kind).unflatten(0, (-1, spec.head_dim)) for r in ("query", "key", "value")], by_head
+                [part(r, kind).unflatten(0, (-1, spec.attentions[0].head_dim)) for r in ("query", "key", "value")],
+                by_head,
             )
             layer[f"attention.attn_qkv{kind[0]}"] = fused.flatten(0, 2)
         if part("up", kind) is not None:

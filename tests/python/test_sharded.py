@@ -87,9 +87,14 @@ def test_a_reader_needs_only_the_documented_format(reference, saved):
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*")), ids=lambda folder: folder.name)
-def test_every_format_version_still_loads(load, folder):
+@pytest.mark.parametrize("tp", [1, 2, 3])
+def test_every_format_version_still_loads(load, tmp_path, folder, tp):
     expected = np.load(folder / "logits.npy")  # From transformers, for the ids 0, 1, 2 and so on.
-    assert error(load(folder, dtype="float32").logits(list(range(len(expected)))), expected) < TOLERANCE
+    copied = shutil.copytree(folder, tmp_path / "copy")
+    for _ in range(2):  # The second time, from the newest version that has replaced it.
+        model = load(copied, dtype="float32", tp=tp)
+        assert error(model.logits(list(range(len(expected)))), expected) < TOLERANCE
+        model.save(copied)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -195,7 +200,7 @@ def test_a_shard_that_is_missing_or_from_another_save(reference, saved, tmp_path
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(version=2), "has version 2.*update shardwise"),
+        (lambda m: m.update(version=3), "has version 3.*update shardwise"),
         (lambda m: m["ranks"].pop(), "does not describe"),
         (lambda m: m["ranks"].reverse(), "does not describe"),
         (lambda m: m["ranks"].append(m["ranks"][0]), "is listed twice"),
@@ -213,7 +218,7 @@ def test_an_edited_manifest_is_named(saved, change, message):
 
 
 def test_the_manifest_of_another_model(reference, saved, wrap):
-    with pytest.raises(CheckpointError, match=r"shardwise\.json belongs to another model.*rotary_frequencies"):
+    with pytest.raises(CheckpointError, match=r"shardwise\.json belongs to another model.*rotary.frequencies"):
         wrap(meta_model(reference("llama-base").model.config), checkpoint=saved)
     edit_json(saved / "config.json", lambda config: config.update(num_hidden_layers=1))
     with pytest.raises(CheckpointError, match=r"shardwise\.json belongs to another model.*layers"):

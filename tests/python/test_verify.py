@@ -14,6 +14,7 @@ from processes import run
 from reference import Reference
 from shardwise import _core
 from shardwise.cli import app
+from shardwise.families.blocks import changed
 from shardwise.verify import reference as reference_side
 
 
@@ -79,7 +80,7 @@ def test_a_misplaced_weight_is_found(reference, device, plant, dtype, spoilt, ta
 
 def test_a_fault_of_decoding_alone_is_found(reference, device, plant):
     def forget_what_is_before_the_prompts_length(spec, _):
-        spec.layers = [_core.LayerSpec(spec.layers[0].attention_scale, 128), *spec.layers[1:]]
+        spec.layers = [[changed(spec.attentions[0], window=128), spec.mlps[0]], *spec.layers[1:]]
 
     plant(forget_what_is_before_the_prompts_length)
     result = invoke(reference("llama"), "--device", device)

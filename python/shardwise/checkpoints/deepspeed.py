@@ -37,6 +37,7 @@ class _Rank:
         self._number = number
         self._family = family
         self._spec = spec
+        self._is_gated = spec.mlps[0].gated
         self._lookup = Lookup(family, spec, stored)
         self._injected = any(name.endswith("attention.attn_qkvw") for name in stored)
         self._layer = self._lookup.names("layers.#.attention_norm.weight")[0].partition("#")[0]
@@ -53,12 +54,8 @@ class _Rank:
         view = self._scaled(tensor, index, role) if tensor.type_name in _INT8 else tensor.matrix(transposed=True)
         if role in FUSED:
             by_head = self._family.model_type == "bloom"
-            return view.unfused(FUSED.index(role), (1, 1, 1), unit=self._spec.head_dim if by_head else None)
-        return (
-            view.unfused(("up", "gate").index(role), (1, 1))
-            if role in ("up", "gate") and self._spec.gated_mlp
-            else view
-        )
+            return view.unfused(FUSED.index(role), (1, 1, 1), unit=self._lookup.attention.head_dim if by_head else None)
+        return view.unfused(("up", "gate").index(role), (1, 1)) if role in ("up", "gate") and self._is_gated else view
 
     def _scaled(self, tensor: StoredTensor, layer: str, role: str) -> View:
         """An 8-bit matrix. Each stored row has a scale, and is an output, except in what DeepSpeed 0.7.7 saved."""
@@ -83,7 +80,7 @@ class _Rank:
         """The matrices that were each sliced, and then put one below the other."""
         if role in FUSED:
             return 1 if self._family.model_type == "bloom" else 3
-        return 2 if role in ("up", "gate") and self._spec.gated_mlp else 1
+        return 2 if role in ("up", "gate") and self._is_gated else 1
 
     def _own_scales(self, tensor: StoredTensor, scales: np.ndarray, stacked: int) -> np.ndarray:
         """Of a matrix that was quantised before it was sliced."""

@@ -31,13 +31,13 @@ class _Rank:
     """One tensor-parallel rank's tensors, from all stages."""
 
     def __init__(self, spec: _core.ModelSpec, stages: Sequence[Path], version: float | None) -> None:
-        self._spec = spec
+        self._attention = spec.attentions[0]
         self._path = stages[0]
         self._stored: dict[str, StoredTensor] = {}
         self.layers = 0
         for path in stages:
             pickle = read_pickle(path)
-            self._check_heads(path, getattr(pickle.fields.get("args"), "num_attention_heads", spec.heads))
+            self._check_heads(path, getattr(pickle.fields.get("args"), "num_attention_heads", self._attention.heads))
             self._version = pickle.fields.get("checkpoint_version", 0) if version is None else version
             self._add_stage(pickle.tensors)
         if not isinstance(self._version, int | float) or not (self._version in (0, 1) or self._version >= 2):
@@ -45,9 +45,9 @@ class _Rank:
 
     def _check_heads(self, path: Path, heads: object) -> None:
         """No tensor's shape would show this."""
-        if heads != self._spec.heads:
+        if heads != self._attention.heads:
             raise CheckpointError(
-                f"{path} was trained with {heads} attention heads, and the config has {self._spec.heads}; "
+                f"{path} was trained with {heads} attention heads, and the config has {self._attention.heads}; "
                 "use the config that belongs to these weights"
             )
 
@@ -72,7 +72,7 @@ class _Rank:
         view = self._stored[name].matrix()
         if role not in FUSED:
             return view
-        run = None if self._version == 0 else 1 if self._version == 1 else self._spec.head_dim
+        run = None if self._version == 0 else 1 if self._version == 1 else self._attention.head_dim
         return view.unfused(FUSED.index(role), (1, 1, 1), unit=run)
 
 

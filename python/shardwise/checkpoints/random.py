@@ -22,7 +22,9 @@ def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core
     shapes = spec.required_tensors()
     length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
-    ones = _storage(np.full(max(spec.hidden, spec.head_dim), 1 - spec.norm_offset), dtype)
+    ones = _storage(
+        np.full(max(spec.hidden, *(block.head_dim for block in spec.attentions)), 1 - spec.norm_offset), dtype
+    )
     element_bytes = 4 if dtype == _core.DType.float32 else 2
 
     def view(index: int, name: str, outputs: int, inputs: int) -> _core.SourceTensor:

@@ -16,7 +16,7 @@ def adopt_quantization(spec: _core.ModelSpec, saved: _core.ModelSpec, folder: ob
             f"{folder} holds {saved.quantization.name} weights, which cannot become {spec.quantization.name}; "
             "ask for no quantisation, or start from the unquantised model"
         )
-    spec.quantization = saved.quantization
+    spec.copy_formats(saved)
 
 
 def read_sharded(folder: Path, spec: _core.ModelSpec) -> Tensors:

@@ -26,6 +26,8 @@ class Lookup:
     def __init__(self, family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]) -> None:
         self._family = family
         self._spec = spec
+        self.attention = spec.attentions[0]  # Families with fused matrices have one shape of heads.
+        self._experts = max((block.experts for block in spec.moes), default=0)
         self._stored = stored
 
     def _modules(self, canonical: str) -> dict[str, Module]:
@@ -82,7 +84,7 @@ class Lookup:
         if role in _GATED:
             return _GATED.index(role), (1, 1)
         order = ("query", "value", "key") if fusion is Fusion.IN_QUARTERS else FUSED
-        return order.index(role), (self._spec.heads // self._spec.kv_heads, 1, 1)
+        return order.index(role), (self.attention.heads // self.attention.kv_heads, 1, 1)
 
     def view(self, canonical: str, tensor: StoredTensor) -> View:
         """The part of `tensor` that is canonical. It may be one rank's shard."""
@@ -98,7 +100,7 @@ class Lookup:
         view = view.rows(module.skipped_rows, view.size[0] - module.skipped_rows)
         if module.fusion is None:
             return view
-        units = {Fusion.BY_HEAD: self._spec.head_dim, Fusion.IN_QUARTERS: self._spec.hidden // 4}
+        units = {Fusion.BY_HEAD: self.attention.head_dim, Fusion.IN_QUARTERS: self._spec.hidden // 4}
         return view.unfused(*self._share(canonical, module.fusion), unit=units.get(module.fusion))
 
     def check_shape(self, canonical: str, size: tuple[int, int], tensor: StoredTensor) -> None:
@@ -107,7 +109,7 @@ class Lookup:
         rows = outputs // shares[part] * sum(shares) + module.skipped_rows
         is_vector = canonical.endswith((".bias", "norm.weight"))
         expected = [rows] if is_vector else [inputs, rows] if module.transposed else [rows, inputs]
-        expected = [self._spec.experts] * module.all_experts + expected
+        expected = [self._experts] * module.all_experts + expected
         if list(tensor.shape) != expected:
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)} where the config needs {expected}; "

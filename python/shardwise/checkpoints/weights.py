@@ -67,7 +67,9 @@ class Weights:
         tensors = self._canonical(self._sets[0], self.stored, family, spec)
         is_sharded = self._sets[0].name == _core.MANIFEST_NAME
         saved = _core.saved_spec(self._repository.path) if is_sharded and self._sets[1:] else None
-        untouched.quantization = saved.quantization if saved else _core.WeightFormat.dense
+        untouched.quantization = _core.WeightFormat.dense
+        if saved:
+            untouched.copy_formats(saved)
         refuse_rivals(self._sets, lambda found: self._matrices(found, family, untouched.copy()))
         if self.are_whole and spec.causal:  # An encoder's files hold heads of many kinds.
             check_unused(unused_tensors(family, spec, self.stored), family, self._config, self._repository.name)

@@ -34,8 +34,7 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
         self._options = options
-        stats = model._engine.stats()
-        context = min(model._spec.context, stats.page_capacity * stats.page_tokens)
+        context = model._engine.stats().token_capacity
         self._longest_prompt = context - min(options.get("max_new_tokens") or _ROOM_FOR_REPLY, context // 4)
 
     def clear(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -130,6 +131,10 @@ class Runner:
     head_reads_padding: bool = False  # As one that takes a softmax over all positions does.
     times: list[float] | None = None  # Milliseconds of each forward pass, while profiling is on.
 
+    @functools.cached_property
+    def _attentions(self) -> list[_core.AttentionSpec]:
+        return self.spec.attentions
+
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
         return self.engine.exchange(topic, mine)
 
@@ -171,10 +176,10 @@ class Runner:
         if inputs.cache_positions is not None and not _skips_padding.get():
             _check_cache_positions(inputs.cache_positions, past, count)
         positions = None
-        if inputs.positions is not None and (inputs.may_be_packed or not self.spec.alibi_slopes):
+        if inputs.positions is not None and (inputs.may_be_packed or not self._attentions[0].alibi_slopes):
             positions = _per_token("position_ids", inputs.positions, ids.shape)
         masking = read_masking(inputs.mask, positions if inputs.may_be_packed else None, histories, count)
-        if self.spec.alibi_slopes:
+        if self._attentions[0].alibi_slopes:
             positions = None
         elif positions is None and not self.family.positions_skip_padding:
             positions = np.broadcast_to(np.arange(past, past + count), ids.shape)
@@ -185,7 +190,9 @@ class Runner:
     def _layout(self, masking: Masking, histories: list[History], hidden: _core.HiddenStates) -> Layout:
         skips = _skips_padding.get()
         if self.spec.causal:
-            return DecoderLayout(self.spec, self.family.model_type, masking, counts_padding=not skips).of(histories)
+            return DecoderLayout(self._attentions, self.family.model_type, masking, counts_padding=not skips).of(
+                histories
+            )
         wanted = np.full(masking.real.shape, not skips or hidden == _core.HiddenStates.ALL)
         wanted[:, 0] = True  # A classifier reads the first position, even if that is padding.
         return encoder_layout(masking, wanted)
@@ -199,7 +206,7 @@ class Runner:
         fits &= (ids >= 0) & (ids < self.spec.vocabulary + (tokens.added is not None))
         if tokens.positions is not None:
             fits &= (tokens.positions[run.row, pads] >= 0) & (tokens.positions[run.row, pads] < self.spec.context)
-        elif not self.spec.alibi_slopes:
+        elif not self._attentions[0].alibi_slopes:
             fits &= self.padding_shift is not None
         count = int(np.flatnonzero(np.logical_and.accumulate(fits) & wanted[pads]).max(initial=-1)) + 1
         return dataclasses.replace(run, tokens=run.tokens[: first + count], padding=count)

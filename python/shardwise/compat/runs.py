@@ -5,6 +5,7 @@ padding, packed sequences and shared prefixes are special cases.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -75,12 +76,14 @@ class DecoderLayout:
 
     _ADVICE = "a token must attend to itself, unless it is padding, and to just what one earlier token attends to"
 
-    def __init__(self, spec: _core.ModelSpec, model_type: str, masking: Masking, *, counts_padding: bool) -> None:
+    def __init__(
+        self, blocks: Sequence[_core.AttentionSpec], model_type: str, masking: Masking, *, counts_padding: bool
+    ) -> None:
         self._masking, self._counts_padding = masking, counts_padding
-        self._windows = sorted({layer.window or math.inf for layer in spec.layers})
+        self._windows = sorted({block.window or math.inf for block in blocks})
         self._applies_windows = masking.visible is None or model_type in _WINDOWS_BESIDE_MASK
-        self._has_column_alibi = bool(spec.alibi_slopes) and model_type in _ALIBI_COUNTS_PADDING
-        if masking.starts is not None and spec.bfloat16_alibi:
+        self._has_column_alibi = bool(blocks[0].alibi_slopes) and model_type in _ALIBI_COUNTS_PADDING
+        if masking.starts is not None and blocks[0].bfloat16_alibi:
             raise UnsupportedError(
                 "position_ids packs several sequences in a row, and this model's ALiBi depends on where each starts; "
                 "give each sequence a row of its own"

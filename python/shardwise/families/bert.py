@@ -2,18 +2,24 @@
 
 from typing import Any
 
-from shardwise._core import ModelSpec, NormPlacement
+from shardwise._core import (
+    ModelSpec,
+    NormPlacement,
+)
+from shardwise.families.blocks import (
+    attention,
+    head_size,
+    make_spec,
+    mlp,
+)
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, head_size, make_spec, uniform_layers
+from shardwise.families.family import Family
 
 ENCODER: dict[str, Any] = {
     "causal": False,
     "norm_placement": NormPlacement.AFTER,
     "embedding_norm": True,
     "final_norm": False,
-    "qkv_bias": True,
-    "attention_out_bias": True,
-    "mlp_bias": True,
     "tied_head": True,  # There is no head to load.
     "learned_positions": True,
 }
@@ -23,14 +29,13 @@ def _spec(config: ConfigReader) -> ModelSpec:
     config.refuse_if_set("is_decoder", "it runs this family as an encoder")
     config.require("position_embedding_type", "absolute")
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    attend = attention(heads, head_size(hidden, heads), bias=True)
+    feed = mlp(config.size("intermediate_size"), config.activation("hidden_act"), bias=True)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("max_position_embeddings"),
         hidden=hidden,
-        heads=heads,
-        mlp=config.size("intermediate_size"),
-        layers=uniform_layers(config.size("num_hidden_layers"), head_size(hidden, heads)),
-        activation=config.activation("hidden_act"),
+        layers=[[attend, feed]] * config.size("num_hidden_layers"),
         norm_epsilon=config.layer_norm_eps,
         token_types=config.size("type_vocab_size"),
         **ENCODER,

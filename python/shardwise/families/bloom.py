@@ -1,8 +1,9 @@
 """BLOOM: ALiBi, and a norm on the embedding."""
 
 from shardwise._core import Activation, ModelSpec, NormPlacement
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
+from shardwise.families.family import Family, Fusion, Module
 from shardwise.families.positions import LONGEST_CONTEXT, alibi_slopes
 
 
@@ -11,22 +12,16 @@ def _spec(config: ConfigReader) -> ModelSpec:
     kept = config.apply_residual_connection_post_layernorm
     if config.slow_but_exact and config.pretraining_tp > 1:  # transformers then drops the projections' biases.
         raise config.refusal("slow_but_exact", True, "set it to false")
+    attend = attention(heads, head_size(hidden, heads), bias=True, alibi_slopes=alibi_slopes(heads))
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=LONGEST_CONTEXT,  # ALiBi sets no limit.
         hidden=hidden,
-        heads=heads,
-        mlp=4 * hidden,
-        layers=uniform_layers(config.size("n_layer"), head_size(hidden, heads)),
-        activation=Activation.GELU_TANH,
+        layers=[[attend, mlp(4 * hidden, Activation.GELU_TANH, bias=True)]] * config.size("n_layer"),
         norm_placement=NormPlacement.BEFORE_KEPT if kept else NormPlacement.BEFORE,
         norm_epsilon=config.layer_norm_epsilon,
         embedding_norm=True,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
         tied_head=config.tie_word_embeddings,
-        alibi_slopes=alibi_slopes(heads),
     )
 
 

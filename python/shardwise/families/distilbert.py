@@ -2,20 +2,20 @@
 
 from shardwise._core import ModelSpec
 from shardwise.families import bert
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, head_size, make_spec, uniform_layers
+from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads = config.size("dim"), config.size("n_heads")
+    attend = attention(heads, head_size(hidden, heads), bias=True)
+    feed = mlp(config.size("hidden_dim"), config.activation("activation"), bias=True)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("max_position_embeddings"),
         hidden=hidden,
-        heads=heads,
-        mlp=config.size("hidden_dim"),
-        layers=uniform_layers(config.size("n_layers"), head_size(hidden, heads)),
-        activation=config.activation("activation"),
+        layers=[[attend, feed]] * config.size("n_layers"),
         norm_epsilon=1e-12,
         **bert.ENCODER,
     )

@@ -3,10 +3,8 @@
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from shardwise import _core
-from shardwise.errors import ConfigError
 from shardwise.families.config import ConfigReader
 
 
@@ -57,41 +55,3 @@ class Family:
         listed = (each for entry in self.modules.values() for each in (entry if isinstance(entry, tuple) else (entry,)))
         roots = {(module if isinstance(module, str) else module.name).partition(".")[0] for module in listed}
         return self.bare_name(tensor).partition(".")[0] in roots
-
-
-def make_spec(*, hidden: int, heads: int, **fields: Any) -> _core.ModelSpec:
-    """A spec whose embedding is as wide as the model, and whose heads share out that width, unless told otherwise."""
-    usual = {"hidden": hidden, "heads": heads, "embedding": hidden, "kv_heads": heads}
-    if "head_dim" not in fields:
-        usual["head_dim"] = head_size(hidden, heads)
-    spec = _core.ModelSpec()
-    for name, value in (usual | fields).items():
-        try:
-            setattr(spec, name, value)
-        except TypeError:
-            raise ConfigError(f"the model's config gives {name}={value!r}, which cannot be used; correct it") from None
-    return spec
-
-
-def head_size(hidden: int, heads: int) -> int:
-    if hidden % heads != 0:
-        raise ConfigError(f"the model's {heads} heads do not divide its hidden size of {hidden}; correct the config")
-    return hidden // heads
-
-
-def uniform_layers(count: int, head_dim: int, window: int = 0) -> list[_core.LayerSpec]:
-    """Layers that scale their scores in the usual way."""
-    return [_core.LayerSpec(head_dim**-0.5, window)] * count
-
-
-def sliding_window(config: ConfigReader) -> int:
-    return 0 if config.get("sliding_window") is None else config.size("sliding_window")
-
-
-def typed_layers(config: ConfigReader, scale: float) -> list[_core.LayerSpec]:
-    """For a config that says which of its layers have a window."""
-    kinds, count, window = config.get("layer_types", []), config.size("num_hidden_layers"), sliding_window(config)
-    windows = {"full_attention": 0} | ({"sliding_attention": window} if window else {})
-    if len(kinds) < count or not set(kinds) <= windows.keys():
-        raise config.refusal("layer_types", kinds, f"give one of {', '.join(windows)} for each of {count} layers")
-    return [_core.LayerSpec(scale, windows[kind]) for kind in kinds[:count]]

@@ -1,26 +1,23 @@
 """GPT-2."""
 
-from shardwise._core import LayerSpec, ModelSpec
+from shardwise._core import ModelSpec
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, head_size, make_spec
+from shardwise.families.family import Family, Fusion, Module
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads = config.size("n_embd"), config.size("n_head")
-    scale = head_size(hidden, heads) ** -0.5 if config.scale_attn_weights else 1.0
-    by_depth = config.scale_attn_by_inverse_layer_idx
+    head_dim, by_depth = head_size(hidden, heads), config.scale_attn_by_inverse_layer_idx
+    first = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    scales = [first / (index + 1) if by_depth else first for index in range(config.size("n_layer"))]
+    feed = mlp(config.size("n_inner", 4 * hidden), config.activation("activation_function"), bias=True)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("n_positions"),
         hidden=hidden,
-        heads=heads,
-        mlp=config.size("n_inner", 4 * hidden),
-        layers=[LayerSpec(scale / (index + 1) if by_depth else scale) for index in range(config.size("n_layer"))],
-        activation=config.activation("activation_function"),
+        layers=[[attention(heads, head_dim, bias=True, scale=scale), feed] for scale in scales],
         norm_epsilon=config.layer_norm_epsilon,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
         tied_head=config.tie_word_embeddings,
         learned_positions=True,
     )

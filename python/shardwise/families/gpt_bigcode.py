@@ -1,27 +1,23 @@
 """GPT-BigCode and StarCoder: GPT-2 whose queries may share one key/value head."""
 
-from shardwise._core import LayerSpec, ModelSpec
+from shardwise._core import ModelSpec
 from shardwise.families import gpt2
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, head_size, make_spec
+from shardwise.families.family import Family, Fusion, Module
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads = config.size("n_embd"), config.size("n_head")
     scale = head_size(hidden, heads) ** -0.5 if config.scale_attn_weights else 1.0
+    attend = attention(heads, hidden // heads, bias=True, scale=scale, kv_heads=1 if config.multi_query else heads)
+    feed = mlp(config.size("n_inner", 4 * hidden), config.activation("activation_function"), bias=True)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("n_positions"),
         hidden=hidden,
-        heads=heads,
-        kv_heads=1 if config.multi_query else heads,
-        mlp=config.size("n_inner", 4 * hidden),
-        layers=[LayerSpec(scale)] * config.size("n_layer"),
-        activation=config.activation("activation_function"),
+        layers=[[attend, feed]] * config.size("n_layer"),
         norm_epsilon=config.layer_norm_epsilon,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
         tied_head=config.tie_word_embeddings,
         learned_positions=True,
     )

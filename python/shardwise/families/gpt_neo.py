@@ -1,27 +1,25 @@
 """GPT-Neo: unscaled scores, and layers that see only a window."""
 
-from shardwise._core import LayerSpec, ModelSpec
+from shardwise._core import ModelSpec
+from shardwise.families.blocks import attention, changed, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, make_spec
+from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    hidden = config.size("hidden_size")
+    hidden, heads = config.size("hidden_size"), config.size("num_heads")
     windows = {"global": 0, "local": config.size("window_size")}
     kinds = config.attention_layers
     if len(kinds) != config.size("num_layers") or not windows.keys() >= set(kinds):
         raise config.refusal("attention_layers", kinds, 'give "global" or "local" for each layer')
+    attend = attention(heads, head_size(hidden, heads), scale=1.0, out_bias=True)
+    feed = mlp(config.size("intermediate_size", 4 * hidden), config.activation("activation_function"), bias=True)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("max_position_embeddings"),
         hidden=hidden,
-        heads=config.size("num_heads"),
-        mlp=config.size("intermediate_size", 4 * hidden),
-        layers=[LayerSpec(1.0, windows[kind]) for kind in kinds],
-        activation=config.activation("activation_function"),
+        layers=[[changed(attend, window=windows[kind]), feed] for kind in kinds],
         norm_epsilon=config.layer_norm_epsilon,
-        attention_out_bias=True,
-        mlp_bias=True,
         tied_head=config.tie_word_embeddings,
         learned_positions=True,
     )

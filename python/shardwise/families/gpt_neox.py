@@ -1,8 +1,9 @@
 """GPT-NeoX and Pythia: partial rotary, and blocks that may be parallel."""
 
-from shardwise._core import BlockLayout, ModelSpec
+from shardwise._core import ModelSpec
+from shardwise.families.blocks import attention, head_size, make_spec, mlp, parallel
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, head_size, make_spec, uniform_layers
+from shardwise.families.family import Family, Fusion, Module
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 
@@ -11,20 +12,17 @@ def _spec(config: ConfigReader) -> ModelSpec:
     head_dim = head_size(hidden, heads)
     if config.get("head_dim", head_dim) != head_dim:
         raise config.refusal("head_dim", config.head_dim, f"this family's heads have {head_dim} dimensions")
+    rotary, context = partial_rotary(head_dim, rope_parameters(config))
+    attend = attention(heads, head_dim, bias=config.attention_bias, rotary=rotary)
+    feed = mlp(config.size("intermediate_size"), config.activation("hidden_act"), bias=True)
+    layer = [parallel(attend, feed, shares_norm=False)] if config.use_parallel_residual else [attend, feed]
     return make_spec(
         vocabulary=config.size("vocab_size"),
         hidden=hidden,
-        heads=heads,
-        mlp=config.size("intermediate_size"),
-        layers=uniform_layers(config.size("num_hidden_layers"), head_dim),
-        block=BlockLayout.PARALLEL if config.use_parallel_residual else BlockLayout.SEQUENTIAL,
-        activation=config.activation("hidden_act"),
+        layers=[layer] * config.size("num_hidden_layers"),
         norm_epsilon=config.layer_norm_eps,
-        qkv_bias=config.attention_bias,
-        attention_out_bias=config.attention_bias,
-        mlp_bias=True,
         tied_head=config.tie_word_embeddings,
-        **partial_rotary(head_dim, rope_parameters(config)),
+        context=context,
     )
 
 

@@ -2,42 +2,59 @@
 
 from typing import Any
 
-from shardwise._core import ModelSpec, NormKind
+from shardwise._core import (
+    AttentionSpec,
+    MlpSpec,
+    ModelSpec,
+    NormKind,
+)
+from shardwise.families.blocks import (
+    attention,
+    make_spec,
+    mlp,
+)
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, make_spec, uniform_layers
-from shardwise.families.positions import rope_parameters, whole_rotary
+from shardwise.families.family import Family
+from shardwise.families.positions import Positions, rope_parameters, whole_rotary
+
+
+def head_dim(config: ConfigReader) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+def positions(config: ConfigReader, kind_of_layer: str | None = None) -> Positions:
+    return whole_rotary(head_dim(config), rope_parameters(config, kind_of_layer))
+
+
+def grouped_attention(config: ConfigReader, **fields: Any) -> AttentionSpec:
+    heads = config.size("num_attention_heads")
+    return attention(heads, head_dim(config), kv_heads=config.size("num_key_value_heads", heads), **fields)
+
+
+def gated_mlp(config: ConfigReader, activation: str = "hidden_act", **fields: Any) -> MlpSpec:
+    return mlp(config.size("intermediate_size"), config.activation(activation), gated=True, **fields)
 
 
 def sizes(config: ConfigReader) -> dict[str, Any]:
-    """The fields that configs in Llama's style have in common."""
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    """The model's own fields that configs in Llama's style have in common."""
     return {
         "vocabulary": config.size("vocab_size"),
-        "hidden": hidden,
-        "heads": heads,
-        "kv_heads": config.size("num_key_value_heads", heads),
-        "head_dim": config.size("head_dim", hidden // heads),
-        "mlp": config.size("intermediate_size"),
+        "hidden": config.size("hidden_size"),
         "tied_head": config.tie_word_embeddings,
     }
 
 
-def blocks(config: ConfigReader, activation: str = "hidden_act") -> dict[str, Any]:
-    """Those, with its norms and its MLP."""
-    norms = {"norm": NormKind.RMS, "norm_epsilon": config.rms_norm_eps, "norm_bias": False}
-    return sizes(config) | norms | {"activation": config.activation(activation), "gated_mlp": True}
+def rms_model(config: ConfigReader, **fields: Any) -> ModelSpec:
+    return make_spec(**sizes(config), norm=NormKind.RMS, norm_epsilon=config.rms_norm_eps, norm_bias=False, **fields)
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    fields = blocks(config)
-    return make_spec(
-        layers=uniform_layers(config.size("num_hidden_layers"), fields["head_dim"]),
-        qkv_bias=config.attention_bias,
-        attention_out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        **whole_rotary(fields["head_dim"], rope_parameters(config)),
-        **fields,
-    )
+    rotary, context = positions(config)
+    layer = [
+        grouped_attention(config, bias=config.attention_bias, rotary=rotary),
+        gated_mlp(config, bias=config.mlp_bias),
+    ]
+    return rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
 MODULES = {

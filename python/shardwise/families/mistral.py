@@ -1,17 +1,28 @@
 """Mistral: Llama with one window for all layers."""
 
-from shardwise._core import ModelSpec
+from typing import Any
+
+from shardwise._core import (
+    AttentionSpec,
+    ModelSpec,
+)
 from shardwise.families import llama
+from shardwise.families.blocks import (
+    sliding_window,
+)
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, make_spec, sliding_window, uniform_layers
-from shardwise.families.positions import rope_parameters, whole_rotary
+from shardwise.families.family import Family
+
+
+def windowed_attention(config: ConfigReader, **fields: Any) -> AttentionSpec:
+    config.refuse_if_set("layer_types", "this family has one window for all layers")
+    return llama.grouped_attention(config, window=sliding_window(config), **fields)
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    config.refuse_if_set("layer_types", "this family has one window for all layers")
-    fields = llama.blocks(config)
-    layers = uniform_layers(config.size("num_hidden_layers"), fields["head_dim"], sliding_window(config))
-    return make_spec(layers=layers, **whole_rotary(fields["head_dim"], rope_parameters(config)), **fields)
+    rotary, context = llama.positions(config)
+    layer = [windowed_attention(config, rotary=rotary), llama.gated_mlp(config)]
+    return llama.rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
 FAMILY = Family("mistral", _spec, "model.", llama.MODULES)

@@ -1,17 +1,17 @@
 """Mixtral: Mistral with experts."""
 
-from shardwise._core import LayerSpec, ModelSpec
+from shardwise._core import ModelSpec
 from shardwise.families import llama, mistral
+from shardwise.families.blocks import moe
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, Fusion, Module
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    spec = mistral.FAMILY.spec(config)
-    spec.layers = [LayerSpec(layer.attention_scale, layer.window, has_experts=True) for layer in spec.layers]
-    spec.experts, spec.top_k_experts = config.size("num_local_experts"), config.size("num_experts_per_tok")
-    spec.expert_mlp, spec.normalizes_choices = spec.mlp, True
-    return spec
+    rotary, context = llama.positions(config)
+    counts = {"experts": config.size("num_local_experts"), "top_k": config.size("num_experts_per_tok")}
+    layer = [mistral.windowed_attention(config, rotary=rotary), moe(llama.gated_mlp(config), normalizes=True, **counts)]
+    return llama.rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
 def expert_modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str | Module, ...]]:

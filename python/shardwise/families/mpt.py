@@ -1,36 +1,34 @@
 """MPT: ALiBi, no biases, and a limit on queries, keys and values."""
 
-from shardwise._core import Activation, LayerSpec, ModelSpec
+from shardwise._core import Activation, ModelSpec
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, head_size, make_spec
+from shardwise.families.family import Family, Fusion, Module
 from shardwise.families.positions import alibi_slopes
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    hidden, heads, attention = config.size("d_model"), config.size("n_heads"), ConfigReader(config.attn_config)
+    hidden, heads, settings = config.size("d_model"), config.size("n_heads"), ConfigReader(config.attn_config)
     value: object
     for name, value in {"no_bias": True, "expansion_ratio": 4, "logit_scale": None}.items():
         config.require(name, value)
     for name, value in {"alibi": True, "qk_ln": False, "prefix_lm": False, "attn_type": "multihead_attention"}.items():
-        attention.require(name, value)
-    attention.require("alibi_bias_max", 8)
+        settings.require(name, value)
+    settings.require("alibi_bias_max", 8)
     if not config.norm_type.endswith("layernorm"):
         raise config.refusal("norm_type", config.norm_type, "this family has layer norms")
-    attention.refuse_unread(frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv"}))
-    scale = attention.positive("softmax_scale", head_size(hidden, heads) ** -0.5)
+    settings.refuse_unread(frozenset({"attn_impl", "attn_uses_sequence_id", "softmax_scale", "clip_qkv"}))
+    scale = settings.positive("softmax_scale", head_size(hidden, heads) ** -0.5)
+    limit = settings.positive("clip_qkv") if settings.clip_qkv else 0
+    attend = attention(heads, hidden // heads, scale=scale, qkv_limit=limit, alibi_slopes=alibi_slopes(heads))
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("max_seq_len"),
         hidden=hidden,
-        heads=heads,
-        mlp=4 * hidden,
-        layers=[LayerSpec(scale)] * config.size("n_layers"),
-        activation=Activation.GELU,
+        layers=[[attend, mlp(4 * hidden, Activation.GELU)]] * config.size("n_layers"),
         norm_epsilon=config.layer_norm_epsilon,
         norm_bias=False,
-        qkv_limit=attention.positive("clip_qkv") if attention.clip_qkv else 0,
         tied_head=config.tie_word_embeddings,
-        alibi_slopes=alibi_slopes(heads),
     )
 
 

@@ -1,29 +1,26 @@
 """OPT: norms before or after each block, and embeddings that may be projected."""
 
 from shardwise._core import ModelSpec, NormPlacement
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Module, head_size, make_spec, uniform_layers
+from shardwise.families.family import Family, Module
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     norm_first = config.do_layer_norm_before
+    attend = attention(heads, head_size(hidden, heads), bias=config.enable_bias)
+    feed = mlp(config.size("ffn_dim"), config.activation("activation_function"), bias=config.enable_bias)
     return make_spec(
         vocabulary=config.size("vocab_size"),
         context=config.size("max_position_embeddings"),
         hidden=hidden,
         embedding=config.size("word_embed_proj_dim", hidden),
-        heads=heads,
-        mlp=config.size("ffn_dim"),
-        layers=uniform_layers(config.size("num_hidden_layers"), head_size(hidden, heads)),
-        activation=config.activation("activation_function"),
+        layers=[[attend, feed]] * config.size("num_hidden_layers"),
         norm_placement=NormPlacement.BEFORE if norm_first else NormPlacement.AFTER,
         norm_weight=config.layer_norm_elementwise_affine,
         norm_bias=config.layer_norm_elementwise_affine,
         final_norm=not config.get("_remove_final_layer_norm") and norm_first,
-        qkv_bias=config.enable_bias,
-        attention_out_bias=config.enable_bias,
-        mlp_bias=config.enable_bias,
         tied_head=config.tie_word_embeddings,
         learned_positions=True,
     )

@@ -1,26 +1,23 @@
 """Phi-1 and Phi-2: parallel blocks behind one norm, and partial rotary."""
 
-from shardwise._core import BlockLayout, ModelSpec
+from shardwise._core import ModelSpec
 from shardwise.families import llama
+from shardwise.families.blocks import make_spec, mlp, parallel
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, make_spec, uniform_layers
+from shardwise.families.family import Family
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    fields = llama.sizes(config)
+    rotary, context = partial_rotary(llama.head_dim(config), rope_parameters(config))
+    attend = llama.grouped_attention(config, bias=True, head_norms=config.qk_layernorm, rotary=rotary)
+    feed = mlp(config.size("intermediate_size"), config.activation("hidden_act"), bias=True)
     return make_spec(
-        layers=uniform_layers(config.size("num_hidden_layers"), fields["head_dim"]),
-        block=BlockLayout.PARALLEL_SHARED_NORM,
-        activation=config.activation("hidden_act"),
+        context=context,
+        layers=[[parallel(attend, feed, shares_norm=True)]] * config.size("num_hidden_layers"),
         norm_epsilon=config.layer_norm_eps,
-        head_norms=config.qk_layernorm,
-        qkv_bias=True,
-        attention_out_bias=True,
-        mlp_bias=True,
         head_bias=True,
-        **partial_rotary(fields["head_dim"], rope_parameters(config)),
-        **fields,
+        **llama.sizes(config),
     )
 
 

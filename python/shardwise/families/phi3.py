@@ -2,15 +2,16 @@
 
 from shardwise._core import ModelSpec
 from shardwise.families import llama
+from shardwise.families.blocks import sliding_window
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module, make_spec, sliding_window, uniform_layers
+from shardwise.families.family import Family, Fusion, Module
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    fields = llama.blocks(config)
-    layers = uniform_layers(config.size("num_hidden_layers"), fields["head_dim"], sliding_window(config))
-    return make_spec(layers=layers, **partial_rotary(fields["head_dim"], rope_parameters(config)), **fields)
+    rotary, context = partial_rotary(llama.head_dim(config), rope_parameters(config))
+    layer = [llama.grouped_attention(config, window=sliding_window(config), rotary=rotary), llama.gated_mlp(config)]
+    return llama.rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
 _FUSED = {

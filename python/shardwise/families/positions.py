@@ -2,18 +2,24 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from shardwise._core import RotaryScaling
+from shardwise._core import RotaryScaling, RotarySpec
 from shardwise.errors import ConfigError
+from shardwise.families.blocks import changed
 from shardwise.families.config import ConfigReader
 
 Floats = npt.NDArray[np.float32]
 
 LONGEST_CONTEXT = 2**24  # The engine's own limit.
+
+
+class Positions(NamedTuple):
+    rotary: RotarySpec
+    context: int  # Some kinds of scaling lengthen it.
 
 
 def rope_parameters(config: ConfigReader, kind_of_layer: str | None = None) -> dict[str, Any]:
@@ -101,8 +107,7 @@ def _context(parameters: dict[str, Any]) -> int:
     return max(stated, int(min(original * _positive(parameters, "factor"), LONGEST_CONTEXT)))
 
 
-def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
-    """The spec's rotary fields, and its context, which some kinds of scaling lengthen."""
+def rotary(dimensions: int, parameters: dict[str, Any]) -> Positions:
     frequencies, kind = _base_frequencies(dimensions, parameters), parameters.get("rope_type", "default")
     context: int = parameters["max_position_embeddings"]
     fields: dict[str, Any] = {}
@@ -114,13 +119,13 @@ def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
             frequencies, gain = _yarn(frequencies, parameters)
         else:
             gain = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
-            fields |= {"rotary_scaling": RotaryScaling.SWITCHED, "rotary_threshold": int(original)}
-            fields["long_rotary_frequencies"] = _divided(frequencies, parameters, "long_factor")
+            fields |= {"scaling": RotaryScaling.SWITCHED, "threshold": int(original)}
+            fields["long_frequencies"] = _divided(frequencies, parameters, "long_factor")
             frequencies = np.array(_divided(frequencies, parameters, "short_factor"), np.float32)
-        fields["rotary_gain"] = _positive({"attention_factor": gain, **parameters}, "attention_factor")
+        fields["gain"] = _positive({"attention_factor": gain, **parameters}, "attention_factor")
     elif kind == "dynamic":
-        fields |= {"rotary_scaling": RotaryScaling.DYNAMIC, "rotary_threshold": context}
-        fields["rotary_factor"] = _positive(parameters, "factor")
+        fields |= {"scaling": RotaryScaling.DYNAMIC, "threshold": context}
+        fields["factor"] = _positive(parameters, "factor")
     elif kind == "linear":
         frequencies = frequencies / np.float32(_positive(parameters, "factor"))
     elif kind == "llama3":
@@ -129,16 +134,16 @@ def rotary(dimensions: int, parameters: dict[str, Any]) -> dict[str, Any]:
         raise ConfigReader.refusal(
             "rope_type", kind, "the types are default, linear, dynamic, yarn, longrope and llama3"
         )
-    return fields | {"context": _context(parameters), "rotary_frequencies": frequencies.tolist()}
+    return Positions(changed(RotarySpec(), frequencies=frequencies.tolist(), **fields), _context(parameters))
 
 
-def whole_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:
+def whole_rotary(head_dim: int, parameters: dict[str, Any]) -> Positions:
     if (share := parameters["partial_rotary_factor"]) != 1:
         raise ConfigReader.refusal("partial_rotary_factor", share, "this family rotates whole heads")
     return rotary(head_dim, parameters)
 
 
-def partial_rotary(head_dim: int, parameters: dict[str, Any]) -> dict[str, Any]:
+def partial_rotary(head_dim: int, parameters: dict[str, Any]) -> Positions:
     return rotary(int(head_dim * parameters["partial_rotary_factor"]), parameters)
 
 

@@ -7,10 +7,7 @@ from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    spec = qwen2.FAMILY.spec(config)
-    spec.head_norms = True
-    spec.qkv_bias = spec.attention_out_bias = config.attention_bias
-    return spec
+    return qwen2.spec_with(config, bias=config.attention_bias, head_norms=True)
 
 
 HEAD_NORMS = {"query_norm": "layers.{}.self_attn.q_norm", "key_norm": "layers.{}.self_attn.k_norm"}

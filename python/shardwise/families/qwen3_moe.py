@@ -1,27 +1,24 @@
 """Qwen3-MoE: Qwen3 with experts in some or all layers."""
 
-from shardwise._core import LayerSpec, ModelSpec
-from shardwise.families import mistral, mixtral, qwen3
+from shardwise._core import ModelSpec
+from shardwise.families import llama, mistral, mixtral, qwen3
+from shardwise.families.blocks import changed, moe
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    spec, step, dense = (
-        mistral.FAMILY.spec(config),
-        config.size("decoder_sparse_step"),
-        config.get("mlp_only_layers", []),
+    rotary, context = llama.positions(config)
+    attend = mistral.windowed_attention(config, bias=config.attention_bias, head_norms=True, rotary=rotary)
+    dense, step, never = llama.gated_mlp(config), config.size("decoder_sparse_step"), config.get("mlp_only_layers", [])
+    is_sparse = [(index + 1) % step == 0 and index not in never for index in range(config.size("num_hidden_layers"))]
+    sparse = moe(
+        changed(dense, width=config.size("moe_intermediate_size")),
+        experts=config.size("num_experts") if any(is_sparse) else 0,
+        top_k=config.size("num_experts_per_tok"),
+        normalizes=config.norm_topk_prob,
     )
-    spec.head_norms = True
-    spec.qkv_bias = spec.attention_out_bias = config.attention_bias
-    sparse = [(index + 1) % step == 0 and index not in dense for index in range(len(spec.layers))]
-    spec.layers = [LayerSpec(spec.layers[0].attention_scale, spec.layers[0].window, flag) for flag in sparse]
-    spec.experts, spec.top_k_experts = (
-        config.size("num_experts") if any(sparse) else 0,
-        config.size("num_experts_per_tok"),
-    )
-    spec.expert_mlp, spec.normalizes_choices = config.size("moe_intermediate_size"), config.norm_topk_prob
-    return spec
+    return llama.rms_model(config, context=context, layers=[[attend, sparse if flag else dense] for flag in is_sparse])
 
 
 FAMILY = Family(

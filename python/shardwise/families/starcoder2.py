@@ -2,23 +2,17 @@
 
 from shardwise._core import ModelSpec
 from shardwise.families import llama
+from shardwise.families.blocks import make_spec, mlp, sliding_window
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, make_spec, sliding_window, uniform_layers
-from shardwise.families.positions import rope_parameters, whole_rotary
+from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    fields = llama.sizes(config)
-    return make_spec(
-        layers=uniform_layers(config.size("num_hidden_layers"), fields["head_dim"], sliding_window(config)),
-        activation=config.activation("hidden_act"),
-        norm_epsilon=config.norm_epsilon,
-        qkv_bias=config.use_bias,
-        attention_out_bias=config.use_bias,
-        mlp_bias=config.use_bias,
-        **whole_rotary(fields["head_dim"], rope_parameters(config)),
-        **fields,
-    )
+    rotary, context = llama.positions(config)
+    attend = llama.grouped_attention(config, bias=config.use_bias, window=sliding_window(config), rotary=rotary)
+    feed = mlp(config.size("intermediate_size"), config.activation("hidden_act"), bias=config.use_bias)
+    layers = [[attend, feed]] * config.size("num_hidden_layers")
+    return make_spec(context=context, layers=layers, norm_epsilon=config.norm_epsilon, **llama.sizes(config))
 
 
 FAMILY = Family(

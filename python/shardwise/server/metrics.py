@@ -32,7 +32,7 @@ class _EngineCollector(Collector):
             ("sequences_waiting", "Sequences that wait for room in the batch or the KV cache.", stats.waiting),
             ("kv_pages_used", "KV cache pages that sequences hold.", stats.pages_in_use),
             ("kv_pages_cached", "KV cache pages that only the prefix cache holds.", stats.pages_cached),
-            ("kv_pages_capacity", f"The cap on KV cache pages, of {stats.page_tokens} tokens.", stats.page_capacity),
+            ("kv_pages_capacity", f"The cap on KV cache pages, of {_core.PAGE_TOKENS} tokens.", stats.page_capacity),
         ]:
             yield GaugeMetricFamily(f"shardwise_{name}", meaning, value)
         for name, meaning, value in [

@@ -47,9 +47,8 @@ class ServedModel:
         stops = self.defaults.pop("stop_strings", [])
         self.default_stops: list[str] = [stops] if isinstance(stops, str) else list(stops)
 
-        stats = self.engine.stats()
         self.model_context = model._spec.context
-        self.context = min(self.model_context, stats.page_capacity * stats.page_tokens)
+        self.context = self.engine.stats().token_capacity
 
         names = self.tokenizer.token_bytes()[: self.vocabulary]
         self.token_names = names + [b""] * (self.vocabulary - len(names))

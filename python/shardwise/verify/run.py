@@ -100,7 +100,6 @@ def verify(
     if layers is not None and not 1 <= layers <= len(spec.layers):
         raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
     spec.layers = spec.layers[:layers]
-    spec.experts *= any(layer.has_experts for layer in spec.layers)
     prompt = _prompt(folder, spec, text, steps)
     require_room(spec)
     check_before_reading(spec, options, wanted)
@@ -125,7 +124,7 @@ def verify(
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
     # In 16 bits a near tie sends a token to another expert now and then, on either side, and the worst error is luck.
-    typical = narrow is not None and spec.experts > 0
+    typical = narrow is not None and bool(spec.moes)
     phases = [_judge(name, rows, ours, exact, narrow, typical) for name, rows in spans.items()]
     passed = not any(phase.departs_in for phase in phases)
     types = options.devices.dtype.name, devices.quantization_name(spec.quantization)

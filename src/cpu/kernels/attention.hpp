@@ -197,8 +197,9 @@ void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
   const auto attend_two = layer.group == 1 ? attend_pair<Stored, 1> : attend_pair<Stored, 2>;
   for (int start = tokens.begin / kPageTokens * kPageTokens; start < tokens.end; start += kPageTokens) {
     const Range filled{start, min_of(start + kPageTokens, tokens.end)};
-    std::byte* page = task.pages[start / kPageTokens];
-    std::byte* next_page = filled.end < tokens.end ? task.pages[start / kPageTokens + 1] : page;
+    const int entry = start / kPageTokens * layer.cache_groups;
+    std::byte* page = task.pages[entry];
+    std::byte* next_page = filled.end < tokens.end ? task.pages[entry + layer.cache_groups] : page;
     const int pairs = takes_pairs && filled.size() == kPageTokens ? heads.size() / 2 : 0;
     for (int pair = 0, head = heads.begin; pair < pairs; ++pair, ++head) {
       const std::byte* next = pair + 1 < pairs ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);

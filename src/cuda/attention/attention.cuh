@@ -79,13 +79,14 @@ template <class T>
 class CachedHead {
  public:
   __device__ CachedHead(const AttentionArguments& arguments, const BatchRow& row, int kv_head)
-      : pages_(arguments.step.pages + row.page_table),
+      : pages_(arguments.step.pages + arguments.layer.page_of(row.page_table, 0)),
         offset_(arguments.layer.layer_offset + 2 * arguments.layer.slab_bytes() * kv_head),
-        stride_(arguments.layer.head_stride) {}
+        stride_(arguments.layer.head_stride),
+        groups_(arguments.layer.cache_groups) {}
 
   /// The keys from `position` to the end of its page.
   __device__ T* keys(int position) const {
-    return reinterpret_cast<T*>(pages_[position / kPageTokens] + offset_) + position % kPageTokens * stride_;
+    return reinterpret_cast<T*>(pages_[position / kPageTokens * groups_] + offset_) + position % kPageTokens * stride_;
   }
   __device__ T* values(int position) const { return keys(position) + kPageTokens * stride_; }
 
@@ -93,6 +94,7 @@ class CachedHead {
   std::byte* const* pages_;
   size_t offset_;
   int stride_;
+  int groups_;
 };
 
 /// Turns query . key into a score in units of log 2, for one query head.

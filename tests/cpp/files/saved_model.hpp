@@ -29,9 +29,9 @@ inline void save_values(const SaveRequest& request, const ModelSpec& spec, const
 
 inline Values read_values(const ShardedFolder& folder) {
   Values values;
-  for (const auto& [name, size] : required_tensors(folder.manifest.spec)) {
-    values[name].resize(static_cast<size_t>(size.first) * size.second);
-    folder.tensors.at(name).read(0, 0, dense_rows(values[name].data(), DType::Float32, size.first, size.second));
+  for (const auto& [name, size] : canonical_tensors(folder.manifest.spec)) {
+    values[name].resize(static_cast<size_t>(size.outputs) * size.inputs);
+    folder.tensors.at(name).read(0, 0, dense_rows(values[name].data(), DType::Float32, size.outputs, size.inputs));
   }
   return values;
 }

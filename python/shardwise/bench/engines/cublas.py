@@ -13,18 +13,19 @@ from shardwise.errors import ConfigError
 
 def layer_shapes(spec: _core.ModelSpec) -> list[tuple[int, int]]:
     """As (outputs, inputs). Matrices that have the same input are one."""
+    attention, mlp = spec.attentions[0], spec.mlps[0]
     return [
-        ((spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.hidden),
-        (spec.hidden, spec.heads * spec.head_dim),
-        (spec.mlp * (2 if spec.gated_mlp else 1), spec.hidden),
-        (spec.hidden, spec.mlp),
+        ((attention.heads + 2 * attention.kv_heads) * attention.head_dim, spec.hidden),
+        (spec.hidden, attention.heads * attention.head_dim),
+        (mlp.width * (2 if mlp.gated else 1), spec.hidden),
+        (spec.hidden, mlp.width),
     ]
 
 
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     if task.device == "cpu":
         raise ConfigError("--peer cublas needs a GPU; leave it out, or use --device cuda")
-    if task.spec.experts:
+    if task.spec.moes:
         raise ConfigError("--peer cublas has no yardstick for experts; leave it out")
     stack.enter_context(torch.cuda.device(task.device))
     stack.callback(torch.cuda.empty_cache)

@@ -28,20 +28,21 @@ _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "Q8_0"
 
 
 def _describe(writer: gguf.GGUFWriter, spec: _core.ModelSpec) -> None:
+    block = spec.attentions[0]
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(spec.vocabulary)
     writer.add_context_length(spec.context)
     writer.add_embedding_length(spec.hidden)
-    writer.add_feed_forward_length(spec.mlp)
+    writer.add_feed_forward_length(spec.mlps[0].width)
     writer.add_block_count(len(spec.layers))
-    writer.add_head_count(spec.heads)
-    writer.add_head_count_kv(spec.kv_heads)
-    writer.add_key_length(spec.head_dim)
-    writer.add_value_length(spec.head_dim)
-    if spec.rotary_frequencies:
+    writer.add_head_count(block.heads)
+    writer.add_head_count_kv(block.kv_heads)
+    writer.add_key_length(block.head_dim)
+    writer.add_value_length(block.head_dim)
+    if block.rotary.frequencies:
         writer.add_layer_norm_rms_eps(spec.norm_epsilon)
-        writer.add_rope_dimension_count(spec.head_dim)
-        writer.add_rope_freq_base(spec.rotary_frequencies[1] ** (-spec.head_dim / 2))
+        writer.add_rope_dimension_count(block.head_dim)
+        writer.add_rope_freq_base(block.rotary.frequencies[1] ** (-block.head_dim / 2))
     else:
         writer.add_layer_norm_eps(spec.norm_epsilon)
 
@@ -78,7 +79,11 @@ def write_gguf(task: Task, path: Path) -> dict[str, int]:
             name = "attn_qkv"
             values = np.concatenate([read(canonical.replace(role, part)) for part in ("query", "key", "value")])
         elif role in ("query", "key"):  # llama.cpp rotates neighbours together.
-            values = values.reshape(-1, 2, spec.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            values = (
+                values.reshape(-1, 2, spec.attentions[0].head_dim // 2, values.shape[1])
+                .swapaxes(1, 2)
+                .reshape(values.shape)
+            )
         is_vector = values.shape[1] == 1
         stored = _stored_type(task, canonical, is_vector)
         if not is_vector and values.shape[1] % gguf.GGML_QUANT_SIZES[stored][0] != 0:

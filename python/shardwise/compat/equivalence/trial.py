@@ -26,26 +26,28 @@ _MLP_FIELDS = ("intermediate_size", "moe_intermediate_size", "n_inner", "ffn_dim
 _TOLERANCE = 1e-4  # Of the largest output. Another order of sums gives about 1e-6.
 
 
-def _head_divisor(spec: _core.ModelSpec) -> int:
+def _head_divisor(block: _core.AttentionSpec) -> int:
     """By which heads can shrink with a whole number of rotary pairs left. LongRoPE lists a factor for each pair."""
-    divisor, pairs = 1, len(spec.rotary_frequencies)
-    while spec.head_dim > _HEAD_SIZE * divisor and spec.head_dim % (4 * divisor) == pairs % (2 * divisor) == 0:
+    divisor, pairs = 1, len(block.rotary.frequencies)
+    while block.head_dim > _HEAD_SIZE * divisor and block.head_dim % (4 * divisor) == pairs % (2 * divisor) == 0:
         divisor *= 2
-    return 1 if spec.long_rotary_frequencies else divisor
+    return 1 if block.rotary.long_frequencies else divisor
 
 
 def _small_config(given: Any, spec: _core.ModelSpec) -> Any:
-    config, divisor = copy.deepcopy(given), _head_divisor(spec)
-    heads, layers = min(spec.heads, _HEADS), min(len(spec.layers), _LAYERS)
-    hidden = heads * spec.head_dim // divisor
-    kv_heads = heads if spec.kv_heads == spec.heads else min(spec.kv_heads, 2 - heads % 2)
+    config, block = copy.deepcopy(given), spec.attentions[0]
+    divisor = _head_divisor(block)
+    experts = max((min(moe.experts, moe.top_k + 2) for moe in spec.moes), default=0)
+    heads, layers = min(block.heads, _HEADS), min(len(spec.layers), _LAYERS)
+    hidden = heads * block.head_dim // divisor
+    kv_heads = heads if block.kv_heads == block.heads else min(block.kv_heads, 2 - heads % 2)
     sizes = {
-        "head_dim": spec.head_dim // divisor,
-        "rotary_dim": 2 * len(spec.rotary_frequencies) // divisor,
+        "head_dim": block.head_dim // divisor,
+        "rotary_dim": 2 * len(block.rotary.frequencies) // divisor,
         "word_embed_proj_dim": hidden if spec.embedding == spec.hidden else hidden // 2,
         "pad_token_id": 1,
         **dict.fromkeys(("num_key_value_heads", "num_kv_heads"), kv_heads),
-        **dict.fromkeys(("num_experts", "num_local_experts"), min(spec.experts, spec.top_k_experts + 2)),
+        **dict.fromkeys(("num_experts", "num_local_experts"), experts),
         **dict.fromkeys(_MLP_FIELDS, _MLP),
     }
     for name, value in vars(given).items():
@@ -57,7 +59,7 @@ def _small_config(given: Any, spec: _core.ModelSpec) -> Any:
     config.vocab_size = _VOCABULARY
     config.output_attentions = config.use_cache = False
     # Other kernels need a GPU or fewer bits, and sdpa leaves out the cap on scores that the model was trained with.
-    if config._attn_implementation != "sdpa" or spec.score_cap:
+    if config._attn_implementation != "sdpa" or block.score_cap:
         config._attn_implementation = "eager"
     config._experts_implementation = "eager"
     return config

@@ -45,8 +45,8 @@ def _placement(anatomy: Anatomy) -> str | None:
 
 def _frequencies(spec: _core.ModelSpec, stock: torch.nn.Module) -> str | None:
     """A patch may have shaped the stock model's too, and the slowest ones do not show in a short trial."""
-    known = [spec.rotary_frequencies, spec.local_rotary_frequencies]
-    for name, buffer in stock.named_buffers() if spec.rotary_frequencies else ():  # Falcon has some beside ALiBi.
+    known = [block.rotary.frequencies for block in spec.attentions]
+    for name, buffer in stock.named_buffers() if any(known) else ():  # Falcon has some beside ALiBi.
         if name.endswith("inv_freq") and not any(
             len(ours) == len(buffer) and np.allclose(buffer, ours, rtol=1e-5, atol=0) for ours in known
         ):

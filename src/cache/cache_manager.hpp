@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/page_pool.hpp"
+
+namespace shardwise {
+
+/// The pages that sequences need, given each cache group's window. Planning uses it too.
+struct CacheGroups {
+  std::vector<int> windows{0};  // 0 for a group that keeps every token.
+  int step_tokens = 1;          // The most that a sequence runs in a step.
+
+  int size() const { return static_cast<int>(windows.size()); }
+
+  /// The first of a sequence's pages that a group needs in order to go on from the start of page `page`.
+  int first_needed(int group, int page) const;
+
+  /// The most that a sequence of up to `length` tokens holds at once.
+  int64_t pages_for(int length) const;
+
+  /// The longest sequence that `pages` can serve, up to `limit`.
+  int tokens_in(int pages, int limit) const;
+};
+
+/// What a sequence holds of the cache.
+struct PageTable {
+  std::vector<int32_t> pages;   // [page of the sequence][group], with kNoPage outside `held`.
+  std::vector<Range> held;      // By group. Empty while it holds nothing.
+  std::vector<int32_t> source;  // Pages that its first step copies, one a group, or none.
+  bool slides = true;           // If not, it keeps what leaves a window, for others to go on from any length.
+  int indexed = 0;              // Its first pages, that the prefix index knows.
+  PrefixIndex::Name prefix;     // Their name.
+};
+
+/// Gives sequences their pages in all cache groups, frees what leaves a window, and finds prefixes.
+///
+/// A step in flight may still use the pages that are freed. That is safe, because steps run in order.
+class CacheManager {
+ public:
+  using Tokens = std::span<const int32_t>;  // From the start of a sequence.
+
+  CacheManager(CacheGroups groups, PagePool pool) : groups_(std::move(groups)), pool_(std::move(pool)) {}
+
+  const CacheGroups& groups() const { return groups_; }
+  const PagePool& pool() const { return pool_; }
+
+  /// Shares the first pages of a table that does not slide.
+  PageTable share(const PageTable& from, int pages);
+
+  /// Makes page `page` of `from` the source of a copy.
+  void borrow(PageTable& table, const PageTable& from, int page);
+
+  /// Shares the longest run of whole pages, of `tokens` after `root`, from which every group can go on.
+  PageTable match_prefix(const PrefixIndex::Name& root, Tokens tokens);
+
+  /// Then borrows the page that starts most like the next one. Returns the tokens that they have in common.
+  int match_part(PageTable& table, Tokens tokens);
+
+  /// Adds what a sequence of `length` tokens needs for its step after `computed`: in all groups, or in none.
+  bool reserve(PageTable& table, int computed, int length);
+
+  /// Offers the pages that hold `written` to later sequences. With `is_final`, also the last one that is not full.
+  void index(PageTable& table, Tokens written, bool is_final);
+
+  /// Once a sequence has run up to `computed`: frees its source, and what has left a window.
+  void commit(PageTable& table, int computed);
+
+  void release(PageTable& table);
+
+  /// Adds the table's entries for the positions before `end`. With `start`, a first step copies its source there.
+  void describe(const PageTable& table, int end, std::optional<int> start, Batch& batch) const;
+
+ private:
+  std::span<const int32_t> entry(const PageTable& table, int page) const {
+    return std::span(table.pages).subspan(size_t{1} * page * groups_.size(), groups_.size());
+  }
+
+  CacheGroups groups_;
+  PagePool pool_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,45 @@
+#pragma once
+
+// A model's tensors as checkpoints hold them: whole, unfused and unpadded. All of this follows from its declarations.
+
+#include <map>
+#include <string>
+
+#include "load/source.hpp"
+#include "model/shard_plan.hpp"
+
+namespace shardwise {
+
+struct CanonicalTensor {
+  int outputs = 0;
+  int inputs = 0;
+  int head_size = 0;  // All of the inputs, unless they are attention's output.
+  int stored_inputs = 0;
+  WeightFormat format = WeightFormat::Dense;
+  bool is_vector = false;
+  bool is_vocabulary = false;
+
+  size_t stored_bytes(DType dtype) const { return size_of(StoredType(dtype, format)) * outputs * stored_inputs; }
+};
+
+using CanonicalTensors = std::map<std::string, CanonicalTensor>;
+
+/// Every tensor that a model needs, by name.
+CanonicalTensors canonical_tensors(const ModelSpec& spec);
+
+/// A rectangle of a canonical tensor, in stored elements.
+struct Slice {
+  Range outputs;
+  Range inputs;
+
+  bool empty() const { return outputs.size() <= 0 || inputs.size() <= 0; }
+};
+
+/// What a rank holds of each. Some slices may be empty.
+std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard);
+
+/// Gives a quantizer to each source that the spec quantises, and throws if one is missing or misshapen. It may read the
+/// final norm's weights, and then tells `observer` first.
+SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer);
+
+}  // namespace shardwise

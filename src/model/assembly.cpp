@@ -1,0 +1,28 @@
+#include "model/assembly.hpp"
+
+#include <algorithm>
+
+namespace shardwise {
+
+Selection select_groups(int whole, Range range, int group, int stride, int to) {
+  if (group == stride) return select_range(whole, range, to);
+  Selection selection{whole, {}};
+  for (int begin = range.begin; begin < range.end; begin += group, to += stride) {
+    selection.runs.push_back({{begin, std::min(begin + group, range.end)}, to});
+  }
+  return selection;
+}
+
+Assembly Assembly::bias() const {
+  Assembly result{.outputs = outputs, .inputs = 1, .pieces = pieces, .is_bias = true};
+  for (Piece& piece : result.pieces) piece.inputs = all_inputs(1);
+  return result;
+}
+
+Assembly whole_matrix(const std::string& module, int outputs, int inputs) {
+  return {.outputs = padded(outputs),
+          .inputs = padded(inputs),
+          .pieces = {{module, select_all(outputs), all_inputs(inputs)}}};
+}
+
+}  // namespace shardwise

@@ -1,0 +1,75 @@
+#pragma once
+
+// Which slices of which checkpoint tensors make up a stored matrix.
+
+#include <string>
+#include <vector>
+
+#include "quant/format.hpp"
+
+namespace shardwise {
+
+/// Indices `from` of a source axis, stored from index `to` on.
+struct Run {
+  Range from;
+  int to = 0;
+
+  /// The part that comes from these indices of the source.
+  Run taking(Range indices) const {
+    const Range part = overlap(from, indices);
+    return {part, to + part.begin - from.begin};
+  }
+};
+
+/// The part of a source axis that a rank takes, and where it puts it.
+struct Selection {
+  int whole = 0;          // The source axis's length.
+  std::vector<Run> runs;  // They follow each other in the source with no gap.
+
+  Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }
+};
+
+/// Indices `range` in one piece.
+inline Selection select_range(int whole, Range range, int to = 0) { return {whole, {{range, to}}}; }
+inline Selection select_all(int whole, int to = 0) { return select_range(whole, {0, whole}, to); }
+
+/// Indices `range` in groups of `group`, stored `stride` apart. Pads heads, and interleaves gate with up.
+Selection select_groups(int whole, Range range, int group, int stride, int to = 0);
+
+/// The inputs that a rank takes of a tensor.
+struct Inputs {
+  int whole = 0;
+  int head_size = 0;  // All of the inputs, unless they are attention's output.
+  Selection stored;   // Counts blocks if the matrix is quantised.
+};
+
+inline Inputs all_inputs(int count, WeightFormat format = WeightFormat::Dense) {
+  return {count, count, select_all(stored_width(count, format))};
+}
+
+/// A rectangle selected from one source tensor.
+struct Piece {
+  std::string module;  // A canonical name, without ".weight" or ".bias".
+  Selection outputs;
+  Inputs inputs;
+};
+
+/// A stored matrix, put together from pieces. What no piece covers is zero.
+struct Assembly {
+  int outputs = 0;
+  int inputs = 0;
+  WeightFormat format = WeightFormat::Dense;
+  std::vector<Piece> pieces;
+  bool is_bias = false;
+  bool is_vocabulary = false;  // Its outputs are tokens, and its inputs may come from the final norm.
+
+  std::string tensor(const Piece& piece) const { return piece.module + (is_bias ? ".bias" : ".weight"); }
+
+  /// The biases of the same outputs, as a matrix with one input.
+  Assembly bias() const;
+};
+
+/// A dense matrix that every rank holds whole.
+Assembly whole_matrix(const std::string& module, int outputs, int inputs);
+
+}  // namespace shardwise

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "backend/collective.hpp"
+#include "model/declarations.hpp"
+
+namespace shardwise {
+
+/// How the ranks' roundings relate.
+enum class Arithmetic : uint8_t {
+  Reproducible,  // The bits depend on neither the ranks nor the batch.
+  Alike,         // Ranks get the same bits from the same inputs.
+  Unlike,        // They run on unlike devices, so a value that each computes for itself can differ in its last bits.
+};
+
+/// What a block adds to the residual: the sum of all ranks' partials, each row times its scale if there are any.
+struct BlockOutput {
+  Partials partials;
+  const float* scales = nullptr;
+  int scale_stride = 0;
+};
+
+/// A step, and the rank that runs it.
+struct StepContext : Step {
+  const Batch& batch;
+  Backend& backend;
+  Collective& collective;
+  const Workspace& workspace;
+  Arithmetic arithmetic;
+  Rows residual;  // float32
+  Rows normed;    // The input of the present block.
+
+  Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
+
+  ResidualUpdate update(const Norm& norm) const { return {.residual = residual, .normed = normed, .norm = norm}; }
+
+  ResidualUpdate update(const Norm& norm, const BlockOutput& output) const {
+    return {.residual = residual,
+            .normed = normed,
+            .norm = norm,
+            .scales = output.scales,
+            .scale_stride = output.scale_stride};
+  }
+
+  /// A block's output product.
+  BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order) const {
+    const Partials partials = collective.partials(row_count);
+    backend.linear_partials(inner, layer, order, partials);
+    return {partials};
+  }
+};
+
+/// What the all-reduces on either side of a block apply for it.
+struct BlockEdges {
+  Norm norm;
+  Vector biases[2] = {nullptr, nullptr};
+  Norm output_norm;
+};
+
+/// One rank's part of a block. Its constructor declares its weights, their split, its scratch and its state.
+class Block {
+ public:
+  Block() = default;
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  virtual ~Block() = default;
+
+  /// From `step.normed` to this rank's partial sums. It only queues work.
+  virtual BlockOutput forward(const StepContext& step) const = 0;
+
+  const BlockEdges& edges() const { return edges_; }
+
+ protected:
+  BlockEdges edges_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,76 @@
+#include "model/blocks/mlp.hpp"
+
+#include <algorithm>
+
+namespace shardwise {
+namespace {
+
+class MlpBlock final : public Block {
+ public:
+  MlpBlock(const MlpSpec& spec, Declarations& out) : columns_(spec, out), inner_(out.inner({&columns_.split()})) {
+    const Assembly matrix = columns_.down_matrix(out);
+    edges_ = {.norm = out.block_norm("mlp_norm"),
+              .biases = {out.bias(matrix, spec.bias)},
+              .output_norm = out.output_norm("down_norm")};
+    down_.weight = out.matrix(matrix);
+    out.product(down_);
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    columns_.forward(step, step.normed, step.scratch(inner_));
+    return step.project(step.scratch(inner_), down_, columns_.split().order);
+  }
+
+ private:
+  MlpColumns columns_;
+  Scratch inner_;
+  Linear down_;
+};
+
+}  // namespace
+
+MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, int experts, int rows_each)
+    : spec_(spec), experts_(experts), split_(out.shard.split_columns(spec.width, spec.down_format)) {
+  const int outputs_each = (spec.gated ? 2 : 1) * split_.width;
+  const Inputs inputs = all_inputs(out.spec.hidden, spec.up_format);
+  const auto interleaved = [&](int to) {
+    return select_groups(spec.width, split_.own, out.gate_group, 2 * out.gate_group, to);
+  };
+  Assembly up{.inputs = out.hidden, .format = spec.up_format};
+  for (int expert = 0; expert < std::max(experts, 1); ++expert, up.outputs += outputs_each) {
+    if (spec.gated) up.pieces.push_back({name(out, expert, "gate"), interleaved(up.outputs), inputs});
+    up.pieces.push_back(
+        {name(out, expert, "up"),
+         spec.gated ? interleaved(up.outputs + out.gate_group) : select_range(spec.width, split_.own, up.outputs),
+         inputs});
+  }
+  up_ = {.weight = out.matrix(up),
+         .bias = out.bias(up, spec.bias),
+         .activation = spec.activation,
+         .gated = spec.gated,
+         .outputs_each = experts > 0 ? outputs_each : 0};
+  out.product(up_, rows_each);
+}
+
+std::string MlpColumns::name(const Declarations& out, int expert, const char* module) const {
+  return out.name(experts_ > 0 ? "experts." + std::to_string(expert) + "." + module : module);
+}
+
+Assembly MlpColumns::down_matrix(const Declarations& out) const {
+  Assembly down{.inputs = split_.held, .format = spec_.down_format};
+  for (int expert = 0; expert < std::max(experts_, 1); ++expert, down.outputs += out.hidden)
+    down.pieces.push_back({name(out, expert, "down"), select_all(out.spec.hidden, down.outputs), split_.inputs});
+  return down;
+}
+
+void MlpColumns::forward(const StepContext& step, Rows in, Rows inner, ExpertTiles tiles) const {
+  Linear up = up_;
+  up.tiles = tiles;
+  step.backend.linear(in, up, inner.columns(split_.lead, split_.width));
+}
+
+std::unique_ptr<Block> make_block(const MlpSpec& spec, Declarations& out) {
+  return std::make_unique<MlpBlock>(spec, out);
+}
+
+}  // namespace shardwise

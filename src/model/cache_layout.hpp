@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace shardwise {
+
+/// What a block keeps for kPageTokens tokens of a sequence.
+struct StateSpec {
+  size_t bytes = 0;        // On this rank.
+  size_t whole_bytes = 0;  // On a lone rank.
+  int window = 0;          // Tokens that it must keep, the newest included; 0 for all.
+};
+
+/// Packs the blocks' states into cache groups, which are the same on every rank.
+///
+/// A group's blocks have one window, and share its pages and its page table. All groups' pages have one size, so that
+/// they draw on one pool: what a window frees can hold any other state. Five windowed layers to each full one thus
+/// make six groups.
+struct CacheLayout {
+  struct Place {
+    int group = 0;
+    size_t offset = 0;  // Bytes from the start of a page.
+  };
+
+  CacheLayout() = default;
+  explicit CacheLayout(std::span<const StateSpec> states);
+
+  std::vector<Place> places;  // By state.
+  std::vector<int> windows;   // By group.
+  size_t page_bytes = 0;      // On this rank.
+};
+
+}  // namespace shardwise

@@ -1,0 +1,180 @@
+#include "model/declarations.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardwise {
+namespace {
+
+constexpr size_t kAlignment = 256;
+
+}  // namespace
+
+size_t DeclaredWeight::bytes() const { return round_up(matrix().row_bytes() * assembly.outputs, kAlignment); }
+
+size_t Requirements::weight_bytes() const {
+  size_t total = 0;
+  for (const DeclaredWeight& weight : weights) total += weight.bytes();
+  return total;
+}
+
+Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
+                           const Requirements* loaded)
+    : spec(spec),
+      shard(shard),
+      hidden(padded(spec.hidden)),
+      gate_group(traits.gate_group),
+      dtype_(dtype),
+      activations_(traits.activations),
+      loaded_(loaded) {
+  listed_.scratch.vocabulary = shard.rank == 0 ? spec.vocabulary : 0;
+}
+
+void Declarations::begin(std::string prefix) {
+  prefix_ = std::move(prefix);
+  used_[static_cast<size_t>(Arena::Shared)] = 0;
+}
+
+std::byte* Declarations::add(DeclaredWeight weight) {
+  listed_.weights.push_back(std::move(weight));
+  return loaded_ != nullptr ? loaded_->weights[listed_.weights.size() - 1].data : nullptr;
+}
+
+Matrix Declarations::matrix(Assembly assembly) {
+  DeclaredWeight weight{.kind = DeclaredWeight::Kind::Matrix, .dtype = dtype_, .assembly = std::move(assembly)};
+  Matrix matrix = weight.matrix();
+  matrix.data = add(std::move(weight));
+  return matrix;
+}
+
+Vector Declarations::bias(const Assembly& weight, bool is_present) {
+  if (!is_present) return nullptr;
+  return add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations_, .assembly = weight.bias()});
+}
+
+std::byte* Declarations::constant(const std::vector<float>& values, DType dtype) {
+  if (values.empty()) return nullptr;
+  const auto [known, is_new] = constants_.try_emplace({dtype, values});
+  if (is_new) {
+    known->second = add({.kind = DeclaredWeight::Kind::Constant,
+                         .dtype = dtype,
+                         .assembly = {.outputs = static_cast<int>(values.size()), .inputs = 1},
+                         .constant = values});
+  }
+  return known->second;
+}
+
+const float* Declarations::constant(const std::vector<float>& values) {
+  return reinterpret_cast<const float*>(constant(values, DType::Float32));
+}
+
+Norm Declarations::norm(const std::string& module, int width, bool replaces_residual) {
+  const Assembly weight{
+      .outputs = padded(width), .inputs = 1, .pieces = {{name(module), select_all(width), all_inputs(1)}}};
+  const auto ones = [&] {
+    std::vector<float> values(width, 1);
+    values.resize(padded(width));
+    return constant(values, activations_);
+  };
+  return {.weight = spec.norm_weight
+                        ? add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations_, .assembly = weight})
+                        : ones(),
+          .bias = bias(weight, spec.norm_bias),
+          .kind = spec.norm,
+          .epsilon = spec.norm_epsilon,
+          .width = width,
+          .replaces_residual = replaces_residual,
+          .offset = spec.norm_offset};
+}
+
+Norm Declarations::block_norm(const std::string& module) {
+  return norm(module, spec.hidden, spec.norm_placement != NormPlacement::Before);
+}
+
+Norm Declarations::output_norm(const std::string& module) {
+  return spec.output_norms ? norm(module, spec.hidden) : Norm{};
+}
+
+void Declarations::product(Linear& layer, int rows_each) {
+  const Matrix& weight = layer.weight;
+  ScratchShape& shape = listed_.scratch;
+  shape.widest_input = std::max(shape.widest_input, weight.inputs);
+  shape.slots_each = std::max(shape.slots_each, rows_each);
+  if (layer.gated && !layer.has_experts()) shape.gated_outputs = std::max(shape.gated_outputs, weight.outputs);
+  if (weight.is_quantized())
+    shape.quantized_values = std::max(shape.quantized_values, size_t{1} * layer.outputs() * weight.inputs);
+
+  if (weight.outputs == 0) return;
+  if (last_product_ != nullptr && !layer.has_experts()) {  // Which experts are read is not known in time.
+    last_product_->following = weight.data;
+    last_product_->following_bytes = weight.row_bytes() * weight.outputs;
+  }
+  last_product_ = &layer;
+}
+
+Scratch Declarations::scratch(int width, int rows_each, Arena arena) {
+  return scratch(activations_, width, rows_each, arena);
+}
+
+Scratch Declarations::scratch(DType dtype, int width, int rows_each, Arena arena) {
+  const auto index = static_cast<size_t>(arena);
+  const Scratch scratch{.dtype = dtype, .width = width, .rows_each = rows_each, .arena = arena, .offset = used_[index]};
+  used_[index] += round_up(size_of(dtype) * width * rows_each, kAlignment);
+  listed_.arenas[index] = std::max(listed_.arenas[index], used_[index]);
+  return scratch;
+}
+
+Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows_each) {
+  std::vector<int> shape{rows_each};
+  int held = 0;
+  int owned = 0;
+  for (const Split* split : splits) {
+    shape.insert(shape.end(), {split->held, split->lead, split->width});
+    held += split->held;
+    owned += split->width;
+  }
+  if (held == owned) return scratch(held, rows_each);
+  const auto [known, is_new] = padded_inners_.try_emplace(shape);
+  if (is_new) known->second = scratch(held, rows_each, Arena::Kept);
+  return known->second;
+}
+
+void Declarations::kv_cache(Attention& layer, int kv_heads) {
+  layer.cache_type = dtype_;
+  if (loaded_ != nullptr) {
+    const CacheLayout::Place& place = loaded_->cache.places[states_.size()];
+    layer.cache_group = place.group;
+    layer.cache_groups = static_cast<int>(loaded_->cache.windows.size());
+    layer.layer_offset = place.offset;
+  }
+  states_.push_back({.bytes = layer.layer_bytes(),
+                     .whole_bytes = 2 * layer.slab_bytes() * kv_heads,
+                     .window = layer.window < spec.context ? layer.window : 0});
+  ScratchShape& shape = listed_.scratch;
+  shape.heads = std::max(shape.heads, layer.heads.size());
+  shape.kv_heads = std::max(shape.kv_heads, layer.kv_heads.size());
+  shape.head_stride = std::max(shape.head_stride, layer.head_stride);
+}
+
+Scratch Declarations::rotary_angles(const RotarySpec& rotary) {
+  if (rotary.frequencies.empty()) return {};
+  const auto known = std::ranges::find_if(rotaries_, [&](const RotarySpec* other) { return *other == rotary; });
+  if (known != rotaries_.end()) return rotary_tables_[known - rotaries_.begin()].angles;
+  rotaries_.push_back(&rotary);
+  rotary_tables_.push_back({{.frequencies = constant(rotary.frequencies),
+                             .gain = rotary.gain,
+                             .scaling = rotary.scaling,
+                             .threshold = rotary.threshold,
+                             .factor = rotary.factor,
+                             .long_frequencies = constant(rotary.long_frequencies)},
+                            scratch(DType::Float32, 2 * static_cast<int>(rotary.frequencies.size()), 1, Arena::Kept)});
+  return rotary_tables_.back().angles;
+}
+
+Requirements Declarations::finish() {
+  listed_.cache = CacheLayout(states_);
+  listed_.scratch.cache_groups = static_cast<int>(listed_.cache.windows.size());
+  return std::move(listed_);
+}
+
+}  // namespace shardwise

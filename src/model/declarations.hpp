@@ -1,0 +1,116 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "model/cache_layout.hpp"
+#include "model/shard_plan.hpp"
+#include "model/workspace.hpp"
+
+namespace shardwise {
+
+struct DeclaredWeight {
+  enum class Kind : uint8_t {
+    Matrix,    // In the back end's own layout.
+    Vector,    // A bias or a norm's parameters.
+    Constant,  // From the spec, and not from the checkpoint.
+  };
+
+  Kind kind = Kind::Matrix;
+  DType dtype = DType::Float32;  // Unless it is quantised.
+  Assembly assembly;
+  std::vector<float> constant;
+  std::byte* data = nullptr;  // Set by the loader.
+
+  Matrix matrix() const { return {data, dtype, assembly.outputs, assembly.inputs, assembly.format}; }
+  size_t bytes() const;
+};
+
+/// All that a rank needs. Loading, saving, planning and allocation read it.
+struct Requirements {
+  std::vector<DeclaredWeight> weights;  // As many on every rank.
+  ArenaSizes arenas{};
+  ScratchShape scratch;  // The back end's own.
+  CacheLayout cache;
+
+  size_t weight_bytes() const;
+};
+
+/// A table of angles that is filled once a step, for all blocks that rotate alike.
+struct RotaryTable {
+  Rotary rotary;
+  Scratch angles;
+};
+
+/// Takes what the parts of a model declare in their constructors. It allocates nothing.
+///
+/// A model is built twice. The first time only lists its requirements. Once those are loaded, the same calls return
+/// where everything lies.
+class Declarations {
+ public:
+  Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
+               const Requirements* loaded = nullptr);
+
+  const ModelSpec& spec;
+  const Shard& shard;
+  const int hidden;      // Padded.
+  const int gate_group;  // See BackendTraits.
+
+  /// Starts a part of the model, whose modules' names begin with `prefix`. It takes over the shared arena.
+  void begin(std::string prefix);
+  std::string name(const std::string& module) const { return prefix_ + module; }
+
+  Matrix matrix(Assembly assembly);
+  Vector bias(const Assembly& weight, bool is_present);
+  Norm norm(const std::string& module, int width, bool replaces_residual = false);
+
+  /// A block's norm of the residual.
+  Norm block_norm(const std::string& module);
+
+  /// Its norm of what it adds, if the model has those.
+  Norm output_norm(const std::string& module);
+
+  /// Float32 values. Null if there are none.
+  const float* constant(const std::vector<float>& values);
+
+  /// Announces a product, which must not move. Each prefetches the weights of the one that is announced next.
+  void product(Linear& layer, int rows_each = 1);
+
+  /// Rows of the activations' type, or of another.
+  Scratch scratch(int width, int rows_each = 1, Arena arena = Arena::Shared);
+  Scratch scratch(DType dtype, int width, int rows_each = 1, Arena arena = Arena::Shared);
+
+  /// The inputs of an output product, side by side. Those that the rank holds but does not own stay zero.
+  Scratch inner(std::initializer_list<const Split*> splits, int rows_each = 1);
+
+  /// Fills in where `layer` keeps its keys and values, of which the whole model has `kv_heads`.
+  void kv_cache(Attention& layer, int kv_heads);
+
+  Scratch rotary_angles(const RotarySpec& rotary);
+  const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
+
+  Requirements finish();
+
+ private:
+  std::byte* add(DeclaredWeight weight);
+  std::byte* constant(const std::vector<float>& values, DType dtype);
+
+  DType dtype_;
+  DType activations_;
+  const Requirements* loaded_;
+  Requirements listed_;
+  std::string prefix_;
+  ArenaSizes used_{};
+  Linear* last_product_ = nullptr;
+  std::vector<StateSpec> states_;
+  std::vector<RotaryTable> rotary_tables_;
+
+  // What blocks declare alike exists once.
+  std::map<std::pair<DType, std::vector<float>>, std::byte*> constants_;
+  std::map<std::vector<int>, Scratch> padded_inners_;
+  std::vector<const RotarySpec*> rotaries_;
+};
+
+}  // namespace shardwise

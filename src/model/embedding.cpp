@@ -1,0 +1,100 @@
+#include "model/embedding.hpp"
+
+#include <utility>
+
+namespace shardwise {
+namespace {
+
+bool projects_embeddings(const ModelSpec& spec) { return spec.embedding != spec.hidden; }
+
+Assembly table_rows(const char* module, int rows, Range taken, int width, WeightFormat format = WeightFormat::Dense) {
+  return {.outputs = padded(taken.size()),
+          .inputs = padded(width),
+          .format = format,
+          .pieces = {{module, select_range(rows, taken), all_inputs(width, format)}}};
+}
+
+Assembly vocabulary_rows(const char* module, const Declarations& out, WeightFormat format) {
+  Assembly rows = table_rows(module, out.spec.vocabulary, out.shard.vocabulary, out.spec.embedding, format);
+  rows.is_vocabulary = true;
+  return rows;
+}
+
+}  // namespace
+
+Embedding::Embedding(Declarations& out) : spec_(out.spec) {
+  const auto table = [&](const char* module, int rows, Range taken) {
+    return Table{out.matrix(table_rows(module, rows, taken, spec_.hidden)), taken};
+  };
+  tables_.token_scale = spec_.embedding_scale;
+  tables_.tokens = {out.matrix(vocabulary_rows("tokens", out, spec_.token_format)), out.shard.vocabulary};
+  if (spec_.learned_positions) tables_.positions = table("positions", spec_.context, out.shard.positions);
+  if (spec_.token_types > 0) tables_.token_types = table("token_types", spec_.token_types, out.shard.token_types);
+  if (out.shard.rank == 0) given_ = out.scratch(DType::Float32, padded(spec_.embedding), 1, Arena::Given);
+  if (!projects_embeddings(spec_)) return;
+  project_in_.weight = out.matrix(whole_matrix("project_in", spec_.hidden, spec_.embedding));
+  out.product(project_in_);
+  narrow_ = out.scratch(padded(spec_.embedding));
+}
+
+BlockOutput Embedding::forward(const StepContext& step) const {
+  Backend& backend = step.backend;
+  Rows given;
+  if (step.collective.rank() == 0 && !step.batch.embeddings.empty()) {
+    given = step.scratch(given_);
+    backend.upload(std::as_bytes(std::span(step.batch.embeddings)), given.data);
+  }
+  const Partials partials = step.collective.partials(step.row_count);
+  const Rows all_parts = partials.first.rows(0, partials.count * step.row_count);
+  Tables others = tables_;
+  const Tables tokens{.tokens = std::exchange(others.tokens, {}), .token_scale = tables_.token_scale};
+  if (projects_embeddings(spec_)) {
+    backend.embed(step, tokens, given, step.scratch(narrow_));
+    backend.linear(step.scratch(narrow_), project_in_, partials.first);
+    backend.embed(step, others, partials.first, all_parts);
+  } else if (spec_.token_types > 0) {
+    // Of three terms, the two that always share a rank come first. The sum is then the same wherever the token is.
+    backend.embed(step, others, given, partials.first);
+    backend.embed(step, tokens, partials.first, all_parts);
+  } else {
+    backend.embed(step, tables_, given, all_parts);
+  }
+  return {partials};
+}
+
+OutputHead::OutputHead(Declarations& out, const Embedding& embedding) : spec_(out.spec) {
+  if (projects_embeddings(spec_)) {
+    project_out_.weight = out.matrix(whole_matrix("project_out", spec_.embedding, spec_.hidden));
+    out.product(project_out_);
+    narrow_ = out.scratch(padded(spec_.embedding));
+  }
+  const Assembly head = vocabulary_rows("head", out, spec_.head_format);
+  head_ = {.weight = spec_.tied_head ? embedding.tokens() : out.matrix(head), .bias = out.bias(head, spec_.head_bias)};
+  out.product(head_);
+  selected_ = out.scratch(out.hidden);
+  logits_ =
+      out.scratch(DType::Float32, out.shard.rank == 0 ? padded(spec_.vocabulary) : head.outputs, 1, Arena::Logits);
+}
+
+Rows OutputHead::project(const StepContext& step, Rows normed) const {
+  if (!projects_embeddings(spec_)) return normed;
+  const Rows narrow = step.workspace.rows(narrow_, normed.count);
+  step.backend.linear(normed, project_out_, narrow);
+  return narrow;
+}
+
+Rows OutputHead::forward(const StepContext& step) const {
+  Rows hidden = step.normed;
+  if (step.output_count < step.row_count) {
+    hidden = step.workspace.rows(selected_, step.output_count);
+    step.backend.select_outputs(step, step.normed, hidden);
+  }
+  const Rows logits = step.workspace.rows(logits_, step.output_count);
+  const Rows own = logits.columns(0, head_.weight.outputs);
+  step.backend.linear(project(step, hidden), head_, own);
+  if (spec_.logit_cap > 0 && !own.empty()) step.backend.cap_logits(own, spec_.logit_cap);
+  step.collective.gather_logits(logits);
+  return step.collective.rank() == 0 ? logits.columns(0, spec_.vocabulary) : own;
+}
+
+}  // namespace shardwise

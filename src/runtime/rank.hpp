@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backend/device.hpp"
+#include "load/rank_weights.hpp"
+#include "model/transformer.hpp"
+
+namespace shardwise {
+
+/// One rank of a model: its device, and all that it holds there. The spec and the shard must outlive it.
+class Rank {
+ public:
+  Rank(const ModelSpec& spec, const Shard& shard, DType dtype, RankDevice device);
+
+  int number() const { return shard_.rank; }
+  Backend& backend() const { return *device_.backend; }
+  Collective& collective() const { return *device_.collective; }
+  const Requirements& requirements() const { return requirements_; }
+  RankWeights& weights() { return weights_; }
+
+  /// Once every weight is loaded.
+  void finish_loading(Arithmetic arithmetic);
+
+  /// Sizes the workspace and the back end's scratch for steps up to `size`.
+  void reserve(const StepSize& size);
+
+  /// Adds `count` pages of the KV cache, which lie in `slab`.
+  void add_pages(Buffer slab, int count);
+
+  /// Queues a step. `hidden` is as Transformer::forward takes it.
+  void start_step(const Batch& batch, std::span<float> hidden);
+
+ private:
+  StepContext context(const Step& step, const Batch& batch) const;
+  void sample(const Step& step, Rows logits) const;
+
+  const ModelSpec& spec_;
+  const Shard& shard_;
+  DType dtype_;
+  RankDevice device_;  // Before the buffers below, because it must outlive them.
+  Requirements requirements_;
+  RankWeights weights_;
+  std::optional<Transformer> model_;
+  Arithmetic arithmetic_ = Arithmetic::Alike;
+  Workspace workspace_;
+  std::vector<Buffer> cache_slabs_;  // They never move, so growing disturbs no step or graph.
+  std::vector<std::byte*> pages_;
+};
+
+}  // namespace shardwise
