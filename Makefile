@@ -45,6 +45,7 @@ test: test-cpp test-python
 test-cpp: build-cpp-tests
 	$(BUILD)/shardwise_tests --gtest_brief=1
 	$(BUILD)/shardwise_thread_tests --gtest_brief=1
+	MAY_LACK="$(MAY_LACK)" $(BUILD)/shardwise_op_tests --gtest_brief=1
 
 test-python: build .venv/.test
 	$(PYTEST) -m "not whole_gpu"

@@ -17,3 +17,5 @@ shardwise_test(shardwise_tests address,undefined ${test_sources} ${base_sources}
 # The code where threads meet.
 shardwise_group(thread_test tests/cpp/threads)
 shardwise_test(shardwise_thread_tests thread ${thread_test_sources} ${base_sources} ${runtime_sources})
+
+include(cmake/op_tests.cmake)

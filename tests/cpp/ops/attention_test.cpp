@@ -1,0 +1,302 @@
+#include <algorithm>
+#include <map>
+
+#include "harness.hpp"
+
+namespace shardwise::op_tests {
+namespace {
+
+/// `positions` are new in the step that is checked. Earlier ones are in the cache by then.
+struct SequenceCase {
+  Range positions;
+  int key_limit = kNoKeyLimit;
+};
+
+enum class Alibi : uint8_t { None, Float32, BFloat16 };
+
+struct AttentionCase {
+  Range heads{0, 2};
+  int group = 1;
+  int size = 32;
+  int window = 0;
+  float cap = 0;
+  Alibi alibi = Alibi::None;
+  int rotary_pairs = 0;
+  RotaryLayout rotary_layout = RotaryLayout::Halves;
+  bool causal = true;
+  float sharpness = 4;  // The scale, times the root of the size. Scores then have a deviation of a third of this.
+  std::vector<SequenceCase> sequences;
+};
+
+/// A case's inputs and answers. Every type holds the inputs exactly, before and after their rotation, so all targets
+/// share them.
+class AttentionProblem {
+ public:
+  explicit AttentionProblem(const AttentionCase& given)
+      : case_(given),
+        layer_{.heads = given.heads,
+               .kv_heads = {given.heads.begin / given.group, ceil_div(given.heads.end, given.group)},
+               .group = given.group,
+               .head_stride = given.size,
+               .scale = given.sharpness / std::sqrt(static_cast<float>(given.size)),
+               .cap = given.cap,
+               .causal = given.causal,
+               .window = given.window,
+               .bfloat16_alibi = given.alibi == Alibi::BFloat16,
+               .rotary_pairs = given.rotary_pairs,
+               .rotary_layout = given.rotary_layout} {
+    for (int head = 0; head < given.heads.end; ++head) slopes_.push_back(0.3F / static_cast<float>(1 + 3 * head));
+    const int width = (given.heads.size() + 2 * layer_.kv_heads.size()) * given.size;
+    for (const auto& [positions, key_limit] : given.sequences) {
+      const int seed = 100 + 2 * static_cast<int>(qkv_.size());
+      qkv_.emplace_back(positions.end, width, [&](int row, int i) { return pick(33, seed, row, i) / 16.0F - 1; });
+      // The operation takes any pair of factors for a cosine and a sine.
+      angles_.emplace_back(positions.end, 2 * given.rotary_pairs,
+                           [&](int row, int i) { return pick(5, seed + 1, row, i) / 2.0F - 1; });
+      const Values rotated = rotate(qkv_.back(), angles_.back());
+      for (int position = positions.begin; position < positions.end; ++position) {
+        const Range keys{given.window > 0 ? std::max(0, position - given.window + 1) : 0,
+                         std::min(given.causal ? position + 1 : positions.end, key_limit)};
+        for (int head = 0; head < given.heads.size(); ++head) solve(rotated, position, head, keys);
+      }
+    }
+  }
+
+  void check(Device& device) const {
+    const Device::Scope scope(device);
+    Attention layer = layer_;
+    layer.cache_type = device.target().dtype;
+    layer.layer_offset = layer.layer_bytes();  // The second of two layers.
+    if (case_.alibi != Alibi::None) layer.alibi_slopes = device.array(slopes_);
+    std::vector<Run> runs;
+    const std::vector<std::byte*> pages = scatter_pages(device, 2 * layer.layer_bytes(), runs);
+
+    // The back end lays out its cache itself. A window of one key makes filling it cheap.
+    Attention filling = layer;
+    filling.window = 1;
+    attend(device, filling, pages, runs, [](const Run& run) { return Range{0, run.positions.begin}; });
+
+    const Values found = attend(device, layer, pages, runs, [](const Run& run) { return run.positions; });
+    // Tensor cores take the softmax weights in the model's type.
+    const double weight_rounding = device.target().on_gpu ? unit_roundoff(layer.cache_type) : 0;
+    const bool has_subnormal_weights = device.target().on_gpu && layer.cache_type == DType::Float16;
+    expect_close("attention", found, [&](int row, int column) {
+      const Answer& answer = answers_[size_t{1} * row * found.columns + column];
+      const double lost = has_subnormal_weights ? 2 * 0x1p-25 * answer.keys : 0;
+      return stored_as(device.activations(),
+                       {answer.out.value, answer.out.error + weight_rounding * answer.reach + lost});
+    });
+    if (!device.target().reproducible || !case_.causal) return;
+
+    const Values decoded = attend(device, layer, pages, runs,
+                                  [](const Run& run) { return Range{run.positions.end - 1, run.positions.end}; });
+    const Batch batch = make_batch(runs);
+    expect_close("the bits of decoding each last row", decoded,
+                 [&](int row, int column) { return Bounded{found[batch.sequences[row].end - 1][column]}; });
+  }
+
+ private:
+  struct Answer {
+    Bounded out;
+    double reach;  // How far the result moves if every weight is off by all of itself.
+    int keys;
+  };
+
+  Values rotate(Values qkv, const Values& angles) const {
+    const bool halves = case_.rotary_layout == RotaryLayout::Halves;
+    for (int row = 0; row < qkv.rows; ++row) {
+      for (int head = 0; head < layer_.heads.size() + layer_.kv_heads.size(); ++head) {
+        for (int pair = 0; pair < case_.rotary_pairs; ++pair) {
+          float& first = qkv[row][head * case_.size + (halves ? pair : 2 * pair)];
+          float& second = (&first)[halves ? case_.rotary_pairs : 1];
+          const float cos = angles[row][2 * pair];
+          const float sin = angles[row][2 * pair + 1];
+          const float turned = first * cos - second * sin;
+          second = second * cos + first * sin;
+          first = turned;
+        }
+      }
+    }
+    return qkv;
+  }
+
+  Bounded score(const float* query, const float* key, int head, int position, int key_position) const {
+    double product = 0;
+    double size = 0;
+    for (int d = 0; d < case_.size; ++d) {
+      product += query[d] * key[d];
+      size += std::abs(query[d] * key[d]);
+    }
+    Bounded score{product, case_.size * kUlp * size};
+    const float slope = slopes_[case_.heads.begin + head];
+    if (case_.alibi == Alibi::BFloat16) {
+      const auto rounded = [](double value) { return round_to(DType::BFloat16, value); };
+      score = score + Bounded{rounded(rounded(slope) * rounded(key_position))};
+    }
+    score = score * Bounded{layer_.scale};
+    // As for cap_logits.
+    if (case_.cap > 0) score = {case_.cap * std::tanh(score.value / case_.cap), score.error + 12 * kUlp * case_.cap};
+    if (case_.alibi == Alibi::Float32) score = score + Bounded{slope} * Bounded{1.0 * (key_position - position)};
+    // Changing to base 2 and taking off the largest score round too, and the exponential has 4 ulp.
+    return {score.value, score.error + 4 * kUlp * (score.size() + 1)};
+  }
+
+  void solve(const Values& qkv, int position, int head, Range keys) {
+    const int size = case_.size;
+    const int kv_head = (case_.heads.begin + head) / case_.group - layer_.kv_heads.begin;
+    const int key_column = (case_.heads.size() + kv_head) * size;
+    const int value_column = key_column + layer_.kv_heads.size() * size;
+    std::vector<double> sums(size);
+    std::vector<double> sizes(size);
+    double total = 0;
+    double weight_error = 0;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Bounded own = score(qkv[position] + head * size, qkv[key] + key_column, head, position, key);
+      const double weight = std::exp(own.value);
+      total += weight;
+      weight_error += weight * std::expm1(own.error);
+      const float* value = qkv[key] + value_column;
+      for (int d = 0; d < size; ++d) {
+        sums[d] += weight * value[d];
+        sizes[d] += weight * std::abs(value[d]);
+      }
+    }
+    for (int d = 0; d < size; ++d) {
+      // Values are within 1, so a weight's error counts at most once in the sum and once in the total. Both also have
+      // an addition a key, and the roundings of rescaling and dividing.
+      const double reach = (sizes[d] + std::abs(sums[d])) / total;
+      const double error = 2 * weight_error / total + (keys.size() + 16) * kUlp * reach;
+      answers_.push_back({{sums[d] / total, error}, reach, keys.size()});
+    }
+  }
+
+  /// Gives each sequence pages that are out of order, and full of NaN as a new one may be.
+  std::vector<std::byte*> scatter_pages(Device& device, size_t page_bytes, std::vector<Run>& runs) const {
+    constexpr int kLeap = 1009;  // A prime above any count of pages.
+    int count = 0;
+    for (const SequenceCase& sequence : case_.sequences) count += ceil_div(sequence.positions.end, kPageTokens);
+    const Rows memory = device.output(DType::Float32, count, static_cast<int>(page_bytes / sizeof(float)), 0);
+    std::vector<std::byte*> pages;
+    for (const auto& [positions, key_limit] : case_.sequences) {
+      Run& run = runs.emplace_back(Run{positions, key_limit, {}});
+      for (int first = 0; first < positions.end; first += kPageTokens) {
+        const auto index = static_cast<int>(pages.size());
+        run.pages.push_back(count - 1 - index);
+        pages.push_back(memory.at(index * kLeap % count, 0));
+      }
+    }
+    return pages;
+  }
+
+  /// Runs a step of the positions that `select` takes from each sequence.
+  Values attend(Device& device, Attention layer, std::span<std::byte* const> pages, const std::vector<Run>& sequences,
+                FunctionRef<Range(const Run&)> select) const {
+    std::vector<Run> runs;
+    Values qkv(0, qkv_.front().columns);
+    std::vector<float> angles;
+    for (size_t index = 0; index < sequences.size(); ++index) {
+      const Range positions = select(sequences[index]);
+      if (positions.size() == 0) continue;
+      runs.push_back({positions, sequences[index].key_limit, sequences[index].pages});
+      qkv.rows += positions.size();
+      qkv.cells.insert(qkv.cells.end(), qkv_[index][positions.begin], qkv_[index][positions.end]);
+      angles.insert(angles.end(), angles_[index][positions.begin], angles_[index][positions.end]);
+    }
+    if (runs.empty()) return {};
+    const Device::Scope scope(device);
+    if (!angles.empty()) layer.rotary = device.array(angles);
+    const Rows in = device.input(device.activations(), qkv);
+    const Rows out = device.output(device.activations(), qkv.rows, layer.heads.size() * layer.head_stride);
+    device.run(make_batch(runs), [&](const Step& step) { device.backend().attention(step, layer, in, out); }, pages);
+    return device.read(out);
+  }
+
+  AttentionCase case_;
+  Attention layer_;
+  std::vector<float> slopes_;
+  std::vector<Values> qkv_;  // By sequence, as are the angles.
+  std::vector<Values> angles_;
+  std::vector<Answer> answers_;  // [rows of the step, heads * size]
+};
+
+void check_attention(Device& device, const std::string& name, const AttentionCase& given) {
+  static std::map<std::string, AttentionProblem> solved;
+  SCOPED_TRACE(name);
+  solved.try_emplace(name, given).first->second.check(device);
+}
+
+/// One new row at each of these positions, and then some longer runs.
+std::vector<SequenceCase> step_of(const std::vector<int>& decoded, const std::vector<Range>& prefilled) {
+  std::vector<SequenceCase> sequences;
+  sequences.reserve(decoded.size() + prefilled.size());
+  for (const int position : decoded) sequences.push_back({{position, position + 1}});
+  for (const Range& positions : prefilled) sequences.push_back({positions});
+  return sequences;
+}
+
+// Pages have 64 keys, a GPU's chunks 256, and its tiles 16, 64, 128 or 192 queries.
+OP_TEST(attention_is_right_at_the_edges_of_pages_and_chunks) {
+  check_attention(device, "decode", {.sequences = step_of({0, 1, 15, 16, 63, 64, 65, 255, 256, 257, 512}, {})});
+  check_attention(device, "prefill", {.size = 16, .sequences = step_of({}, {{0, 2}, {0, 64}, {0, 65}, {0, 193}})});
+  check_attention(device, "both",
+                  {.size = 16, .sequences = step_of({70, 300}, {{63, 65}, {64, 81}, {200, 329}, {511, 514}})});
+  if (!device.target().on_gpu) return;
+  // More chunks than one pass of the merge takes, and than there are blocks for. A few keys carry the weight.
+  std::vector<int> positions(20, 3);
+  positions[7] = 8500;
+  check_attention(device, "long",
+                  {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = step_of(positions, {})});
+}
+
+// A GPU has kernels for up to 64, 96, 128 and 256. Above 128 its chunks have 128 keys.
+OP_TEST(attention_is_right_for_every_head_size) {
+  const bool on_gpu = device.target().on_gpu;
+  for (const int size : on_gpu ? std::vector{48, 64, 80, 96, 112, 128, 144, 256} : std::vector{48, 112, 256}) {
+    check_attention(
+        device, str_cat("size ", size, on_gpu ? " on a GPU" : ""),
+        {.group = 2,
+         .size = size,
+         .rotary_pairs = size / 2,
+         .sequences = on_gpu ? step_of({127, 128, 300}, {{0, 20}, {130, 265}}) : step_of({128}, {{60, 73}})});
+  }
+}
+
+// A rank's heads may start and end inside a group. The group picks the CPU's tile, and a GPU block takes eight heads.
+OP_TEST(grouped_heads_read_their_own_keys) {
+  const std::vector<std::pair<int, Range>> groups_and_heads{
+      {1, {0, 1}}, {1, {3, 8}}, {2, {0, 10}}, {2, {1, 8}}, {2, {0, 7}},  {3, {2, 7}},   {4, {0, 8}},
+      {5, {0, 5}}, {6, {0, 6}}, {7, {7, 14}}, {8, {0, 8}}, {9, {4, 18}}, {13, {0, 13}}, {25, {0, 25}}};
+  for (const auto& [group, heads] : groups_and_heads) {
+    check_attention(device, str_cat("heads ", heads.begin, " to ", heads.end, " in groups of ", group),
+                    {.heads = heads, .group = group, .size = 112, .sequences = step_of({148}, {{62, 67}})});
+  }
+}
+
+OP_TEST(a_window_hides_older_keys) {
+  for (const int window : {1, 7, 64, 65, 257}) {
+    check_attention(
+        device, str_cat("window ", window),
+        {.size = 16, .window = window, .sequences = step_of({6, 64, 256, 320, 520}, {{0, 70}, {250, 330}})});
+  }
+}
+
+OP_TEST(attention_applies_rotation_alibi_and_cap) {
+  const std::vector<SequenceCase> step = step_of({0, 300}, {{0, 20}, {250, 270}});
+  for (const int pairs : {5, 16}) {
+    check_attention(device, str_cat(pairs, " pairs in halves"), {.rotary_pairs = pairs, .sequences = step});
+    check_attention(device, str_cat(pairs, " interleaved pairs"),
+                    {.rotary_pairs = pairs, .rotary_layout = RotaryLayout::Interleaved, .sequences = step});
+  }
+  check_attention(device, "ALiBi", {.heads = {1, 4}, .alibi = Alibi::Float32, .sequences = step});
+  check_attention(device, "bfloat16 ALiBi", {.heads = {1, 4}, .alibi = Alibi::BFloat16, .sequences = step});
+  check_attention(device, "cap", {.window = 100, .cap = 1.5F, .sequences = step});
+}
+
+OP_TEST(no_row_attends_to_padding_and_an_encoder_sees_ahead) {
+  const std::vector<SequenceCase> step{{{0, 1}}, {{0, 5}}, {{0, 130}}, {{0, 70}, 1}, {{0, 70}, 64}, {{0, 140}, 65}};
+  check_attention(device, "encoder", {.size = 16, .causal = false, .sequences = step});
+  check_attention(device, "padded decoder", {.size = 16, .sequences = step});
+}
+
+}  // namespace
+}  // namespace shardwise::op_tests

@@ -1,0 +1,176 @@
+#pragma once
+
+// Runs a test on every device that the machine has, through the Backend and Collective interfaces alone.
+
+#include <gtest/gtest.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/collective_plan.hpp"
+#include "backend/device.hpp"
+#include "bounded.hpp"
+#include "core/errors.hpp"
+#include "core/thread_pool.hpp"
+
+namespace shardwise::op_tests {
+
+/// What a suite runs on.
+struct Target {
+  bool on_gpu = false;
+  std::string kernels;  // For SHARDWISE_CPU_KERNELS or SHARDWISE_GPU_KERNELS.
+  DType dtype = DType::Float32;
+  bool reproducible = false;
+  int ranks = 1;
+  bool through_host = false;  // SHARDWISE_GPU_TRANSPORT=host
+};
+
+// Test data.
+
+/// A number below `count` that depends on nothing but its arguments.
+inline int pick(int count, int seed, int row, int column) {
+  return static_cast<int>(derive_key(derive_key(seed, row), column) % count);
+}
+
+float round_to(DType dtype, double value);
+
+/// Values of `dtype` from -1 to 1 that use all of its bits. Each row is padded with zeros to a multiple of kTile.
+Values random_values(DType dtype, int seed, int rows, int width);
+
+/// Row r of the result is row r modulo the count of `values`.
+Values repeated(const Values& values, int rows);
+
+/// Fails the test, and names the first cell that is out of bounds. An expected NaN must be NaN.
+void expect_close(const std::string& what, const Values& found, FunctionRef<Bounded(int row, int column)> expected);
+void expect_close(const std::string& what, const Values& found, const Expected& expected);
+void expect_equal(const std::string& what, const Values& found, const Values& expected);
+
+/// One sequence's share of a step.
+struct Run {
+  Range positions;
+  int key_limit = kNoKeyLimit;
+  std::vector<int32_t> pages = {0};
+};
+
+/// A step that is never captured in a graph, so that its operations are those just issued.
+Batch make_batch(const std::vector<Run>& runs);
+
+/// One row for each output, which is the output's own.
+Batch make_sampling_batch(std::vector<Output> outputs);
+
+/// One rank, and memory for its tests.
+///
+/// Rows lie between `margin` columns on each side and a row below. Those hold NaN, which spoils the result of a kernel
+/// that reads them, and read() fails if a kernel has written them.
+class Device {
+ public:
+  Device(Target target, RankDevice rank);
+
+  const Target& target() const { return target_; }
+  Backend& backend() const { return *rank_.backend; }
+  Collective& collective() const { return *rank_.collective; }
+  DType activations() const { return backend().traits().activations; }
+
+  std::byte* allocate(size_t bytes);
+
+  /// Gives back what was allocated during its life.
+  class Scope {
+   public:
+    explicit Scope(Device& device) : device_(device), used_(device.used_) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { device_.used_ = used_; }
+
+   private:
+    Device& device_;
+    size_t used_;
+  };
+
+  /// Rows of NaN, so that a kernel which writes nothing fails.
+  Rows output(DType dtype, int rows, int width, int margin = kTile);
+  void fill_with_nan(Rows rows);
+
+  Rows input(DType dtype, const Values& values, int margin = kTile);
+
+  /// Null if there are no values.
+  Vector vector(const Values& values) { return values.rows > 0 ? input(activations(), values, 0).data : nullptr; }
+
+  /// `rows` must be all that output() or input() gave.
+  Values read(Rows rows);
+
+  template <class T>
+  T* array(const std::vector<T>& values) {
+    std::byte* data = allocate(sizeof(T) * round_up<size_t>(values.size(), 4));
+    backend().upload(std::as_bytes(std::span(values)), data);
+    return reinterpret_cast<T*>(data);
+  }
+
+  template <class T>
+  std::vector<T> read(const T* data, int count) {
+    std::vector<T> values(count);
+    backend().activate();
+    backend().download(reinterpret_cast<const std::byte*>(data), std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
+  StepResult run(const Batch& batch, FunctionRef<void(const Step&)> forward, std::span<std::byte* const> pages = {});
+
+ private:
+  /// The rows with their margins, in `staging_`.
+  Rows stage(Rows rows);
+  void upload(Rows staged, Rows to);
+
+  Target target_;
+  RankDevice rank_;
+  size_t capacity_;
+  Buffer arena_;  // One allocation, since those of a GPU are slow and wait for its other ranks.
+  size_t used_ = 0;
+  std::vector<std::byte> staging_;
+};
+
+/// A target's ranks, as threads. Rank r takes GPU r modulo their count.
+class Ranks {
+ public:
+  explicit Ranks(const Target& target);
+
+  const CollectivePlan& plan() const { return plan_; }
+  int size() const { return plan_.ranks(); }
+  Device& operator[](int rank) { return devices_[rank]; }
+
+  /// Sizes the collectives, and drops the graphs of earlier steps.
+  void reserve(int rows, int hidden);
+
+  /// Runs one step on all ranks at once.
+  void run(const Batch& batch, FunctionRef<void(int rank, const Step&)> forward);
+
+ private:
+  CollectivePlan plan_;
+  std::vector<Device> devices_;
+  ThreadPool threads_;
+};
+
+struct ListedTest {
+  const char* name;
+  const char* file;
+  int line;
+  void (*on_device)(Device&) = nullptr;
+  void (*on_ranks)(Ranks&) = nullptr;
+};
+
+/// Adds a test to those that main() registers for each target.
+bool list_test(const ListedTest& test);
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared.
+#define OP_TEST(name)                                                             \
+  void name(Device& device);                                                      \
+  const bool name##_is_listed = list_test({#name, __FILE__, __LINE__, name, {}}); \
+  void name(Device& device)
+
+#define COLLECTIVE_TEST(name)                                                     \
+  void name(Ranks& ranks);                                                        \
+  const bool name##_is_listed = list_test({#name, __FILE__, __LINE__, {}, name}); \
+  void name(Ranks& ranks)
+// NOLINTEND(bugprone-macro-parentheses)
+
+}  // namespace shardwise::op_tests

@@ -1,0 +1,216 @@
+#include <algorithm>
+
+#include "products.hpp"
+
+namespace shardwise::op_tests {
+namespace {
+
+constexpr Activation kActivations[] = {Activation::None, Activation::Relu,     Activation::ReluSquared,
+                                       Activation::Gelu, Activation::GeluTanh, Activation::QuickGelu,
+                                       Activation::Silu};
+
+struct ProductShape {
+  int outputs;
+  int inputs;
+  std::vector<int> rows;  // Rising.
+};
+
+/// Row counts on both sides of each switch between kernels, and of each size of tile.
+std::vector<ProductShape> shapes_at_every_edge(const Target& target) {
+  if (!target.on_gpu) {
+    return {{112, 2096, {1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 13, 23, 24, 40}},  // Several blocks of every kernel's inputs.
+            {112, 272, {16, 17, 18, 19, 32, 33, 256, 257}},
+            {976, 80, {1, 6, 7, 33, 150}}};  // Enough outputs to cut tasks in other ways.
+  }
+  const std::vector rows{1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 224, 225, 256, 257};
+  // Widths choose kernels too. These are for 132 multiprocessors.
+  return {{80, 1104, rows},                                   // Deep small-M blocks, and clusters of 8.
+          {2064, 2096, {1, 16, 17, 64, 65, 200, 257, 1100}},  // Clusters of 4 and 2, and two strips of tokens.
+          {8528, 528, rows}};  // blocked_gemm, large tiles, and a last round of those that goes to clusters.
+}
+
+/// One row count for each kernel that has code of its own for what follows the sums.
+ProductShape shape_for_every_epilogue(const Target& target) {
+  return target.on_gpu ? ProductShape{2064, 272, {1, 7, 12, 30, 100, 270}} : ProductShape{80, 144, {1, 7, 40}};
+}
+
+void check_linear(Device& device, WeightFormat format, const ProductShape& shape, LayerOptions options,
+                  DType out_type) {
+  const Device::Scope scope(device);
+  options.outputs = shape.outputs;
+  const Product product(device, format, Grain::Coarse, shape.inputs, options);
+  const Expected answers = product.answers(out_type);
+  const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
+  for (const int rows : shape.rows) {
+    const Device::Scope inner(device);
+    const Rows out = device.output(out_type, rows, shape.outputs);
+    device.backend().linear(in.rows(0, rows), product.layer(), out);
+    expect_close(
+        str_cat(name_of(format), ", ", shape.inputs, " inputs, activation ", static_cast<int>(options.activation),
+                options.gated ? ", gated" : "", options.biased ? ", biased" : "", ", to ", name_of(out_type)),
+        device.read(out), [&](int row, int column) { return Product::answer(answers, row, column); });
+  }
+}
+
+/// The parts, one below the other.
+Values partial_sums(Device& device, Rows in, const Linear& layer, const SumOrder& order) {
+  const Device::Scope scope(device);
+  const Rows out = device.output(DType::Float32, order.part_count * in.count, layer.outputs());
+  device.backend().linear_partials(in, layer, order, {out.rows(0, in.count), order.part_count});
+  return device.read(out);
+}
+
+void check_every_edge(Device& device, WeightFormat format) {
+  for (const ProductShape& shape : shapes_at_every_edge(device.target()))
+    check_linear(device, format, shape, {}, DType::Float32);
+}
+
+OP_TEST(dense_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Dense); }
+OP_TEST(int8_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Int8); }
+OP_TEST(int4_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Int4); }
+
+OP_TEST(linear_applies_bias_activation_and_gate) {
+  const ProductShape shape = shape_for_every_epilogue(device.target());
+  for (int index = 0; index < std::ssize(kActivations); ++index) {
+    for (const bool gated : {false, true}) {
+      check_linear(device, WeightFormat::Dense, shape,
+                   {.biased = !gated || index % 2 == 0, .activation = kActivations[index], .gated = gated},
+                   device.activations());
+    }
+  }
+  check_linear(device, WeightFormat::Dense, shape, {.activation = Activation::Relu}, device.activations());
+  for (const WeightFormat format : kFormats) check_linear(device, format, shape, {.biased = true}, DType::Float32);
+
+  const LayerOptions swiglu{.biased = true, .activation = Activation::Silu, .gated = true};
+  for (const WeightFormat format : {WeightFormat::Int8, WeightFormat::Int4})
+    check_linear(device, format, shape, swiglu, device.activations());
+  // More weights than are expanded at once.
+  if (device.target().on_gpu)
+    check_linear(device, WeightFormat::Int4, {2112, 4112, {40}}, swiglu, device.activations());
+}
+
+// With inputs of zero, the biases are the activation's arguments.
+OP_TEST(activations_are_right_to_float32_far_from_zero) {
+  constexpr int kCount = 4096;
+  const Values arguments(1, kCount, [&](int, int i) {
+    return round_to(device.activations(), std::sinh((i - 2048) / 200.0));  // Out to 14,000.
+  });
+  Linear layer{.weight = Weights(device, WeightFormat::Dense, Grain::Coarse, 1, kTile).pack(kCount),
+               .bias = device.vector(arguments)};
+  const Rows in = device.input(device.activations(), Values(1, kTile));
+  for (const Activation activation : kActivations) {
+    const Rows out = device.output(DType::Float32, 1, kCount);
+    layer.activation = activation;
+    device.backend().linear(in, layer, out);
+    expect_close(str_cat("activation ", static_cast<int>(activation)), device.read(out),
+                 [&](int, int i) { return stored_as(DType::Float32, activate(activation, {arguments[0][i]})); });
+  }
+}
+
+// Each row picks one input, so a result is a single product, and its bound is too tight for a lost bit.
+OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
+  constexpr int kInputs = 80;
+  constexpr int kOutputs = 256;
+  const Values factors = random_values(device.target().dtype, 8, 1, kInputs);
+  const Values x(kInputs, kInputs, [&](int row, int k) { return row == k ? factors[0][k] : 0; });
+  const Rows in = device.input(device.activations(), repeated(x, 4 * kInputs));
+  for (const WeightFormat format : kFormats) {
+    const Weights weights(device, format, Grain::Fine, kOutputs, kInputs);
+    const Linear layer{.weight = weights.pack(kOutputs)};
+    const Expected answers(kInputs, kOutputs, [&](int row, int column) {
+      const Leaf own{.runs = {{row, row + 1}}};
+      return weights.dot(x[row], column, {&own, 1});
+    });
+    for (const int rows : {1, 4, 16, 40, 4 * kInputs}) {
+      const Rows out = device.output(DType::Float32, std::max(rows, kInputs), kOutputs);
+      for (int first = 0; first < out.count; first += rows)
+        device.backend().linear(in.rows(first, rows), layer, out.rows(first, rows));
+      expect_close(str_cat(name_of(format), ", ", rows, " rows at once"), device.read(out),
+                   [&](int row, int column) { return answers[row % kInputs][column]; });
+    }
+  }
+}
+
+OP_TEST(each_part_sums_its_own_leaves) {
+  const ProductShape shape =
+      device.target().on_gpu ? ProductShape{2064, 1104, {1, 8, 9, 17, 70, 270}} : ProductShape{80, 400, {2, 20, 40}};
+  for (const WeightFormat format : kFormats) {
+    const Device::Scope scope(device);
+    const Product product(device, format, Grain::Coarse, shape.inputs, {.outputs = shape.outputs});
+    const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
+    for (const std::vector<int>& parts : std::vector<std::vector<int>>{{8}, {2}, {1}, {1, 2, 4}, {2, 1, 1}}) {
+      if (parts.size() > 1 && !takes_parts(device.target())) continue;
+      const SumOrder order = make_order(shape.inputs, parts, parts.front() > 1);
+      std::vector<Expected> answers(parts.size());
+      for (int part = 0; part < order.part_count; ++part) answers[part] = product.answers(order, part);
+      for (const int rows : shape.rows) {
+        expect_close(str_cat(name_of(format), ", ", order.leaf_count, " leaves, ", rows, " rows"),
+                     partial_sums(device, in.rows(0, rows), product.layer(), order),
+                     [&](int row, int column) { return Product::answer(answers[row / rows], row % rows, column); });
+      }
+    }
+  }
+}
+
+OP_TEST(a_rank_without_inputs_gives_zeros) {
+  const Linear layer{.weight = {.dtype = device.target().dtype, .outputs = 48}};
+  for (const int rows : {1, 40}) {
+    const Rows in = device.output(device.activations(), rows, 0);
+    expect_equal("sums", partial_sums(device, in, layer, make_order(0, {2}, false)), Values(rows, 48));
+  }
+}
+
+/// With `reproducible`, the sums of any batch have the bits of the tree over leaves that were each summed alone.
+void check_order_of_additions(Device& device, const Product& product, Rows in, const SumOrder& order,
+                              const std::vector<int>& row_counts) {
+  std::vector<Values> leaves;
+  for (const Leaf& leaf : order.leaves) {
+    const SumOrder alone{.leaves = {leaf}, .parts = {{0, 1}}, .leaf_count = 1, .part_count = 1};
+    leaves.push_back(partial_sums(device, in.rows(0, Product::kInputPeriod), product.layer(), alone));
+  }
+  const Expected bits(Product::kInputPeriod, Product::kWeightPeriod, [&](int row, int column) {
+    const auto leaf = [&](int index) { return leaves[index][row][column]; };
+    return Bounded{((leaf(0) + leaf(1)) + (leaf(2) + leaf(3))) + ((leaf(4) + leaf(5)) + (leaf(6) + leaf(7)))};
+  });
+  for (const int rows : row_counts) {
+    expect_close("the tree's bits", partial_sums(device, in.rows(0, rows), product.layer(), order),
+                 [&](int row, int column) { return Product::answer(bits, row, column); });
+  }
+}
+
+OP_TEST(rounded_sums_stay_in_bounds_and_reproducible_ones_keep_their_order) {
+  const ProductShape shape =
+      device.target().on_gpu ? ProductShape{8528, 592, {1, 5, 12, 30, 70, 140}} : ProductShape{80, 592, {1, 5, 13, 40}};
+  for (const WeightFormat format : kFormats) {
+    SCOPED_TRACE(name_of(format));
+    const Device::Scope scope(device);
+    const Product product(device, format, Grain::Fine, shape.inputs, {.outputs = shape.outputs});
+    const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
+    const SumOrder order = make_order(shape.inputs, {kLeaves}, true);
+    const Expected answers = product.answers(order, 0);
+    expect_close("sums", partial_sums(device, in, product.layer(), order),
+                 [&](int row, int column) { return Product::answer(answers, row, column); });
+    if (device.target().reproducible) check_order_of_additions(device, product, in, order, shape.rows);
+  }
+}
+
+OP_TEST(unpack_returns_what_was_packed) {
+  const size_t several_bands = device.target().on_gpu ? 5 << 20 : 5 << 18;
+  for (const WeightFormat format : kFormats) {
+    const Weights weights(device, format, Grain::Fine, Product::kWeightPeriod, 1104);
+    const Matrix matrix = weights.pack(padded(static_cast<int>(several_bands / weights.row_bytes())));
+    for (const Range rows : {Range{0, 16}, Range{5, 6}, Range{13, 50}, Range{matrix.outputs - 70, matrix.outputs}}) {
+      std::vector<std::byte> bytes(weights.row_bytes() * rows.size());
+      device.backend().unpack(matrix, rows.begin, matrix.rows_at(bytes.data(), rows.size()));
+      for (int row = rows.begin; row < rows.end; ++row) {
+        const std::byte* expected = weights.stored(row % Product::kWeightPeriod);
+        ASSERT_TRUE(
+            std::equal(expected, expected + weights.row_bytes(), &bytes[weights.row_bytes() * (row - rows.begin)]))
+            << name_of(format) << ", row " << row;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardwise::op_tests

@@ -1,0 +1,74 @@
+#include <algorithm>
+
+#include "norms.hpp"
+
+namespace shardwise::op_tests {
+namespace {
+
+void check_normalize(Device& device, const Values& x, int width, std::optional<NormOptions> options) {
+  const Device::Scope scope(device);
+  const ReferenceNorm norm(device.activations(), options, width, 10);
+  const Rows residual = device.input(DType::Float32, x);
+  const Rows normed = device.output(device.activations(), x.rows, x.columns);
+  device.backend().normalize({.residual = residual, .normed = normed, .norm = norm.upload(device)});
+  Expected expected = exactly(x);
+  for (int row = 0; row < x.rows; ++row) norm.apply(expected[row]);
+  expect_stored("normed", device, normed, expected);
+  expect_close("residual", device.read(residual), options && options->replaces_residual ? expected : exactly(x));
+}
+
+OP_TEST(normalize_is_right_at_every_width) {
+  // A GPU thread holds 4, 8, 16 or 40 values, up to widths of 2048, 4096, 8192 and 20480.
+  const std::vector<int> widths = device.target().on_gpu
+                                      ? std::vector{10, 200, 2048, 2050, 4096, 4100, 8192, 8200, 20480}
+                                      : std::vector{10, 16, 200, 2050};
+  for (const int width : widths) {
+    const Values x = lopsided_values(DType::Float32, 11, 2, width);
+    check_normalize(device, x, width, NormOptions{.kind = NormKind::Layer, .biased = true});
+    check_normalize(device, x, width, NormOptions{.kind = NormKind::Layer, .replaces_residual = true});
+    check_normalize(device, x, width, NormOptions{.kind = NormKind::Rms});
+    check_normalize(device, x, width, NormOptions{.kind = NormKind::Rms, .offset = 1});
+    check_normalize(device, x, width, std::nullopt);
+  }
+}
+
+void check_heads(Device& device, int head_size, float limit, std::optional<NormOptions> options) {
+  constexpr int kRows = 3;
+  constexpr int kHeads = 5;
+  constexpr int kKvHeads = 2;
+  constexpr int kAll = kHeads + 2 * kKvHeads;
+  const int stride = padded(head_size);
+  const Values heads = lopsided_values(device.activations(), 12, kRows * kAll, head_size);
+  const Values x(kRows, kAll * stride, [&](int row, int i) {
+    return heads[row * kAll + i / stride][i % stride] * (i / stride % 2 == 0 ? 1 : -1);
+  });
+  const ReferenceNorm query_norm(device.activations(), options, head_size, 13);
+  const ReferenceNorm key_norm(device.activations(), options, head_size, 15);
+  const Rows qkv = device.input(device.activations(), x);
+  device.backend().adjust_heads({.heads = kHeads,
+                                 .kv_heads = kKvHeads,
+                                 .head_stride = stride,
+                                 .limit = limit,
+                                 .query_norm = query_norm.upload(device),
+                                 .key_norm = key_norm.upload(device)},
+                                qkv);
+  Expected expected(kRows, x.columns, [&](int row, int i) {
+    return Bounded{limit > 0 ? std::clamp(x[row][i], -limit, limit) : x[row][i]};
+  });
+  for (int row = 0; row < kRows; ++row) {
+    for (int head = 0; head < kHeads + kKvHeads; ++head)
+      (head < kHeads ? query_norm : key_norm).apply(expected[row] + head * stride);
+  }
+  expect_stored(str_cat("heads of ", head_size, ", limit ", limit), device, qkv, expected);
+}
+
+OP_TEST(heads_are_limited_and_then_normed) {
+  for (const int head_size : {10, 72, 256}) {
+    check_heads(device, head_size, 0.75F, std::nullopt);
+    check_heads(device, head_size, 0, NormOptions{.kind = NormKind::Rms, .offset = 1});
+    check_heads(device, head_size, 0.75F, NormOptions{.kind = NormKind::Layer, .biased = true});
+  }
+}
+
+}  // namespace
+}  // namespace shardwise::op_tests
