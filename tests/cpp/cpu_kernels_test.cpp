@@ -1,8 +1,9 @@
-#include <array>
+// What only the CPU kernels have. ops/ tests the operations themselves.
+
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
-#include <numeric>
 
 #include "core/errors.hpp"
 #include "cpu/backend.hpp"
@@ -11,59 +12,21 @@
 namespace shardwise::cpu {
 namespace {
 
-double exact(Activation activation, double x) {
-  switch (activation) {
-    case Activation::None:
-      break;
-    case Activation::Relu:
-      return std::max(x, 0.0);
-    case Activation::ReluSquared:
-      return x * std::max(x, 0.0);
-    case Activation::Gelu:
-      return x * std::erfc(-x / std::sqrt(2)) / 2;
-    case Activation::GeluTanh:
-      return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
-    case Activation::QuickGelu:
-      return x / (1 + std::exp(-1.702 * x));
-    case Activation::Silu:
-      return x / (1 + std::exp(-x));
-  }
-  return x;
-}
-
 /// Sends `values` through a layer of one input, whose weights they are.
 template <class Stored>
-std::vector<float> through_layer(const Kernels& kernels, std::vector<Stored> values, DType dtype,
-                                 Activation activation) {
+std::vector<float> through_layer(const Kernels& kernels, std::vector<Stored> values, DType dtype) {
   const auto count = static_cast<int>(values.size());
   float one = 1;
   std::vector<float> out(count);
   std::vector<float> scratch(kLinearScratch);
   for (int first = 0; first < count; first += kTaskOutputs) {
     kernels.linear({.in = dense_rows(&one, DType::Float32, 1, 1),
-                    .layer = {{reinterpret_cast<std::byte*>(values.data()), dtype, count, 1}, nullptr, activation},
+                    .layer = {{reinterpret_cast<std::byte*>(values.data()), dtype, count, 1}},
                     .outputs = {first, first + kTaskOutputs},
                     .out = dense_rows(out.data(), DType::Float32, 1, count),
                     .scratch = scratch.data()});
   }
   return out;
-}
-
-TEST(CpuKernels, ActivationsAreRightToFloat32) {
-  std::vector<float> inputs(4096);
-  for (int i = 0; i < 4096; ++i) inputs[i] = std::sinh(static_cast<float>(i - 2048) / 200);  // Out to 14,000.
-  for (const Kernels* kernels : supported_kernels()) {
-    for (const Activation activation : {Activation::Relu, Activation::ReluSquared, Activation::Gelu,
-                                        Activation::GeluTanh, Activation::QuickGelu, Activation::Silu}) {
-      const std::vector<float> outputs = through_layer(*kernels, inputs, DType::Float32, activation);
-      for (size_t i = 0; i < inputs.size(); ++i) {
-        const double expected = exact(activation, inputs[i]);
-        // Four ulp of the input. Swapping the two forms of GELU would be off by a thousand.
-        ASSERT_NEAR(outputs[i], expected, 0x1p-21 * std::max<double>(std::abs(inputs[i]), expected))
-            << kernels->name << ", activation " << static_cast<int>(activation) << " of " << inputs[i];
-      }
-    }
-  }
 }
 
 TEST(CpuKernels, Every16BitWeightWidensExactly) {
@@ -74,7 +37,7 @@ TEST(CpuKernels, Every16BitWeightWidensExactly) {
     convert(patterns.data(), dtype, expected.data(), DType::Float32, patterns.size());
     for (const Kernels* kernels : supported_kernels()) {
       if (kernels->takes_pairs(dtype)) continue;  // It widens nothing.
-      const std::vector<float> outputs = through_layer(*kernels, patterns, dtype, Activation::None);
+      const std::vector<float> outputs = through_layer(*kernels, patterns, dtype);
       for (size_t i = 0; i < patterns.size(); ++i) {
         ASSERT_TRUE(outputs[i] == expected[i] || (std::isnan(outputs[i]) && std::isnan(expected[i])))
             << kernels->name << ", " << name_of(dtype) << " " << i;
@@ -165,26 +128,6 @@ double small_weight(int i) { return static_cast<double>(mix_bits(i) % 13) - 6; }
 double small_input(int i) { return i % 17 - 8; }
 
 // Small whole numbers make every sum exact, so any order must give the same result.
-TEST(CpuKernels, EveryTileAndBlockSumsEachInputOnce) {
-  constexpr int kInputs = 2 * 1024 + 48;
-  constexpr int kOutputs = kTaskOutputs + 3 * kPanel;
-  constexpr int kRows = kTaskRows + 3;
-  const std::vector<float> weights = filled(kOutputs, kInputs, small_weight);
-  std::vector<float> x = filled(kRows, kInputs, small_input);
-  std::vector<double> expected(size_t{kRows} * kOutputs);
-  add_exactly(x, weights, kInputs, {0, kInputs}, expected);
-
-  for_each_kernel_set([&] {
-    for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
-      Product product(weights, kInputs, dtype, kRows);
-      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 16, 17, 25, 40, kTaskRows, kRows}) {
-        const std::vector<float> out = product(x, rows);
-        EXPECT_TRUE(std::equal(out.begin(), out.end(), expected.begin())) << name_of(dtype) << ", " << rows << " rows";
-      }
-    }
-  });
-}
-
 // The leaves start and end in the middle of AMX's slabs, one is empty, and the threads cut the outputs and the rows.
 TEST(CpuKernels, EveryPartSumsItsOwnLeaves) {
   constexpr int kInputs = 25 * kPanel;
@@ -238,81 +181,6 @@ TEST(CpuKernels, Float16WeightsStayExactAndProductsClose) {
       for (size_t i = 0; i < out.size(); ++i) ASSERT_NEAR(out[i], expected[i], error * std::abs(expected[i])) << i;
     }
   });
-}
-
-/// Attention of the last of some rows, in float64.
-std::vector<double> exact_attention(const Attention& layer, Rows qkv) {
-  const int size = layer.head_stride;
-  std::vector<double> out(static_cast<size_t>(layer.heads.size()) * size);
-  for (int head = 0; head < layer.heads.size(); ++head) {
-    const int kv_head = layer.kv_head_of(head);
-    const float* query = qkv.row<float>(qkv.count - 1) + head * size;
-    std::vector<double> weights(qkv.count);
-    for (int token = 0; token < qkv.count; ++token) {
-      const float* key = qkv.row<float>(token) + layer.key_column(kv_head);
-      weights[token] = std::exp(layer.scale * std::inner_product(query, query + size, key, 0.0));
-    }
-    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-    for (int token = 0; token < qkv.count; ++token) {
-      const float* value = qkv.row<float>(token) + layer.value_column(kv_head);
-      for (int d = 0; d < size; ++d) out[head * size + d] += weights[token] / total * value[d];
-    }
-  }
-  return out;
-}
-
-/// The last row's attention, in one task or in one for each key/value head.
-std::vector<float> decode_attention(const Kernels& kernels, const Attention& layer, Rows qkv, bool together) {
-  std::vector<std::byte> cache(3 * layer.layer_bytes(), std::byte{0xff});  // NaN in every type.
-  const std::array pages{&cache[2 * layer.layer_bytes()], cache.data(), &cache[layer.layer_bytes()]};
-  const int kv_heads = layer.kv_heads.size();
-  for (int i = 0; i < qkv.count * kv_heads; ++i) {
-    const int token = i / kv_heads;
-    kernels.append(layer, i % kv_heads, qkv.row<float>(token), nullptr, pages[token / kPageTokens],
-                   token % kPageTokens);
-  }
-  std::vector<float> out(layer.key_column(0));
-  std::vector<float> scratch(attention_scratch(layer.head_stride));
-  for (int first = 0, each = together ? kv_heads : 1; first < kv_heads; first += each) {
-    const Range heads{first, first + each};
-    kernels.attend({.layer = &layer,
-                    .kv_heads = heads,
-                    .queries = {0, layer.readers(heads).size()},
-                    .first_position = qkv.count - 1,
-                    .pages = pages.data(),
-                    .qkv = qkv.rows(qkv.count - 1, 1),
-                    .out = dense_rows(out.data(), DType::Float32, 1, layer.key_column(0)),
-                    .scratch = scratch.data()});
-  }
-  return out;
-}
-
-// The group picks the tile, small groups go in pairs of heads, and full pages take another route than the last one.
-// Every type holds these values exactly.
-TEST(CpuKernels, DecodeAttentionIsRightForEveryTile) {
-  constexpr int kTokens = 2 * kPageTokens + 21;
-  const std::vector<std::pair<int, Range>> groups_and_heads{
-      {1, {0, 1}}, {1, {0, 2}}, {1, {0, 5}}, {2, {0, 2}}, {2, {0, 8}}, {2, {0, 10}},  {2, {1, 8}},  {2, {0, 7}},
-      {3, {0, 6}}, {4, {0, 8}}, {5, {0, 5}}, {6, {0, 6}}, {7, {0, 7}}, {13, {0, 13}}, {25, {0, 25}}};
-  for (const auto& [group, heads] : groups_and_heads) {
-    const Range kv_heads{0, ceil_div(heads.end, group)};
-    Attention layer{.heads = heads, .kv_heads = kv_heads, .group = group, .head_stride = 7 * kPanel, .scale = 0.5F};
-    const int width = layer.value_column(kv_heads.end);
-    std::vector<float> values(size_t{kTokens} * width);
-    for (int i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(mix_bits(i) % 33) / 16 - 1;
-    const Rows qkv = dense_rows(values.data(), DType::Float32, kTokens, width);
-    const std::vector<double> expected = exact_attention(layer, qkv);
-
-    for (const Kernels* kernels : supported_kernels()) {
-      for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
-        SCOPED_TRACE(str_cat(kernels->name, ", ", name_of(dtype), ", ", heads.size(), " heads in groups of ", group));
-        layer.cache_type = dtype;
-        const std::vector<float> out = decode_attention(*kernels, layer, qkv, true);
-        for (size_t i = 0; i < out.size(); ++i) ASSERT_NEAR(out[i], expected[i], 1e-5);
-        EXPECT_EQ(out, decode_attention(*kernels, layer, qkv, false));
-      }
-    }
-  }
 }
 
 }  // namespace
