@@ -9,11 +9,12 @@ from reference import Reference
 from shardwise import _core
 
 NO_GPU = _core.count_gpus().problem
+GPUS = _core.count_gpus().count
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    """Every rank goes on this one device, so that a single GPU tests any rank count."""
+    """Ranks can share this one device, so that a single GPU tests any rank count."""
     if request.param == "cuda" and NO_GPU:
         needs.skip("gpu", NO_GPU)
     return {"cpu": "cpu", "cuda": "cuda:0"}[request.param]
@@ -52,11 +53,14 @@ def wrap(device, monkeypatch):
 
 @pytest.fixture
 def load(device):
-    """shardwise.load on the test's device. Models are closed when the test ends."""
+    """shardwise.load on the test's device. Ranks take several GPUs in turn. Models are closed when the test ends."""
     models = []
 
     def load_model(source, **options):
-        options = {"device": device, "threads": 2, "timeout": 60, **options}
+        tp = options.get("tp")
+        spreads = device != "cpu" and GPUS > 1 and isinstance(tp, int) and tp > 1
+        place = [f"cuda:{rank % GPUS}" for rank in range(tp)] if spreads else device
+        options = {"device": place, "threads": 2, "timeout": 60, **options}
         models.append(shardwise.load(getattr(source, "folder", source), **options))
         return models[-1]
 
