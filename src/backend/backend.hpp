@@ -72,13 +72,13 @@ class Backend {
   /// Frees whatever upload and pack needed, once their work is done.
   virtual void finish_loading() = 0;
 
-  /// Sizes the scratch memory for steps up to `size`. No step may be in flight.
+  /// Sizes the scratch memory for steps up to `size`, and keeps the slots' contents. No step may be in flight.
   virtual void reserve(const StepSize& size, const ScratchShape& shape) = 0;
 
   // Steps.
 
-  /// Starts a step. `forward` issues its operations; a back end may capture them and replay them for later
-  /// steps with the same counts. `page_addresses` translates the batch's page numbers.
+  /// Starts a step, and proposes its rows from the slots. `forward` issues its other operations; a back end may capture
+  /// them and replay them for later steps with the same counts. `page_addresses` translates the batch's page numbers.
   virtual void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                           FunctionRef<void(const Step&)> forward) = 0;
 
@@ -87,7 +87,8 @@ class Backend {
 
   // Operations.
 
-  /// out[row] = the row's entries in the tables + addend[row], which may be empty. Rows past the step's are zeroed.
+  /// out[row] = the row's entries in the tables + addend[row], if it has that row. Rows past the step's have no
+  /// entries.
   virtual void embed(const Step& step, const Tables& tables, Rows addend, Rows out) = 0;
 
   /// out[row] = (cos, sin) of the row's position times each frequency, times the gain.
@@ -118,7 +119,7 @@ class Backend {
   /// out[i] = in[outputs[i].row]
   virtual void select_outputs(const Step& step, Rows in, Rows out) = 0;
 
-  /// Chooses a token for each output, into `step.sampled` and the step's result. May overwrite `logits`.
+  /// Chooses a token for each output, into the step's result, and advances its slot. May overwrite `logits`.
   virtual void sample(const Step& step, Rows logits) = 0;
 
  protected:

@@ -10,19 +10,39 @@
 namespace shardwise {
 
 inline constexpr int kPageTokens = 64;
-inline constexpr int32_t kNoPage = -1;   // In place of a page that has left its window. Nothing reads it.
-inline constexpr int kMaxOutputs = 256;  // Rows of logits in one step.
+inline constexpr int32_t kNoPage = -1;  // In place of a page that has left its window. Nothing reads it.
 inline constexpr int32_t kNoKeyLimit = INT32_MAX;
 
-/// One token of a step.
-struct BatchRow {
-  /// An id, or ~i for the token that output i of the previous step sampled. The second form lets a step
-  /// be queued before the host has seen the last one's result.
+/// Where a sequence stands once a step has sampled for it. Slots stay on the device, one for each output, so that the
+/// next step can be queued before the host has seen this one's result.
+struct SequenceSlot {
   int32_t token = 0;
+  int32_t position = 0;  // Of that token.
+};
+
+/// After sampling for the row at `position`. The next step may be queued already, and needs a valid id in any case.
+SHARDWISE_SHARED SequenceSlot slot_after(const Sampled& sampled, int position) {
+  return {max_of(sampled.token, 0), position + 1};
+}
+
+/// What `propose` decides for a row.
+struct alignas(16) RowToken {
+  int32_t token = 0;          // An id, or ~i for what slot i of the previous step proposes.
   int32_t position = 0;       // In its sequence, and so in the cache.
-  int32_t page_table = 0;     // The entry of the step's page list at which its sequence starts.
   int32_t position_id = 0;    // What learned and rotary embeddings take for the position.
   int32_t rotary_length = 0;  // The length that rotary scaling goes by.
+};
+
+/// The first stage of a step. It runs outside any graph, so a graph that is launched again sees the same rows.
+SHARDWISE_SHARED RowToken propose(RowToken row, const SequenceSlot* slots) {
+  if (row.token >= 0) return row;
+  const SequenceSlot slot = slots[~row.token];
+  return {slot.token, slot.position, slot.position, max_of(row.rotary_length, slot.position + 1)};
+}
+
+/// One token of a step.
+struct BatchRow : RowToken {
+  int32_t page_table = 0;  // The entry of the step's page list at which its sequence starts.
   int32_t token_type = 0;
   int32_t key_limit = kNoKeyLimit;  // Positions from here on are padding, which no row of the sequence attends to.
 };
@@ -32,6 +52,7 @@ struct StepSize {
   int rows = 0;
   int outputs = 0;
   int copies = 0;  // Outputs whose logits go to the host.
+  int top_logits = 0;
   int pages = 0;
   int rule_words = 0;
   int embedded = 0;  // Rows, if the step brings embeddings.
@@ -55,6 +76,7 @@ struct Batch {
   std::vector<Output> outputs;      // In the order of their rows.
   std::vector<int32_t> rule_words;  // The lists of the outputs' biases, penalties and bans.
   int copies = 0;
+  int top_logits = 0;
 
   std::vector<PageCopy> page_copies;  // Made before the step.
   std::vector<float> embeddings;      // Added to the token table's: [rows, padded embedding width], or none.
@@ -67,6 +89,7 @@ struct Batch {
     return {static_cast<int>(rows.size()),
             static_cast<int>(outputs.size()),
             copies,
+            top_logits,
             static_cast<int>(pages.size()),
             static_cast<int>(rule_words.size()),
             embeddings.empty() ? 0 : static_cast<int>(rows.size())};
@@ -87,7 +110,12 @@ struct Step {
   std::byte* const* pages = nullptr;
   const Output* outputs = nullptr;
   const int32_t* rule_words = nullptr;
-  int32_t* sampled = nullptr;  // [kMaxOutputs], kept for the next step.
+  SequenceSlot* slots = nullptr;  // One for each output.
+
+  /// The key of the noise with which an output samples.
+  SHARDWISE_SHARED uint64_t noise_key(const Output& output) const {
+    return derive_key(output.seed, rows[output.row].position + 1);
+  }
 };
 
 /// A Step with its counts filled in and its pointers null.
@@ -96,7 +124,8 @@ Step describe(const Batch& batch);
 /// What the host gets back from a step.
 struct StepResult {
   std::span<const Sampled> sampled;  // One for each output.
-  const float* logits = nullptr;     // [copies, vocabulary]
+  std::span<const TopLogit> top_logits;
+  const float* logits = nullptr;  // [copies, vocabulary]
 };
 
 }  // namespace shardwise

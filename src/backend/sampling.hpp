@@ -40,9 +40,10 @@ inline constexpr int32_t kOwnToken = -1;  // As the token to ban.
 struct Output {
   int row = 0;
   int copy_to = -1;  // Row of StepResult::logits that receives the untouched logits, or -1.
+  Range top;         // Entries of StepResult::top_logits that receive the largest untouched logits, in any order.
   bool wants_logprob = false;
   SamplingOptions options;
-  uint64_t noise_key = 0;
+  uint64_t seed = 0;  // Of its sequence.
   // Ranges of the step's rule words.
   Range biased;  // Sorted ids, which may repeat. As many tokens to follow come next, and then the bits of the biases.
   Range penalised;                 // Rising ids. The row's own token is penalised too.
@@ -61,6 +62,16 @@ struct Sampled {
   int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
   float logit = 0;           // The token's, before any penalty or logit bias, but with its sequence bias.
   float log_sum = 0;         // log(sum(exp(logits))), if the output wants a logprob.
+};
+
+struct TopLogit {
+  int32_t token = 0;
+  float logit = 0;
+
+  /// Larger logits come first, and the lowest id among equals.
+  bool precedes(const TopLogit& other) const {
+    return logit > other.logit || (logit == other.logit && token < other.token);
+  }
 };
 
 SHARDWISE_SHARED uint64_t mix_bits(uint64_t bits) {  // The SplitMix64 finaliser.
@@ -145,7 +156,7 @@ struct LogitProcessor {
     return was_penalised ? penalise(logit, 1 / output.options.repetition_penalty) : logit;
   }
 
-  /// `place` is as find_marked gives it.
+  /// `place` is as find_token gives it.
   SHARDWISE_SHARED float additive_term(int32_t token, int place) const {
     int count = output.counts_own_token && token == own_token ? 1 : 0;
     float bias = 0;

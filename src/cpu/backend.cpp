@@ -148,18 +148,19 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   rows_.reserve(size.rows);
   pages_.reserve(size.pages);
   sampled_.reserve(size.outputs);
+  top_logits_.reserve(size.top_logits);
+  slots_.resize(std::max<size_t>(slots_.size(), size.outputs));
   attention_tasks_.reserve(static_cast<size_t>(size.rows) * (shape.kv_heads + shape.heads / kAttentionRows));
 }
 
 void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                             FunctionRef<void(const Step&)> forward) {
   rows_.assign(batch.rows.begin(), batch.rows.end());
-  for (BatchRow& row : rows_) {
-    if (row.token < 0) row.token = tokens_[~row.token];
-  }
+  for (BatchRow& row : rows_) static_cast<RowToken&>(row) = propose(row, slots_.data());
   pages_.clear();
   for (const int32_t page : batch.pages) pages_.push_back(page == kNoPage ? nullptr : page_addresses[page]);
   sampled_.resize(batch.outputs.size());
+  top_logits_.resize(batch.top_logits);
 
   Step step = describe(batch);
   step.rows = rows_.data();
@@ -167,11 +168,11 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
   step.pages = pages_.data();
   step.outputs = batch.outputs.data();
   step.rule_words = batch.rule_words.data();
-  step.sampled = tokens_.data();
+  step.slots = slots_.data();
   forward(step);
 }
 
-StepResult CpuBackend::finish_step() { return {sampled_, copied_logits_.data<float>()}; }
+StepResult CpuBackend::finish_step() { return {sampled_, top_logits_, copied_logits_.data<float>()}; }
 
 void CpuBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
   pool_.for_each(out.count, [&](int index, int) {
@@ -422,8 +423,8 @@ void CpuBackend::sample(const Step& step, Rows logits) {
     const Output& output = step.outputs[index];
     const std::span<float> row(logits.row<float>(index), logits.width);
     if (output.copy_to >= 0) std::ranges::copy(row, copied_logits_.data<float>() + output.copy_to * row.size());
-    sampled_[index] = sample_output(kernels_, step, output, row, scratch(member));
-    step.sampled[index] = std::max(sampled_[index].token, 0);
+    sampled_[index] = sample_output(kernels_, step, output, row, top_logits_, scratch(member));
+    step.slots[index] = slot_after(sampled_[index], step.rows[output.row].position);
   });
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -91,8 +90,9 @@ class CpuBackend : public Backend {
   std::vector<BatchRow> rows_;
   std::vector<std::byte*> pages_;
   std::vector<AttentionTask> attention_tasks_;
-  std::array<int32_t, kMaxOutputs> tokens_{};
+  std::vector<SequenceSlot> slots_;
   std::vector<Sampled> sampled_;
+  std::vector<TopLogit> top_logits_;
 };
 
 }  // namespace shardwise::cpu

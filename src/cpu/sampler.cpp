@@ -34,8 +34,21 @@ float top_p_threshold(std::span<const float> logits, float floor, float largest,
   return left.front();
 }
 
-int32_t draw(std::span<const float> logits, float largest, const Output& output, float* scratch) {
-  const SamplingOptions& options = output.options;
+/// A heap, whose front is the last of the best so far.
+void find_top(std::span<const float> logits, std::span<TopLogit> top) {
+  int32_t token = 0;
+  for (; token < std::ssize(top); ++token) top[token] = {token, logits[token]};
+  std::ranges::make_heap(top, &TopLogit::precedes);
+  for (; token < std::ssize(logits); ++token) {
+    if (logits[token] <= top.front().logit) continue;
+    std::ranges::pop_heap(top, &TopLogit::precedes);
+    top.back() = {token, logits[token]};
+    std::ranges::push_heap(top, &TopLogit::precedes);
+  }
+}
+
+int32_t draw(std::span<const float> logits, float largest, const SamplingOptions& options, uint64_t noise_key,
+             float* scratch) {
   float threshold = -INFINITY;
   if (options.top_k > 0 && options.top_k < std::ssize(logits)) {
     threshold = top_k_threshold(logits, options.top_k, scratch);
@@ -46,7 +59,7 @@ int32_t draw(std::span<const float> logits, float largest, const Output& output,
   Choice choice;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (logits[token] < threshold) continue;
-    choice.offer_with_noise((logits[token] - largest) / options.temperature, token, output.noise_key);
+    choice.offer_with_noise((logits[token] - largest) / options.temperature, token, noise_key);
   }
   return choice.token;
 }
@@ -54,12 +67,13 @@ int32_t draw(std::span<const float> logits, float largest, const Output& output,
 }  // namespace
 
 Sampled sample_output(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
-                      float* scratch) {
+                      std::span<TopLogit> top_logits, float* scratch) {
   const auto count = static_cast<int>(logits.size());
   auto [largest, finite] = kernels.summarize(logits.data(), count);
   if (!finite) return {};
   Sampled sampled;
   if (output.wants_logprob) sampled.log_sum = largest + logf(kernels.sum_exp(logits.data(), count, largest));
+  if (output.top.size() > 0) find_top(logits, top_logits.subspan(output.top.begin, output.top.size()));
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
   const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
@@ -70,7 +84,7 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
     if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
   }
   sampled.token = output.options.temperature > 0
-                      ? draw(logits, largest, output, scratch)
+                      ? draw(logits, largest, output.options, step.noise_key(output), scratch)
                       : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
   sampled.logit = processor.undo(logits[sampled.token], sampled.token);
   return sampled;

@@ -25,7 +25,7 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       traits_(usual_traits(dtype)),
       stream_(gpu.architecture),
       gemm_(stream_, dtype, reproducible, library_folders, ledger_),
-      slots_(stream_, ledger_),
+      slots_(ledger_),
       landing_(pinned_memory(kLandingBytes)) {
   traits_.arithmetic = str_cat("sm_", gpu.architecture, " kernels on sm_", stream_.card());
   traits_.tuning =
@@ -83,7 +83,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gated_product_ = {};
   expanded_ = {};
   chunk_results_ = {};
-  slots_.reserve(size, shape.vocabulary);
+  slots_.reserve(stream_, size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
   expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);

@@ -20,13 +20,13 @@ void read_memory(Stream& stream, const std::byte* data, size_t bytes);
 struct StepHeader {
   uint64_t number = 0;         // From 1.
   Sampled* sampled = nullptr;  // Where the results go, in pinned host memory.
+  TopLogit* top_logits = nullptr;
   float* logits = nullptr;
 };
 
-/// Copies a step's description from pinned memory. It starts with `row_count` BatchRows, whose references to
-/// `sampled` tokens are resolved on the way.
+/// Copies a step's description from pinned memory. It starts with `row_count` BatchRows, which are proposed on the way.
 void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t bytes, int row_count,
-                const int32_t* sampled);
+                const SequenceSlot* slots);
 
 void embed(Stream& stream, const Step& step, const Tables& tables, Rows addend, Rows out);
 void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows out);

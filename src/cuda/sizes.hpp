@@ -10,6 +10,7 @@
 namespace shardwise::cuda {
 
 inline constexpr int kMaxBatchedTokens = 2048;  // Enough for cuBLASLt to reach its full rate.
+inline constexpr int kMaxGraphRows = 256;       // Larger steps take long enough to hide their launches.
 inline constexpr int kStepsInFlight = 2;
 inline constexpr int kGateGroup = 8;                     // Gate and up rows fill the two halves of a 16-row tile.
 inline constexpr size_t kBlasWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
@@ -43,16 +44,17 @@ struct ScratchBytes {
           size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
     }
     if (!tensor_cores) return;
-    const size_t chunks = size.pages / shape.cache_groups / (chunk_keys(shape.head_stride) / kPageTokens) +
-                          min_of(size.rows, kMaxOutputs) + 1;
+    const int entries = size.pages / shape.cache_groups;
+    const int sequences = min_of(size.rows, entries);
+    const size_t chunks = entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1;
     chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
-    chunk_arrivals = sizeof(int) * kMaxOutputs * shape.heads;
+    chunk_arrivals = sizeof(int) * sequences * shape.heads;
   }
 };
 
 /// Half of a rank's symmetric buffer.
 inline size_t half_buffer_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
-  size_t bytes = sizeof(int32_t) * kMaxOutputs;
+  size_t bytes = round_up<size_t>(sizeof(SequenceSlot) * size.outputs, 16);
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     const CollectivePlan::Share& share = plan.shares[rank];
     bytes = std::max({bytes, share.partials_bytes(size.rows, hidden),

@@ -15,10 +15,10 @@ class StepSlots {
  public:
   static constexpr int kSlots = kStepsInFlight;
 
-  StepSlots(Stream& stream, MemoryLedger& ledger);
+  explicit StepSlots(MemoryLedger& ledger);
 
   /// `vocabulary` is zero on a rank that does not sample.
-  void reserve(const StepSize& size, int vocabulary);
+  void reserve(Stream& stream, const StepSize& size, int vocabulary);
 
   /// Queues the copy of a batch, and returns its device view.
   Step begin(Stream& stream, const Batch& batch, std::span<std::byte* const> page_addresses);
@@ -36,16 +36,18 @@ class StepSlots {
  private:
   struct Slot {  // All in pinned memory.
     Buffer description;
-    Buffer sampled;
-    Buffer logits;
+    Buffer results;
+    StepHeader header;  // Points into the results.
     Event done;
     size_t outputs = 0;
+    size_t top_logits = 0;
   };
 
   MemoryLedger& ledger_;
   std::array<Slot, kSlots> slots_;
   Buffer description_;
-  Buffer tokens_;
+  Buffer sequences_;  // SequenceSlots, which outlast a step.
+  size_t sequence_bytes_ = 0;
   const StepHeader* header_ = nullptr;
   size_t begun_ = 0;
   size_t finished_ = 0;

@@ -50,6 +50,7 @@ StepSize covering(const StepSize& held, const StepSize& needed) {
   return {.rows = grown(&StepSize::rows, 16),
           .outputs = grown(&StepSize::outputs, 1),
           .copies = grown(&StepSize::copies, 1),
+          .top_logits = grown(&StepSize::top_logits, 256),
           .pages = grown(&StepSize::pages, 256),
           .rule_words = grown(&StepSize::rule_words, 4096),
           .embedded = grown(&StepSize::embedded, 16)};

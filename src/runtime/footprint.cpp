@@ -36,7 +36,7 @@ Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int r
 MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed,
                         size_t largest_page, const Setup& setup) {
   const int step_tokens = traits_of(setup).max_batched_tokens;
-  const int running = std::min(setup.batch, kMaxOutputs);
+  const int running = std::min(setup.batch, step_tokens);
   const CacheGroups prefilling{needed.cache.windows, step_tokens};
   const CacheGroups decoding{needed.cache.windows, 1};
   const int prompts = std::min(running, 2);  // One ends in a step, and the next begins.

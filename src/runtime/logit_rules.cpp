@@ -32,12 +32,12 @@ std::vector<const SequenceBias*> possible_biases(const TokenRules& rules, std::s
   return possible;
 }
 
-int32_t forced_token(const TokenRules& rules, const Output& output, bool is_second, bool is_last) {
+int32_t forced_token(const TokenRules& rules, const Output& output, size_t length, bool is_last) {
   std::span<const int32_t> forced;
-  if (is_second) forced = rules.forced_first;
+  if (length == 1) forced = rules.forced_first;
   if (is_last && !rules.forced_last.empty()) forced = rules.forced_last;
   if (forced.empty()) return kNoToken;
-  return forced[output.options.temperature > 0 ? output.noise_key % forced.size() : 0];
+  return forced[output.options.temperature > 0 ? derive_key(output.seed, length) % forced.size() : 0];
 }
 
 }  // namespace
@@ -87,7 +87,7 @@ std::vector<LogitRules::Ban> LogitRules::bans(std::span<const int32_t> before) c
 void LogitRules::append_to(Output& output, std::vector<int32_t>& rule_words, std::span<const int32_t> before,
                            bool is_last) const {
   if (spec_.rules) {
-    output.given_token = forced_token(*spec_.rules, output, before.empty(), is_last);
+    output.given_token = forced_token(*spec_.rules, output, before.size() + 1, is_last);
     if (output.given_token != kNoToken) return;
     output.biased = append_columns(
         rule_words, possible_biases(*spec_.rules, before),

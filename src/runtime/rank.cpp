@@ -48,7 +48,8 @@ void Rank::start_step(const Batch& batch, std::span<float> hidden) {
 // Rank 0 alone samples and tells the others, so ranks cannot disagree about a token.
 void Rank::sample(const Step& step, Rows logits) const {
   if (number() == 0) backend().sample(step, logits);
-  collective().broadcast(step.sampled, step.output_count);
+  collective().broadcast(reinterpret_cast<int32_t*>(step.slots),
+                         step.output_count * int{sizeof(SequenceSlot) / sizeof(int32_t)});
 }
 
 }  // namespace shardwise

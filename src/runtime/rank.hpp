@@ -31,7 +31,7 @@ class Rank {
   /// Adds `count` pages of the KV cache, which lie in `slab`.
   void add_pages(Buffer slab, int count);
 
-  /// Queues a step. `hidden` is as Transformer::forward takes it.
+  /// Queues a step: propose, forward and sample. `hidden` is as Transformer::forward takes it.
   void start_step(const Batch& batch, std::span<float> hidden);
 
  private:

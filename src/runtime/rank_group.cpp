@@ -178,9 +178,14 @@ StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
     if (process_group().rank() == 0) std::copy_n(result.logits, logits.size(), logits.begin());
     if (relayed) process_group().broadcast(0, std::as_writable_bytes(logits));
   }
-  if (process_group().rank() != 0) result.sampled = {};
-  shared_tokens_ = process_group().all_gather_values<Sampled>({result.sampled.begin(), result.sampled.end()});
-  return {shared_tokens_, logits.data()};
+  std::string words;
+  for (const auto bytes : {std::as_bytes(result.sampled), std::as_bytes(result.top_logits)}) {
+    if (process_group().rank() == 0) words.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  }
+  shared_words_ = process_group().broadcast(words);
+  const std::span sampled(reinterpret_cast<const Sampled*>(shared_words_.data()), batch.outputs.size());
+  const std::span top_logits(reinterpret_cast<const TopLogit*>(sampled.data() + sampled.size()), batch.top_logits);
+  return {sampled, top_logits, logits.data()};
 }
 
 void RankGroup::read_token(Rank& rank, int id, Rows out) const {

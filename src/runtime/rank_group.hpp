@@ -67,7 +67,7 @@ class RankGroup {
   std::deque<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
-  std::vector<Sampled> shared_tokens_;  // Rank 0's results, as the other processes get them.
+  std::string shared_words_;  // Rank 0's results, as the other processes get them.
   SharedBlock shared_logits_;
   std::vector<float> relayed_logits_;
 };

@@ -6,6 +6,15 @@
 #include "core/errors.hpp"
 
 namespace shardwise {
+namespace {
+
+constexpr int kMaxBulkyOutputs = 256;  // In a step. Their logits take 131 MB for a vocabulary of 128,000.
+
+/// So many sequences may start in the hope that they end early. More start only while the cache could hold all to their
+/// ends, since running the preempted ones again would cost more than a larger batch gains.
+constexpr int kHopefulSequences = 256;
+
+}  // namespace
 
 Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache)
     : spec_(spec),
@@ -80,17 +89,18 @@ PlannedStep Scheduler::plan() {
 
   std::vector<std::pair<std::shared_ptr<Sequence>, int>> chosen;
   int rows_left = rows_of_next_step();
-  int outputs_left = kMaxOutputs;
+  int bulky_left = kMaxBulkyOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
     int count = std::min(sequence->runnable(), rows_left);
     if (!spec_.causal && count < sequence->runnable()) {  // It cannot be cut, so it waits or has the step to itself.
       count = chosen.empty() ? sequence->runnable() : 0;
       rows_left = count;
     }
-    if (sequence->outputs_within(count) > outputs_left) count = std::min(count - 1, outputs_left);
+    const bool is_bulky = sequence->has_bulky_outputs();
+    if (is_bulky && sequence->outputs_within(count) > bulky_left) count = std::min(count - 1, bulky_left);
     if (count <= 0) return;
     rows_left -= count;
-    outputs_left -= sequence->outputs_within(count);
+    if (is_bulky) bulky_left -= sequence->outputs_within(count);
     chosen.emplace_back(sequence, count);
   };
   for (const bool decoding : {true, false}) {
@@ -98,7 +108,7 @@ PlannedStep Scheduler::plan() {
       if ((sequence->runnable() == 1) == decoding) choose(sequence);
     }
   }
-  while (rows_left > 0 && outputs_left > 0 && admit_next()) choose(running_.back());
+  while (rows_left > 0 && bulky_left > 0 && admit_next()) choose(running_.back());
 
   std::ranges::stable_partition(chosen, [](const auto& entry) { return entry.second == 1; });
   PlannedStep step;
@@ -118,11 +128,11 @@ void Scheduler::commit(PlannedStep& step, const StepResult& result) {
   if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, max_batched_tokens_);
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {
-    const int copy = step.batch.outputs[index].copy_to;
-    std::span<const float> logits;
-    if (copy >= 0) logits = {result.logits + copy * vocabulary, vocabulary};
+    const Output& output = step.batch.outputs[index];
+    OutputResult own{result.sampled[index], result.top_logits.subspan(output.top.begin, output.top.size())};
+    if (output.copy_to >= 0) own.logits = {result.logits + output.copy_to * vocabulary, vocabulary};
     try {
-      step.output_owners[index]->accept(result.sampled[index], logits);
+      step.output_owners[index]->accept(own);
     } catch (const std::bad_alloc&) {
       step.output_owners[index]->fail(std::current_exception());
     }
@@ -172,8 +182,10 @@ void Scheduler::retire(Sequence& sequence) {
 
 void Scheduler::retire_finished() {
   std::erase_if(running_, [&](const std::shared_ptr<Sequence>& sequence) {
-    if (sequence->finished()) retire(*sequence);
-    return sequence->finished();
+    if (!sequence->finished()) return false;
+    eventual_pages_ -= eventual_pages(*sequence);
+    retire(*sequence);
+    return true;
   });
 }
 
@@ -206,15 +218,18 @@ void Scheduler::make_room_for_running() {
     }
     restart(*running_.back());
     ++counts_.preemptions;
+    eventual_pages_ -= eventual_pages(*running_.back());
     waiting_.emplace(running_.back()->id(), running_.back());
     running_.pop_back();
   }
 }
 
 bool Scheduler::admit_next() {
-  if (waiting_.empty() || std::ssize(running_) >= kMaxOutputs) return false;
+  if (waiting_.empty()) return false;
   Sequence& next = *waiting_.begin()->second;
   if (next.awaits_result()) return false;
+  if (std::ssize(running_) >= kHopefulSequences && eventual_pages_ + eventual_pages(next) > cache_.pool().capacity())
+    return false;
   next.switches_rotary();
   share_start(next);
   if (shares_prefixes(next) && is_being_written(next)) {
@@ -226,6 +241,7 @@ bool Scheduler::admit_next() {
     retire_if_waiting(next);
     return false;
   }
+  eventual_pages_ += eventual_pages(next);
   running_.push_back(std::move(waiting_.extract(waiting_.begin()).mapped()));
   return true;
 }

@@ -85,6 +85,7 @@ class Scheduler {
   int rows_of_next_step() const;
   void restart(Sequence& sequence);
   void make_room_for_running();
+  int64_t eventual_pages(const Sequence& sequence) const { return cache_.groups().pages_for(sequence.longest()); }
   bool admit_next();
   bool give_pages(Sequence& sequence);
   void share_start(Sequence& sequence);
@@ -109,6 +110,7 @@ class Scheduler {
   std::map<uint64_t, KeptCache> kept_;
   std::shared_ptr<Cancellations> cancellations_ = std::make_shared<Cancellations>();
   std::set<uint64_t> cancelled_;  // Not dropped yet, since other processes may not have cancelled them.
+  int64_t eventual_pages_ = 0;    // That the running sequences may come to hold.
   uint64_t last_id_ = 0;
   SchedulerStats counts_;
 };

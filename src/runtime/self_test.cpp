@@ -158,7 +158,7 @@ class SelfTest {
                 .outputs = std::move(outputs),
                 .hidden_states = HiddenStates::Last};
     for (int position = positions.begin; position < positions.end; ++position)
-      batch.rows.push_back({.position = position});
+      batch.rows.emplace_back().position = position;
     std::byte* const page = area(3);
     backend_.start_step(batch, {&page, 1}, forward);
     return backend_.finish_step();

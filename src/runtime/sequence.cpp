@@ -1,7 +1,6 @@
 #include "runtime/sequence.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "core/errors.hpp"
@@ -9,14 +8,10 @@
 namespace shardwise {
 namespace {
 
-std::vector<TokenLogprob> likeliest(std::span<const float> logits, float log_sum, int count) {
-  std::vector<int32_t> ids(logits.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  std::partial_sort(ids.begin(), ids.begin() + count, ids.end(),
-                    [&](int32_t a, int32_t b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
-  std::vector<TokenLogprob> best(count);
-  for (int i = 0; i < count; ++i) best[i] = {ids[i], logits[ids[i]] - log_sum};
-  return best;
+/// Claims room in the step's result.
+Range add_top_logits(int count, Batch& batch) {
+  batch.top_logits += count;
+  return {batch.top_logits - count, batch.top_logits};
 }
 
 /// The context shortens any request. The cache's cap shortens only one that set no limit of its own; the others
@@ -73,9 +68,11 @@ void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
       spec_.padding > 0 ? spec_.past_length + static_cast<int>(spec_.prompt.size()) - spec_.padding : kNoKeyLimit;
   for (int index = first_token; index < first_token + count; ++index) {
     const int position = spec_.past_length + index;
-    batch.rows.push_back({index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position, page_table,
-                          spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position),
-                          spec_.token_types.empty() ? 0 : spec_.token_types[index], key_limit});
+    batch.rows.push_back({{index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position,
+                           spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position)},
+                          page_table,
+                          spec_.token_types.empty() ? 0 : spec_.token_types[index],
+                          key_limit});
   }
 
   for (int left = outputs_within(count); left > 0; --left) {
@@ -135,14 +132,23 @@ void Sequence::unschedule(int count) {
   scores_started_ = scores_done_;
 }
 
+// A sequence bias can be too large to take off again, so the logprob then comes from a copy of the logits.
+bool Sequence::copies_logits() const {
+  return spec_.keep_logits || (spec_.logprobs && spec_.rules && spec_.rules->raises_or_lowers());
+}
+
+bool Sequence::has_bulky_outputs() const {
+  constexpr int kFewTopLogprobs = 256;
+  return spec_.is_pass() || copies_logits() || spec_.top_logprobs > kFewTopLogprobs;
+}
+
 Output Sequence::sampling_output(Batch& batch) const {
-  // A sequence bias can be too large to take off again, so the logprob then comes from a copy of the logits.
-  const bool hides_logit = spec_.logprobs && spec_.rules && spec_.rules->raises_or_lowers();
   Output output{.row = static_cast<int>(batch.rows.size()) - 1,
-                .copy_to = spec_.keep_logits || spec_.top_logprobs > 0 || hides_logit ? batch.copies++ : -1,
+                .copy_to = copies_logits() ? batch.copies++ : -1,
+                .top = add_top_logits(spec_.top_logprobs, batch),
                 .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
                 .options = spec_.sampling,
-                .noise_key = derive_key(derive_key(mix_bits(spec_.seed), spec_.draw), length()),
+                .seed = derive_key(mix_bits(spec_.seed), spec_.draw),
                 .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
   logit_rules_.append_to(output, batch.rule_words, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
   return output;
@@ -150,12 +156,13 @@ Output Sequence::sampling_output(Batch& batch) const {
 
 Output Sequence::scoring_output(int position, Batch& batch) const {
   if (!spec_.logprobs) return {.copy_to = batch.copies++};
-  return {.copy_to = spec_.top_logprobs > 0 ? batch.copies++ : -1,
+  return {.top = add_top_logits(spec_.top_logprobs, batch),
           .wants_logprob = true,
           .given_token = spec_.prompt[position + 1]};
 }
 
-void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
+void Sequence::accept(const OutputResult& result) {
+  const Sampled& sampled = result.sampled;
   if (finished_) return;  // The step was queued before the end was known.
   if (sampled.token == kNoToken) {
     fail(std::make_exception_ptr(Error(ErrorKind::NonFinite,
@@ -167,15 +174,17 @@ void Sequence::accept(const Sampled& sampled, std::span<const float> logits) {
                                   " tokens; ban fewer with suppress_tokens, bad_words_ids or no_repeat_ngram_size"))));
   } else if (spec_.is_pass()) {
     ++scores_done_;
-    if (spec_.logprobs) return publish_token(sampled, logits, Finish::Running);
-    request_->publish(
-        [&](Progress& progress) { progress.logits.insert(progress.logits.end(), logits.begin(), logits.end()); });
+    if (spec_.logprobs) return publish_token(result, Finish::Running);
+    request_->publish([&](Progress& progress) {
+      progress.logits.insert(progress.logits.end(), result.logits.begin(), result.logits.end());
+    });
   } else {
-    accept_token(sampled, logits);
+    accept_token(result);
   }
 }
 
-void Sequence::accept_token(const Sampled& sampled, std::span<const float> logits) {
+void Sequence::accept_token(const OutputResult& result) {
+  const Sampled& sampled = result.sampled;
   --in_flight_;
   tokens_.push_back(sampled.token);
   logit_rules_.add_generated(sampled.token);
@@ -184,13 +193,21 @@ void Sequence::accept_token(const Sampled& sampled, std::span<const float> logit
     finish = Finish::Stop;
   }
   finished_ = finish != Finish::Running;
-  publish_token(sampled, logits, finish);
+  publish_token(result, finish);
 }
 
-void Sequence::publish_token(const Sampled& sampled, std::span<const float> logits, Finish finish) {
+void Sequence::publish_token(const OutputResult& result, Finish finish) {
+  const Sampled& sampled = result.sampled;
+  const std::span<const float> logits = result.logits;
+  float logit = logits.empty() ? sampled.logit : logits[sampled.token];
+  std::vector<TopLogit> sorted(result.top.begin(), result.top.end());
+  std::ranges::sort(sorted, &TopLogit::precedes);
   std::vector<TokenLogprob> top;
-  if (spec_.top_logprobs > 0) top = likeliest(logits, sampled.log_sum, spec_.top_logprobs);
-  const float logit = logits.empty() ? sampled.logit : logits[sampled.token];
+  top.reserve(sorted.size());
+  for (const TopLogit& entry : sorted) {
+    top.push_back({entry.token, entry.logit - sampled.log_sum});
+    if (entry.token == sampled.token) logit = entry.logit;  // Taking a penalty off again may have rounded.
+  }
   request_->publish([&](Progress& progress) {
     progress.tokens.push_back(sampled.token);
     if (spec_.logprobs) progress.logprobs.push_back(logit - sampled.log_sum);

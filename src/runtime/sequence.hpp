@@ -14,6 +14,13 @@
 
 namespace shardwise {
 
+/// What a step has found for one output. The spans are empty unless it asked for them.
+struct OutputResult {
+  Sampled sampled;
+  std::span<const TopLogit> top;
+  std::span<const float> logits;
+};
+
 /// The engine's side of a request: its tokens, how far they have been run, and when it stops.
 class Sequence {
  public:
@@ -36,6 +43,12 @@ class Sequence {
   /// Outputs that running `count` more tokens would produce.
   int outputs_within(int count) const;
 
+  /// Whether it may have many outputs in a step, or ones that send much to the host.
+  bool has_bulky_outputs() const;
+
+  /// The most tokens that it can come to have.
+  int longest() const { return spec_.is_pass() ? length() : max_length_; }
+
   bool awaits_result() const { return open_steps_ > 0; }
   bool finished() const { return finished_; }
 
@@ -48,8 +61,8 @@ class Sequence {
   /// Takes back the last schedule(). Every earlier output must have been accepted.
   void unschedule(int count);
 
-  /// Receives the oldest scheduled output. `logits` is empty unless the output asked for a copy.
-  void accept(const Sampled& sampled, std::span<const float> logits);
+  /// Receives the oldest scheduled output.
+  void accept(const OutputResult& result);
 
   /// Ends the oldest step that it is in, after accept(). Its rows there are `rows`. It takes `hidden` if all
   /// of that is its own.
@@ -91,10 +104,11 @@ class Sequence {
   void add_embeddings(int count, Batch& batch) const;
   void collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden);
   int rotary_length(int position) const;
+  bool copies_logits() const;
   Output sampling_output(Batch& batch) const;
   Output scoring_output(int position, Batch& batch) const;
-  void accept_token(const Sampled& sampled, std::span<const float> logits);
-  void publish_token(const Sampled& sampled, std::span<const float> logits, Finish finish);
+  void accept_token(const OutputResult& result);
+  void publish_token(const OutputResult& result, Finish finish);
 
   std::shared_ptr<Request> request_;
   const RequestSpec& spec_;

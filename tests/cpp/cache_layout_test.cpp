@@ -40,7 +40,9 @@ TEST(CacheLayout, StatesNeverOverlapAndLittleIsWasted) {
         total += states[index].bytes;
       }
       EXPECT_EQ(std::ranges::max(ends), layout.page_bytes);
-      EXPECT_LE(100 * layout.page_bytes * ends.size(), 110 * total) << count << " layers, period " << period;
+      // A state is never cut, so one of the small ones may leave a gap whatever the page.
+      EXPECT_LE(layout.page_bytes * ends.size(), total + std::max<size_t>(total / 10, 32))
+          << count << " layers, period " << period;
     }
   }
 }

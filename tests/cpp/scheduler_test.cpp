@@ -304,6 +304,24 @@ TEST(Scheduler, ASequenceOfTheStatedCapacityFits) {
   }
 }
 
+TEST(Scheduler, ManySequencesRunAtOnceIfTheCacheCanSeeThemThrough) {
+  const ModelSpec spec = small_spec();
+  for (const auto& [new_tokens, running] : {std::pair{3, 900}, {70, 500}, {500, 256}}) {
+    Scheduler scheduler(spec, cache_of(2048, 1000));
+    std::vector<std::shared_ptr<Request>> requests(900);
+    for (int32_t index = 0; index < 900; ++index)
+      requests[index] = add(scheduler, spec, {index % 131, index / 131}, new_tokens);
+    PlannedStep step = scheduler.plan();
+    EXPECT_EQ(step.batch.outputs.size(), running);
+    if (running == 256) continue;
+    HashModel model;
+    scheduler.commit(step, {model.run(step.batch)});
+    drain(scheduler, 2048, 2, INT32_MAX, &model);
+    EXPECT_EQ(scheduler.stats().preemptions, 0);
+    for (const auto& request : requests) ASSERT_EQ(request->take().tokens, alone(request->spec()));
+  }
+}
+
 TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, cache_of(2048, 256));

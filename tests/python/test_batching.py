@@ -34,6 +34,23 @@ def test_every_row_of_a_batch_matches(load, reference, batch):
     assert decode_error(load(gptj, tp=2), gptj, prompts, 8) < TOLERANCE
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_1500_sequences_run_at_once(reference, device, dtype):
+    """The slots grow while the first request is running."""
+    gptj, options = reference("gptj"), {"max_new_tokens": 6, "top_logprobs": 3, "logprobs": True}
+    prompts = [[row % 50] for row in range(1500)]
+    with load_with(gptj, device=device, tp=2, max_batched_tokens=2048, dtype=dtype, reproducible=True) as model:
+        alone = model.generate([1], max_new_tokens=250).token_ids
+        stream = model.stream([1], max_new_tokens=250)
+        first = next(stream)
+        together = model.generate(prompts, **options)
+        assert [token for piece in (first, *stream) for token in piece.token_ids] == alone
+        steps = model._engine.stats().steps
+        assert model.generate(prompts, **options) == together
+        assert model._engine.stats().steps - steps <= 7
+        assert together == [model.generate(prompt, **options) for prompt in prompts[:50]] * 30
+
+
 def test_unequal_prompts_generate_what_each_does_alone(load, reference):
     gptj = reference("gptj")
     prompts = [gptj.prompt(5, seed=1), gptj.prompt(8, seed=2)]

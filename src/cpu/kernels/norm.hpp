@@ -68,8 +68,9 @@ inline void normalize_row(const ResidualUpdate& update, int row) {
   }
   const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / count + norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
-    const Vec value = fma((load(residual + i) - mean) * scale, load_or_zero(norm.weight, i) + norm.offset,
-                          load_or_zero(norm.bias, i));
+    const Vec weight =
+        lane_numbers() < static_cast<float>(norm.width - i) ? load_or_zero(norm.weight, i) + norm.offset : Vec{};
+    const Vec value = fma((load(residual + i) - mean) * scale, weight, load_or_zero(norm.bias, i));
     store(normed + i, value);
     if (norm.replaces_residual) store(residual + i, value);
   }
@@ -77,11 +78,14 @@ inline void normalize_row(const ResidualUpdate& update, int row) {
 
 inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
   if (term_count > 0 && update.sum_norm.weight != nullptr) {
-    const ResidualUpdate alone{
-        update.normed, update.normed, update.sum_norm, {update.biases[0], update.biases[1]}, true};
+    ResidualUpdate alone = update;
+    alone.residual = update.normed;
+    alone.norm = update.sum_norm;
+    alone.starts_residual = true;
     add_terms(terms, term_count, alone, row);
     normalize_row(alone, row);
-    add_sums({.residual = update.residual}, row, [&](ptrdiff_t at) { return load(update.normed.row<float>(0) + at); });
+    add_sums({.residual = update.residual, .starts_residual = update.starts_residual}, row,
+             [&](ptrdiff_t at) { return load(update.normed.row<float>(0) + at); });
   } else if (term_count > 0) {
     add_terms(terms, term_count, update, row);
   }

@@ -221,7 +221,7 @@ std::vector<std::unique_ptr<Collective>> connect_gpus(const CollectivePlan& plan
                                                       const std::shared_ptr<ProcessGroup>& process_group,
                                                       Seconds timeout) {
   // Ranks must agree on which steps are graphs, because graphs wait for each other in another way.
-  int graph_rows = kMaxOutputs;
+  int graph_rows = kMaxGraphRows;
   for (const CudaBackend* backend : backends) graph_rows = std::min(graph_rows, backend->capturable_rows());
   graph_rows = process_group->all_reduce_min(graph_rows);
 

@@ -25,7 +25,8 @@ bool library_serves(DType dtype, int architecture) {
 int count_own_rows(const Stream& stream, DType dtype, bool reproducible) {
   if (reproducible || !library_serves(dtype, stream.architecture())) return INT_MAX;
   if (!has_tensor_cores(stream, dtype)) return kPlainSmallM;
-  return stream.has_warpgroups() ? kMaxOutputs : 32;
+  constexpr int kWgmmaRows = 256;  // One tile's, so that the weights are read once.
+  return stream.has_warpgroups() ? kWgmmaRows : 32;
 }
 
 }  // namespace

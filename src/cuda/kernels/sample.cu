@@ -111,6 +111,46 @@ __device__ Candidates narrow(const Candidates& row, float floor) {
   return count <= kMaxCandidates ? Candidates{logits, tokens, count} : row;
 }
 
+/// The k-th largest logit. Narrows `candidates` on the way.
+__device__ float top_k_threshold(Candidates& candidates, int k, float largest, float thread_largest) {
+  float threshold = -INFINITY;
+  if (k <= kThreads) {  // If k threads hold a logit this large, so does the row.
+    threshold = bisect(threshold, largest, [&](float x) { return __syncthreads_count(thread_largest >= x) >= k; });
+    candidates = narrow(candidates, threshold);
+  }
+  return bisect(threshold, largest, [&](float x) {
+    if (candidates.tokens != nullptr && candidates.count <= kThreads)
+      return __syncthreads_count(thread_index() < candidates.count && candidates.logits[thread_index()] >= x) >= k;
+    return candidates.sum([&](float logit) { return logit >= x ? 1 : 0; }) >= k;
+  });
+}
+
+/// Writes the k logits that precede all others.
+__device__ void find_top(Candidates candidates, int k, float largest, float thread_largest, TopLogit* top) {
+  __shared__ int written;
+  if (thread_index() == 0) written = 0;
+  Range last{-1,
+             candidates.count - 1};  // Of the ids at the threshold, those up to `end` are enough, and to `begin` not.
+  const float threshold = top_k_threshold(candidates, k, largest, thread_largest);
+  const auto is_taken = [&](float logit, int32_t token, int32_t limit) {
+    return logit > threshold || (logit == threshold && token <= limit);
+  };
+  const auto count_up_to = [&](int32_t limit) {
+    int count = 0;
+    candidates.for_each([&](float logit, int32_t token) { count += is_taken(logit, token, limit) ? 1 : 0; });
+    return reduce_block(count, Sum{}, 0);
+  };
+  const bool has_ties = count_up_to(last.end) > k;
+  while (has_ties && last.size() > 1) {
+    const int middle = last.begin + last.size() / 2;
+    last = count_up_to(middle) >= k ? Range{last.begin, middle} : Range{middle, last.end};
+  }
+  candidates.for_each([&](float logit, int32_t token) {
+    if (is_taken(logit, token, last.end)) top[atomicAdd(&written, 1)] = {token, logit};
+  });
+  __syncthreads();  // Penalties change the row next.
+}
+
 /// The lowest logit that top-k and top-p keep. Narrows `candidates` on the way.
 __device__ float filter(Candidates& candidates, const SamplingOptions& options, float largest, float thread_largest) {
   const auto weight_from = [&](float threshold) {
@@ -119,21 +159,7 @@ __device__ float filter(Candidates& candidates, const SamplingOptions& options, 
     });
   };
   const bool limits_count = options.top_k > 0 && options.top_k < candidates.count;
-  float threshold = -INFINITY;
-  if (limits_count) {
-    if (options.top_k <= kThreads) {  // If k threads hold a logit this large, so does the row.
-      threshold = bisect(threshold, largest,
-                         [&](float x) { return __syncthreads_count(thread_largest >= x) >= options.top_k; });
-      candidates = narrow(candidates, threshold);
-    }
-    threshold = bisect(threshold, largest, [&](float x) {
-      if (candidates.tokens != nullptr && candidates.count <= kThreads) {
-        return __syncthreads_count(thread_index() < candidates.count && candidates.logits[thread_index()] >= x) >=
-               options.top_k;
-      }
-      return candidates.sum([&](float logit) { return logit >= x ? 1 : 0; }) >= options.top_k;
-    });
-  }
+  float threshold = limits_count ? top_k_threshold(candidates, options.top_k, largest, thread_largest) : -INFINITY;
   if (options.top_p >= 1) return threshold;
 
   const Weight needed = nucleus_weight(weight_from(threshold), options.top_p);
@@ -146,7 +172,7 @@ __device__ float filter(Candidates& candidates, const SamplingOptions& options, 
   return bisect(threshold, largest, [&](float x) { return weight_from(x) >= needed; });
 }
 
-__device__ Sampled choose(const Step& step, const Output& output, float* logits, int count) {
+__device__ Sampled choose(const Step& step, const Output& output, float* logits, int count, TopLogit* top_logits) {
   Candidates candidates{logits, nullptr, count};
   float poison = 0;
   Choice mine = scan(candidates, poison);
@@ -156,6 +182,8 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (output.wants_logprob) {
     sampled.log_sum = best.score + logf(candidates.sum([&](float logit) { return __expf(logit - best.score); }));
   }
+  if (output.top.size() > 0)
+    find_top(candidates, output.top.size(), best.score, mine.score, top_logits + output.top.begin);
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
   const SamplingOptions& options = output.options;
@@ -172,11 +200,11 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (options.temperature > 0) {
     const float threshold =
         fmaxf(filter(candidates, options, best.score, mine.score), min_p_threshold(options, best.score));
+    const uint64_t noise_key = step.noise_key(output);
     Choice choice;
-    choice.offer_with_noise(0, best.token, output.noise_key);  // A good first offer spares most others their noise.
+    choice.offer_with_noise(0, best.token, noise_key);  // A good first offer spares most others their noise.
     candidates.for_each([&](float logit, int32_t token) {
-      if (logit >= threshold)
-        choice.offer_with_noise((logit - best.score) / options.temperature, token, output.noise_key);
+      if (logit >= threshold) choice.offer_with_noise((logit - best.score) / options.temperature, token, noise_key);
     });
     sampled.token = best_in_block(choice).token;
     sampled.logit = logits[sampled.token];
@@ -189,16 +217,17 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(Step step, Rows logits
   const int index = static_cast<int>(blockIdx.x);
   const Output output = step.outputs[index];
   const StepHeader results = *header;
+  const int position = step.rows[output.row].position;
   begin_kernel();
   float* row = logits.row<float>(index);
   if (output.copy_to >= 0) {
     float* copy = results.logits + ptrdiff_t{output.copy_to} * logits.width;
     for (int i = thread_index(); i < logits.width; i += kThreads) copy[i] = row[i];
   }
-  const Sampled sampled = choose(step, output, row, logits.width);
+  const Sampled sampled = choose(step, output, row, logits.width, results.top_logits);
   if (thread_index() != 0) return;
   results.sampled[index] = sampled;
-  step.sampled[index] = max(sampled.token, 0);  // The next step may be queued already, and needs a valid id.
+  step.slots[index] = slot_after(sampled, position);
 }
 
 }  // namespace

@@ -7,14 +7,14 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void stage_kernel(const int32_t* from, int32_t* to, int words, int row_count, const int32_t* sampled) {
-  static_assert(offsetof(BatchRow, token) == 0);
-  constexpr int kRowWords = sizeof(BatchRow) / sizeof(int32_t);
+/// A thread copies 16 bytes.
+__global__ void stage_kernel(const int4* from, int4* to, int count, int row_count, const SequenceSlot* slots) {
+  static_assert(sizeof(RowToken) == sizeof(int4) && sizeof(BatchRow) == 2 * sizeof(int4));
   const int index = static_cast<int>(blockIdx.x) * kThreads + thread_index();
-  if (index >= words) return;
-  const int32_t word = __ldcv(from + index);
-  const bool is_token = index < row_count * kRowWords && index % kRowWords == 0;
-  to[index] = is_token && word < 0 ? sampled[~word] : word;
+  if (index >= count) return;
+  const int4 words = __ldcv(from + index);
+  const bool starts_row = index < 2 * row_count && index % 2 == 0;
+  to[index] = starts_row ? bits_as<int4>(propose(bits_as<RowToken>(words), slots)) : words;
 }
 
 /// Four columns of a row, or zeros if another rank holds it.
@@ -77,11 +77,11 @@ __global__ void cap_kernel(Rows logits, float cap) {
 }  // namespace
 
 void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t bytes, int row_count,
-                const int32_t* sampled) {
-  const auto words = static_cast<int>(bytes / sizeof(int32_t));
+                const SequenceSlot* slots) {
+  const auto count = static_cast<int>(bytes / sizeof(int4));
   stream.fence();
-  stream.launch(stage_kernel, {dim3(ceil_div(words, kThreads)), kThreads}, reinterpret_cast<const int32_t*>(from),
-                reinterpret_cast<int32_t*>(to), words, row_count, sampled);
+  stream.launch(stage_kernel, {dim3(ceil_div(count, kThreads)), kThreads}, reinterpret_cast<const int4*>(from),
+                reinterpret_cast<int4*>(to), count, row_count, slots);
   stream.fence();  // Kernels read the description before they wait for their inputs.
 }
 

@@ -157,6 +157,7 @@ COLLECTIVE_TEST(all_reduce_adds_in_order_and_gives_every_rank_the_same_bits) {
       {.name = "biases", .biases = 2, .norm = NormOptions{.kind = NormKind::Layer, .biased = true}},
       {.name = "normed sum", .biases = 1, .sum_norm = NormOptions{.offset = 1}, .norm = NormOptions{.offset = 1}},
       {.name = "scales", .scaled = true, .norm = NormOptions{}},
+      {.name = "scaled, normed sum alone", .starts_residual = true, .scaled = true, .sum_norm = NormOptions{}},
       {.name = "post-norm", .biases = 1, .norm = NormOptions{.kind = NormKind::Layer, .replaces_residual = true}}};
   // More rows than a GPU has spinning blocks, and a width for each of its kernels.
   std::vector<std::pair<int, int>> shapes{{37, 40}, {1, 2050}};

@@ -68,7 +68,7 @@ std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& p
 /// Enough for every test of one device.
 void reserve_for_operations(Backend& backend, bool on_gpu) {
   constexpr int kWidest = 4224;
-  backend.reserve({.rows = on_gpu ? 10240 : 2048, .outputs = 64, .copies = 2, .pages = 256},
+  backend.reserve({.rows = on_gpu ? 10240 : 2048, .outputs = 64, .copies = 2, .top_logits = 1 << 15, .pages = 256},
                   {.heads = 32,
                    .kv_heads = 32,
                    .head_stride = 256,
@@ -145,6 +145,7 @@ Batch make_sampling_batch(std::vector<Output> outputs) {
   Batch batch = make_batch(std::vector<Run>(outputs.size(), {.positions = {0, 1}}));
   for (int row = 0; row < std::ssize(outputs); ++row) {
     outputs[row].row = row;
+    batch.top_logits = std::max(batch.top_logits, outputs[row].top.end);
     batch.copies = std::max(batch.copies, outputs[row].copy_to + 1);
   }
   batch.outputs = std::move(outputs);

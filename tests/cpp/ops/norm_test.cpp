@@ -28,6 +28,7 @@ OP_TEST(normalize_is_right_at_every_width) {
     check_normalize(device, x, width, NormOptions{.kind = NormKind::Layer, .replaces_residual = true});
     check_normalize(device, x, width, NormOptions{.kind = NormKind::Rms});
     check_normalize(device, x, width, NormOptions{.kind = NormKind::Rms, .offset = 1});
+    check_normalize(device, x, width, NormOptions{.kind = NormKind::Layer, .offset = 1});
     check_normalize(device, x, width, std::nullopt);
   }
 }

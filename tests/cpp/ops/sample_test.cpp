@@ -53,6 +53,61 @@ OP_TEST(logits_that_are_not_finite_give_no_token) {
   for (int row = 0; row < 4; ++row) EXPECT_EQ(result.sampled[row].token, row < 3 ? kNoToken : 0) << "row " << row;
 }
 
+OP_TEST(top_logits_are_the_largest_and_the_lowest_ids_among_equals) {
+  constexpr int kCount = 16391;
+  const int counts[] = {1, 20, 0, 1024, 1025, 5000, kCount};  // A GPU changes its search at 1,024 and at 4,096.
+  for (const int levels : {1, 7, 3000, 1 << 22}) {
+    const Values logits(std::size(counts), kCount,
+                        [&](int row, int token) { return pick(levels, 31, row, token) * 8.0F / levels - 4; });
+    std::vector<Output> outputs;
+    for (const int count : counts) {
+      const int first = outputs.empty() ? 0 : outputs.back().top.end;
+      outputs.push_back(
+          {.top = {first, first + count}, .options = {.temperature = 1, .top_k = 5, .repetition_penalty = 9}});
+    }
+    const StepResult result = sample(device, logits, outputs);
+    for (int row = 0; row < logits.rows; ++row) {
+      std::vector<std::pair<float, int>> expected;
+      std::vector<std::pair<float, int>> found;
+      for (int token = 0; token < kCount; ++token) expected.emplace_back(-logits[row][token], token);
+      for (const TopLogit& top : result.top_logits.subspan(outputs[row].top.begin, counts[row]))
+        found.emplace_back(-top.logit, top.token);
+      std::ranges::sort(expected);
+      std::ranges::sort(found);
+      expected.resize(counts[row]);
+      EXPECT_TRUE(found == expected) << counts[row] << " of " << levels << " levels";
+    }
+  }
+}
+
+OP_TEST(a_row_takes_its_token_and_position_from_a_slot) {
+  Values logits(3, 40);
+  for (int row = 0; row < logits.rows; ++row) logits[row][10 + row] = 1;
+  const Rows rows = device.input(DType::Float32, logits);
+  Batch first = make_sampling_batch(std::vector<Output>(3));
+  first.rows[2].position = 17;
+  device.run(first, [&](const Step& step) { device.backend().sample(step, rows); });
+
+  Batch second = make_batch(std::vector<Run>(3, {.positions = {4, 5}}));
+  second.rows[0].token = ~2;
+  second.rows[1].token = 7;
+  second.rows[2].token = ~0;
+  second.rows[2].rotary_length = 30;
+  std::vector<int> found;
+  device.run(second, [&](const Step& step) {
+    for (const BatchRow& row : device.read(step.rows, 3))
+      found.insert(found.end(), {row.token, row.position, row.position_id, row.rotary_length, row.page_table});
+  });
+  EXPECT_EQ(found, (std::vector{12, 18, 18, 19, 0, 7, 4, 4, 0, 1, 10, 1, 1, 30, 2}));
+}
+
+/// The seed with which the row at position 0 has this noise key. It undoes derive_key.
+uint64_t seed_giving(uint64_t key) {
+  key = (key ^ key >> 31 ^ key >> 62) * 0x319642b2d24d8ec3ULL;
+  key = (key ^ key >> 27 ^ key >> 54) * 0x96de1b173f119089ULL;
+  return (key ^ key >> 30 ^ key >> 60) - 2 * 0x9e3779b97f4a7c15ULL;
+}
+
 /// Logits that fall from place to place in equal pairs, with the places scattered over the ids.
 struct Ladder {
   static constexpr int kCount = 16391;
@@ -106,7 +161,7 @@ OP_TEST(filters_keep_exactly_their_survivors) {
         Output& output = outputs.emplace_back();
         output.options = filter;
         output.options.temperature = Ladder::kTemperature;
-        output.noise_key = key;
+        output.seed = seed_giving(key);
       }
     }
     const StepResult result = sample(device, repeated(logits, static_cast<int>(outputs.size())), outputs);
@@ -114,7 +169,7 @@ OP_TEST(filters_keep_exactly_their_survivors) {
       const int drawn = result.sampled[index].token;
       const bool favours_last = index % std::size(keys) == 0;
       EXPECT_TRUE(favours_last ? drawn == Ladder::token(kept - 1)
-                               : Ladder::is_best(drawn, kept, outputs[index].noise_key))
+                               : Ladder::is_best(drawn, kept, keys[index % std::size(keys)]))
           << kept << " survivors, filter " << index / std::size(keys) << ", key " << index % std::size(keys);
     }
   }
