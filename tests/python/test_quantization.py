@@ -164,7 +164,7 @@ def test_saving_and_resharding_keep_the_values(reference, load, tmp_path, case, 
 def test_files_are_as_documented(reference, tmp_path, quantize, block_bytes):
     source, name = reference("llama-256"), "layers.2.down.weight"
     loading.shard(ModelFolder(source.folder), tmp_path, 1, "bfloat16", quantize)
-    assert json.loads((tmp_path / "shardwise.json").read_text())["spec"]["quantization"] == quantize
+    assert json.loads((tmp_path / "shardwise.json").read_text())["spec"]["blocks"][1]["mlp"]["down_format"] == quantize
     with safetensors.safe_open(next(tmp_path.glob("rank-*")), "np") as file:
         blocks = file.get_tensor(name)
     assert blocks.shape == (256, 12, block_bytes)

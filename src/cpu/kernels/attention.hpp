@@ -74,7 +74,7 @@ inline void mask_page(float* scores, int first, int own, float slope) {
   }
 }
 
-/// As ModelSpec::bfloat16_alibi describes, for a page whose first key is at `start`.
+/// As AttentionSpec::bfloat16_alibi describes, for a page whose first key is at `start`.
 inline void add_bfloat16_alibi(float* scores, int start, float slope, float scale) {
   const auto rounded = [](Vec value) { return as_floats(__builtin_convertvector(to_bfloat16(value), Words) << 16); };
   for (int i = 0; i < kPageTokens; i += kLanes) {
