@@ -413,13 +413,13 @@ void launch(Stream& stream, Rows in, const Linear& layer, std::span<const Leaf> 
   const int multiprocessors = stream.multiprocessors();
   // Tiles share the tokens evenly, because the copy engine is slow at filling in rows that do not exist.
   const int tokens_each = even_share(rows_together(in, layer), Tile::kTokens);
-  Arguments arguments{.weights = Tile::kQuantized
-                                     ? map_tiles(matrix, Tile::kOutputs)
-                                     : map_panels(matrix.rows_at(matrix.data, matrix.outputs), Tile::kOutputs),
-                      .inputs = map_panels(in, tokens_each),
-                      .layer = layer,
-                      .tokens_each = tokens_each,
-                      .out = out};
+  Arguments arguments{
+      .weights = Tile::kQuantized ? map_tiles(matrix, Tile::kOutputs)
+                                  : map_panels(as_numbers(matrix.rows_at(matrix.data, matrix.outputs)), Tile::kOutputs),
+      .inputs = map_panels(in, tokens_each),
+      .layer = layer,
+      .tokens_each = tokens_each,
+      .out = out};
   std::ranges::copy(leaves, arguments.leaves);
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = choose_cluster<Tile>(tiles.size(), leaves, multiprocessors);
