@@ -1,4 +1,7 @@
 // Compiled once for each instruction set, with SHARDWISE_ISA naming it.
+//
+// A set that adds only one kind of product to another names that one as SHARDWISE_BASE_ISA. Its attention and its
+// other products would compile to the same code, so it calls the base's.
 
 #include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/ceilings.hpp"
@@ -6,11 +9,38 @@
 #include "cpu/kernels/norm.hpp"
 #include "cpu/kernels/scan.hpp"
 
+#ifdef SHARDWISE_BASE_ISA
+namespace shardwise::cpu::SHARDWISE_BASE_ISA {
+extern const Kernels kKernels;
+}
+#endif
+
 namespace shardwise::cpu::SHARDWISE_ISA {
+
+#ifdef SHARDWISE_BASE_ISA
+// Inlined, these lose the cases that go to the base, whose kernels are then not compiled.
+[[gnu::always_inline]] inline void linear(const LinearTask& task);
+[[gnu::always_inline]] inline void dense_linear(const LinearTask& task);
+
+inline void own_or_base_linear(const LinearTask& task) {
+  const Matrix& weight = task.layer.weight;
+  const bool is_dense = weight.format == WeightFormat::Dense;
+  if (kHasPairs ? is_dense && weight.dtype == DType::BFloat16 : !is_dense) return linear(task);
+  SHARDWISE_BASE_ISA::kKernels.linear(task);
+}
+
+inline void base_attend(const AttentionTask& task) { SHARDWISE_BASE_ISA::kKernels.attend(task); }
+
+constexpr auto kLinear = own_or_base_linear;
+constexpr auto kAttend = base_attend;
+#else
+constexpr auto kLinear = linear;
+constexpr auto kAttend = attend;
+#endif
 
 extern const Kernels kKernels;
 const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
-                       .linear = linear,
+                       .linear = kLinear,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .make_whole = make_whole,
                        .has_tiles = kHasTiles,
@@ -18,7 +48,7 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .split_inputs = split_inputs,
 #endif
                        .append = append,
-                       .attend = attend,
+                       .attend = kAttend,
                        .update_row = update_row,
                        .add_matrix_row = add_matrix_row,
                        .cap = cap_values,
