@@ -16,13 +16,14 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-option(SHARDWISE_UNITY "Compile C++ files in groups, since most of a file's time goes to standard headers" ON)
+option(SHARDWISE_UNITY "Compile files in groups, since most of a file's time goes to standard headers" ON)
 
 # Contraction is off because the order and rounding of every sum is part of the design.
 add_library(shardwise_flags INTERFACE)
 target_include_directories(shardwise_flags INTERFACE src)
 target_compile_options(shardwise_flags INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wswitch-enum;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror>")
 
 find_package(Threads REQUIRED)
@@ -60,8 +61,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   shardwise_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
   shardwise_cpu_kernels(avx512 ${avx512})
-  shardwise_cpu_kernels(avx512_vnni ${avx512} -mavx512vnni)
-  shardwise_cpu_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)
+  shardwise_cpu_kernels(avx512_vnni ${avx512} -mavx512vnni -DSHARDWISE_BASE_ISA=avx512)
+  shardwise_cpu_kernels(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16 -DSHARDWISE_BASE_ISA=avx512_vnni)
   shardwise_cpu_kernels(amx ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 

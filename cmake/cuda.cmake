@@ -44,14 +44,32 @@ shardwise_group(cuda_host src/cuda src/cuda/comm src/cuda/gemm)
 file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/*/*.cu)
 list(FILTER cuda_kernels EXCLUDE REGEX "_sm90a\\.cu$")
 
+# Compiles the kernels that match as one file. CMake's own groups take CUDA only from 3.31 on.
+function(shardwise_kernel_group name pattern)
+  set(members ${cuda_kernels})
+  list(FILTER members INCLUDE REGEX "/src/cuda/(${pattern})\\.cu$")
+  list(REMOVE_ITEM cuda_kernels ${members})
+  list(TRANSFORM members REPLACE ".+" "#include \"\\0\"\n")
+  list(JOIN members "" includes)
+  set(group ${PROJECT_BINARY_DIR}/Unity/${name}.cu)
+  file(CONFIGURE OUTPUT ${group} CONTENT "@includes@" @ONLY)
+  set(cuda_kernels ${group} ${cuda_kernels} PARENT_SCOPE)
+endfunction()
+if(SHARDWISE_UNITY)
+  shardwise_kernel_group(attention "attention/[^/]+|kernels/sample")
+  shardwise_kernel_group(gemm "(gemm|moe)/[^/]+")
+  shardwise_kernel_group(rows "comm/[^/]+|kernels/(probe|residual|step)")
+endif()
+
 function(shardwise_cuda_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(${name} PRIVATE shardwise_flags CUDA::cudart_static)
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets;-Xfatbin=-compress-all>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wswitch-enum>"
     "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<NOT:$<BOOL:${SKBUILD}>>>:-lineinfo>"  # For profilers. It would swell a wheel.
-    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings>")
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SHARDWISE_WERROR}>>:-Werror=all-warnings;-Xcompiler=-Werror=switch-enum>")
   target_sources(shardwise_engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_host_sources} ${cuda_kernels})

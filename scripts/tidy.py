@@ -1,7 +1,7 @@
 """Runs clang-tidy on all that a build folder compiles, CUDA and tests included, and compiles each C++ file alone.
 
 clang-tidy takes C++ files in the build's groups, since most of its time goes to the standard headers. A group hides a
-missing include of ours, which the second pass finds.
+missing include of ours, which the second pass finds. CUDA files have no second pass, so clang-tidy takes each alone.
 """
 
 import json
@@ -37,9 +37,10 @@ def our_units(build: Path) -> list[tuple[str, list[str]]]:
     units = []
     for entry in json.loads((build / "compile_commands.json").read_text()):
         tops = ["tests"] if "-fsanitize" in entry["command"] else ["src", "tests"]
-        source = Path([*members(entry["file"]), entry["file"]][0])
-        if any(source.is_relative_to(ROOT / top) for top in tops):
-            units.append((entry["file"], compiler_flags(entry)))
+        sources = members(entry["file"]) or [entry["file"]]
+        if any(Path(sources[0]).is_relative_to(ROOT / top) for top in tops):
+            files = sources if entry["file"].endswith(".cu") else [entry["file"]]
+            units += [(file, compiler_flags(entry)) for file in files]
     unbuilt = {str(path) for path in (ROOT / "src/cuda/absent.cpp", *ROOT.glob("examples/cpp/*.cpp"))}
     flags = [STANDARD, f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}"]
     return units + [(file, flags) for file in sorted(unbuilt - {*dict(units)})]

@@ -5,7 +5,7 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kAppendThreads = 256;
 
 template <class T>
 __global__ void append_kernel(AttentionArguments arguments, int first_row) {
@@ -25,7 +25,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
     T* first = qkv + (halves ? pair : 2 * pair);
     T* second = first + (halves ? pairs : 1);
     constexpr int kBatch = 4;  // Heads loaded before any is stored.
-    for (int head = warp_index() * kBatch; head < heads; head += kThreads / kWarp * kBatch) {
+    for (int head = warp_index() * kBatch; head < heads; head += kAppendThreads / kWarp * kBatch) {
       float2 values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -45,7 +45,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 
   using Piece = Pack<T, sizeof(uint4) / sizeof(T)>;
   const int pieces = layer.head_stride * static_cast<int>(sizeof(T)) / static_cast<int>(sizeof(Piece));
-  for (int i = thread_index(); i < layer.kv_heads.size() * pieces; i += kThreads) {
+  for (int i = thread_index(); i < layer.kv_heads.size() * pieces; i += kAppendThreads) {
     const int kv_head = i / pieces;
     const CachedHead<T> cache(arguments, row, kv_head);
     const Piece key = reinterpret_cast<const Piece*>(qkv + layer.key_column(kv_head))[i % pieces];
@@ -59,7 +59,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 
 void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row) {
   with_type(arguments.qkv.dtype, [&]<class T>(T) {
-    stream.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kThreads}, arguments, first_row);
+    stream.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kAppendThreads}, arguments, first_row);
   });
 }
 

@@ -14,7 +14,7 @@ namespace shardwise::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kDecodeThreads = kWarps * kWarp;
 constexpr int kHeads = 8;  // The narrow side of a matrix instruction.
 
 template <class T, int kSize>
@@ -119,8 +119,8 @@ class Block {
       const T* values = key_in(pages, page) + kPageTokens * stride;
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) {
-        const int key = (i * kThreads + thread_index()) / (kSize / 8);
-        const int d = (i * kThreads + thread_index()) % (kSize / 8) * 8;
+        const int key = (i * kDecodeThreads + thread_index()) / (kSize / 8);
+        const int d = (i * kDecodeThreads + thread_index()) % (kSize / 8) * 8;
         if (page + key == own_key()) continue;
         copy_async(&shared_.values[page + key][d], values + key * stride + d,
                    is_cached(start_ + page + key) && d < stride);
@@ -130,7 +130,7 @@ class Block {
 
   /// Brings in the queries, and the new key and value.
   __device__ void take_new_token() {
-    constexpr int kAtOnce = kThreads / kSize;  // Heads that the block's threads cover.
+    constexpr int kAtOnce = kDecodeThreads / kSize;  // Heads that the block's threads cover.
     const T* qkv = arguments_.qkv.template row<T>(index_);
     const int stride = layer_.head_stride;
     const int d = thread_index() % kSize;
@@ -345,7 +345,7 @@ class Block {
 };
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const AttentionArguments arguments, int head_tiles, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   pdl_launch_dependents();
@@ -369,8 +369,8 @@ void decode_attention(Stream& stream, const AttentionArguments& arguments, Chunk
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     with_ceiling<64, 96, 128, kMaxHeadSize>(layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
-      stream.launch(decode_kernel<T, kSize>, {grid, kThreads, sizeof(SharedTiles<T, kSize>)}, arguments, head_tiles,
-                    scratch);
+      stream.launch(decode_kernel<T, kSize>, {grid, kDecodeThreads, sizeof(SharedTiles<T, kSize>)}, arguments,
+                    head_tiles, scratch);
     });
   });
 }

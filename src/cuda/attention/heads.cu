@@ -5,13 +5,13 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kHeadWarps = 4;
 constexpr int kEach = kMaxHeadSize / kWarp;
 
 template <class T>
 __global__ void heads_kernel(HeadRules rules, Rows qkv) {
   pdl_launch_dependents();
-  const int index = static_cast<int>(blockIdx.y) * kWarps + warp_index();
+  const int index = static_cast<int>(blockIdx.y) * kHeadWarps + warp_index();
   const Norm norm = index < rules.heads ? rules.query_norm : rules.key_norm;
   const bool is_normed = norm.weight != nullptr && index < rules.heads + rules.kv_heads;
   const auto load = [](const void* from, int width, float (&to)[kEach]) {
@@ -59,8 +59,8 @@ __global__ void heads_kernel(HeadRules rules, Rows qkv) {
 }  // namespace
 
 void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv) {
-  const dim3 grid(qkv.count, ceil_div(qkv.width / rules.head_stride, kWarps));
-  with_type(qkv.dtype, [&]<class T>(T) { stream.launch(heads_kernel<T>, {grid, kWarps * kWarp}, rules, qkv); });
+  const dim3 grid(qkv.count, ceil_div(qkv.width / rules.head_stride, kHeadWarps));
+  with_type(qkv.dtype, [&]<class T>(T) { stream.launch(heads_kernel<T>, {grid, kHeadWarps * kWarp}, rules, qkv); });
 }
 
 }  // namespace shardwise::cuda

@@ -40,7 +40,7 @@ __device__ int distance_to(int key, int position, int end) { return key < end ? 
 
 /// A block takes one head of one row. Its warps share the keys out, and merge at the end.
 template <class T, int kEach>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp) decode_kernel(const AttentionArguments arguments) {
+__global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const AttentionArguments arguments) {
   constexpr int kKeys = 4;  // Loaded together.
   __shared__ float outputs[kDecodeWarps][kEach * kWarp];
   begin_kernel();
@@ -184,8 +184,8 @@ void plain_attention(Stream& stream, const AttentionArguments& arguments, bool a
     with_ceiling<2, 4, kMaxHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
       constexpr int kEach = decltype(each)::value;
       if (decode_rows > 0) {
-        stream.launch(decode_kernel<T, kEach>, {dim3(arguments.layer.heads.size(), decode_rows), kDecodeWarps * kWarp},
-                      arguments);
+        stream.launch(plain_decode_kernel<T, kEach>,
+                      {dim3(arguments.layer.heads.size(), decode_rows), kDecodeWarps * kWarp}, arguments);
       }
       if (decode_rows < step.row_count) {
         stream.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},

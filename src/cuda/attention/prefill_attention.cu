@@ -7,7 +7,7 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kThreads = 4 * kWarp;
+constexpr int kPrefillThreads = 4 * kWarp;
 constexpr int kRows = kPageTokens;  // Of every tile: queries, keys and values.
 constexpr int kKeyTiles = kPageTokens / 8;
 
@@ -22,7 +22,7 @@ struct alignas(16) Tile {
     constexpr int kLanes = kSize % 64 == 0 ? 8 : 4;  // For a row.
     const int first = thread_index() % kLanes * 8;
 #pragma unroll 1
-    for (int row = thread_index() / kLanes; row < kRows; row += kThreads / kLanes) {
+    for (int row = thread_index() / kLanes; row < kRows; row += kPrefillThreads / kLanes) {
 #pragma unroll
       for (int d = 0; d < kSize; d += 8 * kLanes) {
         copy_async(at + row * kStride + first + d, from + row * stride + first + d, row < rows && first + d < width);
@@ -140,17 +140,17 @@ struct QueriesAsDecoded {
 };
 
 template <class Warp>
-struct SharedTiles {
+struct PrefillTiles {
   Warp::KeyTile queries;
   Warp::KeyTile keys;
   Tile<typename Warp::T, Warp::kValueSize> values;
 };
 
 template <class Warp>
-__global__ void __launch_bounds__(kThreads, Warp::kBlocks) prefill_kernel(const AttentionArguments arguments) {
+__global__ void __launch_bounds__(kPrefillThreads, Warp::kBlocks) prefill_kernel(const AttentionArguments arguments) {
   using T = Warp::T;
   extern __shared__ uint4 shared_memory[];
-  auto& shared = *reinterpret_cast<SharedTiles<Warp>*>(shared_memory);
+  auto& shared = *reinterpret_cast<PrefillTiles<Warp>*>(shared_memory);
   begin_kernel();
   const QueryTile tile(arguments.step, kRows);
   if (tile.rows.size() == 0) return;
@@ -191,7 +191,7 @@ template <class Warp>
 void launch(Stream& stream, const AttentionArguments& arguments) {
   dim3 grid = QueryTile::grid(arguments, kRows);
   grid.x *= Warp::kShares;
-  stream.launch(prefill_kernel<Warp>, {grid, kThreads, sizeof(SharedTiles<Warp>)}, arguments);
+  stream.launch(prefill_kernel<Warp>, {grid, kPrefillThreads, sizeof(PrefillTiles<Warp>)}, arguments);
 }
 
 }  // namespace

@@ -5,16 +5,16 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kExchangeThreads = 256;
 constexpr int kCopyBlocks = 256;  // When nothing spins.
 
 /// Calls `visit(index, row, quad)` for this thread's share of `rows` x `quads`. Ranks that run the same grid
 /// split the work alike, so block i reads only what block i of each peer wrote.
 template <class Visitor>
 __device__ void for_my_quads(int rows, int quads, Visitor visit) {
-  const int stride = static_cast<int>(gridDim.x) * kThreads;
+  const int stride = static_cast<int>(gridDim.x) * kExchangeThreads;
 #pragma unroll 4
-  for (int i = static_cast<int>(blockIdx.x) * kThreads + thread_index(); i < rows * quads; i += stride) {
+  for (int i = static_cast<int>(blockIdx.x) * kExchangeThreads + thread_index(); i < rows * quads; i += stride) {
     visit(i, i / quads, i % quads);
   }
 }
@@ -90,18 +90,19 @@ __global__ void check_pattern_kernel(Exchange exchange, int32_t* broken) {
 
 void publish(Stream& stream, const Exchange& exchange, Rows mine) {
   if (mine.empty()) return;
-  const int blocks = min_of(ceil_div(mine.count * (mine.width / 4), kThreads), 4 * kCopyBlocks);
-  stream.launch(publish_kernel, {dim3(blocks), kThreads}, exchange, mine);
+  const int blocks = min_of(ceil_div(mine.count * (mine.width / 4), kExchangeThreads), 4 * kCopyBlocks);
+  stream.launch(publish_kernel, {dim3(blocks), kExchangeThreads}, exchange, mine);
 }
 
 void gather_logits(Stream& stream, const Exchange& exchange, Rows mine, Rows logits) {
-  stream.launch(gather_kernel, {dim3(exchange.spins ? exchange.spin_blocks : kCopyBlocks), kThreads}, exchange, mine,
-                logits);
+  stream.launch(gather_kernel, {dim3(exchange.spins ? exchange.spin_blocks : kCopyBlocks), kExchangeThreads}, exchange,
+                mine, logits);
 }
 
 void broadcast(Stream& stream, const Exchange& exchange, Rows mine, Rows words) {
-  const int blocks = min_of(ceil_div(words.width / 4, kThreads), exchange.spins ? exchange.spin_blocks : kCopyBlocks);
-  stream.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kThreads}, exchange, mine, words);
+  const int blocks =
+      min_of(ceil_div(words.width / 4, kExchangeThreads), exchange.spins ? exchange.spin_blocks : kCopyBlocks);
+  stream.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kExchangeThreads}, exchange, mine, words);
 }
 
 void write_link_pattern(Stream& stream, const Exchange& exchange) {

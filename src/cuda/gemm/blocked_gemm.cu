@@ -8,7 +8,7 @@
 namespace shardwise::cuda {
 namespace {
 
-struct Arguments {
+struct BlockedArguments {
   Rows in;
   Linear layer;
   SumOrder order;
@@ -133,7 +133,7 @@ struct Blocking {
 template <class Tile, class Block = Blocking<Tile>, class T = typename Tile::T>
 class Fetcher {
  public:
-  __device__ Fetcher(const Arguments& arguments, Place corner) {
+  __device__ Fetcher(const BlockedArguments& arguments, Place corner) {
     const Matrix& matrix = arguments.layer.weight;
 #pragma unroll
     for (int i = 0; i < Block::kFetches; ++i) {
@@ -179,7 +179,8 @@ __device__ __forceinline__ void join_leaf(int leaf, float (&sums)[kCount], float
 }
 
 template <class Tile, class Block = Blocking<Tile>>
-__device__ __forceinline__ void sum_tile(const Arguments& arguments, Place corner, typename Block::Shared& shared) {
+__device__ __forceinline__ void sum_tile(const BlockedArguments& arguments, Place corner,
+                                         typename Block::Shared& shared) {
   using T = typename Tile::T;
   const auto slabs_of = [&](int leaf) {
     return Slabs<T>(leaf < arguments.leaves.size() ? arguments.order.leaves[arguments.leaves.begin + leaf] : Leaf{});
@@ -218,7 +219,7 @@ __device__ __forceinline__ void sum_tile(const Arguments& arguments, Place corne
 }
 
 template <class Tile, class Block = Blocking<Tile>>
-__global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const Arguments arguments) {
+__global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const BlockedArguments arguments) {
   using T = typename Tile::T;
   extern __shared__ __align__(16) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);

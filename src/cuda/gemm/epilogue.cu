@@ -5,7 +5,7 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kEpilogueThreads = 256;
 constexpr int kQuads = 2;  // A thread's share: one group of gate rows, and 16 bytes of a 16-bit type.
 static_assert(4 * kQuads == kGateGroup);
 
@@ -13,7 +13,7 @@ template <class T, class Out>
 __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
   begin_kernel();
   const int row = static_cast<int>(blockIdx.y);
-  const int first = (static_cast<int>(blockIdx.x) * kThreads + thread_index()) * kGateGroup;
+  const int first = (static_cast<int>(blockIdx.x) * kEpilogueThreads + thread_index()) * kGateGroup;
   if (first >= out.width) return;
   const auto biased = [&](int column) {
     return load_float4(product.row<Out>(row) + column) + load_float4_or_zero<T>(layer.bias, column);
@@ -37,7 +37,8 @@ __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
 void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out) {
   with_type(layer.weight.dtype, [&]<class T>(T) {
     stream.launch(out.dtype == DType::Float32 ? epilogue_kernel<T, float> : epilogue_kernel<T, T>,
-                  {dim3(ceil_div(out.width, kGateGroup * kThreads), out.count), kThreads}, product, layer, out);
+                  {dim3(ceil_div(out.width, kGateGroup * kEpilogueThreads), out.count), kEpilogueThreads}, product,
+                  layer, out);
   });
 }
 

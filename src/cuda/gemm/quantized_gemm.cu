@@ -181,7 +181,7 @@ struct Quantized {
 
 // Where blocks come in several rounds, many shallow ones hide each other's start and end.
 template <class T, int kBits, bool kAsTiled>
-void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
+void launch_codes_on_tensor_cores(Stream& stream, const Arguments& arguments) {
   const bool one_round = count_token_tiles(1, arguments.layer, 8) * arguments.layer.outputs() / kTileBlocks <=
                          2 * stream.multiprocessors();
   if (rows_together(arguments.in, arguments.layer) > 8)
@@ -228,8 +228,9 @@ void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder
       });
     }
     with_16_bit_type(in.dtype, [&]<class T>(T) {
-      if (keeps_order && stream.has_warpgroups()) return launch_on_tensor_cores<T, kBits, true>(stream, arguments);
-      launch_on_tensor_cores<T, kBits, false>(stream, arguments);
+      if (keeps_order && stream.has_warpgroups())
+        return launch_codes_on_tensor_cores<T, kBits, true>(stream, arguments);
+      launch_codes_on_tensor_cores<T, kBits, false>(stream, arguments);
     });
   });
 }

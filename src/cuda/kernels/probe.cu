@@ -5,14 +5,14 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kProbeThreads = 256;
 constexpr int kLoads = 8;  // In flight for each thread.
 
 __global__ void read_kernel(const uint4* data, uint32_t* never_written) {
-  const uint4* mine = data + size_t{blockIdx.x} * kThreads * kLoads + threadIdx.x;
+  const uint4* mine = data + size_t{blockIdx.x} * kProbeThreads * kLoads + threadIdx.x;
   uint4 loaded[kLoads];
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) loaded[i] = load_streaming(mine + i * kThreads, true);
+  for (int i = 0; i < kLoads; ++i) loaded[i] = load_streaming(mine + i * kProbeThreads, true);
   uint32_t mixed = 0;
 #pragma unroll
   for (const uint4& value : loaded) mixed ^= value.x ^ value.y ^ value.z ^ value.w;
@@ -30,7 +30,7 @@ cudaError_t loaded_architecture(int& architecture) {
 
 void read_memory(Stream& stream, const std::byte* data, size_t bytes) {
   stream.fence();
-  stream.launch(read_kernel, {dim3(bytes / (sizeof(uint4) * kThreads * kLoads)), kThreads},
+  stream.launch(read_kernel, {dim3(bytes / (sizeof(uint4) * kProbeThreads * kLoads)), kProbeThreads},
                 reinterpret_cast<const uint4*>(data), nullptr);
 }
 
