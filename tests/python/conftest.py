@@ -1,5 +1,7 @@
 import copy
 import functools
+import gc
+import os
 
 import pytest
 
@@ -10,6 +12,14 @@ from shardwise import _core
 
 NO_GPU = _core.count_gpus().problem
 GPUS = _core.count_gpus().count
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or each process that imports NumPy starts threads, which spin.
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage the objects of PyTorch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -144,7 +144,7 @@ def test_other_launchers(with_tokenizer, launcher):
 
 
 def test_the_pipeline_example(with_tokenizer):
-    """Its ranks are no forks, so they share no addresses or hash seed."""
+    """Its ranks are no forks, so they share no addresses or hash seed, and tear PyTorch down."""
     result = run(
         [*LAUNCH, "--num_gpus", 2, EXAMPLES / "pipeline.py", with_tokenizer],
         DS_ACCELERATOR="cpu",

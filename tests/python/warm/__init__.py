@@ -4,7 +4,7 @@ It is a small client that stands in for a fork of a server. The fork takes the c
 cores and standard streams. Signals go from the client to the fork, and the exit status comes back. It sees no GPU.
 
 Forks share their addresses and hash seed, and have another process id than the caller sees. Tests of those things,
-of imports and of a process's start take the real `python`.
+of imports, of a process's start and of PyTorch's own teardown take the real `python`.
 """
 
 import atexit

@@ -1,5 +1,7 @@
 """Imports what is slow to import, and forks for each client: server.py SOCKET. It ends when its input does."""
 
+import atexit
+import ctypes
 import faulthandler
 import gc
 import importlib.util
@@ -22,6 +24,7 @@ PRELOADED = [
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.pipelines",
 ]
+SLOW_TO_END = ("sympy", "torch", "transformers", "triton")
 
 
 def next_client(address):
@@ -83,7 +86,20 @@ def interpret(arguments):
     runpy.run_path(RANK_SHIM)["run"](sys.argv[0], is_module=is_module)
 
 
-for name in PRELOADED:
-    importlib.import_module(name)
-gc.freeze()
+def preload():
+    """No fork tears PyTorch down, which would take half a second. What it loads or makes itself ends as usual."""
+    kept = {}
+    atexit.register(lambda: [sys.modules.pop(name, None) for name in kept])  # The first handler runs last.
+    gc.disable()
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    kept.update(item for item in sys.modules.items() if item[0].startswith(SLOW_TO_END))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # Runs after C's later exit handlers, and in place of the earlier ones.
+
+
+preload()
 interpret(take_place_of(next_client(sys.argv[1])))
