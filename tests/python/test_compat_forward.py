@@ -29,6 +29,7 @@ def assert_same_at_real_tokens(actual, expected, mask):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("case", [*FAMILIES, *ODD_STRUCTURES])
+@pytest.mark.covering
 def test_logits_and_hidden_states_of_a_padded_batch(wrap, reference, case, side):
     inputs = reference(case).batch([70, 5, 1, 33], side)
     expected = reference(case).model(**inputs, output_hidden_states=True)

@@ -21,6 +21,7 @@ IDS = torch.tensor([[130, 5, 9, 7]])
 
 @pytest.mark.parametrize("case", [*FIRST_FAMILIES, "gemma2", "mixtral"])
 @pytest.mark.parametrize(("loaded", "asked"), [("float32", torch.half), ("float16", torch.half), ("bfloat16", None)])
+@pytest.mark.covering("case loaded")
 def test_asking_for_nothing_changes_no_bit(wrap, reference, device, case, loaded, asked):
     theirs = reference(case).in_type(loaded, "cpu").model
     engine = wrap(copy.deepcopy(theirs), dtype=asked, **CAST_ONLY)

@@ -23,12 +23,14 @@ from shardwise.families.wrappers import WRAPPERS
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
 @pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES])
+@pytest.mark.covering("case tp")
 def test_family_matches(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case))
 
 
 @pytest.mark.parametrize("tp", [1, 3])
 @pytest.mark.parametrize("case", cases.SETTINGS)
+@pytest.mark.covering("case tp")
 def test_setting_is_honoured(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case))
 

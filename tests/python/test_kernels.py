@@ -42,6 +42,7 @@ OTHERS = [case for case in cases.SMOOTH_FAMILIES if case not in EVERY_CUT]
         *((case, *setup) for case in OTHERS for setup in [("float16", 1), ("bfloat16", 3)]),
     ],
 )
+@pytest.mark.covering("case dtype", "case tp", "dtype tp")
 def test_16_bit_error(load, device, reference, case, dtype, tp):
     exact = reference(case)
     prompts = [exact.prompt(length, seed=length) for length in (60, 5, 1)]
@@ -51,12 +52,14 @@ def test_16_bit_error(load, device, reference, case, dtype, tp):
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("case", cases.LARGE)
+@pytest.mark.covering
 def test_large_shapes_in_float32(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case), length=520, steps=5)
 
 
 @pytest.mark.parametrize(("dtype", "tp"), [("float16", 1), ("bfloat16", 2)])
 @pytest.mark.parametrize("case", cases.LARGE)
+@pytest.mark.covering
 def test_large_shapes_in_16_bits(load, device, reference, case, dtype, tp):
     exact = reference(case)
     prompts = [exact.prompt(length, seed=length) for length in (570, 253, 3)]  # Decoding crosses a chunk's edge.
@@ -66,6 +69,7 @@ def test_large_shapes_in_16_bits(load, device, reference, case, dtype, tp):
 
 @pytest.mark.parametrize("batch", [1, 2, 5, 8, 9, 16, 17, 32, 33, 64, 65, 129, 256])
 @pytest.mark.parametrize("case", ["llama-256", "gptj-12_heads"])
+@pytest.mark.covering
 def test_every_batch_size_class(load, device, reference, case, batch):
     exact = reference(case)
     prompts = [exact.prompt(2 + row % 7, seed=row) for row in range(batch)]
@@ -88,6 +92,7 @@ def test_every_tile_and_cluster(gpu, reference, dtype, reproducible):
 @pytest.mark.parametrize(
     "case", [*cases.SMOOTH_FAMILIES, "gpt2-5_heads", "gpt2-quick_gelu", "bloom-head_80", "llama-256"]
 )
+@pytest.mark.covering
 def test_every_cpu_instruction_set(monkeypatch, reference, case, kernels):
     monkeypatch.setenv("SHARDWISE_CPU_KERNELS", kernels)
     exact = reference(case)

@@ -85,17 +85,18 @@ def test_bits_for_each_weight(shape, quantize, most):
     assert 8 * (whole - less) / count <= most
 
 
-@both
+@pytest.mark.parametrize(("quantize", "ranks"), [("int8", 1), ("int8", 3), ("int4", 2), ("int4", 4)])
 @pytest.mark.parametrize("case", [*FAMILIES, *SHAPES])
-def test_every_family_and_shape(reference, load, case, quantize):
+@pytest.mark.covering("case quantize")
+def test_every_family_and_shape(reference, load, case, quantize, ranks):
     theirs = reference(case).quantized(quantize)
-    for ranks in (1, 3) if quantize == "int8" else (2, 4):
-        assert_matches(load(theirs, tp=ranks, quantize=quantize), theirs)
+    assert_matches(load(theirs, tp=ranks, quantize=quantize), theirs)
 
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("case", ["bloom-head_80", "gptj-head_256", "llama-wide_mlp"])
+@pytest.mark.covering("case quantize", "dtype quantize")
 def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, dtype, quantize):
     exact, narrow = reference(case).quantized(quantize), reference(case).quantized(quantize, dtype)
     prompt = exact.prompt(256)
@@ -135,6 +136,7 @@ def test_a_matrix_that_is_expanded_in_parts(reference, gpu):
 @both
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize(("case", "ranks"), [("bloom-head_80", 3), ("gptj-12_heads", 5), ("llama-cut_groups", 8)])
+@pytest.mark.covering("case quantize", "dtype quantize")
 def test_reproducible_where_cuts_go_through_groups(reference, monkeypatch, device, case, ranks, dtype, quantize):
     source, fixed = reference(case), {"device": device, "reproducible": True, "dtype": dtype, "quantize": quantize}
     prompt, crowd = source.prompt(150), [source.prompt(3, seed) for seed in range(11)]

@@ -47,6 +47,7 @@ def greedy_tokens(name):
 
 @pytest.mark.parametrize("tp", [1, 2, 3])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.covering
 def test_greedy_tokens_in_float32(load, name, tp):
     reference, tokenizer = trained(name)
     prompt = tokenizer.encode(TEXT)

@@ -1,11 +1,10 @@
 """reproducible=True: the same bytes, however the work is cut up."""
 
 import hashlib
+import random
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import shardwise
 from cases import FAMILIES, LARGE
@@ -28,23 +27,19 @@ def outcome(model, prompt, crowd=(), place=0):
     return logits.tobytes(), sampled.token_ids, np.float32(sampled.logprobs).tobytes()
 
 
+@pytest.mark.parametrize("draw", range(4))
+@pytest.mark.parametrize("dtype", list(_core.DType.__members__))
 @pytest.mark.parametrize("case", CASES)
-@settings(
-    max_examples=12,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(data=st.data())
-def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device, case, data):
-    def number(least, most):
-        return data.draw(st.integers(least, most))
+@pytest.mark.covering("case dtype")
+def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device, case, dtype, draw):
+    source, chance = reference(case), random.Random(f"{case} {dtype} {draw}")
 
-    source = reference(case)
-    monkeypatch.setenv("SHARDWISE_CPU_KERNELS", data.draw(st.sampled_from(_core.cpu_kernel_sets())))
-    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", data.draw(st.sampled_from(["sm_90", "sm_90", "sm_80", "sm_60"])))
-    fixed = {"device": device, "reproducible": True, "dtype": data.draw(st.sampled_from(list(_core.DType.__members__)))}
+    def number(least, most):
+        return chance.choice([least, most]) if chance.random() < 0.2 else chance.randint(least, most)
+
+    monkeypatch.setenv("SHARDWISE_GPU_KERNELS", chance.choice(["sm_90", "sm_90", "sm_80", "sm_60"]))
+    monkeypatch.setenv("SHARDWISE_CPU_KERNELS", chance.choice(_core.cpu_kernel_sets()))
+    fixed = {"device": device, "reproducible": True, "dtype": dtype}
     prompt = source.prompt(number(1, 200))
     with load_with(source, threads=1, **fixed) as model:
         alone = outcome(model, prompt)
@@ -57,6 +52,7 @@ def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device
 
 @pytest.mark.parametrize(("dtype", "max_batched_tokens"), [("float16", 0), ("bfloat16", 100)])
 @pytest.mark.parametrize("case", LARGE)
+@pytest.mark.covering
 def test_long_prompts_in_large_crowds(reference, device, case, dtype, max_batched_tokens):
     """Crosses attention's chunks and window, at every head size, and decodes more than a tile of rows."""
     source, fixed = reference(case), {"device": device, "reproducible": True, "dtype": dtype}
