@@ -11,6 +11,8 @@ WERROR ?= OFF
 NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
 # glibc 2.35 and its libstdc++, the first with all that g++ 12 uses. `make wheel` fails on a system that needs more.
 WHEEL_PLATFORM ?= manylinux_2_35_$(shell uname -m)
+# pip, or uv, which takes a third of the time but reads none of pip's settings.
+INSTALLER ?= pip
 JOBS ?= $(shell nproc)
 # Tests may skip for want of these. `pytest --help` explains them.
 MAY_LACK ?= $(if $(HAS_GPU),,gpu) hosts hub peers port samples simd transformers
@@ -20,7 +22,7 @@ BUILD := build/dev
 PYTEST = pytest -q -n $(JOBS) --maxprocesses 8 --dist loadfile --may-lack "$(MAY_LACK)"
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case, nor import GPT-BigCode beside a current PyTorch.
-OLDEST_TESTS ?= -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
+OLDEST_TESTS ?= --each-value -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
   or test_chat_markup or test_prompts) \
   and not opt-bare and not bigcode"
 
@@ -61,9 +63,10 @@ gpu: build .venv/.test
 	pip install --quiet matplotlib
 	scripts/gpu_check.sh
 
-# Compiles the CUDA code for sm_61, which takes CUDA 12.
+# Compiles the CUDA code for sm_61, which takes CUDA 12. Nothing runs the result, so it is not optimised.
 pascal: .venv/.base $(NVCC_12)
 	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CUDA_FLAGS="$$($(NVCC_12) --help | grep -qe -Ofc && echo -Ofc=max)" \
 	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
 
@@ -106,25 +109,28 @@ build-cpp-tests: build
 
 # Few of PyTorch's modules are ever imported, so leave their bytecode to Python, unless it may write none.
 LAZY_BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
-INSTALL := $(BIN)/pip install --quiet $(LAZY_BYTECODE) --no-build-isolation --config-settings wheel.cmake=false --editable
+INSTALL_pip := $(BIN)/pip install --quiet --no-warn-conflicts $(LAZY_BYTECODE)
+INSTALL_uv := $(BIN)/uv pip install --quiet --python $(BIN)/python $(if $(LAZY_BYTECODE),,--compile-bytecode)
+INSTALL := $(INSTALL_$(INSTALLER))
+EDITABLE := --no-build-isolation --config-settings wheel.cmake=false --editable
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet cmake ninja nanobind nlohmann-json==3.12.0 scikit-build-core
-	$(INSTALL) .
+	$(BIN)/pip install --quiet --upgrade pip uv
+	$(INSTALL) cmake ninja nanobind nlohmann-json==3.12.0 scikit-build-core
+	$(INSTALL) $(EDITABLE) .
 	touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.base
-	$(INSTALL) ".[$*]"
+	$(INSTALL) $(EDITABLE) ".[$*]"
 	touch $@
 
 .venv/.package: .venv/.base
-	$(BIN)/pip install --quiet auditwheel build patchelf
+	$(INSTALL) auditwheel build patchelf
 	touch $@
 
 .venv/oldest/.done: .venv/.base
-	$(BIN)/pip install --quiet $(LAZY_BYTECODE) --upgrade --no-warn-conflicts --target $(@D) "transformers==4.57.*"
+	$(INSTALL) --upgrade --target $(@D) "transformers==4.57.*"
 	touch $@
 
 $(CURDIR)/.venv/cuda12/bin/nvcc: | .venv/.base

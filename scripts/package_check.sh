@@ -13,8 +13,8 @@ export SKBUILD_CMAKE_DEFINE="SHARDWISE_CUDA=OFF;SHARDWISE_WERROR=${WERROR:-OFF}"
 
 check() {
   local venv=$work/venv
-  python -m venv --clear "$venv"
-  "$venv/bin/pip" install --quiet --no-compile --disable-pip-version-check "$1"
+  python -m venv --clear --without-pip "$venv"
+  python -m pip --python "$venv/bin/python" install --quiet --no-compile --disable-pip-version-check "$1"
   (
     cd "$work"
     export PATH=$venv/bin  # No compiler.
