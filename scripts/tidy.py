@@ -62,11 +62,13 @@ def passes(command: list[str]) -> bool:
 def main() -> None:
     build = Path(sys.argv[1]).resolve()
     (header := build / "standard.hpp").write_text("#include <bits/stdc++.h>\n")
-    subprocess.run(["g++", STANDARD, "-xc++-header", header], check=True)
+    # A header that was compiled with other definitions is silently parsed again, which takes four times as long.
+    compiler = ["g++", STANDARD, "-DNDEBUG", "-Werror=invalid-pch"]
+    subprocess.run([*compiler, "-xc++-header", header], check=True)
     units = our_units(build)
     tidy = [["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", file, "--", *flags] for file, flags in units]
     alone = [
-        ["g++", STANDARD, "-fsyntax-only", "-include", str(header), *lookup_flags(flags), member]
+        [*compiler, "-fsyntax-only", "-include", str(header), *lookup_flags(flags), member]
         for file, flags in units
         for member in members(file)
     ]
