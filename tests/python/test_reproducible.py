@@ -44,7 +44,8 @@ def test_nothing_but_the_request_decides_its_bits(reference, monkeypatch, device
     with load_with(source, threads=1, **fixed) as model:
         alone = outcome(model, prompt)
 
-    ranks = number(2, min(source.model.config.num_attention_heads, 8))
+    turn = 3 * CASES.index(case) + list(_core.DType.__members__).index(dtype) + draw  # Rank counts take turns.
+    ranks = 2 + turn % (min(source.model.config.num_attention_heads, 8) - 1)
     crowd = [source.prompt(number(1, 70), seed) for seed in range(number(0, 30))]
     with load_with(source, tp=ranks, threads=number(1, 9), max_batched_tokens=number(0, 100), **fixed) as model:
         assert outcome(model, prompt, crowd, number(0, len(crowd))) == alone
