@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/variant.h>
 
+#include "backend/batch.hpp"
 #include "bindings/bindings.hpp"
 #include "load/spec_json.hpp"
 #include "model/spec.hpp"

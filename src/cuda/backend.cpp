@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "cuda/attention/launchers.hpp"
 #include "cuda/gemm/tiles.hpp"
+#include "cuda/moe/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {

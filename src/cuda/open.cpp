@@ -6,6 +6,7 @@
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
 #include "core/host.hpp"
+#include "cuda/attention/launchers.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/comm/gpu_collective.hpp"
 #include "cuda/comm/nccl_collective.hpp"

@@ -3,7 +3,8 @@
 #include <array>
 #include <span>
 
-#include "cuda/kernels.hpp"
+#include "cuda/kernels/launchers.hpp"
+#include "cuda/sizes.hpp"
 
 namespace shardwise::cuda {
 

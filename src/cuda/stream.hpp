@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <unordered_set>
 
+#include "core/dtype.hpp"
 #include "core/function_ref.hpp"
 #include "cuda/resources.hpp"
 
@@ -69,5 +70,9 @@ class Stream {
   cudaGraphNode_t last_node_ = nullptr;
   std::unordered_set<void*> configured_;
 };
+
+inline bool has_tensor_cores(const Stream& stream, DType dtype) {
+  return stream.architecture() >= 80 && dtype != DType::Float32;
+}
 
 }  // namespace shardwise::cuda

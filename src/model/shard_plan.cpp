@@ -53,6 +53,18 @@ Split split(const Axis& axis, Range leaves, int size, int stride, WeightFormat f
   return split;
 }
 
+/// With fewer heads than leaves some leaves have none, and every rank needs one in each block.
+Range with_heads(Range leaves, int leaf_total, const std::vector<const AttentionSpec*>& blocks) {
+  for (const AttentionSpec* block : blocks) {
+    while (Axis{block->heads, 1, leaf_total}.span(leaves).size() == 0) {
+      if (++leaves.end <= leaf_total) continue;
+      fail(ErrorKind::Config, "a rank would get none of a layer's ", block->heads,
+           " attention heads; use a smaller tp");
+    }
+  }
+  return leaves;
+}
+
 }  // namespace
 
 Split Shard::split_heads(int heads, int head_dim, WeightFormat format) const {
@@ -92,13 +104,7 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
   Range leaves;
   for (int rank = 0; rank < ranks; ++rank) {
     leaves = {leaves.end, std::max(leaves.end, even_part(leaf_total, ranks, rank).end)};
-    // With fewer heads than leaves some leaves have none, and every rank needs one.
-    for (const AttentionSpec* attention : attentions) {
-      while (Axis{attention->heads, 1, leaf_total}.span(leaves).size() == 0) {
-        if (++leaves.end <= leaf_total) continue;
-        fail(ErrorKind::Config, "tp=", ranks, " leaves a rank without attention heads in some layer; use fewer ranks");
-      }
-    }
+    leaves = with_heads(leaves, leaf_total, attentions);
     Shard shard{.rank = rank, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});

@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "cuda/attention/launchers.hpp"
 #include "cuda/kernels/common.cuh"
 
 namespace shardwise::cuda {

@@ -1,5 +1,6 @@
 // Limits and norms for queries, keys and values. A warp takes one head of one row.
 
+#include "cuda/attention/launchers.hpp"
 #include "cuda/kernels/common.cuh"
 
 namespace shardwise::cuda {

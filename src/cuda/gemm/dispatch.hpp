@@ -1,7 +1,8 @@
 #pragma once
 
 #include "cuda/gemm/cublaslt.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/gemm/launchers.hpp"
+#include "cuda/sizes.hpp"
 
 namespace shardwise::cuda {
 

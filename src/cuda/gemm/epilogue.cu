@@ -1,5 +1,6 @@
 // What a linear layer does after a cuBLASLt product, where the library cannot do it.
 
+#include "cuda/gemm/launchers.hpp"
 #include "cuda/kernels/activation.cuh"
 
 namespace shardwise::cuda {

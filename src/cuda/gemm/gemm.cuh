@@ -2,6 +2,7 @@
 
 // What the kernels that give each other's bits have in common: how a leaf is cut, and what follows the sums.
 
+#include "cuda/gemm/launchers.hpp"
 #include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/tensor_core.cuh"
 

@@ -1,7 +1,8 @@
 // Stands in for this folder in a build without sm_90, where has_warpgroups() is never true.
 
 #include "core/errors.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/attention/launchers.hpp"
+#include "cuda/gemm/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {

@@ -7,8 +7,10 @@
 
 #include <cstring>
 
+#include "backend/ops.hpp"
 #include "core/errors.hpp"
-#include "cuda/kernels.hpp"
+#include "cuda/sizes.hpp"
+#include "cuda/stream.hpp"
 
 namespace shardwise::cuda {
 

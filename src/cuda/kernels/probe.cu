@@ -1,5 +1,6 @@
 // Kernels that ask the device about itself.
 
+#include "cuda/kernels/launchers.hpp"
 #include "cuda/kernels/tensor_core.cuh"
 
 namespace shardwise::cuda {

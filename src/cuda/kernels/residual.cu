@@ -1,6 +1,7 @@
 // The all-reduce, the biases, the residual and the next norm, in one kernel. A block takes a row at a time.
 
 #include "cuda/comm/exchange.cuh"
+#include "cuda/kernels/launchers.hpp"
 #include "cuda/kernels/tensor_core.cuh"
 
 namespace shardwise::cuda {

@@ -6,6 +6,7 @@
 #include <cfloat>
 
 #include "cuda/kernels/common.cuh"
+#include "cuda/kernels/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {

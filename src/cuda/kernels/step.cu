@@ -1,6 +1,7 @@
 // The small kernels that open a step and move its rows about.
 
 #include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {

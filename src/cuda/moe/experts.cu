@@ -1,6 +1,7 @@
 // Routing for layers of experts. The host never learns the choices, so a graph can hold the whole layer.
 
 #include "cuda/kernels/common.cuh"
+#include "cuda/moe/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {

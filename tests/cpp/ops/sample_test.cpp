@@ -67,9 +67,9 @@ OP_TEST(top_logits_are_the_largest_and_the_lowest_ids_among_equals) {
     }
     const StepResult result = sample(device, logits, outputs);
     for (int row = 0; row < logits.rows; ++row) {
-      std::vector<std::pair<float, int>> expected;
+      std::vector<std::pair<float, int>> expected(kCount);
       std::vector<std::pair<float, int>> found;
-      for (int token = 0; token < kCount; ++token) expected.emplace_back(-logits[row][token], token);
+      for (int token = 0; token < kCount; ++token) expected[token] = {-logits[row][token], token};
       for (const TopLogit& top : result.top_logits.subspan(outputs[row].top.begin, counts[row]))
         found.emplace_back(-top.logit, top.token);
       std::ranges::sort(expected);

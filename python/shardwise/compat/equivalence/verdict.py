@@ -45,11 +45,18 @@ def _placement(anatomy: Anatomy) -> str | None:
 
 def _frequencies(spec: _core.ModelSpec, stock: torch.nn.Module) -> str | None:
     """A patch may have shaped the stock model's too, and the slowest ones do not show in a short trial."""
-    known = [block.rotary.frequencies for block in spec.attentions]
-    for name, buffer in stock.named_buffers() if any(known) else ():  # Falcon has some beside ALiBi.
-        if name.endswith("inv_freq") and not any(
-            len(ours) == len(buffer) and np.allclose(buffer, ours, rtol=1e-5, atol=0) for ours in known
-        ):
+    used = {tuple(block.rotary.frequencies) for block in spec.attentions} - {()}  # Falcon has buffers beside ALiBi.
+    tables = {name: table for name, table in stock.named_buffers() if name.endswith("inv_freq")}
+
+    def matches(name: str, ours: tuple[float, ...]) -> bool:
+        return len(ours) == len(tables[name]) and np.allclose(tables[name], ours, rtol=1e-5, atol=0)
+
+    # A model keeps a table for each kind of layer, even for one that it lacks.
+    has_one_kind = len({block.window for block in spec.attentions}) == 1
+    if has_one_kind and all(any(matches(n, ours) for n in tables if "original" not in n) for ours in used):
+        return None
+    for name in tables if used else ():
+        if not any(matches(name, ours) for ours in used):
             return f"{name} is computed in another way than the engine's"
     return None
 

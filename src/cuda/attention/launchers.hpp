@@ -1,0 +1,42 @@
+#pragma once
+
+// Attention. The tensor-core kernels need a 16-bit type and sm_80; the plain ones run anywhere.
+
+#include "backend/ops.hpp"
+#include "cuda/stream.hpp"
+
+namespace shardwise::cuda {
+
+inline constexpr int kMaxHeadSize = 256;
+
+struct AttentionArguments {
+  Step step;
+  Attention layer;
+  Rows qkv;
+  Rows out;
+};
+
+/// Rotates queries in place and stores keys and values, for the rows from `first_row` on.
+void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row);
+
+/// Where blocks that share a sequence leave their results for the last of them to merge.
+struct ChunkScratch {
+  float* results = nullptr;
+  int* arrivals = nullptr;  // [sequences, heads], zero between launches.
+};
+
+/// All of attention for the sequences of one row, their part of append_to_cache included.
+void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
+
+/// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.
+void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
+
+/// The same, faster, if the stream has warpgroups.
+void wgmma_attention(Stream& stream, const AttentionArguments& arguments);
+
+/// Every sequence, after append_to_cache.
+void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
+
+void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv);
+
+}  // namespace shardwise::cuda

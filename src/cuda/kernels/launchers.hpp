@@ -1,0 +1,51 @@
+#pragma once
+
+// Launchers for the kernels in this folder. Here and in the other folders, those named after a Backend operation do
+// what it describes.
+
+#include "backend/ops.hpp"
+#include "cuda/stream.hpp"
+
+namespace shardwise::cuda {
+
+/// The architecture of the code that the current device would run, such as 90.
+cudaError_t loaded_architecture(int& architecture);
+
+/// Reads `bytes`, a multiple of 1 MiB, and does nothing else.
+void read_memory(Stream& stream, const std::byte* data, size_t bytes);
+
+// step.cu
+
+/// What changes with every step, besides its batch.
+struct StepHeader {
+  uint64_t number = 0;         // From 1.
+  Sampled* sampled = nullptr;  // Where the results go, in pinned host memory.
+  TopLogit* top_logits = nullptr;
+  float* logits = nullptr;
+};
+
+/// Copies a step's description from pinned memory. It starts with `row_count` BatchRows, which are proposed on the way.
+void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t bytes, int row_count,
+                const SequenceSlot* slots);
+
+void embed(Stream& stream, const Step& step, const Tables& tables, Rows addend, Rows out);
+void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows out);
+void select_outputs(Stream& stream, const Step& step, Rows in, Rows out);
+void cap_logits(Stream& stream, Rows logits, float cap);
+
+// residual.cu
+
+inline constexpr int kMaxHidden = 20480;  // A block keeps a row in its registers.
+
+struct Exchange;
+
+/// Applies `update` with the sum of every rank's partials. One rank passes no `exchange`, and a norm alone
+/// passes no partials either.
+void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange* exchange);
+
+// sample.cu
+
+/// `header` is in device memory, so that one graph can serve many steps.
+void sample(Stream& stream, const Step& step, Rows logits, const StepHeader* header);
+
+}  // namespace shardwise::cuda
