@@ -11,21 +11,23 @@ PrefixIndex::Tokens page_of(CacheManager::Tokens tokens, int page) {
   return tokens.subspan(first, std::min<size_t>(kPageTokens, tokens.size() - first));
 }
 
-/// The pages that a step may write, wherever in a page it starts.
-int step_pages(int step_tokens) { return ceil_div(kPageTokens - 1 + step_tokens, kPageTokens); }
+int window_pages(int window) { return 1 + (window - 1) / kPageTokens; }
 
 }  // namespace
 
 // Windows are kept from the start of a page on, so that the prefix cache can go on from a sequence's last whole page.
 int CacheGroups::first_needed(int group, int page) const {
-  return windows[group] > 0 ? std::max(page - ceil_div(windows[group], kPageTokens), 0) : 0;
+  return windows[group] > 0 ? std::max(page - window_pages(windows[group]), 0) : 0;
+}
+
+int CacheGroups::most_held(int group) const {
+  const int step_pages = ceil_div(kPageTokens - 1 + step_tokens, kPageTokens);  // Wherever in a page it starts.
+  return windows[group] > 0 ? window_pages(windows[group]) + step_pages : INT32_MAX;
 }
 
 int64_t CacheGroups::pages_for(int length) const {
-  const int all = ceil_div(length, kPageTokens);
-  const int last_start = std::max(all - step_pages(step_tokens), 0);
   int64_t pages = 0;
-  for (int group = 0; group < size(); ++group) pages += all - first_needed(group, last_start);
+  for (int group = 0; group < size(); ++group) pages += std::min(ceil_div(length, kPageTokens), most_held(group));
   return pages;
 }
 
@@ -82,8 +84,11 @@ int CacheManager::match_part(PageTable& table, Tokens tokens) {
 
 bool CacheManager::reserve(PageTable& table, int computed, int length) {
   const int all = ceil_div(length, kPageTokens);
-  const int for_step = std::min(all, computed / kPageTokens + step_pages(groups_.step_tokens));
-  const auto end_of = [&](int group) { return table.slides && groups_.windows[group] > 0 ? for_step : all; };
+  const auto end_of = [&](int group) {
+    if (!table.slides) return all;
+    const int first = groups_.first_needed(group, computed / kPageTokens);
+    return first + std::min(all - first, groups_.most_held(group));
+  };
   int missing = 0;
   for (int group = 0; group < groups_.size(); ++group) missing += std::max(end_of(group) - table.held[group].end, 0);
   if (missing == 0) return true;

@@ -18,6 +18,9 @@ struct CacheGroups {
   /// The first of a sequence's pages that a group needs in order to go on from the start of page `page`.
   int first_needed(int group, int page) const;
 
+  /// The pages of its window and of a step.
+  int most_held(int group) const;
+
   /// The most that a sequence of up to `length` tokens holds at once.
   int64_t pages_for(int length) const;
 
@@ -59,7 +62,8 @@ class CacheManager {
   /// Then borrows the page that starts most like the next one. Returns the tokens that they have in common.
   int match_part(PageTable& table, Tokens tokens);
 
-  /// Adds what a sequence of `length` tokens needs for its step after `computed`: in all groups, or in none.
+  /// Adds what a sequence needs to get from `computed` tokens to `length`: in all groups, or in none. A windowed group
+  /// takes its most at once, and later only as many as it frees. So a prompt that starts does not run out by itself.
   bool reserve(PageTable& table, int computed, int length);
 
   /// Offers the pages that hold `written` to later sequences. With `is_final`, also the last one that is not full.

@@ -161,16 +161,24 @@ std::string read_header(const Storage& stored, const RankFile& file) {
   return header;
 }
 
-bool same_header(const std::string& text, const Manifest& manifest, Json expected) {
+// Both are compared as values, since another release may print a number in another way.
+
+bool same_spec(const std::string& text, const Manifest& manifest) {
+  try {
+    const auto spec = parse_json(text).at("__metadata__").at("spec").get<std::string>();
+    return spec_from_json(parse_json(spec), manifest.version) == manifest.spec;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+bool same_but_for_spec(const std::string& text, Json expected) {
   try {
     Json found = parse_json(text);
-    // Compared as values, since another release may print a number in another way.
-    Json& spec = found.at("__metadata__").at("spec");
-    if (spec_from_json(parse_json(spec.get<std::string>()), manifest.version) != manifest.spec) return false;
-    spec = expected["__metadata__"]["spec"];
     for (Json* header : {&found, &expected}) {
-      Json& slices = header->at("__metadata__").at("slices");
-      slices = parse_json(slices.get<std::string>());
+      Json& metadata = header->at("__metadata__");
+      metadata.erase("spec");
+      metadata.at("slices") = parse_json(metadata.at("slices").get<std::string>());
     }
     return found == expected;
   } catch (const std::exception&) {
@@ -214,18 +222,21 @@ void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, co
   file.header_checksum = checksum(header);
 }
 
-void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, const CanonicalTensors& canonical,
-                    int rank, SourceTensors& tensors) {
+void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, int rank,
+                    CanonicalTensors& canonical, SourceTensors& tensors) {
   const RankFile& file = manifest.ranks[rank];
   const std::shared_ptr<Storage> stored = open_file(folder / file.path);
   const std::string header = read_header(*stored, file);
   const size_t data_start = sizeof(uint64_t) + header.size();
-  const FileLayout layout(file, manifest.dtype, canonical);
-  if (layout.bytes != stored->size() - data_start ||
-      !same_header(header, manifest, header_of(manifest, rank, layout))) {
+  const auto require = [&](bool holds) {
+    if (holds) return;
     fail(ErrorKind::Checkpoint, (folder / kManifestName).string(), " does not describe ", stored->name(),
          ": it was edited, or belongs to another model; restore it, or save the model again");
-  }
+  };
+  require(same_spec(header, manifest));
+  if (canonical.empty()) canonical = canonical_tensors(manifest.spec);
+  const FileLayout layout(file, manifest.dtype, canonical);
+  require(layout.bytes == stored->size() - data_start && same_but_for_spec(header, header_of(manifest, rank, layout)));
   for (const auto& [name, slice] : file.slices) {
     const SourceTensor view{.name = name,
                             .storage = std::make_shared<CheckedRows>(stored, name, data_start, layout.places.at(name)),

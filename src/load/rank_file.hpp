@@ -17,8 +17,8 @@ void write_rank_file(const std::filesystem::path& folder, Manifest& manifest, co
                      int rank, SliceReader read);
 
 /// Checks the file's header against the manifest, and adds its slices to `tensors`. Their data is checked
-/// whenever it is read.
-void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, const CanonicalTensors& canonical,
-                    int rank, SourceTensors& tensors);
+/// whenever it is read. An empty `canonical` is filled once the header confirms the spec, whose sizes decide that cost.
+void open_rank_file(const std::filesystem::path& folder, const Manifest& manifest, int rank,
+                    CanonicalTensors& canonical, SourceTensors& tensors);
 
 }  // namespace shardwise

@@ -29,9 +29,9 @@ std::vector<RankFile> plan_files(const ModelSpec& spec, const ShardPlan& plan, c
 }  // namespace
 
 ShardedFolder::ShardedFolder(const std::filesystem::path& folder) : manifest(Manifest::read(folder / kManifestName)) {
-  const CanonicalTensors canonical = canonical_tensors(manifest.spec);
+  CanonicalTensors canonical;
   for (int rank = 0; rank < std::ssize(manifest.ranks); ++rank)
-    open_rank_file(folder, manifest, canonical, rank, tensors);
+    open_rank_file(folder, manifest, rank, canonical, tensors);
   try {
     tensors = prepare_sources(manifest.spec, std::move(tensors), [](const ReadingNotice&) {});
   } catch (const Error& error) {

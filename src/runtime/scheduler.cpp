@@ -14,6 +14,9 @@ constexpr int kMaxBulkyOutputs = 256;  // In a step. Their logits take 131 MB fo
 /// ends, since running the preempted ones again would cost more than a larger batch gains.
 constexpr int kHopefulSequences = 256;
 
+/// A cache that is kept may be cropped, and the pages of a past stay held whether or not they have left a window.
+bool slides(const RequestSpec& spec) { return !spec.keeps_cache && spec.past_length == 0; }
+
 }  // namespace
 
 Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache)
@@ -200,7 +203,9 @@ int Scheduler::rows_of_next_step() const {
   const auto streams = [](const auto& sequence) {
     return sequence->request()->spec().notifier && sequence->runnable() == 1;
   };
-  return std::ranges::any_of(running_, streams) ? std::min(row_limit_, kRowsWhileStreaming) : row_limit_;
+  constexpr int kLeastPromptRows = 256;
+  const int rows = std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows);
+  return std::ranges::any_of(running_, streams) ? std::min(row_limit_, rows) : row_limit_;
 }
 
 void Scheduler::restart(Sequence& sequence) {
@@ -261,7 +266,7 @@ void Scheduler::share_start(Sequence& sequence) {
   }
   const int shared = ceil_div(spec.past_length, kPageTokens) - (sequence.copies_last_past_page ? 1 : 0);
   sequence.table = cache_.share(sequence.past, shared);
-  sequence.table.slides = !spec.keeps_cache;
+  sequence.table.slides = slides(spec);
   if (sequence.copies_last_past_page) cache_.borrow(sequence.table, sequence.past, shared);
 }
 
@@ -297,9 +302,9 @@ bool Scheduler::is_being_written(const Sequence& wanting) const {
 }
 
 void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {
-  const bool slides = !sequence.request()->spec().keeps_cache;
-  const int64_t capacity =
-      slides ? token_capacity_ : int64_t{kPageTokens} * (cache_.pool().capacity() / cache_.groups().size());
+  const int64_t capacity = slides(sequence.request()->spec())
+                               ? token_capacity_
+                               : int64_t{kPageTokens} * (cache_.pool().capacity() / cache_.groups().size());
   std::string reason = "the device has no memory left for it to grow; free some";
   if (!kept_.empty()) reason = "the caches of earlier calls fill it; drop some";
   if (sequence.length() > capacity) reason = str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes");

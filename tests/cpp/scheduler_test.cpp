@@ -287,6 +287,39 @@ TEST(Scheduler, FiveWindowsInSixServeAConversationFromAThirdOfTheCache) {
   }
 }
 
+TEST(Scheduler, AWindowedSequenceThatCannotFitFailsAndOthersDoNotThrash) {
+  ModelSpec spec = small_spec();
+  spec.context = 4096;
+  for (const auto& [windows, pages] : {std::pair{std::vector{512}, 8}, {{512, 0}, 24}}) {
+    for (const auto& [prompt, new_tokens] : {std::pair{1000, 1}, {10, 2000}}) {
+      HashModel model(windows);
+      Scheduler scheduler(spec, cache_of(256, pages, windows));
+      const auto request = std::make_shared<Request>(
+          RequestSpec{.prompt = std::vector<int32_t>(prompt), .max_new_tokens = new_tokens}, spec);
+      scheduler.add(request);
+      drain(scheduler, 256, 2, INT32_MAX, &model);
+      EXPECT_TRUE(fails_with(ErrorKind::OutOfMemory, "it is capped at", [&] { request->take_all(); }));
+    }
+  }
+  HashModel model({512});
+  Scheduler scheduler(spec, cache_of(256, 18, {512}));
+  for (int32_t token = 0; token < 3; ++token)
+    scheduler.add(
+        std::make_shared<Request>(RequestSpec{.prompt = std::vector(1000, token), .max_new_tokens = 300}, spec));
+  drain(scheduler, 256, 2, INT32_MAX, &model);
+  EXPECT_LE(scheduler.stats().preemptions, 2);
+}
+
+TEST(Scheduler, EveryStreamDecodesInEveryStep) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, cache_of(2048, 2000));
+  const auto notifier = std::make_shared<Notifier>();
+  for (int count = 0; count < 1500; ++count)
+    scheduler.add(
+        std::make_shared<Request>(RequestSpec{.prompt = {1}, .notifier = notifier, .max_new_tokens = 9}, spec));
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(scheduler.plan().batch.outputs.size(), 1500);
+}
+
 // The capacity that the server reports is a promise.
 TEST(Scheduler, ASequenceOfTheStatedCapacityFits) {
   ModelSpec spec = small_spec();

@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from shardwise._core import (
-    ModelSpec,
-    NormPlacement,
-)
-from shardwise.families.blocks import (
-    attention,
-    head_size,
-    make_spec,
-    mlp,
-)
+from shardwise._core import ModelSpec, NormPlacement
+from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 

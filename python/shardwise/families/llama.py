@@ -2,17 +2,8 @@
 
 from typing import Any
 
-from shardwise._core import (
-    AttentionSpec,
-    MlpSpec,
-    ModelSpec,
-    NormKind,
-)
-from shardwise.families.blocks import (
-    attention,
-    make_spec,
-    mlp,
-)
+from shardwise._core import AttentionSpec, MlpSpec, ModelSpec, NormKind
+from shardwise.families.blocks import attention, make_spec, mlp
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 from shardwise.families.positions import Positions, rope_parameters, whole_rotary

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from shardwise._core import (
-    AttentionSpec,
-    ModelSpec,
-)
+from shardwise._core import AttentionSpec, ModelSpec
 from shardwise.families import llama
-from shardwise.families.blocks import (
-    sliding_window,
-)
+from shardwise.families.blocks import sliding_window
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 

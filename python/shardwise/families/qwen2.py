@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from shardwise._core import (
-    ModelSpec,
-)
+from shardwise._core import ModelSpec
 from shardwise.families import llama
-from shardwise.families.blocks import (
-    changed,
-    layer_windows,
-)
+from shardwise.families.blocks import changed, layer_windows
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 

@@ -130,8 +130,8 @@ __device__ float top_k_threshold(Candidates& candidates, int k, float largest, f
 __device__ void find_top(Candidates candidates, int k, float largest, float thread_largest, TopLogit* top) {
   __shared__ int written;
   if (thread_index() == 0) written = 0;
-  Range last{-1,
-             candidates.count - 1};  // Of the ids at the threshold, those up to `end` are enough, and to `begin` not.
+  // Of logits that equal the threshold, the lowest ids are taken. This brackets the last such id.
+  Range last{-1, candidates.count - 1};
   const float threshold = top_k_threshold(candidates, k, largest, thread_largest);
   const auto is_taken = [&](float logit, int32_t token, int32_t limit) {
     return logit > threshold || (logit == threshold && token <= limit);

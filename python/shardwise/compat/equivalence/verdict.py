@@ -51,9 +51,10 @@ def _frequencies(spec: _core.ModelSpec, stock: torch.nn.Module) -> str | None:
     def matches(name: str, ours: tuple[float, ...]) -> bool:
         return len(ours) == len(tables[name]) and np.allclose(tables[name], ours, rtol=1e-5, atol=0)
 
-    # A model keeps a table for each kind of layer, even for one that it lacks.
-    has_one_kind = len({block.window for block in spec.attentions}) == 1
-    if has_one_kind and all(any(matches(n, ours) for n in tables if "original" not in n) for ours in used):
+    # Gemma 3 keeps a table for each of two kinds of layer, even if it has only one kind.
+    live = [name for name in tables if "original" not in name]
+    has_spare = len(live) == 2 and len({block.window for block in spec.attentions}) == 1
+    if has_spare and all(any(matches(name, ours) for name in live) for ours in used):
         return None
     for name in tables if used else ():
         if not any(matches(name, ours) for ours in used):
