@@ -87,8 +87,7 @@ class Backend {
 
   // Operations.
 
-  /// out[row] = the row's entries in the tables + addend[row], if it has that row. Rows past the step's have no
-  /// entries.
+  /// out[row] = the row's entries in the tables, if the step has that row, + addend[row], if there is one.
   virtual void embed(const Step& step, const Tables& tables, Rows addend, Rows out) = 0;
 
   /// out[row] = (cos, sin) of the row's position times each frequency, times the gain.

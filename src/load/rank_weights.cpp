@@ -69,8 +69,8 @@ void RankWeights::load_next(const SourceTensors& sources, size_t slab_bytes, con
             assemble(weight.assembly, sources, first, out);
           },
           weight.matrix());
-    case DeclaredWeight::Kind::Vector: {  // Through the model's type, so that it holds the same values on every back
-                                          // end.
+    case DeclaredWeight::Kind::Vector: {
+      // Through the model's type, so that it holds the same values on every back end.
       std::vector<std::byte> values(size_of(dtype_) * length);
       assemble(weight.assembly, sources, 0, dense_rows(values.data(), dtype_, length, 1));
       return upload(values.data(), dtype_);

@@ -99,8 +99,8 @@ void encode_block(const float* values, const float* scales, WeightFormat format,
 /// The plain decoder, which is the reference for every kernel.
 void decode_block(const std::byte* block, WeightFormat format, float* values);
 
-/// Where a back end keeps the words and scales of each row of a tile. A matrix is [outputs /
-/// kTileBlocks][blocks][tile].
+/// Where a back end keeps the words and scales of each row of a tile.
+/// A matrix is [outputs / kTileBlocks][blocks][tile].
 class TileLayout {
  public:
   /// Counts in words or in scales, from the tile's first.

@@ -5,8 +5,8 @@
 
 namespace shardwise {
 
-/// Runs the kernels that this model will use on small problems, and throws unless they give
-/// the known answers. The back end's scratch memory must be reserved anew afterwards.
+/// Runs the kernels that this model will use on small problems, and throws unless they give the known answers.
+/// The back end's scratch memory must be reserved anew afterwards.
 void self_test(Backend& backend, DType dtype, const ModelSpec& spec);
 
 }  // namespace shardwise
