@@ -93,10 +93,10 @@ bool CacheManager::reserve(PageTable& table, int computed, int length) {
   for (int group = 0; group < groups_.size(); ++group) missing += std::max(end_of(group) - table.held[group].end, 0);
   if (missing == 0) return true;
 
-  std::vector<int32_t> taken;
-  if (!pool_.extend(taken, missing)) return false;
+  const auto taken = pool_.take(missing);
+  if (!taken) return false;
   table.pages.resize(size_t{1} * all * groups_.size(), kNoPage);
-  auto next = taken.begin();
+  auto next = taken->begin();
   for (int group = 0; group < groups_.size(); ++group) {
     for (int& page = table.held[group].end; page < end_of(group); ++page)
       table.pages[page * groups_.size() + group] = *next++;

@@ -17,14 +17,16 @@ int64_t PagePool::size_for(int64_t pages, int growth_limit) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(pages)));
 }
 
-bool PagePool::extend(std::vector<int32_t>& pages, int count) {
-  const int missing = count - static_cast<int>(pages.size() + free_.size());
-  if (missing > 0 && !find_free(missing)) return false;
-  while (std::ssize(pages) < count) {
-    holds_[pages.emplace_back(free_.back())] = 1;
+std::optional<std::vector<int32_t>> PagePool::take(int count) {
+  const int missing = count - static_cast<int>(free_.size());
+  if (missing > 0 && !find_free(missing)) return std::nullopt;
+  std::vector<int32_t> pages(count);
+  for (int32_t& page : pages) {
+    page = free_.back();
     free_.pop_back();
+    holds_[page] = 1;
   }
-  return true;
+  return pages;
 }
 
 std::vector<int32_t> PagePool::share(std::span<const int32_t> pages) {

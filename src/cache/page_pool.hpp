@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -31,8 +32,8 @@ class PagePool {
   /// depend on how the cache got there, so it can be planned.
   static int64_t size_for(int64_t pages, int growth_limit);
 
-  /// Extends `pages` to `count` entries. Returns false, and changes nothing, if the cache cannot.
-  bool extend(std::vector<int32_t>& pages, int count);
+  /// `count` pages with one hold on each. Returns nothing, and changes nothing, if the cache lacks them.
+  std::optional<std::vector<int32_t>> take(int count);
 
   /// One more hold on each of the pages. A page is free once every hold on it is released. Both skip kNoPage.
   std::vector<int32_t> share(std::span<const int32_t> pages);

@@ -161,20 +161,28 @@ std::string read_header(const Storage& stored, const RankFile& file) {
   return header;
 }
 
+/// Null, which describes no manifest, if it is not JSON.
+Json parse_header(const std::string& text) {
+  try {
+    return parse_json(text);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
 // Both are compared as values, since another release may print a number in another way.
 
-bool same_spec(const std::string& text, const Manifest& manifest) {
+bool same_spec(const Json& header, const Manifest& manifest) {
   try {
-    const auto spec = parse_json(text).at("__metadata__").at("spec").get<std::string>();
+    const auto spec = header.at("__metadata__").at("spec").get<std::string>();
     return spec_from_json(parse_json(spec), manifest.version) == manifest.spec;
   } catch (const std::exception&) {
     return false;
   }
 }
 
-bool same_but_for_spec(const std::string& text, Json expected) {
+bool same_but_for_spec(Json found, Json expected) {
   try {
-    Json found = parse_json(text);
     for (Json* header : {&found, &expected}) {
       Json& metadata = header->at("__metadata__");
       metadata.erase("spec");
@@ -226,8 +234,9 @@ void open_rank_file(const std::filesystem::path& folder, const Manifest& manifes
                     CanonicalTensors& canonical, SourceTensors& tensors) {
   const RankFile& file = manifest.ranks[rank];
   const std::shared_ptr<Storage> stored = open_file(folder / file.path);
-  const std::string header = read_header(*stored, file);
-  const size_t data_start = sizeof(uint64_t) + header.size();
+  const std::string text = read_header(*stored, file);
+  const size_t data_start = sizeof(uint64_t) + text.size();
+  Json header = parse_header(text);
   const auto require = [&](bool holds) {
     if (holds) return;
     fail(ErrorKind::Checkpoint, (folder / kManifestName).string(), " does not describe ", stored->name(),
@@ -236,7 +245,8 @@ void open_rank_file(const std::filesystem::path& folder, const Manifest& manifes
   require(same_spec(header, manifest));
   if (canonical.empty()) canonical = canonical_tensors(manifest.spec);
   const FileLayout layout(file, manifest.dtype, canonical);
-  require(layout.bytes == stored->size() - data_start && same_but_for_spec(header, header_of(manifest, rank, layout)));
+  require(layout.bytes == stored->size() - data_start &&
+          same_but_for_spec(std::move(header), header_of(manifest, rank, layout)));
   for (const auto& [name, slice] : file.slices) {
     const SourceTensor view{.name = name,
                             .storage = std::make_shared<CheckedRows>(stored, name, data_start, layout.places.at(name)),

@@ -27,8 +27,7 @@ struct SaveRequest {
 /// As SliceReader, for a slice that `rank` holds.
 using RankReader = FunctionRef<void(int rank, const std::string& tensor, int output, int input, StoredRows out)>;
 
-/// Every process writes the files of its own ranks. If any fails, all throw and nothing has
-/// changed.
+/// Every process writes the files of its own ranks. If any fails, all throw and nothing has changed.
 void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan,
                 ProcessGroup& process_group, RankReader read);
 

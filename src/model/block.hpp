@@ -31,9 +31,7 @@ struct StepContext : Step {
 
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
 
-  ResidualUpdate update(const Norm& norm) const { return {.residual = residual, .normed = normed, .norm = norm}; }
-
-  ResidualUpdate update(const Norm& norm, const BlockOutput& output) const {
+  ResidualUpdate update(const Norm& norm, const BlockOutput& output = {}) const {
     return {.residual = residual,
             .normed = normed,
             .norm = norm,

@@ -194,7 +194,7 @@ void RankGroup::read_token(Rank& rank, int id, Rows out) const {
   if (!stored.is_block()) return rank.weights().read(name, id, 0, out);
   const Quantizer quantizer{stored.format, out.width, out.width};
   std::vector<std::byte> bytes(size_of(stored) * quantizer.blocks());
-  const StoredRows blocks = dense_rows(bytes.data(), stored, 1, quantizer.blocks());
+  const StoredRows blocks = block_rows(bytes.data(), stored.format, 1, quantizer.blocks());
   rank.weights().read(name, id, 0, blocks);
   quantizer.dequantize(blocks, 0, out);
 }

@@ -23,8 +23,7 @@ Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cach
     : spec_(spec),
       cache_(std::move(cache)),
       token_capacity_(cache_.groups().tokens_in(cache_.pool().capacity(), spec.context)),
-      max_batched_tokens_(cache_.groups().step_tokens),
-      row_limit_(max_batched_tokens_),
+      row_limit_(cache_.groups().step_tokens),
       prefix_cache_(prefix_cache) {
   for (const RotarySpec* rotary : spec.all<RotarySpec>()) {
     if (rotary->scaling != RotaryScaling::Fixed) scaling_ = *rotary;
@@ -33,7 +32,7 @@ Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cach
 
 void Scheduler::add(std::shared_ptr<Request> request) {
   retire_finished();
-  if (idle()) row_limit_ = max_batched_tokens_;
+  if (idle()) row_limit_ = cache_.groups().step_tokens;
   request->take_up(++last_id_, cancellations_);
   const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, scaling_, token_capacity_);
   waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
@@ -128,7 +127,7 @@ PlannedStep Scheduler::plan() {
 
 void Scheduler::commit(PlannedStep& step, const StepResult& result) {
   constexpr int kStepsBetweenTries = 256;
-  if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, max_batched_tokens_);
+  if (++counts_.steps % kStepsBetweenTries == 0) row_limit_ = std::min(2 * row_limit_, cache_.groups().step_tokens);
   const auto vocabulary = static_cast<size_t>(spec_.vocabulary);
   for (size_t index = 0; index < step.output_owners.size(); ++index) {
     const Output& output = step.batch.outputs[index];

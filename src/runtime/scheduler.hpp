@@ -102,7 +102,6 @@ class Scheduler {
   RotarySpec scaling_;
   CacheManager cache_;
   int token_capacity_;
-  int max_batched_tokens_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.

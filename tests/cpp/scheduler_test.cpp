@@ -71,6 +71,11 @@ std::vector<int> windows_for(uint64_t seed) {
   return kinds[seed % std::size(kinds)];
 }
 
+/// Each call draws a number from 1 to its limit.
+auto draws_for(uint64_t seed) {
+  return [seed, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+}
+
 /// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
 void drain(Scheduler& scheduler, int max_batched_tokens, size_t steps_in_flight, int affordable_rows = INT32_MAX,
            HashModel* used = nullptr) {
@@ -114,7 +119,7 @@ TEST(Scheduler, StepsGrowBackAfterAShortageEvenIfItIsNeverIdle) {
 TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   for (uint64_t seed = 0; seed < 40; ++seed) {
-    auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+    auto up_to = draws_for(seed);
     const int max_batched_tokens = up_to(100);
     const std::vector<int> windows = windows_for(seed);
     HashModel model(windows);
@@ -144,7 +149,7 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   SchedulerStats total;
   for (uint64_t seed = 0; seed < 60; ++seed) {
-    auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+    auto up_to = draws_for(seed);
     const int max_batched_tokens = up_to(200);
     const std::vector<int> windows = windows_for(seed);
     HashModel model(windows);
@@ -325,7 +330,7 @@ TEST(Scheduler, ASequenceOfTheStatedCapacityFits) {
   ModelSpec spec = small_spec();
   spec.context = 2048;
   for (uint64_t seed = 0; seed < 40; ++seed) {
-    auto up_to = [&, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
+    auto up_to = draws_for(seed);
     const int max_batched_tokens = up_to(200);
     HashModel model(windows_for(seed));
     Scheduler scheduler(spec, cache_of(max_batched_tokens, 2 + up_to(30), windows_for(seed)), seed % 2 == 0);

@@ -59,11 +59,14 @@ class MoeBlock final : public Block {
 
   // Weighing a rank's part rounds otherwise than weighing the whole, so the same bits take an all-reduce a choice.
   static BlockOutput combine(const StepContext& step, const Choices& choices, Partials outputs) {
-    for (int choice = 0;; ++choice) {
+    const auto part_of = [&](std::optional<int> choice) {
       const Partials partials = step.collective.partials(step.row_count);
-      const bool one_by_one = step.arithmetic == Arithmetic::Reproducible;
-      step.backend.combine_experts(choices, one_by_one ? std::optional(choice) : std::nullopt, outputs, partials);
-      if (!one_by_one) return {partials};
+      step.backend.combine_experts(choices, choice, outputs, partials);
+      return partials;
+    };
+    if (step.arithmetic != Arithmetic::Reproducible) return {part_of(std::nullopt)};
+    for (int choice = 0;; ++choice) {
+      const Partials partials = part_of(choice);
       const BlockOutput output{.partials = partials, .scales = choices.weights + choice, .scale_stride = choices.top_k};
       if (choice + 1 == choices.top_k) return output;
       step.collective.all_reduce_add_norm(partials, step.update({}, output));

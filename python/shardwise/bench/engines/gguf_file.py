@@ -69,6 +69,7 @@ def write_gguf(task: Task, path: Path) -> dict[str, int]:
 
     writer = gguf.GGUFWriter(path, family, use_temp_file=True)
     _describe(writer, spec)
+    head_dim = spec.attentions[0].head_dim
     written = {}
     for canonical in sizes:
         *layer, role, parameter = canonical.split(".")
@@ -79,11 +80,7 @@ def write_gguf(task: Task, path: Path) -> dict[str, int]:
             name = "attn_qkv"
             values = np.concatenate([read(canonical.replace(role, part)) for part in ("query", "key", "value")])
         elif role in ("query", "key"):  # llama.cpp rotates neighbours together.
-            values = (
-                values.reshape(-1, 2, spec.attentions[0].head_dim // 2, values.shape[1])
-                .swapaxes(1, 2)
-                .reshape(values.shape)
-            )
+            values = values.reshape(-1, 2, head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         is_vector = values.shape[1] == 1
         stored = _stored_type(task, canonical, is_vector)
         if not is_vector and values.shape[1] % gguf.GGML_QUANT_SIZES[stored][0] != 0:
