@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 
+import gguf
 import pytest
 
 import needs
@@ -13,6 +14,7 @@ from shardwise import _core
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.cublas import layer_shapes
 from shardwise.bench.engines.engine import Task
+from shardwise.bench.engines.gguf_file import write_gguf
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.work import linear_weight_bytes
 from shardwise.checkpoints.folder import ModelFolder, make_config
@@ -63,6 +65,23 @@ def test_peers_generate_the_references_tokens(reference, peer, case):
             [source.generate(p, max_new_tokens=6) for p in prompts],
         )
         assert [generate(prompts, 6), generate(prompts[:1], 1)] == [expected, [expected[0][:1]]]
+
+
+@pytest.mark.parametrize(
+    ("quantize", "layers", "tokens"), [("dense", "F16", "F16"), ("int8", "Q8_0", "Q8_0"), ("int4", "Q4_0", "Q8_0")]
+)
+def test_llama_cpp_gets_the_same_matrices_quantised(reference, tmp_path, quantize, layers, tokens):
+    folder = ModelFolder(reference("llama-256").folder)
+    family, spec = describe(folder.config())
+    tensors, spec.quantization = folder.tensors(family, spec), _core.WeightFormat[quantize]
+    task = Task(folder.config(), spec, tensors, _core.DType.float16, {}, "cpu", 1, batch=1, length=2)
+    write_gguf(task, tmp_path / "model.gguf")
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert [types[f"{name}.weight"] for name in ("blk.0.attn_q", "token_embd", "output_norm")] == [
+        layers,
+        tokens,
+        "F32",
+    ]
 
 
 def test_the_bare_products_are_the_models(reference):

@@ -5,7 +5,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from shardwise import _core
+from shardwise import _core, devices
 from shardwise.bench.engines.engine import Task
 from shardwise.errors import UnsupportedError
 
@@ -49,8 +49,8 @@ def _describe(writer: gguf.GGUFWriter, spec: _core.ModelSpec) -> None:
 
 def _stored_type(task: Task, canonical: str, is_vector: bool) -> gguf.GGMLQuantizationType:
     """The same matrices are quantised as in shardwise."""
-    name = task.spec.quantization.name
-    if name == "none":
+    name = devices.quantization_name(task.spec.quantization)
+    if name is None:
         name = task.dtype.name
     elif not canonical.startswith("layers."):
         name = "int8"
