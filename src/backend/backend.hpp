@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <string>
 
@@ -104,8 +103,8 @@ class Backend {
   /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
   virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
 
-  /// to[token] = the weighted sum of its slots in `from`; or with `only`, that one choice's slot as it is.
-  virtual void combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) = 0;
+  /// to[token] = the weighted sum of its slots in `from`; choices without weights copy their one slot.
+  virtual void combine_experts(const Choices& choices, Partials from, Partials to) = 0;
 
   virtual void adjust_heads(const HeadRules& rules, Rows qkv) = 0;
 

@@ -51,7 +51,8 @@ struct BatchRow : RowToken {
 struct StepSize {
   int rows = 0;
   int outputs = 0;
-  int copies = 0;  // Outputs whose logits go to the host.
+  int whole_rows = 0;  // Outputs whose logits are gathered whole.
+  int copies = 0;      // Outputs whose logits go to the host.
   int top_logits = 0;
   int pages = 0;
   int rule_words = 0;
@@ -87,6 +88,7 @@ struct Batch {
 
   StepSize size() const {
     return {static_cast<int>(rows.size()),
+            static_cast<int>(outputs.size()),
             static_cast<int>(outputs.size()),
             copies,
             top_logits,

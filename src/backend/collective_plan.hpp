@@ -7,6 +7,20 @@
 
 namespace shardwise {
 
+inline constexpr int kMaxGatheredWords = 256;  // For each output and rank. See Collective::gather.
+
+/// The most that a step asks of the collectives.
+struct CollectiveSize {
+  int rows = 0;        // Tokens.
+  int hidden = 0;      // Padded.
+  int terms = 1;       // See ResidualUpdate.
+  int outputs = 0;     // For Collective::gather and the broadcast of their slots.
+  int whole_rows = 0;  // For Collective::gather_logits.
+};
+
+/// The rows of a step whose residual a rank holds, whichever algorithm has run.
+SHARDWISE_SHARED Range owned_rows(int rows, int ranks, int rank) { return even_part(rows, ranks, rank); }
+
 /// What each rank brings to the collectives. It is all that they know of a model.
 struct CollectivePlan {
   struct Share {

@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "backend/collective.hpp"
+#include "backend/stage_link.hpp"
 
 namespace shardwise {
 
@@ -20,6 +21,7 @@ struct FreeMemory {
 struct RankDevice {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Collective> collective;
+  std::unique_ptr<StageLink> stage_link;  // Null without a pipeline.
 };
 
 }  // namespace shardwise

@@ -30,6 +30,9 @@ struct Choices {
   int32_t* experts = nullptr;
   int32_t* slots = nullptr;
   float* weights = nullptr;
+
+  /// Each choice as a token of its own, without its weight.
+  Choices one_by_one() const { return {.top_k = 1, .experts = experts, .slots = slots}; }
 };
 
 struct Routing {

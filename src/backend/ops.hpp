@@ -118,8 +118,8 @@ struct ResidualUpdate {
   Vector biases[2] = {nullptr, nullptr};  // Added after the sum, or they would count once for every rank.
   bool starts_residual = false;           // The old residual counts as zero.
   Norm sum_norm;
-  const float* scales = nullptr;  // If any, `scale_stride` apart from row to row.
-  int scale_stride = 0;
+  int terms = 1;  // Neighbouring rows of the partial sums that a token has. Each is summed, scaled and added in turn.
+  const float* scales = nullptr;  // One for each row of the partial sums. Several terms need them, and no sum_norm.
 };
 
 /// A rank's heads, and where one layer keeps them in a page.

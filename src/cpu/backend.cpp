@@ -233,9 +233,9 @@ ExpertTiles CpuBackend::route(const Routing& routing, Rows in, Rows sorted) {
   return tiles;
 }
 
-void CpuBackend::combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
+void CpuBackend::combine_experts(const Choices& choices, Partials from, Partials to) {
   pool_.for_each(to.first.count, [&](int token, int) {
-    for (int part = 0; part < to.count; ++part) combine_token(choices, token, only, from.part(part), to.part(part));
+    for (int part = 0; part < to.count; ++part) combine_token(choices, token, from.part(part), to.part(part));
   });
 }
 

@@ -42,11 +42,11 @@ ExpertTiles sort_choices(const Routing& routing, int tile_rows) {
   return list;
 }
 
-void combine_token(const Choices& choices, int token, std::optional<int> only, Rows from, Rows to) {
+void combine_token(const Choices& choices, int token, Rows from, Rows to) {
   const int first = token * choices.top_k;
   auto* out = to.row<float>(token);
-  if (only) {
-    std::copy_n(from.row<float>(choices.slots[first + *only]), to.width, out);
+  if (choices.weights == nullptr) {
+    std::copy_n(from.row<float>(choices.slots[first]), to.width, out);
     return;
   }
   std::fill_n(out, to.width, 0.0F);

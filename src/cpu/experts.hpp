@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "backend/experts.hpp"
 
 namespace shardwise::cpu {
@@ -13,6 +11,6 @@ void choose_experts(const Routing& routing, int token);
 ExpertTiles sort_choices(const Routing& routing, int tile_rows);
 
 /// As Backend::combine_experts, for one token and one part.
-void combine_token(const Choices& choices, int token, std::optional<int> only, Rows from, Rows to);
+void combine_token(const Choices& choices, int token, Rows from, Rows to);
 
 }  // namespace shardwise::cpu

@@ -146,8 +146,8 @@ ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
   return cuda::route(stream_, routing, in, sorted);
 }
 
-void CudaBackend::combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) {
-  cuda::combine_experts(stream_, choices, only.value_or(-1), from, to);
+void CudaBackend::combine_experts(const Choices& choices, Partials from, Partials to) {
+  cuda::combine_experts(stream_, choices, from, to);
 }
 
 void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(stream_, rules, qkv); }

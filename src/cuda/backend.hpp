@@ -67,7 +67,7 @@ class CudaBackend final : public Backend {
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
-  void combine_experts(const Choices& choices, std::optional<int> only, Partials from, Partials to) override;
+  void combine_experts(const Choices& choices, Partials from, Partials to) override;
   void adjust_heads(const HeadRules& rules, Rows qkv) override;
   void cap_logits(Rows logits, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;

@@ -38,6 +38,7 @@ FreeMemory free_memory_of_gpu(int ordinal);
 struct GpuOptions {
   std::vector<int> ordinals;  // The GPU of each rank of this process.
   std::shared_ptr<ProcessGroup> process_group;
+  int stages = 1;  // Each has the ranks of the plan. Rank r of stage s is the model's rank s * plan.ranks() + r.
   DType dtype = DType::Float32;
   bool reproducible = false;
   int threads_per_rank = 1;  // For loading.

@@ -65,7 +65,8 @@ inline size_t half_buffer_bytes(const CollectivePlan& plan, const StepSize& size
 
 /// All of a rank's workspace but its activations and a few kilobytes, on a card of sm_80 or later with peer access.
 inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, const ScratchShape& shape,
-                        int hidden, DType dtype) {
+                        const CollectiveSize& exchanged, DType dtype) {
+  const int hidden = exchanged.hidden;
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
          scratch.chunk_arrivals + plan.shares[rank].partials_bytes(size.rows, hidden) +

@@ -15,8 +15,8 @@ enum class Arithmetic : uint8_t {
 /// What a block adds to the residual: the sum of all ranks' partials, each row times its scale if there are any.
 struct BlockOutput {
   Partials partials;
+  int terms = 1;  // See ResidualUpdate.
   const float* scales = nullptr;
-  int scale_stride = 0;
 };
 
 /// A step, and the rank that runs it.
@@ -32,11 +32,7 @@ struct StepContext : Step {
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
 
   ResidualUpdate update(const Norm& norm, const BlockOutput& output = {}) const {
-    return {.residual = residual,
-            .normed = normed,
-            .norm = norm,
-            .scales = output.scales,
-            .scale_stride = output.scale_stride};
+    return {.residual = residual, .normed = normed, .norm = norm, .terms = output.terms, .scales = output.scales};
   }
 
   /// A block's output product.

@@ -5,8 +5,6 @@
 namespace shardwise {
 namespace {
 
-bool projects_embeddings(const ModelSpec& spec) { return spec.embedding != spec.hidden; }
-
 Assembly table_rows(const char* module, int rows, Range taken, int width, WeightFormat format = WeightFormat::Dense) {
   return {.outputs = padded(taken.size()),
           .inputs = padded(width),
@@ -14,13 +12,15 @@ Assembly table_rows(const char* module, int rows, Range taken, int width, Weight
           .pieces = {{module, select_range(rows, taken), all_inputs(width, format)}}};
 }
 
+}  // namespace
+
+bool projects_embeddings(const ModelSpec& spec) { return spec.embedding != spec.hidden; }
+
 Assembly vocabulary_rows(const char* module, const Declarations& out, WeightFormat format) {
   Assembly rows = table_rows(module, out.spec.vocabulary, out.shard.vocabulary, out.spec.embedding, format);
   rows.is_vocabulary = true;
   return rows;
 }
-
-}  // namespace
 
 Embedding::Embedding(Declarations& out) : spec_(out.spec) {
   const auto table = [&](const char* module, int rows, Range taken) {
@@ -60,41 +60,6 @@ BlockOutput Embedding::forward(const StepContext& step) const {
     backend.embed(step, tables_, given, all_parts);
   }
   return {partials};
-}
-
-OutputHead::OutputHead(Declarations& out, const Embedding& embedding) : spec_(out.spec) {
-  if (projects_embeddings(spec_)) {
-    project_out_.weight = out.matrix(whole_matrix("project_out", spec_.embedding, spec_.hidden));
-    out.product(project_out_);
-    narrow_ = out.scratch(padded(spec_.embedding));
-  }
-  const Assembly head = vocabulary_rows("head", out, spec_.head_format);
-  head_ = {.weight = spec_.tied_head ? embedding.tokens() : out.matrix(head), .bias = out.bias(head, spec_.head_bias)};
-  out.product(head_);
-  selected_ = out.scratch(out.hidden);
-  logits_ =
-      out.scratch(DType::Float32, out.shard.rank == 0 ? padded(spec_.vocabulary) : head.outputs, 1, Arena::Logits);
-}
-
-Rows OutputHead::project(const StepContext& step, Rows normed) const {
-  if (!projects_embeddings(spec_)) return normed;
-  const Rows narrow = step.workspace.rows(narrow_, normed.count);
-  step.backend.linear(normed, project_out_, narrow);
-  return narrow;
-}
-
-Rows OutputHead::forward(const StepContext& step) const {
-  Rows hidden = step.normed;
-  if (step.output_count < step.row_count) {
-    hidden = step.workspace.rows(selected_, step.output_count);
-    step.backend.select_outputs(step, step.normed, hidden);
-  }
-  const Rows logits = step.workspace.rows(logits_, step.output_count);
-  const Rows own = logits.columns(0, head_.weight.outputs);
-  step.backend.linear(project(step, hidden), head_, own);
-  if (spec_.logit_cap > 0 && !own.empty()) step.backend.cap_logits(own, spec_.logit_cap);
-  step.collective.gather_logits(logits);
-  return step.collective.rank() == 0 ? logits.columns(0, spec_.vocabulary) : own;
 }
 
 }  // namespace shardwise

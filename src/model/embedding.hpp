@@ -1,7 +1,7 @@
 #pragma once
 
-// The two ends of a model: from tokens to the residual, and from the last hidden state to logits. A rank holds some
-// rows of each table and of the head. OPT's projections between the embedding's width and the model's are held whole.
+// From tokens to the residual. A rank holds some rows of each table. OPT's projection from the embedding's width to the
+// model's is held whole.
 
 #include "model/block.hpp"
 
@@ -24,23 +24,9 @@ class Embedding {
   Scratch narrow_;
 };
 
-class OutputHead {
- public:
-  OutputHead(Declarations& out, const Embedding& embedding);
+bool projects_embeddings(const ModelSpec& spec);
 
-  /// The last hidden state, in the embedding's width.
-  Rows project(const StepContext& step, Rows normed) const;
-
-  /// Float32 [outputs, vocabulary] on rank 0. The others have only their own columns.
-  Rows forward(const StepContext& step) const;
-
- private:
-  const ModelSpec& spec_;
-  Linear project_out_;
-  Linear head_;
-  Scratch selected_;
-  Scratch narrow_;
-  Scratch logits_;
-};
+/// The rank's rows of the token table or the head.
+Assembly vocabulary_rows(const char* module, const Declarations& out, WeightFormat format);
 
 }  // namespace shardwise

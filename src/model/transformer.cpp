@@ -30,7 +30,7 @@ Transformer::Transformer(Declarations& out)
   }
   out.begin("");
   if (!norms_follow) input_norms_.push_back(spec_.final_norm ? out.norm("final_norm", spec_.hidden) : Norm{});
-  head_.emplace(out, embedding_);
+  head_.emplace(out, &embedding_.tokens());
   rotary_tables_ = out.rotary_tables();
 }
 
@@ -39,7 +39,7 @@ void Transformer::find_residual(StepContext& step) const {
   step.normed = step.scratch(normed_);
 }
 
-Rows Transformer::forward(StepContext step, std::span<float> hidden) {
+void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   for (const auto& [rotary, angles] : rotary_tables_) step.backend.rotary_angles(step, rotary, step.scratch(angles));
 
@@ -54,8 +54,11 @@ Rows Transformer::forward(StepContext step, std::span<float> hidden) {
     const bool waits = follows_embedding_norm || (records && spec_.norm_placement == NormPlacement::BeforeKept);
     if (waits && !follows_embedding_norm) update.norm = {};
     step.collective.all_reduce_add_norm(output.partials, update);
-    if (records) record(step, *layer, step.residual, spec_.hidden, hidden);
-    if (waits) step.backend.normalize(step.update(input_norms_[index]));
+    if (records) {
+      step.collective.all_gather_residual(step.residual);
+      record(step, *layer, step.residual, spec_.hidden, hidden);
+    }
+    if (waits) step.collective.normalize(step.update(input_norms_[index]));
 
     output = block->forward(step);
     update = step.update(input_norms_[index + 1], output);
@@ -63,7 +66,7 @@ Rows Transformer::forward(StepContext step, std::span<float> hidden) {
     update.sum_norm = block->edges().output_norm;
   }
   step.collective.all_reduce_add_norm(output.partials, update);
-  return step.output_count > 0 ? head_->forward(step) : Rows{};
+  if (step.output_count > 0) head_->forward(step);
 }
 
 void Transformer::record_last_state(StepContext step, std::span<float> hidden) {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "model/embedding.hpp"
+#include "model/head.hpp"
 
 namespace shardwise {
 
@@ -18,10 +18,10 @@ class Transformer {
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer() = default;
 
-  /// Runs the step's tokens through the model, and returns the logits of its outputs, as OutputHead does. Every rank
+  /// Runs the step's tokens through the model, and samples for its outputs, as OutputHead does. Every rank
   /// must call it. A rank that is given `hidden` fills it with the states that the batch asks for, as HiddenLayout
   /// describes.
-  Rows forward(StepContext step, std::span<float> hidden);
+  void forward(StepContext step, std::span<float> hidden);
 
   /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be captured.
   void record_last_state(StepContext step, std::span<float> hidden);

@@ -49,6 +49,7 @@ StepSize covering(const StepSize& held, const StepSize& needed) {
   };
   return {.rows = grown(&StepSize::rows, 16),
           .outputs = grown(&StepSize::outputs, 1),
+          .whole_rows = grown(&StepSize::whole_rows, 1),
           .copies = grown(&StepSize::copies, 1),
           .top_logits = grown(&StepSize::top_logits, 256),
           .pages = grown(&StepSize::pages, 256),

@@ -46,15 +46,20 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
   const StepSize size =
       covering({}, {.rows = std::min(running * setup.length, std::max(step_tokens, spec.causal ? 0 : setup.length)),
                     .outputs = spec.causal ? running : 0,
+                    .whole_rows = spec.causal ? running : 0,
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
-  const int hidden = padded(spec.hidden);
-  return {
-      .weights = needed.weight_bytes(),
-      .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
-      .workspace = Workspace::bytes_for(needed.arenas, size) +
-                   (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, needed.scratch, hidden, setup.dtype)
-                                 : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
-                                       SharedMemoryCollective::bytes_for(plan.collectives(), rank, size, hidden))};
+  const CollectiveSize exchanged{.rows = size.rows,
+                                 .hidden = padded(spec.hidden),
+                                 .terms = setup.cuts == Cuts::OnLeaves ? needed.scratch.slots_each : 1,
+                                 .outputs = size.outputs,
+                                 .whole_rows = size.whole_rows};
+  return {.weights = needed.weight_bytes(),
+          .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
+          .workspace =
+              Workspace::bytes_for(needed.arenas, size) +
+              (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, needed.scratch, exchanged, setup.dtype)
+                            : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
+                                  SharedMemoryCollective::bytes_for(plan.collectives(), rank, exchanged))};
 }
 
 struct Shortage {

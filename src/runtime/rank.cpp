@@ -23,7 +23,11 @@ void Rank::reserve(const StepSize& size) {
   workspace_ = {};  // So that the old buffers never count together with the new.
   workspace_ = {requirements_.arenas, size, backend()};
   backend().reserve(size, requirements_.scratch);
-  collective().reserve(size, padded(spec_.hidden));
+  collective().reserve({.rows = size.rows,
+                        .hidden = padded(spec_.hidden),
+                        .terms = arithmetic_ == Arithmetic::Reproducible ? requirements_.scratch.slots_each : 1,
+                        .outputs = size.outputs,
+                        .whole_rows = size.whole_rows});
 }
 
 void Rank::add_pages(Buffer slab, int count) {
@@ -38,18 +42,8 @@ StepContext Rank::context(const Step& step, const Batch& batch) const {
 void Rank::start_step(const Batch& batch, std::span<float> hidden) {
   for (const auto& [from, to] : batch.page_copies)
     backend().copy(pages_[from], pages_[to], requirements_.cache.page_bytes);
-  backend().start_step(batch, pages_, [&](const Step& step) {
-    const Rows logits = model_->forward(context(step, batch), hidden);
-    if (step.output_count > 0) sample(step, logits);
-  });
+  backend().start_step(batch, pages_, [&](const Step& step) { model_->forward(context(step, batch), hidden); });
   if (!hidden.empty()) model_->record_last_state(context(describe(batch), batch), hidden);
-}
-
-// Rank 0 alone samples and tells the others, so ranks cannot disagree about a token.
-void Rank::sample(const Step& step, Rows logits) const {
-  if (number() == 0) backend().sample(step, logits);
-  collective().broadcast(reinterpret_cast<int32_t*>(step.slots),
-                         step.output_count * int{sizeof(SequenceSlot) / sizeof(int32_t)});
 }
 
 }  // namespace shardwise

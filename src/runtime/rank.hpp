@@ -35,7 +35,6 @@ class Rank {
 
  private:
   StepContext context(const Step& step, const Batch& batch) const;
-  void sample(const Step& step, Rows logits) const;
 
   const ModelSpec& spec_;
   const Shard& shard_;

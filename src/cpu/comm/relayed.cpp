@@ -17,10 +17,11 @@ Partials RelayedCollective::partials_at(std::byte* data, int owner, int rows) co
   return {dense_rows(data, DType::Float32, rows, hidden_), plan_.shares[owner].parts};
 }
 
-void RelayedCollective::reserve(const StepSize& size, int hidden) {
-  hidden_ = hidden;
+void RelayedCollective::reserve(const CollectiveSize& size) {
+  hidden_ = size.hidden;
   partials_ = {};
-  partials_ = backend_.allocate(plan_.shares[rank()].partials_bytes(size.rows, hidden), Use::Workspace);
+  partials_ =
+      backend_.allocate(plan_.shares[rank()].partials_bytes(size.rows * size.terms, size.hidden), Use::Workspace);
 }
 
 void RelayedCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& update) {
@@ -55,6 +56,15 @@ void RelayedCollective::gather_logits(Rows logits) {
                         logits.at(row, plan_.shares[other].vocabulary.begin));
     }
   }
+}
+
+void RelayedCollective::gather(Rows mine, Rows all) {
+  Relay& relay = process_group_->relay();
+  const size_t bytes = sizeof(float) * mine.count * mine.width;
+  std::ranges::fill(expected_, rank() == 0 ? bytes : 0);
+  relay.transfer({mine.data, rank() == 0 ? 0 : bytes}, 0, expected_);
+  for (int other = 1; rank() == 0 && other < ranks(); ++other)
+    std::ranges::copy(relay.incoming(other), all.data + other * bytes);
 }
 
 void RelayedCollective::broadcast(int32_t* words, int count) {

@@ -17,11 +17,15 @@ class RelayedCollective final : public Collective {
   RelayedCollective(CollectivePlan plan, std::shared_ptr<ProcessGroup> process_group, cpu::CpuBackend& backend);
 
   int rank() const override { return process_group_->rank(); }
+  int ranks() const override { return plan_.ranks(); }
   std::string transport() const override { return "torch.distributed, across hosts"; }
-  void reserve(const StepSize& size, int hidden) override;
+  void reserve(const CollectiveSize& size) override;
   void connect() override {}
   Partials partials(int rows) override { return partials_at(partials_.data(), rank(), rows); }
   void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
+  void normalize(const ResidualUpdate& update) override { backend_.normalize(update); }
+  void all_gather_residual(Rows) override {}
+  void gather(Rows mine, Rows all) override;
   void gather_logits(Rows logits) override;
   void broadcast(int32_t* words, int count) override;
   void check() const override {}

@@ -13,17 +13,18 @@ SharedMemoryCollective::SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup
                                                cpu::CpuBackend& backend)
     : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots.size()) {}
 
-size_t SharedMemoryCollective::bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, int hidden) {
+size_t SharedMemoryCollective::bytes_for(const CollectivePlan& plan, int rank, const CollectiveSize& size) {
   const size_t each_output = rank == 0 ? 0 : sizeof(float) * plan.shares[rank].vocabulary.size();
-  return 2 * plan.shares[rank].partials_bytes(size.rows, hidden) + each_output * size.outputs;
+  return 2 * plan.shares[rank].partials_bytes(size.rows * size.terms, size.hidden) +
+         std::max(each_output * size.whole_rows, rank == 0 ? 0 : sizeof(float) * kMaxGatheredWords * size.outputs);
 }
 
-void SharedMemoryCollective::reserve(const StepSize& size, int hidden) {
+void SharedMemoryCollective::reserve(const CollectiveSize& size) {
   size_ = size;
-  hidden_ = hidden;
+  hidden_ = size.hidden;
   buffer_ = {};
   blocks_.clear();
-  const size_t bytes = bytes_for(group_->plan, rank_, size, hidden);
+  const size_t bytes = bytes_for(group_->plan, rank_, size);
   if (group_->process_group->is_alone()) {
     buffer_ = backend_.allocate(bytes, Use::Workspace);
   } else {
@@ -47,12 +48,12 @@ void SharedMemoryCollective::connect() {
 
 Partials SharedMemoryCollective::partials_of(int rank, int rows) const {
   const CollectivePlan::Share& share = group_->plan.shares[rank];
-  std::byte* first = group_->buffers[rank] + parity_ * share.partials_bytes(size_.rows, hidden_);
+  std::byte* first = group_->buffers[rank] + parity_ * share.partials_bytes(size_.rows * size_.terms, hidden_);
   return {dense_rows(first, DType::Float32, rows, hidden_), share.parts};
 }
 
 std::byte* SharedMemoryCollective::outputs_of(int rank) const {
-  return group_->buffers[rank] + 2 * group_->plan.shares[rank].partials_bytes(size_.rows, hidden_);
+  return group_->buffers[rank] + 2 * group_->plan.shares[rank].partials_bytes(size_.rows * size_.terms, hidden_);
 }
 
 void SharedMemoryCollective::barrier() {
@@ -82,6 +83,15 @@ void SharedMemoryCollective::gather_logits(Rows logits) {
     const Range columns = group_->plan.shares[other].vocabulary;
     copy(shown_by(other), logits.columns(columns.begin, columns.size()), columns.size());
   }
+}
+
+void SharedMemoryCollective::gather(Rows mine, Rows all) {
+  const size_t bytes = sizeof(float) * mine.count * mine.width;
+  if (rank_ != 0) std::memcpy(outputs_of(rank_), mine.data, bytes);
+  barrier();
+  for (int other = 1; rank_ == 0 && other < ranks(); ++other)
+    std::memcpy(all.data + other * bytes, outputs_of(other), bytes);
+  barrier();
 }
 
 void SharedMemoryCollective::broadcast(int32_t* words, int count) {

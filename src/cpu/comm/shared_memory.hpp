@@ -31,14 +31,18 @@ class SharedMemoryCollective final : public Collective {
   SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank, cpu::CpuBackend& backend);
 
   /// What reserve() takes.
-  static size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, int hidden);
+  static size_t bytes_for(const CollectivePlan& plan, int rank, const CollectiveSize& size);
 
   int rank() const override { return rank_; }
+  int ranks() const override { return group_->plan.ranks(); }
   std::string transport() const override { return group_->plan.ranks() > 1 ? "shared memory" : "none"; }
-  void reserve(const StepSize& size, int hidden) override;
+  void reserve(const CollectiveSize& size) override;
   void connect() override;
   Partials partials(int rows) override { return partials_of(rank_, rows); }
   void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
+  void normalize(const ResidualUpdate& update) override { backend_.normalize(update); }
+  void all_gather_residual(Rows) override {}
+  void gather(Rows mine, Rows all) override;
   void gather_logits(Rows logits) override;
   void broadcast(int32_t* words, int count) override;
   void check() const override {}
@@ -55,7 +59,7 @@ class SharedMemoryCollective final : public Collective {
   Buffer buffer_;
   std::vector<SharedBlock> blocks_;  // Every process's buffer, by rank.
   std::vector<const float*> terms_;
-  StepSize size_;
+  CollectiveSize size_;
   int hidden_ = 0;
   int parity_ = 0;
 };

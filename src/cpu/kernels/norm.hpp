@@ -14,13 +14,15 @@ template <class SumAt>
 SHARDWISE_SHARED void add_sums(const ResidualUpdate& update, int row, SumAt sum_at) {
   const int width = update.residual.width;
   const Vector biases[] = {update.biases[0], update.biases[1]};
-  const bool starts = update.starts_residual;
-  const float scale = update.scales != nullptr ? update.scales[ptrdiff_t{row} * update.scale_stride] : 1;
   float* residual = update.residual.row<float>(row);
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec sum =
-        sum_at(ptrdiff_t{row} * width + i) * scale + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
-    store(residual + i, starts ? sum : load(residual + i) + sum);
+  for (int term = 0; term < update.terms; ++term) {
+    const bool starts = update.starts_residual && term == 0;
+    const ptrdiff_t source = ptrdiff_t{row} * update.terms + term;
+    const float scale = update.scales != nullptr ? update.scales[source] : 1;
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec sum = sum_at(source * width + i) * scale + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
+      store(residual + i, starts ? sum : load(residual + i) + sum);
+    }
   }
 }
 

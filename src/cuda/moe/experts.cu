@@ -93,7 +93,7 @@ __global__ void permute_kernel(Choices choices, Rows in, Rows sorted) {
   copy_row(in.rows(pick / choices.top_k, 1), sorted.rows(choices.slots[pick], 1));
 }
 
-__global__ void combine_kernel(Choices choices, int only, Partials from, Partials to) {
+__global__ void combine_kernel(Choices choices, Partials from, Partials to) {
   begin_kernel();
   const auto token = static_cast<int>(blockIdx.x);
   const auto part = static_cast<int>(blockIdx.z);
@@ -102,8 +102,8 @@ __global__ void combine_kernel(Choices choices, int only, Partials from, Partial
   const int first = token * choices.top_k;
   const auto result = [&](int pick) { return load_float4(from.part(part).row<float>(choices.slots[pick]) + column); };
   Float4 sum{};
-  if (only >= 0) {
-    sum = result(first + only);
+  if (choices.weights == nullptr) {
+    sum = result(first);
   } else {
 #pragma unroll 4
     for (int pick = first; pick < first + choices.top_k; ++pick) sum = sum + result(pick) * choices.weights[pick];
@@ -131,9 +131,9 @@ ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) 
   return list;
 }
 
-void combine_experts(Stream& stream, const Choices& choices, int only, Partials from, Partials to) {
+void combine_experts(Stream& stream, const Choices& choices, Partials from, Partials to) {
   const dim3 grid(to.first.count, ceil_div(to.first.width, 4 * kThreads), to.count);
-  stream.launch(combine_kernel, {grid, kThreads}, choices, only, from, to);
+  stream.launch(combine_kernel, {grid, kThreads}, choices, from, to);
 }
 
 }  // namespace shardwise::cuda

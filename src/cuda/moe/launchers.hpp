@@ -6,7 +6,7 @@
 namespace shardwise::cuda {
 
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted);
-void combine_experts(Stream& stream, const Choices& choices, int only, Partials from,
+void combine_experts(Stream& stream, const Choices& choices, Partials from,
                      Partials to);  // Negative for all.
 
 }  // namespace shardwise::cuda

@@ -57,20 +57,14 @@ class MoeBlock final : public Block {
       step.collective.broadcast(dense.row<int32_t>(0) + first, std::min(most, total - first));
   }
 
-  // Weighing a rank's part rounds otherwise than weighing the whole, so the same bits take an all-reduce a choice.
+  // Weighing a rank's part rounds otherwise than weighing the whole, so for the same bits each choice is a term of the
+  // all-reduce.
   static BlockOutput combine(const StepContext& step, const Choices& choices, Partials outputs) {
-    const auto part_of = [&](std::optional<int> choice) {
-      const Partials partials = step.collective.partials(step.row_count);
-      step.backend.combine_experts(choices, choice, outputs, partials);
-      return partials;
-    };
-    if (step.arithmetic != Arithmetic::Reproducible) return {part_of(std::nullopt)};
-    for (int choice = 0;; ++choice) {
-      const Partials partials = part_of(choice);
-      const BlockOutput output{.partials = partials, .scales = choices.weights + choice, .scale_stride = choices.top_k};
-      if (choice + 1 == choices.top_k) return output;
-      step.collective.all_reduce_add_norm(partials, step.update({}, output));
-    }
+    const bool keeps_order = step.arithmetic == Arithmetic::Reproducible;
+    const int terms = keeps_order ? choices.top_k : 1;
+    const Partials partials = step.collective.partials(step.row_count * terms);
+    step.backend.combine_experts(keeps_order ? choices.one_by_one() : choices, outputs, partials);
+    return {.partials = partials, .terms = terms, .scales = keeps_order ? choices.weights : nullptr};
   }
 
   const MoeSpec& spec_;

@@ -35,7 +35,7 @@ class ParallelBlock final : public Block {
   BlockOutput forward(const StepContext& step) const override {
     const Rows inner = step.scratch(inner_);
     heads_.forward(step, inner);
-    if (mlp_norm_) step.backend.normalize(step.update(*mlp_norm_));
+    if (mlp_norm_) step.collective.normalize(step.update(*mlp_norm_));
     columns_.forward(step, step.normed, inner.columns(heads_.split().held, columns_.split().held));
     return step.project(inner, output_, order_);
   }

@@ -50,7 +50,8 @@ class AllReduce {
     for (int rank = 0; rank < ranks.size(); ++rank) {
       Device& device = ranks[rank];
       parts_.push_back(random_values(DType::Float32, seed + 8 + rank, ranks.plan().shares[rank].parts * rows, width));
-      const Rows scales = device.input(DType::Float32, scales_);
+      std::vector<float> scales(rows);
+      for (int row = 0; row < rows; ++row) scales[row] = scales_[row][0];
       held_.push_back({.parts = device.input(DType::Float32, parts_.back()),
                        .old_residual = device.input(DType::Float32, residual_),
                        .update = {.residual = device.output(DType::Float32, rows, padded(width), 0),
@@ -59,8 +60,7 @@ class AllReduce {
                                   .biases = {device.vector(biases_[0]), device.vector(biases_[1])},
                                   .starts_residual = options.starts_residual,
                                   .sum_norm = sum_norm_.upload(device),
-                                  .scales = options.scaled ? scales.row<float>(0) : nullptr,
-                                  .scale_stride = static_cast<int>(scales.stride)}});
+                                  .scales = options.scaled ? device.array(scales) : nullptr}});
     }
     solve();
   }

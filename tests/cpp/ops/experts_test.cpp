@@ -87,16 +87,17 @@ class Routed {
     return out;
   }
 
-  void check_combination(Rows parts, std::optional<int> only) const {
+  void check_combination(Rows parts, bool weighs) const {
     const int count = parts.count / picks_;
+    const int rows = weighs ? case_.tokens : picks_;
     const Values from = device_.read(parts);
-    const Rows out = device_.output(DType::Float32, count * case_.tokens, parts.width);
-    device_.backend().combine_experts(choices_, only, {parts.rows(0, picks_), count},
-                                      {out.rows(0, case_.tokens), count});
-    expect_close(only ? "one choice" : "weighted sum", device_.read(out), [&](int row, int column) {
-      const int first = row % case_.tokens * case_.top_k;
-      const auto result = [&](int i) { return Bounded{from[row / case_.tokens * picks_ + slots_[first + i]][column]}; };
-      if (only) return result(*only);
+    const Rows out = device_.output(DType::Float32, count * rows, parts.width);
+    device_.backend().combine_experts(weighs ? choices_ : choices_.one_by_one(), {parts.rows(0, picks_), count},
+                                      {out.rows(0, rows), count});
+    expect_close(weighs ? "weighted sum" : "each choice", device_.read(out), [&](int row, int column) {
+      const int first = row % rows * (weighs ? case_.top_k : 1);
+      const auto result = [&](int i) { return Bounded{from[row / rows * picks_ + slots_[first + i]][column]}; };
+      if (!weighs) return result(0);
       Sum sum;
       for (int i = 0; i < case_.top_k; ++i) sum.add(result(i) * Bounded{weights_[first + i]});
       return sum.total();
@@ -146,8 +147,8 @@ void check_experts(Device& device, const RoutingCase& routing, WeightFormat form
   const Rows sums = routed.check_partials(down, make_order(kInputs, parts, false));
   if (format != WeightFormat::Dense) return;
   routed.check_choices(tokens);
-  routed.check_combination(sums, std::nullopt);
-  routed.check_combination(sums, routing.top_k - 1);
+  routed.check_combination(sums, true);
+  routed.check_combination(sums, false);
 }
 
 OP_TEST(tokens_reach_their_experts_and_come_back_weighted) {

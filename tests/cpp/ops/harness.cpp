@@ -236,7 +236,7 @@ void Ranks::reserve(int rows, int hidden) {
   for (const Device& device : devices_) {
     device.backend().activate();
     device.backend().reserve(step, {});
-    device.collective().reserve(step, hidden);
+    device.collective().reserve({.rows = rows, .hidden = hidden, .outputs = rows, .whole_rows = rows});
   }
   for (const Device& device : devices_) device.collective().connect();
 }
