@@ -10,19 +10,20 @@ constexpr Seconds kBetweenLooks{0.1};
 
 }  // namespace
 
-Barrier::Barrier(int ranks, Seconds timeout)
+Barrier::Barrier(int ranks, Seconds timeout, int first_rank)
     : ranks_(ranks),
       timeout_(timeout),
-      has_ended_([](int) { return false; }),
+      first_rank_(first_rank),
       own_state_(std::make_unique<State>()),
       own_arrivals_(std::make_unique<Arrivals[]>(ranks)),
       state_(own_state_.get()),
       arrivals_(own_arrivals_.get()) {}
 
-Barrier::Barrier(int ranks, Seconds timeout, std::byte* shared, std::function<bool(int)> has_ended)
+Barrier::Barrier(int ranks, Seconds timeout, int first_rank, std::byte* shared, Watch watch)
     : ranks_(ranks),
       timeout_(timeout),
-      has_ended_(std::move(has_ended)),
+      first_rank_(first_rank),
+      watch_(std::move(watch)),
       state_(reinterpret_cast<State*>(shared)),
       arrivals_(reinterpret_cast<Arrivals*>(shared + sizeof(State))) {}
 
@@ -31,22 +32,29 @@ size_t Barrier::bytes_for(int ranks) { return sizeof(State) + sizeof(Arrivals) *
 void Barrier::arrive_and_wait(int rank) {
   throw_if_aborted();
   const uint64_t round = ++arrivals_[rank].count;
-  const auto is_missing = [&](int other) { return arrivals_[other].count < round; };
   state_->total.add(1);
 
   const Seconds slice = std::min(timeout_, kBetweenLooks);
   for (Seconds waited = slice; !state_->total.wait_for(round * ranks_, slice); waited += slice) {
-    for (int other = 0; other < ranks_; ++other) {
-      // Before its first barrier, a process cannot be told from one that has ended.
-      if (arrivals_[other].count > 0 && has_ended_(other) && is_missing(other)) {
-        abort(ErrorKind::State, str_cat("the process of rank ", other, " has ended; see its output for the cause"));
-      }
-      if (waited >= timeout_ && is_missing(other)) abort(ErrorKind::Timeout, timeout_message(rank, other, timeout_));
-    }
+    look_for_failure(rank, round, waited);
   }
   if (state_->total.value() < kAborted) return;
   for (int other = 0; other < ranks_; ++other) {
-    if (is_missing(other)) throw_if_aborted();
+    if (arrivals_[other].count < round) throw_if_aborted();
+  }
+}
+
+void Barrier::look_for_failure(int rank, uint64_t round, Seconds waited) {
+  if (const auto outer = watch_.outer_failure ? watch_.outer_failure() : std::nullopt) {
+    return abort(outer->kind(), outer->what());
+  }
+  for (int other = 0; other < ranks_; ++other) {
+    // Before its first barrier, a process cannot be told from one that has ended.
+    const bool has_ended = watch_.has_ended && arrivals_[other].count > 0 && watch_.has_ended(other);
+    if (arrivals_[other].count >= round) continue;
+    if (has_ended) abort(ErrorKind::State, ended_error(first_rank_ + other).what());
+    if (waited >= timeout_)
+      abort(ErrorKind::Timeout, timeout_message(first_rank_ + rank, first_rank_ + other, timeout_));
   }
 }
 
@@ -59,6 +67,15 @@ void Barrier::abort(ErrorKind kind, std::string_view reason) noexcept {
 
 void Barrier::throw_if_aborted() const {
   if (state_->total.value() >= kAborted) fail(state_->kind, state_->reason);
+}
+
+std::optional<Error> Barrier::failure() const {
+  if (state_->total.value() < kAborted) return std::nullopt;
+  return Error(state_->kind, state_->reason);
+}
+
+Error ended_error(int rank) {
+  return {ErrorKind::State, str_cat("the process of rank ", rank, " has ended; see its output for the cause")};
 }
 
 Error closed_error(int rank) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "core/counter.hpp"
@@ -15,11 +16,17 @@ inline constexpr const char* kAnotherRankFailed = "this rank stopped because ano
 /// A barrier with a deadline. Once a wait has failed, every later one fails on every rank, with the same error.
 class Barrier {
  public:
-  /// For the threads of one process.
-  Barrier(int ranks, Seconds timeout);
+  /// What a long wait asks now and then.
+  struct Watch {
+    std::function<bool(int rank)> has_ended;              // Such a rank is not waited for.
+    std::function<std::optional<Error>()> outer_failure;  // Of a larger group. It becomes the barrier's.
+  };
 
-  /// For processes, which share `bytes_for(ranks)` of zeroed memory. A rank that `has_ended` is not waited for.
-  Barrier(int ranks, Seconds timeout, std::byte* shared, std::function<bool(int rank)> has_ended);
+  /// For the threads of one process. Errors number the ranks from `first_rank` on.
+  Barrier(int ranks, Seconds timeout, int first_rank = 0);
+
+  /// For processes, which share `bytes_for(ranks)` of zeroed memory.
+  Barrier(int ranks, Seconds timeout, int first_rank, std::byte* shared, Watch watch);
   static size_t bytes_for(int ranks);
 
   /// Returns once every rank has arrived. Throws on a timeout, naming a missing rank, or after abort().
@@ -28,7 +35,7 @@ class Barrier {
   /// Any thread may call this. A barrier at which everybody has arrived still succeeds.
   void abort(ErrorKind kind = ErrorKind::State, std::string_view reason = kAnotherRankFailed) noexcept;
 
-  bool is_aborted() const { return state_->failing; }
+  std::optional<Error> failure() const;
   Seconds timeout() const { return timeout_; }
 
  private:
@@ -44,10 +51,12 @@ class Barrier {
   };
 
   void throw_if_aborted() const;
+  void look_for_failure(int rank, uint64_t round, Seconds waited);
 
   int ranks_;
   Seconds timeout_;
-  std::function<bool(int)> has_ended_;
+  int first_rank_;
+  Watch watch_;
   std::unique_ptr<State> own_state_;
   std::unique_ptr<Arrivals[]> own_arrivals_;
   State* state_;
@@ -56,6 +65,9 @@ class Barrier {
 
 /// What the others get once `rank` has closed its model.
 Error closed_error(int rank);
+
+/// What the others get once the process of `rank` is gone.
+Error ended_error(int rank);
 
 /// The message for `rank` having waited in vain for `missing`.
 std::string timeout_message(int rank, int missing, Seconds timeout);

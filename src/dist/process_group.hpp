@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,7 +23,7 @@ namespace shardwise {
 ///
 /// All processes make the same calls in the same order, from one thread at a time. Only abort(), close() and
 /// is_broken() are exempt.
-class ProcessGroup {
+class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
  public:
   static constexpr size_t kMaxMessage = 16 << 10;
 
@@ -40,8 +41,15 @@ class ProcessGroup {
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
 
+  /// Cuts the processes into `groups` pipeline stages of neighbours, and returns this one's. A stage on one host uses
+  /// shared memory. It breaks when this group does, and aborting or closing it ends this group too.
+  std::shared_ptr<ProcessGroup> split(int groups);
+
   int rank() const { return rank_; }
   int size() const { return size_; }
+  /// The whole model's numbers of rank 0 and of this process, which errors use.
+  int first_rank() const { return first_rank_; }
+  int model_rank() const { return first_rank_ + rank_; }
   bool is_alone() const { return size_ == 1; }
   /// Which of a model's ranks this process runs.
   Range local_ranks(int ranks) const { return is_alone() ? Range{0, ranks} : Range{rank_, rank_ + 1}; }
@@ -49,7 +57,8 @@ class ProcessGroup {
 
   bool spans_hosts() const { return relay_ != nullptr; }
   Relay& relay() const { return *relay_; }
-  int host() const { return spans_hosts() ? hosts_[rank_] : 0; }
+  int host_of(int rank) const { return hosts_.empty() ? 0 : hosts_[rank]; }
+  int host() const { return host_of(rank_); }
 
   /// Those of a model's ranks that are on this host.
   std::vector<int> ranks_here(int ranks) const;
@@ -62,8 +71,11 @@ class ProcessGroup {
   /// Rank 0's message, of any length.
   std::string broadcast(std::string_view message);
 
-  /// Across hosts: copies `root`'s bytes to all others.
+  /// Copies `root`'s bytes to all others, who must know their number.
   void broadcast(int root, std::span<std::byte> bytes);
+
+  /// Across hosts: a round of messages among this group.
+  void transfer(const Round& round) { relay_->transfer(round, first_rank_); }
 
   /// Every process's values, joined in the order of the ranks.
   template <class T>
@@ -105,18 +117,31 @@ class ProcessGroup {
  private:
   struct Mailbox;
 
+  static size_t control_bytes(int size);
   void take_place(Seconds timeout);
+  void share_memory_within(ProcessGroup& stage);
+  Seconds timeout() const { return spans_hosts() ? relay_->timeout() : barrier_->timeout(); }
+  std::optional<Error> failure() const;
+  std::optional<Error> failure_of_stage() const;
   void leave(const Error& reason) noexcept;
   Mailbox& mailbox(int rank) const;
+  std::span<std::byte> start_round(size_t bytes);
+  void broadcast_across_hosts(int root, std::span<std::byte> bytes);
   std::vector<std::string> all_gather_across_hosts(std::string_view message);
 
   int rank_ = 0;
   int size_ = 1;
+  int first_rank_ = 0;
   int parity_ = 0;
   SharedBlock control_;
   std::optional<Barrier> barrier_;
   std::shared_ptr<Relay> relay_;
-  std::vector<int> hosts_;
+  Round round_{0};
+  std::vector<int> hosts_;  // Empty if the whole model is on one.
+
+  std::shared_ptr<ProcessGroup> parent_;
+  std::mutex stages_mutex_;
+  std::vector<std::weak_ptr<ProcessGroup>> stages_;
 };
 
 }  // namespace shardwise

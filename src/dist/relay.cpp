@@ -1,36 +1,80 @@
 #include "dist/relay.hpp"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
+#include "core/host.hpp"
 #include "dist/barrier.hpp"
 
 namespace shardwise {
+namespace {
 
-void Relay::transfer(std::span<const std::byte> bytes, int to, std::span<const size_t> expected) {
-  constexpr Seconds kBetweenLooks{0.02};
-  const uint64_t round = ++rounds_;
-  throw_if_lost(round);
-  to_ = to;
-  outgoing_.assign(bytes.begin(), bytes.end());
-  for (int other = 0; other < size(); ++other) incoming_[other].resize(other == rank_ ? 0 : expected[other]);
+constexpr uint64_t kStageRounds = (uint64_t{1} << 20) - 1;  // The low bits of a round's number.
+constexpr std::align_val_t kCacheLine{64};
+
+}  // namespace
+
+RelayMemory::RelayMemory(size_t bytes) : size_(bytes) {
+  void* data = Host().has_room_for(bytes) ? operator new(bytes, kCacheLine, std::nothrow) : nullptr;
+  if (data == nullptr) {
+    fail(ErrorKind::OutOfMemory, "cannot allocate ", format_bytes(bytes),
+         " for messages between hosts; free some memory, or send less at once");
+  }
+  data_.reset(static_cast<std::byte*>(data), [](std::byte* memory) { operator delete(memory, kCacheLine); });
+}
+
+void Round::clear() {
+  std::ranges::fill(to, std::span<std::byte>());
+  std::ranges::fill(from, std::span<std::byte>());
+}
+
+void Relay::transfer(const Round& round, int first_rank) {
+  const int ranks = static_cast<int>(round.to.size());
+  const uint64_t last_of_stage = number_ | kStageRounds;
+  number_ = ranks == size() ? last_of_stage + 1 : std::min(number_ + 1, last_of_stage);
+  throw_if_lost();
+
+  posted_round_.clear();
+  bool has_messages = false;
+  for (int other = 0; other < ranks; ++other) {
+    if (first_rank + other == rank_) continue;
+    posted_round_.to[first_rank + other] = round.to[other];
+    posted_round_.from[first_rank + other] = round.from[other];
+    has_messages = has_messages || !round.to[other].empty() || !round.from[other].empty();
+  }
+  if (!has_messages) return finished_number_.store(number_);
+  posted_round_.memory = round.memory;
+  posted_number_ = number_;
+  ++posts_;
   posted_.add(1);
+  wait_for_delivery();
+  posted_round_.memory = {};
+}
 
+void Relay::wait_for_delivery() {
+  constexpr Seconds kBetweenLooks{0.02};
   const auto deadline = std::chrono::steady_clock::now() + timeout_;
-  while (!delivered_.wait_for(round, kBetweenLooks)) {
+  while (!delivered_.wait_for(posts_, kBetweenLooks)) {
     if (std::chrono::steady_clock::now() > deadline) {
       report({ErrorKind::Timeout, timeout_message(rank_, awaited_, timeout_), 0});
     }
-    throw_if_lost(round);
+    throw_if_lost();
   }
 }
 
-void Relay::throw_if_lost(uint64_t round) const {
-  if (const auto found = failure(); found && round > found->rounds) fail(found->kind, found->reason);
+void Relay::throw_if_lost() const {
+  if (const auto found = failure(); found && number_ > found->rounds) fail(found->kind, found->reason);
+}
+
+std::optional<Relay::Failure> Relay::failure_of_stage() const {
+  auto found = failure();
+  if (found && found->rounds > (number_ | kStageRounds)) return std::nullopt;
+  return found;
 }
 
 void Relay::leave(const Error& reason) {
-  report({reason.kind(), reason.what(), delivered_.value()});
+  report({reason.kind(), reason.what(), finished_number_});
   const std::scoped_lock lock(mutex_);
   if (!left_.exchange(true)) posted_.add(1);
   changed_.notify_all();
@@ -46,8 +90,9 @@ bool Relay::next_round() {
   return !left_;
 }
 
-std::span<std::byte> Relay::outgoing(int to) {
-  return to != rank_ && (to_ == kEveryone || to_ == to) ? std::span(outgoing_) : std::span<std::byte>();
+void Relay::deliver() {
+  finished_number_ = posted_number_;
+  delivered_.add(1);
 }
 
 void Relay::report(Failure failure) {

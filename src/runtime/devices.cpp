@@ -8,9 +8,7 @@
 
 #include "core/errors.hpp"
 #include "core/host.hpp"
-#include "cpu/backend.hpp"
-#include "cpu/comm/relayed.hpp"
-#include "cpu/comm/shared_memory.hpp"
+#include "cpu/open.hpp"
 #include "cuda/open.hpp"
 
 namespace shardwise {
@@ -84,28 +82,10 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
          .head_size = std::ranges::max(spec.all<AttentionSpec>(), {}, &AttentionSpec::head_dim)->head_dim,
          .hidden = spec.hidden});
   }
-  const auto group = std::make_shared<SharedMemoryGroup>(plan.collectives(), options.process_group, options.timeout);
-  const Range local = options.process_group->local_ranks(plan.ranks());
-  const int threads = options.threads_per_rank();
-  const std::vector<int> here = options.process_group->ranks_here(plan.ranks());
-  const std::vector<cpu::Site> sites =
-      cpu::place_ranks(cpu::find_nodes(allowed_cpus()), static_cast<int>(here.size()), threads);
-  std::vector<RankDevice> devices;
-  options.process_group->agree([&] {
-    for (int rank = local.begin; rank < local.end; ++rank) {
-      const auto place = std::ranges::find(here, rank) - here.begin();
-      auto backend = std::make_unique<cpu::CpuBackend>(
-          threads, sites.empty() ? std::nullopt : std::optional(sites[place]), options.reproducible);
-      std::unique_ptr<Collective> collective;
-      if (options.process_group->spans_hosts()) {
-        collective = std::make_unique<RelayedCollective>(plan.collectives(), options.process_group, *backend);
-      } else {
-        collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
-      }
-      devices.push_back({std::move(backend), std::move(collective)});
-    }
-  });
-  return devices;
+  return cpu::open_devices(plan.collectives(), {.process_group = options.process_group,
+                                                .threads_per_rank = options.threads_per_rank(),
+                                                .reproducible = options.reproducible,
+                                                .timeout = options.timeout});
 }
 
 double measure_gpu_read_rate(const DeviceOptions& options) {

@@ -33,11 +33,13 @@ class RelayedCollective final : public Collective {
 
  private:
   Partials partials_at(std::byte* data, int owner, int rows) const;
+  void transfer(std::span<const std::byte> bytes, bool to_all);
 
   CollectivePlan plan_;
   std::shared_ptr<ProcessGroup> process_group_;
   cpu::CpuBackend& backend_;
   Buffer partials_;
+  Round round_;
   std::vector<float> own_logits_;
   std::vector<size_t> expected_;
   std::vector<const float*> terms_;

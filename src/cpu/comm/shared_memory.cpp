@@ -9,9 +9,13 @@
 
 namespace shardwise {
 
-SharedMemoryCollective::SharedMemoryCollective(std::shared_ptr<SharedMemoryGroup> group, int rank,
+SharedMemoryCollective::SharedMemoryCollective(CollectivePlan plan, std::shared_ptr<HostPeers> peers, int rank,
                                                cpu::CpuBackend& backend)
-    : group_(std::move(group)), rank_(rank), backend_(backend), terms_(group_->plan.slots.size()) {}
+    : plan_(std::move(plan)),
+      rank_(rank),
+      backend_(backend),
+      buffer_(std::move(peers), rank, backend),
+      terms_(plan_.slots.size()) {}
 
 size_t SharedMemoryCollective::bytes_for(const CollectivePlan& plan, int rank, const CollectiveSize& size) {
   const size_t each_output = rank == 0 ? 0 : sizeof(float) * plan.shares[rank].vocabulary.size();
@@ -22,48 +26,22 @@ size_t SharedMemoryCollective::bytes_for(const CollectivePlan& plan, int rank, c
 void SharedMemoryCollective::reserve(const CollectiveSize& size) {
   size_ = size;
   hidden_ = size.hidden;
-  buffer_ = {};
-  blocks_.clear();
-  const size_t bytes = bytes_for(group_->plan, rank_, size);
-  if (group_->process_group->is_alone()) {
-    buffer_ = backend_.allocate(bytes, Use::Workspace);
-  } else {
-    blocks_.resize(group_->plan.ranks());
-    blocks_[rank_] = SharedBlock(bytes);
-    buffer_ = backend_.count(blocks_[rank_].data(), bytes, Use::Workspace);
-  }
-  group_->buffers[rank_] = buffer_.data();
-}
-
-void SharedMemoryCollective::connect() {
-  if (blocks_.empty()) return;
-  const auto handles = group_->process_group->all_gather_values<SharedBlock::Handle>({blocks_[rank_].handle()});
-  group_->process_group->agree([&] {
-    for (int other = 0; other < std::ssize(handles); ++other) {
-      if (other != rank_) blocks_[other] = SharedBlock(handles[other]);
-      group_->buffers[other] = blocks_[other].data();
-    }
-  });
+  buffer_.reserve(bytes_for(plan_, rank_, size));
 }
 
 Partials SharedMemoryCollective::partials_of(int rank, int rows) const {
-  const CollectivePlan::Share& share = group_->plan.shares[rank];
-  std::byte* first = group_->buffers[rank] + parity_ * share.partials_bytes(size_.rows * size_.terms, hidden_);
+  const CollectivePlan::Share& share = plan_.shares[rank];
+  std::byte* first = buffer_.of(rank) + parity_ * share.partials_bytes(size_.rows * size_.terms, hidden_);
   return {dense_rows(first, DType::Float32, rows, hidden_), share.parts};
 }
 
 std::byte* SharedMemoryCollective::outputs_of(int rank) const {
-  return group_->buffers[rank] + 2 * group_->plan.shares[rank].partials_bytes(size_.rows * size_.terms, hidden_);
-}
-
-void SharedMemoryCollective::barrier() {
-  if (group_->process_group->is_alone()) return group_->threads.arrive_and_wait(rank_);
-  group_->process_group->barrier();
+  return buffer_.of(rank) + 2 * plan_.shares[rank].partials_bytes(size_.rows * size_.terms, hidden_);
 }
 
 void SharedMemoryCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& update) {
-  barrier();
-  std::ranges::transform(group_->plan.slots, terms_.begin(), [&](const SumSlot& slot) {
+  buffer_.barrier();
+  std::ranges::transform(plan_.slots, terms_.begin(), [&](const SumSlot& slot) {
     return slot.rank < 0 ? nullptr : partials_of(slot.rank, mine.first.count).part(slot.part).row<const float>(0);
   });
   backend_.sum_and_normalize(terms_, update);
@@ -72,15 +50,15 @@ void SharedMemoryCollective::all_reduce_add_norm(Partials mine, const ResidualUp
 
 void SharedMemoryCollective::gather_logits(Rows logits) {
   const auto shown_by = [&](int rank) {
-    return dense_rows(outputs_of(rank), DType::Float32, logits.count, group_->plan.shares[rank].vocabulary.size());
+    return dense_rows(outputs_of(rank), DType::Float32, logits.count, plan_.shares[rank].vocabulary.size());
   };
   const auto copy = [](Rows from, Rows to, int width) {
     for (int row = 0; row < from.count; ++row) std::copy_n(from.row<float>(row), width, to.row<float>(row));
   };
   if (rank_ != 0) copy(logits, shown_by(rank_), shown_by(rank_).width);
-  barrier();
-  for (int other = 1; rank_ == 0 && other < group_->plan.ranks(); ++other) {
-    const Range columns = group_->plan.shares[other].vocabulary;
+  buffer_.barrier();
+  for (int other = 1; rank_ == 0 && other < plan_.ranks(); ++other) {
+    const Range columns = plan_.shares[other].vocabulary;
     copy(shown_by(other), logits.columns(columns.begin, columns.size()), columns.size());
   }
 }
@@ -88,16 +66,16 @@ void SharedMemoryCollective::gather_logits(Rows logits) {
 void SharedMemoryCollective::gather(Rows mine, Rows all) {
   const size_t bytes = sizeof(float) * mine.count * mine.width;
   if (rank_ != 0) std::memcpy(outputs_of(rank_), mine.data, bytes);
-  barrier();
+  buffer_.barrier();
   for (int other = 1; rank_ == 0 && other < ranks(); ++other)
     std::memcpy(all.data + other * bytes, outputs_of(other), bytes);
-  barrier();
+  buffer_.barrier();
 }
 
 void SharedMemoryCollective::broadcast(int32_t* words, int count) {
   std::byte* shown = partials_of(0, size_.rows).first.data;
   if (rank_ == 0) std::memcpy(shown, words, sizeof(int32_t) * count);
-  barrier();
+  buffer_.barrier();
   if (rank_ != 0) std::memcpy(words, shown, sizeof(int32_t) * count);
   parity_ = 1 - parity_;
 }

@@ -6,8 +6,7 @@
 #include <map>
 #include <string_view>
 
-#include "cpu/backend.hpp"
-#include "cpu/comm/shared_memory.hpp"
+#include "cpu/open.hpp"
 #include "cuda/open.hpp"
 
 namespace shardwise::op_tests {
@@ -55,14 +54,8 @@ std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& p
   }
   // More than two threads cut their tasks in another way, so the two modes take one way each.
   const int threads = target.reproducible ? 1 : 3;
-  const auto group = std::make_shared<SharedMemoryGroup>(plan, process_group, kTimeout);
-  std::vector<RankDevice> devices(target.ranks);
-  for (int rank = 0; rank < target.ranks; ++rank) {
-    auto backend = std::make_unique<cpu::CpuBackend>(threads, std::nullopt, target.reproducible);
-    devices[rank].collective = std::make_unique<SharedMemoryCollective>(group, rank, *backend);
-    devices[rank].backend = std::move(backend);
-  }
-  return devices;
+  return cpu::open_devices(plan,
+                           {.threads_per_rank = threads, .reproducible = target.reproducible, .timeout = kTimeout});
 }
 
 /// Enough for every test of one device.
