@@ -20,6 +20,7 @@ struct LoadOptions {
   int threads = 0;                            // For all ranks together; 0 for one on each core.
   std::optional<std::size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
   bool reproducible = false;                  // The same bits for any rank count and batch.
+  int pp = 1;  // Pipeline stages. Each takes an equal run of the devices, and splits its layers among them.
 };
 
 /// The folder's generation_config.json is not read.

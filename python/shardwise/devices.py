@@ -63,17 +63,38 @@ def check_rank_count(name: str, count: Any) -> int:
     return int(count)
 
 
-def rank_devices(device: Any, tp: int | None, default_tp: int = 1) -> list[str]:
-    """One device name for each rank. "cuda" is left for the caller to number."""
-    if tp is not None:
-        check_rank_count("tp", tp)
+def check_stage_count(pp: Any) -> int:
+    if not 1 <= arguments.integer("pp", pp, error=ConfigError) <= _MAX_RANKS:
+        raise ConfigError(f"pp={pp} is not a stage count; use 1 up to the model's number of layers")
+    return int(pp)
+
+
+def _default_ranks(pp: int, processes: int) -> int:
+    if processes > 1 and processes % pp != 0:
+        raise ConfigError(
+            f"the launcher started {processes} processes, which cannot form pp={pp} equal stages; "
+            f"start a multiple of {pp}"
+        )
+    return max(processes, pp)
+
+
+def _listed_devices(device: Sequence[Any], tp: int | None, pp: int) -> list[str]:
+    if not device or len(device) % pp != 0 or tp not in (None, len(device) // pp):
+        split = f"tp={tp or 1}" if pp == 1 else f"pp={pp}" if tp is None else f"tp={tp} and pp={pp}"
+        advice = "name one a rank" + ", which makes tp times pp" * (pp > 1)
+        raise ConfigError(f"device={device!r} names {len(device)} devices for {split}; {advice}")
+    return [arguments.text("device", str(entry)) for entry in device]
+
+
+def rank_devices(device: Any, tp: int | None, pp: int = 1, processes: int = 1) -> list[str]:
+    """One device name for each rank, stage by stage. "cuda" is left for the caller to number."""
+    if tp is not None and check_rank_count("tp", tp) * pp > _MAX_RANKS:
+        raise ConfigError(f"tp={tp} and pp={pp} make {tp * pp} ranks; use at most {_MAX_RANKS}")
     if device is None:
         device = "cuda" if has_gpu() else "cpu"
     if isinstance(device, Sequence) and not isinstance(device, str):
-        if not device or tp not in (None, len(device)):
-            raise ConfigError(f"device={device!r} names {len(device)} devices for tp={tp or 1}; name one a rank")
-        return [arguments.text("device", str(entry)) for entry in device]
-    return [arguments.text("device", str(device))] * (tp or default_tp)
+        return _listed_devices(device, tp, pp)
+    return [arguments.text("device", str(device))] * (tp * pp if tp else _default_ranks(pp, processes))
 
 
 def own_gpu(job: Job) -> str:
@@ -90,6 +111,7 @@ def _library_folders() -> list[str]:
 def engine_options(
     *,
     tp: int | None = None,
+    pp: int = 1,
     device: Any = None,
     reproducible: bool = False,
     prefix_cache: bool = False,
@@ -112,7 +134,8 @@ def engine_options(
     if kv_cache_bytes is not None:
         options.kv_cache_bytes = arguments.byte_count("kv_cache_bytes", kv_cache_bytes)
 
-    names = rank_devices(device, tp, job.size if job else 1)
+    options.devices.stages = check_stage_count(pp)
+    names = rank_devices(device, tp, options.devices.stages, job.size if job else 1)
     if job is None or job.size == 1:
         options.devices.names = [f"cuda:{rank}" if name == "cuda" else name for rank, name in enumerate(names)]
         options.devices.validate()

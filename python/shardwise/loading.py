@@ -21,6 +21,7 @@ from shardwise.text import Tokenizer
 # Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.
 _OTHER_NAMES = {
     "tp": ("tensor_parallel_size", "tensor_parallel", "tp_size", "tp_plan", "mp_size", "world_size", "num_gpus"),
+    "pp": ("pipeline_parallel_size", "pipeline_parallel", "pp_size", "num_stages"),
     "device": ("device_map", "devices"),
     "dtype": ("torch_dtype",),
     "quantize": ("quantization", "quantization_config", "load_in_8bit", "load_in_4bit"),
@@ -36,6 +37,7 @@ def load(
     model: str | os.PathLike[str],
     *,
     tp: int | None = None,
+    pp: int = 1,
     device: str | Sequence[str] | None = None,
     dtype: Any = None,
     quantize: str | None = None,
@@ -53,13 +55,15 @@ def load(
 
     Args:
         model: A hub name, a Hugging Face folder or a pre-sharded folder. A LoRA adapter is merged as it loads.
-        tp: The number of ranks, from 1 to the number of attention heads. By default the length of `device`,
-            else the number of processes that a launcher started, else 1. Under a launcher each process is one rank.
+        tp: The ranks that split each layer, from 1 to the number of attention heads. By default the length of
+            `device`, else the number of processes that a launcher started, each divided by `pp`; else 1. Under a
+            launcher each process is one rank.
+        pp: Pipeline stages, from 1 to the number of layers. Each holds a run of the layers on `tp` ranks of its own.
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
-            rank. By default "cuda" if there is a GPU.
+            rank, stage by stage. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default, or "auto", the checkpoint's.
         quantize: "int8" or "int4" stores the weights in that many bits. A folder that was saved so stays so.
-        reproducible: Gives the same bits for any rank count up to 8, any threads and any batch.
+        reproducible: Gives the same bits for any `tp` up to 8, any `pp`, any threads and any batch.
         prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
@@ -73,6 +77,7 @@ def load(
     arguments.refuse_unknown("load", unknown, known, _RENAMED)
     options = devices.engine_options(
         tp=tp,
+        pp=pp,
         device=device,
         reproducible=reproducible,
         prefix_cache=prefix_cache,
@@ -98,7 +103,7 @@ def require_decoder(name: str, spec: _core.ModelSpec) -> None:
 
 def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
     """Refuses what can never load before any weights are downloaded. Their type is taken to be the smallest."""
-    spec.check_ranks(options.devices.ranks)
+    spec.check_ranks(options.devices.stage_ranks, options.devices.stages)
     options.devices.dtype = _core.DType.float16 if dtype is None else dtype
     _core.require_fit(spec, options)
 
@@ -123,14 +128,14 @@ def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any, q
     return Model(start_engine(spec, tensors, options, wanted), spec, tokenizer, defaults, companions)
 
 
-def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None) -> str:
+def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None, pp: int = 1) -> str:
     """Writes a pre-sharded folder without holding the model. Returns its types, in words."""
     wanted = devices.wanted_dtype(dtype)
     family, spec = folder.describe(devices.parse_quantization(quantize))
-    spec.check_ranks(devices.check_rank_count("tp", tp))
+    spec.check_ranks(devices.check_rank_count("tp", tp), devices.check_stage_count(pp))
     tensors = folder.tensors(family, spec)
     saved = choose_dtype(tensors, wanted)
     companions = folder.companion_files() | folder.head_file(family, spec)
     with progress_bar("Writing") as observer:
-        _core.save_tensors(out, companions, spec, saved, tp, tensors, observer)
+        _core.save_tensors(out, companions, spec, saved, tp, tensors, observer, pp)
     return devices.describe_types(saved.name, devices.quantization_name(spec.quantization))

@@ -32,7 +32,8 @@ def summarize(engine: _core.Engine) -> str:
     if ranks == 1:
         return f"1 rank on {devices}"
     where = "on" if len(placement.descriptions) == ranks else "as processes, this one on"
-    return f"{ranks} ranks {where} {devices}, joined by {placement.transport}"
+    stages = f" in {placement.stages} stages" * (placement.stages > 1)
+    return f"{ranks} ranks{stages} {where} {devices}, joined by {placement.transport}"
 
 
 class Model:
@@ -141,7 +142,7 @@ class Model:
         return [RankMemory(use.weights, use.kv_cache, use.workspace) for use in self._engine.memory()]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a pre-sharded folder, which loads at any rank count. Under a launcher every rank must call this.
+        """Writes a pre-sharded folder, which loads at any `tp` and `pp`. Under a launcher every rank must call this.
 
         A model that the folder holds is replaced, at once and only if the new one is whole. Other files stay.
         """

@@ -14,6 +14,7 @@ EngineOptions engine_options(const LoadOptions& given, DType stored) {
     fail(ErrorKind::Config, "dtype \"", *given.dtype, R"(" is not supported; use "float32", "float16" or "bfloat16")");
   }
   return {.devices = {.names = given.devices,
+                      .stages = given.pp,
                       .dtype = *dtype,
                       .reproducible = given.reproducible,
                       .threads = given.threads},

@@ -88,15 +88,18 @@ void bind_checkpoints(nb::module_& module) {
              [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
                const FolderUpdate abandoned(folder, save_request(folder, companions).companions, random_id());
              });
-  module.def("save_tensors",
-             [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions,
-                const ModelSpec& spec, DType dtype, int ranks, const SourceTensors& sources, const Observer& observer) {
-               const SaveRequest request = save_request(folder, companions);
-               WithoutGil released;
-               save_tensors(request, spec, dtype, ranks, sources, [&](const ReadingNotice& notice) {
-                 released.with_gil([&] { observer(notice.tensors, notice.done_bytes, notice.total_bytes); });
-               });
-             });
+  module.def(
+      "save_tensors",
+      [](const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions, const ModelSpec& spec,
+         DType dtype, int ranks, const SourceTensors& sources, const Observer& observer, int stages) {
+        const SaveRequest request = save_request(folder, companions);
+        WithoutGil released;
+        save_tensors(request, spec, dtype, ShardPlan(spec, ranks, Cuts::Even, stages), sources,
+                     [&](const ReadingNotice& notice) {
+                       released.with_gil([&] { observer(notice.tensors, notice.done_bytes, notice.total_bytes); });
+                     });
+      },
+      "folder"_a, "companions"_a, "spec"_a, "dtype"_a, "tp"_a, "sources"_a, "observer"_a, "pp"_a = 1);
 }
 
 }  // namespace shardwise::bindings

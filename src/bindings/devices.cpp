@@ -61,6 +61,7 @@ void bind_relay(nb::module_& module) {
 void bind_device_options(nb::module_& module) {
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def_rw("names", &DeviceOptions::names)
+      .def_rw("stages", &DeviceOptions::stages)
       .def_rw("dtype", &DeviceOptions::dtype)
       .def_rw("reproducible", &DeviceOptions::reproducible)
       .def_rw("even_cuts", &DeviceOptions::even_cuts)
@@ -70,6 +71,7 @@ void bind_device_options(nb::module_& module) {
           "timeout", [](const DeviceOptions& options) { return options.timeout.count(); },
           [](DeviceOptions& options, double seconds) { options.timeout = Seconds(seconds); })
       .def_prop_ro("ranks", &DeviceOptions::ranks)
+      .def_prop_ro("stage_ranks", &DeviceOptions::stage_ranks)
       .def_prop_ro("first_rank", [](const DeviceOptions& options) { return options.process_group->rank(); })
       .def_prop_ro("on_gpu", &DeviceOptions::on_gpu)
       .def_prop_ro("threads_per_rank", &DeviceOptions::threads_per_rank)
@@ -101,7 +103,8 @@ void bind_planning(nb::module_& module) {
   nb::class_<Setup>(module, "Setup")
       .def(nb::init<int, DType, bool, int, int, int>(), "ranks"_a, "dtype"_a, "on_gpu"_a, "threads"_a, "batch"_a = 1,
            "length"_a = 1)
-      .def_rw("cuts", &Setup::cuts);
+      .def_rw("cuts", &Setup::cuts)
+      .def_rw("stages", &Setup::stages);
   nb::class_<FreeMemory>(module, "FreeMemory")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
       .def_ro("name", &FreeMemory::name)

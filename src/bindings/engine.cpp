@@ -62,6 +62,7 @@ void bind_engine(nb::module_& module) {
   bind_options(module);
   nb::class_<Placement>(module, "Placement")
       .def_ro("ranks", &Placement::ranks)
+      .def_ro("stages", &Placement::stages)
       .def_ro("descriptions", &Placement::descriptions)
       .def_ro("transport", &Placement::transport);
   nb::class_<SchedulerStats>(module, "SchedulerStats")

@@ -84,7 +84,10 @@ void bind_spec(nb::module_& module) {
       .def("copy_formats", &ModelSpec::copy_formats)
       .def("stored_bytes", &stored_bytes)
       .def("validate", &ModelSpec::validate)
-      .def("check_ranks", [](const ModelSpec& spec, int ranks) { return ShardPlan(spec, ranks).ranks(); })
+      .def(
+          "check_ranks",
+          [](const ModelSpec& spec, int tp, int pp) { return ShardPlan(spec, tp, Cuts::Even, pp).ranks(); },
+          nb::arg("tp"), nb::arg("pp") = 1)
       .def("first_difference", &first_difference)
       .def("required_tensors", &required_tensors);
 }

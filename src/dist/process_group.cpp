@@ -153,10 +153,10 @@ std::vector<std::string> ProcessGroup::all_gather_across_hosts(std::string_view 
   return messages;
 }
 
-std::string ProcessGroup::broadcast(std::string_view message) {
+std::string ProcessGroup::broadcast(std::string_view message, int root) {
   std::string heard;
   for (size_t sent = 0; sent == heard.size(); sent += kMaxMessage) {  // A short piece is the last.
-    heard += all_gather(rank_ == 0 ? message.substr(sent, kMaxMessage) : "").front();
+    heard += all_gather(rank_ == root ? message.substr(sent, kMaxMessage) : "")[root];
   }
   return heard;
 }

@@ -68,8 +68,8 @@ class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
   /// Every process's message, by rank.
   std::vector<std::string> all_gather(std::string_view message);
 
-  /// Rank 0's message, of any length.
-  std::string broadcast(std::string_view message);
+  /// `root`'s message, of any length. It returns only once every process has called it.
+  std::string broadcast(std::string_view message, int root = 0);
 
   /// Copies `root`'s bytes to all others, who must know their number.
   void broadcast(int root, std::span<std::byte> bytes);

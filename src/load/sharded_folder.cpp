@@ -89,9 +89,8 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
   });
 }
 
-void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, int ranks,
+void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan,
                   const SourceTensors& sources, ReadingObserver observer) {
-  const ShardPlan plan(spec, ranks);
   const SourceTensors prepared = prepare_sources(spec, sources, observer);
   ReadingNotice notice;
   for (const auto& [name, tensor] : canonical_tensors(spec)) notice.total_bytes += tensor.stored_bytes(dtype);

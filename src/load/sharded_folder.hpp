@@ -32,7 +32,7 @@ void save_ranks(const SaveRequest& request, const ModelSpec& spec, DType dtype, 
                 ProcessGroup& process_group, RankReader read);
 
 /// Saves straight from tensors, in a few megabytes of memory. `observer` may throw to give up.
-void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, int ranks,
+void save_tensors(const SaveRequest& request, const ModelSpec& spec, DType dtype, const ShardPlan& plan,
                   const SourceTensors& sources, ReadingObserver observer);
 
 }  // namespace shardwise

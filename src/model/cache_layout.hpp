@@ -18,6 +18,8 @@ struct StateSpec {
 /// A group's blocks have one window, and share its pages and its page table. All groups' pages have one size, so that
 /// they draw on one pool: what a window frees can hold any other state. Five windowed layers to each full one thus
 /// make six groups.
+///
+/// Pipeline stages share the groups and the page numbers, but a rank's page holds only its own stage's states.
 struct CacheLayout {
   struct Place {
     int group = 0;
@@ -25,11 +27,13 @@ struct CacheLayout {
   };
 
   CacheLayout() = default;
-  explicit CacheLayout(std::span<const StateSpec> states);
 
-  std::vector<Place> places;  // By state.
+  /// For a rank of stage `own`. `stages` has the states of each.
+  CacheLayout(std::span<const std::vector<StateSpec>> stages, int own);
+
+  std::vector<Place> places;  // By state of its own stage.
   std::vector<int> windows;   // By group.
-  size_t page_bytes = 0;      // On this rank.
+  size_t page_bytes = 0;      // On this rank. 0 if its stage keeps nothing.
 };
 
 }  // namespace shardwise

@@ -27,7 +27,7 @@ Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtyp
       dtype_(dtype),
       activations_(traits.activations),
       loaded_(loaded) {
-  listed_.scratch.vocabulary = shard.rank == 0 ? spec.vocabulary : 0;
+  listed_.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
 }
 
 void Declarations::begin(std::string prefix) {
@@ -171,8 +171,8 @@ Scratch Declarations::rotary_angles(const RotarySpec& rotary) {
   return rotary_tables_.back().angles;
 }
 
-Requirements Declarations::finish() {
-  listed_.cache = CacheLayout(states_);
+Requirements Declarations::finish(CacheLayout cache) {
+  listed_.cache = std::move(cache);
   listed_.scratch.cache_groups = static_cast<int>(listed_.cache.windows.size());
   return std::move(listed_);
 }

@@ -30,7 +30,7 @@ struct DeclaredWeight {
 
 /// All that a rank needs. Loading, saving, planning and allocation read it.
 struct Requirements {
-  std::vector<DeclaredWeight> weights;  // As many on every rank.
+  std::vector<DeclaredWeight> weights;  // As many on every rank of a stage.
   ArenaSizes arenas{};
   ScratchShape scratch;  // The back end's own.
   CacheLayout cache;
@@ -91,7 +91,9 @@ class Declarations {
   Scratch rotary_angles(const RotarySpec& rotary);
   const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
 
-  Requirements finish();
+  const std::vector<StateSpec>& states() const { return states_; }
+
+  Requirements finish(CacheLayout cache);
 
  private:
   std::byte* add(DeclaredWeight weight);

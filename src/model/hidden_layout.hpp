@@ -16,6 +16,12 @@ struct HiddenLayout {
     if (wanted == HiddenStates::All) states += static_cast<int>(spec.layers.size());
   }
 
+  /// The states that a stage with these `layers`, of `all`, records: its layers' inputs, and at the end the last.
+  Range recorded_by(Range layers, int all) const {
+    const Range inputs = states > 1 ? layers : Range{};
+    return {inputs.begin, layers.end == all ? states : inputs.end};
+  }
+
   size_t floats(int rows) const { return static_cast<size_t>(states) * rows * width; }
   size_t offset(int state, int row, int rows) const { return (static_cast<size_t>(state) * rows + row) * width; }
 };

@@ -65,7 +65,22 @@ Range with_heads(Range leaves, int leaf_total, const std::vector<const Attention
   return leaves;
 }
 
+void check_stages(const ModelSpec& spec, int stages) {
+  if (stages < 1) fail(ErrorKind::Config, "pp=", stages, " is not a stage count; use pp=1 or more");
+  if (const auto layers = std::ssize(spec.layers); stages > layers) {
+    fail(ErrorKind::Config, "pp=", stages, " is more than the model's ", layers, layers == 1 ? " layer" : " layers",
+         "; use pp=", layers, " or fewer");
+  }
+}
+
 }  // namespace
+
+// Counted from the end, so that the last stage, which has the head too, never gets a layer more than another.
+Range Shard::layers(const ModelSpec& spec) const {
+  const auto count = static_cast<int>(spec.layers.size());
+  const Range mirrored = even_part(count, stages, stages - 1 - stage);
+  return {count - mirrored.end, count - mirrored.begin};
+}
 
 Split Shard::split_heads(int heads, int head_dim, WeightFormat format) const {
   return split({heads, 1, leaf_total}, leaves, head_dim, padded(head_dim), format);
@@ -83,8 +98,9 @@ int ShardPlan::most_ranks(const ModelSpec& spec) {
   return std::ranges::min(spec.all<AttentionSpec>(), {}, &AttentionSpec::heads)->heads;
 }
 
-ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
+ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts, int stages) {
   spec.validate();
+  check_stages(spec, stages);
   const int most = most_ranks(spec);
   if (ranks < 1) fail(ErrorKind::Config, "tp=", ranks, " is not a rank count; use tp=1 or more");
   if (ranks > most) {
@@ -105,7 +121,8 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
   for (int rank = 0; rank < ranks; ++rank) {
     leaves = {leaves.end, std::max(leaves.end, even_part(leaf_total, ranks, rank).end)};
     leaves = with_heads(leaves, leaf_total, attentions);
-    Shard shard{.rank = rank, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
+    Shard shard{
+        .rank = rank, .ranks = ranks, .stages = stages, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
     if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
     if (spec.token_types > 0) {  // Both small tables go to one rank; see Embedding::forward.
@@ -117,6 +134,15 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts) {
       collectives_.slots[leaves.begin + order.parts[part].begin] = {rank, part};
     }
     collectives_.shares.push_back({.parts = order.part_count, .vocabulary = shard.vocabulary});
+    shards_.push_back(shard);
+  }
+  repeat_for_stages();
+}
+
+void ShardPlan::repeat_for_stages() {
+  for (int number = stage_ranks(); number < stage_ranks() * stages(); ++number) {
+    Shard shard = shards_[number - stage_ranks()];
+    ++shard.stage;
     shards_.push_back(shard);
   }
 }

@@ -30,7 +30,10 @@ struct Split {
 
 /// One rank's share. Ranges index the whole model.
 struct Shard {
-  int rank = 0;
+  int rank = 0;   // Within its pipeline stage.
+  int ranks = 1;  // Of each stage.
+  int stage = 0;
+  int stages = 1;
   Range leaves;
   int leaf_total = kLeaves;
   int most_ranks = 1;  // That the model can have.
@@ -39,24 +42,40 @@ struct Shard {
   Range positions;  // Rows of the learned position table.
   Range token_types;
 
+  /// Its rank in the whole model.
+  int number() const { return stage * ranks + rank; }
+  bool is_first_stage() const { return stage == 0; }
+  bool is_last_stage() const { return stage == stages - 1; }
+  Range layers(const ModelSpec& spec) const;
+
   /// `format` is that of the output matrix.
   Split split_heads(int heads, int head_dim, WeightFormat format) const;
   Split split_columns(int columns, WeightFormat format) const;
 };
 
 /// Gives leaves of the order of additions, and rows of the tables, to ranks. Blocks cut their axes by those leaves.
+/// Every pipeline stage is cut alike.
 class ShardPlan {
  public:
-  ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts = Cuts::Even);
+  /// Each stage has `ranks`.
+  ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts = Cuts::Even, int stages = 1);
 
   /// Every rank needs a head in each attention block.
   static int most_ranks(const ModelSpec& spec);
 
+  /// These count the ranks of all stages.
   int ranks() const { return static_cast<int>(shards_.size()); }
-  const Shard& shard(int rank) const { return shards_[rank]; }
+  const Shard& shard(int number) const { return shards_[number]; }
+
+  int stages() const { return shards_.front().stages; }
+  int stage_ranks() const { return shards_.front().ranks; }
+
+  /// Those of one stage.
   const CollectivePlan& collectives() const { return collectives_; }
 
  private:
+  void repeat_for_stages();
+
   std::vector<Shard> shards_;
   CollectivePlan collectives_;
 };

@@ -13,25 +13,45 @@ namespace shardwise {
 
 Transformer::Transformer(Declarations& out)
     : spec_(out.spec),
+      shard_(out.shard),
       residual_(out.scratch(DType::Float32, out.hidden, 1, Arena::Kept)),
-      normed_(out.scratch(out.hidden, 1, Arena::Kept)),
-      embedding_(out) {
-  if (spec_.embedding_norm) embedding_norm_ = out.norm("embedding_norm", spec_.hidden, true);
-  // A norm after a block is run as the norm before whatever comes next. The first block then has none.
+      normed_(out.scratch(out.hidden, 1, Arena::Kept)) {
+  if (shard_.is_first_stage()) {
+    embedding_.emplace(out);
+    if (spec_.embedding_norm) embedding_norm_ = out.norm("embedding_norm", spec_.hidden, true);
+  } else {
+    stage_input_.emplace(out);
+  }
+  // A norm after a block is run as the norm before whatever comes next. A stage's first block then has none.
   const bool norms_follow = spec_.norm_placement == NormPlacement::After;
   if (norms_follow) input_norms_.emplace_back();
-  for (int layer = 0; layer < std::ssize(spec_.layers); ++layer) {
+  declare_blocks(out);
+  out.begin("");
+  const bool has_final_norm = spec_.final_norm && shard_.is_last_stage();
+  if (!norms_follow) input_norms_.push_back(has_final_norm ? out.norm("final_norm", spec_.hidden) : Norm{});
+  if (shard_.is_last_stage()) head_.emplace(out, embedding_ ? &embedding_->tokens() : nullptr);
+  rotary_tables_ = out.rotary_tables();
+}
+
+void Transformer::declare_blocks(Declarations& out) {
+  const Range layers = shard_.layers(spec_);
+  for (int layer = layers.begin; layer < layers.end; ++layer) {
     for (const BlockSpec& block : spec_.layers[layer]) {
       out.begin("layers." + std::to_string(layer) + ".");
-      stages_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
+      blocks_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
                          &block == &spec_.layers[layer].front() ? std::optional(layer) : std::nullopt});
-      input_norms_.push_back(stages_.back().block->edges().norm);
+      input_norms_.push_back(blocks_.back().block->edges().norm);
     }
   }
-  out.begin("");
-  if (!norms_follow) input_norms_.push_back(spec_.final_norm ? out.norm("final_norm", spec_.hidden) : Norm{});
-  head_.emplace(out, &embedding_.tokens());
-  rotary_tables_ = out.rotary_tables();
+}
+
+Rows Transformer::sent(const Workspace& workspace, int rows) const {
+  const Range own = owned_rows(rows, shard_.ranks, shard_.rank);
+  return head_ ? Rows{} : workspace.rows(residual_, rows).rows(own.begin, own.size());
+}
+
+Rows Transformer::received(const Workspace& workspace, int rows) const {
+  return stage_input_ ? stage_input_->received(workspace, rows) : Rows{};
 }
 
 void Transformer::find_residual(StepContext& step) const {
@@ -43,14 +63,14 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   for (const auto& [rotary, angles] : rotary_tables_) step.backend.rotary_angles(step, rotary, step.scratch(angles));
 
-  BlockOutput output = embedding_.forward(step);
-  ResidualUpdate update = step.update(spec_.embedding_norm ? embedding_norm_ : input_norms_.front());
+  BlockOutput output = embedding_ ? embedding_->forward(step) : stage_input_->forward(step);
+  ResidualUpdate update = step.update(embedding_norm_.value_or(input_norms_.front()));
   update.starts_residual = true;
-  for (size_t index = 0; index < stages_.size(); ++index) {
-    const auto& [block, layer] = stages_[index];
+  for (size_t index = 0; index < blocks_.size(); ++index) {
+    const auto& [block, layer] = blocks_[index];
     const bool records = layer && step.batch.hidden_states == HiddenStates::All;
     // A block's own norm may overwrite its input, and must then wait until that is recorded.
-    const bool follows_embedding_norm = index == 0 && spec_.embedding_norm;
+    const bool follows_embedding_norm = index == 0 && embedding_norm_;
     const bool waits = follows_embedding_norm || (records && spec_.norm_placement == NormPlacement::BeforeKept);
     if (waits && !follows_embedding_norm) update.norm = {};
     step.collective.all_reduce_add_norm(output.partials, update);
@@ -66,10 +86,11 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
     update.sum_norm = block->edges().output_norm;
   }
   step.collective.all_reduce_add_norm(output.partials, update);
-  if (step.output_count > 0) head_->forward(step);
+  if (head_ && step.output_count > 0) head_->forward(step);
 }
 
 void Transformer::record_last_state(StepContext step, std::span<float> hidden) {
+  if (!head_) return;
   find_residual(step);
   const int state = HiddenLayout(spec_, step.batch.hidden_states).states - 1;
   record(step, state, head_->project(step, step.normed), spec_.embedding, hidden);
@@ -90,7 +111,16 @@ void Transformer::record(const StepContext& step, int state, Rows from, int widt
 Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits) {
   Declarations out(spec, shard, dtype, traits);
   const Transformer model(out);
-  return out.finish();
+  std::vector<std::vector<StateSpec>> states(shard.stages);
+  states[shard.stage] = out.states();
+  Shard other = shard;
+  for (other.stage = 0; other.stage < shard.stages; ++other.stage) {
+    if (other.stage == shard.stage) continue;
+    Declarations theirs(spec, other, dtype, traits);
+    const Transformer part(theirs);
+    states[other.stage] = theirs.states();
+  }
+  return out.finish(CacheLayout(states, shard.stage));
 }
 
 }  // namespace shardwise

@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "model/head.hpp"
+#include "model/stage_input.hpp"
 
 namespace shardwise {
 
 /// The forward pass of one rank, for every family and back end. It runs the blocks, and owns what lies between them:
-/// the all-reduce, fused with the bias, the residual and the next norm. The spec must outlive it.
+/// the all-reduce, fused with the bias, the residual and the next norm. Of a pipeline it has one stage's part.
+/// The spec and the shard must outlive it.
 class Transformer {
  public:
   explicit Transformer(Declarations& out);
@@ -19,30 +21,38 @@ class Transformer {
   ~Transformer() = default;
 
   /// Runs the step's tokens through the model, and samples for its outputs, as OutputHead does. Every rank
-  /// must call it. A rank that is given `hidden` fills it with the states that the batch asks for, as HiddenLayout
-  /// describes.
+  /// must call it. A rank that is given `hidden` fills it with its stage's part of the states that the batch asks for,
+  /// as HiddenLayout describes.
   void forward(StepContext step, std::span<float> hidden);
 
   /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be captured.
   void record_last_state(StepContext step, std::span<float> hidden);
 
+  /// What the rank passes to the next stage after a step of `rows` tokens, and where it takes what the one before
+  /// passes for such a step. Empty at the ends of the pipeline.
+  Rows sent(const Workspace& workspace, int rows) const;
+  Rows received(const Workspace& workspace, int rows) const;
+
  private:
-  struct Stage {
+  struct PlacedBlock {
     std::unique_ptr<Block> block;
     std::optional<int> layer;  // The one that it begins.
   };
 
+  void declare_blocks(Declarations& out);
   void find_residual(StepContext& step) const;
   void record(const StepContext& step, int state, Rows from, int width, std::span<float> hidden);
 
   const ModelSpec& spec_;
+  const Shard& shard_;
   Scratch residual_;
   Scratch normed_;
-  Embedding embedding_;
-  Norm embedding_norm_;
-  std::vector<Stage> stages_;
-  std::vector<Norm> input_norms_;  // Of each block, and then of the head.
-  std::optional<OutputHead> head_;
+  std::optional<Embedding> embedding_;     // In the first stage.
+  std::optional<StageInput> stage_input_;  // In the others.
+  std::optional<Norm> embedding_norm_;
+  std::vector<PlacedBlock> blocks_;
+  std::vector<Norm> input_norms_;   // Of each block, and then of what follows the last.
+  std::optional<OutputHead> head_;  // In the last stage.
   std::vector<RotaryTable> rotary_tables_;
   std::vector<std::byte> downloaded_;
 };

@@ -64,6 +64,11 @@ void DeviceOptions::validate() const {
   total_threads(*this);
 }
 
+void DeviceOptions::validate_stages() const {
+  if (stages >= 1 && ranks() % stages == 0) return;
+  fail(ErrorKind::Config, ranks(), " devices cannot form pp=", stages, " equal stages; use a pp that divides them");
+}
+
 FreeMemory free_memory_of(const std::string& name) {
   return name == "cpu" ? FreeMemory{name, name, Host().free_bytes()} : cuda::free_memory_of_gpu(gpu_ordinal(name));
 }
@@ -74,6 +79,7 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
         plan.collectives(),
         {.ordinals = gpu_ordinals(options),
          .process_group = options.process_group,
+         .stages = options.stages,
          .dtype = options.dtype,
          .reproducible = options.reproducible,
          .threads_per_rank = options.threads_per_rank(),
@@ -83,6 +89,7 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
          .hidden = spec.hidden});
   }
   return cpu::open_devices(plan.collectives(), {.process_group = options.process_group,
+                                                .stages = options.stages,
                                                 .threads_per_rank = options.threads_per_rank(),
                                                 .reproducible = options.reproducible,
                                                 .timeout = options.timeout});

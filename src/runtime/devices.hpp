@@ -15,6 +15,7 @@ namespace shardwise {
 struct DeviceOptions {
   std::vector<std::string> names;  // One for each rank of this process: "cpu" or "cuda:N".
   std::shared_ptr<ProcessGroup> process_group = std::make_shared<ProcessGroup>();
+  int stages = 1;  // Of the pipeline. Each takes an equal run of the ranks.
   DType dtype = DType::Float32;
   bool reproducible = false;  // The same bits for any ranks, threads, batch and chunking.
   bool even_cuts = false;     // For tests: with reproducible's kernels, but not its cuts.
@@ -24,10 +25,14 @@ struct DeviceOptions {
 
   /// Of the whole model.
   int ranks() const { return process_group->is_alone() ? static_cast<int>(names.size()) : process_group->size(); }
+  int stage_ranks() const { return ranks() / stages; }
   Cuts cuts() const { return reproducible && !even_cuts ? Cuts::OnLeaves : Cuts::Even; }
   bool on_gpu() const;
   int threads_per_rank() const;
   void validate() const;
+
+  /// Once the process group is formed.
+  void validate_stages() const;
 };
 
 /// What a device has free now. A GPU is started if need be.

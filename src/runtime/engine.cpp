@@ -14,6 +14,7 @@ Engine::Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions
                Poll poll)
     : core_(std::make_unique<EngineCore>(std::move(spec), options)) {
   options.devices.validate();
+  options.devices.validate_stages();
   core_->load(sources, observer, poll);
 }
 
@@ -90,6 +91,7 @@ Placement Engine::placement() const {
   core().with_ranks([&](const RankGroup& ranks) {
     for (int rank = 0; rank < ranks.size(); ++rank) placement.descriptions.push_back(ranks.traits(rank).description);
     placement.ranks = std::max(ranks.size(), ranks.process_group().size());
+    placement.stages = ranks.stages();
     placement.transport = ranks.transport();
   });
   return placement;

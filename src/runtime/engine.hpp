@@ -16,7 +16,8 @@ class EngineCore;
 
 /// What a loaded model runs on.
 struct Placement {
-  int ranks = 1;                          // Of the whole model.
+  int ranks = 1;  // Of the whole model.
+  int stages = 1;
   std::vector<std::string> descriptions;  // One for each rank of this process.
   std::string transport;
 };

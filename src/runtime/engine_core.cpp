@@ -108,7 +108,7 @@ void EngineCore::run(const SourceTensors& sources) {
   try {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
-    scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache);
+    scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache, ranks_->stages());
     publish_stats();
     {
       const std::scoped_lock lock(mutex_);
@@ -140,21 +140,24 @@ void EngineCore::serve() {
     PlannedStep step = scheduler_->plan();
     publish_stats();
     if (step.batch.rows.empty()) {
-      finish_steps_until(0);
+      if (!in_flight_.empty()) finish_oldest_step();
       continue;
     }
     if (!ranks_->has_room_for(step.batch.size()) && !make_room_for(step)) continue;
     PlannedStep& started = in_flight_.emplace_back(std::move(step));
-    ranks_->start_step(started.batch, started.hidden);
-    finish_steps_until(ranks_->traits(0).steps_in_flight - 1);
+    ranks_->pipeline().start(started.batch, started.hidden);
+    if (ranks_->pipeline().is_full()) finish_oldest_step();
   }
-  finish_steps_until(0);
+  finish_all_steps();
 }
 
-void EngineCore::finish_steps_until(int left) {
-  for (; std::ssize(in_flight_) > left; in_flight_.pop_front()) {
-    scheduler_->commit(in_flight_.front(), ranks_->finish_step(in_flight_.front().batch));
-  }
+void EngineCore::finish_oldest_step() {
+  scheduler_->commit(in_flight_.front(), ranks_->pipeline().finish());
+  in_flight_.pop_front();
+}
+
+void EngineCore::finish_all_steps() {
+  while (!in_flight_.empty()) finish_oldest_step();
 }
 
 // A follower waits inside decide(). So an idle rank 0 joins it there now and then, before it times out, and thereby
@@ -218,7 +221,7 @@ void EngineCore::broadcast_calls(size_t count) {
 void EngineCore::carry_out(Call& call) {
   for (const auto& request : call.requests) scheduler_->add(request);
   if (!call.task) return;
-  finish_steps_until(0);
+  finish_all_steps();
   try {
     call.task(*ranks_);
     call.task_done.set_value();
@@ -228,7 +231,7 @@ void EngineCore::carry_out(Call& call) {
 }
 
 bool EngineCore::make_room_for(const PlannedStep& step) {
-  finish_steps_until(0);
+  finish_all_steps();
   try {
     ranks_->make_room_for(step.batch.size());
     return true;

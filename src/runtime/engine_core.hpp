@@ -54,7 +54,8 @@ class EngineCore {
   void broadcast_calls(size_t count);
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
-  void finish_steps_until(int left);
+  void finish_oldest_step();
+  void finish_all_steps();
   void end(const std::exception_ptr& for_running, const std::exception_ptr& for_later);
 
   const ModelSpec spec_;

@@ -6,6 +6,7 @@
 #include "core/errors.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/comm/shared_memory.hpp"
+#include "cpu/open.hpp"
 #include "cuda/sizes.hpp"
 #include "model/transformer.hpp"
 
@@ -20,6 +21,10 @@ BackendTraits traits_of(const Setup& setup) {
 
 void validate(const ModelSpec& spec, const Setup& setup) {
   constexpr int64_t kMaxTokens = int64_t{1} << 30;
+  if (setup.stages < 1 || setup.ranks % setup.stages != 0) {
+    fail(ErrorKind::Config, setup.ranks, " ranks cannot form pp=", setup.stages,
+         " equal stages; use a pp that divides them");
+  }
   if (setup.length < 1 || setup.length > spec.context) {
     fail(ErrorKind::Config, "length=", setup.length, " is outside the model's context; use 1 to ", spec.context);
   }
@@ -28,8 +33,18 @@ void validate(const ModelSpec& spec, const Setup& setup) {
   }
 }
 
+ShardPlan plan_of(const ModelSpec& spec, const Setup& setup) {
+  return {spec, setup.ranks / setup.stages, setup.cuts, setup.stages};
+}
+
 Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int rank, const Setup& setup) {
   return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup));
+}
+
+/// Messages wait with their receiver on a GPU, and with their sender on the CPU.
+size_t stage_link_bytes(const Shard& shard, size_t message_bytes, const Setup& setup) {
+  if (setup.on_gpu) return shard.is_first_stage() ? 0 : 2 * message_bytes;
+  return shard.is_last_stage() ? 0 : cpu::stage_link_bytes(message_bytes);
 }
 
 /// The cache grows on all ranks alike, in steps that the largest page decides.
@@ -48,18 +63,17 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
                     .outputs = spec.causal ? running : 0,
                     .whole_rows = spec.causal ? running : 0,
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
-  const CollectiveSize exchanged{.rows = size.rows,
-                                 .hidden = padded(spec.hidden),
-                                 .terms = setup.cuts == Cuts::OnLeaves ? needed.scratch.slots_each : 1,
-                                 .outputs = size.outputs,
-                                 .whole_rows = size.whole_rows};
-  return {.weights = needed.weight_bytes(),
-          .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
-          .workspace =
-              Workspace::bytes_for(needed.arenas, size) +
-              (setup.on_gpu ? cuda::bytes_for(plan.collectives(), rank, size, needed.scratch, exchanged, setup.dtype)
-                            : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
-                                  SharedMemoryCollective::bytes_for(plan.collectives(), rank, exchanged))};
+  const Shard& shard = plan.shard(rank);
+  const CollectiveSize exchanged = collective_size(spec, shard, needed, size, setup.cuts == Cuts::OnLeaves);
+  return {
+      .weights = needed.weight_bytes(),
+      .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
+      .workspace =
+          Workspace::bytes_for(needed.arenas, size) +
+          stage_link_bytes(shard, stage_message_bytes(spec, shard, size), setup) +
+          (setup.on_gpu ? cuda::bytes_for(plan.collectives(), shard.rank, size, needed.scratch, exchanged, setup.dtype)
+                        : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
+                              SharedMemoryCollective::bytes_for(plan.collectives(), shard.rank, exchanged))};
 }
 
 struct Shortage {
@@ -83,21 +97,34 @@ std::optional<Shortage> find_shortage(const std::vector<MemoryUse>& uses, const 
   return std::nullopt;
 }
 
-/// The fewest ranks that fit if each has `available` bytes to itself. Weighing a shard walks all of the model's
-/// tensors, so a count is given up at the first rank that is too large.
-std::optional<int> fewest_ranks(const ModelSpec& spec, Setup setup, size_t available) {
-  const size_t whole = requirements_of(spec, ShardPlan(spec, 1, setup.cuts), 0, setup).weight_bytes();
-  const int most = std::min(ShardPlan::most_ranks(spec), setup.cuts == Cuts::OnLeaves ? kLeaves : INT32_MAX);
-  for (setup.ranks = 1; setup.ranks <= most; ++setup.ranks) {
-    if (whole / setup.ranks > available) continue;
-    const ShardPlan plan(spec, setup.ranks, setup.cuts);
-    const auto fits = [&](int rank) {
-      const Requirements needed = requirements_of(spec, plan, rank, setup);
-      return total(estimate_rank(spec, plan, rank, needed, needed.cache.page_bytes, setup)) <= available;
-    };
-    int rank = 0;
-    while (rank < setup.ranks && fits(rank)) ++rank;
-    if (rank == setup.ranks) return setup.ranks;
+/// Whether it fits if each rank has `available` bytes to itself. Weighing a shard walks all of the model's tensors, so
+/// this gives up at the first rank that is too large.
+bool fits_apart(const ModelSpec& spec, const Setup& setup, size_t available) {
+  const ShardPlan plan = plan_of(spec, setup);
+  for (int rank = 0; rank < plan.ranks(); ++rank) {
+    const Requirements needed = requirements_of(spec, plan, rank, setup);
+    const size_t page_bytes = std::max<size_t>(needed.cache.page_bytes, 1);
+    if (total(estimate_rank(spec, plan, rank, needed, page_bytes, setup)) > available) return false;
+  }
+  return true;
+}
+
+/// The fewest ranks that fit so. It changes pp first for a caller who uses stages, and otherwise tp.
+std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, size_t available) {
+  const size_t whole = requirements_of(spec, ShardPlan(spec, 1, given.cuts), 0, given).weight_bytes();
+  const int most_tp = std::min(ShardPlan::most_ranks(spec), given.cuts == Cuts::OnLeaves ? kLeaves : INT32_MAX);
+  std::vector<std::pair<int, int>> splits;  // tp and pp.
+  const auto add_every_pp = [&](int tp) {
+    for (int pp = 1; pp <= std::ssize(spec.layers); ++pp) splits.emplace_back(tp, pp);
+  };
+  if (given.stages > 1) add_every_pp(given.ranks / given.stages);
+  for (int tp = 1; tp <= most_tp; ++tp) splits.emplace_back(tp, given.stages);
+  add_every_pp(std::min(most_tp, kLeaves));  // The GPUs of one host, as a rule.
+  for (const auto& [tp, pp] : splits) {
+    Setup tried = given;
+    tried.ranks = tp * pp;
+    tried.stages = pp;
+    if (whole / tried.ranks <= available && fits_apart(spec, tried, available)) return tried;
   }
   return std::nullopt;
 }
@@ -106,9 +133,11 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
                    size_t available) {
   const bool can_spread = setup.on_gpu || memories.front().id != "cpu";
   const auto spread = [&](const ModelSpec& model, const Setup& tried) -> std::string {
-    const std::optional<int> ranks = can_spread ? fewest_ranks(model, tried, available) : std::nullopt;
-    if (!ranks) return "";
-    return str_cat("tp=", *ranks, *ranks > 1 ? " with such a device for each rank" : "");
+    const std::optional<Setup> split = can_spread ? smallest_split(model, tried, available) : std::nullopt;
+    if (!split) return "";
+    return str_cat("tp=", split->ranks / split->stages,
+                   split->stages > 1 || tried.stages > 1 ? str_cat(" and pp=", split->stages) : "",
+                   split->ranks > 1 ? " with such a device for each rank" : "");
   };
   std::string ways = spread(spec, setup);
   // Adds a change if that is enough, or, with `may_spread`, if it is with more ranks.
@@ -139,9 +168,22 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
 
 }  // namespace
 
+CollectiveSize collective_size(const ModelSpec& spec, const Shard& shard, const Requirements& needed,
+                               const StepSize& size, bool reproducible) {
+  return {.rows = size.rows,
+          .hidden = padded(spec.hidden),
+          .terms = reproducible ? needed.scratch.slots_each : 1,
+          .outputs = shard.is_last_stage() ? size.outputs : 0,
+          .whole_rows = shard.is_last_stage() ? size.whole_rows : 0};
+}
+
+size_t stage_message_bytes(const ModelSpec& spec, const Shard& shard, const StepSize& size) {
+  return sizeof(float) * padded(spec.hidden) * ceil_div(size.rows, shard.ranks);
+}
+
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {
   validate(spec, setup);
-  const ShardPlan plan(spec, setup.ranks, setup.cuts);
+  const ShardPlan plan = plan_of(spec, setup);
   std::vector<Requirements> needed;
   size_t largest_page = 0;
   for (int rank = 0; rank < plan.ranks(); ++rank)

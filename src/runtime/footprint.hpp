@@ -9,19 +9,25 @@
 #include "backend/device.hpp"
 #include "core/buffer.hpp"
 #include "core/dtype.hpp"
-#include "model/shard_plan.hpp"
+#include "model/declarations.hpp"
 
 namespace shardwise {
 
 struct Setup {
-  int ranks = 1;
+  int ranks = 1;  // Of all stages together.
   DType dtype = DType::Float32;
   bool on_gpu = false;
   int threads = 1;  // Of each rank.
   int batch = 1;    // Sequences that run at once.
   int length = 1;   // Tokens of each, prompt and completion together.
   Cuts cuts = Cuts::Even;
+  int stages = 1;
 };
+
+/// What a rank asks of its collective and of its stage link, for steps up to `size`.
+CollectiveSize collective_size(const ModelSpec& spec, const Shard& shard, const Requirements& needed,
+                               const StepSize& size, bool reproducible);
+size_t stage_message_bytes(const ModelSpec& spec, const Shard& shard, const StepSize& size);
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
 

@@ -44,8 +44,9 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(process_group, "dtypes", name_of(options.devices.dtype), "give all the same one");
   require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
                "put all on GPUs, or all on the CPU");
-  const Digest settings = Digest().add(options.devices.reproducible, options.prefix_cache, options.led,
-                                       options.max_batched_tokens, options.min_tokens, options.hand_over.has_value());
+  const Digest settings =
+      Digest().add(options.devices.stages, options.devices.reproducible, options.prefix_cache, options.led,
+                   options.max_batched_tokens, options.min_tokens, options.hand_over.has_value());
   require_same(process_group, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
   process_group.agree(
@@ -83,7 +84,8 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
                     .on_gpu = devices.on_gpu(),
                     .threads = devices.threads_per_rank(),
                     .length = options.min_tokens,
-                    .cuts = devices.cuts()};
+                    .cuts = devices.cuts(),
+                    .stages = devices.stages};
   devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
   });

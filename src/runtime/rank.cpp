@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "core/errors.hpp"
+#include "runtime/footprint.hpp"
+
 namespace shardwise {
 
 Rank::Rank(const ModelSpec& spec, const Shard& shard, DType dtype, RankDevice device)
@@ -23,11 +26,19 @@ void Rank::reserve(const StepSize& size) {
   workspace_ = {};  // So that the old buffers never count together with the new.
   workspace_ = {requirements_.arenas, size, backend()};
   backend().reserve(size, requirements_.scratch);
-  collective().reserve({.rows = size.rows,
-                        .hidden = padded(spec_.hidden),
-                        .terms = arithmetic_ == Arithmetic::Reproducible ? requirements_.scratch.slots_each : 1,
-                        .outputs = size.outputs,
-                        .whole_rows = size.whole_rows});
+  collective().reserve(collective_size(spec_, shard_, requirements_, size, arithmetic_ == Arithmetic::Reproducible));
+  if (device_.stage_link) device_.stage_link->reserve(stage_message_bytes(spec_, shard_, size));
+}
+
+void Rank::connect() const {
+  collective().connect();
+  if (device_.stage_link) device_.stage_link->connect();
+}
+
+std::string Rank::transport() const {
+  if (!device_.stage_link) return collective().transport();
+  if (shard_.ranks == 1) return device_.stage_link->transport();
+  return str_cat(collective().transport(), " within stages and ", device_.stage_link->transport(), " between them");
 }
 
 void Rank::add_pages(Buffer slab, int count) {
@@ -40,10 +51,27 @@ StepContext Rank::context(const Step& step, const Batch& batch) const {
 }
 
 void Rank::start_step(const Batch& batch, std::span<float> hidden) {
-  for (const auto& [from, to] : batch.page_copies)
-    backend().copy(pages_[from], pages_[to], requirements_.cache.page_bytes);
+  if (const size_t page_bytes = requirements_.cache.page_bytes; page_bytes > 0) {
+    for (const auto& [from, to] : batch.page_copies) backend().copy(pages_[from], pages_[to], page_bytes);
+  }
   backend().start_step(batch, pages_, [&](const Step& step) { model_->forward(context(step, batch), hidden); });
   if (!hidden.empty()) model_->record_last_state(context(describe(batch), batch), hidden);
+}
+
+void Rank::shift(int sent_rows, int received_rows) const {
+  const auto bytes_of = [](Rows dense) { return std::span(dense.data, sizeof(float) * dense.count * dense.width); };
+  device_.stage_link->shift(bytes_of(model_->sent(workspace_, sent_rows)),
+                            bytes_of(model_->received(workspace_, received_rows)));
+}
+
+void Rank::check() const {
+  collective().check();
+  if (device_.stage_link) device_.stage_link->check();
+}
+
+void Rank::abort() const noexcept {
+  collective().abort();
+  if (device_.stage_link) device_.stage_link->abort();
 }
 
 }  // namespace shardwise

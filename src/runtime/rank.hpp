@@ -15,9 +15,11 @@ class Rank {
  public:
   Rank(const ModelSpec& spec, const Shard& shard, DType dtype, RankDevice device);
 
-  int number() const { return shard_.rank; }
+  const Shard& shard() const { return shard_; }
+  int number() const { return shard_.number(); }
   Backend& backend() const { return *device_.backend; }
   Collective& collective() const { return *device_.collective; }
+  std::string transport() const;
   const Requirements& requirements() const { return requirements_; }
   RankWeights& weights() { return weights_; }
 
@@ -27,11 +29,22 @@ class Rank {
   /// Sizes the workspace and the back end's scratch for steps up to `size`.
   void reserve(const StepSize& size);
 
+  /// Finds the other ranks' buffers, once reserve() has succeeded on all.
+  void connect() const;
+
   /// Adds `count` pages of the KV cache, which lie in `slab`.
   void add_pages(Buffer slab, int count);
 
   /// Queues a step: propose, forward and sample. `hidden` is as Transformer::forward takes it.
   void start_step(const Batch& batch, std::span<float> hidden);
+
+  /// Ends a tick of the pipeline: passes on its step of `sent_rows` tokens, and takes in the next one's. Either may be
+  /// 0.
+  void shift(int sent_rows, int received_rows) const;
+
+  /// As those of Collective, for all of the rank's links.
+  void check() const;
+  void abort() const noexcept;
 
  private:
   StepContext context(const Step& step, const Batch& batch) const;

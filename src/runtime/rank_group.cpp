@@ -8,12 +8,35 @@
 #include "runtime/self_test.hpp"
 
 namespace shardwise {
+namespace {
+
+/// Where each round of loading ends among a rank's weights. Ranks of one stage take the same weight at once, so that
+/// its source is needed only for a moment. Those of several would wait for each other's unlike weights, and so take an
+/// even share of their bytes.
+std::vector<size_t> loading_rounds(const Requirements& needed, bool by_bytes) {
+  constexpr size_t kRounds = 32;
+  std::vector<size_t> ends(by_bytes ? kRounds : needed.weights.size(), needed.weights.size());
+  const size_t total = needed.weight_bytes();
+  size_t end = 0;
+  size_t bytes = 0;
+  for (size_t round = 1; round < ends.size(); ++round) {
+    while (by_bytes ? bytes < total / kRounds * round : end < round) bytes += needed.weights[end++].bytes();
+    ends[round - 1] = end;
+  }
+  return ends;
+}
+
+void add_tensors(const Assembly& assembly, std::vector<std::string>& names) {
+  for (const Piece& piece : assembly.pieces) names.push_back(assembly.tensor(piece));
+}
+
+}  // namespace
 
 RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, EngineOptions options,
                      ReadingObserver observer, const std::atomic<bool>& cancelled)
     : spec_(spec),
       options_(std::move(options)),
-      plan_(spec, options_.devices.ranks(), options_.devices.cuts()),
+      plan_(spec, options_.devices.stage_ranks(), options_.devices.cuts(), options_.devices.stages),
       threads_(static_cast<int>(options_.devices.names.size())) {
   const DType dtype = options_.devices.dtype;
   SourceTensors prepared;
@@ -55,22 +78,37 @@ void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
   });
 }
 
-// All ranks take the same weight at once, so that its source is needed only for a moment.
 void RankGroup::load(const SourceTensors& sources, Arithmetic arithmetic, ReadingObserver observer,
                      const std::atomic<bool>& cancelled) {
   constexpr size_t kHandOverBytes = 64 << 20;  // What this process takes ahead of what its source gives back.
   const size_t slab_bytes = options_.hand_over ? kHandOverBytes / size() : SIZE_MAX;
-  const std::vector<DeclaredWeight>& first = ranks_.front().requirements().weights;
+  const bool has_several_stages = ranks_.front().shard().stage != ranks_.back().shard().stage;
   ReadingNotice notice;
-  for (const Rank& rank : ranks_) notice.total_bytes += rank.requirements().weight_bytes();
-  for (size_t index = 0; index < first.size(); ++index) {
+  std::vector<std::vector<size_t>> ends;
+  for (const Rank& rank : ranks_) {
+    notice.total_bytes += rank.requirements().weight_bytes();
+    ends.push_back(loading_rounds(rank.requirements(), has_several_stages));
+  }
+  for (size_t round = 0; round < ends.front().size(); ++round) {
+    const auto weights_of = [&](const Rank& rank) {
+      const std::vector<size_t>& own = ends[rank.number() - process_group().rank()];
+      return std::span(rank.requirements().weights).first(own[round]).subspan(round == 0 ? 0 : own[round - 1]);
+    };
     process_group().check();
     notice.tensors.clear();
-    for (const Piece& piece : first[index].assembly.pieces)
-      notice.tensors.push_back(first[index].assembly.tensor(piece));
+    size_t bytes = 0;
+    for (const Rank& rank : ranks_) {
+      for (const DeclaredWeight& weight : weights_of(rank)) {
+        bytes += weight.bytes();
+        if (has_several_stages || &rank == &ranks_.front()) add_tensors(weight.assembly, notice.tensors);
+      }
+    }
     if (!notice.tensors.empty()) observer(notice);
-    on_every_rank([&](Rank& rank) { rank.weights().load_next(sources, slab_bytes, cancelled); });
-    for (const Rank& rank : ranks_) notice.done_bytes += rank.requirements().weights[index].bytes();
+    on_every_rank([&](Rank& rank) {
+      for (size_t left = weights_of(rank).size(); left > 0; --left)
+        rank.weights().load_next(sources, slab_bytes, cancelled);
+    });
+    notice.done_bytes += bytes;
   }
   on_every_rank([&](Rank& rank) { rank.finish_loading(arithmetic); });
   observer({{}, notice.done_bytes, notice.total_bytes});
@@ -94,8 +132,9 @@ CacheManager RankGroup::make_cache() {
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
     const size_t share =
         (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10 * 9;
-    largest_page = std::max(largest_page, rank.requirements().cache.page_bytes);
-    capacity = std::min(capacity, cap.value_or(share) / rank.requirements().cache.page_bytes);
+    const size_t page_bytes = rank.requirements().cache.page_bytes;
+    largest_page = std::max(largest_page, page_bytes);
+    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(share) / page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);
   largest_page = std::ranges::max(process_group().all_gather_values<size_t>({largest_page}));
@@ -137,55 +176,9 @@ void RankGroup::make_room_for(const StepSize& size) {
   const StepSize wanted = covering(reserved_, size);
   reserved_ = {};
   process_group().agree([&] { on_every_rank([&](Rank& rank) { rank.reserve(wanted); }); });
-  on_every_rank([](Rank& rank) { rank.collective().connect(); });
-  if (process_group().spans_hosts()) {
-    process_group().agree([&] { relayed_logits_.resize(size_t{1} * wanted.copies * spec_.vocabulary); });
-  } else if (!process_group().is_alone() && wanted.copies > 0) {
-    shared_logits_ = {};
-    shared_logits_ = process_group().share(sizeof(float) * wanted.copies * spec_.vocabulary);
-  }
+  on_every_rank([](Rank& rank) { rank.connect(); });
+  pipeline_.reserve(wanted);
   reserved_ = wanted;
-}
-
-void RankGroup::start_step(const Batch& batch, std::span<float> hidden) {
-  std::atomic<bool> failed{false};
-  on_every_rank([&](Rank& rank) {
-    try {
-      rank.start_step(batch, &rank == &ranks_.front() ? hidden : std::span<float>());
-    } catch (...) {
-      // Only the first failure is a cause. The others come from being woken.
-      if (failed.exchange(true)) return;
-      rank.collective().abort();
-      throw;
-    }
-  });
-}
-
-StepResult RankGroup::finish_step(const Batch& batch) {
-  for (int index = size() - 1; index > 0; --index) ranks_[index].backend().finish_step();
-  const StepResult result = ranks_.front().backend().finish_step();
-  for (const Rank& rank : ranks_) rank.collective().check();
-  return process_group().is_alone() ? result : share_result(result, batch);
-}
-
-// A process gets here only if its own part of the step went well, so nobody accepts what a failed rank has spoilt.
-StepResult RankGroup::share_result(StepResult result, const Batch& batch) {
-  const bool relayed = process_group().spans_hosts();
-  const std::span logits(relayed ? relayed_logits_.data() : reinterpret_cast<float*>(shared_logits_.data()),
-                         size_t{1} * batch.copies * spec_.vocabulary);
-  if (!logits.empty()) {
-    if (!relayed) process_group().barrier();  // The last step's have been read.
-    if (process_group().rank() == 0) std::copy_n(result.logits, logits.size(), logits.begin());
-    if (relayed) process_group().broadcast(0, std::as_writable_bytes(logits));
-  }
-  std::string words;
-  for (const auto bytes : {std::as_bytes(result.sampled), std::as_bytes(result.top_logits)}) {
-    if (process_group().rank() == 0) words.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  }
-  shared_words_ = process_group().broadcast(words);
-  const std::span sampled(reinterpret_cast<const Sampled*>(shared_words_.data()), batch.outputs.size());
-  const std::span top_logits(reinterpret_cast<const TopLogit*>(sampled.data() + sampled.size()), batch.top_logits);
-  return {sampled, top_logits, logits.data()};
 }
 
 void RankGroup::read_token(Rank& rank, int id, Rows out) const {
@@ -208,13 +201,13 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
   process_group().agree([&] {
     on_every_rank([&](Rank& rank) {
       for (int index = 0; index < table.count; ++index) {
-        if (!plan_.shard(rank.number()).vocabulary.contains(ids[index])) continue;
+        if (!rank.shard().is_first_stage() || !rank.shard().vocabulary.contains(ids[index])) continue;
         read_token(rank, ids[index], table.rows(index, 1));
       }
     });
   });
   if (shares) std::copy_n(filled, rows.size(), rows.begin());
-  for (int owner = 0; process_group().spans_hosts() && owner < process_group().size(); ++owner) {
+  for (int owner = 0; process_group().spans_hosts() && owner < plan_.stage_ranks(); ++owner) {
     std::vector<float> theirs = rows;
     process_group().broadcast(owner, std::as_writable_bytes(std::span(theirs)));
     for (int index = 0; index < table.count; ++index) {

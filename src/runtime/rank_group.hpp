@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "cache/cache_manager.hpp"
-#include "core/shared_block.hpp"
 #include "core/thread_pool.hpp"
 #include "load/sharded_folder.hpp"
 #include "runtime/options.hpp"
+#include "runtime/pipeline.hpp"
 #include "runtime/rank.hpp"
 
 namespace shardwise {
@@ -25,7 +25,8 @@ class RankGroup {
 
   int size() const { return static_cast<int>(ranks_.size()); }
   const BackendTraits& traits(int index) const { return ranks_[index].backend().traits(); }
-  std::string transport() const { return ranks_.front().collective().transport(); }
+  std::string transport() const { return ranks_.front().transport(); }
+  int stages() const { return plan_.stages(); }
   ProcessGroup& process_group() const { return *options_.devices.process_group; }
 
   /// Any thread may call this.
@@ -36,9 +37,8 @@ class RankGroup {
 
   bool has_room_for(const StepSize& size) const { return covering(reserved_, size) == reserved_; }
 
-  /// If either of these throws, the group is broken. `hidden` is as Transformer::forward takes it.
-  void start_step(const Batch& batch, std::span<float> hidden);
-  StepResult finish_step(const Batch& batch);
+  /// Runs the steps.
+  Pipeline& pipeline() { return pipeline_; }
 
   // For the rest no step may be in flight, and failing leaves the group usable.
 
@@ -59,7 +59,6 @@ class RankGroup {
             const std::atomic<bool>& cancelled);
   void read_token(Rank& rank, int id, Rows out) const;
   bool grow_cache(int pages);
-  StepResult share_result(StepResult result, const Batch& batch);
 
   const ModelSpec& spec_;
   const EngineOptions options_;
@@ -67,9 +66,7 @@ class RankGroup {
   std::deque<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
-  std::string shared_words_;  // Rank 0's results, as the other processes get them.
-  SharedBlock shared_logits_;
-  std::vector<float> relayed_logits_;
+  Pipeline pipeline_{spec_, plan_, ranks_, threads_, process_group()};
 };
 
 }  // namespace shardwise

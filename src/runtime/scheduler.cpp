@@ -19,12 +19,13 @@ bool slides(const RequestSpec& spec) { return !spec.keeps_cache && spec.past_len
 
 }  // namespace
 
-Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache)
+Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache, int stages)
     : spec_(spec),
       cache_(std::move(cache)),
       token_capacity_(cache_.groups().tokens_in(cache_.pool().capacity(), spec.context)),
       row_limit_(cache_.groups().step_tokens),
-      prefix_cache_(prefix_cache) {
+      prefix_cache_(prefix_cache),
+      stages_(stages) {
   for (const RotarySpec* rotary : spec.all<RotarySpec>()) {
     if (rotary->scaling != RotaryScaling::Fixed) scaling_ = *rotary;
   }
@@ -81,15 +82,8 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
   }
 }
 
-PlannedStep Scheduler::plan() {
-  retire_finished();
-  for (const auto& sequence : running_) {
-    index_written_pages(*sequence);
-    if (!sequence->is_at_start()) cache_.commit(sequence->table, sequence->computed());
-  }
-  make_room_for_running();
-
-  std::vector<std::pair<std::shared_ptr<Sequence>, int>> chosen;
+std::vector<Scheduler::Choice> Scheduler::choose_rows() {
+  std::vector<Choice> chosen;
   int rows_left = rows_of_next_step();
   int bulky_left = kMaxBulkyOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
@@ -105,13 +99,27 @@ PlannedStep Scheduler::plan() {
     if (is_bulky) bulky_left -= sequence->outputs_within(count);
     chosen.emplace_back(sequence, count);
   };
-  for (const bool decoding : {true, false}) {
-    for (const auto& sequence : running_) {
-      if ((sequence->runnable() == 1) == decoding) choose(sequence);
-    }
+  const int decode_rows = decode_rows_of_next_step();
+  for (const auto& sequence : running_) {
+    if (runnable(*sequence) == 1 && std::ssize(chosen) < decode_rows) choose(sequence);
+  }
+  rows_left = std::min(rows_left, prompt_rows_of_next_step());
+  for (const auto& sequence : running_) {
+    if (runnable(*sequence) > 1) choose(sequence);
   }
   while (rows_left > 0 && bulky_left > 0 && admit_next()) choose(running_.back());
+  return chosen;
+}
 
+PlannedStep Scheduler::plan() {
+  retire_finished();
+  for (const auto& sequence : running_) {
+    index_written_pages(*sequence);
+    if (!sequence->is_at_start()) cache_.commit(sequence->table, sequence->computed());
+  }
+  make_room_for_running();
+
+  std::vector<Choice> chosen = choose_rows();
   std::ranges::stable_partition(chosen, [](const auto& entry) { return entry.second == 1; });
   PlannedStep step;
   for (auto& [sequence, count] : chosen) {
@@ -199,12 +207,35 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
 
 int Scheduler::rows_of_next_step() const {
   constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
-  const auto streams = [](const auto& sequence) {
-    return sequence->request()->spec().notifier && sequence->runnable() == 1;
-  };
+  const auto streams = [&](const auto& sequence) { return sequence->request()->spec().notifier && decodes(*sequence); };
   constexpr int kLeastPromptRows = 256;
   const int rows = std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows);
   return std::ranges::any_of(running_, streams) ? std::min(row_limit_, rows) : row_limit_;
+}
+
+int Scheduler::decode_rows_of_next_step() const {
+  if (stages_ == 1) return INT32_MAX;
+  const auto decoding = std::ranges::count_if(running_, [&](const auto& sequence) { return decodes(*sequence); });
+  return ceil_div(static_cast<int>(decoding), stages_);
+}
+
+// Stages idle while a pipeline fills and drains, for a time that grows with the step. But small steps multiply slowly.
+// So steps are large while much is left to do, and shrink towards the end.
+int Scheduler::prompt_rows_of_next_step() const {
+  constexpr int kStepsForEachStage = 2;
+  constexpr int kSmallestShare = 4;  // Of a whole step, as is the next.
+  constexpr int kRoundedToShare = 16;
+  constexpr int kCountedWaiting = 256;
+  if (stages_ == 1) return INT32_MAX;
+  int64_t pending = 0;
+  for (const auto& sequence : running_) pending += decodes(*sequence) ? 0 : sequence->runnable();
+  auto next = waiting_.begin();
+  for (int counted = 0; counted < kCountedWaiting && next != waiting_.end(); ++counted, ++next)
+    pending += next->second->runnable();
+  const int most = cache_.groups().step_tokens;
+  const auto rows =
+      round_up<int64_t>(pending / (int64_t{kStepsForEachStage} * stages_), ceil_div(most, kRoundedToShare));
+  return static_cast<int>(std::clamp<int64_t>(rows, ceil_div(most, kSmallestShare), most));
 }
 
 void Scheduler::restart(Sequence& sequence) {
@@ -216,7 +247,7 @@ void Scheduler::make_room_for_running() {
   for (size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
     if (sequence.switches_rotary()) restart(sequence);
-    if (sequence.runnable() == 0 || give_pages(sequence)) {
+    if (runnable(sequence) == 0 || give_pages(sequence)) {
       ++index;
       continue;
     }

@@ -42,10 +42,14 @@ struct SchedulerStats {
 ///
 /// With the prefix cache, a sequence that generates starts after the pages that others have written for the same
 /// tokens. If one is just writing such a page, it waits for that. Of a page that only starts alike, it takes a copy.
+///
+/// A pipeline has a step in flight for each stage. Its first stage cannot see the last one's slots, so a sequence waits
+/// until its token has reached the host. To keep all stages busy, the decoding sequences are spread over as many steps
+/// as there are stages, and prompts are cut finer.
 class Scheduler {
  public:
   /// A step has up to the cache's `step_tokens`.
-  Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false);
+  Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false, int stages = 1);
 
   /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
@@ -77,12 +81,20 @@ class Scheduler {
     bool continued = false;  // A pass has taken the rest of its last page.
   };
 
+  using Choice = std::pair<std::shared_ptr<Sequence>, int>;  // With its rows.
+
   void attach_past(Sequence& sequence);
   void retire(Sequence& sequence);
   void retire_finished();
   void retire_if_waiting(Sequence& sequence);
   Sequence* find(uint64_t id) const;
+  bool is_held_back(const Sequence& sequence) const { return stages_ > 1 && sequence.awaits_token(); }
+  int runnable(const Sequence& sequence) const { return is_held_back(sequence) ? 0 : sequence.runnable(); }
+  bool decodes(const Sequence& sequence) const { return is_held_back(sequence) || sequence.runnable() == 1; }
   int rows_of_next_step() const;
+  int decode_rows_of_next_step() const;
+  int prompt_rows_of_next_step() const;
+  std::vector<Choice> choose_rows();
   void restart(Sequence& sequence);
   void make_room_for_running();
   int64_t eventual_pages(const Sequence& sequence) const { return cache_.groups().pages_for(sequence.longest()); }
@@ -104,6 +116,7 @@ class Scheduler {
   int token_capacity_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
+  int stages_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.
   std::map<uint64_t, std::shared_ptr<Sequence>> waiting_;  // By id. No step may walk it, since it has no bound.
   std::map<uint64_t, KeptCache> kept_;

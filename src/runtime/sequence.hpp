@@ -49,6 +49,7 @@ class Sequence {
   /// The most tokens that it can come to have.
   int longest() const { return spec_.is_pass() ? length() : max_length_; }
 
+  bool awaits_token() const { return in_flight_ > 0; }
   bool awaits_result() const { return open_steps_ > 0; }
   bool finished() const { return finished_; }
 

@@ -67,9 +67,10 @@ def load(device):
     models = []
 
     def load_model(source, **options):
-        tp = options.get("tp")
-        spreads = device != "cpu" and GPUS > 1 and isinstance(tp, int) and tp > 1
-        place = [f"cuda:{rank % GPUS}" for rank in range(tp)] if spreads else device
+        tp, pp = options.get("tp", 1), options.get("pp", 1)
+        ranks = tp * pp if isinstance(tp, int) and isinstance(pp, int) and min(tp, pp) > 0 else 1
+        spreads = device != "cpu" and GPUS > 1 and ranks > 1
+        place = [f"cuda:{rank % GPUS}" for rank in range(ranks)] if spreads else device
         options = {"device": place, "threads": 2, "timeout": 60, **options}
         models.append(shardwise.load(getattr(source, "folder", source), **options))
         return models[-1]

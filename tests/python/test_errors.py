@@ -100,9 +100,10 @@ def test_bad_load_options(reference, options, message):
     [
         ("torch_dtype", "use dtype"),
         ("tensor_parallel_size", "use tp"),
+        ("pipeline_parallel_size", "use pp"),
         ("use_auth_token", "use token"),
         ("quantise", "use quantize"),
-        ("trust_remote_code", "leave it out. The options are tp, device, "),
+        ("trust_remote_code", "leave it out. The options are tp, pp, device, "),
     ],
 )
 def test_an_unknown_keyword_of_load_is_answered_with_ours(keyword, advice):

@@ -19,7 +19,10 @@ _CHECKPOINT_OPTIONS = ("dtype", "quantize", "revision", "subfolder", "token")
 class LoadFlags:
     """A field is a flag, and has the name of the `load` option that it sets."""
 
-    tp: Annotated[int | None, _option(help="Number of ranks. Default: 1, or as many as a launcher started.")] = None
+    tp: Annotated[
+        int | None, _option(help="Ranks that split each layer. Default: 1, or a launcher's processes divided by --pp.")
+    ] = None
+    pp: Annotated[int, _option(help="Pipeline stages. Each holds a run of the layers on --tp ranks.")] = 1
     device: Annotated[
         str | None,
         _option(help="cpu, cuda, cuda:N, or one a rank with commas between. Default: cuda if there is a GPU."),

@@ -79,8 +79,9 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     job = current_job()
-    if job and job.size > 1 and flags.tp not in (None, job.size):
-        raise ConfigError(f"--tp {flags.tp} differs from the {job.size} ranks that the launcher started; leave it out")
+    if job and job.size > 1 and flags.tp is not None and flags.tp * flags.pp != job.size:
+        split = f"--tp {flags.tp}" + f" times --pp {flags.pp}" * (flags.pp != 1)
+        raise ConfigError(f"{split} differs from the {job.size} ranks that the launcher started; leave --tp out")
 
     if share_prefix_cache and no_prefix_cache:
         raise ConfigError("--share-prefix-cache contradicts --no-prefix-cache; leave one of them out")

@@ -16,15 +16,15 @@ from shardwise.distributed.job import Job, choose_interface, start_distributed
 from shardwise.errors import ConfigError, RankTimeoutError, StateError
 
 
-def members_of_group(job: Job, tp: int) -> list[int]:
-    """A job with more processes than `tp` runs the model several times, on neighbouring ranks."""
-    if job.size % tp != 0:
+def members_of_group(job: Job, ranks: int) -> list[int]:
+    """A job with more processes than the model has `ranks` runs it several times, on neighbouring ranks."""
+    if job.size % ranks != 0:
         raise ConfigError(
-            f"the launcher started {job.size} processes, which cannot form groups of {tp} ranks; "
-            f"start a multiple of {tp}, or use {job.size} ranks"
+            f"the launcher started {job.size} processes, which cannot form groups of {ranks} ranks; "
+            f"start a multiple of {ranks}, or use {job.size} ranks"
         )
-    first = job.rank - job.rank % tp
-    return list(range(first, first + tp))
+    first = job.rank - job.rank % ranks
+    return list(range(first, first + ranks))
 
 
 def _place() -> str:

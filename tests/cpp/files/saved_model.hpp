@@ -24,7 +24,8 @@ inline void write_file(const std::filesystem::path& path, const std::string& tex
 }
 
 inline void save_values(const SaveRequest& request, const ModelSpec& spec, const Values& values, int ranks) {
-  save_tensors(request, spec, DType::Float32, ranks, sources_of(spec, values), [](const ReadingNotice&) {});
+  save_tensors(request, spec, DType::Float32, ShardPlan(spec, ranks), sources_of(spec, values),
+               [](const ReadingNotice&) {});
 }
 
 inline Values read_values(const ShardedFolder& folder) {
