@@ -50,6 +50,16 @@ Decision decide(ProcessGroup& process_group, Proposal mine) {
   return decision;
 }
 
+void share_seeds(ProcessGroup& process_group, const Call& call) {
+  const auto samples = [](const auto& request) { return request->spec().sampling.temperature > 0; };
+  if (process_group.is_alone() || std::ranges::none_of(call.requests, samples)) return;
+  WireWriter mine;
+  for (const auto& request : call.requests) mine(request->seed());
+  const std::string seeds = process_group.broadcast(mine.text);
+  WireReader wire(seeds);
+  for (const auto& request : call.requests) request->set_seed(wire.next<uint64_t>());
+}
+
 std::string CallCodec::encode(std::span<const Call* const> calls) {
   WireWriter wire;
   wire(calls.size());

@@ -40,6 +40,9 @@ struct Decision {
 
 Decision decide(ProcessGroup& process_group, Proposal mine);
 
+/// Gives the requests of an agreed call rank 0's seeds, since every rank draws the noise of its own columns.
+void share_seeds(ProcessGroup& process_group, const Call& call);
+
 /// Turns rank 0's calls into a message for the ranks that follow it. They hold only requests.
 class CallCodec {
  public:

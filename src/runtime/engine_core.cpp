@@ -219,6 +219,7 @@ void EngineCore::broadcast_calls(size_t count) {
 }
 
 void EngineCore::carry_out(Call& call) {
+  share_seeds(ranks_->process_group(), call);
   for (const auto& request : call.requests) scheduler_->add(request);
   if (!call.task) return;
   finish_all_steps();

@@ -89,7 +89,7 @@ struct RequestSpec {
           spec.top_logprobs, spec.keep_logits);
   }
 
-  /// Adds all that ranks must agree on. Only rank 0 samples, so the seed is left out.
+  /// Adds all that ranks must agree on. They take rank 0's seed, so that is left out.
   void add_to(Digest& digest) const;
 };
 
@@ -122,6 +122,10 @@ class Request {
 
   /// Given when the engine takes the request up, and the same in every process.
   uint64_t id() const { return id_; }
+
+  /// The key of its random draws. The engine gives it that of rank 0's request before it takes it up.
+  uint64_t seed() const { return seed_; }
+  void set_seed(uint64_t seed) { seed_ = seed; }
 
   /// For the engine. If the request is cancelled, or has been, its id goes to `cancellations`.
   void take_up(uint64_t id, std::shared_ptr<Cancellations> cancellations);
@@ -156,6 +160,7 @@ class Request {
   bool ready(Until event) const;
 
   const RequestSpec spec_;
+  uint64_t seed_ = derive_key(mix_bits(spec_.seed), spec_.draw);
   OwningProcess owner_;
   std::atomic<uint64_t> id_{0};
   std::atomic<bool> spins_;

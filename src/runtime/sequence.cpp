@@ -148,7 +148,7 @@ Output Sequence::sampling_output(Batch& batch) const {
                 .top = add_top_logits(spec_.top_logprobs, batch),
                 .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
                 .options = spec_.sampling,
-                .seed = derive_key(mix_bits(spec_.seed), spec_.draw),
+                .seed = request_->seed(),
                 .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
   logit_rules_.append_to(output, batch.rule_words, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
   return output;
