@@ -6,9 +6,10 @@
 #include "core/errors.hpp"
 #include "core/host.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/comm/collective.hpp"
 #include "cpu/comm/relayed.hpp"
 #include "cpu/comm/shared_memory.hpp"
-#include "cpu/comm/stage_links.hpp"
+#include "cpu/comm/stage_link.hpp"
 
 namespace shardwise::cpu {
 namespace {
@@ -16,33 +17,36 @@ namespace {
 /// Connects this process's ranks with the others.
 class Connector {
  public:
-  Connector(const CollectivePlan& plan, const CpuOptions& options)
-      : plan_(plan), model_(options.process_group), stage_(model_->split(options.stages)) {
+  Connector(const CollectivePlan& plan, const CpuOptions& options) : plan_(plan) {
+    const std::shared_ptr<ProcessGroup> own_stage = options.process_group->split(options.stages);
     const auto barriers = std::make_shared<ThreadBarriers>();
     const int ranks = plan.ranks();
     for (int stage = 0; stage < options.stages; ++stage) {
       stage_peers_.push_back(
-          std::make_shared<HostPeers>(Range{stage * ranks, (stage + 1) * ranks}, stage_, barriers, options.timeout));
+          std::make_shared<HostPeers>(Range{stage * ranks, (stage + 1) * ranks}, own_stage, barriers, options.timeout));
     }
-    model_peers_ = std::make_shared<HostPeers>(Range{0, options.stages * ranks}, model_, barriers, options.timeout);
+    model_peers_ =
+        std::make_shared<HostPeers>(Range{0, options.stages * ranks}, options.process_group, barriers, options.timeout);
   }
 
   std::unique_ptr<Collective> collective(int rank, CpuBackend& backend) const {
-    if (stage_->spans_hosts()) return std::make_unique<RelayedCollective>(plan_, stage_, backend);
-    return std::make_unique<SharedMemoryCollective>(plan_, stage_peers_[rank / plan_.ranks()], rank % plan_.ranks(),
-                                                    backend);
+    const int ranks = plan_.ranks();
+    return std::make_unique<CpuCollective>(plan_, transport(stage_peers_[rank / ranks], rank % ranks, backend),
+                                           backend);
   }
 
   std::unique_ptr<StageLink> stage_link(int rank, CpuBackend& backend) const {
     if (stage_peers_.size() == 1) return nullptr;
-    if (model_->spans_hosts()) return std::make_unique<RelayedStageLink>(model_, plan_.ranks(), backend);
-    return std::make_unique<SharedMemoryStageLink>(model_peers_, rank, plan_.ranks(), backend);
+    return std::make_unique<CpuStageLink>(transport(model_peers_, rank, backend), plan_.ranks());
   }
 
  private:
+  static std::unique_ptr<Transport> transport(const std::shared_ptr<HostPeers>& peers, int rank, CpuBackend& backend) {
+    if (peers->processes->spans_hosts()) return std::make_unique<RelayedTransport>(peers->processes, backend);
+    return std::make_unique<SharedMemoryTransport>(peers, rank, backend);
+  }
+
   const CollectivePlan& plan_;
-  std::shared_ptr<ProcessGroup> model_;
-  std::shared_ptr<ProcessGroup> stage_;
   std::shared_ptr<HostPeers> model_peers_;
   std::vector<std::shared_ptr<HostPeers>> stage_peers_;
 };
@@ -73,6 +77,10 @@ std::vector<RankDevice> open_devices(const CollectivePlan& stage_plan, const Cpu
     }
   });
   return devices;
+}
+
+size_t collective_bytes(const CollectivePlan& stage_plan, int rank, const CollectiveSize& size) {
+  return SharedMemoryTransport::bytes_for(ExchangeSizes(stage_plan, size, false).outbox_bytes(rank));
 }
 
 }  // namespace shardwise::cpu

@@ -21,6 +21,9 @@ struct CpuOptions {
 /// Opens this process's ranks, in order. Rank r of a stage is the model's rank `stage * stage_plan.ranks() + r`.
 std::vector<RankDevice> open_devices(const CollectivePlan& stage_plan, const CpuOptions& options);
 
+/// What Collective::reserve takes on one host. Across hosts it takes about as much.
+size_t collective_bytes(const CollectivePlan& stage_plan, int rank, const CollectiveSize& size);
+
 /// The most that StageLink::reserve takes on a rank.
 constexpr size_t stage_link_bytes(size_t message_bytes) { return 2 * message_bytes; }
 

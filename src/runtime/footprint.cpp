@@ -5,7 +5,6 @@
 #include "cache/cache_manager.hpp"
 #include "core/errors.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/comm/shared_memory.hpp"
 #include "cpu/open.hpp"
 #include "cuda/sizes.hpp"
 #include "model/transformer.hpp"
@@ -65,15 +64,14 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
   const Shard& shard = plan.shard(rank);
   const CollectiveSize exchanged = collective_size(spec, shard, needed, size, setup.cuts == Cuts::OnLeaves);
-  return {
-      .weights = needed.weight_bytes(),
-      .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
-      .workspace =
-          Workspace::bytes_for(needed.arenas, size) +
-          stage_link_bytes(shard, stage_message_bytes(spec, shard, size), setup) +
-          (setup.on_gpu ? cuda::bytes_for(plan.collectives(), shard.rank, size, needed.scratch, exchanged, setup.dtype)
-                        : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
-                              SharedMemoryCollective::bytes_for(plan.collectives(), shard.rank, exchanged))};
+  return {.weights = needed.weight_bytes(),
+          .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
+          .workspace = Workspace::bytes_for(needed.arenas, size) +
+                       stage_link_bytes(shard, stage_message_bytes(spec, shard, size), setup) +
+                       (setup.on_gpu ? cuda::bytes_for(plan.collectives(), shard.rank, size, needed.scratch, exchanged,
+                                                       setup.dtype)
+                                     : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
+                                           cpu::collective_bytes(plan.collectives(), shard.rank, exchanged))};
 }
 
 struct Shortage {

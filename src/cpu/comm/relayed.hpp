@@ -1,49 +1,39 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
-#include "backend/collective.hpp"
-#include "backend/collective_plan.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/comm/transport.hpp"
 #include "dist/process_group.hpp"
 
-namespace shardwise {
+namespace shardwise::cpu {
 
-/// For CPU ranks on several hosts. Each sends its partial sums to all others and adds them in the plan's order, so the
-/// bits are those of one host.
-class RelayedCollective final : public Collective {
+/// For ranks on several hosts. The relay sends straight from the outbox, in a round for each piece. A rank waits only
+/// for those that it sends to or receives from.
+class RelayedTransport final : public Transport {
  public:
-  RelayedCollective(CollectivePlan plan, std::shared_ptr<ProcessGroup> process_group, cpu::CpuBackend& backend);
+  RelayedTransport(std::shared_ptr<ProcessGroup> processes, CpuBackend& backend);
 
-  int rank() const override { return process_group_->rank(); }
-  int ranks() const override { return plan_.ranks(); }
-  std::string transport() const override { return "torch.distributed, across hosts"; }
-  void reserve(const CollectiveSize& size) override;
+  int rank() const override { return processes_->rank(); }
+  int ranks() const override { return processes_->size(); }
+  bool spans_hosts() const override { return true; }
+  void reserve(std::span<const size_t> outbox_bytes, size_t inbox_bytes) override;
   void connect() override {}
-  Partials partials(int rows) override { return partials_at(partials_.data(), rank(), rows); }
-  void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
-  void normalize(const ResidualUpdate& update) override { backend_.normalize(update); }
-  void all_gather_residual(Rows) override {}
-  void gather(Rows mine, Rows all) override;
-  void gather_logits(Rows logits) override;
-  void broadcast(int32_t* words, int count) override;
-  void check() const override {}
   void abort() noexcept override {}
+  std::span<std::byte> outbox() override { return outbox_; }
+  void exchange(int count, Pieces pieces) override;
+  std::byte* received(int from, int index) const override { return received_[from][index]; }
 
  private:
-  Partials partials_at(std::byte* data, int owner, int rows) const;
-  void transfer(std::span<const std::byte> bytes, bool to_all);
-
-  CollectivePlan plan_;
-  std::shared_ptr<ProcessGroup> process_group_;
-  cpu::CpuBackend& backend_;
-  Buffer partials_;
+  std::shared_ptr<ProcessGroup> processes_;
+  CpuBackend& backend_;
   Round round_;
-  std::vector<float> own_logits_;
-  std::vector<size_t> expected_;
-  std::vector<const float*> terms_;
-  int hidden_ = 0;
+  Buffer counted_;
+  std::span<std::byte> outbox_;
+  std::span<std::byte> inbox_;
+  std::vector<std::array<std::byte*, kMaxParts>> received_;
 };
 
-}  // namespace shardwise
+}  // namespace shardwise::cpu

@@ -1,49 +1,61 @@
 #pragma once
 
+#include <array>
+#include <deque>
 #include <memory>
 #include <vector>
 
-#include "backend/collective.hpp"
-#include "backend/collective_plan.hpp"
-#include "cpu/comm/symmetric_buffer.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/comm/transport.hpp"
+#include "dist/barrier.hpp"
+#include "dist/process_group.hpp"
 
-namespace shardwise {
+namespace shardwise::cpu {
 
-/// Each rank works in a symmetric buffer, which the others can read. They sum its partial sums where they lie.
-class SharedMemoryCollective final : public Collective {
+/// Every barrier between the threads of one model, so that a failing rank can end them all.
+using ThreadBarriers = std::deque<Barrier>;
+
+/// Some ranks on one host: threads of this process if `processes` is alone, and otherwise its processes.
+struct HostPeers {
+  HostPeers(Range model_ranks, std::shared_ptr<ProcessGroup> group, std::shared_ptr<ThreadBarriers> barriers,
+            Seconds timeout);
+
+  std::shared_ptr<ProcessGroup> processes;
+  std::shared_ptr<ThreadBarriers> all_barriers;
+  Barrier& threads;
+  std::vector<std::byte*> buffers;
+};
+
+/// An exchange is one barrier, after which ranks read each other's outboxes where they lie. A rank uses two outboxes in
+/// turn: nobody can be two barriers ahead of a reader, so nothing is overwritten too soon.
+class SharedMemoryTransport final : public Transport {
  public:
-  SharedMemoryCollective(CollectivePlan plan, std::shared_ptr<HostPeers> peers, int rank, cpu::CpuBackend& backend);
+  SharedMemoryTransport(std::shared_ptr<HostPeers> peers, int rank, CpuBackend& backend);
 
   /// What reserve() takes.
-  static size_t bytes_for(const CollectivePlan& plan, int rank, const CollectiveSize& size);
+  static size_t bytes_for(size_t outbox_bytes) { return 2 * outbox_bytes; }
 
   int rank() const override { return rank_; }
-  int ranks() const override { return plan_.ranks(); }
-  std::string transport() const override { return plan_.ranks() > 1 ? "shared memory" : "none"; }
-  void reserve(const CollectiveSize& size) override;
-  void connect() override { buffer_.connect(); }
-  Partials partials(int rows) override { return partials_of(rank_, rows); }
-  void all_reduce_add_norm(Partials mine, const ResidualUpdate& update) override;
-  void normalize(const ResidualUpdate& update) override { backend_.normalize(update); }
-  void all_gather_residual(Rows) override {}
-  void gather(Rows mine, Rows all) override;
-  void gather_logits(Rows logits) override;
-  void broadcast(int32_t* words, int count) override;
-  void check() const override {}
-  void abort() noexcept override { buffer_.abort(); }
+  int ranks() const override { return static_cast<int>(received_.size()); }
+  bool spans_hosts() const override { return false; }
+  void reserve(std::span<const size_t> outbox_bytes, size_t inbox_bytes) override;
+  void connect() override;
+  void abort() noexcept override;
+  std::span<std::byte> outbox() override { return {outbox_of(rank_), outbox_bytes_[rank_]}; }
+  void exchange(int count, Pieces pieces) override;
+  std::byte* received(int from, int index) const override { return received_[from][index]; }
 
  private:
-  Partials partials_of(int rank, int rows) const;
-  std::byte* outputs_of(int rank) const;
+  std::byte* outbox_of(int rank) const { return peers_->buffers[rank] + parity_ * outbox_bytes_[rank]; }
 
-  CollectivePlan plan_;
+  std::shared_ptr<HostPeers> peers_;
   int rank_;
-  cpu::CpuBackend& backend_;
-  SymmetricBuffer buffer_;
-  std::vector<const float*> terms_;
-  CollectiveSize size_;
-  int hidden_ = 0;
+  CpuBackend& backend_;
+  std::vector<SharedBlock> blocks_;  // Every process's buffer, by rank.
+  Buffer buffer_;
+  std::vector<size_t> outbox_bytes_;
+  std::vector<std::array<std::byte*, kMaxParts>> received_;
   int parity_ = 0;
 };
 
-}  // namespace shardwise
+}  // namespace shardwise::cpu
