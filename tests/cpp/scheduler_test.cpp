@@ -2,79 +2,11 @@
 
 #include <deque>
 
+#include "hash_model.hpp"
 #include "support.hpp"
 
 namespace shardwise {
 namespace {
-
-/// A model whose next token is a hash of the tokens that it finds in the sequence's pages, in each group's window.
-class HashModel {
- public:
-  explicit HashModel(std::vector<int> windows = {0}) : windows_(std::move(windows)) {}
-
-  std::vector<Sampled> run(const Batch& batch) {
-    const auto groups = static_cast<int>(windows_.size());
-    const auto slot = [&](const BatchRow& row, int position, int group) -> int32_t& {
-      return cache_.at(
-          batch.pages.at((row.page_table + position / kPageTokens) * groups + group))[position % kPageTokens];
-    };
-    for (const auto& [from, to] : batch.page_copies) cache_.at(to) = cache_.at(from);
-    for (const BatchRow& row : batch.rows) {
-      for (int group = 0; group < groups; ++group)
-        slot(row, row.position, group) = entry(row.token < 0 ? last_.at(~row.token).token : row.token, group);
-    }
-    last_.clear();
-    for (const Output& output : batch.outputs) {
-      const BatchRow& row = batch.rows[output.row];
-      last_.push_back(
-          {.token = next(row.position + 1, [&](int position, int group) { return slot(row, position, group); })});
-    }
-    return last_;
-  }
-
-  /// What it generates with no cache.
-  std::vector<int32_t> alone(const RequestSpec& spec) const {
-    std::vector<int32_t> history = spec.prompt;
-    for (int count = 0; count < *spec.max_new_tokens; ++count) {
-      history.push_back(next(static_cast<int>(history.size()),
-                             [&](int position, int group) { return entry(history[position], group); }));
-      if (history.back() == spec.end_tokens.front()) break;
-    }
-    return {history.begin() + std::ssize(spec.prompt), history.end()};
-  }
-
- private:
-  static int32_t entry(int32_t token, int group) { return token + 1000 * (group + 1); }
-
-  int32_t next(int length, auto read) const {
-    uint64_t key = 0;
-    for (int group = 0; group < std::ssize(windows_); ++group) {
-      const int first = windows_[group] > 0 ? std::max(length - windows_[group], 0) : 0;
-      for (int position = first; position < length; ++position) key = derive_key(key, read(position, group));
-    }
-    return static_cast<int32_t>(key % 131);
-  }
-
-  std::vector<int> windows_;
-  std::vector<std::array<int32_t, kPageTokens>> cache_{1024};
-  std::vector<Sampled> last_;
-};
-
-/// A cache that always grows, up to `pages`.
-CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2) {
-  return {{std::move(windows), step_tokens}, PagePool(pages, growth_limit, [](int) { return true; })};
-}
-
-/// The windows of the groups for a seed: none, some or all have one.
-std::vector<int> windows_for(uint64_t seed) {
-  const std::vector<int> kinds[] = {{0}, {1, 0}, {70, 70, 0}, {64}, {0, 9, 130}};
-  return kinds[seed % std::size(kinds)];
-}
-
-/// Each call draws a number from 1 to its limit.
-auto draws_for(uint64_t seed) {
-  return [seed, draw = 0](int limit) mutable { return 1 + static_cast<int>(derive_key(seed, draw++) % limit); };
-}
 
 /// Runs until idle, withdrawing the steps that have more than `affordable_rows`.
 void drain(Scheduler& scheduler, int max_batched_tokens, size_t steps_in_flight, int affordable_rows = INT32_MAX,

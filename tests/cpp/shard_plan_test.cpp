@@ -76,6 +76,25 @@ TEST(ShardPlan, TheOrderOfAdditionsIgnoresTheRankCount) {
   EXPECT_TRUE(fails_with(ErrorKind::Config, "tp=9", [&] { return ShardPlan(spec, 9, Cuts::OnLeaves); }));
 }
 
+TEST(ShardPlan, StagesTakeEvenRunsOfTheLayersAndTheLastHasTheFewest) {
+  ModelSpec spec = small_spec();
+  spec.layers.resize(26, spec.layers.front());
+  for (int stages = 1; stages <= 26; ++stages) {
+    const ShardPlan plan(spec, 2, Cuts::Even, stages);
+    ASSERT_EQ(plan.ranks(), 2 * stages);
+    Range layers;
+    for (int number = 0; number < plan.ranks(); number += 2) {
+      EXPECT_EQ(plan.shard(number + 1).number(), number + 1);
+      EXPECT_EQ(plan.shard(number).layers(spec).begin, layers.end);
+      layers = plan.shard(number).layers(spec);
+      EXPECT_LE(layers.size(), ceil_div(26, stages));
+    }
+    EXPECT_EQ(layers.end, 26);
+    EXPECT_EQ(layers.size(), 26 / stages);
+  }
+  EXPECT_TRUE(fails_with(ErrorKind::Config, "pp=27", [&] { return ShardPlan(spec, 1, Cuts::Even, 27); }));
+}
+
 TEST(ShardPlan, CutsOnLeavesServeEveryCountUpToTheHeads) {
   for (int heads = 1; heads <= 20; ++heads) {
     const ModelSpec spec = small_spec(heads, heads, 640);

@@ -25,8 +25,14 @@ RequestSpec numbered_request(int number) {
   return spec;
 }
 
-/// Two ranks, and a cache of five pages.
-class SharedEngine : public testing::Test {
+ModelSpec spec_with_layers(int count) {
+  ModelSpec spec = small_spec();
+  spec.layers.resize(count, spec.layers.front());
+  return spec;
+}
+
+/// Two ranks and a layer in each of some stages, and a cache of five pages.
+class SharedEngine : public testing::TestWithParam<int> {
  protected:
   std::vector<int32_t> wait_for(int number) {
     const auto request = engine.submit({numbered_request(number)}).front();
@@ -51,17 +57,22 @@ class SharedEngine : public testing::Test {
     return tokens;
   }
 
-  const ModelSpec spec = small_spec();
+  const ModelSpec spec = spec_with_layers(GetParam());
   Engine engine{spec,
                 sources_of(spec, random_values(spec, 1)),
-                {.devices = {.names = {"cpu", "cpu"}, .reproducible = true, .threads = 4},
+                {.devices = {.names = std::vector<std::string>(size_t{2} * GetParam(), "cpu"),
+                             .stages = GetParam(),
+                             .reproducible = true,
+                             .threads = 4},
                  .kv_cache_bytes = 5 * kPageTokens * 2 * 2 * 16 * sizeof(float),
                  .prefix_cache = true},
                 [](const ReadingNotice&) {},
                 [] {}};
 };
 
-TEST_F(SharedEngine, CallersThatWaitStreamAndCancelGetTheirOwnTokens) {
+INSTANTIATE_TEST_SUITE_P(Stages, SharedEngine, testing::Values(1, 2));
+
+TEST_P(SharedEngine, CallersThatWaitStreamAndCancelGetTheirOwnTokens) {
   std::vector<std::vector<int32_t>> alone(kPrompts);
   for (int number = 0; number < kPrompts; ++number) alone[number] = wait_for(number);
   const auto call = [&](int caller) {
@@ -72,7 +83,7 @@ TEST_F(SharedEngine, CallersThatWaitStreamAndCancelGetTheirOwnTokens) {
       const size_t length = cancels ? tokens.size() : alone[number].size();
       EXPECT_TRUE(std::ranges::equal(tokens, std::span(alone[number]).first(length))) << number;
       EXPECT_LE(engine.stats().pages_in_use, 5);
-      EXPECT_EQ(engine.memory().size(), 2);
+      EXPECT_EQ(engine.memory().size(), 2 * GetParam());
     }
   };
   std::vector<std::jthread> callers(kCallers);
@@ -81,7 +92,7 @@ TEST_F(SharedEngine, CallersThatWaitStreamAndCancelGetTheirOwnTokens) {
   EXPECT_GT(engine.stats().prefix_hit_tokens, 0);
 }
 
-TEST_F(SharedEngine, ClosingReachesEveryCaller) {
+TEST_P(SharedEngine, ClosingReachesEveryCaller) {
   std::latch started(kCallers);
   // They outlive the threads, since the sanitizer cannot see how libstdc++ counts the holders of an exception.
   std::vector<std::exception_ptr> errors(kCallers);
