@@ -1,5 +1,7 @@
 // Continues a list of token ids:  generate FOLDER DEVICE[,DEVICE...] ID...
+// A slash in place of a comma starts the next pipeline stage.
 
+#include <algorithm>
 #include <exception>
 #include <iostream>
 #include <shardwise/shardwise.hpp>
@@ -12,7 +14,10 @@ int main(int count, char** arguments) try {
   }
   shardwise::LoadOptions options;
   options.devices.clear();
-  std::istringstream devices(arguments[2]);
+  std::string names = arguments[2];
+  options.pp = 1 + static_cast<int>(std::count(names.begin(), names.end(), '/'));
+  std::replace(names.begin(), names.end(), '/', ',');
+  std::istringstream devices(names);
   for (std::string name; std::getline(devices, name, ',');) options.devices.push_back(name);
   std::vector<std::int32_t> prompt;
   for (int index = 3; index < count; ++index) prompt.push_back(std::stoi(arguments[index]));

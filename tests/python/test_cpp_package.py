@@ -39,14 +39,15 @@ def test_the_library_configures_on_the_first_run(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_the_example_generates_from_a_sharded_folder(example, device, reference, tmp_path, ranks):
+@pytest.mark.parametrize("split", ["D", "D,D,D", "D,D/D,D"])
+def test_the_example_generates_from_a_sharded_folder(example, device, reference, tmp_path, split):
     theirs = reference("llama")
     shard(ModelFolder(theirs.folder), tmp_path, 2, None)
-    result = run([example, tmp_path, ",".join([device] * ranks), *theirs.prompt(9)])
+    result = run([example, tmp_path, split.replace("D", device), *theirs.prompt(9)])
     assert list(map(int, result.stdout.split())) == theirs.generate(theirs.prompt(9), max_new_tokens=16), result.stderr
 
     assert "131" in run([example, tmp_path, device, 131]).stderr
+    assert "3 devices cannot form pp=2" in run([example, tmp_path, f"{device},{device}/{device}", 5]).stderr
     refused = run([example, theirs.folder, device, 5])
     assert refused.returncode == 1
     assert "shardwise.json" in refused.stderr
