@@ -120,6 +120,14 @@ class Backend {
   /// Chooses a token for each output, into the step's result, and advances its slot. May overwrite `logits`.
   virtual void sample(const Step& step, Rows logits) = 0;
 
+  /// One rank's part of sampling from split logits, whose first column is `first_token`'s. The outputs that need their
+  /// whole row get the rows of `whole` in turn, which receive the untouched logits. Each of the others gets a Shortlist
+  /// in its row of `lists`. May overwrite `logits`.
+  virtual void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) = 0;
+
+  /// Does what `sample` does, given every rank's `lists`, one rank after another, and all columns of `whole`.
+  virtual void sample_gathered(const Step& step, Rows lists, Rows whole) = 0;
+
  protected:
   MemoryLedger ledger_;
 };

@@ -51,7 +51,7 @@ struct BatchRow : RowToken {
 struct StepSize {
   int rows = 0;
   int outputs = 0;
-  int whole_rows = 0;  // Outputs whose logits are gathered whole.
+  int whole_rows = 0;  // Rows of logits that several ranks gather whole.
   int copies = 0;      // Outputs whose logits go to the host.
   int top_logits = 0;
   int pages = 0;
@@ -86,10 +86,14 @@ struct Batch {
   /// Whether the host takes part in the middle of the step, which therefore cannot be captured.
   bool involves_host() const { return !embeddings.empty() || hidden_states == HiddenStates::All; }
 
+  /// How many rows of logits several ranks gather whole. The count is rounded up to a power of two, so that few graphs
+  /// serve every mix of outputs. If that reaches the number of outputs, all are gathered and none has shortlists.
+  int whole_rows() const;
+
   StepSize size() const {
     return {static_cast<int>(rows.size()),
             static_cast<int>(outputs.size()),
-            static_cast<int>(outputs.size()),
+            whole_rows(),
             copies,
             top_logits,
             static_cast<int>(pages.size()),
@@ -103,6 +107,8 @@ struct Step {
   int row_count = 0;
   int sequence_count = 0;
   int output_count = 0;
+  int whole_rows = 0;          // See Batch::whole_rows.
+  bool lists_top_k = false;    // Whether shortlists need room for top-k.
   int decode_rows = 0;         // Leading sequences that have one row, and no padding.
   int max_decode_context = 0;  // No decode row sees more keys than this.
   int max_query_len = 0;       // Rows of the longest sequence.

@@ -8,6 +8,7 @@
 // the seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of the
 // search.
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -26,10 +27,17 @@ struct SamplingOptions {
   float presence_penalty = 0;   // Taken off once.
 
   SHARDWISE_SHARED bool counts_tokens() const { return frequency_penalty != 0 || presence_penalty != 0; }
+  SHARDWISE_SHARED bool has_top_k() const { return temperature > 0 && top_k > 0; }
 };
+
+inline constexpr int kMaxShortlistTopK = 64;  // See backend/shortlist.hpp.
 
 inline constexpr int32_t kNoToken = -1;
 inline constexpr int32_t kAllBanned = -2;  // What a row gives if no token is left to choose.
+
+/// Whether a row's largest logit, after penalties and bans, allows a choice. An extreme penalty can overflow.
+SHARDWISE_SHARED bool can_choose(float largest) { return fabsf(largest) < FLT_MAX; }
+SHARDWISE_SHARED int32_t failure_of(float largest) { return largest < 0 ? kAllBanned : kNoToken; }
 
 // The host may queue a step before it knows a row's own token. So a bias or a ban that depends on that token is listed
 // with the token that it must follow, and the sampler compares.
@@ -56,12 +64,21 @@ struct Output {
     return options.repetition_penalty != 1 || biased.size() > 0 || banned.size() > 0 || additive.size() > 0 ||
            counts_own_token;
   }
+
+  /// Whether ranks must gather its logits, because their shortlists would not be enough.
+  SHARDWISE_SHARED bool needs_whole_row() const {
+    constexpr float kHottest = 1e36F;  // Above it, a token can win though its distance to the largest logit overflows.
+    if (copy_to >= 0 || top.size() > 0 || wants_logprob || given_token != kNoToken) return true;
+    if (options.has_top_k()) return options.top_k > kMaxShortlistTopK;
+    return options.temperature > 0 && (options.top_p < 1 || options.min_p > 0 || options.temperature > kHottest);
+  }
 };
 
 struct Sampled {
   int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
-  float logit = 0;           // The token's, before any penalty or logit bias, but with its sequence bias.
-  float log_sum = 0;         // log(sum(exp(logits))), if the output wants a logprob.
+  // The rest holds only if the output wants a logprob.
+  float logit = 0;    // The token's, before any penalty or logit bias, but with its sequence bias.
+  float log_sum = 0;  // log(sum(exp(logits)))
 };
 
 struct TopLogit {
@@ -69,7 +86,7 @@ struct TopLogit {
   float logit = 0;
 
   /// Larger logits come first, and the lowest id among equals.
-  bool precedes(const TopLogit& other) const {
+  SHARDWISE_SHARED bool precedes(const TopLogit& other) const {
     return logit > other.logit || (logit == other.logit && token < other.token);
   }
 };
@@ -102,28 +119,37 @@ struct LogitProcessor {
   const int32_t* rule_words;
   int32_t own_token;  // That of the output's row.
 
-  /// Applies them to a row of logits. Worker `worker` of `workers` does its share, and calls `sync` between stages.
+  /// Applies them to the logits of `tokens`. Worker `worker` of `workers` does its share, and calls `sync` between
+  /// stages.
   template <class Sync>
-  SHARDWISE_SHARED void apply(float* logits, int worker, int workers, Sync sync) const {
+  SHARDWISE_SHARED void apply(float* logits, Range tokens, int worker, int workers, Sync sync) const {
+    const auto change = [&](int32_t token, auto changed) {
+      if (tokens.contains(token)) logits[token - tokens.begin] = changed(logits[token - tokens.begin]);
+    };
     if (output.biased.size() > 0) {
       for (int i = output.biased.begin + worker; i < output.biased.end; i += workers) {
-        if (i == output.biased.begin || rule_words[i - 1] != rule_words[i]) logits[rule_words[i]] += sequence_bias(i);
+        if (i > output.biased.begin && rule_words[i - 1] == rule_words[i]) continue;
+        change(rule_words[i], [&](float logit) { return logit + sequence_bias(i); });
       }
       sync();
     }
-    const float penalty = output.options.repetition_penalty;
-    if (worker == 0) logits[own_token] = penalise(logits[own_token], penalty);
+    const auto penalised = [&](float logit) { return penalise(logit, output.options.repetition_penalty); };
+    if (worker == 0) change(own_token, penalised);
     for (int i = output.penalised.begin + worker; i < output.penalised.end; i += workers) {
-      if (rule_words[i] != own_token) logits[rule_words[i]] = penalise(logits[rule_words[i]], penalty);
+      if (rule_words[i] != own_token) change(rule_words[i], penalised);
     }
     sync();
-    if (worker == 0) logits[own_token] += additive_term(own_token, find_token(output.additive, rule_words, own_token));
+    const auto add_term = [&](int32_t token, int place) {
+      change(token, [&](float logit) { return logit + additive_term(token, place); });
+    };
+    if (worker == 0) add_term(own_token, find_token(output.additive, rule_words, own_token));
     for (int i = output.additive.begin + worker; i < output.additive.end; i += workers) {
-      if (rule_words[i] != own_token) logits[rule_words[i]] += additive_term(rule_words[i], i);
+      if (rule_words[i] != own_token) add_term(rule_words[i], i);
     }
     sync();
     for (int i = output.banned.begin + worker; i < output.banned.end; i += workers) {
-      if (applies(output.banned, i)) logits[rule_words[i] == kOwnToken ? own_token : rule_words[i]] = -INFINITY;
+      const int32_t token = rule_words[i] == kOwnToken ? own_token : rule_words[i];
+      if (applies(output.banned, i) && tokens.contains(token)) logits[token - tokens.begin] = -INFINITY;
     }
     sync();
   }

@@ -76,6 +76,11 @@ size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
   return static_cast<size_t>(size.copies) * shape.vocabulary;
 }
 
+int whole_rows_before(const Step& step, int index) {
+  const auto needs_row = [](const Output& output) { return output.needs_whole_row(); };
+  return static_cast<int>(std::count_if(step.outputs, step.outputs + index, needs_row));
+}
+
 }  // namespace
 
 CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
@@ -418,12 +423,39 @@ void CpuBackend::select_outputs(const Step& step, Rows in, Rows out) {
   }
 }
 
+Sampled CpuBackend::sample_row(const Step& step, const Output& output, Rows row, int member) {
+  const std::span<float> logits(row.row<float>(0), row.width);
+  if (output.copy_to >= 0) std::ranges::copy(logits, copied_logits_.data<float>() + output.copy_to * logits.size());
+  return sample_output(kernels_, step, output, logits, top_logits_, scratch(member));
+}
+
 void CpuBackend::sample(const Step& step, Rows logits) {
   pool_.for_each(step.output_count, [&](int index, int member) {
     const Output& output = step.outputs[index];
+    sampled_[index] = sample_row(step, output, logits.rows(index, 1), member);
+    step.slots[index] = slot_after(sampled_[index], step.rows[output.row].position);
+  });
+}
+
+void CpuBackend::shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) {
+  pool_.for_each(step.output_count, [&](int index, int) {
+    const Output& output = step.outputs[index];
     const std::span<float> row(logits.row<float>(index), logits.width);
-    if (output.copy_to >= 0) std::ranges::copy(row, copied_logits_.data<float>() + output.copy_to * row.size());
-    sampled_[index] = sample_output(kernels_, step, output, row, top_logits_, scratch(member));
+    std::fill_n(lists.row<int32_t>(index), lists.width, 0);
+    if (output.needs_whole_row()) {
+      std::ranges::copy(row, whole.row<float>(whole_rows_before(step, index)));
+    } else {
+      write_shortlist(kernels_, step, output, row, first_token, *reinterpret_cast<Shortlist*>(lists.at(index, 0)));
+    }
+  });
+}
+
+void CpuBackend::sample_gathered(const Step& step, Rows lists, Rows whole) {
+  pool_.for_each(step.output_count, [&](int index, int member) {
+    const Output& output = step.outputs[index];
+    sampled_[index] = output.needs_whole_row()
+                          ? sample_row(step, output, whole.rows(whole_rows_before(step, index), 1), member)
+                          : choose_from_shortlists(step, output, lists_of_output(lists, step.output_count, index));
     step.slots[index] = slot_after(sampled_[index], step.rows[output.row].position);
   });
 }

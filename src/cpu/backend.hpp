@@ -49,6 +49,8 @@ class CpuBackend : public Backend {
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
+  void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) override;
+  void sample_gathered(const Step& step, Rows lists, Rows whole) override;
 
   /// Counts memory that somebody else owns as this rank's.
   Buffer count(std::byte* data, size_t bytes, Use use) {
@@ -75,6 +77,7 @@ class CpuBackend : public Backend {
   Rows stage_inputs(LinearTask& whole, int row_blocks);
   TaskShape task_shape(const LinearTask& whole, int row_blocks) const;
   void run_linear(LinearTask whole);
+  Sampled sample_row(const Step& step, const Output& output, Rows row, int member);
 
   const Kernels& kernels_;
   bool reproducible_;

@@ -64,6 +64,25 @@ int32_t draw(std::span<const float> logits, float largest, const SamplingOptions
   return choice.token;
 }
 
+/// The Team of backend/shortlist.hpp.
+struct OneThread {
+  static int worker() { return 0; }
+  static int workers() { return 1; }
+  static void sync() {}
+  static float max(float value) { return value; }
+  static auto sum(auto value) { return value; }
+  static Choice best(Choice choice) { return choice; }
+  static int claim(int32_t& counter) { return counter++; }
+};
+
+struct AllColumns {
+  std::span<const float> logits;
+
+  void for_each(auto visit) const {
+    for (int32_t column = 0; column < std::ssize(logits); ++column) visit(logits[column], column);
+  }
+};
+
 }  // namespace
 
 Sampled sample_output(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
@@ -78,16 +97,51 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
 
   const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
   if (output.changes_logits()) {
-    processor.apply(logits.data(), 0, 1, [] {});
+    processor.apply(logits.data(), {0, count}, 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
-    if (largest == -__FLT_MAX__) return {kAllBanned};   // The search starts from that value.
-    if (!(std::abs(largest) < __FLT_MAX__)) return {};  // An extreme penalty can overflow.
+    if (!can_choose(largest)) return {failure_of(largest)};
   }
   sampled.token = output.options.temperature > 0
                       ? draw(logits, largest, output.options, step.noise_key(output), scratch)
                       : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
   sampled.logit = processor.undo(logits[sampled.token], sampled.token);
   return sampled;
+}
+
+void write_shortlist(const Kernels& kernels, const Step& step, const Output& output, std::span<float> logits,
+                     int32_t first_token, Shortlist& list) {
+  list = {};
+  if (logits.empty()) return;
+  const auto count = static_cast<int>(logits.size());
+  auto [largest, finite] = kernels.summarize(logits.data(), count);
+  if (!finite) {
+    list.not_finite = 1;
+    return;
+  }
+  if (output.changes_logits()) {
+    const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
+    processor.apply(logits.data(), {first_token, first_token + count}, 0, 1, [] {});
+    largest = kernels.summarize(logits.data(), count).largest;
+  }
+  const auto column = static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
+  if (column == count) return;  // All are banned, and the search gave the value that it starts from.
+
+  const SamplingOptions& options = output.options;
+  float heap[kMaxShortlistTopK];
+  const float kth =
+      options.has_top_k() && options.top_k < count ? top_k_threshold(logits, options.top_k, heap) : -INFINITY;
+  ShortlistDraft draft;
+  const ShortlistWriter<OneThread> writer{.options = options,
+                                          .noise_key = step.noise_key(output),
+                                          .first_token = first_token,
+                                          .best = {first_token + column, largest},
+                                          .kth = kth,
+                                          .draft = draft};
+  writer.write(AllColumns{logits}, list);
+}
+
+Sampled choose_from_shortlists(const Step& step, const Output& output, Rows lists) {
+  return {ShortlistChooser<OneThread>{.output = output, .lists = lists}.choose(step.noise_key(output))};
 }
 
 }  // namespace shardwise::cpu

@@ -109,8 +109,14 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
 bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   step.max_decode_context =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.max_decode_context, kShortContext))));
-  const GraphKey key{step.row_count,   step.sequence_count,     step.output_count,
-                     step.decode_rows, step.max_decode_context, step.max_query_len};
+  const GraphKey key{step.row_count,
+                     step.sequence_count,
+                     step.output_count,
+                     step.decode_rows,
+                     step.max_decode_context,
+                     step.max_query_len,
+                     is_alone_ ? 0 : step.whole_rows,
+                     !is_alone_ && step.lists_top_k ? 1 : 0};
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
   const bool is_usual = step.row_count <= kAlwaysCapturedRows && step.max_query_len == 1;
@@ -174,5 +180,14 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
 void CudaBackend::select_outputs(const Step& step, Rows in, Rows out) { cuda::select_outputs(stream_, step, in, out); }
 
 void CudaBackend::sample(const Step& step, Rows logits) { cuda::sample(stream_, step, logits, slots_.header()); }
+
+void CudaBackend::shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) {
+  cuda::shortlist(stream_, step, logits, first_token, lists, whole);
+}
+
+void CudaBackend::sample_gathered(const Step& step, Rows lists, Rows whole) {
+  if (step.whole_rows > 0) sample_whole_rows(stream_, step, whole, slots_.header());
+  choose_from_shortlists(stream_, step, lists, slots_.header());
+}
 
 }  // namespace shardwise::cuda

@@ -73,9 +73,11 @@ class CudaBackend final : public Backend {
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
+  void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) override;
+  void sample_gathered(const Step& step, Rows lists, Rows whole) override;
 
  private:
-  using GraphKey = std::array<int, 6>;  // The counts of a Step.
+  using GraphKey = std::array<int, 8>;  // The counts of a Step.
   struct CapturedGraph {
     Graph graph;
     uint64_t last_step = 0;

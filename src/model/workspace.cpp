@@ -13,6 +13,8 @@ size_t count_for(Arena arena, const StepSize& size) {
       return size.rows;
     case Arena::Logits:
       return size.outputs;
+    case Arena::WholeRows:
+      return size.whole_rows;
     case Arena::Given:
       return size.embedded;
   }
@@ -23,9 +25,10 @@ size_t count_for(Arena arena, const StepSize& size) {
 
 Workspace::Workspace(const ArenaSizes& sizes, const StepSize& size, Backend& backend) : size_(size) {
   for (size_t index = 0; index < sizes.size(); ++index) {
-    const size_t bytes = sizes[index] * count_for(static_cast<Arena>(index), size);
+    const auto arena = static_cast<Arena>(index);
+    const size_t bytes = sizes[index] * count_for(arena, size);
     arenas_[index] = backend.allocate(bytes, Use::Workspace);
-    if (static_cast<Arena>(index) == Arena::Kept) backend.clear(arenas_[index].data(), bytes);
+    if (bytes > 0 && (arena == Arena::Kept || arena == Arena::WholeRows)) backend.clear(arenas_[index].data(), bytes);
   }
 }
 

@@ -9,14 +9,15 @@
 namespace shardwise {
 
 enum class Arena : uint8_t {
-  Shared,  // Each block takes it over from the one before.
-  Kept,    // Holds its values through a step, and starts as zeros.
-  Logits,  // Sized by a step's outputs, and not by its tokens.
-  Given,   // Sized by the tokens whose embeddings a caller gives.
+  Shared,     // Each block takes it over from the one before.
+  Kept,       // Holds its values through a step, and starts as zeros.
+  Logits,     // Sized by a step's outputs, and not by its tokens.
+  WholeRows,  // Sized by the rows of logits that ranks gather whole. It starts as zeros, since spare rows travel too.
+  Given,      // Sized by the tokens whose embeddings a caller gives.
 };
 
 /// The bytes of each arena, for each token or output of a step.
-using ArenaSizes = std::array<size_t, 4>;
+using ArenaSizes = std::array<size_t, 5>;
 
 /// Rows that a part of the model has declared in an arena.
 struct Scratch {

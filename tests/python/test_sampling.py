@@ -68,12 +68,55 @@ def test_repetition_penalty_gives_transformers_tokens(load, reference, penalty):
     assert out.token_ids != gpt2.generate(PROMPT, max_new_tokens=60)
 
 
-def run_request(model, sampling=None, **fields):
+def make_request(sampling=None, **fields):
     request = _core.RequestSpec()
     for target, values in ((request, fields), (request.sampling, sampling or {})):
         for name, value in values.items():
             setattr(target, name, value)
-    return model._engine.submit([request])[0].result()
+    return request
+
+
+def run_request(model, sampling=None, **fields):
+    return model._engine.submit([make_request(sampling, **fields)])[0].result()
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt2-vocabulary"])
+def test_split_logits_give_the_tokens_of_one_rank_in_a_mixed_batch(load, reference, case):
+    """Requests end one by one, so the steps have a few whole rows, only those, or none."""
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.2}
+    top_k = {"temperature": 1.5, "top_k": 50}
+    shortlisted = [
+        ({}, {}),
+        (penalties, {"logit_bias": {3: 2.5, 130: 3}}),
+        ({"temperature": 0.8}, {}),
+        ({"temperature": 0.2, **penalties}, {"end_tokens": [7], "min_new_tokens": 99}),
+        (top_k, {}),
+        ({**top_k, "top_k": 64, "top_p": 0.7, "min_p": 0.1, **penalties}, {}),
+    ]
+    whole = [({"temperature": 1, "top_p": 0.8}, {}), (top_k, {"logprobs": True}), ({}, {"top_logprobs": 2})]
+
+    def results(model, kinds):
+        requests = [
+            make_request(sampling, prompt=PROMPT[index % 4 :], seed=index, max_new_tokens=8 + 3 * index, **fields)
+            for index, (sampling, fields) in enumerate(kinds)
+        ]
+        outputs = [request.result() for request in model._engine.submit(requests)]
+        return [(out.tokens, out.logprobs) for out in outputs]
+
+    one, three = (load(reference(case), tp=tp, reproducible=True) for tp in (1, 3))
+    for kinds in (whole + shortlisted, shortlisted + whole, shortlisted[::-1]):
+        assert results(three, kinds) == results(one, kinds)
+
+
+def test_only_requests_that_need_whole_rows_make_room_for_them(load, reference):
+    model = load(reference("gpt2-vocabulary"), tp=3)
+
+    def workspace_after(**options):
+        model.generate([[5]] * 64, max_new_tokens=2, do_sample=True, seed=0, **options)
+        return model.memory()[0].workspace
+
+    shortlists = workspace_after(top_k=50, top_p=0.9)
+    assert workspace_after(top_k=0, top_p=0.9) - shortlists >= 64 * 20011 * 4
 
 
 @pytest.mark.parametrize(

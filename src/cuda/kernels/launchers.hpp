@@ -48,4 +48,14 @@ void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update
 /// `header` is in device memory, so that one graph can serve many steps.
 void sample(Stream& stream, const Step& step, Rows logits, const StepHeader* header);
 
+/// The same for only those outputs that need their whole row, which take the rows of `whole` in turn.
+void sample_whole_rows(Stream& stream, const Step& step, Rows whole, const StepHeader* header);
+
+// sample_shortlists.cu
+
+void shortlist(Stream& stream, const Step& step, Rows logits, int first_token, Rows lists, Rows whole);
+
+/// Samples for the outputs that do not need their whole row.
+void choose_from_shortlists(Stream& stream, const Step& step, Rows lists, const StepHeader* header);
+
 }  // namespace shardwise::cuda

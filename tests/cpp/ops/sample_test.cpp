@@ -1,5 +1,9 @@
 #include <algorithm>
+#include <bit>
+#include <random>
+#include <set>
 
+#include "backend/shortlist.hpp"
 #include "harness.hpp"
 
 namespace shardwise::op_tests {
@@ -173,6 +177,219 @@ OP_TEST(filters_keep_exactly_their_survivors) {
           << kept << " survivors, filter " << index / std::size(keys) << ", key " << index % std::size(keys);
     }
   }
+}
+
+/// All that a step gives for its outputs.
+struct Outcome {
+  std::vector<int32_t> tokens;
+  std::vector<std::pair<int32_t, int32_t>> slots;
+  std::vector<float> details;  // What only whole rows give.
+};
+
+Outcome outcome_of(Device& device, const Batch& batch, int vocabulary, FunctionRef<void(const Step&)> forward) {
+  Outcome outcome;
+  const StepResult result = device.run(batch, [&](const Step& step) {
+    forward(step);
+    for (const SequenceSlot& slot : device.read(step.slots, step.output_count))
+      outcome.slots.emplace_back(slot.token, slot.position);
+  });
+  outcome.details.assign(result.logits, result.logits + batch.copies * vocabulary);
+  for (float& logit : outcome.details) logit = std::isnan(logit) ? INFINITY : logit;
+  for (size_t index = 0; index < batch.outputs.size(); ++index) {
+    const Sampled& sampled = result.sampled[index];
+    outcome.tokens.push_back(sampled.token);
+    if (!batch.outputs[index].wants_logprob || sampled.token < 0) continue;
+    outcome.details.insert(outcome.details.end(), {sampled.logit, sampled.log_sum});
+  }
+  return outcome;
+}
+
+/// Plays one rank after another. Rank r holds the tokens from `edges[r]` to `edges[r + 1]`.
+Outcome sample_split(Device& device, const Batch& batch, const Values& logits, const std::vector<int>& edges) {
+  const Device::Scope scope(device);
+  const Step counts = describe(batch);
+  const auto ranks = static_cast<int>(edges.size()) - 1;
+  const Rows all = device.input(DType::Float32, logits);
+  const Rows whole = device.output(DType::Float32, counts.whole_rows, logits.columns);
+  const int words = shortlist_words(counts.lists_top_k);
+  const Rows lists = device.output(DType::Float32, ranks * logits.rows, words, 0);
+  return outcome_of(device, batch, logits.columns, [&](const Step& step) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      const int first = edges[rank];
+      const int width = edges[rank + 1] - first;
+      device.backend().shortlist(step, all.columns(first, width), first, lists.rows(rank * logits.rows, logits.rows),
+                                 whole.columns(first, width));
+    }
+    device.backend().sample_gathered(step, lists, whole);
+  });
+}
+
+/// Returns the tokens.
+std::vector<int32_t> expect_split_equals_whole(Device& device, const Batch& batch, const Values& logits,
+                                               const std::vector<int>& edges) {
+  EXPECT_LT(batch.whole_rows(), logits.rows);
+  const Device::Scope scope(device);
+  const Outcome split = sample_split(device, batch, logits, edges);
+  const Rows rows = device.input(DType::Float32, logits);
+  const Outcome whole =
+      outcome_of(device, batch, logits.columns, [&](const Step& step) { device.backend().sample(step, rows); });
+  EXPECT_EQ(split.tokens, whole.tokens);
+  EXPECT_EQ(split.slots, whole.slots);
+  EXPECT_TRUE(split.details == whole.details);
+  return whole.tokens;
+}
+
+/// A step of random options, rules and logits, and a random split of its vocabulary.
+class RandomStep {
+ public:
+  static constexpr int kOutputs = 32;
+
+  RandomStep(uint64_t seed, int vocabulary, bool has_top_k) : logits(kOutputs, vocabulary), random_(seed) {
+    const int ranks = 2 + below(15);
+    for (int rank = 1; rank < ranks; ++rank)
+      edges.push_back(below(4) == 0 ? edges.back() : below(vocabulary) / kTile * kTile);
+    edges.push_back(vocabulary);
+    std::ranges::sort(edges);
+
+    batch = make_sampling_batch(std::vector<Output>(kOutputs));
+    for (Output& output : batch.outputs) {
+      fill(logits[output.row]);
+      batch.rows[output.row].token = likely_token(output);
+      batch.rows[output.row].position = below(kPageTokens);
+      choose_options(output, has_top_k);
+      if (below(2) == 0) add_rules(output);
+      if (output.row % 5 == 1 && seed % 3 != 0) ask_for_whole_row(output);
+    }
+  }
+
+  Values logits;
+  Batch batch;
+  std::vector<int> edges{0};
+
+ private:
+  int below(int count) { return static_cast<int>(random_() % count); }
+
+  template <class T>
+  T one_of(std::initializer_list<T> values) {
+    return values.begin()[below(static_cast<int>(values.size()))];
+  }
+
+  /// Few levels make heavy ties, and so does a cap. A few tokens stand out, so that ties lie below the top too.
+  void fill(float* row) {
+    const int levels = one_of({1, 3, 200, 1 << 22});
+    const float cap = one_of({3.0F, 100.0F});
+    for (int token = 0; token < logits.columns; ++token) row[token] = std::min(below(levels) * 8.0F / levels - 4, cap);
+    for (int left = one_of({0, 3, 40}); left > 0; --left) row[below(logits.columns)] = 4 + below(8) / 2.0F;
+    if (below(30) == 0) row[below(logits.columns)] = one_of({NAN, INFINITY, -INFINITY});
+  }
+
+  /// The best of a few hundred, so that rules about it change the result.
+  int32_t likely_token(const Output& output) {
+    const float* row = logits[output.row];
+    const int first = below(logits.columns);
+    return static_cast<int32_t>(std::max_element(row + first, row + std::min(first + 300, logits.columns)) - row);
+  }
+
+  void choose_options(Output& output, bool has_top_k) {
+    output.seed = random_();
+    output.options.temperature = one_of({0.0F, 1e-20F, 0.3F, 1.0F, 1.0F, 50.0F});
+    if (!has_top_k || below(4) == 0) return;
+    output.options.top_k = one_of({1, 2, 7, 50, kMaxShortlistTopK});
+    output.options.top_p = one_of({0.0F, 0.1F, 0.5F, 0.9F, 1.0F, 1.0F});
+    output.options.min_p = one_of({0.0F, 0.0F, 0.05F, 1.0F});
+  }
+
+  void ask_for_whole_row(Output& output) {
+    const int reason = below(5);
+    if (reason == 0 && batch.copies < 2) output.copy_to = batch.copies++;
+    if (reason == 1) output.given_token = below(logits.columns);
+    if (reason == 2) output.options = {.temperature = 1, .top_p = 0.8F};
+    if (reason == 3) output.options = {.temperature = 1, .top_k = kMaxShortlistTopK + 1};
+    output.wants_logprob = reason == 4;
+  }
+
+  /// Appends the ids, and then a word for each from each of `columns`.
+  Range append(const std::set<int32_t>& ids, auto... columns) {
+    std::vector<int32_t>& words = batch.rule_words;
+    const auto begin = static_cast<int>(words.size());
+    words.insert(words.end(), ids.begin(), ids.end());
+    (std::generate_n(std::back_inserter(words), ids.size(), columns), ...);
+    return {begin, begin + static_cast<int>(ids.size())};
+  }
+
+  void add_rules(Output& output) {
+    const auto some_ids = [&] {
+      std::set<int32_t> ids;
+      for (int left = below(12); left > 0; --left) ids.insert(likely_token(output));
+      return ids;
+    };
+    const auto follows = [&] { return one_of({kAnyToken, batch.rows[output.row].token, 0}); };
+    const auto bias = [&] { return std::bit_cast<int32_t>(one_of({-100.0F, 0.0F, 0.5F, 6.0F})); };
+    output.options.repetition_penalty = one_of({0.5F, 1.0F, 1.3F, 1.3F, 1.2e-38F});  // The last overflows.
+    output.options.frequency_penalty = one_of({0.0F, 0.7F});
+    output.options.presence_penalty = one_of({0.0F, -2.0F});
+    output.counts_own_token = below(2) == 0;
+    output.biased = append(some_ids(), follows, bias);
+    output.penalised = append(some_ids());
+    output.additive = append(some_ids(), [&] { return below(3); }, bias);
+    std::set<int32_t> banned = some_ids();
+    if (below(2) == 0) banned.insert(kOwnToken);
+    const bool bans_most = logits.columns < 100 && below(3) == 0;
+    for (int token = bans_most ? one_of({0, 3}) : logits.columns; token < logits.columns; ++token) banned.insert(token);
+    output.banned = append(banned, [&] { return bans_most ? kAnyToken : follows(); });
+  }
+
+  std::mt19937_64 random_;
+};
+
+OP_TEST(shortlists_give_the_tokens_of_whole_rows) {
+  if (device.target().dtype != DType::Float32) return;  // Logits are float32 in any case.
+  std::set<int32_t> seen;
+  uint64_t seed = device.target().reproducible ? 1000 : 0;
+  // A GPU block takes 16,384 columns at a time, and changes its search at 1,024 and at 4,096 candidates.
+  for (const auto& [vocabulary, steps] : {std::pair{5, 6}, {90, 24}, {1003, 24}, {9001, 4}, {50021, 2}}) {
+    for (int step = 0; step < steps; ++step, ++seed) {
+      SCOPED_TRACE(str_cat("seed ", seed, ", ", vocabulary, " tokens"));
+      const RandomStep random(seed, vocabulary, step % 4 != 1);
+      for (const int32_t token : expect_split_equals_whole(device, random.batch, random.logits, random.edges))
+        seen.insert(token);
+    }
+  }
+  EXPECT_TRUE(seen.contains(kNoToken) && seen.contains(kAllBanned) && seen.size() > 500);
+}
+
+// Each logit cancels its token's noise, so only rounding tells the scores apart. That depends on the largest logit,
+// which another rank holds.
+OP_TEST(shortlists_keep_the_tokens_that_only_rounding_separates) {
+  constexpr int kCount = 64;
+  constexpr float kTemperature = 0.7F;
+  Values logits(64, kCount, [](int, int) { return -100.0F; });
+  std::vector<Output> outputs(logits.rows, {.options = {.temperature = kTemperature}});
+  for (int row = 0; row < logits.rows; ++row) {
+    outputs[row].seed = seed_giving(mix_bits(row));
+    const auto level = [&](int token, double score) {
+      const double uniform = static_cast<double>(derive_key(mix_bits(row), token) | 1) * 0x1p-64;
+      logits[row][token] = static_cast<float>(kTemperature * (score + std::log(-std::log1p(-uniform))));
+    };
+    for (const int token : {16, 17, 18, 24, 30}) level(token, 0);  // The first three belong to one thread of a GPU.
+    for (int token = 32; token < kCount; ++token) level(token, -0.01 * token);
+  }
+  const std::vector tokens =
+      expect_split_equals_whole(device, make_sampling_batch(outputs), logits, {0, 16, 32, kCount});
+  EXPECT_EQ(std::set(tokens.begin(), tokens.end()), (std::set{16, 17, 18, 24, 30}));
+}
+
+TEST(Batch, GathersAPowerOfTwoOfWholeRowsAndNoMoreThanItsOutputs) {
+  Batch batch =
+      make_sampling_batch(std::vector<Output>(6, {.options = {.temperature = 1, .top_k = 50, .top_p = 0.9F}}));
+  std::vector<int> rows{batch.size().whole_rows};
+  EXPECT_TRUE(describe(batch).lists_top_k);
+  for (Output& output : batch.outputs) {
+    output.options.top_k = 0;
+    rows.push_back(batch.size().whole_rows);
+  }
+  EXPECT_EQ(rows, (std::vector{0, 1, 2, 4, 4, 6, 6}));
+  EXPECT_FALSE(describe(batch).lists_top_k);
 }
 
 }  // namespace
