@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import shardwise
+from processes import SCRIPTS, reports, run_ranks
 from shardwise import _core
 from shardwise.errors import InputError
 
@@ -161,6 +162,15 @@ def test_a_seed_belongs_to_its_request(load, reference):
     assert load(reference("llama"), tp=3).generate(PROMPT, seed=7, **options) == alone
     assert model.generate(PROMPT, seed=8, **options) != alone
     assert model.generate(PROMPT, **options) != model.generate(PROMPT, **options)
+
+
+def test_every_process_draws_its_columns_with_the_seed_of_rank_0(load, reference, device):
+    llama = reference("llama")
+    alone = load(llama, reproducible=True).generate([5], max_new_tokens=20, do_sample=True, seed=0)
+    assert (
+        reports(run_ranks(device, 2, SCRIPTS / "seeds.py", llama.folder, device)[0])
+        == [{"tokens": alone.token_ids}] * 2
+    )
 
 
 def test_each_prompt_of_a_list_has_its_own_draws(load, reference):
