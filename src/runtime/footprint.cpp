@@ -60,7 +60,6 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
   const StepSize size =
       covering({}, {.rows = std::min(running * setup.length, std::max(step_tokens, spec.causal ? 0 : setup.length)),
                     .outputs = spec.causal ? running : 0,
-                    .whole_rows = spec.causal ? running : 0,
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
   const Shard& shard = plan.shard(rank);
   const CollectiveSize exchanged = collective_size(spec, shard, needed, size, setup.cuts == Cuts::OnLeaves);
