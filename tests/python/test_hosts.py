@@ -31,7 +31,7 @@ def test_the_bits_of_one_rank_and_no_leak(device, reference, load):
     for rank in found:
         assert "across hosts" in rank["summary"]
         assert "needs devices of one kind" in rank["unlike"] or re.search("portable|sm_60", rank["summary"])
-        assert rank["logits"] == alone.logits(range(100)).tobytes().hex()
+        assert rank["logits"] == alone.logits([*range(100)] * 2).tobytes().hex()
         assert rank["tokens"] == alone.generate([5], do_sample=True, seed=1, max_new_tokens=20).token_ids
     for rank in found:
         for kind in zip(*rank["counts"][1:], strict=True):

@@ -12,7 +12,7 @@ from processes import failure_of, report
 counts = []
 for _ in range(6):
     with shardwise.load(sys.argv[1], device=sys.argv[2], dtype="float16", reproducible=True, timeout=60) as model:
-        logits = model.logits(range(100)).tobytes().hex()
+        logits = model.logits([*range(100)] * 2).tobytes().hex()  # Enough rows for a two-shot all-reduce.
         tokens = model.generate([5], do_sample=True, seed=1, max_new_tokens=20).token_ids
     while any(thread.name == "shardwise-network" for thread in threading.enumerate()):
         time.sleep(0.01)
