@@ -20,6 +20,8 @@ FreeMemory free_memory_of_gpu(int) { refuse(); }
 
 GpuFacts describe_gpu(int) { refuse(); }
 
+LinkKind link_between(int, int) { refuse(); }
+
 double measure_read_rate(int) { refuse(); }
 
 }  // namespace shardwise::cuda

@@ -6,6 +6,7 @@
 
 #include "core/errors.hpp"
 #include "cuda/attention/launchers.hpp"
+#include "cuda/comm/watchdog.hpp"
 #include "cuda/gemm/tiles.hpp"
 #include "cuda/moe/launchers.hpp"
 
@@ -34,6 +35,10 @@ CudaBackend::CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproduc
       str_cat(traits_.arithmetic, ", ", gpu.name, ", ", stream_.multiprocessors(), ", ", gemm_.library_version());
   traits_.uses_host_memory = has_unified_memory();
   traits_.description = str_cat(gpu.name, " (cuda:", gpu.ordinal, "), sm_", gpu.architecture, " kernels");
+}
+
+CudaBackend::~CudaBackend() {
+  if (watchdog_) watchdog_->stop();
 }
 
 void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }
@@ -105,6 +110,15 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
   slots_.end(stream_);
 }
 
+// An event of a GPU that has failed may never complete, and so neither may the streams that wait for it.
+StepResult CudaBackend::finish_step() {
+  while (watchdog_ && watchdog_->watches_threads() && !slots_.is_done()) {
+    watchdog_->check();
+    std::this_thread::yield();
+  }
+  return slots_.wait();
+}
+
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
 bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
   step.max_decode_context =
@@ -140,7 +154,7 @@ void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out
   cuda::rotary_angles(stream_, step, rotary, out);
 }
 
-void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(stream_, {.count = 0}, update, nullptr); }
+void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(stream_, {.count = 0}, update); }
 
 void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { gemm_.linear(in, layer, out); }
 

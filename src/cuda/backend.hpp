@@ -12,6 +12,8 @@
 
 namespace shardwise::cuda {
 
+class Watchdog;
+
 struct Gpu {
   int ordinal = 0;
   int architecture = 0;  // Of the code that runs on it, which may be older than the card.
@@ -28,6 +30,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const Gpu& gpu, DType dtype, int threads, bool reproducible,
               const std::vector<std::string>& library_folders);
+  ~CudaBackend() override;
 
   int ordinal() const { return ordinal_; }
   const std::string& gpu_id() const { return gpu_id_; }
@@ -42,6 +45,16 @@ class CudaBackend final : public Backend {
     is_alone_ = is_alone;
     launch_graph_ = std::move(launcher);
     graph_rows_ = rows;
+  }
+
+  void drop_graphs() { graphs_.clear(); }
+
+  /// Waits for a step then end as soon as any rank has failed.
+  void be_watched(std::shared_ptr<Watchdog> watchdog) { watchdog_ = std::move(watchdog); }
+
+  /// Counts memory that somebody else owns as this rank's.
+  Buffer count(std::byte* data, size_t bytes, Use use) {
+    return ledger_.track(data, bytes, use, [](std::byte*) {});
   }
 
   const BackendTraits& traits() const override { return traits_; }
@@ -59,7 +72,7 @@ class CudaBackend final : public Backend {
 
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                   FunctionRef<void(const Step&)> forward) override;
-  StepResult finish_step() override { return slots_.wait(); }
+  StepResult finish_step() override;
 
   void embed(const Step& step, const Tables& tables, Rows addend, Rows out) override;
   void rotary_angles(const Step& step, const Rotary& rotary, Rows out) override;
@@ -99,6 +112,7 @@ class CudaBackend final : public Backend {
   Buffer expanded_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
+  std::shared_ptr<Watchdog> watchdog_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;
   bool is_alone_ = false;

@@ -8,8 +8,7 @@
 #include "core/host.hpp"
 #include "cuda/attention/launchers.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/comm/gpu_collective.hpp"
-#include "cuda/comm/nccl_collective.hpp"
+#include "cuda/comm/connect.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -99,30 +98,34 @@ GpuFacts describe_gpu(int ordinal) {
   return facts;
 }
 
+// Of the links that give peer access, only NVLink has atomics. Ranks on one card may still be told to go through the
+// host.
+LinkKind link_between(int ordinal, int other) {
+  if (environment("SHARDWISE_GPU_TRANSPORT") == "host") return LinkKind::HostMemory;
+  if (ordinal == other) return LinkKind::SameCard;
+  const auto has = [&](cudaDeviceP2PAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetP2PAttribute(&value, attribute, ordinal, other), "describe the link between two GPUs");
+    return value != 0;
+  };
+  if (!has(cudaDevP2PAttrAccessSupported)) return LinkKind::HostMemory;
+  return has(cudaDevP2PAttrNativeAtomicSupported) ? LinkKind::NvLink : LinkKind::PciePeer;
+}
+
 std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOptions& options) {
   const std::vector<int>& ordinals = options.ordinals;
   std::vector<RankDevice> devices(ordinals.size());
-  std::vector<CudaBackend*> backends;
   constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
   const int threads = std::min(options.threads_per_rank, ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
   options.process_group->agree([&] {
     check_supported(options);
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
-      auto backend =
+      devices[index].backend =
           std::make_unique<CudaBackend>(gpu, options.dtype, threads, options.reproducible, options.library_folders);
-      backends.push_back(backend.get());
-      devices[index].backend = std::move(backend);
     }
   });
-  if (options.process_group->spans_hosts()) {
-    devices.front().collective = std::make_unique<NcclCollective>(
-        plan, options.process_group, *backends.front(), options.reproducible, options.library_folders, options.timeout);
-    return devices;
-  }
-  std::vector<std::unique_ptr<Collective>> collectives =
-      connect_gpus(plan, backends, options.process_group, options.timeout);
-  for (size_t index = 0; index < devices.size(); ++index) devices[index].collective = std::move(collectives[index]);
+  connect_gpus(plan, options, devices);
   return devices;
 }
 

@@ -35,6 +35,10 @@ std::string describe_build();
 
 FreeMemory free_memory_of_gpu(int ordinal);
 
+/// What would carry data between two GPUs, as the driver reports it. Ranks test that when they load.
+enum class LinkKind : uint8_t { SameCard, NvLink, PciePeer, HostMemory };
+LinkKind link_between(int ordinal, int other);
+
 struct GpuOptions {
   std::vector<int> ordinals;  // The GPU of each rank of this process.
   std::shared_ptr<ProcessGroup> process_group;

@@ -41,14 +41,25 @@ size_t free_memory() {
   return has_unified_memory() ? std::min(total, Host().free_bytes()) : free;
 }
 
+void allow_calls_during_captures(int ordinal) {
+  cudaSetDevice(ordinal);
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
 Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger) {
+  const auto memory = std::make_shared<Buffer>(device_memory(bytes));
+  return bytes == 0 ? Buffer() : ledger.track(memory->data(), bytes, use, [memory](std::byte*) { *memory = {}; });
+}
+
+Buffer device_memory(size_t bytes) {
   if (bytes == 0) return {};
   void* data = nullptr;
   // Taking more unified memory than is free can swap or kill, where a card's own memory would only refuse.
   const bool overdraws = has_unified_memory() && !Host().has_room_for(bytes);
   check(overdraws ? cudaErrorMemoryAllocation : cudaMalloc(&data, bytes),
         str_cat("allocate ", format_bytes(bytes), " on the GPU").c_str());
-  return ledger.track(data, bytes, use, cudaFree);
+  return {data, cudaFree};
 }
 
 Buffer pinned_memory(size_t bytes) {

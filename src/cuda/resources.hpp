@@ -33,7 +33,11 @@ bool has_unified_memory();
 /// Bytes that the current device can still give.
 size_t free_memory();
 
-/// Memory of the current device, not zeroed, counted in `ledger`.
+/// For a thread of our own: makes a GPU current, and keeps the thread's calls from breaking another's stream capture.
+void allow_calls_during_captures(int ordinal);
+
+/// Memory of the current device, not zeroed, and counted in `ledger` if there is one.
+Buffer device_memory(size_t bytes);
 Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger);
 
 /// Zeroed page-locked host memory that kernels on any device can address.

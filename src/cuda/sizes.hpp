@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "backend/backend.hpp"
-#include "backend/collective_plan.hpp"
+#include "cuda/comm/layout.hpp"
 
 namespace shardwise::cuda {
 
@@ -52,25 +52,14 @@ struct ScratchBytes {
   }
 };
 
-/// Half of a rank's symmetric buffer.
-inline size_t half_buffer_bytes(const CollectivePlan& plan, const StepSize& size, int hidden) {
-  size_t bytes = round_up<size_t>(sizeof(SequenceSlot) * size.outputs, 16);
-  for (int rank = 0; rank < plan.ranks(); ++rank) {
-    const CollectivePlan::Share& share = plan.shares[rank];
-    bytes = std::max({bytes, share.partials_bytes(size.rows, hidden),
-                      sizeof(float) * size.outputs * padded(share.vocabulary.size())});
-  }
-  return bytes;
-}
-
 /// All of a rank's workspace but its activations and a few kilobytes, on a card of sm_80 or later with peer access.
 inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, const ScratchShape& shape,
                         const CollectiveSize& exchanged, DType dtype) {
-  const int hidden = exchanged.hidden;
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
-         scratch.chunk_arrivals + plan.shares[rank].partials_bytes(size.rows, hidden) +
-         (plan.ranks() > 1 ? 2 * half_buffer_bytes(plan, size, hidden) : 0);
+         scratch.chunk_arrivals +
+         (plan.ranks() > 1 ? SymmetricLayout::of(plan, exchanged, Medium::PeerMemory).bytes
+                           : plan.shares[rank].partials_bytes(exchanged.rows * exchanged.terms, exchanged.hidden));
 }
 
 }  // namespace shardwise::cuda

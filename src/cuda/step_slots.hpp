@@ -29,6 +29,7 @@ class StepSlots {
 
   /// Waits for the oldest step that has ended.
   StepResult wait();
+  bool is_done() const { return cudaEventQuery(slots_[finished_ % kSlots].done.get()) != cudaErrorNotReady; }
 
   /// The current step's number, and where its header is on the device.
   uint64_t number() const { return begun_ + 1; }

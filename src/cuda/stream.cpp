@@ -33,6 +33,34 @@ Stream::Stream(int architecture) : architecture_(architecture) {
 
 void Stream::synchronize() const { check(cudaStreamSynchronize(handle()), "finish its work"); }
 
+cudaError_t Stream::fault() const {
+  if (has_injected_fault_) return cudaErrorLaunchFailure;
+  const cudaError_t status = cudaStreamQuery(handle());
+  return status == cudaErrorNotReady ? cudaSuccess : status;
+}
+
+void Stream::replay(cudaGraphExec_t graph) const {
+  if (!has_injected_fault_) check(cudaGraphLaunch(graph, handle()), "launch a graph");
+}
+
+void Stream::call_library(FunctionRef<void(cudaStream_t)> issue) {
+  fence();
+  if (!is_capturing()) return issue(handle());
+  check(cudaStreamBeginCapture(handle(), cudaStreamCaptureModeRelaxed), "capture a library's work");
+  cudaGraph_t captured = nullptr;
+  try {
+    issue(handle());
+  } catch (...) {
+    if (cudaStreamEndCapture(handle(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+    throw;
+  }
+  check(cudaStreamEndCapture(handle(), &captured), "capture a library's work");
+  const Owned<cudaGraph_t, cudaGraphDestroy> child(captured);
+  cudaGraphNode_t previous = last_node_;
+  check(cudaGraphAddChildGraphNode(&last_node_, graph_, &previous, previous != nullptr ? 1 : 0, captured),
+        "add a library's work to a graph");
+}
+
 void Stream::clear(void* data, size_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, handle()), "clear memory");
   fence();
@@ -64,6 +92,7 @@ void Stream::launch_untyped(void* kernel, const LaunchShape& shape, void** argum
   configure(kernel, shape.shared_bytes);
   const bool overlap = std::exchange(may_overlap_, true) && can_overlap_;
   if (is_capturing()) return add_node(kernel, shape, arguments, overlap);
+  if (has_injected_fault_) return;
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <type_traits>
 #include <unordered_set>
 
@@ -42,17 +43,32 @@ class Stream {
     launch_untyped(reinterpret_cast<void*>(kernel), shape, pointers.data());
   }
 
+  template <class... Params>
+  void load(void (*kernel)(Params...)) {
+    configure(reinterpret_cast<void*>(kernel), 0);
+  }
+
+  /// Has a library queue work on the stream that it is given. In a graph that becomes a child graph, through a capture
+  /// that ends at once.
+  void call_library(FunctionRef<void(cudaStream_t)> issue);
+
   /// The next kernel starts only after all earlier work has ended.
   void fence() { may_overlap_ = false; }
 
   /// Builds a graph from the launches that `issue` makes, without running them. Nodes are added one by one,
   /// because a stream capture would break if another thread of the process synchronised the device.
   Graph capture(FunctionRef<void()> issue);
-  void replay(cudaGraphExec_t graph) const { check(cudaGraphLaunch(graph, handle()), "launch a graph"); }
+  void replay(cudaGraphExec_t graph) const;
   bool is_capturing() const { return graph_ != nullptr; }
 
   void clear(void* data, size_t bytes);
   void synchronize() const;
+
+  /// The error that has ended the stream's work, if any. Any thread may ask.
+  cudaError_t fault() const;
+
+  /// See Probed.
+  void inject_fault() { has_injected_fault_ = true; }
 
  private:
   void launch_untyped(void* kernel, const LaunchShape& shape, void** arguments);
@@ -66,6 +82,7 @@ class Stream {
   int shared_bytes_ = 0;  // The most for a block.
   bool can_overlap_ = false;
   bool may_overlap_ = false;  // For the next kernel.
+  std::atomic<bool> has_injected_fault_{false};
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_node_ = nullptr;
   std::unordered_set<void*> configured_;

@@ -8,111 +8,170 @@ namespace {
 constexpr int kExchangeThreads = 256;
 constexpr int kCopyBlocks = 256;  // When nothing spins.
 
-/// Calls `visit(index, row, quad)` for this thread's share of `rows` x `quads`. Ranks that run the same grid
-/// split the work alike, so block i reads only what block i of each peer wrote.
-template <class Visitor>
-__device__ void for_my_quads(int rows, int quads, Visitor visit) {
-  const int stride = static_cast<int>(gridDim.x) * kExchangeThreads;
-#pragma unroll 4
-  for (int i = static_cast<int>(blockIdx.x) * kExchangeThreads + thread_index(); i < rows * quads; i += stride) {
-    visit(i, i / quads, i % quads);
-  }
+SHARDWISE_SHARED int words_in_row(Rows rows) {
+  return static_cast<int>(rows.width * size_of(rows.dtype) / sizeof(uint4));
 }
 
-__device__ void copy_to_buffer(const Epoch& epoch, int rank, Rows mine) {
-  auto* buffer = reinterpret_cast<uint4*>(epoch.buffer(rank));
-  for_my_quads(mine.count, mine.width / 4, [&](int i, int row, int quad) {
-    buffer[i] = __ldcg(reinterpret_cast<const uint4*>(mine.at(row, 0)) + quad);
+/// Calls `visit(index, word)` for this thread's share of the 16-byte words of `rows`. Ranks that run the same grid
+/// split the work alike, so block i reads only what block i of each peer wrote.
+template <class Visitor>
+__device__ void for_my_words(Rows rows, Visitor visit) {
+  const int stride = static_cast<int>(gridDim.x) * kExchangeThreads;
+  const int words = words_in_row(rows);
+#pragma unroll 4
+  for (int i = static_cast<int>(blockIdx.x) * kExchangeThreads + thread_index(); i < rows.count * words; i += stride)
+    visit(i, reinterpret_cast<uint4*>(rows.at(i / words, 0)) + i % words);
+}
+
+__device__ void copy_to_staging(const Exchange& exchange, const Epoch& epoch, Rows mine) {
+  auto* staging = reinterpret_cast<uint4*>(epoch.staging(exchange, exchange.rank));
+  for_my_words(mine, [&](int i, const uint4* word) {
+    staging[i] = __ldcg(word);
+    count_own_traffic(exchange, sizeof(uint4));
   });
 }
 
-__device__ void copy_from_buffer(const Epoch& epoch, int rank, Rows to) {
-  const auto* buffer = reinterpret_cast<const uint4*>(epoch.buffer(rank));
-  for_my_quads(to.count, to.width / 4,
-               [&](int i, int row, int quad) { reinterpret_cast<uint4*>(to.at(row, 0))[quad] = __ldcv(buffer + i); });
+__device__ void copy_from_staging(const Exchange& exchange, const Epoch& epoch, int rank, Rows to) {
+  const auto* staging = reinterpret_cast<const uint4*>(epoch.staging(exchange, rank));
+  for_my_words(to, [&](int i, uint4* word) {
+    *word = __ldcv(staging + i);
+    count_traffic(exchange, rank, sizeof(uint4));
+  });
 }
 
 __device__ Epoch join(const Exchange& exchange, Rows mine) {
   pdl_wait();
   const Epoch epoch(exchange);
   if (exchange.spins) {
-    copy_to_buffer(epoch, exchange.rank, mine);
-    epoch.barrier();
+    copy_to_staging(exchange, epoch, mine);
+    epoch.barrier(exchange);
   }
   pdl_launch_dependents();
   return epoch;
 }
 
-__global__ void publish_kernel(Exchange exchange, Rows mine) {
+__global__ void barrier_kernel(Exchange exchange) {
+  if (!exchange.shares_device) pdl_launch_dependents();
   pdl_wait();
-  copy_to_buffer(Epoch(exchange), exchange.rank, mine);
+  const uint64_t number = *static_cast<volatile uint64_t*>(&exchange.counter->barriers) + 1;
+  block_barrier(exchange, kExchangeBlocks, number);
+  if (thread_index() == 0) exchange.counter->barriers = number;
 }
 
-__global__ void gather_kernel(Exchange exchange, Rows mine, Rows logits) {
+__global__ void publish_kernel(Exchange exchange, Rows mine) {
+  begin_kernel();
+  copy_to_staging(exchange, Epoch(exchange), mine);
+}
+
+__global__ void packets_kernel(Exchange exchange, Partials mine) {
+  begin_kernel();
+  Epoch(exchange).send_packets(exchange, mine);
+}
+
+__global__ void partials_kernel(Exchange exchange, Partials mine, int tokens, Chunk chunk) {
+  begin_kernel();
+  pause_if_probed(exchange);
+  send_partials(exchange, mine, tokens, chunk, static_cast<int>(gridDim.x));
+}
+
+/// A block takes a row. Each rank starts after its own, so that the ranks read from different peers.
+__global__ void all_gather_kernel(Exchange exchange, Rows rows) {
+  begin_kernel();
+  const Epoch epoch(exchange);
+  const int row =
+      (owned_rows(rows.count, exchange.ranks, exchange.rank).end + static_cast<int>(blockIdx.x)) % rows.count;
+  const int owner = ((row + 1) * exchange.ranks - 1) / rows.count;
+  if (owner != exchange.rank) {
+    const ptrdiff_t place = row - owned_rows(rows.count, exchange.ranks, owner).begin;
+    copy_words(reinterpret_cast<const uint4*>(epoch.staging(exchange, owner)) + place * words_in_row(rows),
+               reinterpret_cast<uint4*>(rows.at(row, 0)), words_in_row(rows),
+               [&] { count_traffic(exchange, owner, sizeof(uint4)); });
+  }
+  epoch.finish(exchange);
+}
+
+/// Without `rows_each`, a peer's data is its columns of the vocabulary.
+__global__ void gather_kernel(Exchange exchange, Rows mine, Rows all, int rows_each) {
   const Epoch epoch = join(exchange, mine);
   for (int peer = 1; exchange.rank == 0 && peer < exchange.ranks; ++peer) {
     const Range columns = exchange.peers[peer].vocabulary;
-    copy_from_buffer(epoch, peer, logits.columns(columns.begin, round_up(columns.size(), kTile)));
+    copy_from_staging(exchange, epoch, peer,
+                      rows_each > 0 ? all.rows(peer * rows_each, rows_each)
+                                    : all.columns(columns.begin, round_up(columns.size(), kTile)));
   }
-  epoch.finish();
+  epoch.finish(exchange);
 }
 
 __global__ void broadcast_kernel(Exchange exchange, Rows mine, Rows words) {
   const Epoch epoch = join(exchange, mine);
-  if (exchange.rank != 0) copy_from_buffer(epoch, 0, words);
-  epoch.finish();
+  if (exchange.rank != 0) copy_from_staging(exchange, epoch, 0, words);
+  epoch.finish(exchange);
 }
 
-__device__ uint64_t link_pattern(int writer, int index) { return derive_key(writer, index); }
+__global__ void signal_kernel(uint64_t* counter, uint64_t count) { store_release(counter, count); }
 
-constexpr int kPatternWords = kLinkPatternBytes / sizeof(uint64_t);
-
-__global__ void write_pattern_kernel(Exchange exchange) {
-  reinterpret_cast<uint64_t*>(exchange.peers[exchange.rank].buffer)[thread_index()] =
-      link_pattern(exchange.rank, thread_index());
-  for (int peer = thread_index(); peer < exchange.ranks; peer += kPatternWords) {
-    exchange.peers[peer].flags[exchange.rank] = link_pattern(exchange.rank, peer);
-  }
+__global__ void wait_kernel(const uint64_t* counter, uint64_t count, int writer, WaitLimits limits) {
+  Waiter().wait_for(counter, count, limits, writer);
 }
 
-__global__ void check_pattern_kernel(Exchange exchange, int32_t* broken) {
-  for (int peer = 0; peer < exchange.ranks; ++peer) {
-    const volatile auto* buffer = reinterpret_cast<uint64_t*>(exchange.peers[peer].buffer);
-    if (buffer[thread_index()] != link_pattern(peer, thread_index())) *broken = 1;
-    if (thread_index() != 0) continue;
-    volatile uint64_t& flag = exchange.peers[exchange.rank].flags[peer];
-    if (flag != link_pattern(peer, exchange.rank)) *broken = 1;
-    flag = 0;
-  }
+LaunchShape shape_to_copy(Rows rows, int most_blocks) {
+  return {dim3(std::clamp(ceil_div(rows.count * words_in_row(rows), kExchangeThreads), 1, most_blocks)),
+          kExchangeThreads};
 }
+
+int most_blocks(const Exchange& exchange) { return exchange.spins ? exchange.spin_blocks : kCopyBlocks; }
 
 }  // namespace
 
+void spin_barrier(Stream& stream, const Exchange& exchange) {
+  stream.launch(barrier_kernel, {dim3(1), kWarp}, exchange);
+}
+
+void load_barrier(Stream& stream) { stream.load(barrier_kernel); }
+
 void publish(Stream& stream, const Exchange& exchange, Rows mine) {
-  if (mine.empty()) return;
-  const int blocks = min_of(ceil_div(mine.count * (mine.width / 4), kExchangeThreads), 4 * kCopyBlocks);
-  stream.launch(publish_kernel, {dim3(blocks), kExchangeThreads}, exchange, mine);
+  if (!mine.empty()) stream.launch(publish_kernel, shape_to_copy(mine, 4 * kCopyBlocks), exchange, mine);
+}
+
+void publish_packets(Stream& stream, const Exchange& exchange, Partials mine) {
+  const int blocks = mine.count * mine.first.count * Epoch::inboxes_written(exchange);
+  stream.launch(packets_kernel, {dim3(blocks), kExchangeThreads}, exchange, mine);
+}
+
+void publish_partials(Stream& stream, const Exchange& exchange, Partials mine, int tokens, Chunk chunk) {
+  stream.launch(partials_kernel, {dim3(min_of(mine.first.count, kExchangeBlocks)), kExchangeThreads}, exchange, mine,
+                tokens, chunk);
+}
+
+void all_gather_rows(Stream& stream, const Exchange& exchange, Rows rows) {
+  const int others = rows.count - owned_rows(rows.count, exchange.ranks, exchange.rank).size();
+  stream.launch(all_gather_kernel, {dim3(max_of(others, 1)), kExchangeThreads}, exchange, rows);
 }
 
 void gather_logits(Stream& stream, const Exchange& exchange, Rows mine, Rows logits) {
-  stream.launch(gather_kernel, {dim3(exchange.spins ? exchange.spin_blocks : kCopyBlocks), kExchangeThreads}, exchange,
-                mine, logits);
+  stream.launch(gather_kernel, {dim3(most_blocks(exchange)), kExchangeThreads}, exchange, mine, logits, 0);
+}
+
+// Rank 0's `mine` has no columns, and the others' `all` may be anything.
+void gather(Stream& stream, const Exchange& exchange, Rows mine, Rows all) {
+  const Rows each = exchange.rank == 0 ? all.rows(0, mine.count) : mine;
+  stream.launch(gather_kernel, shape_to_copy(each, most_blocks(exchange)), exchange, mine, all, mine.count);
 }
 
 void broadcast(Stream& stream, const Exchange& exchange, Rows mine, Rows words) {
-  const int blocks =
-      min_of(ceil_div(words.width / 4, kExchangeThreads), exchange.spins ? exchange.spin_blocks : kCopyBlocks);
-  stream.launch(broadcast_kernel, {dim3(max_of(blocks, 1)), kExchangeThreads}, exchange, mine, words);
+  stream.launch(broadcast_kernel, shape_to_copy(words, most_blocks(exchange)), exchange, mine, words);
 }
 
-void write_link_pattern(Stream& stream, const Exchange& exchange) {
+void signal_count(Stream& stream, uint64_t* counter, uint64_t count) {
   stream.fence();
-  stream.launch(write_pattern_kernel, {dim3(1), kPatternWords}, exchange);
+  stream.launch(signal_kernel, {dim3(1), 1}, counter, count);
+  stream.fence();
 }
 
-void check_link_pattern(Stream& stream, const Exchange& exchange, int32_t* broken) {
+void wait_for_count(Stream& stream, const uint64_t* counter, uint64_t count, int writer, const WaitLimits& limits) {
   stream.fence();
-  stream.launch(check_pattern_kernel, {dim3(1), kPatternWords}, exchange, broken);
+  stream.launch(wait_kernel, {dim3(1), 1}, counter, count, writer, limits);
+  stream.fence();
 }
 
 }  // namespace shardwise::cuda

@@ -1,7 +1,6 @@
 #include "cuda/comm/gpu_link.hpp"
 
 #include <atomic>
-#include <condition_variable>
 #include <utility>
 
 namespace shardwise::cuda {
@@ -25,38 +24,18 @@ bool try_launch(const GpuGroup& group, std::chrono::nanoseconds patience) {
   return std::atomic_ref(watch.gave_up).exchange(0) == 0;
 }
 
-void run_watchdog(const std::stop_token& stop, const GpuGroup& group) {
-  constexpr std::chrono::milliseconds kBetweenLooks{100};
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any sleeper;
-  while (!sleeper.wait_for(lock, stop, kBetweenLooks, [&] { return stop.stop_requested(); })) {
-    if (group.process_group->is_broken()) return group.abort_waits();
-  }
-}
-
 }  // namespace
 
-GpuGroup::GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members,
-                   std::shared_ptr<ProcessGroup> processes, Medium where, Seconds timeout)
-    : plan(std::move(collective_plan)),
-      process_group(std::move(processes)),
+GpuGroup::GpuGroup(Members members, CollectivePlan collective_plan, Medium where)
+    : Members(std::move(members)),
+      plan(std::move(collective_plan)),
       medium(where),
-      barrier(plan.ranks(), timeout),
-      abort_flag(pinned_memory(sizeof(AbortFlag))),
+      patience(watchdog->timeout()),
+      barrier(plan.ranks(), watchdog->timeout(), first_rank),
       watch(pinned_memory(sizeof(LaunchWatch))),
-      backends(std::move(members)),
       graphs(plan.ranks()),
-      peers(plan.ranks()),
-      published(plan.ranks()) {
-  for (int rank = 0; rank < plan.ranks(); ++rank) peers[rank].vocabulary = plan.shares[rank].vocabulary;
-  if (!process_group->is_alone()) watchdog = std::jthread(run_watchdog, std::cref(*this));
-}
-
-void GpuGroup::abort_waits() const {
-  int32_t quiet = AbortFlag::None;
-  std::atomic_ref(abort_flag.data<AbortFlag>()->cause).compare_exchange_strong(quiet, AbortFlag::Aborted);
-}
+      buffers(std::make_shared<std::vector<std::byte*>>(plan.ranks())),
+      published(plan.ranks()) {}
 
 void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
   // A process holds up no other's launch, so it needs no watch.
@@ -69,11 +48,14 @@ void GpuGroup::launch_together(int rank, cudaGraphExec_t graph) {
   barrier.arrive_and_wait(rank);
 }
 
-GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend, bool shares_device)
-    : group_(std::move(group)), backend_(backend) {
-  const std::span slots(group_->plan.slots);
+GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend)
+    : group_(std::move(group)),
+      backend_(backend),
+      buffer_(group_->medium, group_->buffers, rank, backend, *group_->process_group) {
+  const std::vector<SumSlot> listed = kernel_slots(group_->plan);
+  const std::span slots(listed);
   counter_ = backend.allocate(sizeof(EpochCounter), Use::Workspace);
-  peers_ = backend.allocate(sizeof(Peer) * group_->peers.size(), Use::Workspace);
+  peers_ = backend.allocate(sizeof(Peer) * group_->plan.ranks(), Use::Workspace);
   slots_ = backend.allocate(slots.size_bytes(), Use::Workspace);
   backend.upload(std::as_bytes(slots), slots_.data());
   exchange_ = {.rank = rank,
@@ -82,68 +64,45 @@ GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend
                .slots = slots_.data<SumSlot>(),
                .slot_count = static_cast<int>(slots.size()),
                .counter = counter_.data<EpochCounter>(),
-               .abort_flag = group_->abort_flag.data<AbortFlag>(),
-               .timeout_ns = static_cast<uint64_t>(group_->barrier.timeout().count() * 1e9),
-               .watch = group_->watch.data<LaunchWatch>(),
+               .limits = group_->watchdog->limits(group_->first_rank + rank),
                .spin_blocks = group_->spin_blocks,
-               .shares_device = shares_device};
-
-  flags_ = allocate_shared(flag_bytes());
-  group_->peers[rank].flags = reinterpret_cast<uint64_t*>(flags_.data());
+               .shares_device = group_->sharers(backend) > 1};
+  exchange_.limits.watch = group_->watch.data<LaunchWatch>();
   group_->published[rank] = {make_event(), make_event()};
-  resize_buffer(kLinkPatternBytes);
-  reset();
+  load_barrier(backend.stream());
 }
 
-void GpuLink::resize_buffer(size_t half_bytes) {
-  peer_buffers_.clear();
-  if (!group_->process_group->is_alone()) old_buffers_.push_back(std::move(buffer_));
-  buffer_ = {};
-  buffer_ = allocate_shared(2 * half_bytes);
-  exchange_.half_bytes = half_bytes;
-  group_->peers[exchange_.rank].buffer = buffer_.data();
-  peers_are_stale_ = true;
+// The flags follow the sections. They start again from zero, as the inbox and the counters do.
+void GpuLink::reserve(const CollectiveSize& size) {
+  exchange_.layout = SymmetricLayout::of(group_->plan, size, group_->medium);
+  backend_.stream().clear(counter_.data(), sizeof(EpochCounter));
+  buffer_.allocate(exchange_.layout.bytes + sizeof(uint64_t) * (kExchangeBlocks + 1) * exchange_.ranks);
 }
 
 void GpuLink::connect() {
-  ProcessGroup& process_group = *group_->process_group;
-  if (process_group.is_alone()) return;
-  const auto handles = process_group.all_gather_values<GpuRegion::Handle>({buffer_.handle(), flags_.handle()});
-  old_buffers_.clear();
-  process_group.agree([&] {
-    for (int rank = 0; rank < process_group.size(); ++rank) {
-      if (rank == process_group.rank()) continue;
-      Peer& peer = group_->peers[rank];
-      peer.buffer = peer_buffers_.emplace_back(group_->medium, handles[2 * rank]).data();
-      if (peer.flags != nullptr) continue;
-      peer.flags = reinterpret_cast<uint64_t*>(peer_flags_.emplace_back(group_->medium, handles[2 * rank + 1]).data());
-    }
-  });
-  peers_are_stale_ = true;
-}
-
-void GpuLink::reset() {
-  Stream& stream = backend_.stream();
-  stream.clear(counter_.data(), sizeof(EpochCounter));
-  stream.clear(flags_.data(), flag_bytes());
-  stream.synchronize();
-}
-
-Exchange GpuLink::describe() {
-  if (std::exchange(peers_are_stale_, false)) backend_.upload(std::as_bytes(std::span(group_->peers)), peers_.data());
-  return exchange_;
-}
-
-Exchange GpuLink::begin(Rows mine) {
-  Exchange exchange = describe();
-  Stream& stream = backend_.stream();
-  exchange.spins = stream.is_capturing();
-  if (exchange.spins) {
-    if (group_->process_group->is_alone()) exchange.step_number = &backend_.slots().header()->number;
-    return exchange;
+  backend_.activate();
+  buffer_.connect({0, exchange_.ranks});
+  std::vector<Peer> peers;
+  for (const CollectivePlan::Share& share : group_->plan.shares) {
+    std::byte* buffer = buffer_.of(static_cast<int>(peers.size()));
+    peers.push_back({buffer, reinterpret_cast<uint64_t*>(buffer + exchange_.layout.bytes), share.vocabulary});
   }
+  backend_.upload(std::as_bytes(std::span(peers)), peers_.data());
+  backend_.stream().synchronize();
+}
 
-  publish(stream, exchange, mine);
+Exchange GpuLink::describe() const {
+  Exchange exchange = exchange_;
+  const bool is_watched = group_->spinning == Spinning::InGraphs && backend_.stream().is_capturing();
+  exchange.spins = is_watched || group_->spinning == Spinning::Always;
+  exchange.limits.timeout_ns = static_cast<uint64_t>(group_->patience.count() * 1e9);
+  if (is_watched) exchange.limits.step_number = &backend_.slots().header()->number;
+  return exchange;
+}
+
+void GpuLink::barrier() {
+  Stream& stream = backend_.stream();
+  if (const Exchange exchange = describe(); exchange.spins) return spin_barrier(stream, exchange);
   if (group_->process_group->is_alone()) {
     event_barrier();
   } else {
@@ -151,7 +110,6 @@ Exchange GpuLink::begin(Rows mine) {
     group_->process_group->barrier();
   }
   stream.fence();
-  return exchange;
 }
 
 void GpuLink::event_barrier() {

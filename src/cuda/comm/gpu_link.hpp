@@ -1,86 +1,92 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "backend/collective_plan.hpp"
 #include "cuda/comm/exchange.hpp"
-#include "cuda/comm/gpu_region.hpp"
+#include "cuda/comm/symmetric_buffer.hpp"
+#include "cuda/comm/watchdog.hpp"
 #include "dist/barrier.hpp"
 #include "dist/process_group.hpp"
 
 namespace shardwise::cuda {
 
-/// What the GPU ranks of one process share.
-struct GpuGroup {
-  GpuGroup(CollectivePlan collective_plan, std::vector<CudaBackend*> members, std::shared_ptr<ProcessGroup> processes,
-           Medium where, Seconds timeout);
+/// When ranks wait for each other inside kernels. Otherwise threads wait on events, and processes drain their streams
+/// and meet on the host.
+enum class Spinning : uint8_t {
+  Never,
+  InGraphs,  // For threads: launching a kernel for the first time can wait for the whole device, and so for a peer.
+  Always,
+};
+
+/// Some ranks that are to be joined, as one process sees them.
+struct Members {
+  std::vector<CudaBackend*> backends;  // Of this process.
+  std::shared_ptr<ProcessGroup> process_group;
+  std::shared_ptr<Watchdog> watchdog;
+  int first_rank = 0;                // The model's number for the first of all members.
+  std::vector<std::string> gpu_ids;  // Of every rank of the model.
+
+  int sharers(const CudaBackend& backend) const {
+    return static_cast<int>(std::ranges::count(gpu_ids, backend.gpu_id()));
+  }
+};
+
+/// What the GPU ranks of one stage share within a process.
+struct GpuGroup : Members {
+  GpuGroup(Members members, CollectivePlan collective_plan, Medium where);
 
   /// Every rank calls this with its graph of a step. They are launched once all are built.
   void launch_together(int rank, cudaGraphExec_t graph);
 
-  /// Ends every wait of this process's kernels.
-  void abort_waits() const;
-
   CollectivePlan plan;
-  std::shared_ptr<ProcessGroup> process_group;
   Medium medium;
+  Spinning spinning = Spinning::Never;
+  Seconds patience;  // Of kernels. The link test has less than the timeout.
   int spin_blocks = kExchangeBlocks;
   Barrier barrier;  // For ranks that are threads of this process.
-  Buffer abort_flag;
   Buffer watch;
-  std::vector<CudaBackend*> backends;   // Of this process.
   std::vector<cudaGraphExec_t> graphs;  // Those of the step that is being launched.
-  std::vector<Peer> peers;
+  Addresses buffers;
   std::vector<std::array<Event, 2>> published;  // Used in turn, like the halves of a buffer.
-  std::jthread watchdog;                        // Sets the abort flag if another process fails.
 };
 
 /// One rank's end of the exchanges that exchange.hpp describes. Its GPU must be current for every call.
 class GpuLink {
  public:
-  GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend, bool shares_device);
+  GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend);
+  ~GpuLink() { group_->watchdog->drain(); }
+  GpuLink(const GpuLink&) = delete;
+  GpuLink& operator=(const GpuLink&) = delete;
 
   GpuGroup& group() const { return *group_; }
-  CudaBackend& backend() const { return backend_; }
 
-  /// Replaces the buffer. Every rank must do so, with the same size, and then connect, before the next exchange.
-  void resize_buffer(size_t half_bytes);
-
-  /// Opens the buffers and flags of ranks in other processes.
+  /// As those of Collective.
+  void reserve(const CollectiveSize& size);
   void connect();
 
-  /// Puts the epoch counter and flags back to their start.
-  void reset();
+  void attach(const Probes& probes) { exchange_.probes = probes; }
+  std::byte* symmetric_partials() const { return buffer_.of(exchange_.rank) + exchange_.layout.partials; }
 
-  /// The kernel argument for an exchange, with no barrier arranged.
-  Exchange describe();
+  /// The kernel argument for the next exchange.
+  Exchange describe() const;
 
-  /// Arranges the next exchange. While a graph is captured that is left to the kernel; otherwise this
-  /// publishes `mine`, and makes the stream wait until every other rank has published too.
-  Exchange begin(Rows mine);
+  /// Makes the stream wait until every other rank's has come this far.
+  void barrier();
 
  private:
-  GpuRegion allocate_shared(size_t bytes) const {
-    return {group_->medium, bytes, backend_, !group_->process_group->is_alone()};
-  }
-  size_t flag_bytes() const { return sizeof(uint64_t) * kExchangeBlocks * exchange_.ranks; }
   void event_barrier();
 
   std::shared_ptr<GpuGroup> group_;
   CudaBackend& backend_;
-  GpuRegion buffer_;
-  GpuRegion flags_;
-  std::vector<GpuRegion> old_buffers_;  // Kept until other processes have closed them.
-  std::vector<GpuRegion> peer_buffers_;
-  std::vector<GpuRegion> peer_flags_;
+  SymmetricBuffer buffer_;
   Buffer counter_;
   Buffer peers_;
   Buffer slots_;
   Exchange exchange_;
-  bool peers_are_stale_ = true;
   int parity_ = 0;
 };
 

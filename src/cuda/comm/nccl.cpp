@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <condition_variable>
 #include <future>
@@ -29,7 +30,7 @@ void* open_library(const std::vector<std::string>& folders) {
     if (void* library = dlopen(str_cat(folder, "/", name).c_str(), RTLD_NOW)) return library;
   }
   if (void* library = dlopen(name.c_str(), RTLD_NOW)) return library;
-  fail(ErrorKind::Device, "GPUs on several hosts need ", name,
+  fail(ErrorKind::Device, "GPUs on several hosts, or with SHARDWISE_GPU_TRANSPORT=nccl, need ", name,
        "; install a CUDA build of PyTorch, which brings it, or add its folder to LD_LIBRARY_PATH");
 }
 
@@ -54,6 +55,7 @@ struct Nccl::Api {
 
   void* library;
   const char* (*describe)(int) = find<const char*(int)>("ncclGetErrorString");
+  int (*version)(int*) = find<int(int*)>("ncclGetVersion");
   int (*make_id)(UniqueId*) = find<int(UniqueId*)>("ncclGetUniqueId");
   int (*join)(void**, int, UniqueId, int) = find<int(void**, int, UniqueId, int)>("ncclCommInitRank");
   int (*abort)(void*) = find<int(void*)>("ncclCommAbort");
@@ -73,7 +75,9 @@ Nccl::Nccl(std::shared_ptr<ProcessGroup> process_group, CudaBackend& backend, co
   watchdog_ = std::jthread([this, timeout](const std::stop_token& stop) { watch(stop, timeout); });
 }
 
+// Aborting waits until the graphs that hold NCCL's operations are gone.
 Nccl::~Nccl() {
+  backend_.drop_graphs();
   watchdog_ = {};
   if (communicator_ != nullptr) api_->abort(communicator_);
 }
@@ -85,6 +89,10 @@ void Nccl::start(const std::vector<std::string>& folders, Seconds timeout) {
     api_ = std::make_shared<Api>(Api{open_library(folders)});
     if (process_group_->rank() == 0) check(api_->make_id(&id), "start");
   });
+  constexpr int kFirstWithGraphs = 21501;  // 2.15.1. Earlier support for graphs is not relied on.
+  int version = 0;
+  api_->version(&version);
+  can_be_captured_ = process_group_->all_reduce_min(version) >= kFirstWithGraphs;
   std::packaged_task join([api = api_, id = process_group_->all_gather_values<UniqueId>({id}).front(),
                            ordinal = backend_.ordinal(), rank = process_group_->rank(), size = process_group_->size()] {
     cudaSetDevice(ordinal);
@@ -112,8 +120,15 @@ void Nccl::check(int status, const char* action) const {
   fail(ErrorKind::Device, "NCCL could not ", action, ": ", api_->describe(status), "; NCCL_DEBUG=WARN tells more");
 }
 
+void Nccl::report_timeout(Seconds timeout) const {
+  const std::string event = str_cat(
+      "waited ", timeout.count(), " s for NCCL, though all ranks are alive; check their GPUs, and NCCL_SOCKET_IFNAME");
+  if (!process_group_->spans_hosts()) return process_group_->abort(event);
+  process_group_->relay().report({ErrorKind::Timeout, str_cat("rank ", process_group_->model_rank(), " ", event), 0});
+}
+
 void Nccl::watch(const std::stop_token& stop, Seconds timeout) {
-  cudaSetDevice(backend_.ordinal());
+  allow_calls_during_captures(backend_.ordinal());
   std::mutex mutex;
   std::unique_lock asleep(mutex);
   std::condition_variable_any sleeper;
@@ -122,21 +137,17 @@ void Nccl::watch(const std::stop_token& stop, Seconds timeout) {
     if (sleeper.wait_for(asleep, stop, 5 * kBetweenLooks, [&] { return stop.stop_requested(); })) return;
     const auto now = std::chrono::steady_clock::now();
     if (const uint64_t calls = calls_; std::exchange(seen, calls) != calls || !is_busy()) moved = now;
-    if (now - moved > timeout && !breaks_soon(*process_group_)) {
-      process_group_->relay().report(
-          {ErrorKind::Timeout,
-           str_cat("rank ", process_group_->rank(), " waited ", timeout.count(),
-                   " s for NCCL, though all ranks are alive; check their GPUs, and NCCL_SOCKET_IFNAME"),
-           0});
-    }
+    if (now - moved > timeout && !breaks_soon(*process_group_)) report_timeout(timeout);
     int status = 0;
     api_->look(communicator_, &status);
     if (status == 0 || status == kInProgress || breaks_soon(*process_group_)) continue;
     process_group_->abort(str_cat("has lost an NCCL connection: ", api_->describe(status)));
   }
   // A call that does not return is waiting for the rank that is gone, and only aborting ends it.
-  const std::unique_lock lock(in_use_, std::chrono::seconds(1));
-  api_->abort(communicator_.exchange(nullptr));
+  std::unique_lock in_use(in_use_, std::chrono::seconds(1));
+  void* communicator = communicator_.exchange(nullptr);
+  in_use = {};
+  api_->abort(communicator);
 }
 
 void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
@@ -144,13 +155,22 @@ void Nccl::run(FunctionRef<int(void*, cudaStream_t)> operation) {
   void* communicator = communicator_;
   ++calls_;
   is_calling_ = true;
-  const int status = communicator == nullptr ? 0 : operation(communicator, backend_.stream().handle());
+  int status = 0;
+  Stream& stream = backend_.stream();
+  if (communicator != nullptr)
+    stream.call_library([&](cudaStream_t handle) { status = operation(communicator, handle); });
   is_calling_ = false;
   lock.unlock();
   if (communicator == nullptr) process_group_->check();
   check(status, "exchange data");
-  cuda::check(cudaEventRecord(done_.get(), backend_.stream().handle()), "mark an exchange");
-  backend_.stream().fence();
+  if (!stream.is_capturing()) cuda::check(cudaEventRecord(done_.get(), stream.handle()), "mark an exchange");
+}
+
+void Nccl::replay(cudaGraphExec_t graph) {
+  run([&](void*, cudaStream_t) {
+    backend_.stream().replay(graph);
+    return 0;
+  });
 }
 
 void Nccl::sum(float* values, size_t count) {
@@ -165,11 +185,13 @@ void Nccl::broadcast(std::byte* data, size_t bytes) {
   });
 }
 
-void Nccl::transfer(const std::vector<Message>& sent, const std::vector<Message>& received) {
+void Nccl::transfer(std::span<const Message> sent, std::span<const Message> received) {
+  const auto is_empty = [](const Message& message) { return message.bytes == 0; };
+  if (std::ranges::all_of(sent, is_empty) && std::ranges::all_of(received, is_empty)) return;
   run([&](void* communicator, cudaStream_t stream) {
     int status = api_->begin_group();
-    for (const auto& [parcels, move] : {std::pair{&sent, api_->send}, {&received, api_->receive}}) {
-      for (const Message& message : *parcels) {
+    for (const auto& [messages, move] : {std::pair{sent, api_->send}, {received, api_->receive}}) {
+      for (const Message& message : messages) {
         if (status == 0 && message.bytes > 0)
           status = move(message.data, message.bytes, kByte, message.rank, communicator, stream);
       }

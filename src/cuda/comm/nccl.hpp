@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -33,14 +34,23 @@ class Nccl {
   Nccl& operator=(const Nccl&) = delete;
 
   void sum(float* values, size_t count);
-  void broadcast(std::byte* data, size_t bytes);  // From rank 0.
-  void transfer(const std::vector<Message>& sent, const std::vector<Message>& received);
+  void broadcast(std::byte* data, size_t bytes);                                    // From rank 0.
+  void transfer(std::span<const Message> sent, std::span<const Message> received);  // Empty ones are left out.
+
+  std::string transport() const { return process_group_->spans_hosts() ? "NCCL, across hosts" : "NCCL"; }
+
+  /// Whether every rank's NCCL can run inside a graph.
+  bool can_be_captured() const { return can_be_captured_; }
+
+  /// Launches a graph that holds its operations.
+  void replay(cudaGraphExec_t graph);
 
  private:
   struct Api;
 
   void start(const std::vector<std::string>& folders, Seconds timeout);
   void run(FunctionRef<int(void* communicator, cudaStream_t stream)> operation);
+  void report_timeout(Seconds timeout) const;
   bool is_busy() const { return is_calling_ || cudaEventQuery(done_.get()) == cudaErrorNotReady; }
   void watch(const std::stop_token& stop, Seconds timeout);
   void check(int status, const char* action) const;
@@ -48,6 +58,7 @@ class Nccl {
   std::shared_ptr<ProcessGroup> process_group_;
   CudaBackend& backend_;
   std::shared_ptr<const Api> api_;
+  bool can_be_captured_ = false;
   std::timed_mutex in_use_;
   std::atomic<void*> communicator_{nullptr};
   std::atomic<uint64_t> calls_{0};

@@ -38,10 +38,15 @@ void cap_logits(Stream& stream, Rows logits, float cap);
 inline constexpr int kMaxHidden = 20480;  // A block keeps a row in its registers.
 
 struct Exchange;
+struct OwnShare;
 
-/// Applies `update` with the sum of every rank's partials. One rank passes no `exchange`, and a norm alone
-/// passes no partials either.
-void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange* exchange);
+/// Applies `update` with the partial sums of a lone rank. A norm alone passes none.
+void update_residual(Stream& stream, Partials mine, const ResidualUpdate& update);
+
+/// The same with the sum of every rank's, and with the same bits: for all rows from packets, or for some from buffers.
+void reduce_one_shot(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange& exchange);
+void reduce_own_rows(Stream& stream, Partials mine, const ResidualUpdate& update, const Exchange& exchange,
+                     const OwnShare& own);
 
 // sample.cu
 

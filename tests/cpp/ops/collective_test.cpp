@@ -1,16 +1,7 @@
-#include <deque>
-
 #include "norms.hpp"
 
 namespace shardwise::op_tests {
 namespace {
-
-/// Gives back the memory of all ranks.
-std::deque<Device::Scope> scopes_of(Ranks& ranks) {
-  std::deque<Device::Scope> scopes;
-  for (int rank = 0; rank < ranks.size(); ++rank) scopes.emplace_back(ranks[rank]);
-  return scopes;
-}
 
 /// Runs a step three times. A GPU launches the first kernel by kernel, and by the third replays a graph whose kernels
 /// spin. That may run twice, so `forward` must write all that it updates.
@@ -31,8 +22,10 @@ struct UpdateOptions {
   int biases = 0;
   bool starts_residual = false;
   bool scaled = false;
+  int terms = 1;
   std::optional<NormOptions> sum_norm;
   std::optional<NormOptions> norm;
+  bool norms_apart = false;  // With Collective::normalize.
 };
 
 /// One all-reduce, with its data on every rank.
@@ -43,15 +36,16 @@ class AllReduce {
         options_(options),
         dtype_(ranks[0].activations()),
         residual_(lopsided_values(DType::Float32, seed, rows, width)),
-        scales_(random_values(DType::Float32, seed + 1, rows, 1)),
+        scales_(random_values(DType::Float32, seed + 1, rows * options.terms, 1)),
         sum_norm_(dtype_, options.sum_norm, width, seed + 2),
         norm_(dtype_, options.norm, width, seed + 4) {
     for (int i = 0; i < options.biases; ++i) biases_[i] = random_values(dtype_, seed + 6 + i, 1, width);
     for (int rank = 0; rank < ranks.size(); ++rank) {
       Device& device = ranks[rank];
-      parts_.push_back(random_values(DType::Float32, seed + 8 + rank, ranks.plan().shares[rank].parts * rows, width));
-      std::vector<float> scales(rows);
-      for (int row = 0; row < rows; ++row) scales[row] = scales_[row][0];
+      parts_.push_back(random_values(DType::Float32, seed + 8 + rank,
+                                     ranks.plan().shares[rank].parts * rows * options.terms, width));
+      std::vector<float> scales(scales_.rows);
+      for (int row = 0; row < scales_.rows; ++row) scales[row] = scales_[row][0];
       held_.push_back({.parts = device.input(DType::Float32, parts_.back()),
                        .old_residual = device.input(DType::Float32, residual_),
                        .update = {.residual = device.output(DType::Float32, rows, padded(width), 0),
@@ -60,6 +54,7 @@ class AllReduce {
                                   .biases = {device.vector(biases_[0]), device.vector(biases_[1])},
                                   .starts_residual = options.starts_residual,
                                   .sum_norm = sum_norm_.upload(device),
+                                  .terms = options.terms,
                                   .scales = options.scaled ? device.array(scales) : nullptr}});
     }
     solve();
@@ -78,10 +73,14 @@ class AllReduce {
     // Without tables, embed is a copy that a graph can hold.
     const auto copy = [&](Rows from, Rows to) { device.backend().embed(step, {}, from, to); };
     if (!update.starts_residual) copy(old_residual, update.residual);
-    const Partials mine = device.collective().partials(step.row_count);
-    for (int part = 0; part < mine.count; ++part)
-      copy(parts.rows(part * step.row_count, step.row_count), mine.part(part));
-    device.collective().all_reduce_add_norm(mine, update);
+    const int rows = step.row_count * update.terms;
+    const Partials mine = device.collective().partials(rows);
+    for (int part = 0; part < mine.count; ++part) copy(parts.rows(part * rows, rows), mine.part(part));
+    ResidualUpdate first = update;
+    if (options_.norms_apart) first.norm = {};
+    device.collective().all_reduce_add_norm(mine, first);
+    if (options_.norms_apart) device.collective().normalize({update.residual, update.normed, update.norm});
+    device.collective().all_gather_residual(update.residual);
   }
 
   void check() const {
@@ -111,25 +110,33 @@ class AllReduce {
     for (size_t first = 0; first < slots.size(); first += kLeaves) {
       const auto term = [&](int index) {
         const SumSlot slot = slots[first + index];
-        return slot.rank < 0 ? 0 : parts_[slot.rank][slot.part * residual_.rows + row][column];
+        return slot.rank < 0 ? 0 : parts_[slot.rank][slot.part * scales_.rows + row][column];
       };
       sum += ((term(0) + term(1)) + (term(2) + term(3))) + ((term(4) + term(5)) + (term(6) + term(7)));
     }
     return sum;
   }
 
+  Expected term_of_each_row(int term) const {
+    Expected added{residual_.rows, residual_.columns, [&](int row, int i) {
+                     const int source = row * options_.terms + term;
+                     const Bounded sum{sum_of_ranks(source, i)};
+                     Sum biases;
+                     for (int bias = 0; bias < options_.biases; ++bias) biases.add({biases_[bias][0][i]});
+                     const Bounded scaled = options_.scaled ? sum * Bounded{scales_[source][0]} : sum;
+                     return options_.biases > 0 ? scaled + biases.total() : scaled;
+                   }};
+    for (int row = 0; row < residual_.rows; ++row) sum_norm_.apply(added[row]);
+    return added;
+  }
+
   void solve() {
-    new_residual_ = {residual_.rows, residual_.columns, [&](int row, int i) {
-                       const Bounded sum{sum_of_ranks(row, i)};
-                       Sum biases;
-                       for (int bias = 0; bias < options_.biases; ++bias) biases.add({biases_[bias][0][i]});
-                       const Bounded scaled = options_.scaled ? sum * Bounded{scales_[row][0]} : sum;
-                       return options_.biases > 0 ? scaled + biases.total() : scaled;
-                     }};
-    for (int row = 0; row < residual_.rows; ++row) {
-      sum_norm_.apply(new_residual_[row]);
-      for (int i = 0; !options_.starts_residual && i < residual_.columns; ++i)
-        new_residual_[row][i] = new_residual_[row][i] + Bounded{residual_[row][i]};
+    new_residual_ = {residual_.rows, residual_.columns, [&](int row, int i) { return Bounded{residual_[row][i]}; }};
+    for (int term = 0; term < options_.terms; ++term) {
+      const Expected added = term_of_each_row(term);
+      const bool starts = options_.starts_residual && term == 0;
+      new_residual_ = {added.rows, added.columns,
+                       [&](int row, int i) { return starts ? added[row][i] : added[row][i] + new_residual_[row][i]; }};
     }
     normed_ = new_residual_;
     for (int row = 0; row < residual_.rows; ++row) norm_.apply(normed_[row]);
@@ -152,19 +159,29 @@ class AllReduce {
 
 // The all-reduces follow each other in one step, so that a rank which runs ahead would overwrite what others read.
 COLLECTIVE_TEST(all_reduce_adds_in_order_and_gives_every_rank_the_same_bits) {
+  constexpr int kTerms = 3;
   const UpdateOptions updates[] = {
       {.name = "the sum alone", .starts_residual = true},
       {.name = "biases", .biases = 2, .norm = NormOptions{.kind = NormKind::Layer, .biased = true}},
       {.name = "normed sum", .biases = 1, .sum_norm = NormOptions{.offset = 1}, .norm = NormOptions{.offset = 1}},
       {.name = "scales", .scaled = true, .norm = NormOptions{}},
+      {.name = "terms", .scaled = true, .terms = kTerms, .norm = NormOptions{}},
+      {.name = "second norm", .norm = NormOptions{.replaces_residual = true}, .norms_apart = true},
       {.name = "scaled, normed sum alone", .starts_residual = true, .scaled = true, .sum_norm = NormOptions{}},
       {.name = "post-norm", .biases = 1, .norm = NormOptions{.kind = NormKind::Layer, .replaces_residual = true}}};
   // More rows than a GPU has spinning blocks, and a width for each of its kernels.
   std::vector<std::pair<int, int>> shapes{{37, 40}, {1, 2050}};
-  if (ranks[0].target().on_gpu) shapes.insert(shapes.end(), {{3, 4100}, {2, 8200}});
+  if (const Target& target = ranks[0].target(); target.on_gpu) {
+    shapes.insert(shapes.end(),
+                  {{3, 4100}, {2, 8200}, {7, 8200}});  // The last is two-shot, with fewer rows than 8 ranks.
+    const int limit = cuda::one_shot_rows(target.medium(), ranks.size(), {.hidden = 1008, .terms = kTerms});
+    shapes.insert(shapes.end(), {{limit, 1000}, {limit + 1, 1000}, {801, 112}});  // The last goes in chunks.
+  } else {
+    shapes.emplace_back(130, 530);  // Two-shot.
+  }
   for (const auto& [rows, width] : shapes) {
-    const auto scopes = scopes_of(ranks);
-    ranks.reserve(rows, padded(width));
+    const auto scopes = ranks.scopes();
+    ranks.reserve(rows, padded(width), kTerms);
     std::vector<AllReduce> reductions;
     for (const UpdateOptions& options : updates)
       reductions.emplace_back(ranks, options, rows, width, 100 * static_cast<int>(reductions.size()));
@@ -182,7 +199,7 @@ COLLECTIVE_TEST(all_reduce_adds_in_order_and_gives_every_rank_the_same_bits) {
 
 COLLECTIVE_TEST(rank_0_gathers_every_ranks_logits) {
   constexpr int kRows = 3;
-  const auto scopes = scopes_of(ranks);
+  const auto scopes = ranks.scopes();
   const int vocabulary = ranks.plan().shares.back().vocabulary.end;
   const Values all = random_values(DType::Float32, 40, kRows, vocabulary);
   ranks.reserve(kRows, kTile);
@@ -209,11 +226,38 @@ COLLECTIVE_TEST(rank_0_gathers_every_ranks_logits) {
   });
 }
 
+COLLECTIVE_TEST(rank_0_gathers_every_ranks_words) {
+  for (const auto& [rows, words] : {std::pair{1, 4}, {70, kMaxGatheredWords}}) {
+    const auto scopes = ranks.scopes();
+    ranks.reserve(rows, kTile);
+    const auto words_of = [count = rows * words](Range owners) {
+      std::vector<int32_t> all;
+      for (int i = owners.begin * count; i < owners.end * count; ++i) all.push_back(pick(1 << 30, 50, i, 0));
+      return all;
+    };
+    std::vector<Rows> mine(ranks.size());
+    for (int rank = 0; rank < ranks.size(); ++rank)
+      mine[rank] = dense_rows(ranks[rank].array(words_of({rank, rank + 1})), DType::Float32, rows, words);
+    const std::vector<int32_t> zeros(size_t{1} * ranks.size() * rows * words);
+    const Rows all = dense_rows(ranks[0].array(zeros), DType::Float32, ranks.size() * rows, words);
+    const auto forward = [&](int rank, const Step& step) {
+      ranks[rank].collective().gather(mine[rank], rank == 0 ? all : Rows{});
+      ranks[rank].backend().embed(step, {}, {}, ranks[rank].collective().partials(1).first);  // No graph is empty.
+    };
+    in_every_mode(
+        ranks, rows, [&] { ranks[0].backend().upload(std::as_bytes(std::span(zeros)), all.data); }, forward,
+        [&] {
+          const int count = (ranks.size() - 1) * mine[0].count * all.width;
+          EXPECT_TRUE(ranks[0].read(all.row<int32_t>(mine[0].count), count) == words_of({1, ranks.size()}));
+        });
+  }
+}
+
 COLLECTIVE_TEST(broadcast_copies_rank_0s_words) {
   constexpr int kRows = 3;
   constexpr int kHidden = 4112;
   constexpr int kCounts[] = {1, 5, kRows * kHidden, 256};
-  const auto scopes = scopes_of(ranks);
+  const auto scopes = ranks.scopes();
   ranks.reserve(kRows, kHidden);
   const auto words_of = [](int rank, int count) {
     std::vector<int32_t> words(round_up(count, 4));

@@ -21,8 +21,8 @@ size_t bytes_with_margins(Rows rows) { return size_of(rows.dtype) * (rows.count 
 
 /// Three ranks hold several subtrees each, and five fill two trees. Of eight, two have no share of the vocabulary.
 CollectivePlan make_plan(int ranks) {
-  const std::map<int, std::string_view> owners{
-      {1, "0......."}, {2, "0...1..."}, {3, "0.1.122."}, {5, "0.1.2.3.4......."}, {8, "01234567"}};
+  const std::map<int, std::string_view> owners{{1, "0......."}, {2, "0...1..."},         {3, "0.1.122."},
+                                               {4, "0.1.2.3."}, {5, "0.1.2.3.4......."}, {8, "01234567"}};
   const int vocabulary = ranks == 8 ? 90 : 20011;
   CollectivePlan plan;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -36,17 +36,19 @@ CollectivePlan make_plan(int ranks) {
   return plan;
 }
 
-std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& plan) {
+std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& plan,
+                                   const std::shared_ptr<ProcessGroup>& process_group) {
   // NOLINTBEGIN(concurrency-mt-unsafe): the last target's threads have ended.
   setenv(target.on_gpu ? "SHARDWISE_GPU_KERNELS" : "SHARDWISE_CPU_KERNELS", target.kernels.c_str(), 1);
   setenv("SHARDWISE_GPU_TRANSPORT", target.through_host ? "host" : "", 1);
   // NOLINTEND(concurrency-mt-unsafe)
-  const auto process_group = std::make_shared<ProcessGroup>();
   if (target.on_gpu) {
-    std::vector<int> ordinals(target.ranks);
-    for (int rank = 0; rank < target.ranks; ++rank) ordinals[rank] = rank % cuda::count_gpus().count;
+    const Range local = process_group->local_ranks(target.ranks * target.stages);
+    std::vector<int> ordinals;
+    for (int rank = local.begin; rank < local.end; ++rank) ordinals.push_back(rank % cuda::count_gpus().count);
     return cuda::open_devices(plan, {.ordinals = ordinals,
                                      .process_group = process_group,
+                                     .stages = target.stages,
                                      .dtype = target.dtype,
                                      .reproducible = target.reproducible,
                                      .timeout = kTimeout,
@@ -54,8 +56,11 @@ std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& p
   }
   // More than two threads cut their tasks in another way, so the two modes take one way each.
   const int threads = target.reproducible ? 1 : 3;
-  return cpu::open_devices(plan,
-                           {.threads_per_rank = threads, .reproducible = target.reproducible, .timeout = kTimeout});
+  return cpu::open_devices(plan, {.process_group = process_group,
+                                  .stages = target.stages,
+                                  .threads_per_rank = threads,
+                                  .reproducible = target.reproducible,
+                                  .timeout = kTimeout});
 }
 
 /// Enough for every test of one device.
@@ -134,6 +139,12 @@ Batch make_batch(const std::vector<Run>& runs) {
   return batch;
 }
 
+Batch make_decode_batch(int rows) {
+  Batch batch = make_batch(std::vector<Run>(rows, {.positions = {0, 1}}));
+  batch.hidden_states = HiddenStates::None;
+  return batch;
+}
+
 Batch make_sampling_batch(std::vector<Output> outputs) {
   Batch batch = make_batch(std::vector<Run>(outputs.size(), {.positions = {0, 1}}));
   for (int row = 0; row < std::ssize(outputs); ++row) {
@@ -148,7 +159,7 @@ Batch make_sampling_batch(std::vector<Output> outputs) {
 Device::Device(Target target, RankDevice rank)
     : target_(std::move(target)),
       rank_(std::move(rank)),
-      capacity_((target_.on_gpu && target_.ranks == 1 ? 192 : 24) << 20) {
+      capacity_((target_.on_gpu && target_.ranks * target_.stages == 1 ? 192 : 48) << 20) {
   backend().activate();
   arena_ = backend().allocate(capacity_, Use::Workspace);
   const std::string& description = backend().traits().description;
@@ -219,17 +230,18 @@ StepResult Device::run(const Batch& batch, FunctionRef<void(const Step&)> forwar
   return backend().finish_step();
 }
 
-Ranks::Ranks(const Target& target) : plan_(make_plan(target.ranks)), threads_(target.ranks) {
-  for (RankDevice& rank : open_ranks(target, plan_)) devices_.emplace_back(target, std::move(rank));
-  if (target.ranks == 1) reserve_for_operations(devices_.front().backend(), target.on_gpu);
+Ranks::Ranks(const Target& target, const std::shared_ptr<ProcessGroup>& processes)
+    : plan_(make_plan(target.ranks)), threads_(processes->local_ranks(target.ranks * target.stages).size()) {
+  for (RankDevice& rank : open_ranks(target, plan_, processes)) devices_.emplace_back(target, std::move(rank));
+  if (target.ranks * target.stages == 1) reserve_for_operations(devices_.front().backend(), target.on_gpu);
 }
 
-void Ranks::reserve(int rows, int hidden) {
+void Ranks::reserve(int rows, int hidden, int terms) {
   const StepSize step{.rows = rows, .outputs = rows, .pages = rows};
   for (const Device& device : devices_) {
     device.backend().activate();
     device.backend().reserve(step, {});
-    device.collective().reserve({.rows = rows, .hidden = hidden, .outputs = rows, .whole_rows = rows});
+    device.collective().reserve({.rows = rows, .hidden = hidden, .terms = terms, .outputs = rows, .whole_rows = rows});
   }
   for (const Device& device : devices_) device.collective().connect();
 }

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@
 #include "bounded.hpp"
 #include "core/errors.hpp"
 #include "core/thread_pool.hpp"
+#include "cuda/comm/layout.hpp"
+#include "dist/process_group.hpp"
 
 namespace shardwise::op_tests {
 
@@ -22,8 +25,11 @@ struct Target {
   std::string kernels;  // For SHARDWISE_CPU_KERNELS or SHARDWISE_GPU_KERNELS.
   DType dtype = DType::Float32;
   bool reproducible = false;
-  int ranks = 1;
+  int ranks = 1;  // Of a stage.
+  int stages = 1;
   bool through_host = false;  // SHARDWISE_GPU_TRANSPORT=host
+
+  cuda::Medium medium() const { return through_host ? cuda::Medium::HostMemory : cuda::Medium::PeerMemory; }
 };
 
 // Test data.
@@ -56,6 +62,9 @@ struct Run {
 /// A step that is never captured in a graph, so that its operations are those just issued.
 Batch make_batch(const std::vector<Run>& runs);
 
+/// A step of sequences with one row each, which a GPU captures by its second run.
+Batch make_decode_batch(int rows);
+
 /// One row for each output, which is the output's own.
 Batch make_sampling_batch(std::vector<Output> outputs);
 
@@ -70,6 +79,7 @@ class Device {
   const Target& target() const { return target_; }
   Backend& backend() const { return *rank_.backend; }
   Collective& collective() const { return *rank_.collective; }
+  StageLink& stage_link() const { return *rank_.stage_link; }
   DType activations() const { return backend().traits().activations; }
 
   std::byte* allocate(size_t bytes);
@@ -129,17 +139,23 @@ class Device {
   std::vector<std::byte> staging_;
 };
 
-/// A target's ranks, as threads. Rank r takes GPU r modulo their count.
+/// A target's ranks, as threads, or this process's one. Rank r takes GPU r modulo their count.
 class Ranks {
  public:
-  explicit Ranks(const Target& target);
+  explicit Ranks(const Target& target,
+                 const std::shared_ptr<ProcessGroup>& processes = std::make_shared<ProcessGroup>());
 
   const CollectivePlan& plan() const { return plan_; }
-  int size() const { return plan_.ranks(); }
+  int size() const { return static_cast<int>(devices_.size()); }
   Device& operator[](int rank) { return devices_[rank]; }
 
+  /// Gives back the memory of all ranks.
+  std::deque<Device::Scope> scopes() { return {devices_.begin(), devices_.end()}; }
+
   /// Sizes the collectives, and drops the graphs of earlier steps.
-  void reserve(int rows, int hidden);
+  void reserve(int rows, int hidden, int terms = 1);
+
+  void on_all(FunctionRef<void(int rank)> job) { threads_.run(job); }
 
   /// Runs one step on all ranks at once.
   void run(const Batch& batch, FunctionRef<void(int rank, const Step&)> forward);
@@ -156,6 +172,8 @@ struct ListedTest {
   int line;
   void (*on_device)(Device&) = nullptr;
   void (*on_ranks)(Ranks&) = nullptr;
+  bool (*suits)(const Target&) = nullptr;  // If not every target.
+  void (*on_processes)(const Target&) = nullptr;
 };
 
 /// Adds a test to those that main() registers for each target.
@@ -171,6 +189,19 @@ bool list_test(const ListedTest& test);
   void name(Ranks& ranks);                                                        \
   const bool name##_is_listed = list_test({#name, __FILE__, __LINE__, {}, name}); \
   void name(Ranks& ranks)
+
+/// For the targets of which `condition` holds, as an expression in `target`.
+#define COLLECTIVE_TEST_IF(name, condition)                                                             \
+  void name(Ranks& ranks);                                                                              \
+  const bool name##_is_listed =                                                                         \
+      list_test({#name, __FILE__, __LINE__, {}, name, [](const Target& target) { return condition; }}); \
+  void name(Ranks& ranks)
+
+/// It opens its own ranks, for a float32 target through each medium.
+#define GPU_PROCESSES_TEST(name)                                                          \
+  void name(const Target& target);                                                        \
+  const bool name##_is_listed = list_test({#name, __FILE__, __LINE__, {}, {}, {}, name}); \
+  void name(const Target& target)
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace shardwise::op_tests

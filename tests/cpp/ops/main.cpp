@@ -25,6 +25,7 @@ class TargetTest : public testing::Test {
   static void TearDownTestSuite() { ranks_.reset(); }  // NOLINT(readability-identifier-naming)
 
   void TestBody() override {
+    if (test_.on_processes != nullptr) return test_.on_processes(target_);
     if (!ranks_) ranks_ = std::make_unique<Ranks>(target_);
     if (test_.on_ranks != nullptr) return test_.on_ranks(*ranks_);
     const Device::Scope scope((*ranks_)[0]);
@@ -42,7 +43,8 @@ void register_suite(const Target& target, bool collectives) {
   if (collectives) suite += str_cat("_tp", target.ranks, target.through_host ? "_host" : "");
   if (!collectives && target.reproducible) suite += "_reproducible";
   for (const ListedTest& test : listed_tests()) {
-    if ((test.on_ranks != nullptr) != collectives) continue;
+    if ((test.on_ranks != nullptr) != collectives || test.on_processes != nullptr) continue;
+    if (test.suits != nullptr && !test.suits(target)) continue;
     testing::RegisterTest(suite.c_str(), test.name, nullptr, nullptr, test.file, test.line,
                           [=] { return new TargetTest(target, test); });
   }
@@ -58,9 +60,17 @@ void register_operations(bool on_gpu, const std::string& kernels) {
 /// With `reproducible`, a GPU captures steps of any type and size.
 void register_collectives(Target target) {
   target.reproducible = true;
-  for (const int ranks : {1, 2, 3, 5, 8}) {
+  for (const int ranks : {1, 2, 3, 4, 5, 8}) {
     target.ranks = ranks;
-    if (ranks > 1 || !target.through_host) register_suite(target, true);
+    register_suite(target, true);
+  }
+}
+
+void register_processes(const Target& target) {
+  for (const ListedTest& test : listed_tests()) {
+    if (test.on_processes == nullptr) continue;
+    testing::RegisterTest(target.through_host ? "gpu_processes_host" : "gpu_processes", test.name, nullptr, nullptr,
+                          test.file, test.line, [=] { return new TargetTest(target, test); });
   }
 }
 
@@ -74,6 +84,8 @@ void register_gpu() {
     for (const bool through_host : {false, true})
       register_collectives({.on_gpu = true, .kernels = kernels, .dtype = dtype, .through_host = through_host});
   }
+  for (const bool through_host : {false, true})
+    register_processes({.on_gpu = true, .kernels = kernels, .reproducible = true, .through_host = through_host});
 }
 
 /// Whether MAY_LACK has this word.
