@@ -42,7 +42,7 @@ Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int r
 
 /// Messages wait with their receiver on a GPU, and with their sender on the CPU.
 size_t stage_link_bytes(const Shard& shard, size_t message_bytes, const Setup& setup) {
-  if (setup.on_gpu) return shard.is_first_stage() ? 0 : 2 * message_bytes;
+  if (setup.on_gpu) return shard.is_first_stage() ? 0 : cuda::kStageMessages * message_bytes;
   return shard.is_last_stage() ? 0 : cpu::stage_link_bytes(message_bytes);
 }
 
