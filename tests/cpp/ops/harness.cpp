@@ -66,7 +66,12 @@ std::vector<RankDevice> open_ranks(const Target& target, const CollectivePlan& p
 /// Enough for every test of one device.
 void reserve_for_operations(Backend& backend, bool on_gpu) {
   constexpr int kWidest = 4224;
-  backend.reserve({.rows = on_gpu ? 10240 : 2048, .outputs = 64, .copies = 2, .top_logits = 1 << 15, .pages = 256},
+  backend.reserve({.rows = on_gpu ? 10240 : 2048,
+                   .outputs = 64,
+                   .copies = 2,
+                   .top_logits = 1 << 15,
+                   .pages = 256,
+                   .rule_words = 1 << 14},
                   {.heads = 32,
                    .kv_heads = 32,
                    .head_stride = 256,
