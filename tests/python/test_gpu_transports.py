@@ -1,9 +1,13 @@
-"""Both ways in which GPU ranks exchange data."""
+"""The ways in which GPU ranks exchange data."""
 
+import hashlib
+
+import numpy as np
 import pytest
 
 import shardwise
-from reference import assert_matches
+from processes import SCRIPTS, reports, run_ranks
+from reference import assert_matches, decode
 from shardwise.errors import ConfigError
 
 
@@ -15,6 +19,43 @@ def test_transport_matches(gpu, monkeypatch, reference, case, forced, medium, tp
     with shardwise.load(reference(case).folder, device=gpu, tp=tp, timeout=60) as model:
         assert medium in repr(model)
         assert_matches(model, reference(case), steps=40)
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (3, 1), (8, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize("forced", ["", "host"])
+def test_wide_rows_have_the_bits_of_one_rank(gpu, monkeypatch, reference, forced, tp, pp):
+    """The prompts and the larger batches are two-shot, outside graphs and inside."""
+
+    def outcome(**split):
+        options = {"device": gpu, "dtype": "float16", "reproducible": True, "timeout": 60}
+        with shardwise.load(reference("llama-4096").folder, **options, **split) as model:
+            return [
+                logits for rows in (150, 70, 9) for _, logits in decode(model, [[1 + i, 5] for i in range(rows)], 5)
+            ]
+
+    monkeypatch.setenv("SHARDWISE_GPU_TRANSPORT", forced)
+    assert np.array_equal(outcome(tp=tp, pp=pp), outcome())
+
+
+@pytest.mark.parametrize(("ranks", "pp"), [(2, 1), (2, 2), (4, 2)])
+def test_nccl_can_be_chosen_on_one_host(gpu, reference, ranks, pp):
+    folder, script = reference("llama-4096").folder, SCRIPTS / "nccl_on_one_host.py"
+    found = reports(run_ranks(gpu, ranks, script, folder, gpu, pp, SHARDWISE_GPU_TRANSPORT="nccl")[0])
+    with shardwise.load(folder, device=gpu, dtype="float16", reproducible=True) as alone:
+        decoded = decode(alone, [[*range(1, 90)], [5]], 6)
+        sampled = alone.generate([[7], [8, 9]], do_sample=True, top_k=20, seed=1, max_new_tokens=8)
+    assert len(found) == ranks
+    for rank in found:
+        assert "NCCL" in rank["summary"]
+        assert "across hosts" not in rank["summary"]
+        assert rank["logits"] == [hashlib.sha256(logits).hexdigest() for _, logits in decoded]
+        assert rank["tokens"] == [completion.token_ids for completion in sampled]
+
+
+def test_nccl_is_refused_for_threads(gpu, monkeypatch, reference):
+    monkeypatch.setenv("SHARDWISE_GPU_TRANSPORT", "nccl")
+    with pytest.raises(ConfigError, match="a process for each rank; start them with shardwise launch"):
+        shardwise.load(reference("gptj").folder, device=[gpu, gpu])
 
 
 def test_an_unknown_transport_is_refused(gpu, monkeypatch, reference):

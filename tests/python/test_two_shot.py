@@ -19,7 +19,8 @@ def states_of(model, prompt):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_hidden_states_match_and_have_the_bits_of_one_rank(load, reference, case):
+def test_hidden_states_match_and_have_the_bits_of_one_rank(load, reference, monkeypatch, case):
+    monkeypatch.setenv("SHARDWISE_GPU_TRANSPORT", "host")  # Between peers, such a step is still one-shot.
     source = reference(case)
     prompt = source.prompt(TOKENS)
     with torch.no_grad():
