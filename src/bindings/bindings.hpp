@@ -33,5 +33,6 @@ void bind_requests(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_collectives(nb::module_& module);
 
 }  // namespace shardwise::bindings

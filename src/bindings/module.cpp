@@ -38,4 +38,5 @@ NB_MODULE(_core, module) {
   bind_checkpoints(module);
   bind_devices(module);
   bind_engine(module);
+  bind_collectives(module);
 }

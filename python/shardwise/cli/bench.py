@@ -11,7 +11,9 @@ from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Workload
 from shardwise.cli import output
+from shardwise.cli.bench_collectives import bench_collectives
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
+from shardwise.errors import ConfigError
 
 
 def _cells(time: Milliseconds | None, tokens: int, share: float | None, ceiling: float) -> list[str]:
@@ -42,9 +44,9 @@ def _print_table(results: list[Measurement]) -> None:
 @with_load_flags()
 def bench(
     models: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(help=f"Hub names, folders, or these shapes with random weights: {', '.join(SHAPES)}."),
-    ],
+    ] = None,
     batch: Annotated[
         list[int] | None, typer.Option(min=1, help="Prompts at once. May be repeated. Default: 1.")
     ] = None,
@@ -58,11 +60,22 @@ def bench(
         list[str] | None,
         typer.Option(help=f"Also time {', '.join(NAMES)}. May be repeated. After a colon: {CHANGES}."),
     ] = None,
+    collectives: Annotated[
+        bool,
+        typer.Option("--collectives", help="Take no model: time the exchanges between ranks, and check every split."),
+    ] = False,
     as_json: output.Json = False,
     *,
     flags: LoadFlags,
 ) -> None:
     """Measure the first token and a decode step, beside this machine's memory ceiling."""
+    if collectives:
+        if models or batch or prompt_tokens or peer or random_weights:
+            raise ConfigError("--collectives has its own models and sizes; give it no model, workload or peer")
+        bench_collectives(flags, as_json=as_json)
+        return
+    if not models:
+        raise ConfigError("bench needs a model or a shape, such as gpt-2; or give --collectives")
     peers = [Contestant.read(label) for label in peer or []]
     workloads = [
         Workload(size, length, new_tokens, repeats) for length in prompt_tokens or [128] for size in batch or [1]
