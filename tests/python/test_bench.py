@@ -41,6 +41,14 @@ def test_each_workload_and_engine_is_reported(reference, device):
         assert (row["arithmetic_share"] is None) == (device != "cpu")
 
 
+def test_a_peer_states_its_whole_split(reference, device):
+    flags = ["--device", device, "--pp", "2", "--prompt-tokens", "8", "--new-tokens", "1", "--repeats", "1", "--json"]
+    peers = ["--peer", "shardwise:tp=2", "--peer", "shardwise:tp=2:pp=2", "--peer", "shardwise:bfloat16"]
+    rows = json.loads(run("bench", str(reference("gpt2").folder), *flags, *peers).stdout)
+    splits = [(row["description"].split()[0], "stages" in row["description"]) for row in rows]
+    assert splits == [("2", True), ("2", False), ("4", True), ("2", True)]
+
+
 def test_random_weights_need_only_a_config(reference, device, tmp_path):
     shutil.copy(reference("gpt2").folder / "config.json", tmp_path)
     flags = ["--random-weights", "--device", device, "--dtype", "bfloat16", "--new-tokens", "1", "--repeats", "1"]

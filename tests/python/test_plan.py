@@ -51,6 +51,18 @@ def test_the_plan_is_what_the_engine_allocates(device, load, reference, tmp_path
         assert held.weights + held.kv_cache + held.workspace == pytest.approx(sum(expected.values()), rel=0.03)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_plan_of_stages_is_what_the_engine_allocates(device, load, reference, ranks):
+    source = reference("llama-256")
+    flags = ["--tp", ranks, "--pp", 2, "--device", device, "--threads", 2, "--batch", 3, "--length", 200]
+    planned, model = plan(source.folder, *flags), load(source, tp=ranks, pp=2)
+    model.generate([source.prompt(150)] * 3, max_new_tokens=50)
+    assert planned["split"] == {"tp": ranks, "pp": 2}
+    for expected, held in zip(planned["ranks"], model.memory(), strict=True):
+        assert (held.weights, held.kv_cache) == (expected["weights"], expected["kv_cache"])
+    assert "stage" in output_of(source.folder, *flags)
+
+
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("shape", [name for name in SHAPES if name not in ("gpt-2", "opt-125m")])
@@ -70,7 +82,7 @@ def test_the_advice_is_the_smallest_rank_count_that_fits(bloom):
     assert "or a 16-bit dtype" in plan(bloom, "--memory", "80 GiB", "--tp", 8, "--dtype", "float32")["verdict"]
     assert "no rank count or type would fit" in plan(bloom, "--memory", "1gb")["verdict"]
     table = output_of(bloom, "--memory", "80GB", "--tp", 8)
-    assert "1-7" in table
+    assert "0-7" in table
     assert "It fits 80" in table
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise import _core, devices
+from shardwise import _core, devices, links
 from shardwise._util import arguments
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
@@ -21,9 +21,12 @@ class Plan:
     device: str  # "cpu" or "cuda".
     batch: int
     length: int
-    ranks: list[RankMemory]
+    split: links.Split
+    ranks: list[RankMemory]  # Stage by stage.
     fits: bool
     verdict: str
+    suited_split: links.Split | None  # For as many ranks, if they are on cards whose links are known.
+    advice: str | None
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -48,7 +51,7 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
     size = None if memory is None else arguments.byte_count("memory", memory)
     device = flags.devices or ("cuda" if size else None)
-    placed = devices.engine_options(tp=flags.tp, device=device, threads=flags.threads).devices
+    placed = devices.engine_options(tp=flags.tp, pp=flags.pp, device=device, threads=flags.threads).devices
     folder = flags.folder(model, config_only=True)
     family, spec = folder.describe(devices.parse_quantization(flags.quantize))
     if spec.tied_head and folder.adapter_unties_head(family, spec):
@@ -59,6 +62,7 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
     )
+    setup.stages = placed.stages
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
@@ -75,4 +79,8 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
     verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
     quantized, kind = devices.quantization_name(spec.quantization), "cuda" if placed.on_gpu else "cpu"
-    return Plan(model, stored.name, quantized, kind, batch, length, ranks, not misfit, verdict)
+    suited, advice = None, None
+    if placed.on_gpu and placed.ranks > 1:
+        suited, advice = links.recommendation(spec, placed.ranks, None if size else links.find_topology(placed.names))
+    split = links.Split(placed.stage_ranks, placed.stages)
+    return Plan(model, stored.name, quantized, kind, batch, length, split, ranks, not misfit, verdict, suited, advice)

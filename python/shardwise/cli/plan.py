@@ -12,18 +12,23 @@ from shardwise.cli.load_flags import LoadFlags, with_load_flags
 
 
 def _print_table(result: memory_plan.Plan) -> None:
-    table = output.new_table(["ranks"], ["weights", "KV cache", "workspace", "total"])
+    staged = result.split.pp > 1
+    table = output.new_table(["stage"] * staged + ["ranks"], ["weights", "KV cache", "workspace", "total"])
     parts = [dataclasses.astuple(rank) for rank in result.ranks]
     cells = [[_core.format_bytes(size) for size in (*sizes, sum(sizes))] for sizes in parts]
-    for row, alike in itertools.groupby(range(len(cells)), key=cells.__getitem__):
+    for (stage, row), alike in itertools.groupby(
+        range(len(cells)), lambda rank: (rank // result.split.tp, cells[rank])
+    ):
         first, *others = alike
-        table.add_row(f"{first}-{others[-1]}" if others else str(first), *row)
+        table.add_row(*[str(stage)] * staged, f"{first}-{others[-1]}" if others else str(first), *row)
     work = f"{result.batch} sequence{'s' * (result.batch > 1)} of {result.length} tokens"
     types = devices.describe_types(result.dtype, result.quantize)
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
+    if result.advice:
+        output.show(result.advice)
 
 
-@with_load_flags("tp", "device", "dtype", "quantize", "reproducible", "threads", "revision", "subfolder", "token")
+@with_load_flags("tp", "pp", "device", "dtype", "quantize", "reproducible", "threads", "revision", "subfolder", "token")
 def plan(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
     batch: Annotated[int, typer.Option(help="Sequences that run at once.")] = 1,
@@ -35,7 +40,7 @@ def plan(
     *,
     flags: LoadFlags,
 ) -> None:
-    """Work out each rank's memory, whether it fits, and if not, what would."""
+    """Work out each rank's memory, whether it fits, and if not, what would; and which split suits the links."""
     result = memory_plan.plan(model, flags, batch=batch, length=length, memory=memory)
     if as_json:
         output.show_json(dataclasses.asdict(result))

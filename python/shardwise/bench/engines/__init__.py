@@ -21,7 +21,9 @@ _ENGINES = {
 }
 NAMES = list(_ENGINES)
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
-CHANGES = "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N or reproducible (shardwise)"
+CHANGES = (
+    "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N, pp=N or reproducible (shardwise)"
+)
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Contestant:
                 quantization = _core.WeightFormat[change]
             elif (name, change) in _SWITCHES:
                 options[change] = True
-            elif name == "shardwise" and change.startswith("tp=") and change[3:].isdecimal():
-                options["tp"] = int(change[3:])
+            elif name == "shardwise" and change.startswith(("tp=", "pp=")) and change[3:].isdecimal():
+                options = {"tp": 1, "pp": 1} | options | {change[:2]: int(change[3:])}  # It states its whole split.
             else:
                 raise ConfigError(f"--peer {label} has {change!r}; give {CHANGES}")
         for package in _ENGINES[name][1]:
