@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shardwise import _core, devices
+from shardwise import _core, devices, links
 from shardwise._util import arguments
 from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
@@ -87,7 +88,8 @@ def load(
         job=current_job(),
     )
     with reporting_failures(options.devices):
-        return load_folder(ModelFolder(model, revision, subfolder=subfolder, token=token), options, dtype, quantize)
+        folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
+        return load_folder(folder, options, dtype, quantize, device)
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
@@ -116,11 +118,16 @@ def start_engine(
         return _core.Engine(spec, tensors, options, observer)
 
 
-def load_folder(folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None) -> Model:
+def load_folder(
+    folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None, device: Any = None
+) -> Model:
+    """`device` is as `load` was given it. It tells a process which devices the other ranks have."""
     wanted = devices.wanted_dtype(dtype)
     family, spec = folder.describe(devices.parse_quantization(quantize))
     require_decoder(folder.name, spec)
     check_before_reading(spec, options, wanted)
+    if advice := links.advice(spec, options.devices, device):
+        print(advice, file=sys.stderr)
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)
     tokenizer = Tokenizer.from_folder(folder.companions)

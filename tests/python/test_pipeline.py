@@ -23,7 +23,7 @@ from reference import (
     save_word_tokenizer,
     values_of,
 )
-from shardwise import _core, devices
+from shardwise import _core, devices, links
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.checkpoints.random import random_tensors
@@ -255,6 +255,14 @@ def test_a_bad_split_is_refused(reference, options, message):
         shardwise.load(reference("gpt2").folder, **{"device": "cpu", **options})
 
 
+def test_load_prints_the_advice_on_links_once(load, reference, monkeypatch, capsys):
+    folder = reference("gpt2").folder
+    capsys.readouterr()
+    monkeypatch.setattr(links, "advice", lambda spec, placed, device: f"{placed.stage_ranks} on {device}")
+    load(folder, tp=2, pp=2, device="cpu")
+    assert capsys.readouterr().err == "2 on cpu\n"
+
+
 def test_devices_are_counted_stage_by_stage():
     assert devices.engine_options(device="cuda", tp=2, pp=3).devices.names == [f"cuda:{rank}" for rank in range(6)]
     assert devices.engine_options(device=["cpu"] * 6, pp=2).devices.stage_ranks == 3
@@ -287,6 +295,7 @@ def test_stages_as_processes(device, load, reference, tmp_path, ranks, hosts):
     prompts = [prompt[: 1 + 20 * row] for row in range(5)]
     sampled = alone.generate(prompts, do_sample=True, seed=0, max_new_tokens=20, logprobs=True)
     assert len(found) == ranks
+    assert found[0]["led"] == [out.token_ids for out in sampled]
     for number, rank in enumerate(found):
         assert f"{ranks} ranks in 2 stages as processes" in rank["summary"]
         assert ("across hosts" in rank["summary"]) == (hosts is not None)

@@ -91,7 +91,7 @@ def serve(
         options = devices.engine_options(**flags.for_engine(), prefix_cache=not no_prefix_cache, job=job)
         options.led = True
         with reporting_failures(options.devices):
-            return load_folder(flags.folder(model), options, flags.dtype, flags.quantize)
+            return load_folder(flags.folder(model), options, flags.dtype, flags.quantize, flags.devices)
 
     if job and job.rank > 0:
         with load() as loaded:

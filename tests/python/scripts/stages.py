@@ -8,7 +8,10 @@ import numpy as np
 
 import shardwise
 from processes import failure_of, report
-from shardwise import _core
+from shardwise import _core, devices
+from shardwise.checkpoints.folder import ModelFolder
+from shardwise.distributed.job import current_job
+from shardwise.loading import load_folder
 
 folder, out, rank = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
 device = "cpu" if os.environ.get("DS_ACCELERATOR") == "cpu" else "cuda"
@@ -24,4 +27,14 @@ with shardwise.load(folder, pp=2, device=device, reproducible=True, timeout=60) 
     model.save(out / "saved")
     report(summary=repr(model), weights=model.memory()[0].weights)
 report(sampled=[[each.token_ids, each.logprobs] for each in sampled])
+
+options = devices.engine_options(pp=2, device=device, reproducible=True, timeout=60, job=current_job())
+options.led = True  # As under `shardwise serve`.
+with load_folder(ModelFolder(folder), options, None) as model:
+    if rank == 0:
+        led = model.generate(prompts, do_sample=True, seed=0, max_new_tokens=20)
+        report(led=[each.token_ids for each in led])
+    else:
+        model._engine.follow()
+
 report(other_pp=failure_of(lambda: shardwise.load(folder, pp=1 + rank % 2, device=device, timeout=60)))
