@@ -30,7 +30,9 @@ def test_wide_rows_have_the_bits_of_one_rank(gpu, monkeypatch, reference, forced
         options = {"device": gpu, "dtype": "float16", "reproducible": True, "timeout": 60}
         with shardwise.load(reference("llama-4096").folder, **options, **split) as model:
             return [
-                logits for rows in (150, 70, 9) for _, logits in decode(model, [[1 + i, 5] for i in range(rows)], 5)
+                logits
+                for rows in (150, 70, 9)
+                for _, logits in decode(model, [[1 + i % 99, 5 + i // 99] for i in range(rows)], 5)
             ]
 
     monkeypatch.setenv("SHARDWISE_GPU_TRANSPORT", forced)
