@@ -31,7 +31,9 @@ constexpr int kMostChecked = 16;
 constexpr int kMostTimed = 64;
 constexpr size_t kCheckedBytes = 8 << 20;  // Of a step's results, unless the fewest exchanges take more.
 
-size_t window_start(int exchange, int row) { return size_t{1} * exchange * kExchangeStride + size_t{1} * row * kRowStride; }
+size_t window_start(int exchange, int row) {
+  return size_t{1} * exchange * kExchangeStride + size_t{1} * row * kRowStride;
+}
 
 /// A step of one-row sequences, which a GPU replays from a graph if it has few enough.
 Batch decoding_batch(int rows) {
@@ -327,7 +329,7 @@ void CollectiveBench::reserve(const Round& round) {
   process_group_->agree([&] {
     on_every_rank([&](Trial& trial) {
       trial.allocate(round);
-      trial.backend().reserve({.rows = round.rows, .pages = 1}, {});
+      trial.backend().reserve({.rows = round.rows, .outputs = round.rows, .pages = 1}, {});
       trial.collective().reserve(size);
       if (shifts) trial.device.stage_link->reserve(sizeof(float) * round.values());
     });
@@ -352,7 +354,8 @@ double CollectiveBench::run(const Round& round) {
 
 ExchangeResult CollectiveBench::measure(Exchange exchange, int rows, Seconds budget) {
   require_available(exchange);
-  if (rows < 1 || rows > kMaxBenchRows) fail(ErrorKind::Config, "rows=", rows, " is out of range; use 1 to ", kMaxBenchRows);
+  if (rows < 1 || rows > kMaxBenchRows)
+    fail(ErrorKind::Config, "rows=", rows, " is out of range; use 1 to ", kMaxBenchRows);
   Round round{.exchange = exchange, .rows = rows, .width = hidden_, .count = 0, .checked = true};
   if (exchange == Exchange::Gather || exchange == Exchange::Broadcast) round.width = std::min(kShortWords, hidden_);
   if (exchange == Exchange::GatherLogits) round.width = padded(plan_.shares.back().vocabulary.end);
@@ -380,7 +383,7 @@ ExchangeResult CollectiveBench::measure(Exchange exchange, int rows, Seconds bud
   round.count =
       affordable > kFewestExchanges ? static_cast<int>(std::min<double>(affordable, kMostTimed)) : kFewestExchanges;
   // Reserving again drops the graph of the checked step.
-  on_every_rank([&](Trial& trial) { trial.backend().reserve({.rows = rows, .pages = 1}, {}); });
+  on_every_rank([&](Trial& trial) { trial.backend().reserve({.rows = rows, .outputs = rows, .pages = 1}, {}); });
   std::vector<double> times(kWarmRuns + kTimedRuns);
   for (double& time : times) time = run(round) / round.count;
   std::sort(times.begin() + kWarmRuns, times.end());

@@ -68,6 +68,13 @@ def test_every_process_must_have_one_ranks_bits():
     assert checking.judge("model", Split(2), THREADS, outcome, {"logits": "a"}).status == "FAIL"
 
 
+def test_right_results_through_another_medium_are_no_pass():
+    route, digests = Route("peer memory", False, fallback="host memory"), {"logits": "a"}
+    for transport, status in (("peer memory", "PASS"), ("pinned host memory", "FAIL")):
+        outcome = Outcome([[{"transport": transport, "digests": digests}]])
+        assert checking.judge("model", Split(2), route, outcome, digests).status == status
+
+
 @pytest.fixture
 def program(tmp_path):
     (script := tmp_path / "child.py").write_text(

@@ -40,7 +40,7 @@ def _times(report: Report) -> Table:
     for check in report.checks:
         for timing in check.timings:
             columns[column := f"{check.medium}\n{check.ranks_as}"] = None
-            time = f"{timing['microseconds']:,.1f}"
+            time = f"{timing['microseconds']:,.1f}" + (" (failed)" if check.status == "FAIL" else "")
             cells[timing["collective"], timing["rows"], timing["bytes"]][column] = "wrong" if timing["wrong"] else time
     table = output.new_table(["microseconds for"], ["rows", "float32 size", *columns])
     for (name, rows, size), times in cells.items():
