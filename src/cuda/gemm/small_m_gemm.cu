@@ -189,6 +189,78 @@ struct Dense {
   }
 };
 
+/// For a lone row. A warp loads the inputs of eight slabs at once and hands them round, which leaves its registers to
+/// the weights. The bits are those of sum_dense_leaf.
+template <class T, int kDepth>
+struct LoneRow {
+  using Sums = TensorCoreSums<T, 16, 8, kDepth>;
+  static constexpr int kBlocks = 16 / kDepth;
+
+  static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_output, int token, Sums& sums) {
+    constexpr int kRows = Sums::kBand / 8;
+    constexpr int kAtOnce = kWarp / kPieces;
+    const Matrix& matrix = arguments.layer.weight;
+    Rounds<T, kDepth> round(arguments.order.leaves[warp_index()]);
+    const T* rows[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const ptrdiff_t output = min(first_output + 8 * i + lane_index() / 4, matrix.outputs - 1);
+      rows[i] = settled(reinterpret_cast<const T*>(matrix.data) + output * matrix.inputs + round.lead());
+    }
+    const WeightLoader load_weights;
+    uint4 weights[kDepth][kRows];
+    const auto fetch_weights = [&](int slot) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) weights[slot][i] = load_weights(round.piece(rows[i], slot), round.present(slot));
+    };
+#pragma unroll
+    for (int slot = 0; slot < kDepth; ++slot) fetch_weights(slot);
+
+    const T* row = settled(arguments.in.row<T>(token) + round.lead());
+    uint4 inputs[ceil_div(kDepth, kAtOnce)];
+    const auto fetch_inputs = [&](int first) {
+      const int slot = first + lane_index() / kPieces;
+      inputs[first / kAtOnce] = load_cached(round.piece(row, slot), round.present(slot));
+    };
+    const auto add = [&](int slot) {
+      const uint4& held = inputs[slot / kAtOnce];
+      const int holder = slot % kAtOnce * kPieces + lane_index() % kPieces;
+      const auto take = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, holder); };
+      sums.add(weights[slot], {{take(held.x), take(held.y), take(held.z), take(held.w)}});
+    };
+    pdl_wait();
+#pragma unroll
+    for (int first = 0; first < kDepth; first += kAtOnce) fetch_inputs(first);
+    while (!round.is_last()) {
+      round.advance();
+#pragma unroll
+      for (int slot = 0; slot < kDepth; ++slot) {
+        add(slot);
+        fetch_weights(slot);
+        if (slot % kAtOnce == kAtOnce - 1 || slot == kDepth - 1) fetch_inputs(slot / kAtOnce * kAtOnce);
+      }
+    }
+#pragma unroll
+    for (int slot = 0; slot < kDepth; ++slot) add(slot);
+  }
+};
+
+/// If all blocks of a product fit on the GPU at once, the weights that they fetch before the wait cost no time, and
+/// each later round costs a trip to memory. On an H100 this takes 11% off a step of one eighth of Llama-3 8B.
+template <class T>
+bool launch_lone_row(Stream& stream, const Arguments& arguments) {
+  if (!stream.has_warpgroups() || arguments.in.count > 1 || arguments.layer.has_experts()) return false;
+  const int blocks = ceil_div(arguments.layer.outputs() / 16, stream.multiprocessors());  // For a multiprocessor.
+  const int slabs = ceil_div(arguments.in.width, Slabs<T>::kWidth * arguments.order.leaf_count);
+  if (blocks > 2 || slabs <= 4) return false;
+  if (blocks == 1 && slabs > 8) {
+    launch<LoneRow<T, 16>>(stream, arguments);
+  } else {
+    launch<LoneRow<T, 8>>(stream, arguments);
+  }
+  return true;
+}
+
 // More rows take a wider band, so that each load of the inputs serves more weights. More depth pays only where warps
 // are few, because its registers leave no room for the next kernel's blocks.
 template <class T, bool kAsTiled, bool kRegroupsEarly = false>
@@ -229,6 +301,7 @@ void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
       if (is_small) return launch_on_tensor_cores<T, true, true>(stream, arguments);
       return launch_on_tensor_cores<T, true>(stream, arguments);
     }
+    if (launch_lone_row<T>(stream, arguments)) return;
     if (rows_together(in, layer) <= 16) return launch_on_tensor_cores<T, false>(stream, arguments);
     launch<Dense<TensorCoreSums<T, 32, 32, 2>>>(stream, arguments);
   });

@@ -237,6 +237,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         if (mine.count == 0) return;
         if constexpr (kSource != Source::Alone)
           sums[i] = of_ranks.sum(exchange, epoch, source, (first_column + offset) / 4, update.residual.width / 4);
+        // Every peer is sending this block's last row by now, so later kernels cannot crowd out what it waits for.
+        if (kPolls && term + 1 == terms && row + gridDim.x >= update.residual.count) pdl_launch_dependents();
         sums[i] = (kHasPostNormOrScale ? sums[i] * scale : sums[i]) + added[i];
         if (!kHasPostNormOrScale) x[i] = x[i] + sums[i];
       });
