@@ -61,6 +61,7 @@ MODELS = [
     ("bfloat16", {}, PASCAL, small_model(1, 16, kind="gated", **INT8)),
     ("float16", {"reproducible": True, "tp": 2}, {}, small_model(2, 24, kind="experts")),
     ("bfloat16", {}, {}, small_model(2, 40, kind="gated", of_attention={"head_norms": True, "score_cap": 5}, **CAPPED)),
+    ("float16", {"tp": 2, "pp": 2}, HOST, small_model(2, 32, kind="gated", width=2500, hidden=2100)),
 ]
 
 

@@ -20,6 +20,7 @@ struct Arguments {
   SumOrder order;
   Rows out;
   bool prefetches = false;  // While it waits, a block asks L2 for all of its weights.
+  int following_each = 0;   // Bytes of the next product's weights that each of its last blocks asks for, as it ends.
 };
 
 /// Trades halves between lanes, so that the first product of mma_32 has a slab's first 16 columns.
@@ -147,6 +148,19 @@ struct Meeting {
   }
 };
 
+inline constexpr int kPrefetchingBlocks = 128;
+
+/// Asks L2 for the start of the weights that are read next.
+__device__ __forceinline__ void prefetch_following([[maybe_unused]] const Arguments& arguments) {
+#if __CUDA_ARCH__ >= 900
+  const unsigned place = gridDim.y - 1 - blockIdx.y;
+  if (arguments.following_each == 0 || place >= kPrefetchingBlocks || blockIdx.x != 0 || thread_index() != 0) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(arguments.layer.following + place * arguments.following_each),
+      "r"(arguments.following_each));
+#endif
+}
+
 /// A Reader has the Sums, a function that adds a warp's leaf to them, and the blocks that a multiprocessor should hold.
 template <class Reader, class Sums = typename Reader::Sums>
 __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kernel(const Arguments arguments) {
@@ -173,6 +187,7 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kerne
 
   Sums sums;
   Reader::sum_leaf(arguments, tile.weights + first_output, tile.first, sums);
+  prefetch_following(arguments);
   sums.store(meeting.sums[warp_index()]);
   if (thread_index() < kBand) meeting.biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();

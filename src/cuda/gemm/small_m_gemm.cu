@@ -276,6 +276,14 @@ void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
   launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
 }
 
+/// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.
+int following_each(const Linear& layer) {
+  constexpr size_t kFollowingBytes = 4 << 20;
+  constexpr size_t kLineBytes = 128;
+  return static_cast<int>(min_of(kFollowingBytes, layer.following_bytes) / kPrefetchingBlocks / kLineBytes *
+                          kLineBytes);
+}
+
 }  // namespace
 
 void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
@@ -283,7 +291,8 @@ void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
   constexpr size_t kSmallBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
   const bool is_small = matrix.row_bytes() * matrix.outputs <= kSmallBytes;
-  const Arguments arguments{in, layer, order, out, is_small};
+  const bool ends_block = !is_small && !layer.has_experts() && out.dtype != in.dtype;
+  const Arguments arguments{in, layer, order, out, is_small, ends_block ? following_each(layer) : 0};
   if (splits_floats(stream, in.dtype, keeps_order)) {
     if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(stream, arguments);
     return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(stream, arguments);

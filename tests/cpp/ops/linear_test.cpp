@@ -26,6 +26,8 @@ std::vector<ProductShape> shapes_at_every_edge(const Target& target) {
   // Widths choose kernels too. These are for 132 multiprocessors.
   return {{80, 1104, rows},                                   // Deep small-M blocks, and clusters of 8.
           {2064, 2096, {1, 16, 17, 64, 65, 200, 257, 1100}},  // Clusters of 4 and 2, and two strips of tokens.
+          {2128, 2096, {1}},                                  // A lone row, in several rounds of each of its depths.
+          {48, 4208, {1}},
           {8528, 528, rows}};  // blocked_gemm, large tiles, and a last round of those that goes to clusters.
 }
 
