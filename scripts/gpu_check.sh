@@ -37,8 +37,7 @@ bench() {
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --batch 16 --new-tokens 1 --repeats 7 &&
     "${run[@]}" gpt-neo-1.3b --dtype float32 --peer shardwise:reproducible &&
     "${run[@]}" opt-125m llama-3-8b "${batches[@]}" --repeats 1 &&
-    "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
-    SHARDWISE_GPU_TRANSPORT=host "${run[@]}" gpt-j-6b --peer shardwise:tp=2 &&
+    python benchmarks/splits.py &&
     "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --batch 1 --batch 16 &&
     "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
     "${run[@]}" qwen3-8b gemma-2-9b falcon-7b mixtral-8x7b-half qwen3-30b-a3b-half --new-tokens 64 &&
@@ -46,7 +45,7 @@ bench() {
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b --device cuda --tokens 8192 --batch 1 --batch 16 &&
     python benchmarks/sampling.py llama-3-8b --device cuda &&
-    python benchmarks/slices.py gpt-j-6b llama-3-8b
+    python benchmarks/slices.py llama-3-8b
 }
 
 memory() {
