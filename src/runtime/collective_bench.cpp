@@ -371,6 +371,7 @@ ExchangeResult CollectiveBench::measure(Exchange exchange, int rows, Seconds bud
     on_every_rank([&](Trial& trial) { trial.check(round); });
   }
   std::vector<ExchangeResult> counts;
+  counts.reserve(trials_.size());
   for (Trial& trial : trials_)
     counts.push_back({.checked = std::exchange(trial.checked, 0), .wrong = std::exchange(trial.wrong, 0)});
   for (const ExchangeResult& count : process_group_->all_gather_values(counts)) {

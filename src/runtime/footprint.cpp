@@ -126,21 +126,26 @@ std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, s
   return std::nullopt;
 }
 
+std::string describe_split(const std::optional<Setup>& split, const Setup& given) {
+  if (!split) return "";
+  return str_cat("tp=", split->ranks / split->stages,
+                 split->stages > 1 || given.stages > 1 ? str_cat(" and pp=", split->stages) : "",
+                 split->ranks > 1 ? " with such a device for each rank" : "");
+}
+
 std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<FreeMemory>& memories,
                    size_t available) {
   const bool can_spread = setup.on_gpu || memories.front().id != "cpu";
-  const auto spread = [&](const ModelSpec& model, const Setup& tried) -> std::string {
-    const std::optional<Setup> split = can_spread ? smallest_split(model, tried, available) : std::nullopt;
-    if (!split) return "";
-    return str_cat("tp=", split->ranks / split->stages,
-                   split->stages > 1 || tried.stages > 1 ? str_cat(" and pp=", split->stages) : "",
-                   split->ranks > 1 ? " with such a device for each rank" : "");
+  const auto split_for = [&](const ModelSpec& model, const Setup& tried) {
+    return can_spread ? smallest_split(model, tried, available) : std::nullopt;
   };
-  std::string ways = spread(spec, setup);
+  const std::optional<Setup> plain = split_for(spec, setup);
+  std::string ways = describe_split(plain, setup);
+  const bool takes_stages = plain && plain->stages > 1 && setup.stages == 1;  // And so, as a rule, several hosts.
   // Adds a change if that is enough, or, with `may_spread`, if it is with more ranks.
   const auto offer = [&](const std::string& change, const ModelSpec& model, const Setup& tried, bool may_spread) {
     const bool enough = !find_shortage(estimate_memory(model, tried), memories);
-    const std::string ranks = enough || !may_spread ? "" : spread(model, tried);
+    const std::string ranks = enough || !may_spread ? "" : describe_split(split_for(model, tried), setup);
     if (!enough && ranks.empty()) return false;
     ways += str_cat(ways.empty() ? "" : ", or ", change, enough ? "" : " and ", ranks);
     return true;
@@ -154,7 +159,9 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
        {std::pair{WeightFormat::Int8, ", or init_inference's dtype"}, {WeightFormat::Int4, ""}}) {
     smaller.quantize(quantization);
     const std::string change = str_cat(name_of(quantization), " weights");
-    if (!is_narrower(quantization, spec.narrowest_format()) || !offer(change, smaller, setup, ways.empty())) continue;
+    if (!is_narrower(quantization, spec.narrowest_format()) ||
+        !offer(change, smaller, setup, ways.empty() || takes_stages))
+      continue;
     ways += str_cat(" (quantize, on the unquantised model", hint, ")");
     break;
   }

@@ -38,6 +38,7 @@ class Reductions {
     const int part = size.rows * size.terms * size.hidden;
     for (int rank = 0; rank < plan.ranks(); ++rank) partials_.push_back(noise(rank, plan.shares[rank].parts * part));
     std::vector<const float*> terms;
+    terms.reserve(plan.slots.size());
     for (const SumSlot slot : plan.slots)
       terms.push_back(slot.rank < 0 ? nullptr : &partials_[slot.rank][size_t{1} * slot.part * part]);
     cpu::CpuBackend backend(1);

@@ -20,7 +20,8 @@ struct Ticks {
   void tick() {
     last_stage_rows.push_back(0);
     for (InFlight& job : in_flight) {
-      if (job.next_stage == stages || ++job.next_stage < stages) continue;
+      if (job.next_stage == stages) continue;
+      if (++job.next_stage < stages) continue;
       last_stage_rows.back() = job.step.batch.size().rows;
       job.sampled = model.run(job.step.batch);
     }

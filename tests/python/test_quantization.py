@@ -221,7 +221,7 @@ def test_a_spoilt_weight_is_not_rounded_away(reference, load, tmp_path, quantize
 
 def test_advice_names_quantisation(tmp_path):
     make_config(*REAL_SHAPES["llama-3-8b"]).save_pretrained(tmp_path)
-    for memory, advice in (("10GB", "or int8 weights ("), ("0.5GB", "with int8 weights and tp=")):
+    for memory, advice in (("10GB", "or int8 weights ("), ("0.5GB", "or int8 weights and tp=")):
         assert advice in plan(tmp_path, "--memory", memory, "--dtype", "float16", "--length", 64)["verdict"]
 
 
