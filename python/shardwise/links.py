@@ -166,8 +166,15 @@ def recommendation(spec: _core.ModelSpec, ranks: int, topology: Topology | None)
     return suited, f"{suited} suits these links: {_trade_off(spec, whole, link, suited)}."
 
 
-def advice(spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = None) -> str | None:
-    """One line for rank 0, if all-reduces would cross a link on which stages are faster. `device` is `load`'s."""
+def _through_host(_rank: int, _other: int) -> Link:
+    return Link.HOST_MEMORY
+
+
+def advice(spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = None, transport: str = "") -> str | None:
+    """One line for rank 0, if all-reduces cross a link on which stages are faster.
+
+    `device` is `load`'s. `transport` is the engine's, which takes host memory if the reported link fails its test.
+    """
     split = Split(placed.stage_ranks, placed.stages)
     if placed.first_rank > 0 or split.tp == 1 or not placed.on_gpu:
         return None
@@ -175,7 +182,7 @@ def advice(spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = Non
     if len(names) < split.ranks:  # Ranks are processes, and each knows only its own device.
         listed = isinstance(device, Sequence) and not isinstance(device, str)
         names = [str(device[rank] if listed else device or "cuda") for rank in placed.ranks_here]
-    topology = find_topology(names)
+    topology = _through_host if transport.startswith("pinned host memory") else find_topology(names)
     if topology is None or (link := slowest_link(topology, split)) <= Link.NVLINK:
         return None
     suited = suited_split(spec, split.ranks, topology)

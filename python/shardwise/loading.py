@@ -126,13 +126,14 @@ def load_folder(
     family, spec = folder.describe(devices.parse_quantization(quantize))
     require_decoder(folder.name, spec)
     check_before_reading(spec, options, wanted)
-    if advice := links.advice(spec, options.devices, device):
-        print(advice, file=sys.stderr)
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)
     tokenizer = Tokenizer.from_folder(folder.companions)
     companions = folder.companion_files() | folder.head_file(family, spec)
-    return Model(start_engine(spec, tensors, options, wanted), spec, tokenizer, defaults, companions)
+    engine = start_engine(spec, tensors, options, wanted)
+    if advice := links.advice(spec, options.devices, device, engine.placement().transport):
+        print(advice, file=sys.stderr)
+    return Model(engine, spec, tokenizer, defaults, companions)
 
 
 def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None, pp: int = 1) -> str:

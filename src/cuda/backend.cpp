@@ -41,6 +41,11 @@ CudaBackend::~CudaBackend() {
   if (watchdog_) watchdog_->stop();
 }
 
+void CudaBackend::be_watched(std::shared_ptr<Watchdog> watchdog) {
+  watchdog_ = std::move(watchdog);
+  if (watchdog_->watches_threads()) stream_.set_waiter([this] { watchdog_->wait_for(stream_); });
+}
+
 void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }
 
 Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes, use, ledger_); }

@@ -50,7 +50,7 @@ class CudaBackend final : public Backend {
   void drop_graphs() { graphs_.clear(); }
 
   /// Waits for a step then end as soon as any rank has failed.
-  void be_watched(std::shared_ptr<Watchdog> watchdog) { watchdog_ = std::move(watchdog); }
+  void be_watched(std::shared_ptr<Watchdog> watchdog);
 
   /// Counts memory that somebody else owns as this rank's.
   Buffer count(std::byte* data, size_t bytes, Use use) {

@@ -31,7 +31,10 @@ Stream::Stream(int architecture) : architecture_(architecture) {
   can_overlap_ = architecture >= 90 && driver >= 12030;  // Graphs of older drivers cannot express it.
 }
 
-void Stream::synchronize() const { check(cudaStreamSynchronize(handle()), "finish its work"); }
+void Stream::synchronize() const {
+  if (waiter_) waiter_();
+  check(cudaStreamSynchronize(handle()), "finish its work");
+}
 
 cudaError_t Stream::fault() const {
   if (has_injected_fault_) return cudaErrorLaunchFailure;

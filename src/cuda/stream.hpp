@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <type_traits>
 #include <unordered_set>
 
@@ -64,6 +65,9 @@ class Stream {
   void clear(void* data, size_t bytes);
   void synchronize() const;
 
+  /// synchronize() calls it first, so that it can wait in a way that can be given up.
+  void set_waiter(std::function<void()> waiter) { waiter_ = std::move(waiter); }
+
   /// The error that has ended the stream's work, if any. Any thread may ask.
   cudaError_t fault() const;
 
@@ -82,6 +86,7 @@ class Stream {
   int shared_bytes_ = 0;  // The most for a block.
   bool can_overlap_ = false;
   bool may_overlap_ = false;  // For the next kernel.
+  std::function<void()> waiter_;
   std::atomic<bool> has_injected_fault_{false};
   cudaGraph_t graph_ = nullptr;
   cudaGraphNode_t last_node_ = nullptr;

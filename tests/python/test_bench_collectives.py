@@ -69,8 +69,9 @@ def test_every_process_must_have_one_ranks_bits():
 
 
 def test_right_results_through_another_medium_are_no_pass():
-    route, digests = Route("peer memory", False, fallback="host memory"), {"logits": "a"}
-    for transport, status in (("peer memory", "PASS"), ("pinned host memory", "FAIL")):
+    route, digests = Route("peer memory", False, fallback="host memory", must_spin=True), {"logits": "a"}
+    slower = ("pinned host memory", "peer memory, ordered by events", "peer memory, ordered by the host")
+    for transport, status in (("peer memory", "PASS"), *((transport, "FAIL") for transport in slower)):
         outcome = Outcome([[{"transport": transport, "digests": digests}]])
         assert checking.judge("model", Split(2), route, outcome, digests).status == status
 

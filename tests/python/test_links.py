@@ -97,6 +97,13 @@ def test_load_says_nothing_where_stages_are_no_help_or_links_are_unknown(machine
     assert advice(**options) is None
 
 
+def test_load_goes_by_the_link_in_use_if_the_reported_one_has_failed(machine):
+    machine("nvlink")
+    placed = devices.engine_options(device="cuda", tp=2).devices
+    assert links.advice(LLAMA, placed, transport="peer memory") is None
+    assert "through host memory" in links.advice(LLAMA, placed, transport="pinned host memory")
+
+
 def test_only_the_first_process_advises_and_keeps_all_reduces_within_a_host(machine):
     machine("nvlink")
     job = {"names": ["cuda:0"], "on_gpu": True, "stage_ranks": 4, "stages": 1, "ranks_here": [0, 1]}

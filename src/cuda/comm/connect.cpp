@@ -29,11 +29,12 @@ Medium wanted_medium(ProcessGroup& process_group) {
   return std::ranges::max(process_group.all_gather_values<Medium>({medium}));
 }
 
-/// Between the ranks that are threads, and `distance` or a multiple of it apart.
+/// Between the ranks that are threads: those `distance` apart, or all if that is 0.
 bool enable_peer_access(const std::vector<CudaBackend*>& backends, int distance) {
   for (size_t from = 0; from < backends.size(); ++from) {
     backends[from]->activate();
-    for (size_t to = from % distance; to < backends.size(); to += distance) {
+    for (size_t to = 0; to < backends.size(); ++to) {
+      if (distance > 0 && from + distance != to && to + distance != from) continue;
       if (backends[to]->ordinal() == backends[from]->ordinal()) continue;
       const cudaError_t status = cudaDeviceEnablePeerAccess(backends[to]->ordinal(), 0);
       cudaGetLastError();
@@ -90,7 +91,7 @@ bool should_spin(const Members& members) {
 
 void connect_on_host(const Members& members, const CollectivePlan& plan, Medium wanted, int graph_rows,
                      std::span<RankDevice> devices) {
-  GpuCollectives collectives = first_working(members, wanted, 1, [&](Medium medium) {
+  GpuCollectives collectives = first_working(members, wanted, 0, [&](Medium medium) {
     GpuCollectives made = make_collectives(members, plan, medium);
     return exchanges_work(made, false) ? std::move(made) : GpuCollectives();
   });

@@ -30,7 +30,6 @@ GpuGroup::GpuGroup(Members members, CollectivePlan collective_plan, Medium where
     : Members(std::move(members)),
       plan(std::move(collective_plan)),
       medium(where),
-      patience(watchdog->timeout()),
       barrier(plan.ranks(), watchdog->timeout(), first_rank),
       watch(pinned_memory(sizeof(LaunchWatch))),
       graphs(plan.ranks()),
@@ -64,10 +63,8 @@ GpuLink::GpuLink(std::shared_ptr<GpuGroup> group, int rank, CudaBackend& backend
                .slots = slots_.data<SumSlot>(),
                .slot_count = static_cast<int>(slots.size()),
                .counter = counter_.data<EpochCounter>(),
-               .limits = group_->watchdog->limits(group_->first_rank + rank),
                .spin_blocks = group_->spin_blocks,
                .shares_device = group_->sharers(backend) > 1};
-  exchange_.limits.watch = group_->watch.data<LaunchWatch>();
   group_->published[rank] = {make_event(), make_event()};
   load_barrier(backend.stream());
 }
@@ -95,7 +92,8 @@ Exchange GpuLink::describe() const {
   Exchange exchange = exchange_;
   const bool is_watched = group_->spinning == Spinning::InGraphs && backend_.stream().is_capturing();
   exchange.spins = is_watched || group_->spinning == Spinning::Always;
-  exchange.limits.timeout_ns = static_cast<uint64_t>(group_->patience.count() * 1e9);
+  exchange.limits = group_->watchdog->limits(group_->first_rank + exchange.rank);
+  exchange.limits.watch = group_->watch.data<LaunchWatch>();
   if (is_watched) exchange.limits.step_number = &backend_.slots().header()->number;
   return exchange;
 }

@@ -45,7 +45,6 @@ struct GpuGroup : Members {
   CollectivePlan plan;
   Medium medium;
   Spinning spinning = Spinning::Never;
-  Seconds patience;  // Of kernels. The link test has less than the timeout.
   int spin_blocks = kExchangeBlocks;
   Barrier barrier;  // For ranks that are threads of this process.
   Buffer watch;

@@ -63,7 +63,14 @@ class Trial {
         data_.emplace_back(*backend, members.process_group->rank() + static_cast<int>(data_.size()));
       }
     });
+    // Processes may be time-sliced.
+    members.watchdog->set_patience(
+        std::min(members.watchdog->timeout(), Seconds(members.process_group->is_alone() ? 0.2 : 5)));
   }
+
+  Trial(const Trial&) = delete;
+  Trial& operator=(const Trial&) = delete;
+  ~Trial() { members_.watchdog->set_patience(members_.watchdog->timeout()); }
 
   void on_all(FunctionRef<void(int index, const TestData& data)> work) {
     threads_.run([&](int index) {
@@ -102,7 +109,6 @@ void issue_rounds(GpuCollective& collective, const TestData& data) {
 bool exchanges_work(const GpuCollectives& collectives, bool spins) {
   GpuGroup& group = collectives.front()->link().group();
   Trial trial(group);
-  const auto before = std::pair(group.spinning, group.patience);
   const auto abortable = [&](int index, FunctionRef<void(GpuCollective&)> work) {
     try {
       work(*collectives[index]);
@@ -120,14 +126,13 @@ bool exchanges_work(const GpuCollectives& collectives, bool spins) {
   trial.on_all([&](int index, const TestData&) { collectives[index]->connect(); });
 
   group.spinning = spins ? Spinning::Always : Spinning::Never;
-  group.patience = std::min(group.patience, Seconds(group.process_group->is_alone() ? 0.2 : 2));
   trial.on_all([&](int index, const TestData& data) {
     abortable(index, [&](GpuCollective& collective) { issue_rounds(collective, data); });
   });
   const bool passed = trial.passes([&](int, const TestData& data) {
     return data.holds_sum(data.result(0), {0, group.plan.ranks()}) && data.holds_sum(data.input(0), {0, 1});
   });
-  std::tie(group.spinning, group.patience) = before;
+  group.spinning = Spinning::Never;
   return passed;
 }
 

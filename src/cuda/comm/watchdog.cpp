@@ -10,11 +10,12 @@ Watchdog::Watchdog(std::vector<CudaBackend*> backends, std::shared_ptr<ProcessGr
     : backends_(std::move(backends)),
       process_group_(std::move(process_group)),
       timeout_(timeout),
+      patience_(timeout),
       abort_flag_(pinned_memory(sizeof(AbortFlag))),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 WaitLimits Watchdog::limits(int rank) const {
-  return {.rank = rank, .abort_flag = &flag(), .timeout_ns = static_cast<uint64_t>(timeout_.count() * 1e9)};
+  return {.rank = rank, .abort_flag = &flag(), .timeout_ns = static_cast<uint64_t>(patience_.count() * 1e9)};
 }
 
 void Watchdog::abort_waits() const {
@@ -36,8 +37,23 @@ bool Watchdog::take_timeout() const {
   return std::atomic_ref(flag().cause).compare_exchange_strong(expected, AbortFlag::None);
 }
 
+bool Watchdog::wait_unless_failed(const Stream& stream) const {
+  auto healthy = std::chrono::steady_clock::now();
+  while (cudaStreamQuery(stream.handle()) == cudaErrorNotReady) {
+    const auto now = std::chrono::steady_clock::now();
+    if (failed_rank_ < 0) healthy = now;
+    if (now - healthy > std::chrono::seconds(1)) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+void Watchdog::wait_for(const Stream& stream) const {
+  if (!wait_unless_failed(stream)) check();
+}
+
 void Watchdog::drain() const {
-  for (CudaBackend* backend : backends_) cudaStreamSynchronize(backend->stream().handle());
+  for (CudaBackend* backend : backends_) wait_unless_failed(backend->stream());
 }
 
 void Watchdog::stop() {

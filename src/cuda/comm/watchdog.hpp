@@ -22,12 +22,19 @@ class Watchdog {
   WaitLimits limits(int rank) const;
   Seconds timeout() const { return timeout_; }
 
+  /// Kernels wait for less than the timeout while links are tested.
+  void set_patience(Seconds patience) { patience_ = patience; }
+
   bool watches_threads() const { return process_group_->is_alone(); }
 
   void abort_waits() const;
 
   /// Throws if a wait has failed, or would.
   void check() const;
+
+  /// Waits for a rank's stream. One that waits for an event of a failed GPU may never end, so soon after such a failure
+  /// this throws.
+  void wait_for(const Stream& stream) const;
 
   /// After a trial whose waits may fail: whether one timed out. That is then forgotten.
   bool take_timeout() const;
@@ -39,12 +46,14 @@ class Watchdog {
   void stop();
 
  private:
+  bool wait_unless_failed(const Stream& stream) const;
   void watch(const std::stop_token& stop);
   AbortFlag& flag() const { return *abort_flag_.data<AbortFlag>(); }
 
   std::vector<CudaBackend*> backends_;
   std::shared_ptr<ProcessGroup> process_group_;
   Seconds timeout_;
+  Seconds patience_;
   Buffer abort_flag_;
   std::atomic<int> failed_rank_{-1};
   cudaError_t failure_ = cudaSuccess;  // Written before the rank.
