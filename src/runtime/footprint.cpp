@@ -8,6 +8,7 @@
 #include "cpu/open.hpp"
 #include "cuda/sizes.hpp"
 #include "model/transformer.hpp"
+#include "runtime/scheduler.hpp"
 
 namespace shardwise {
 namespace {
@@ -57,8 +58,10 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
   const int64_t pages =
       prompts * prefilling.pages_for(setup.length) + (running - prompts) * decoding.pages_for(setup.length);
   const int64_t entries = int64_t{running} * ceil_div(setup.length, kPageTokens) * decoding.size();
+  const int rows = Scheduler::rows_in_pipeline(int64_t{setup.batch} * setup.length, ceil_div(running, setup.stages),
+                                               step_tokens, setup.stages);
   const StepSize size =
-      covering({}, {.rows = std::min(running * setup.length, std::max(step_tokens, spec.causal ? 0 : setup.length)),
+      covering({}, {.rows = std::min(running * setup.length, std::max(rows, spec.causal ? 0 : setup.length)),
                     .outputs = spec.causal ? running : 0,
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
   const Shard& shard = plan.shard(rank);

@@ -103,7 +103,7 @@ std::vector<Scheduler::Choice> Scheduler::choose_rows() {
   for (const auto& sequence : running_) {
     if (runnable(*sequence) == 1 && std::ssize(chosen) < decode_rows) choose(sequence);
   }
-  rows_left = std::min(rows_left, prompt_rows_of_next_step());
+  rows_left = std::min(rows_left, prompt_rows_of_next_step(static_cast<int>(chosen.size())));
   for (const auto& sequence : running_) {
     if (runnable(*sequence) > 1) choose(sequence);
   }
@@ -221,10 +221,19 @@ int Scheduler::decode_rows_of_next_step() const {
 
 // Stages idle while a pipeline fills and drains, for a time that grows with the step. But small steps multiply slowly.
 // So steps are large while much is left to do, and shrink towards the end.
-int Scheduler::prompt_rows_of_next_step() const {
+int Scheduler::rows_in_pipeline(int64_t pending, int decode_rows, int step_tokens, int stages) {
   constexpr int kStepsForEachStage = 2;
   constexpr int kSmallestShare = 4;  // Of a whole step, as is the next.
   constexpr int kRoundedToShare = 16;
+  if (stages == 1) return step_tokens;
+  const int least = ceil_div(step_tokens, kSmallestShare);
+  const auto rows =
+      round_up<int64_t>(pending / (int64_t{kStepsForEachStage} * stages), ceil_div(step_tokens, kRoundedToShare));
+  return static_cast<int>(
+      std::min<int64_t>(std::max<int64_t>({rows, least, decode_rows + ceil_div(least, 2)}), step_tokens));
+}
+
+int Scheduler::prompt_rows_of_next_step(int decode_rows) const {
   constexpr int kCountedWaiting = 256;
   if (stages_ == 1) return INT32_MAX;
   int64_t pending = 0;
@@ -232,10 +241,7 @@ int Scheduler::prompt_rows_of_next_step() const {
   auto next = waiting_.begin();
   for (int counted = 0; counted < kCountedWaiting && next != waiting_.end(); ++counted, ++next)
     pending += next->second->runnable();
-  const int most = cache_.groups().step_tokens;
-  const auto rows =
-      round_up<int64_t>(pending / (int64_t{kStepsForEachStage} * stages_), ceil_div(most, kRoundedToShare));
-  return static_cast<int>(std::clamp<int64_t>(rows, ceil_div(most, kSmallestShare), most));
+  return rows_in_pipeline(pending, decode_rows, cache_.groups().step_tokens, stages_) - decode_rows;
 }
 
 void Scheduler::restart(Sequence& sequence) {

@@ -51,6 +51,9 @@ class Scheduler {
   /// A step has up to the cache's `step_tokens`.
   Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false, int stages = 1);
 
+  /// The most rows of a step that has `decode_rows`, while `pending` tokens of prompts wait. Planning uses it too.
+  static int rows_in_pipeline(int64_t pending, int decode_rows, int step_tokens, int stages);
+
   /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
 
@@ -93,7 +96,7 @@ class Scheduler {
   bool decodes(const Sequence& sequence) const { return is_held_back(sequence) || sequence.runnable() == 1; }
   int rows_of_next_step() const;
   int decode_rows_of_next_step() const;
-  int prompt_rows_of_next_step() const;
+  int prompt_rows_of_next_step(int decode_rows) const;
   std::vector<Choice> choose_rows();
   void restart(Sequence& sequence);
   void make_room_for_running();
