@@ -145,8 +145,8 @@ void link_stages(const Members& all, int ranks_each, const GpuOptions& options, 
 }  // namespace
 
 void connect_gpus(const CollectivePlan& plan, const GpuOptions& options, std::vector<RankDevice>& devices) {
-  if (std::ssize(plan.slots) > kMaxSlots)
-    fail(ErrorKind::Config, "tp=", plan.ranks(), " is more than GPUs can add up; use tp=", kMaxSlots, " or fewer");
+  if (std::ssize(plan.slots) > kMaxSumSlots)
+    fail(ErrorKind::Config, "tp=", plan.ranks(), " is more than GPUs can add up; use tp=", kMaxSumSlots, " or fewer");
   Members all{.process_group = options.process_group};
   for (const RankDevice& device : devices) all.backends.push_back(static_cast<CudaBackend*>(device.backend.get()));
   all.gpu_ids = all.process_group->all_gather(all.backends.front()->gpu_id());

@@ -26,7 +26,7 @@
 namespace shardwise::cuda {
 
 inline constexpr int kExchangeBlocks = 32;  // The most that ever spin.
-inline constexpr int kMaxSlots = 256;       // Terms of an all-reduce, and so ranks of a stage.
+inline constexpr int kMaxSumSlots = 256;    // Terms of an all-reduce, and so ranks of a stage.
 
 /// What every rank knows about one rank.
 struct Peer {

@@ -24,7 +24,7 @@ class Terms {
  public:
   __device__ __forceinline__ Terms(const Partials& mine, int terms, const Exchange& exchange, Range held) {
     if constexpr (kSource == Source::Alone) return;
-    __shared__ Term table[kMaxSlots];
+    __shared__ Term table[kMaxSumSlots];
     table_ = table;
     const ptrdiff_t row_bytes = sizeof(float) * mine.first.width;
     for (int i = thread_index(); i < exchange.slot_count; i += block_threads()) {
@@ -238,6 +238,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         if constexpr (kSource != Source::Alone)
           sums[i] = of_ranks.sum(exchange, epoch, source, (first_column + offset) / 4, update.residual.width / 4);
         // Every peer is sending this block's last row by now, so later kernels cannot crowd out what it waits for.
+        // One thread speaks for the whole block, so a thread that has no columns to wait for must not.
         if (kPolls && term + 1 == terms && row + gridDim.x >= update.residual.count) pdl_launch_dependents();
         sums[i] = (kHasPostNormOrScale ? sums[i] * scale : sums[i]) + added[i];
         if (!kHasPostNormOrScale) x[i] = x[i] + sums[i];
@@ -248,7 +249,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
       }
     }
-    if (kPolls && row + gridDim.x >= update.residual.count) pdl_launch_dependents();
     const auto store_residual = [&](int i, int offset) { store_float4(residual + offset, x[i]); };
     if (mine.count > 0 && !update.norm.replaces_residual) for_my_columns(store_residual);
     if (update.norm.weight != nullptr) normalize(x, update.norm, share, weight, bias, block_sums);
