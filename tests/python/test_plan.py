@@ -80,7 +80,7 @@ def test_the_advice_is_the_smallest_rank_count_that_fits(bloom):
     assert "it would fit with tp=5 " in single["verdict"]
     assert [plan(bloom, "--memory", "80GB", "--tp", ranks)["fits"] for ranks in (4, 5)] == [False, True]
     assert "or a 16-bit dtype" in plan(bloom, "--memory", "80 GiB", "--tp", 8, "--dtype", "float32")["verdict"]
-    assert "no rank count or type would fit" in plan(bloom, "--memory", "1gb")["verdict"]
+    assert "no rank count or type would fit" in plan(bloom, "--memory", "0.1gb")["verdict"]
     table = output_of(bloom, "--memory", "80GB", "--tp", 8)
     assert "0-7" in table
     assert "It fits 80" in table
