@@ -15,6 +15,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import shardwise
+from shardwise.bench.engines.own import model_tokens
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.checkpoints.folder import make_config
@@ -37,10 +38,6 @@ def random_model(shape: str, dtype: torch.dtype) -> Any:
         for part in parameter.data.view(-1).split(len(run)):
             part.copy_(run[: len(part)])
     return model.eval()
-
-
-def model_tokens(model: shardwise.Model, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:
-    return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, **options)]
 
 
 def engine_tokens(engine: Any, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:

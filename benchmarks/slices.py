@@ -4,11 +4,12 @@ The traffic and the links' speeds are those of shardwise.links. No exchange is t
 """
 
 import argparse
+import functools
 from dataclasses import astuple, dataclass
 
 from shardwise import _core, devices, links
 from shardwise._util.extras import hide_torch
-from shardwise.bench.engines.own import load_random
+from shardwise.bench.engines.own import load_random, model_tokens
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.checkpoints.folder import make_config
@@ -53,10 +54,7 @@ def measure(spec: _core.ModelSpec, flags: argparse.Namespace, batch: int, chunk:
     options = devices.engine_options(device=flags.device)
     options.max_batched_tokens = chunk
     with load_random(spec, options, "float16") as model:
-
-        def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
-            return [completion.token_ids for completion in model.generate(prompts, max_new_tokens=count)]
-
+        generate = functools.partial(model_tokens, model)
         workloads = [Workload(1, flags.prompt_tokens, 1, 3), Workload(1, 128, flags.new_tokens, 3)]
         workloads.append(Workload(batch, 4, flags.new_tokens, 3))  # Its prompts fit one chunk.
         timings = [time_in_turns([generate], workload, spec.vocabulary)[0] for workload in workloads]

@@ -4,6 +4,7 @@ The ranks together do one rank's arithmetic, so a ratio above 1 is the price of 
 """
 
 import argparse
+import functools
 import json
 import re
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from shardwise import devices
 from shardwise._util.extras import hide_torch
 from shardwise.bench.collectives.children import Note, Outcome, run_tasks, serve
-from shardwise.bench.engines.own import load_random
+from shardwise.bench.engines.own import load_random, model_tokens
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.checkpoints.folder import make_config
@@ -37,10 +38,7 @@ def measure(task: Note) -> Iterator[Note]:
     _, spec = describe(make_config(*SHAPES[task["shape"]]))
     options = devices.engine_options(device=task["device"], timeout=task["timeout"], **task["engine"])
     with load_random(spec, options, task["dtype"]) as model:
-
-        def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
-            return [completion.token_ids for completion in model.generate(prompts, max_new_tokens=count)]
-
+        generate = functools.partial(model_tokens, model)
         yield {"transport": model._engine.placement().transport}
         for name, sizes in task["workloads"].items():
             (timing,) = time_in_turns([generate], Workload(*sizes), spec.vocabulary)

@@ -8,9 +8,10 @@ import tempfile
 import timeit
 
 import torch
-from probes import Watch, engine_tokens, in_processes, model_tokens, random_model, report, show
+from probes import Watch, engine_tokens, in_processes, random_model, report, show
 
 import shardwise
+from shardwise.bench.engines.own import model_tokens
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
 from shardwise.compat.equivalence.verdict import examine

@@ -59,6 +59,11 @@ class Backend {
   virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
   virtual void clear(std::byte* data, size_t bytes) = 0;
 
+  /// Counts memory that somebody else owns as this rank's.
+  Buffer count(std::byte* data, size_t bytes, Use use) {
+    return ledger_.track(data, bytes, use, [](std::byte*) {});
+  }
+
   /// Waits for earlier work, and copies to the host.
   virtual void download(const std::byte* from, std::span<std::byte> to) = 0;
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/sum_order.hpp"
+#include "core/rows.hpp"
 
 namespace shardwise {
 
@@ -20,6 +21,11 @@ struct CollectiveSize {
 
 /// The rows of a step whose residual a rank holds, whichever algorithm has run.
 SHARDWISE_SHARED Range owned_rows(int rows, int ranks, int rank) { return even_part(rows, ranks, rank); }
+
+inline Rows owned_rows(Rows rows, int ranks, int rank) {
+  const Range owned = owned_rows(rows.count, ranks, rank);
+  return rows.rows(owned.begin, owned.size());
+}
 
 /// What each rank brings to the collectives. It is all that they know of a model.
 struct CollectivePlan {

@@ -22,6 +22,11 @@ struct RankDevice {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Collective> collective;
   std::unique_ptr<StageLink> stage_link;  // Null without a pipeline.
+
+  void abort() const noexcept {
+    collective->abort();
+    if (stage_link) stage_link->abort();
+  }
 };
 
 }  // namespace shardwise

@@ -35,6 +35,20 @@ void ThreadPool::run(FunctionRef<void(int)> job) {
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
+void ThreadPool::run_or_abort(FunctionRef<void(int)> job, FunctionRef<void()> abort) {
+  std::atomic<bool> failed{false};
+  run([&](int member) {
+    try {
+      job(member);
+    } catch (...) {
+      // Only the first failure is a cause. The others come from being woken.
+      if (failed.exchange(true)) return;
+      abort();
+      throw;
+    }
+  });
+}
+
 void ThreadPool::for_each(int count, FunctionRef<void(int, int)> job) {
   if (count <= 1 || workers_.empty()) {
     for (int task = 0; task < count; ++task) job(task, 0);

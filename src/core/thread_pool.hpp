@@ -26,6 +26,9 @@ class ThreadPool {
   /// Calls `job(member)` once on every member and waits for all. Rethrows the first exception.
   void run(FunctionRef<void(int member)> job);
 
+  /// The same, for members that wait for each other. The first to fail calls `abort`, which must wake the others.
+  void run_or_abort(FunctionRef<void(int member)> job, FunctionRef<void()> abort);
+
   /// Hands the tasks [0, count) to whichever member is free, so that a slow core delays nobody.
   void for_each(int count, FunctionRef<void(int task, int member)> job);
 

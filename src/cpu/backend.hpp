@@ -52,11 +52,6 @@ class CpuBackend : public Backend {
   void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) override;
   void sample_gathered(const Step& step, Rows lists, Rows whole) override;
 
-  /// Counts memory that somebody else owns as this rank's.
-  Buffer count(std::byte* data, size_t bytes, Use use) {
-    return ledger_.track(data, bytes, use, [](std::byte*) {});
-  }
-
   /// Applies `update` with the sum of `terms`, as Kernels::update_row does for one row.
   void sum_and_normalize(std::span<const float* const> terms, const ResidualUpdate& update);
 

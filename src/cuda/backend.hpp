@@ -52,11 +52,6 @@ class CudaBackend final : public Backend {
   /// Waits for a step then end as soon as any rank has failed.
   void be_watched(std::shared_ptr<Watchdog> watchdog);
 
-  /// Counts memory that somebody else owns as this rank's.
-  Buffer count(std::byte* data, size_t bytes, Use use) {
-    return ledger_.track(data, bytes, use, [](std::byte*) {});
-  }
-
   const BackendTraits& traits() const override { return traits_; }
   void activate() override;
 

@@ -47,8 +47,7 @@ class ProcessGroup : public std::enable_shared_from_this<ProcessGroup> {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  /// The whole model's numbers of rank 0 and of this process, which errors use.
-  int first_rank() const { return first_rank_; }
+  /// The whole model's number of this process, which errors use.
   int model_rank() const { return first_rank_ + rank_; }
   bool is_alone() const { return size_ == 1; }
   /// Which of a model's ranks this process runs.

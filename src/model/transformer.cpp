@@ -46,8 +46,7 @@ void Transformer::declare_blocks(Declarations& out) {
 }
 
 Rows Transformer::sent(const Workspace& workspace, int rows) const {
-  const Range own = owned_rows(rows, shard_.ranks, shard_.rank);
-  return head_ ? Rows{} : workspace.rows(residual_, rows).rows(own.begin, own.size());
+  return head_ ? Rows{} : owned_rows(workspace.rows(residual_, rows), shard_.ranks, shard_.rank);
 }
 
 Rows Transformer::received(const Workspace& workspace, int rows) const {

@@ -5,7 +5,6 @@
 #include "runtime/collective_bench.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <utility>
@@ -303,20 +302,12 @@ std::string CollectiveBench::transport(Exchange exchange) const {
 }
 
 void CollectiveBench::on_every_rank(FunctionRef<void(Trial&)> job) {
-  std::atomic<bool> failed{false};
-  threads_.run([&](int index) {
-    try {
-      trials_[index].backend().activate();
-      job(trials_[index]);
-    } catch (...) {
-      // Only the first failure is a cause. The others come from being woken.
-      if (failed.exchange(true)) return;
-      for (const Trial& trial : trials_) {
-        trial.collective().abort();
-        if (trial.device.stage_link) trial.device.stage_link->abort();
-      }
-      throw;
-    }
+  const auto work = [&](int index) {
+    trials_[index].backend().activate();
+    job(trials_[index]);
+  };
+  threads_.run_or_abort(work, [&] {
+    for (const Trial& trial : trials_) trial.device.abort();
   });
 }
 

@@ -1,7 +1,6 @@
 #include "runtime/pipeline.hpp"
 
 #include <algorithm>
-#include <atomic>
 
 #include "model/hidden_layout.hpp"
 
@@ -40,17 +39,7 @@ void Pipeline::tick() {
   for (Job& job : jobs_) {
     if (job.next_stage < plan_.stages()) running_[job.next_stage++] = &job;
   }
-  std::atomic<bool> failed{false};
-  threads_.run([&](int index) {
-    try {
-      tick_rank(index);
-    } catch (...) {
-      // Only the first failure is a cause. The others come from being woken.
-      if (failed.exchange(true)) return;
-      abort();
-      throw;
-    }
-  });
+  threads_.run_or_abort([&](int index) { tick_rank(index); }, [&] { abort(); });
 }
 
 int Pipeline::rows_at(int stage) const {

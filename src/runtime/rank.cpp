@@ -69,9 +69,6 @@ void Rank::check() const {
   if (device_.stage_link) device_.stage_link->check();
 }
 
-void Rank::abort() const noexcept {
-  collective().abort();
-  if (device_.stage_link) device_.stage_link->abort();
-}
+void Rank::abort() const noexcept { device_.abort(); }
 
 }  // namespace shardwise

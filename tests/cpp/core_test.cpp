@@ -64,6 +64,21 @@ TEST(ThreadPool, RunsEveryTaskOnceAndSurvivesAnException) {
   for (int task = 0; task < 103; ++task) EXPECT_EQ(visits[task], 200 + 103 - task);
 }
 
+TEST(ThreadPool, RethrowsTheFailureThatCausedTheAbortAndNotThoseItWakes) {
+  ThreadPool pool(4);
+  std::atomic<int> aborts{0};
+  const auto job = [&](int member) {
+    if (member != 2) aborts.wait(0);
+    fail(ErrorKind::State, "member ", member);
+  };
+  const auto wake = [&] {
+    ++aborts;
+    aborts.notify_all();
+  };
+  EXPECT_TRUE(fails_with(ErrorKind::State, "member 2", [&] { pool.run_or_abort(job, wake); }));
+  EXPECT_EQ(aborts.load(), 1);
+}
+
 TEST(Barrier, NobodyPassesEarly) {
   Barrier barrier(6, Seconds(60));
   std::atomic<int> arrived{0};

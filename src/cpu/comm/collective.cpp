@@ -86,10 +86,7 @@ void CpuCollective::normalize(const ResidualUpdate& update) {
 
 void CpuCollective::all_gather_rows(Rows rows) {
   if (ranks() == 1) return;
-  const auto owned_by = [&](int owner) {
-    const Range owned = owned_rows(rows.count, ranks(), owner);
-    return rows.rows(owned.begin, owned.size());
-  };
+  const auto owned_by = [&](int owner) { return owned_rows(rows, ranks(), owner); };
   const auto bytes_of = [&](int owner) { return dense_bytes(owned_by(owner).count, rows.width); };
   const auto packed = [&](int owner, std::byte* data) {
     return dense_rows(data, DType::Float32, owned_by(owner).count, rows.width);

@@ -16,8 +16,7 @@ void LoneCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
 
 std::string GpuCollective::transport() const {
   const char* order = group().process_group->is_alone() ? ", ordered by events" : ", ordered by the host";
-  return str_cat(group().medium == Medium::PeerMemory ? "peer memory" : "pinned host memory",
-                 group().spinning == Spinning::Never ? order : "");
+  return str_cat(memory_name(group().medium), group().spinning == Spinning::Never ? order : "");
 }
 
 void GpuCollective::reserve(const CollectiveSize& size) {
@@ -78,7 +77,7 @@ void GpuCollective::normalize(const ResidualUpdate& update) {
 
 void GpuCollective::all_gather_residual(Rows residual) {
   if (is_one_shot(residual)) return;
-  publish(backend_.stream(), link_.describe(), residual.rows(own(residual).begin, own(residual).size()));
+  publish(backend_.stream(), link_.describe(), owned_rows(residual, ranks(), rank_));
   all_gather(residual);
 }
 

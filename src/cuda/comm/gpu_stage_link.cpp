@@ -40,9 +40,7 @@ class GpuStageLink final : public StageLink {
 
   ~GpuStageLink() override { group_->watchdog->drain(); }
 
-  std::string transport() const override {
-    return group_->medium == Medium::PeerMemory ? "peer memory" : "pinned host memory";
-  }
+  std::string transport() const override { return memory_name(group_->medium); }
 
   void reserve(size_t bytes) override {
     place_bytes_ = round_up(bytes, kMarkBytes);

@@ -14,6 +14,10 @@ namespace shardwise::cuda {
 /// What carries the data. In the first two lie the symmetric buffers and flags.
 enum class Medium : uint8_t { PeerMemory, HostMemory, Nccl };
 
+inline const char* memory_name(Medium medium) {
+  return medium == Medium::PeerMemory ? "peer memory" : "pinned host memory";
+}
+
 /// The most tokens whose all-reduce is one-shot. Both kinds give the same bits.
 ///
 /// The limits are estimates of where the one-shot's extra bytes cost as much as the two-shot's barriers: about 10 us at

@@ -86,16 +86,12 @@ void NcclCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
 }
 
 void NcclCollective::all_gather(Rows rows) {
-  const auto owned_by = [&](int owner) {
-    const Range range = owned_rows(rows.count, ranks(), owner);
-    return rows.rows(range.begin, range.size());
-  };
   sent_.clear();
   received_.clear();
   for (int other = 0; other < ranks(); ++other) {
     if (other == rank()) continue;
-    sent_.push_back(message_of(other, owned_by(rank())));
-    received_.push_back(message_of(other, owned_by(other)));
+    sent_.push_back(message_of(other, owned_rows(rows, ranks(), rank())));
+    received_.push_back(message_of(other, owned_rows(rows, ranks(), other)));
   }
   nccl_.transfer(sent_, received_);
 }

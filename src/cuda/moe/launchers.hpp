@@ -6,7 +6,6 @@
 namespace shardwise::cuda {
 
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted);
-void combine_experts(Stream& stream, const Choices& choices, Partials from,
-                     Partials to);  // Negative for all.
+void combine_experts(Stream& stream, const Choices& choices, Partials from, Partials to);
 
 }  // namespace shardwise::cuda

@@ -1,6 +1,8 @@
 """shardwise, through `Model.generate`."""
 
 import contextlib
+import functools
+from typing import Any
 
 from shardwise import _core, devices
 from shardwise.bench.engines.engine import Engine, Task
@@ -13,12 +15,12 @@ def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: str)
     return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {}, {})
 
 
+def model_tokens(model: Model, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:
+    return [out.token_ids for out in model.generate(prompts, max_new_tokens=count, **options)]
+
+
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     options = devices.engine_options(**task.options)
     options.devices.dtype = task.dtype
     model = stack.enter_context(Model(_core.Engine(task.spec, task.tensors, options), task.spec, None, {}, {}))
-
-    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        return [completion.token_ids for completion in model.generate(prompts, max_new_tokens=new_tokens)]
-
-    return Engine(model._summary, task.dtype, generate, task.spec.quantization)
+    return Engine(model._summary, task.dtype, functools.partial(model_tokens, model), task.spec.quantization)
