@@ -1,5 +1,6 @@
 #include "dist/barrier.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace shardwise {
@@ -29,6 +30,8 @@ Barrier::Barrier(int ranks, Seconds timeout, int first_rank, std::byte* shared, 
 
 size_t Barrier::bytes_for(int ranks) { return sizeof(State) + sizeof(Arrivals) * ranks; }
 
+// A process can be frozen or killed between any two writes. So the counts say who has arrived, and the total only ends
+// the wait early.
 void Barrier::arrive_and_wait(int rank) {
   throw_if_aborted();
   const uint64_t round = ++arrivals_[rank].count;
@@ -36,26 +39,30 @@ void Barrier::arrive_and_wait(int rank) {
 
   const Seconds slice = std::min(timeout_, kBetweenLooks);
   for (Seconds waited = slice; !state_->total.wait_for(round * ranks_, slice); waited += slice) {
-    look_for_failure(rank, round, waited);
+    if (have_all_arrived(round)) return;
+    const std::optional<Error> found = look_for_failure(rank, round, waited);
+    if (!found) continue;
+    abort(found->kind(), found->what());
+    if (!state_->total.wait_for(kAborted, kBetweenLooks)) throw Error(*found);  // Another rank stopped inside abort().
   }
-  if (state_->total.value() < kAborted) return;
-  for (int other = 0; other < ranks_; ++other) {
-    if (arrivals_[other].count < round) throw_if_aborted();
-  }
+  if (state_->total.value() >= kAborted && !have_all_arrived(round)) throw_if_aborted();
 }
 
-void Barrier::look_for_failure(int rank, uint64_t round, Seconds waited) {
-  if (const auto outer = watch_.outer_failure ? watch_.outer_failure() : std::nullopt) {
-    return abort(outer->kind(), outer->what());
-  }
+bool Barrier::have_all_arrived(uint64_t round) const {
+  return std::all_of(arrivals_, arrivals_ + ranks_, [&](const Arrivals& other) { return other.count >= round; });
+}
+
+std::optional<Error> Barrier::look_for_failure(int rank, uint64_t round, Seconds waited) const {
+  if (auto outer = watch_.outer_failure ? watch_.outer_failure() : std::nullopt) return outer;
   for (int other = 0; other < ranks_; ++other) {
     // Before its first barrier, a process cannot be told from one that has ended.
     const bool has_ended = watch_.has_ended && arrivals_[other].count > 0 && watch_.has_ended(other);
     if (arrivals_[other].count >= round) continue;
-    if (has_ended) abort(ErrorKind::State, ended_error(first_rank_ + other).what());
+    if (has_ended) return ended_error(first_rank_ + other);
     if (waited >= timeout_)
-      abort(ErrorKind::Timeout, timeout_message(first_rank_ + rank, first_rank_ + other, timeout_));
+      return Error(ErrorKind::Timeout, timeout_message(first_rank_ + rank, first_rank_ + other, timeout_));
   }
+  return std::nullopt;
 }
 
 void Barrier::abort(ErrorKind kind, std::string_view reason) noexcept {
@@ -66,7 +73,7 @@ void Barrier::abort(ErrorKind kind, std::string_view reason) noexcept {
 }
 
 void Barrier::throw_if_aborted() const {
-  if (state_->total.value() >= kAborted) fail(state_->kind, state_->reason);
+  if (const std::optional<Error> found = failure()) throw Error(*found);
 }
 
 std::optional<Error> Barrier::failure() const {

@@ -51,7 +51,8 @@ class Barrier {
   };
 
   void throw_if_aborted() const;
-  void look_for_failure(int rank, uint64_t round, Seconds waited);
+  bool have_all_arrived(uint64_t round) const;
+  std::optional<Error> look_for_failure(int rank, uint64_t round, Seconds waited) const;
 
   int ranks_;
   Seconds timeout_;

@@ -5,6 +5,7 @@
 
 #include "core/dtype.hpp"
 #include "core/host.hpp"
+#include "core/shared_block.hpp"
 #include "core/thread_pool.hpp"
 #include "dist/barrier.hpp"
 #include "support.hpp"
@@ -102,6 +103,34 @@ TEST(Barrier, AFailingRankWakesTheOthers) {
     if (rank == 2) return barrier.abort();
     EXPECT_TRUE(fails_with(ErrorKind::State, "another rank failed", [&] { barrier.arrive_and_wait(rank); }));
   });
+}
+
+/// Rank 0 of two processes. Rank 1 did `last_act`, but was frozen just before it raised the barrier's counter.
+class BesideAFrozenRank {
+ public:
+  explicit BesideAFrozenRank(FunctionRef<void(Barrier&)> last_act) {
+    Barrier frozen = open();
+    last_act(frozen);
+    std::fill_n(memory_.data(), sizeof(Counter), std::byte{0});
+  }
+
+  Barrier open() { return {2, Seconds(0.01), 0, memory_.data(), {}}; }
+
+ private:
+  SharedBlock memory_{Barrier::bytes_for(2)};
+};
+
+TEST(Barrier, ARankThatStopsWhileArrivingIsMissedAtTheNextBarrier) {
+  BesideAFrozenRank group([](Barrier& frozen) { EXPECT_THROW(frozen.arrive_and_wait(1), Error); });
+  Barrier barrier = group.open();
+  barrier.arrive_and_wait(0);
+  EXPECT_TRUE(fails_with(ErrorKind::Timeout, "rank 0 waited 0.01 s for rank 1", [&] { barrier.arrive_and_wait(0); }));
+}
+
+TEST(Barrier, ARankThatStopsWhileAbortingIsMissed) {
+  BesideAFrozenRank group([](Barrier& frozen) { frozen.abort(); });
+  Barrier barrier = group.open();
+  EXPECT_TRUE(fails_with(ErrorKind::Timeout, "rank 0 waited 0.01 s for rank 1", [&] { barrier.arrive_and_wait(0); }));
 }
 
 class DescribedHost : public testing::Test {
