@@ -93,6 +93,16 @@ class Trial {
   std::deque<TestData> data_;
 };
 
+/// A rank that throws must end the waits of the others.
+void run_or_abort(auto& link, FunctionRef<void()> work) {
+  try {
+    work();
+  } catch (...) {
+    link.abort();
+    throw;
+  }
+}
+
 void issue_rounds(GpuCollective& collective, const TestData& data) {
   for (int round = 0; round < kTestRounds; ++round) {
     const Partials mine = collective.partials(kTestRows);
@@ -109,14 +119,6 @@ void issue_rounds(GpuCollective& collective, const TestData& data) {
 bool exchanges_work(const GpuCollectives& collectives, bool spins) {
   GpuGroup& group = collectives.front()->link().group();
   Trial trial(group);
-  const auto abortable = [&](int index, FunctionRef<void(GpuCollective&)> work) {
-    try {
-      work(*collectives[index]);
-    } catch (...) {
-      collectives[index]->abort();
-      throw;
-    }
-  };
   group.process_group->agree([&] {
     for (const auto& collective : collectives) {
       collective->backend().activate();
@@ -127,7 +129,7 @@ bool exchanges_work(const GpuCollectives& collectives, bool spins) {
 
   group.spinning = spins ? Spinning::Always : Spinning::Never;
   trial.on_all([&](int index, const TestData& data) {
-    abortable(index, [&](GpuCollective& collective) { issue_rounds(collective, data); });
+    run_or_abort(*collectives[index], [&] { issue_rounds(*collectives[index], data); });
   });
   const bool passed = trial.passes([&](int, const TestData& data) {
     return data.holds_sum(data.result(0), {0, group.plan.ranks()}) && data.holds_sum(data.input(0), {0, 1});
@@ -148,15 +150,12 @@ bool shifts_work(const std::vector<std::unique_ptr<StageLink>>& links, const Mem
   trial.on_all([&](int index, const TestData&) { links[index]->connect(); });
   trial.on_all([&](int index, const TestData& data) {
     const bool sends = rank_of(index) + ranks_each < std::ssize(members.gpu_ids);
-    try {
+    run_or_abort(*links[index], [&] {
       for (int round = 0; round < kTestRounds; ++round) {
         links[index]->shift({data.input(round).data, sends ? kRoundBytes : 0},
                             {data.result(round).data, rank_of(index) >= ranks_each ? kRoundBytes : 0});
       }
-    } catch (...) {
-      links[index]->abort();
-      throw;
-    }
+    });
   });
   return trial.passes([&](int index, const TestData& data) {
     const int sender = rank_of(index) - ranks_each;

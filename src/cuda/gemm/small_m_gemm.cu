@@ -88,34 +88,51 @@ class Rounds {
   Range later_;
 };
 
+template <class T>
+__device__ __forceinline__ const T* weight_row(const Matrix& matrix, int output) {
+  return reinterpret_cast<const T*>(matrix.data) + ptrdiff_t{min(output, matrix.outputs - 1)} * matrix.inputs;
+}
+
+/// A thread's pieces of a band's weights, for one round. The first round is fetched at once.
+template <class Sums>
+class WeightPieces {
+  using T = typename Sums::T;
+  using Round = Rounds<T, Sums::kDepth>;
+  static constexpr int kRows = Sums::kBand / 8;
+
+ public:
+  __device__ __forceinline__ WeightPieces(const Matrix& matrix, int first_output, const Round& round) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      rows_[i] = settled(weight_row<T>(matrix, first_output + 8 * i + lane_index() / 4) + round.lead());
+#pragma unroll
+    for (int slot = 0; slot < Sums::kDepth; ++slot) fetch(round, slot);
+  }
+
+  __device__ __forceinline__ void fetch(const Round& round, int slot) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) slots[slot][i] = load_(round.piece(rows_[i], slot), round.present(slot));
+  }
+
+  uint4 slots[Sums::kDepth][kRows];
+
+ private:
+  const T* rows_[kRows];
+  WeightLoader load_;
+};
+
 /// kRegroupsEarly keeps shuffles off the path from the wait to the result, at the price of twice the loads of inputs.
 template <bool kRegroupsEarly, class Sums>
 __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int first_output, int first_token,
                                                Sums& sums) {
   using T = typename Sums::T;
-  constexpr int kRows = Sums::kBand / 8;
   const Matrix& matrix = arguments.layer.weight;
   const Rows& in = arguments.in;
   const Leaf leaf = arguments.order.leaves[warp_index()];
   Rounds<T, Sums::kDepth> round(leaf);
-  const auto weight_row = [&](int row) {
-    return reinterpret_cast<const T*>(matrix.data) +
-           ptrdiff_t{min(first_output + row, matrix.outputs - 1)} * matrix.inputs;
-  };
-  const T* rows[kRows];
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) rows[i] = settled(weight_row(8 * i + lane_index() / 4) + round.lead());
-
-  const WeightLoader load_weights;
-  uint4 weights[Sums::kDepth][kRows];
-  const auto fetch_weights = [&](int slot) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) weights[slot][i] = load_weights(round.piece(rows[i], slot), round.present(slot));
-  };
-#pragma unroll
-  for (int slot = 0; slot < Sums::kDepth; ++slot) fetch_weights(slot);
+  WeightPieces<Sums> weights(matrix, first_output, round);
   if (arguments.prefetches && !round.is_last() && lane_index() < Sums::kBand)
-    prefetch_row(weight_row(lane_index()), leaf);
+    prefetch_row(weight_row<T>(matrix, first_output + lane_index()), leaf);
 
   const int input_lead = kRegroupsEarly ? round.regrouped_lead() : round.lead();
   const T* tokens[Sums::kInputs];
@@ -144,12 +161,12 @@ __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int f
   };
   const auto add = [&](int slot) {
     if constexpr (!kRegroupsEarly) arrange<Sums>(inputs[slot]);
-    sums.add(weights[slot], inputs[slot]);
+    sums.add(weights.slots[slot], inputs[slot]);
   };
 
   if (kRegroupsEarly && round.is_last()) {
 #pragma unroll
-    for (auto& pieces : weights) arrange<Sums>(pieces);
+    for (auto& pieces : weights.slots) arrange<Sums>(pieces);
     await_inputs();
 #pragma unroll
     for (int slot = 0; slot < Sums::kDepth; ++slot) add(slot);
@@ -160,15 +177,15 @@ __device__ __forceinline__ void sum_dense_leaf(const Arguments& arguments, int f
     round.advance();
 #pragma unroll
     for (int slot = 0; slot < Sums::kDepth; ++slot) {
-      arrange<Sums>(weights[slot]);
+      arrange<Sums>(weights.slots[slot]);
       add(slot);
-      fetch_weights(slot);
+      weights.fetch(round, slot);
       fetch_inputs(slot);
     }
   }
   // If this is also the first round, the weights are here long before the inputs.
 #pragma unroll
-  for (auto& pieces : weights) arrange<Sums>(pieces);
+  for (auto& pieces : weights.slots) arrange<Sums>(pieces);
 #pragma unroll
   for (int slot = 0; slot < Sums::kDepth; ++slot) add(slot);
 }
@@ -197,27 +214,13 @@ struct LoneRow {
   static constexpr int kBlocks = 16 / kDepth;
 
   static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_output, int token, Sums& sums) {
-    constexpr int kRows = Sums::kBand / 8;
     constexpr int kAtOnce = kWarp / kPieces;
-    const Matrix& matrix = arguments.layer.weight;
+    static_assert(kDepth % kAtOnce == 0);
     Rounds<T, kDepth> round(arguments.order.leaves[warp_index()]);
-    const T* rows[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const ptrdiff_t output = min(first_output + 8 * i + lane_index() / 4, matrix.outputs - 1);
-      rows[i] = settled(reinterpret_cast<const T*>(matrix.data) + output * matrix.inputs + round.lead());
-    }
-    const WeightLoader load_weights;
-    uint4 weights[kDepth][kRows];
-    const auto fetch_weights = [&](int slot) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) weights[slot][i] = load_weights(round.piece(rows[i], slot), round.present(slot));
-    };
-#pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) fetch_weights(slot);
+    WeightPieces<Sums> weights(arguments.layer.weight, first_output, round);
 
     const T* row = settled(arguments.in.row<T>(token) + round.lead());
-    uint4 inputs[ceil_div(kDepth, kAtOnce)];
+    uint4 inputs[kDepth / kAtOnce];
     const auto fetch_inputs = [&](int first) {
       const int slot = first + lane_index() / kPieces;
       inputs[first / kAtOnce] = load_cached(round.piece(row, slot), round.present(slot));
@@ -226,7 +229,7 @@ struct LoneRow {
       const uint4& held = inputs[slot / kAtOnce];
       const int holder = slot % kAtOnce * kPieces + lane_index() % kPieces;
       const auto take = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, holder); };
-      sums.add(weights[slot], {{take(held.x), take(held.y), take(held.z), take(held.w)}});
+      sums.add(weights.slots[slot], {{take(held.x), take(held.y), take(held.z), take(held.w)}});
     };
     pdl_wait();
 #pragma unroll
@@ -236,8 +239,8 @@ struct LoneRow {
 #pragma unroll
       for (int slot = 0; slot < kDepth; ++slot) {
         add(slot);
-        fetch_weights(slot);
-        if (slot % kAtOnce == kAtOnce - 1 || slot == kDepth - 1) fetch_inputs(slot / kAtOnce * kAtOnce);
+        weights.fetch(round, slot);
+        if (slot % kAtOnce == kAtOnce - 1) fetch_inputs(slot / kAtOnce * kAtOnce);
       }
     }
 #pragma unroll
