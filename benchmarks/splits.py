@@ -39,7 +39,7 @@ def measure(task: Note) -> Iterator[Note]:
     options = devices.engine_options(device=task["device"], timeout=task["timeout"], **task["engine"])
     with load_random(spec, options, task["dtype"]) as model:
         generate = functools.partial(model_tokens, model)
-        yield {"transport": model._engine.placement().transport}
+        yield {"transport": model._engine.placement().transport.name}
         for name, sizes in task["workloads"].items():
             (timing,) = time_in_turns([generate], Workload(*sizes), spec.vocabulary)
             yield {name: (timing.step or timing.first_token).median}

@@ -170,10 +170,12 @@ def _through_host(_rank: int, _other: int) -> Link:
     return Link.HOST_MEMORY
 
 
-def advice(spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = None, transport: str = "") -> str | None:
+def advice(
+    spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = None, *, through_host: bool = False
+) -> str | None:
     """One line for rank 0, if all-reduces cross a link on which stages are faster.
 
-    `device` is `load`'s. `transport` is the engine's, which takes host memory if the reported link fails its test.
+    `device` is `load`'s. `through_host` says that the engine took host memory, whatever link the driver reports.
     """
     split = Split(placed.stage_ranks, placed.stages)
     if placed.first_rank > 0 or split.tp == 1 or not placed.on_gpu:
@@ -182,7 +184,7 @@ def advice(spec: _core.ModelSpec, placed: _core.DeviceOptions, device: Any = Non
     if len(names) < split.ranks:  # Ranks are processes, and each knows only its own device.
         listed = isinstance(device, Sequence) and not isinstance(device, str)
         names = [str(device[rank] if listed else device or "cuda") for rank in placed.ranks_here]
-    topology = _through_host if transport.startswith("pinned host memory") else find_topology(names)
+    topology = _through_host if through_host else find_topology(names)
     if topology is None or (link := slowest_link(topology, split)) <= Link.NVLINK:
         return None
     suited = suited_split(spec, split.ranks, topology)

@@ -131,7 +131,9 @@ def load_folder(
     tokenizer = Tokenizer.from_folder(folder.companions)
     companions = folder.companion_files() | folder.head_file(family, spec)
     engine = start_engine(spec, tensors, options, wanted)
-    if advice := links.advice(spec, options.devices, device, engine.placement().transport):
+    if advice := links.advice(
+        spec, options.devices, device, through_host=engine.placement().transport.through_host_memory
+    ):
         print(advice, file=sys.stderr)
     return Model(engine, spec, tokenizer, defaults, companions)
 

@@ -33,7 +33,7 @@ def summarize(engine: _core.Engine) -> str:
         return f"1 rank on {devices}"
     where = "on" if len(placement.descriptions) == ranks else "as processes, this one on"
     stages = f" in {placement.stages} stages" * (placement.stages > 1)
-    return f"{ranks} ranks{stages} {where} {devices}, joined by {placement.transport}"
+    return f"{ranks} ranks{stages} {where} {devices}, joined by {placement.transport.name}"
 
 
 class Model:

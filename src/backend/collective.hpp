@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "backend/batch.hpp"
 #include "backend/collective_plan.hpp"
 #include "backend/ops.hpp"
+#include "backend/transport_info.hpp"
 
 namespace shardwise {
 
@@ -24,8 +24,7 @@ class Collective {
   virtual int rank() const = 0;
   virtual int ranks() const = 0;
 
-  /// How data travels between the ranks, in words.
-  virtual std::string transport() const = 0;
+  virtual TransportInfo transport() const = 0;
 
   /// Sizes this rank's buffers. It does not wait for the others, but all must have returned before the next step.
   virtual void reserve(const CollectiveSize& size) = 0;

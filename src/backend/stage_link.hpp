@@ -2,7 +2,8 @@
 
 #include <cstddef>
 #include <span>
-#include <string>
+
+#include "backend/transport_info.hpp"
 
 namespace shardwise {
 
@@ -17,8 +18,7 @@ class StageLink {
   StageLink& operator=(const StageLink&) = delete;
   virtual ~StageLink() = default;
 
-  /// How data travels between the stages, in words.
-  virtual std::string transport() const = 0;
+  virtual TransportInfo transport() const = 0;
 
   /// As those of Collective, for messages of up to `bytes`, which is the same on every rank. No step may be in flight.
   virtual void reserve(size_t bytes) = 0;

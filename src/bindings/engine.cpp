@@ -60,6 +60,10 @@ std::vector<nb::bytes> exchange(Engine& engine, const std::string& topic, const 
 
 void bind_engine(nb::module_& module) {
   bind_options(module);
+  nb::class_<TransportInfo>(module, "TransportInfo")
+      .def_ro("name", &TransportInfo::name)
+      .def_ro("through_host_memory", &TransportInfo::through_host_memory)
+      .def_ro("waits_outside_kernels", &TransportInfo::waits_outside_kernels);
   nb::class_<Placement>(module, "Placement")
       .def_ro("ranks", &Placement::ranks)
       .def_ro("stages", &Placement::stages)

@@ -295,7 +295,7 @@ void CollectiveBench::require_available(Exchange exchange) const {
     fail(ErrorKind::Config, "a shift passes rows between pipeline stages; use pp=2 or more");
 }
 
-std::string CollectiveBench::transport(Exchange exchange) const {
+TransportInfo CollectiveBench::transport(Exchange exchange) const {
   require_available(exchange);
   const RankDevice& device = trials_.front().device;
   return exchange == Exchange::Shift ? device.stage_link->transport() : device.collective->transport();

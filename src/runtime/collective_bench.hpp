@@ -35,8 +35,8 @@ class CollectiveBench {
   CollectiveBench(const CollectiveBench&) = delete;
   CollectiveBench& operator=(const CollectiveBench&) = delete;
 
-  /// How that exchange's data travels, in words.
-  std::string transport(Exchange exchange) const;
+  /// How that exchange's data travels.
+  TransportInfo transport(Exchange exchange) const;
 
   /// Checks an exchange of `rows` rows on data that changes each time, and then times it for about `budget`.
   ExchangeResult measure(Exchange exchange, int rows, Seconds budget);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/transport_info.hpp"
 #include "core/function_ref.hpp"
 #include "core/process.hpp"
 #include "runtime/rank_group.hpp"
@@ -19,7 +20,7 @@ struct Placement {
   int ranks = 1;  // Of the whole model.
   int stages = 1;
   std::vector<std::string> descriptions;  // One for each rank of this process.
-  std::string transport;
+  TransportInfo transport;
 };
 
 /// A loaded model. A thread of its own loads it, runs its steps and frees it, so callers only submit

@@ -35,10 +35,12 @@ void Rank::connect() const {
   if (device_.stage_link) device_.stage_link->connect();
 }
 
-std::string Rank::transport() const {
+TransportInfo Rank::transport() const {
   if (!device_.stage_link) return collective().transport();
   if (shard_.ranks == 1) return device_.stage_link->transport();
-  return str_cat(collective().transport(), " within stages and ", device_.stage_link->transport(), " between them");
+  TransportInfo info = collective().transport();
+  info.name += str_cat(" within stages and ", device_.stage_link->transport().name, " between them");
+  return info;
 }
 
 void Rank::add_pages(Buffer slab, int count) {

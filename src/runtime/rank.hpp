@@ -19,7 +19,7 @@ class Rank {
   int number() const { return shard_.number(); }
   Backend& backend() const { return *device_.backend; }
   Collective& collective() const { return *device_.collective; }
-  std::string transport() const;
+  TransportInfo transport() const;
   const Requirements& requirements() const { return requirements_; }
   RankWeights& weights() { return weights_; }
 

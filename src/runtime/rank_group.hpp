@@ -25,7 +25,7 @@ class RankGroup {
 
   int size() const { return static_cast<int>(ranks_.size()); }
   const BackendTraits& traits(int index) const { return ranks_[index].backend().traits(); }
-  std::string transport() const { return ranks_.front().transport(); }
+  TransportInfo transport() const { return ranks_.front().transport(); }
   int stages() const { return plan_.stages(); }
   ProcessGroup& process_group() const { return *options_.devices.process_group; }
 

@@ -59,7 +59,7 @@ class Reductions {
     EXPECT_TRUE(same_bits(state.normed, expected_.normed) && same_bits(state.residual, expected_.residual) &&
                 same_bits(state.second, expected_.second))
         << collective.ranks() << " ranks, " << size_.rows << " rows, " << size_.terms << " terms, "
-        << collective.transport();
+        << collective.transport().name;
   }
 
  private:
@@ -254,7 +254,7 @@ TEST(CpuStageLink, PassesEachRanksBytesToTheSameRankOfTheNextStage) {
 TEST(CpuStageLink, SendsNothingButItsMessagesAcrossHosts) {
   Cluster cluster("aabb");
   const auto devices = cluster.open(plan_for(2), {.rows = 1, .hidden = 16}, 64);
-  EXPECT_EQ(devices[3].collective->transport(), "shared memory");
+  EXPECT_EQ(devices[3].collective->transport().name, "shared memory");
   cluster.network().take_traffic();
   cluster.run([&](int rank) {
     std::vector<std::byte> received(rank < 2 ? 0 : 48);

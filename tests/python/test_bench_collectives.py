@@ -69,9 +69,9 @@ def test_every_process_must_have_one_ranks_bits():
 
 
 def test_right_results_through_another_medium_are_no_pass():
-    route, digests = Route("peer memory", False, fallback="host memory", must_spin=True), {"logits": "a"}
-    slower = ("pinned host memory", "peer memory, ordered by events", "peer memory, ordered by the host")
-    for transport, status in (("peer memory", "PASS"), *((transport, "FAIL") for transport in slower)):
+    route, digests = Route("peer memory", False, must_be_direct=True, must_spin=True), {"logits": "a"}
+    for through_host, outside, status in ((False, False, "PASS"), (True, False, "FAIL"), (False, True, "FAIL")):
+        transport = {"name": "", "through_host_memory": through_host, "waits_outside_kernels": outside}
         outcome = Outcome([[{"transport": transport, "digests": digests}]])
         assert checking.judge("model", Split(2), route, outcome, digests).status == status
 

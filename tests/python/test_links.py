@@ -100,8 +100,8 @@ def test_load_says_nothing_where_stages_are_no_help_or_links_are_unknown(machine
 def test_load_goes_by_the_link_in_use_if_the_reported_one_has_failed(machine):
     machine("nvlink")
     placed = devices.engine_options(device="cuda", tp=2).devices
-    assert links.advice(LLAMA, placed, transport="peer memory") is None
-    assert "through host memory" in links.advice(LLAMA, placed, transport="pinned host memory")
+    assert links.advice(LLAMA, placed) is None
+    assert "through host memory" in links.advice(LLAMA, placed, through_host=True)
 
 
 def test_only_the_first_process_advises_and_keeps_all_reduces_within_a_host(machine):

@@ -258,7 +258,7 @@ def test_a_bad_split_is_refused(reference, options, message):
 def test_load_prints_the_advice_on_links_once(load, reference, monkeypatch, capsys):
     folder = reference("gpt2").folder
     capsys.readouterr()
-    monkeypatch.setattr(links, "advice", lambda spec, placed, device, transport: f"{placed.stage_ranks} on {device}")
+    monkeypatch.setattr(links, "advice", lambda spec, placed, device, **_: f"{placed.stage_ranks} on {device}")
     load(folder, tp=2, pp=2, device="cpu")
     assert capsys.readouterr().err == "2 on cpu\n"
 

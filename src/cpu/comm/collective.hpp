@@ -18,7 +18,7 @@ class CpuCollective final : public Collective {
 
   int rank() const override { return transport_->rank(); }
   int ranks() const override { return plan_.ranks(); }
-  std::string transport() const override { return ranks() > 1 ? transport_->describe() : "none"; }
+  TransportInfo transport() const override { return {ranks() > 1 ? transport_->describe() : "none"}; }
   void reserve(const CollectiveSize& size) override;
   void connect() override { transport_->connect(); }
   Partials partials(int rows) override;

@@ -12,7 +12,7 @@ class CpuStageLink final : public StageLink {
  public:
   CpuStageLink(std::unique_ptr<Transport> transport, int stage_ranks);
 
-  std::string transport() const override { return transport_->describe(); }
+  TransportInfo transport() const override { return {transport_->describe()}; }
   void reserve(size_t bytes) override;
   void connect() override { transport_->connect(); }
   void shift(std::span<const std::byte> sent, std::span<std::byte> received) override;

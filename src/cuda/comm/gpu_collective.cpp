@@ -14,9 +14,12 @@ void LoneCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
   update_residual(backend_.stream(), mine, update);
 }
 
-std::string GpuCollective::transport() const {
-  const char* order = group().process_group->is_alone() ? ", ordered by events" : ", ordered by the host";
-  return str_cat(memory_name(group().medium), group().spinning == Spinning::Never ? order : "");
+TransportInfo GpuCollective::transport() const {
+  TransportInfo info = transport_of(group().medium);
+  info.waits_outside_kernels = group().spinning == Spinning::Never;
+  if (info.waits_outside_kernels)
+    info.name += group().process_group->is_alone() ? ", ordered by events" : ", ordered by the host";
+  return info;
 }
 
 void GpuCollective::reserve(const CollectiveSize& size) {

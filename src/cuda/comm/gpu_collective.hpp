@@ -15,7 +15,7 @@ class LoneCollective final : public Collective {
 
   int rank() const override { return 0; }
   int ranks() const override { return 1; }
-  std::string transport() const override { return "none"; }
+  TransportInfo transport() const override { return {"none"}; }
   void reserve(const CollectiveSize& size) override;
   void connect() override {}
   Partials partials(int rows) override { return {dense_rows(partials_.data(), DType::Float32, rows, hidden_)}; }
@@ -48,7 +48,7 @@ class GpuCollective final : public Collective, public Probed {
 
   int rank() const override { return rank_; }
   int ranks() const override { return group().plan.ranks(); }
-  std::string transport() const override;
+  TransportInfo transport() const override;
   void reserve(const CollectiveSize& size) override;
   void connect() override { link_.connect(); }
   Partials partials(int rows) override;

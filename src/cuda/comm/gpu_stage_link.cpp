@@ -40,7 +40,7 @@ class GpuStageLink final : public StageLink {
 
   ~GpuStageLink() override { group_->watchdog->drain(); }
 
-  std::string transport() const override { return memory_name(group_->medium); }
+  TransportInfo transport() const override { return transport_of(group_->medium); }
 
   void reserve(size_t bytes) override {
     place_bytes_ = round_up(bytes, kMarkBytes);

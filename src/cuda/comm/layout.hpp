@@ -7,6 +7,7 @@
 
 #include "backend/batch.hpp"
 #include "backend/collective_plan.hpp"
+#include "backend/transport_info.hpp"
 #include "core/rows.hpp"
 
 namespace shardwise::cuda {
@@ -14,8 +15,9 @@ namespace shardwise::cuda {
 /// What carries the data. In the first two lie the symmetric buffers and flags.
 enum class Medium : uint8_t { PeerMemory, HostMemory, Nccl };
 
-inline const char* memory_name(Medium medium) {
-  return medium == Medium::PeerMemory ? "peer memory" : "pinned host memory";
+inline TransportInfo transport_of(Medium medium) {
+  if (medium == Medium::PeerMemory) return {"peer memory"};
+  return {.name = "pinned host memory", .through_host_memory = true};
 }
 
 /// The most tokens whose all-reduce is one-shot. Both kinds give the same bits.

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "backend/transport_info.hpp"
 #include "cuda/backend.hpp"
 #include "dist/process_group.hpp"
 
@@ -37,7 +38,7 @@ class Nccl {
   void broadcast(std::byte* data, size_t bytes);                                    // From rank 0.
   void transfer(std::span<const Message> sent, std::span<const Message> received);  // Empty ones are left out.
 
-  std::string transport() const { return process_group_->spans_hosts() ? "NCCL, across hosts" : "NCCL"; }
+  TransportInfo transport() const { return {process_group_->spans_hosts() ? "NCCL, across hosts" : "NCCL"}; }
 
   /// Whether every rank's NCCL can run inside a graph.
   bool can_be_captured() const { return can_be_captured_; }

@@ -23,7 +23,7 @@ class NcclCollective final : public Collective {
 
   int rank() const override { return process_group_->rank(); }
   int ranks() const override { return plan_.ranks(); }
-  std::string transport() const override { return nccl_.transport(); }
+  TransportInfo transport() const override { return nccl_.transport(); }
   void reserve(const CollectiveSize& size) override;
   void connect() override {}
   Partials partials(int rows) override;
@@ -67,7 +67,7 @@ class NcclStageLink final : public StageLink {
         process_group_(options.process_group),
         nccl_(process_group_, backend, options.library_folders, options.timeout) {}
 
-  std::string transport() const override { return nccl_.transport(); }
+  TransportInfo transport() const override { return nccl_.transport(); }
   void reserve(size_t) override {}
   void connect() override {}
   void shift(std::span<const std::byte> sent, std::span<std::byte> received) override;

@@ -9,7 +9,7 @@ void in_every_mode(Ranks& ranks, int rows, FunctionRef<void()> prepare, Function
                    FunctionRef<void()> check) {
   Batch batch = make_batch(std::vector<Run>(rows, {.positions = {0, 1}}));
   for (int pass = 0; pass < (ranks[0].target().on_gpu ? 3 : 1); ++pass) {
-    SCOPED_TRACE(str_cat("pass ", pass, ", ", ranks[0].collective().transport()));
+    SCOPED_TRACE(str_cat("pass ", pass, ", ", ranks[0].collective().transport().name));
     prepare();
     ranks.run(batch, forward);
     check();

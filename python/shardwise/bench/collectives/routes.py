@@ -18,7 +18,7 @@ class Route:
     transport: str = ""  # For SHARDWISE_GPU_TRANSPORT.
     as_hosts: bool = False  # Each process counts as a host of its own.
     obstacle: str | None = None  # Why it cannot run here.
-    fallback: str | None = None  # What the engine takes, and names, if this medium fails its test at load.
+    must_be_direct: bool = False  # The engine takes host memory if this medium fails its test at load.
     must_spin: bool = False  # Ranks with a card each wait inside kernels, unless that has failed its test.
 
     @property
@@ -57,8 +57,8 @@ def find_routes(placed: _core.DeviceOptions, *, has_peers: bool) -> list[Route]:
     no_nccl = None if _has_nccl(placed.library_folders) else f"{_NCCL} is missing; a CUDA build of PyTorch brings it"
     shares_card = len(set(placed.names)) < len(placed.names)  # Which NCCL refuses within a host.
     return [
-        Route("peer memory", False, obstacle=no_peers, fallback="host memory", must_spin=not shares_card),
-        Route("peer memory", True, obstacle=no_peers or no_torch, fallback="host memory", must_spin=not shares_card),
+        Route("peer memory", False, obstacle=no_peers, must_be_direct=True, must_spin=not shares_card),
+        Route("peer memory", True, obstacle=no_peers or no_torch, must_be_direct=True, must_spin=not shares_card),
         Route("host memory", False, "host", must_spin=not shares_card),
         Route("host memory", True, "host", obstacle=no_torch, must_spin=not shares_card),
         Route("NCCL", True, "nccl", as_hosts=shares_card, obstacle=no_torch or no_nccl),

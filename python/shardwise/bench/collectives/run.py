@@ -93,13 +93,14 @@ def judge(subject: str, split: Split, route: Route, outcome: Outcome, reference:
     status: Status
     if outcome.problem:
         status, detail = "FAIL", f"in {doing[-1] if doing else 'starting'}: {outcome.problem}"
-    elif route.fallback and any(route.fallback in transport for transport in transports):
-        status, detail = "FAIL", f"{route.medium} failed its test at load, and the ranks took {route.fallback}"
-    elif route.must_spin and any("ordered by" in transport for transport in transports):
+    elif route.must_be_direct and any(transport["through_host_memory"] for transport in transports):
+        status, detail = "FAIL", f"{route.medium} failed its test at load, and the ranks took host memory"
+    elif route.must_spin and any(transport["waits_outside_kernels"] for transport in transports):
         status, detail = "FAIL", "waiting inside kernels failed its test at load, so steps are slow and are no graphs"
     else:
         status, detail = _judge_sums(timings) if subject == "collectives" else _judge_bits(outcome, reference)
-    return Check(subject, split, route.medium, route.ranks_as, status, detail, next(iter(transports), None), timings)
+    used = transports[0]["name"] if transports else None
+    return Check(subject, split, route.medium, route.ranks_as, status, detail, used, timings)
 
 
 class _Checker:

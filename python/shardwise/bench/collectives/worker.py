@@ -55,6 +55,10 @@ def _sizes(placed: _core.DeviceOptions) -> dict[_core.Exchange, list[int]]:
     }
 
 
+def _describe(transport: _core.TransportInfo) -> Note:
+    return {field: getattr(transport, field) for field in ("name", "through_host_memory", "waits_outside_kernels")}
+
+
 def _collectives(task: Note) -> Iterator[Note]:
     """With the widths of Llama-3 8B."""
     placed = _options(task, reproducible=False).devices
@@ -67,7 +71,7 @@ def _collectives(task: Note) -> Iterator[Note]:
             figures = {"bytes": result.bytes, "microseconds": 1e6 * result.seconds}
             figures |= {"checked": result.checked, "wrong": result.wrong}
             yield {
-                "transport": bench.transport(exchange),
+                "transport": _describe(bench.transport(exchange)),
                 "timing": {"collective": exchange.name, "rows": rows} | figures,
             }
     yield {"doing": "closing"}
@@ -85,7 +89,7 @@ def _run_model(task: Note) -> Iterator[Note]:
     with reporting_failures(options.devices):
         model = load_random(spec, options, task["dtype"])
     with model:
-        yield {"transport": model._engine.placement().transport, "doing": "prefill"}
+        yield {"transport": _describe(model._engine.placement().transport), "doing": "prefill"}
         logits = model.logits(prompts[0])
         if not np.isfinite(logits).all():
             raise NonFiniteError("the logits hold NaN or infinity")
