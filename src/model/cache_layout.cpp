@@ -1,62 +1,84 @@
 #include "model/cache_layout.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <map>
+#include <numeric>
 
 namespace shardwise {
 namespace {
 
 using StageStates = std::span<const std::vector<StateSpec>>;
 
-/// The number of a window's `ordinal`-th group, which is added if no earlier stage has needed it.
-int group_for(int window, int ordinal, std::vector<int>& windows) {
-  for (int group = 0; group < std::ssize(windows); ++group) {
-    if (windows[group] == window && ordinal-- == 0) return group;
-  }
-  windows.push_back(window);
-  return static_cast<int>(windows.size()) - 1;
+/// The tokens that a window keeps.
+int reach(int window) { return window > 0 ? window : INT_MAX; }
+
+/// The states' indices, from the widest window to the narrowest.
+std::vector<int> widest_first(std::span<const StateSpec> states) {
+  std::vector<int> order(states.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](int index) { return reach(states[index].window); });
+  return order;
 }
 
-/// Fills a stage's groups in turn, with up to `limit` of a lone rank's bytes each. Returns the bytes of the fullest.
+/// Fills the groups in turn, with up to `limit` of a lone rank's bytes each. Returns the bytes of the fullest.
 size_t pack_stage(std::span<const StateSpec> states, size_t limit, bool is_own, CacheLayout& layout) {
-  struct OpenGroup {
-    CacheLayout::Place next;
-    size_t whole_bytes = 0;
-    int opened = 0;  // Groups of this window so far.
-  };
-  std::map<int, OpenGroup> open;  // By window.
+  if (is_own) layout.places.resize(states.size());
+  CacheLayout::Place next;
+  size_t filled = 0;
   size_t fullest = 0;
-  for (const StateSpec& state : states) {
-    OpenGroup& group = open[state.window];
-    if (group.opened == 0 || group.whole_bytes + state.whole_bytes > limit)
-      group = {.next = {.group = group_for(state.window, group.opened, layout.windows)}, .opened = group.opened + 1};
-    if (is_own) layout.places.push_back(group.next);
-    group.next.offset += state.bytes;
-    group.whole_bytes += state.whole_bytes;
-    if (is_own) layout.page_bytes = std::max(layout.page_bytes, group.next.offset);
-    fullest = std::max(fullest, group.whole_bytes);
+  for (const int index : widest_first(states)) {
+    const StateSpec& state = states[index];
+    if (filled > 0 && filled + state.whole_bytes > limit) {
+      next = {.group = next.group + 1};
+      filled = 0;
+    }
+    if (next.group == std::ssize(layout.windows)) layout.windows.push_back(state.window);
+    layout.windows[next.group] = std::ranges::max(layout.windows[next.group], state.window, {}, reach);
+    if (is_own) layout.places[index] = next;
+    next.offset += state.bytes;
+    if (is_own) layout.page_bytes = std::max(layout.page_bytes, next.offset);
+    filled += state.whole_bytes;
+    fullest = std::max(fullest, filled);
   }
   return fullest;
 }
 
-struct PageSizes {
-  std::vector<size_t> limits;  // Those worth trying, largest first.
-  size_t largest_stage = 0;
+struct Needs {
+  std::vector<size_t> limits;   // Those worth trying, largest first.
+  std::map<int, size_t> bytes;  // By reach: of the states that keep as many tokens, on the stage that has most.
 };
 
-PageSizes page_sizes(StageStates stages) {
-  PageSizes sizes;
+Needs needs_of(StageStates stages) {
+  Needs needs;
   for (const std::vector<StateSpec>& states : stages) {
-    std::map<int, size_t> sums;  // By window.
-    size_t total = 0;
-    for (const StateSpec& state : states) {
-      sizes.limits.push_back(sums[state.window] += state.whole_bytes);
-      total += state.whole_bytes;
+    size_t sum = 0;
+    std::map<int, size_t> by_window;
+    for (const int index : widest_first(states)) {
+      needs.limits.push_back(sum += states[index].whole_bytes);
+      needs.limits.push_back(by_window[states[index].window] += states[index].whole_bytes);
+      size_t& most = needs.bytes[reach(states[index].window)];
+      most = std::max(most, sum);
     }
-    sizes.largest_stage = std::max(sizes.largest_stage, total);
   }
-  std::ranges::sort(sizes.limits, std::greater{});
-  return sizes;
+  size_t wider = 0;
+  for (auto it = needs.bytes.rbegin(); it != needs.bytes.rend(); ++it) wider = it->second = std::max(wider, it->second);
+  std::ranges::sort(needs.limits, std::greater{});
+  needs.limits.erase(std::unique(needs.limits.begin(), needs.limits.end()), needs.limits.end());
+  return needs;
+}
+
+/// The share of memory that the groups hold beyond the neediest stage's needs. Sequences that outgrow a window are
+/// rarer than those that do not, so each further window counts half as much.
+double waste(const Needs& needs, std::span<const int> windows, size_t page_bytes) {
+  double sum = 0;
+  double weight = 1;
+  for (const auto& need : needs.bytes) {
+    const auto groups = std::ranges::count_if(windows, [&](int window) { return reach(window) >= need.first; });
+    sum += weight * (static_cast<double>(page_bytes * groups) / static_cast<double>(need.second) - 1);
+    weight /= 2;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -65,16 +87,17 @@ PageSizes page_sizes(StageStates stages) {
 // one limit, since each must hold a page for every group that any of them has.
 CacheLayout::CacheLayout(StageStates stages, int own) {
   constexpr double kCostOfGroup = 0.005;  // As a share of the cache's memory.
-  constexpr size_t kMostTries = 128;
-  const auto [limits, total] = page_sizes(stages);
+  constexpr size_t kSmallestTried = 64;   // All of these are tried, and as many of the larger limits.
+  const Needs needs = needs_of(stages);
+  const size_t count = needs.limits.size();
   double least_cost = 0;
-  for (size_t index = 0; index < limits.size(); index += 1 + limits.size() / kMostTries) {
+  for (size_t index = 0; index < count; ++index) {
+    if (index + kSmallestTried < count && index % (1 + count / kSmallestTried) != 0) continue;
     CacheLayout tried;
     size_t fullest = 0;
     for (int stage = 0; stage < std::ssize(stages); ++stage)
-      fullest = std::max(fullest, pack_stage(stages[stage], limits[index], stage == own, tried));
-    const double share = static_cast<double>(fullest) / static_cast<double>(total);
-    const double cost = (share + kCostOfGroup) * static_cast<double>(tried.windows.size());
+      fullest = std::max(fullest, pack_stage(stages[stage], needs.limits[index], stage == own, tried));
+    const double cost = waste(needs, tried.windows, fullest) + kCostOfGroup * static_cast<double>(tried.windows.size());
     if (index > 0 && cost >= least_cost) continue;
     least_cost = cost;
     *this = std::move(tried);

@@ -15,11 +15,12 @@ struct StateSpec {
 
 /// Packs the blocks' states into cache groups, which are the same on every rank.
 ///
-/// A group's blocks have one window, and share its pages and its page table. All groups' pages have one size, so that
-/// they draw on one pool: what a window frees can hold any other state. Five windowed layers to each full one thus
-/// make six groups.
+/// A group's blocks share its pages and its page table, and it keeps the widest of their windows. All groups' pages
+/// have one size, so that they draw on one pool: what a window frees can hold any other state. Five windowed layers to
+/// each full one thus make six groups.
 ///
-/// Pipeline stages share the groups and the page numbers, but a rank's page holds only its own stage's states.
+/// Pipeline stages share the groups and the page numbers, but a rank's page holds only its own stage's states. A stage
+/// with fewer full layers than another puts windowed ones in their place, so none holds more than the neediest needs.
 struct CacheLayout {
   struct Place {
     int group = 0;

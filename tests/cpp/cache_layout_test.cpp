@@ -28,24 +28,51 @@ TEST(CacheLayout, LayersThatAreAlikeShareOneGroup) {
   EXPECT_EQ(layout_of(layers_of(48, 6)).windows.size(), 6);
 }
 
+/// Each state has a place of its own, in a group that keeps its window.
+void check_places(const CacheLayout& layout, const std::vector<StateSpec>& states) {
+  ASSERT_EQ(layout.places.size(), states.size());
+  std::vector<bool> taken(layout.page_bytes * layout.windows.size());
+  for (size_t index = 0; index < states.size(); ++index) {
+    const auto [group, offset] = layout.places[index];
+    ASSERT_TRUE(layout.windows[group] == 0 || layout.windows[group] == states[index].window);
+    ASSERT_LE(offset + states[index].bytes, layout.page_bytes);
+    for (size_t byte = 0; byte < states[index].bytes; ++byte) {
+      ASSERT_FALSE(taken[group * layout.page_bytes + offset + byte]);
+      taken[group * layout.page_bytes + offset + byte] = true;
+    }
+  }
+}
+
+/// For a page of tokens, within the window or beyond it.
+size_t needed_bytes(const std::vector<StateSpec>& states, bool beyond) {
+  size_t bytes = 0;
+  for (const StateSpec& state : states) bytes += beyond && state.window > 0 ? 0 : state.bytes;
+  return bytes;
+}
+
+size_t held_bytes(const CacheLayout& layout, bool beyond) {
+  return layout.page_bytes * (beyond ? std::ranges::count(layout.windows, 0) : std::ssize(layout.windows));
+}
+
+/// No stage holds much more than the neediest needs. A state is never cut, so a small one may leave a gap.
+void check_stages(const std::vector<std::vector<StateSpec>>& stages) {
+  for (int stage = 0; stage < std::ssize(stages); ++stage) {
+    const CacheLayout layout(stages, stage);
+    ASSERT_EQ(layout.windows, CacheLayout(stages, 0).windows);
+    check_places(layout, stages[stage]);
+    for (const bool beyond : {false, true}) {
+      size_t most = 0;
+      for (const std::vector<StateSpec>& states : stages) most = std::max(most, needed_bytes(states, beyond));
+      EXPECT_LE(held_bytes(layout, beyond), most + std::max<size_t>(most / (beyond ? 5 : 10), 32));
+    }
+  }
+}
+
 TEST(CacheLayout, StatesNeverOverlapAndLittleIsWasted) {
   for (int count = 6; count <= 100; ++count) {
     for (const auto& [period, full_bytes] : {std::pair{2, 64}, {4, 64}, {6, 64}, {6, 32}, {5, 128}}) {
-      const std::vector<StateSpec> states = layers_of(count, period, full_bytes);
-      const CacheLayout layout = layout_of(states);
-      std::vector<size_t> ends(layout.windows.size());
-      size_t total = 0;
-      for (size_t index = 0; index < states.size(); ++index) {
-        const auto [group, offset] = layout.places[index];
-        ASSERT_EQ(layout.windows[group], states[index].window);
-        ASSERT_EQ(offset, ends[group]);
-        ends[group] += states[index].bytes;
-        total += states[index].bytes;
-      }
-      EXPECT_EQ(std::ranges::max(ends), layout.page_bytes);
-      // A state is never cut, so one of the small ones may leave a gap whatever the page.
-      EXPECT_LE(layout.page_bytes * ends.size(), total + std::max<size_t>(total / 10, 32))
-          << count << " layers, period " << period;
+      SCOPED_TRACE(str_cat(count, " layers, period ", period, ", full layers of ", full_bytes));
+      check_stages({layers_of(count, period, full_bytes)});
     }
   }
 }
@@ -53,29 +80,22 @@ TEST(CacheLayout, StatesNeverOverlapAndLittleIsWasted) {
 TEST(CacheLayout, StagesShareTheirGroupsAndHoldOnlyTheirOwnStates) {
   for (const auto& [count, period] : {std::pair{32, 1}, {26, 2}, {42, 2}, {26, 6}, {34, 6}, {48, 6}, {62, 6}}) {
     const std::vector<StateSpec> states = layers_of(count, period);
-    for (const int stages : {2, 3, 4}) {
+    for (const int stages : {2, 3, 4, 8}) {
       SCOPED_TRACE(str_cat(count, " layers, period ", period, ", ", stages, " stages"));
       std::vector<std::vector<StateSpec>> parts;
       for (int stage = 0; stage < stages; ++stage) {
         const Range layers = even_part(count, stages, stage);
         parts.emplace_back(states.begin() + layers.begin, states.begin() + layers.end);
       }
-      for (int stage = 0; stage < stages; ++stage) {
-        const CacheLayout layout(parts, stage);
-        ASSERT_EQ(layout.windows, CacheLayout(parts, 0).windows);
-        ASSERT_EQ(layout.places.size(), parts[stage].size());
-        std::vector<size_t> ends(layout.windows.size());
-        for (size_t index = 0; index < parts[stage].size(); ++index) {
-          const auto [group, offset] = layout.places[index];
-          ASSERT_EQ(layout.windows[group], parts[stage][index].window);
-          ASSERT_EQ(std::exchange(ends[group], offset + 32), offset);
-        }
-        EXPECT_EQ(std::ranges::max(ends), layout.page_bytes);
-        // Stages may differ by a layer of each kind, and a group may lack one.
-        EXPECT_LE(layout.page_bytes * ends.size(), 32 * (ceil_div(count, stages) + 2));
-      }
+      check_stages(parts);
     }
   }
+}
+
+TEST(CacheLayout, AStageOfWindowedLayersSharesTheGroupOfAStageOfFullOnes) {
+  const std::vector stages{layers_of(14, 1), layers_of(14, 15)};
+  check_stages(stages);
+  EXPECT_EQ(CacheLayout(stages, 1).windows, std::vector{0});
 }
 
 }  // namespace

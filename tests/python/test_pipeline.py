@@ -153,6 +153,16 @@ def test_windows_and_the_prefix_cache(load, reference):
     assert staged._engine.stats().prefix_hit_tokens == 400 + 384
 
 
+def test_a_stage_of_windows_holds_no_pages_for_a_stage_without(load, reference):
+    source = reference("qwen2")
+    assert source.model.config.layer_types == ["full_attention", "sliding_attention"]
+    staged, whole = load(source, pp=2), load(source)
+    for model in (staged, whole):
+        model.generate(source.prompt(100), max_new_tokens=1)
+    assert [2 * rank.kv_cache for rank in staged.memory()] == [whole.memory()[0].kv_cache] * 2
+    assert_matches(staged, source, length=200)
+
+
 def test_an_abandoned_stream_frees_its_pages_and_disturbs_nobody(load, reference):
     source = reference("llama-256")
     model = load(source, pp=3, reproducible=True)
