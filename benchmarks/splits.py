@@ -22,7 +22,7 @@ from shardwise.cli import output
 from shardwise.families import describe
 
 _ONE_RANK = "tp=1"
-_USUAL = ["tp=2", "tp=4", "tp=8", "pp=2", "tp=2,host", "tp=4,host", "pp=2,host"]
+_USUAL = ["tp=2", "tp=4", "tp=8", "pp=2", "tp=2,pp=2", "tp=2,host", "tp=4,host", "pp=2,host"]
 _DECODE_PROMPT = 16  # Short, so that a large batch's prefill costs little and hides no step.
 
 

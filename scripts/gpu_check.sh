@@ -16,7 +16,9 @@ sanitizer() {
   local workload=tests/python/sanitizer_workload.py jobs=() status=0
   for model in $(python "$workload"); do
     for tool in memcheck racecheck synccheck initcheck; do
-      (compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+      # When threads launch at once, initcheck now and then misses a kernel's writes to a new allocation.
+      local serial=$([ "$tool" = initcheck ] && echo --force-blocking-launches)
+      (compute-sanitizer --tool "$tool" $serial --error-exitcode 1 --print-limit 5 --report-api-errors no \
         --show-backtrace device python "$workload" "$tool" "$model" 2>&1 | sed -u "s/^/$tool $model: /") &
       jobs+=($!)
     done
