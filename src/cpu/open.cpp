@@ -83,4 +83,6 @@ size_t collective_bytes(const CollectivePlan& stage_plan, int rank, const Collec
   return SharedMemoryTransport::bytes_for(ExchangeSizes(stage_plan, size, false).outbox_bytes(rank));
 }
 
+size_t stage_link_bytes(size_t message_bytes) { return SharedMemoryTransport::bytes_for(message_bytes); }
+
 }  // namespace shardwise::cpu

@@ -25,6 +25,6 @@ std::vector<RankDevice> open_devices(const CollectivePlan& stage_plan, const Cpu
 size_t collective_bytes(const CollectivePlan& stage_plan, int rank, const CollectiveSize& size);
 
 /// The most that StageLink::reserve takes on a rank.
-constexpr size_t stage_link_bytes(size_t message_bytes) { return 2 * message_bytes; }
+size_t stage_link_bytes(size_t message_bytes);
 
 }  // namespace shardwise::cpu

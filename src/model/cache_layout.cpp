@@ -3,39 +3,39 @@
 #include <algorithm>
 #include <climits>
 #include <map>
-#include <numeric>
 
 namespace shardwise {
 namespace {
 
-using StageStates = std::span<const std::vector<StateSpec>>;
-
 /// The tokens that a window keeps.
 int reach(int window) { return window > 0 ? window : INT_MAX; }
 
-/// The states' indices, from the widest window to the narrowest.
-std::vector<int> widest_first(std::span<const StateSpec> states) {
-  std::vector<int> order(states.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](int index) { return reach(states[index].window); });
-  return order;
+struct NumberedState : StateSpec {
+  size_t index = 0;  // Among its stage's.
+};
+using SortedStage = std::vector<NumberedState>;
+
+SortedStage widest_first(std::span<const StateSpec> states) {
+  SortedStage sorted;
+  for (const StateSpec& state : states) sorted.push_back({state, sorted.size()});
+  std::ranges::stable_sort(sorted, std::greater{}, [](const StateSpec& state) { return reach(state.window); });
+  return sorted;
 }
 
 /// Fills the groups in turn, with up to `limit` of a lone rank's bytes each. Returns the bytes of the fullest.
-size_t pack_stage(std::span<const StateSpec> states, size_t limit, bool is_own, CacheLayout& layout) {
+size_t pack_stage(const SortedStage& states, size_t limit, bool is_own, CacheLayout& layout) {
   if (is_own) layout.places.resize(states.size());
   CacheLayout::Place next;
   size_t filled = 0;
   size_t fullest = 0;
-  for (const int index : widest_first(states)) {
-    const StateSpec& state = states[index];
+  for (const NumberedState& state : states) {
     if (filled > 0 && filled + state.whole_bytes > limit) {
       next = {.group = next.group + 1};
       filled = 0;
     }
     if (next.group == std::ssize(layout.windows)) layout.windows.push_back(state.window);
     layout.windows[next.group] = std::ranges::max(layout.windows[next.group], state.window, {}, reach);
-    if (is_own) layout.places[index] = next;
+    if (is_own) layout.places[state.index] = next;
     next.offset += state.bytes;
     if (is_own) layout.page_bytes = std::max(layout.page_bytes, next.offset);
     filled += state.whole_bytes;
@@ -49,15 +49,15 @@ struct Needs {
   std::map<int, size_t> bytes;  // By reach: of the states that keep as many tokens, on the stage that has most.
 };
 
-Needs needs_of(StageStates stages) {
+Needs needs_of(std::span<const SortedStage> stages) {
   Needs needs;
-  for (const std::vector<StateSpec>& states : stages) {
+  for (const SortedStage& states : stages) {
     size_t sum = 0;
     std::map<int, size_t> by_window;
-    for (const int index : widest_first(states)) {
-      needs.limits.push_back(sum += states[index].whole_bytes);
-      needs.limits.push_back(by_window[states[index].window] += states[index].whole_bytes);
-      size_t& most = needs.bytes[reach(states[index].window)];
+    for (const StateSpec& state : states) {
+      needs.limits.push_back(sum += state.whole_bytes);
+      needs.limits.push_back(by_window[state.window] += state.whole_bytes);
+      size_t& most = needs.bytes[reach(state.window)];
       most = std::max(most, sum);
     }
   }
@@ -85,10 +85,12 @@ double waste(const Needs& needs, std::span<const int> windows, size_t page_bytes
 
 // Small pages waste less in groups that are not full, but each group adds a page table to every step. All stages take
 // one limit, since each must hold a page for every group that any of them has.
-CacheLayout::CacheLayout(StageStates stages, int own) {
+CacheLayout::CacheLayout(std::span<const std::vector<StateSpec>> stages, int own) {
   constexpr double kCostOfGroup = 0.005;  // As a share of the cache's memory.
   constexpr size_t kSmallestTried = 64;   // All of these are tried, and as many of the larger limits.
-  const Needs needs = needs_of(stages);
+  std::vector<SortedStage> sorted(stages.size());
+  std::ranges::transform(stages, sorted.begin(), widest_first);
+  const Needs needs = needs_of(sorted);
   const size_t count = needs.limits.size();
   double least_cost = 0;
   for (size_t index = 0; index < count; ++index) {
@@ -96,7 +98,7 @@ CacheLayout::CacheLayout(StageStates stages, int own) {
     CacheLayout tried;
     size_t fullest = 0;
     for (int stage = 0; stage < std::ssize(stages); ++stage)
-      fullest = std::max(fullest, pack_stage(stages[stage], needs.limits[index], stage == own, tried));
+      fullest = std::max(fullest, pack_stage(sorted[stage], needs.limits[index], stage == own, tried));
     const double cost = waste(needs, tried.windows, fullest) + kCostOfGroup * static_cast<double>(tried.windows.size());
     if (index > 0 && cost >= least_cost) continue;
     least_cost = cost;

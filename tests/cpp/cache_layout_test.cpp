@@ -28,14 +28,18 @@ TEST(CacheLayout, LayersThatAreAlikeShareOneGroup) {
   EXPECT_EQ(layout_of(layers_of(48, 6)).windows.size(), 6);
 }
 
-/// Each state has a place of its own, in a group that keeps its window.
+/// Each state has a place of its own, in a group that keeps its window. Groups have no gaps, and the fullest fills a
+/// page.
 void check_places(const CacheLayout& layout, const std::vector<StateSpec>& states) {
   ASSERT_EQ(layout.places.size(), states.size());
   std::vector<bool> taken(layout.page_bytes * layout.windows.size());
+  std::vector<size_t> ends(layout.windows.size());
+  for (size_t index = 0; index < states.size(); ++index) ends[layout.places[index].group] += states[index].bytes;
+  EXPECT_EQ(std::ranges::max(ends), layout.page_bytes);
   for (size_t index = 0; index < states.size(); ++index) {
     const auto [group, offset] = layout.places[index];
     ASSERT_TRUE(layout.windows[group] == 0 || layout.windows[group] == states[index].window);
-    ASSERT_LE(offset + states[index].bytes, layout.page_bytes);
+    ASSERT_LE(offset + states[index].bytes, ends[group]);
     for (size_t byte = 0; byte < states[index].bytes; ++byte) {
       ASSERT_FALSE(taken[group * layout.page_bytes + offset + byte]);
       taken[group * layout.page_bytes + offset + byte] = true;
