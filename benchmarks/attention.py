@@ -54,10 +54,17 @@ def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
     return statistics.median(seconds(attend) for _ in range(5))
 
 
+def cached_values(block: _core.AttentionSpec | _core.LatentAttentionSpec) -> int:
+    """For one token in one layer."""
+    if isinstance(block, _core.LatentAttentionSpec):
+        return block.latent + 2 * len(block.rotary.frequencies)
+    return 2 * block.kv_heads * block.head_dim
+
+
 def measure(shape: str, flags: argparse.Namespace) -> None:
     tokens, batches = flags.tokens, flags.batch or [1]
     _, spec = describe(make_config(*SHAPES[shape]))
-    block = changed(spec.attentions[0], window=0)
+    block = spec.latent_attentions[0] if spec.latent_attentions else changed(spec.attentions[0], window=0)
     spec.hidden = spec.embedding = spec.vocabulary = 16
     spec.context, spec.layers = tokens + _STEPS + 1, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
     options = devices.engine_options(device=flags.device)
@@ -70,10 +77,10 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
             for _ in range(flags.repeats):
                 times.append(step_seconds(model, batch, tokens) - step_seconds(model, batch, 1))
                 gauge.sample()
-            cache = 2 * 2 * len(spec.layers) * block.kv_heads * block.head_dim * tokens * batch
+            cache = 2 * len(spec.layers) * cached_values(block) * tokens * batch
             rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
             print(f"{shape}, decode at batch {batch}: {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling")
-        if options.devices.on_gpu:
+        if options.devices.on_gpu and isinstance(block, _core.AttentionSpec):
             prompt = [position % spec.vocabulary for position in range(tokens)]
             ours = statistics.median(seconds(lambda: model.generate(prompt, max_new_tokens=1)) for _ in range(5))
             teraflop = 2 * tokens**2 * block.heads * block.head_dim * len(spec.layers) / 1e12

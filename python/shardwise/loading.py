@@ -93,8 +93,9 @@ def load(
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
-    """A quantised matrix has no type of its own, and was saved with the other tensors'."""
-    types = (tensor.dtype for tensor in (tensors["layers.0.query.weight"], *tensors.values()))
+    """A quantised matrix has no type of its own, and was saved with the norms'. Other vectors may be wider."""
+    ends = (".query.weight", ".latent_query.weight"), ("norm.weight",), ("",)
+    types = (tensor.dtype for end in ends for name, tensor in tensors.items() if name.endswith(end))
     return next(dtype for dtype in (wanted, *types, _core.DType.float16) if dtype is not None)
 
 

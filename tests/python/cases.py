@@ -56,6 +56,180 @@ FAMILIES = FIRST_FAMILIES | {
         {**_GROUPED, "num_experts": 40, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     ),
 }
+
+# No count of heads, groups or experts divides another, or the ranks, where the family allows that.
+_ODD = {**_GROUPED, "hidden_size": 48, "num_attention_heads": 6, "head_dim": 8, "pad_token_id": None}
+_ROUTED = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_SHARED = {**_ROUTED, "num_experts": 7, "shared_expert_intermediate_size": 28}
+_IN_GROUPS = {**_ROUTED, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_DELTA = {
+    **_ODD,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+_LATENT = {
+    **_USUAL,
+    **_IN_GROUPS,
+    "intermediate_size": 88,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+_LOCAL_FIRST = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+_GEMMA_4 = {**_ODD, **_LOCAL_FIRST, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+_ONE_RAW_KEY = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 20}
+_NEMOTRON = {
+    **_ODD,
+    **_IN_GROUPS,
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "ME*-",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 3,
+    "ssm_state_size": 12,
+    "chunk_size": 16,
+    "moe_shared_expert_intermediate_size": 28,
+}
+_LFM = {**_ODD, "layer_types": ["conv", "full_attention"]}
+_MINISTRAL_ROPE = _YARN | {"rope_theta": 1e4, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
+
+# Families with more kinds of blocks, or more switches. Older releases of transformers lack some.
+RECENT = {
+    "qwen3_5": ("qwen3_5_text", _DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _SHARED),
+    "qwen3_next": ("qwen3_next", _DELTA | _SHARED | {"mlp_only_layers": [1]}),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA_4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 12,
+            "vocab_size_per_layer_input": 131,
+        },
+    ),
+    "gemma4-experts": ("gemma4_text", _GEMMA_4 | _ONE_RAW_KEY | _GEMMA_EXPERTS | {"hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA_4 | _ONE_RAW_KEY),
+    "gpt_oss": (
+        "gpt_oss",
+        {**_ODD, **_LOCAL_FIRST, "intermediate_size": 36, "num_local_experts": 7, "rope_scaling": _YARN},
+    ),
+    "deepseek_v3": ("deepseek_v3", _LATENT | {"first_k_dense_replace": 1}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "lfm2": ("lfm2", _LFM | {"block_multiple_of": 12}),
+    "lfm2_moe": ("lfm2_moe", _LFM | _ROUTED | {"num_experts": 7, "num_dense_layers": 1}),
+    "glm4_moe": ("glm4_moe", _ODD | _IN_GROUPS | {"use_qk_norm": True, "attention_bias": True}),
+    "minimax_m2": ("minimax_m2", {**_ODD, **_ROUTED, "intermediate_size": 20, "num_local_experts": 7, "rotary_dim": 4}),
+    "qwen2_moe": ("qwen2_moe", _ODD | _SHARED),
+    "llama4": (
+        "llama4_text",
+        {
+            **_ODD,
+            "intermediate_size": 20,
+            "intermediate_size_mlp": 88,
+            "num_local_experts": 5,
+            "interleave_moe_layer_step": 2,
+            "no_rope_layer_interval": 2,
+            "attention_chunk_size": 11,
+            "floor_scale": 7,
+            "attn_scale": 0.4,
+        },
+    ),
+    "ministral3": ("ministral3", _ODD | {"rope_parameters": _MINISTRAL_ROPE | {"factor": 16.0}}),
+    "granite": (
+        "granite",
+        _ODD
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 4.0},
+    ),
+    "smollm3": ("smollm3", _ODD | {"no_rope_layer_interval": 2}),
+    "olmo2": ("olmo2", _ODD),
+    "olmo3": ("olmo3", _ODD | _LOCAL_FIRST | {"rope_scaling": _YARN}),
+}
+RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe"]
+
+# As SETTINGS and SHAPES below.
+RECENT_SETTINGS = {
+    "qwen3_5-half_rotary": ("qwen3_5", {"partial_rotary_factor": 0.5}),
+    "qwen3_5-epsilon": ("qwen3_5", {"rms_norm_eps": 0.1}),
+    "qwen3_next-unnormalized": ("qwen3_next", {"norm_topk_prob": False}),
+    "gemma4-uncapped": ("gemma4", {"final_logit_softcapping": None}),
+    "gemma4_unified-slower_rotary": (
+        "gemma4_unified",
+        {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 1e6,
+                    "partial_rotary_factor": 0.5,
+                    "factor": 3.0,
+                },
+            }
+        },
+    ),
+    "gpt_oss-limit": ("gpt_oss", {"swiglu_limit": 0.5}),
+    "deepseek_v3-yarn": ("deepseek_v3", {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}}),
+    "deepseek_v3-halves": ("deepseek_v3", {"rope_interleave": False}),
+    "deepseek_v3-epsilon": ("deepseek_v3", {"rms_norm_eps": 0.1}),
+    "deepseek_v3-one_group": ("deepseek_v3", {"n_group": 1, "topk_group": 1}),
+    "deepseek_v3-unnormalized": ("deepseek_v3", {"norm_topk_prob": False}),
+    "nemotron_h-step_limits": ("nemotron_h", {"time_step_limit": [0.3, 0.8]}),
+    "lfm2_moe-scaled": ("lfm2_moe", {"routed_scaling_factor": 2.0, "norm_topk_prob": False}),
+    "qwen2_moe-normalized": ("qwen2_moe", {"norm_topk_prob": True}),
+    "qwen2_moe-window": ("qwen2_moe", {"use_sliding_window": True, **_LOCAL_FIRST}),
+    "llama4-no_norms": ("llama4", {"use_qk_norm": False, "rope_scaling": _YARN}),
+    "llama4-yarn": ("llama4", {"rope_scaling": _YARN}),
+    "llama4-untuned": ("llama4", {"attn_temperature_tuning": False}),
+    "llama4-two_chosen": ("llama4", {"num_experts_per_tok": 2}),
+    "ministral3-window": ("ministral3", {"sliding_window": 9}),
+    "smollm3-window": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+}
+RECENT_SHAPES = {
+    "qwen3_5-biased": (
+        "qwen3_5",
+        {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 1},
+    ),
+    "gemma4-everything": ("gemma4", _ONE_RAW_KEY | _GEMMA_EXPERTS | {"attention_bias": True}),
+    "gpt_oss-no_bias": ("gpt_oss", {"attention_bias": False}),
+    "deepseek_v3-biased": ("deepseek_v3", {"attention_bias": True, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    "nemotron_h-latent": ("nemotron_h", {"moe_latent_size": 20, "use_conv_bias": False}),
+    "nemotron_h-biased": (
+        "nemotron_h",
+        {"hybrid_override_pattern": "M-*M", "use_bias": True, "mlp_bias": True, "n_groups": 1, "conv_kernel": 3},
+    ),
+    "lfm2-biased": ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe-no_bias": ("lfm2_moe", {"use_expert_bias": False, "num_dense_layers": 0}),
+    "glm4_moe-plain": ("glm4_moe", {"use_qk_norm": False, "attention_bias": False}),
+    "qwen2_moe-no_bias": ("qwen2_moe", {"qkv_bias": False, "decoder_sparse_step": 2}),
+    "llama4-biased": ("llama4", {"attention_bias": True}),
+    "granite-biased": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
+}
+
+# Text models that transformers gives a head only inside their wrapper.
+_AXES = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+HEADLESS = {
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        _ODD | {"sliding_window": 9, "final_logit_softcapping": 2.0, "output_multiplier": 0.7, "post_norm_eps": 0.1},
+    ),
+    "qwen2_5_vl": ("qwen2_5_vl_text", _ODD | _AXES),
+    "qwen3_vl": ("qwen3_vl_text", _ODD | _AXES),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _ODD | _AXES | _ROUTED | {"num_experts": 7, "mlp_only_layers": [0]}),
+}
+
 ENCODERS = {
     "bert": ("bert", _BERT),
     "roberta": ("roberta", {**_BERT, "pad_token_id": 1}),
@@ -201,10 +375,10 @@ SMOOTH_FAMILIES = [*(name for name in FAMILIES if name not in ("mixtral", "qwen3
 
 def fields_of(case):
     """The model type and every config field of a case."""
-    plain = FAMILIES | ENCODERS
+    plain = FAMILIES | RECENT | HEADLESS | ENCODERS
     if case in plain:
         model_type, fields = plain[case]
     else:
-        family, changes = (SETTINGS | SHAPES | LARGE | SPECIAL)[case]
+        family, changes = (SETTINGS | SHAPES | RECENT_SETTINGS | RECENT_SHAPES | LARGE | SPECIAL)[case]
         model_type, fields = plain[family][0], plain[family][1] | changes
     return model_type, {"vocab_size": 131, "bos_token_id": None, "eos_token_id": None, **fields}

@@ -9,6 +9,7 @@ import needs
 import shardwise
 from reference import Reference
 from shardwise import _core
+from towers import build_wrapper
 
 NO_GPU = _core.count_gpus().problem
 GPUS = _core.count_gpus().count
@@ -41,6 +42,12 @@ def gpu():
 def reference(tmp_path_factory):
     """Makes each named case once."""
     return functools.cache(lambda case: Reference.of_case(case, tmp_path_factory.mktemp(case)))
+
+
+@pytest.fixture(scope="session")
+def wrapper(tmp_path_factory):
+    """Makes each model with a vision tower once."""
+    return functools.cache(lambda name: Reference.saved(build_wrapper(name), tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

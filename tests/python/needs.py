@@ -12,7 +12,7 @@ NEEDS = {
     "library": "CMake, and the C++ library in build/dev",
     "peers": "the [peers] extra",
     "port": "port 8000, which the examples use",
-    "samples": "checkpoints that DeepSpeed wrote, beside the repository",
+    "samples": "published configs and checkpoints that DeepSpeed wrote, beside the repository",
     "simd": "a processor with several sets of kernels",
     "transformers": "a feature that only some releases of transformers have",
 }

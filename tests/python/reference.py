@@ -11,17 +11,20 @@ import tokenizers
 import torch
 import transformers
 
+import needs
 import shardwise
 from cases import fields_of
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.classes import build_decoder
 from shardwise.compat.filling import fill
 from shardwise.families import describe
 from shardwise.loading import load_folder
 
 # Of the largest logit. Reordered float32 sums differ by about 1e-6; a misplaced weight by 1e-2 or more.
 TOLERANCE = 1e-4
+TRAINED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # More would spin while other tests hold the cores.
@@ -32,21 +35,39 @@ def attention_of(config):
     return {"attn_implementation": "sdpa" if getattr(config, "alibi", False) else "eager"}
 
 
-def build_model(case, task="CausalLM"):
-    """Biases, norms and the scale are far from transformers' initial values, which hide most faults."""
+def require_type(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        needs.skip("transformers", f"transformers {transformers.__version__} has no {model_type}")
+
+
+def config_of(case):
     model_type, fields = fields_of(case)
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, **attention_of(config)).eval()
+    require_type(model_type)
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+
+
+def randomised(model):
+    """Biases, norms and the scale are far from transformers' initial values, which hide most faults."""
     generator = torch.Generator().manual_seed(0)
-    deviation = 0.2 * (32 / config.hidden_size) ** 0.5
-    for name, parameter in model.named_parameters():
-        if parameter.ndim >= 2:
-            parameter.data.normal_(0, deviation, generator=generator)
+    deviation = 0.2 * (32 / model.config.get_text_config().hidden_size) ** 0.5
+    trained = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(TRAINED_BUFFERS)]
+    for name, tensor in (*model.named_parameters(), *trained):
+        if name.endswith(("conv1d.weight", "conv.conv.weight")):
+            tensor.data.normal_(0, 0.5, generator=generator)
+        elif tensor.ndim >= 2:
+            tensor.data.normal_(0, deviation, generator=generator)
+        elif name.endswith("A_log"):  # Some heads forget at once, and some remember a whole prompt.
+            tensor.data.uniform_(-5, 1, generator=generator)
         elif name.endswith("bias"):
-            parameter.data.normal_(0, 0.2, generator=generator)
+            tensor.data.normal_(0, 0.2, generator=generator)
         else:
-            parameter.data.uniform_(0.5, 1.5, generator=generator)
-    return model
+            tensor.data.uniform_(0.5, 1.5, generator=generator)
+    return model.eval()
+
+
+def build_model(case, task="CausalLM"):
+    config = config_of(case)
+    return randomised(getattr(transformers, f"AutoModelFor{task}").from_config(config, **attention_of(config)))
 
 
 class WideProducts(torch.overrides.TorchFunctionMode):
@@ -108,7 +129,7 @@ class Reference:
 
     def prompt(self, length, seed=0):
         """Random ids that start with the last of the vocabulary, which a cut is likeliest to lose."""
-        vocabulary = self.model.config.vocab_size
+        vocabulary = self.model.config.get_text_config().vocab_size
         return [vocabulary - 1, *np.random.default_rng(seed).integers(vocabulary, size=length - 1).tolist()]
 
     def logits(self, ids):
@@ -142,7 +163,7 @@ class Reference:
 
 def meta_model(config, dtype=torch.float32):
     with shardwise.OnDevice(dtype=dtype, device="meta"):
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **attention_of(config)).eval()
+        return build_decoder(copy.deepcopy(config), **attention_of(config)).eval()
 
 
 def save_word_tokenizer(folder, size=131):

@@ -92,9 +92,13 @@ def test_llama_cpp_gets_the_same_matrices_quantised(reference, tmp_path, quantiz
     ]
 
 
-def test_the_bare_products_are_the_models(reference):
-    _, spec = describe(ModelFolder(reference("llama-256").folder).config())
-    weights = len(spec.layers) * sum(map(math.prod, layer_shapes(spec))) + spec.vocabulary * spec.embedding
+@pytest.mark.parametrize(
+    ("shape", "products"), [("llama-3-8b", 4 * 32), ("qwen3.5-9b", 4 * 32), ("gemma-4-31b", 4 * 60)]
+)
+def test_the_bare_products_are_the_models(shape, products):
+    _, spec = describe(make_config(*SHAPES[shape]))
+    assert len(layer_shapes(spec)) == products
+    weights = sum(map(math.prod, layer_shapes(spec))) + spec.vocabulary * spec.embedding
     assert 2 * weights == linear_weight_bytes(spec, _core.DType.float16)
 
 

@@ -13,18 +13,27 @@ import transformers
 from typer.testing import CliRunner
 
 import cases
-from reference import TOLERANCE, Reference, assert_matches, decode, error, load_with
+import shardwise
+from reference import TOLERANCE, Reference, assert_matches, config_of, decode, error, load_with, require_type
 from shardwise.cli import app
 from shardwise.errors import ConfigError, InputError
-from shardwise.families import FAMILIES, describe
+from shardwise.families import FAMILIES, MODEL_TYPES, describe
 from shardwise.families.config import ConfigReader
-from shardwise.families.wrappers import WRAPPERS
+
+PLAIN = cases.FAMILIES | cases.RECENT | cases.HEADLESS | cases.ENCODERS
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
-@pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES])
+@pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES, *cases.RECENT])
 @pytest.mark.covering("case tp")
 def test_family_matches(load, reference, case, tp):
+    assert_matches(load(reference(case), tp=tp), reference(case))
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 5])
+@pytest.mark.parametrize("case", [*cases.RECENT_SHAPES, *cases.RECENT_SETTINGS])
+@pytest.mark.covering
+def test_option_of_a_recent_family_matches(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case))
 
 
@@ -35,9 +44,9 @@ def test_setting_is_honoured(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case))
 
 
-@pytest.mark.parametrize("case", cases.SETTINGS)
+@pytest.mark.parametrize("case", [*cases.SETTINGS, *cases.RECENT_SETTINGS])
 def test_ignoring_a_setting_would_be_noticed(reference, case):
-    changed, plain = reference(case), reference(cases.SETTINGS[case][0])
+    changed, plain = reference(case), reference((cases.SETTINGS | cases.RECENT_SETTINGS)[case][0])
     prompt = plain.prompt(70)
     assert error(plain.logits(prompt), changed.logits(prompt)) > 10 * TOLERANCE
 
@@ -103,21 +112,22 @@ def test_rotary_scaling_lengthens_the_context_by_its_factor(load, reference, tmp
 
 
 def test_the_docs_and_the_report_list_every_family():
-    known = sorted([*FAMILIES, *WRAPPERS])
+    known = MODEL_TYPES
     table = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
     table = re.sub(r"### Rotary.*?\n## ", "", table, flags=re.DOTALL)
-    assert sorted(re.findall(r"^\| `(\w+)` \| (?!Models)", table, re.MULTILINE)) == known
+    cells = re.findall(r"^\| (`.*?`) \| (?!Models)", table, re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == known
     assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == known
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in (cases.FAMILIES | cases.ENCODERS).values()} == FAMILIES.keys()
+    assert {model_type for model_type, _ in PLAIN.values()} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=list(FAMILIES))
-def test_every_config_field_is_classified(family):
-    reader = ConfigReader(transformers.AutoConfig.for_model(family.model_type))
-    reader.refuse_general_extensions()
+@pytest.mark.parametrize("case", PLAIN)
+def test_every_config_field_is_classified(case):
+    family, reader = FAMILIES[PLAIN[case][0]], ConfigReader(config_of(case))
+    reader.refuse_general_extensions(family.varying)
     family.spec(reader)
     assert reader.unread(family.irrelevant) == {}
 
@@ -143,9 +153,32 @@ def test_every_config_field_is_classified(family):
         ("gpt2", {"n_layer": 0}, "n_layer=0"),
         ("gptj", {"rotary_dim": 512}, "rotates 512 dimensions"),
         ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact=True"),
+        ("qwen3_5_text", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate=False"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, r"mlp_only_layers=\[0\]"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal=False"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input=9"),
+        ("gemma4_text", {"num_kv_shared_layers": 27}, "num_kv_shared_layers=27"),
+        ("gemma4_text", {"per_layer_config": {1: {"intermediate_size": 8}}}, "per_layer_config"),
+        ("gemma4_unified_text", {"enable_moe_block": True}, "enable_moe_block=True"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha=1.0"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq=2"),
+        ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads=8"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type='per_head'"),
+        ("nemotron_h", {"mlp_bias": True}, "mlp_bias=True"),
+        ("nemotron_h", {"sliding_window": 9}, "sliding_window=9"),
+        ("nemotron_h", {"time_step_limit": [0.5, 0.1]}, "time_step_limit="),
+        ("nemotron_h", {"mamba_hidden_act": "relu"}, "mamba_hidden_act='relu'"),
+        ("lfm2_moe", {}, "layer_types="),
+        ("muse_glimmer_text", {"attention_bias": True}, "attention_bias=True"),
+        ("muse_glimmer_text", {"layer_rope_theta": [7.0] * 52}, "layer_rope_theta="),
+        ("qwen3_vl_moe_text", {"norm_topk_prob": False}, "norm_topk_prob=False"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(model_type, fields, named):
+    require_type(model_type)
     config = transformers.AutoConfig.for_model(model_type, **fields)
     with pytest.raises(ConfigError, match=named):
         describe(config)
@@ -160,3 +193,26 @@ def test_a_field_from_a_newer_transformers_is_refused_unless_left_alone():
     assert describe(Newer())[1].hidden == 768
     with pytest.raises(ConfigError, match=r"logit_scale=2\.0"):
         describe(Newer(logit_scale=2.0))
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"model_type": "mamba"}, "load it with transformers, and pass it to init_inference"),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "its text model is a llama, so save that"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "a.B"}}, "trust_remote_code=True, and pass it to init_inf"),
+        ({"model_type": "from_the_future"}, "with a release that has it, and pass it to init_inference"),
+        ({}, "set model_type in config.json"),
+    ],
+)
+def test_a_refused_type_gets_the_nearest_way_forward(tmp_path, fields, advice):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ConfigError, match=advice):
+        shardwise.load(tmp_path, device="cpu")
+
+
+def test_a_type_that_this_transformers_lacks_asks_for_a_newer_one(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, "qwen3_5", raising=False)
+    with pytest.raises(ConfigError, match=r"qwen3_5 models need a newer transformers than \d.*--upgrade transformers"):
+        shardwise.load(tmp_path, device="cpu")

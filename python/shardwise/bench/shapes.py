@@ -27,6 +27,28 @@ def _llama_3(layers: int, hidden: int, mlp: int, *, tied: bool) -> dict[str, Any
     }
 
 
+_QWEN_3_5 = {"max_position_embeddings": 262144, "rope_theta": 1e7}
+_GEMMA_4_31B = _sizes(60, 5376, 21504, kv_heads=16) | {
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
+    "num_global_key_value_heads": 4,
+    "sliding_window": 1024,
+}
+_NEMOTRON_3_NANO_HALF = {
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM",
+    "mamba_num_heads": 64,
+    "max_position_embeddings": 262144,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "num_key_value_heads": 2,
+    "routed_scaling_factor": 2.5,
+}
+
 # An empty config means that the shape is transformers' default for the family.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt-2": ("gpt2", {}),
@@ -41,4 +63,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "falcon-7b": ("falcon", {}),
     "mixtral-8x7b-half": ("mixtral", {"num_hidden_layers": 16}),
     "qwen3-30b-a3b-half": ("qwen3_moe", {"num_hidden_layers": 24, "head_dim": 128, "norm_topk_prob": True}),
+    "qwen3.5-9b": ("qwen3_5_text", _QWEN_3_5),
+    "gemma-4-31b": ("gemma4_text", _GEMMA_4_31B),
+    "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
+    "qwen3.5-35b-a3b-half": ("qwen3_5_moe_text", _QWEN_3_5 | {"num_hidden_layers": 20}),
+    "glm-4.7-flash-half": ("glm4_moe_lite", {"num_hidden_layers": 24, "rope_theta": 1e6}),
+    "nemotron-3-nano-half": ("nemotron_h", _NEMOTRON_3_NANO_HALF),
 }

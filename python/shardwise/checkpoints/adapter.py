@@ -6,11 +6,11 @@ import numpy as np
 
 from shardwise import _core
 from shardwise.checkpoints.adapter_config import AdapterConfig
-from shardwise.checkpoints.comparison import matrices_of
+from shardwise.checkpoints.comparison import Matrix, matrices_of
 from shardwise.checkpoints.files import read_tensors
 from shardwise.checkpoints.repository import Repository
 from shardwise.checkpoints.tensors import StoredTensor, View
-from shardwise.checkpoints.views import Lookup, Tensors, unused_tensors
+from shardwise.checkpoints.views import Lookup, Tensors, is_flipped, unused_tensors
 from shardwise.checkpoints.weight_sets import find_sets, refuse_rivals
 from shardwise.errors import CheckpointError, NotFoundError
 from shardwise.families.family import Family
@@ -35,6 +35,16 @@ def _read(repository: Repository) -> dict[str, StoredTensor]:
     if not (stored := read_tensors(sets[0].files())):
         raise CheckpointError(f"{sets[0].path} holds no tensors; save the adapter again")
     return stored
+
+
+def _merged_flipped(tensor: _core.TiledTensor, left: View, right: View, scale: float) -> _core.TiledTensor:
+    """With each head's rows transposed, the update is no product of two thin factors, so it is added here."""
+    (heads, rows, rank), inputs, name = left.shape, right.size[1], left.tensor.name
+    lefts, rights = (Matrix(_core.TiledTensor([v.tile()]), v.size).rows(0, v.size[0]) for v in (left, right))
+    merged = Matrix(tensor, (heads * inputs, rows)).rows(0, heads * inputs)
+    merged += scale * (lefts.reshape(heads, rows, rank) @ rights).transpose(0, 2, 1).reshape(merged.shape)
+    source = _core.SourceTensor(name, _core.Storage.borrow(merged), _core.DType.float32, 0, merged.shape, [rows, 1])
+    return _core.TiledTensor([_core.Tile(source)])
 
 
 class Adapter:
@@ -127,9 +137,12 @@ class Adapter:
         self, tensor: _core.TiledTensor, canonical: str, left: StoredTensor, lookup: Lookup
     ) -> _core.TiledTensor:
         module, _, parameter = left.name.rpartition(".")
-        right: View = self._right[f"{module}.weight"].matrix()
-        rows = lookup.own_rows(canonical, lookup.module(canonical, left), left.matrix())
+        listed = lookup.module(canonical, left)
+        right = lookup.own_columns(canonical, listed, self._right[f"{module}.weight"].matrix())
+        rows = lookup.own_rows(canonical, listed, left.matrix())
         scale = self._config.scale(module, right.size[0])
+        if is_flipped(canonical, listed):
+            return _merged_flipped(tensor, rows, right, scale)
         if parameter == "weight":
             return tensor.updated(rows.source(), right.source(), scale)
         one = _core.SourceTensor(left.name, _core.Storage.borrow(_ONE), _core.DType.float32, 0, [1], [1])

@@ -10,9 +10,9 @@ import numpy as np
 from shardwise import _core
 from shardwise.checkpoints.files import read_tensors
 from shardwise.checkpoints.tensors import StoredTensor, View, dense_strides, join_ranks
-from shardwise.checkpoints.views import FUSED, Lookup, Tensors
+from shardwise.checkpoints.views import Lookup, Tensors
 from shardwise.errors import CheckpointError
-from shardwise.families.family import Family
+from shardwise.families.family import QKV, Family
 
 # What kernel injection calls a layer's tensors. "w" or "b" follows.
 _KERNEL_NAMES = {
@@ -52,9 +52,9 @@ class _Rank:
         _, index, role, parameter = canonical.split(".")
         tensor = self._lookup.require([f"{self._layer}{index}.{_KERNEL_NAMES[role]}{parameter[0]}"])
         view = self._scaled(tensor, index, role) if tensor.type_name in _INT8 else tensor.matrix(transposed=True)
-        if role in FUSED:
+        if role in QKV:
             by_head = self._family.model_type == "bloom"
-            return view.unfused(FUSED.index(role), (1, 1, 1), unit=self._lookup.attention.head_dim if by_head else None)
+            return view.unfused(QKV.index(role), (1, 1, 1), unit=self._spec.attentions[0].head_dim if by_head else None)
         return view.unfused(("up", "gate").index(role), (1, 1)) if role in ("up", "gate") and self._is_gated else view
 
     def _scaled(self, tensor: StoredTensor, layer: str, role: str) -> View:
@@ -78,7 +78,7 @@ class _Rank:
 
     def _stacked(self, role: str) -> int:
         """The matrices that were each sliced, and then put one below the other."""
-        if role in FUSED:
+        if role in QKV:
             return 1 if self._family.model_type == "bloom" else 3
         return 2 if role in ("up", "gate") and self._is_gated else 1
 

@@ -83,7 +83,7 @@ class ModelFolder:
         """Of a model that may have a vision tower as well."""
         fields = self._config_fields()
         model_type = fields.pop("model_type", None)
-        return make_config(model_type if model_type in WRAPPERS else family_of(model_type).model_type, fields)
+        return make_config(model_type if model_type in WRAPPERS else family_of(model_type, fields).model_type, fields)
 
     def config(self) -> Any:
         """Of the part that the engine runs."""
@@ -145,10 +145,23 @@ class ModelFolder:
         return self._weights.are_whole
 
 
+def _untagged(value: Any) -> Any:
+    """A copy in which {"__float__": "Infinity"}, as transformers writes what JSON lacks, is that number."""
+    if isinstance(value, dict):
+        is_tag = value.keys() == {"__float__"}
+        return float(value["__float__"]) if is_tag else {name: _untagged(each) for name, each in value.items()}
+    return [_untagged(each) for each in value] if isinstance(value, list) else value
+
+
 def make_config(model_type: str, fields: dict[str, Any]) -> Any:
     """transformers' config for these fields, which brings its defaults and its older spellings."""
     classes = from_transformers("CONFIG_MAPPING")
+    if model_type not in classes:
+        raise ConfigError(
+            f"{model_type} models need a newer transformers than {from_transformers('__version__')} to read their "
+            "config; run pip install --upgrade transformers"
+        )
     try:
-        return classes[model_type].from_dict(dict(fields))
+        return classes[model_type].from_dict(_untagged(fields))
     except Exception as error:  # Its validators raise classes of their own.
         raise ConfigError(f"transformers rejects the model's config: {error}; correct config.json") from error

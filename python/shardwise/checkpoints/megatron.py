@@ -7,8 +7,9 @@ from pathlib import Path
 from shardwise import _core
 from shardwise.checkpoints.pickles import read_pickle
 from shardwise.checkpoints.tensors import StoredTensor, View, join_ranks
-from shardwise.checkpoints.views import FUSED, Tensors
+from shardwise.checkpoints.views import Tensors
 from shardwise.errors import CheckpointError
+from shardwise.families.family import QKV
 
 _NAMES = {
     "tokens": "word_embeddings",
@@ -70,10 +71,10 @@ class _Rank:
                 "these weights, and list all of their files"
             )
         view = self._stored[name].matrix()
-        if role not in FUSED:
+        if role not in QKV:
             return view
         run = None if self._version == 0 else 1 if self._version == 1 else self._attention.head_dim
-        return view.unfused(FUSED.index(role), (1, 1, 1), unit=run)
+        return view.unfused(QKV.index(role), (1, 1, 1), unit=run)
 
 
 def _without_padding(views: list[View], rows: int) -> list[View]:

@@ -1,5 +1,7 @@
 """Random weights of any size, for measuring speed without a download."""
 
+import functools
+
 import numpy as np
 
 from shardwise import _core
@@ -9,6 +11,8 @@ from shardwise import _core
 _ROW_STRIDE = 37
 _TENSOR_STRIDE = 1009
 _DEVIATION = 0.02
+# Vectors that are nowhere near 0 in a trained model. A scan then forgets over some tens of tokens.
+_CONSTANTS = {"scale": 1.0, "expert_scales": 1.0, "scan_norm": 1.0, "scan_skip": 1.0, "scan_step_bias": -4.0}
 
 
 def _storage(values: np.ndarray, dtype: _core.DType) -> _core.Storage:
@@ -18,18 +22,25 @@ def _storage(values: np.ndarray, dtype: _core.DType) -> _core.Storage:
     return _core.Storage.borrow(values.astype(np.float16) if dtype == _core.DType.float16 else values)
 
 
+def _constant(name: str, spec: _core.ModelSpec) -> float | None:
+    role, parameter = name.split(".")[-2:]
+    if role == "choice_bias":  # Scores lie close to 1 among the best experts, so any bias would choose for every token.
+        return 0
+    if role in _CONSTANTS or not role.endswith("norm") or parameter != "weight":
+        return _CONSTANTS.get(role)
+    return 1 - (spec.norm_offset if role != "final_norm" or spec.offsets_final_norm else 0)
+
+
 def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core.TiledTensor]:
     shapes = spec.required_tensors()
     length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
-    ones = _storage(
-        np.full(max(spec.hidden, *(block.head_dim for block in spec.attentions)), 1 - spec.norm_offset), dtype
-    )
+    filled = functools.cache(lambda value, count: _storage(np.full(count, value), dtype))
     element_bytes = 4 if dtype == _core.DType.float32 else 2
 
     def view(index: int, name: str, outputs: int, inputs: int) -> _core.SourceTensor:
-        if name.endswith("norm.weight"):
-            return _core.SourceTensor(name, ones, dtype, 0, [outputs], [1])
+        if (value := _constant(name, spec)) is not None:
+            return _core.SourceTensor(name, filled(value, outputs), dtype, 0, [outputs], [1])
         offset = index * _TENSOR_STRIDE * element_bytes
         return _core.SourceTensor(name, pool, dtype, offset, [outputs, inputs], [_ROW_STRIDE if inputs > 1 else 1, 1])
 

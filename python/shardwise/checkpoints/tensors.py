@@ -55,20 +55,18 @@ class StoredTensor:
             for done, length in parts
         )
 
-    def matrix(self, *, transposed: bool = False) -> View:
-        """All of it. A vector has one input."""
-        if len(self.shape) not in (1, 2):
+    def matrix(self, *, transposed: bool = False, fixed: tuple[int, int] | None = None) -> View:
+        """All of it, or all at one index of an axis if `fixed` names the two. A vector has one input."""
+        axes, first = list(zip(self.shape, self.strides, strict=True)), 0
+        if fixed is not None:
+            axis, index = fixed
+            if axis >= len(axes) or index >= self.shape[axis]:
+                raise CheckpointError(f"{self} has shape {list(self.shape)}, which is too small; use another config")
+            first = index * axes.pop(axis)[1]
+        if len(axes) not in (1, 2):
             raise CheckpointError(f"{self} has shape {list(self.shape)}, and so is no weight; use another checkpoint")
-        axes = [*zip(self.shape, self.strides, strict=True), (1, 1)][:2]
-        (outputs, output_stride), (inputs, input_stride) = axes[::-1] if transposed and len(self.shape) == 2 else axes
-        return View(self, 0, (1, outputs, inputs), (0, output_stride, input_stride))
-
-    def matrix_of(self, expert: int) -> View:
-        if len(self.shape) != 3 or expert >= self.shape[0]:
-            raise CheckpointError(f"{self} has shape {list(self.shape)}, and so no expert {expert}; use another config")
-        return View(
-            self, expert * self.strides[0], (1, self.shape[1], self.shape[2]), (0, self.strides[1], self.strides[2])
-        )
+        (outputs, output_stride), (inputs, input_stride) = [*(axes[::-1] if transposed else axes), (1, 1)][:2]
+        return View(self, first, (1, outputs, inputs), (0, output_stride, input_stride))
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,15 @@ class View:
     def rows(self, first: int, count: int) -> View:
         return replace(self, first=self.first + first * self.strides[1], shape=(1, count, self.shape[2]))
 
-    def unfused(self, part: int, shares: Sequence[int], *, unit: int | None = None) -> View:
+    def columns(self, first: int, count: int) -> View:
+        return replace(self, first=self.first + first * self.strides[2], shape=(*self.shape[:2], count))
+
+    def flipped(self) -> View:
+        """With each group transposed."""
+        (groups, outputs, inputs), (group_stride, output_stride, input_stride) = self.shape, self.strides
+        return replace(self, shape=(groups, inputs, outputs), strides=(group_stride, input_stride, output_stride))
+
+    def unfused(self, part: int, shares: Sequence[int], *, unit: int | None = None, keeps_turns: bool = False) -> View:
         """One of several matrices whose rows take turns, each with its share of units; by default in a single turn."""
         outputs, inputs = self.size
         unit = unit or max(outputs // sum(shares), 1)
@@ -99,6 +105,10 @@ class View:
             )
         _, stride, input_stride = self.strides
         shape, strides = (outputs // turn, shares[part] * unit, inputs), (turn * stride, stride, input_stride)
+        if (
+            shape[1] == 1 and not keeps_turns
+        ):  # One group of rows that lie a turn apart is quicker to read than many groups.
+            shape, strides = (1, shape[0], inputs), (0, turn * stride, input_stride)
         return View(self.tensor, self.first + sum(shares[:part]) * unit * stride, shape, strides)
 
     def source(self) -> _core.SourceTensor:

@@ -13,6 +13,7 @@ _log = logging.getLogger("shardwise.checkpoints")
 # Older checkpoints store masks and rotary tables, which transformers works out from the config.
 _BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask", ".inv_freq", ".position_ids")
 _TASK_HEADS = ("classifier.", "multiple_choice_head.", "qa_outputs.", "score.")
+_MAX_PREDICTION_LAYERS = 64
 
 
 def is_task_head(name: str, family: Family, spec: _core.ModelSpec) -> bool:
@@ -20,12 +21,22 @@ def is_task_head(name: str, family: Family, spec: _core.ModelSpec) -> bool:
     return name.startswith(_TASK_HEADS) if spec.causal else not family.is_in_body(name)
 
 
-def check_unused(names: Iterable[str], family: Family, config: Mapping[str, Any], model: str) -> None:
+def _prediction_layers(spec: _core.ModelSpec, config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The prefixes of the layers after the last, which predict further tokens."""
+    count = (config.get("text_config") or config).get("num_nextn_predict_layers")
+    first, count = len(spec.layers), min(count, _MAX_PREDICTION_LAYERS) if isinstance(count, int) else 0
+    return tuple(f"layers.{index}." for index in range(first, first + count))
+
+
+def check_unused(
+    names: Iterable[str], family: Family, spec: _core.ModelSpec, config: Mapping[str, Any], model: str
+) -> None:
     """transformers' own classes leave these out too. Code that comes with the model may well read them."""
+    starts, ends = (*_TASK_HEADS, *_prediction_layers(spec, config)), (*_BUFFERS, *family.leftovers)
     unused = sorted(
         name
         for name in names
-        if not (name.endswith(_BUFFERS) or name.startswith(_TASK_HEADS) or family.is_in_tower(name))
+        if not (name.endswith(ends) or family.bare_name(name).startswith(starts) or family.is_in_tower(name))
     )
     if not unused:
         return

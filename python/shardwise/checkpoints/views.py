@@ -1,16 +1,18 @@
 """Finds the canonical matrices [outputs, inputs] that the engine loads among tensors with Hugging Face names."""
 
+import dataclasses
+import functools
+import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from shardwise import _core
 from shardwise.checkpoints.tensors import StoredTensor, View
 from shardwise.errors import CheckpointError
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import Axis, Family, Fusion, Module
 
 Tensors = dict[str, _core.TiledTensor]  # By canonical name.
 
-FUSED = ("query", "key", "value")
-_GATED = ("gate", "up")
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
@@ -20,32 +22,43 @@ def _parse(canonical: str) -> tuple[str, list[str], str]:
     return ".".join(path[2::2] or path), path[1::2], parameter
 
 
+def is_flipped(canonical: str, module: Module) -> bool:
+    return canonical.split(".")[-2] in module.flipped
+
+
 class Lookup:
     """Finds canonical tensors, such as "layers.3.query.bias", in one checkpoint."""
 
     def __init__(self, family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]) -> None:
         self._family = family
         self._spec = spec
-        self.attention = spec.attentions[0]  # Families with fused matrices have one shape of heads.
-        self._experts = max((block.experts for block in spec.moes), default=0)
         self._stored = stored
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        return self._spec.required_tensors()
+
+    @functools.cached_property
+    def _layers(self) -> list[list[Any]]:
+        return self._spec.layers
 
     def _modules(self, canonical: str) -> dict[str, Module]:
         """By the names that the tensor may have."""
-        (role, numbers, parameter), listed = _parse(canonical), self._family.modules
-        fused = "qkv" if role in FUSED else "gate_up" if role in _GATED else role
-        entry, modules = listed.get(fused, listed.get(role, ())), {}
-        for alternative in entry if isinstance(entry, tuple) else (entry,):
-            module = Module(alternative) if isinstance(alternative, str) else alternative
-            name = module.name.format(*numbers)
-            modules[name if module.all_experts else f"{name}.{parameter}"] = module
-            if name.endswith("LayerNorm"):
-                modules[f"{name}.{_OLD_NORM_NAMES[parameter]}"] = module
+        role, numbers, parameter = _parse(canonical)
+        modules = {}
+        for module in self._family.alternatives(role):
+            modules[module.tensor_name(numbers, parameter)] = module
+            if module.name.endswith("LayerNorm"):
+                modules[module.tensor_name(numbers, _OLD_NORM_NAMES[parameter])] = module
         return modules
 
     def module(self, canonical: str, tensor: StoredTensor) -> Module:
         modules = self._modules(canonical)
-        return modules.get(self._family.bare_name(tensor.name), next(iter(modules.values())))
+        module = modules.get(self._family.bare_name(tensor.name), next(iter(modules.values())))
+        if module.transposed is None:
+            upright = self._stored_shape(canonical, self._sizes[canonical], module)
+            return dataclasses.replace(module, transposed=list(tensor.shape) != upright)
+        return module
 
     def names(self, canonical: str) -> list[str]:
         return list(self._modules(canonical))
@@ -76,40 +89,77 @@ class Lookup:
             "use the config that belongs to these weights, and all of their files"
         )
 
-    def _share(self, canonical: str, fusion: Fusion | None) -> tuple[int, tuple[int, ...]]:
-        """Which part of a fused matrix it is, and the relative sizes of all."""
-        role = canonical.split(".")[-2]
-        if fusion is None:
-            return 0, (1,)
-        if role in _GATED:
-            return _GATED.index(role), (1, 1)
-        order = ("query", "value", "key") if fusion is Fusion.IN_QUARTERS else FUSED
-        return order.index(role), (self.attention.heads // self.attention.kv_heads, 1, 1)
+    def _turns(self, canonical: str, fusion: Fusion) -> int:
+        mixer = self._layers[int(_parse(canonical)[1][0])][0]
+        mixer = mixer.attention if isinstance(mixer, _core.ParallelSpec) else mixer
+        match fusion:
+            case Fusion.STACKED:
+                return 1
+            case Fusion.BY_KEY_HEAD:
+                return int(mixer.key_heads if isinstance(mixer, _core.ScanSpec) else mixer.kv_heads)
+            case Fusion.BY_HEAD:
+                return int(mixer.heads)
+            case Fusion.IN_QUARTERS:
+                return 4
+            case Fusion.ALTERNATING:
+                return self._sizes[canonical][0]
+
+    def _shares(self, canonical: str, module: Module) -> tuple[list[int], int]:
+        """The rows that each part of a fused tensor has in a turn, and the number of turns."""
+        owner, turns = canonical.rsplit(".", 2)[0], self._turns(canonical, module.fusion)
+        sizes = {part: self._sizes[f"{owner}.{part}.weight"] for part in module.parts}
+        return [size[1] if part in module.flipped else size[0] // turns for part, size in sizes.items()], turns
 
     def view(self, canonical: str, tensor: StoredTensor) -> View:
         """The part of `tensor` that is canonical. It may be one rank's shard."""
-        module = self.module(canonical, tensor)
-        if module.all_experts:
-            view = tensor.matrix_of(int(_parse(canonical)[1][1]))
-        else:
-            view = tensor.matrix(transposed=module.transposed)
-        return self.own_rows(canonical, module, view)
+        module, (_, numbers, parameter) = self.module(canonical, tensor), _parse(canonical)
+        fixed = (1, 0) if module.is_depthwise and parameter == "weight" else None
+        fixed = (0, int(numbers[1])) if module.all_experts else fixed
+        whole = tensor.matrix(transposed=bool(module.transposed), fixed=fixed)
+        view = self.own_columns(canonical, module, self.own_rows(canonical, module, whole))
+        return view.flipped() if is_flipped(canonical, module) else view
+
+    def _layer_share(self, canonical: str, size: int) -> tuple[int, int]:
+        each = size // len(self._layers)
+        return int(_parse(canonical)[1][0]) * each, each
 
     def own_rows(self, canonical: str, module: Module, view: View) -> View:
-        """The canonical part of any matrix that has a row for each output of `module`."""
+        """The canonical part of any matrix that has a row for each output of `module`, before any flip."""
         view = view.rows(module.skipped_rows, view.size[0] - module.skipped_rows)
-        if module.fusion is None:
+        if module.all_layers is Axis.OUTPUTS:
+            return view.rows(*self._layer_share(canonical, view.size[0]))
+        if not module.parts:
             return view
-        units = {Fusion.BY_HEAD: self.attention.head_dim, Fusion.IN_QUARTERS: self._spec.hidden // 4}
-        return view.unfused(*self._share(canonical, module.fusion), unit=units.get(module.fusion))
+        part, (shares, _) = module.parts.index(canonical.split(".")[-2]), self._shares(canonical, module)
+        if module.fusion is not Fusion.STACKED:
+            return view.unfused(part, shares, unit=1, keeps_turns=is_flipped(canonical, module))
+        return view.unfused(part, [share // math.gcd(*shares) for share in shares])  # A shard has the same ratios.
+
+    def own_columns(self, canonical: str, module: Module, view: View) -> View:
+        """The same for a matrix that has a column for each input."""
+        return view.columns(*self._layer_share(canonical, view.size[1])) if module.all_layers is Axis.INPUTS else view
+
+    def _stored_shape(self, canonical: str, size: tuple[int, int], module: Module) -> list[int]:
+        shape = list(size)
+        if module.parts:
+            shares, turns = self._shares(canonical, module)
+            shape = [sum(shares) * turns, size[0] // turns if is_flipped(canonical, module) else size[1]]
+        shape[0] += module.skipped_rows
+        if module.all_layers is not None:
+            shape[module.all_layers] *= len(self._layers)
+        if module.is_vector or canonical.endswith((".bias", "norm.weight")):
+            shape.pop()
+        elif module.is_depthwise:
+            shape.insert(1, 1)
+        elif module.transposed:
+            shape.reverse()
+        if module.all_experts:
+            blocks = self._layers[int(_parse(canonical)[1][0])]
+            shape.insert(0, next(block.experts for block in blocks if isinstance(block, _core.MoeSpec)))
+        return shape
 
     def check_shape(self, canonical: str, size: tuple[int, int], tensor: StoredTensor) -> None:
-        (outputs, inputs), module = size, self.module(canonical, tensor)
-        part, shares = self._share(canonical, module.fusion)
-        rows = outputs // shares[part] * sum(shares) + module.skipped_rows
-        is_vector = canonical.endswith((".bias", "norm.weight"))
-        expected = [rows] if is_vector else [inputs, rows] if module.transposed else [rows, inputs]
-        expected = [self._experts] * module.all_experts + expected
+        expected = self._stored_shape(canonical, size, self.module(canonical, tensor))
         if list(tensor.shape) != expected:
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)} where the config needs {expected}; "

@@ -72,7 +72,7 @@ class Weights:
             untouched.copy_formats(saved)
         refuse_rivals(self._sets, lambda found: self._matrices(found, family, untouched.copy()))
         if self.are_whole and spec.causal:  # An encoder's files hold heads of many kinds.
-            check_unused(unused_tensors(family, spec, self.stored), family, self._config, self._repository.name)
+            check_unused(unused_tensors(family, spec, self.stored), family, spec, self._config, self._repository.name)
         return tensors
 
     def _stored_in(self, found: WeightSet, *, peek: bool) -> dict[str, StoredTensor]:

@@ -10,8 +10,7 @@ import typer
 
 from shardwise import _core
 from shardwise.cli import output
-from shardwise.families import FAMILIES
-from shardwise.families.wrappers import WRAPPERS
+from shardwise.families import MODEL_TYPES
 
 _PACKAGES = ("shardwise", "transformers", "torch", "huggingface_hub", "numpy", "deepspeed")
 
@@ -59,7 +58,7 @@ def _facts() -> dict[str, Any]:
         "gpu_problem": census.problem or None,
         "cuda": _core.describe_cuda_build() or None,
         "libraries": _libraries(),
-        "families": sorted([*FAMILIES, *WRAPPERS]),
+        "families": MODEL_TYPES,
     }
 
 

@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from shardwise import _core
+from shardwise.compat.classes import generating_class
 from shardwise.errors import ConfigError, UnsupportedError
 from shardwise.families import describe
+from shardwise.families.wrappers import WRAPPERS, text_config
 
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -28,13 +30,20 @@ class Anatomy:
                 "pass the transformers model inside it, with any adapters merged"
             )
         self.model = model
-        self.family, spec = describe(model.config)
+        self.family, spec = describe(text_config(model.config))
         self.spec: _core.ModelSpec = spec
+        self.vector_names = self.family.vector_names()
         self.embedding = model.get_input_embeddings()
         self.body = next(module for module in model.modules() if any(c is self.embedding for c in module.children()))
         if not spec.causal:
             self.body = model.base_model
-        self.is_causal = spec.causal and isinstance(model, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)])
+        self.is_causal = spec.causal and isinstance(model, generating_class(model.config) or ())
+        self.is_wrapper = model.config.model_type in WRAPPERS
+        if self.is_wrapper and not self.is_causal:
+            raise UnsupportedError(
+                f"the engine takes a model with a vision tower only as a {generating_class(model.config).__name__}; "
+                "pass that, or the text model inside it"
+            )
         self.entry = model if self.is_causal else self.body  # The outermost module whose forward is the engine's.
         if not self.is_causal:
             spec.tied_head, spec.head_bias = True, False  # No head to load.
@@ -42,6 +51,8 @@ class Anatomy:
     def modules(self) -> dict[str, torch.nn.Module]:
         """Those that the engine replaces, by their names in the model."""
         replaced = set(self.body.modules())
+        for name, module in self.model.named_modules() if self.is_wrapper else ():
+            replaced |= {module} if self.family.is_in_tower(name) else set()  # Their memory is freed too.
         if self.is_causal:
             replaced |= {*self.around(self.body), *self.model.get_output_embeddings().modules()}
         if (pooler := getattr(self.body, "pooler", None)) is not None:
@@ -58,13 +69,18 @@ class Anatomy:
         return self.is_causal and module is self.model
 
     def parameters(self) -> dict[str, torch.Tensor]:
-        """A shared one is there under each of its names."""
+        """A shared one is there under each of its names. Buffers that are trained in some other way count."""
         return {
             f"{prefix}.{name}".lstrip("."): parameter
             for prefix, module in self.modules().items()
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-            if not self.keeps_additions(module)
+            for name, parameter in (*module._parameters.items(), *module._buffers.items())
+            if parameter is not None and not self.keeps_additions(module)
+            if name in module._parameters or name in self.vector_names
         }
+
+    def weight(self, name: str) -> torch.Tensor:
+        owner, _, attribute = name.rpartition(".")
+        return getattr(self.model.get_submodule(owner), attribute)
 
     def other_parameters(self) -> list[str]:
         """The names of those that stay in PyTorch."""

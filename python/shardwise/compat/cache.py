@@ -116,6 +116,7 @@ class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
 
     def reset(self) -> None:
         self.rows: list[History] = []
+        self.is_recurrent = False  # Whether the rows have state that cannot be rewound.
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """With padding, as transformers counts."""
@@ -135,7 +136,13 @@ class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
     def crop(self, max_length: int) -> None:
         """Keeps that many tokens, or drops them if negative."""
         if max_length != 0 or _cropping_to_zero_empties():
-            self.rows = [row.cropped(int(max_length)) for row in self.rows]
+            rows = [row.cropped(int(max_length)) for row in self.rows]
+            if self.is_recurrent and rows and 0 < len(rows[0]) < self.get_seq_length():
+                raise UnsupportedError(
+                    "the cache of a model with recurrent layers cannot be cropped, as assisted generation would; "
+                    "keep a copy.deepcopy of the shorter cache, and go on from that"
+                )
+            self.rows = rows
 
     def __deepcopy__(self, memo: Any) -> EngineCache:
         return copy.copy(self)

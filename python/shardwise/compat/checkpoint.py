@@ -72,7 +72,7 @@ def _locate(checkpoint: Any, base_dir: str) -> ModelFolder | Description:
     return ModelFolder(folder) if (folder := description.unlisted_folder()) else description
 
 
-def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> Checkpoint:
+def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str, *, reads_towers: bool) -> Checkpoint:
     """`checkpoint` is a description, the path of one, a folder or a hub name. The model's weights stay."""
     source = _locate(checkpoint, base_dir)
     tensors = source.tensors(anatomy.family, anatomy.spec)
@@ -82,7 +82,8 @@ def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str) -> Checkpo
     if anatomy.embedding.weight.is_meta and not anatomy.is_causal:
         anatomy.model.tie_weights()  # accelerate's init_empty_weights loses the ties.
     head: Head = {}
-    if own := own_weights(anatomy.model, filled_names(anatomy)):
+    own = own_weights(anatomy.model, filled_names(anatomy))
+    if own := {names: t for names, t in own.items() if reads_towers or not anatomy.family.is_in_tower(names[0])}:
         stored = source.stored_tensors() if isinstance(source, ModelFolder) else source.stored
         head = read_head(anatomy, own, tensors, stored)
     if isinstance(source, ModelFolder):

@@ -16,7 +16,7 @@ import transformers
 from shardwise import _core
 from shardwise._util import arguments
 from shardwise.compat.cache import CACHE
-from shardwise.compat.masks import Mask
+from shardwise.compat.masks import Mask, text_positions
 from shardwise.compat.runner import Runner, whole_numbers
 from shardwise.errors import InputError
 
@@ -91,7 +91,7 @@ def _real_tokens(ids: torch.Tensor, given: dict[str, Any]) -> Mask | None:
     if mask.shape != ids.shape or not mask.any(axis=1).all():
         return None
     if "position_ids" in given:
-        positions = given["position_ids"].cpu().numpy()
+        positions = text_positions(given["position_ids"]).cpu().numpy()
         if positions.shape not in (mask.shape, mask[:1].shape) or (mask & (positions != mask.cumsum(axis=1) - 1)).any():
             return None
     return np.asarray(mask)

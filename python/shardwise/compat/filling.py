@@ -72,7 +72,7 @@ def filled_names(anatomy: Anatomy) -> set[str]:
     names = {view.tensor.name for view in views.values()}
     if anatomy.is_causal and anatomy.spec.tied_head:
         head = anatomy.model.get_output_embeddings()
-        names |= {f"{path}.weight" for path, module in anatomy.model.named_children() if module is head}
+        names |= {f"{path}.weight" for path, module in anatomy.model.named_modules() if module is head}
     return names
 
 
@@ -84,12 +84,15 @@ def fill(
     filled: dict[str, torch.Tensor] = {}
     for canonical, view in views.items():
         if view.tensor.name not in filled:
-            filled[view.tensor.name] = torch.zeros(view.tensor.shape, device=device, dtype=dtype)
+            is_buffer = not isinstance(anatomy.weight(view.tensor.name), torch.nn.Parameter)
+            held = torch.promote_types(dtype, torch.float32) if is_buffer else dtype  # As from_pretrained keeps them.
+            filled[view.tensor.name] = torch.zeros(view.tensor.shape, device=device, dtype=held)
         _copy(tensors[canonical], view, filled[view.tensor.name])
 
     for name, values in filled.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(anatomy.model.get_submodule(owner), attribute, torch.nn.Parameter(values))
+        module = anatomy.model.get_submodule(owner)
+        setattr(module, attribute, values if attribute in module._buffers else torch.nn.Parameter(values))
     if anatomy.is_causal and anatomy.spec.tied_head:
         anatomy.model.get_output_embeddings().weight = anatomy.embedding.weight
     install_head(anatomy, head or {}, device, dtype)

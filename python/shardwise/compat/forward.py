@@ -15,8 +15,10 @@ from transformers.modeling_outputs import (
 
 from shardwise import _core
 from shardwise.compat.cache import CACHE, EngineCache
+from shardwise.compat.masks import text_positions
 from shardwise.compat.runner import Inputs, Outputs, Runner
 from shardwise.errors import ArgumentError, InputError, UnsupportedError
+from shardwise.families.wrappers import WRAPPERS
 
 _REFUSED = {
     "output_attentions": "the engine never forms attention maps; use transformers for those",
@@ -29,6 +31,8 @@ _REFUSED = {
         "omit it, and mark packed sequences by position_ids with use_cache=False, or by a 4D attention_mask",
     ),
 }
+_MEDIA = ("pixel_values", "image_", "video_", "input_features", "mm_encoder_outputs")  # How their names start.
+_MEDIA_MARKS = ("mm_token_type_ids", "token_type_ids")
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")
 _FOR_TOKENS = ("input_ids", "inputs_embeds", "token_type_ids", "attention_mask", "position_ids", "cache_position")
 _FOR_THE_CACHE = ("cache", "past_key_values", "use_cache")
@@ -63,6 +67,19 @@ def _parameters(forward: Callable[..., Any]) -> tuple[frozenset[str], list[str]]
     return frozenset(declared), positional[1:]
 
 
+def without_media(given: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Refuses images, video and audio. A processor also marks which tokens are such, and those marks are dropped."""
+    if config.model_type not in WRAPPERS:
+        return given
+    for name, value in given.items():
+        if value is not None and (name.startswith(_MEDIA) or (name in _MEDIA_MARKS and torch.as_tensor(value).any())):
+            raise UnsupportedError(
+                f"{name} is not supported: the engine runs only this model's text; for images, video or audio, "
+                "call init_inference without replace_with_kernel_inject, quantisation and reproducible"
+            )
+    return {name: value for name, value in given.items() if name not in _MEDIA_MARKS}
+
+
 class Call:
     """One call's arguments by name. Their order differs between families and releases, so `original` supplies it."""
 
@@ -75,6 +92,7 @@ class Call:
             raise ArgumentError(f"forward got too many arguments, or one twice; it takes {', '.join(names)}")
         self.given = {name: value for name, value in (positional | kwargs).items() if value is not None}
         self._config = module.config
+        self.given = without_media(self.given, self._config)
         self._refuse_arguments()
         get = self.given.get
         token_types = get("token_type_ids") if "token_type_ids" in declared else None  # Other families ignore them.
@@ -83,7 +101,7 @@ class Call:
             embeddings=get("inputs_embeds"),
             token_types=token_types,
             mask=self._in_rows(get("attention_mask")),
-            positions=self._in_rows(get("position_ids")),
+            positions=text_positions(self._in_rows(get("position_ids"))),
             cache_positions=get("cache_position"),
         )
 
@@ -109,7 +127,8 @@ class Call:
         return tensor.flatten(0, -2) if is_nested and getattr(tensor, "shape", None) == ids.shape else tensor
 
     def setting(self, name: str) -> bool:
-        return bool(self.given.get(name, getattr(self._config, name, False)))
+        config = self._config if hasattr(self._config, name) else self._config.get_text_config()
+        return bool(self.given.get(name, getattr(config, name, False)))
 
     def _cache(self, runner: Runner) -> EngineCache | None:
         name = "cache" if "cache" in self.given else "past_key_values"
@@ -120,7 +139,7 @@ class Call:
         return EngineCache.adopt(self.given[name], runner.engine)
 
     def _may_be_packed(self, runner: Runner, cache: EngineCache | None) -> bool:
-        positions, mask = self.given.get("position_ids"), self.inputs.mask
+        positions, mask = self.inputs.positions, self.inputs.mask
         if not isinstance(positions, torch.Tensor):
             return False
         if mask is None and cache is None and runner.separates_packed:

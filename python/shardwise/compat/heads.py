@@ -75,9 +75,7 @@ def _has_the_same_body(anatomy: Anatomy, tensors: Tensors) -> bool:
     if anatomy.embedding.weight.is_meta:
         return False
     views = canonical_views(anatomy.family, anatomy.spec, describe_parameters(anatomy)).items()
-    return all(
-        _starts_alike(anatomy.model.get_parameter(view.tensor.name), view, tensors, name) for name, view in views
-    )
+    return all(_starts_alike(anatomy.weight(view.tensor.name), view, tensors, name) for name, view in views)
 
 
 def read_head(anatomy: Anatomy, own: Head, tensors: Tensors, stored: Mapping[str, StoredTensor]) -> Head:

@@ -32,11 +32,20 @@ from shardwise.distributed.job import Job, current_job, start_distributed
 from shardwise.distributed.rendezvous import Rendezvous, members_of_group, reporting_failures
 from shardwise.errors import ConfigError, OutOfMemoryError, StateError, UnsupportedError
 from shardwise.families import FAMILIES
+from shardwise.families.wrappers import WRAPPERS
 from shardwise.loading import check_before_reading
 from shardwise.model import summarize
 
 # What Anatomy raises for a class or a config that only shares its model_type with one of transformers'.
 _UNKNOWN_MODEL = (NotImplementedError, AttributeError, KeyError, StopIteration)
+_KEEP_THEIR_IMAGES = ("gemma3",)  # Scripts that give them images under kernel injection go on working.
+
+
+def _has_kernels(model_type: str, settings: InferenceConfig) -> bool:
+    """The engine takes no images, so a model with a vision tower stays in PyTorch unless the engine is asked for."""
+    if model_type not in WRAPPERS:
+        return model_type in FAMILIES
+    return settings.needs_engine or (settings.kernel_inject and model_type not in _KEEP_THEIR_IMAGES)
 
 
 def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) -> InferenceEngine:
@@ -58,7 +67,8 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     refuse_expert_layers(model)
     check_policy(model, settings.injection_policy)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if settings.kernel_inject and settings.tp_size == 1 and not settings.needs_engine and family not in FAMILIES:
+    has_kernels = _has_kernels(family, settings)
+    if settings.kernel_inject and settings.tp_size == 1 and not settings.needs_engine and not has_kernels:
         warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=2)
         settings = dataclasses.replace(settings, kernel_inject=False)
 
@@ -66,7 +76,7 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     if job:
         start_distributed(job, settings.timeout)
     loading = _Loading(model, settings, job, family)
-    if settings.tp_size > 1 and family not in FAMILIES:
+    if settings.tp_size > 1 and not has_kernels:
         loading.split_in_pytorch()
         return InferenceEngine(model, None)
     if settings.only_casts:
@@ -111,8 +121,10 @@ class _Loading:
     def _dtype_name(self) -> str:
         return str(self._dtype).removeprefix("torch.")
 
-    def _open_checkpoint(self, anatomy: Anatomy) -> Checkpoint:
-        self._checkpoint = open_checkpoint(anatomy, self._settings.checkpoint, self._settings.base_dir)
+    def _open_checkpoint(self, anatomy: Anatomy, *, reads_towers: bool) -> Checkpoint:
+        self._checkpoint = open_checkpoint(
+            anatomy, self._settings.checkpoint, self._settings.base_dir, reads_towers=reads_towers
+        )
         return self._checkpoint
 
     def _companions(self, anatomy: Anatomy, *, only_names: bool = False) -> dict[str, bytes]:
@@ -126,7 +138,7 @@ class _Loading:
             _core.check_saving(self._save_path, self._companions(anatomy, only_names=True))
 
     def _examine(self, *, ignores_training: bool) -> Equivalent | Different:
-        if self._family not in FAMILIES:
+        if self._family not in (*FAMILIES, *WRAPPERS):
             Anatomy(self._model)  # It says what is supported.
         return examine(self._model, ignores_training=ignores_training)
 
@@ -168,7 +180,7 @@ class _Loading:
                 "omit it, and load the weights with from_pretrained"
             ) from error
         refuse_uninitialised_constants(anatomy)
-        checkpoint = self._open_checkpoint(anatomy)
+        checkpoint = self._open_checkpoint(anatomy, reads_towers=True)
         if name := devices.quantization_name(anatomy.spec.quantization):
             raise ConfigError(
                 f"the checkpoint has {name} weights, which need the engine; "
@@ -294,7 +306,7 @@ class _Loading:
         options.freed_after_loading = bytes_by_device(anatomy)
         if not may_be_quantized(self._settings.checkpoint):
             check_before_reading(anatomy.spec, options, options.devices.dtype)
-        checkpoint = self._open_checkpoint(anatomy)
+        checkpoint = self._open_checkpoint(anatomy, reads_towers=False)
         with progress_bar("Loading", shown=self._is_first) as observer:
             engine = _core.Engine(anatomy.spec, checkpoint.tensors, options, observer)
         install_head(anatomy, checkpoint.head, self._device, self._dtype)

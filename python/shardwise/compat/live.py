@@ -94,7 +94,7 @@ class LiveWeights:
         """What the engine needs to know beforehand. The memory of the parameters in `kept` stays taken."""
         digest = hashlib.sha256()
         for loan in self._loans.values():
-            values = self._anatomy.model.get_parameter(loan.names[0]).detach()
+            values = self._anatomy.weight(loan.names[0]).detach()
             digest.update(values[len(values) // 2].flatten()[:16].float().cpu().numpy().tobytes())
         released = Counter(bytes_by_device(self._anatomy)) - Counter(bytes_by_device(self._anatomy, kept))
         return _core.HandOver(dict(released), digest.hexdigest())
@@ -114,7 +114,7 @@ class LiveWeights:
         for loan in self._open:
             loan.unread.difference_update(canonical)
             if loan.lent is None:
-                parameter = self._anatomy.model.get_parameter(loan.names[0])
+                parameter = self._anatomy.weight(loan.names[0])
                 loan.lent = parameter.detach().to("cpu", _readable(parameter.dtype)).contiguous()
                 loan.memory.lend(loan.lent.view(-1).view(torch.uint8).numpy())
                 if release and parameter.is_cuda and parameter.nbytes >= _LARGE_BYTES:
@@ -124,7 +124,7 @@ class LiveWeights:
 
     def _release(self, loan: _Loan) -> None:
         self.has_released = True
-        parameter = self._anatomy.model.get_parameter(loan.names[0])
+        parameter = self._anatomy.weight(loan.names[0])
         self._untrimmed += parameter.nbytes
         for name in loan.names:
             owner, _, attribute = name.rpartition(".")
@@ -138,7 +138,7 @@ class LiveWeights:
 def bytes_by_device(anatomy: Anatomy, names: Iterable[str] | None = None) -> dict[str, int]:
     """What these parameters take now; by default all that the engine replaces."""
     sizes: Counter[str] = Counter()
-    for parameter in {anatomy.model.get_parameter(name) for name in (anatomy.parameters() if names is None else names)}:
+    for parameter in {anatomy.weight(name) for name in (anatomy.parameters() if names is None else names)}:
         sizes[str(parameter.device)] += parameter.nbytes
     return dict(sizes)
 

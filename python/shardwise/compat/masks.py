@@ -68,6 +68,15 @@ def _read_4d(given: torch.Tensor, rows: int, past: int, count: int) -> Masking:
     return Masking(visible.diagonal(past, 1, 2), visible=visible)
 
 
+def text_positions(positions: Any) -> Any:
+    """Some families give a token a position on each axis of an image, as [axes, rows, tokens]. Those of text agree."""
+    if not isinstance(positions, torch.Tensor) or positions.ndim != 3:
+        return positions
+    if (positions != positions[:1]).any():
+        raise UnsupportedError("position_ids differs between its axes, as for an image; give [batch, tokens] for text")
+    return positions[0]
+
+
 def read_masking(given: Any, packed_positions: Numbers | None, histories: list[History], count: int) -> Masking:
     """Without a mask, a new sequence starts wherever `packed_positions` does not rise by one."""
     if given is None:

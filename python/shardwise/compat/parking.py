@@ -43,7 +43,7 @@ class Parking:
         if sum(bytes_by_device(self._anatomy, names).values()) > _core.free_memory_of("cpu").free * 0.9:
             return False
         for name in names:
-            parameter = self._anatomy.model.get_parameter(name)
+            parameter = self._anatomy.weight(name)
             if parameter.is_cuda:  # A tied one comes twice.
                 self._homes[name] = parameter.device
                 parameter.data = parameter.data.cpu()
@@ -52,5 +52,5 @@ class Parking:
 
     def undo(self) -> None:
         for name, device in self._homes.items():
-            parameter = self._anatomy.model.get_parameter(name)
+            parameter = self._anatomy.weight(name)
             parameter.data = parameter.data.to(device)

@@ -135,6 +135,19 @@ class Runner:
     def _attentions(self) -> list[_core.AttentionSpec]:
         return self.spec.attentions
 
+    @functools.cached_property
+    def _has_alibi(self) -> bool:
+        return any(block.alibi_slopes for block in self._attentions)
+
+    @functools.cached_property
+    def _is_recurrent(self) -> bool:
+        return self.spec.is_recurrent
+
+    @functools.cached_property
+    def _is_rigid(self) -> bool:
+        """Whether a recurrent state or chunks of attention leave no way to pass over a token, or to run padding."""
+        return self._is_recurrent or any(block.chunked for block in self._attentions)
+
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
         return self.engine.exchange(topic, mine)
 
@@ -143,12 +156,18 @@ class Runner:
         numbers = whole_numbers("input_ids", ids)
         distinct, places = np.unique(numbers.ravel(), return_inverse=True)
         rows = self.engine.look_up(distinct.tolist()).reshape(-1, self.spec.embedding) / self.late_scale
+        if self.family.norms_in_table:
+            rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + self.spec.norm_epsilon)
         return torch.from_numpy(rows[places].reshape(*numbers.shape, self.spec.embedding)).to(self.device, self.dtype)
 
     def _tokens(self, inputs: Inputs) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float32] | None]:
         """The ids, and what is added to their rows of the table."""
         if (inputs.ids is None) == (inputs.embeddings is None):
             raise InputError("give exactly one of input_ids and inputs_embeds")
+        if inputs.embeddings is not None and (self.family.norms_in_table or not self.spec.takes_embeddings):
+            raise UnsupportedError(
+                f"inputs_embeds is not supported for this {self.family.model_type} model; give input_ids"
+            )
         added = None
         if inputs.embeddings is None:
             ids = np.atleast_2d(whole_numbers("input_ids", inputs.ids))
@@ -176,10 +195,10 @@ class Runner:
         if inputs.cache_positions is not None and not _skips_padding.get():
             _check_cache_positions(inputs.cache_positions, past, count)
         positions = None
-        if inputs.positions is not None and (inputs.may_be_packed or not self._attentions[0].alibi_slopes):
+        if inputs.positions is not None and (inputs.may_be_packed or not self._has_alibi):
             positions = _per_token("position_ids", inputs.positions, ids.shape)
         masking = read_masking(inputs.mask, positions if inputs.may_be_packed else None, histories, count)
-        if self._attentions[0].alibi_slopes:
+        if self._has_alibi:
             positions = None
         elif positions is None and not self.family.positions_skip_padding:
             positions = np.broadcast_to(np.arange(past, past + count), ids.shape)
@@ -190,9 +209,10 @@ class Runner:
     def _layout(self, masking: Masking, histories: list[History], hidden: _core.HiddenStates) -> Layout:
         skips = _skips_padding.get()
         if self.spec.causal:
-            return DecoderLayout(self._attentions, self.family.model_type, masking, counts_padding=not skips).of(
-                histories
+            layout = DecoderLayout(
+                self._attentions, self.family.model_type, masking, counts_padding=not skips, is_rigid=self._is_rigid
             )
+            return layout.of(histories)
         wanted = np.full(masking.real.shape, not skips or hidden == _core.HiddenStates.ALL)
         wanted[:, 0] = True  # A classifier reads the first position, even if that is padding.
         return encoder_layout(masking, wanted)
@@ -201,12 +221,12 @@ class Runner:
         """Cuts a run's padding before the first token that the engine cannot take, and after the last one wanted."""
         first = len(run.tokens) - run.padding
         pads = run.tokens[first:]
-        fits = run.past_length + first + np.arange(run.padding) < self.spec.context
+        fits = run.past_length + first + np.arange(run.padding) < (0 if self._is_rigid else self.spec.context)
         ids = tokens.ids[run.row, pads]
         fits &= (ids >= 0) & (ids < self.spec.vocabulary + (tokens.added is not None))
         if tokens.positions is not None:
             fits &= (tokens.positions[run.row, pads] >= 0) & (tokens.positions[run.row, pads] < self.spec.context)
-        elif not self._attentions[0].alibi_slopes:
+        elif not self._has_alibi:
             fits &= self.padding_shift is not None
         count = int(np.flatnonzero(np.logical_and.accumulate(fits) & wanted[pads]).max(initial=-1)) + 1
         return dataclasses.replace(run, tokens=run.tokens[: first + count], padding=count)
@@ -256,7 +276,7 @@ class Runner:
             left_out=left_out[:, kept_places],
         )
         if extend and cache is not None:
-            cache.rows = layout.histories
+            cache.rows, cache.is_recurrent = layout.histories, self._is_recurrent
         return outputs
 
     def _request(self, run: Run, tokens: _Tokens, scored: Mask, hidden: _core.HiddenStates) -> _core.RequestSpec:

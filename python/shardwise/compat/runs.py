@@ -77,13 +77,24 @@ class DecoderLayout:
     _ADVICE = "a token must attend to itself, unless it is padding, and to just what one earlier token attends to"
 
     def __init__(
-        self, blocks: Sequence[_core.AttentionSpec], model_type: str, masking: Masking, *, counts_padding: bool
+        self,
+        blocks: Sequence[_core.AttentionSpec],
+        model_type: str,
+        masking: Masking,
+        *,
+        counts_padding: bool,
+        is_rigid: bool,
     ) -> None:
         self._masking, self._counts_padding = masking, counts_padding
-        self._windows = sorted({block.window or math.inf for block in blocks})
+        self._windows = sorted({block.window or math.inf for block in blocks} or {math.inf})
         self._applies_windows = masking.visible is None or model_type in _WINDOWS_BESIDE_MASK
-        self._has_column_alibi = bool(blocks[0].alibi_slopes) and model_type in _ALIBI_COUNTS_PADDING
-        if masking.starts is not None and blocks[0].bfloat16_alibi:
+        self._counts_columns = is_rigid or model_type in _ALIBI_COUNTS_PADDING
+        if is_rigid and (masking.visible is not None or masking.starts is not None):
+            raise UnsupportedError(
+                "a 4D attention_mask and packed sequences are not supported for a model with recurrent layers or "
+                "chunked attention; give each sequence a row of its own, with a 2D mask"
+            )
+        if masking.starts is not None and any(block.bfloat16_alibi for block in blocks):
             raise UnsupportedError(
                 "position_ids packs several sequences in a row, and this model's ALiBi depends on where each starts; "
                 "give each sequence a row of its own"
@@ -147,14 +158,14 @@ class DecoderLayout:
             return
         places = np.arange(run.past_length, len(columns))
         keys = columns[: len(columns) - run.padding]
-        is_distorted = self._has_column_alibi and keys[-1] - keys[0] >= len(keys)
+        is_distorted = self._counts_columns and keys[-1] - keys[0] >= len(keys)
         for window in self._windows if self._applies_windows else ():
             first = columns[np.maximum(places + 1 - window, 0).astype(int)]
             is_distorted |= bool((past + run.tokens - first >= window).any())
         if is_distorted:
             raise UnsupportedError(
                 f"attention_mask hides tokens in the middle of row {run.row}, which this model's window or ALiBi would "
-                "count and the engine cannot; pad on the left"
+                "count, as would a recurrent layer, and the engine cannot; pad on the left"
             )
 
     def _check_visible(self, run: Run, columns: Numbers, visible: Mask) -> None:

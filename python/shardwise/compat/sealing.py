@@ -20,6 +20,7 @@ from shardwise.compat.equivalence.code import StockCode, is_transformers_hook, r
 from shardwise.compat.equivalence.structure import can_matter, drops_out, has_global_hooks
 from shardwise.errors import ConfigError, UnsupportedError
 from shardwise.families import describe
+from shardwise.families.wrappers import text_config
 
 _CONTAINERS = ("_modules", "_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -108,7 +109,7 @@ class Watch:
         self.dropping_out: set[str] = set()  # The modules in training mode that have dropout.
         self._config = anatomy.model.config
         self._fields = copy.deepcopy(vars(self._config))
-        self._spec = describe(self._config)[1]
+        self._spec = describe(text_config(self._config))[1]
         # In transformers, such a head and the token table change together.
         replaced = set(anatomy.parameters().values())
         others = {name: anatomy.model.get_parameter(name) for name in anatomy.other_parameters()}
@@ -129,7 +130,7 @@ class Watch:
             if vars(config) == self._fields:
                 return None
         try:
-            family, spec = describe(config)
+            family, spec = describe(text_config(config))
         except ConfigError as error:
             return f"the config was edited ({error})"
         spec.tied_head = self._spec.tied_head
@@ -144,7 +145,7 @@ class Watch:
         if self.dropping_out:
             raise UnsupportedError("the model is in training mode, and the engine has no dropout; call model.eval()")
         change = self.code.later_patch() or self._config_change(self._config)
-        if module.config is not self._config:
+        if module.config is not self._config and module.config is not self._config.get_text_config():
             change = change or self._config_change(module.config)
         if has_global_hooks():
             change = "a forward hook was registered for all modules"

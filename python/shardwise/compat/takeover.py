@@ -12,7 +12,7 @@ from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.cache import CACHE, EngineCache
 from shardwise.compat.equivalence.code import is_stock
 from shardwise.compat.equivalence.structure import is_own_method, own_hooks
-from shardwise.compat.forward import Call, body_forward, causal_forward, encoder_forward
+from shardwise.compat.forward import Call, body_forward, causal_forward, encoder_forward, without_media
 from shardwise.compat.live import empty_out, give_back_memory
 from shardwise.compat.runner import Runner, skipping_padding
 from shardwise.compat.sealing import Sealed, Watch, seal
@@ -80,7 +80,7 @@ class Generating(TakenOver):
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         with agreement.rank_0_randomness(self._checked_runner()), skipping_padding():
-            return super().generate(*args, **kwargs)  # type: ignore[misc]
+            return super().generate(*args, **without_media(kwargs, self.config))  # type: ignore[misc]
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Any, *_: Any, **__: Any) -> None:
         """There is one kind of cache, whichever cache_implementation was asked for."""

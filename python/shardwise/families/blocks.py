@@ -1,23 +1,39 @@
 """Builds the blocks of a spec. Their fields are those of src/model/block_specs.hpp."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from shardwise._core import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, ParallelSpec, RotarySpec
+from shardwise._core import (
+    AttentionSpec,
+    LatentAttentionSpec,
+    LayerInputSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    ParallelSpec,
+    RotarySpec,
+    RouterScore,
+    RouterSpec,
+    ScanSpec,
+    ShortConvSpec,
+    TemperatureSpec,
+)
 from shardwise.errors import ConfigError
 from shardwise.families.config import ConfigReader
 
-Block = AttentionSpec | MlpSpec | MoeSpec | ParallelSpec
-_Spec = TypeVar("_Spec", AttentionSpec, MlpSpec, MoeSpec, ParallelSpec, RotarySpec, ModelSpec)
+Block = (
+    AttentionSpec | LatentAttentionSpec | ScanSpec | ShortConvSpec | MlpSpec | MoeSpec | ParallelSpec | LayerInputSpec
+)
+_Spec = TypeVar("_Spec", bound=Block | RotarySpec | RouterSpec | TemperatureSpec | ModelSpec)
 
 
 def changed(spec: _Spec, **fields: Any) -> _Spec:
-    spec = spec.copy()
+    copy: Any = spec.copy()
     for name, value in fields.items():
         try:
-            setattr(spec, name, value)
+            setattr(copy, name, value)
         except TypeError:
             raise ConfigError(f"the model's config gives {name}={value!r}, which cannot be used; correct it") from None
-    return spec
+    return cast(_Spec, copy)
 
 
 def make_spec(*, hidden: int, **fields: Any) -> ModelSpec:
@@ -39,6 +55,23 @@ def moe(expert: MlpSpec, **fields: Any) -> MoeSpec:
     return changed(MoeSpec(), expert=expert, **fields)
 
 
+def router(**fields: Any) -> RouterSpec:
+    return changed(RouterSpec(), **fields)
+
+
+def sigmoid_router(**fields: Any) -> RouterSpec:
+    return router(score=RouterScore.SIGMOID, **fields)
+
+
+def temperature(gain: float, period: int, lead: int = 0) -> TemperatureSpec:
+    return changed(TemperatureSpec(), gain=gain, period=period, lead=lead)
+
+
+def require_silu(config: ConfigReader, name: str) -> None:
+    if config.get(name) not in ("silu", "swish"):
+        raise config.refusal(name, config.get(name), "a recurrent layer's convolution takes silu")
+
+
 def parallel(attention: AttentionSpec, mlp: MlpSpec, *, shares_norm: bool) -> ParallelSpec:
     return changed(ParallelSpec(), attention=attention, mlp=mlp, shares_norm=shares_norm)
 
@@ -55,8 +88,7 @@ def sliding_window(config: ConfigReader) -> int:
 
 def layer_windows(config: ConfigReader) -> list[int]:
     """For a config that says which of its layers have a window."""
-    kinds, count, window = config.get("layer_types", []), config.size("num_hidden_layers"), sliding_window(config)
+    is_unused = config.get("sliding_window") == 0 and "sliding_attention" not in config.get("layer_types", [])
+    window = 0 if is_unused else sliding_window(config)
     windows = {"full_attention": 0} | ({"sliding_attention": window} if window else {})
-    if len(kinds) < count or not set(kinds) <= windows.keys():
-        raise config.refusal("layer_types", kinds, f"give one of {', '.join(windows)} for each of {count} layers")
-    return [windows[kind] for kind in kinds[:count]]
+    return [windows[kind] for kind in config.of_each_layer("layer_types", windows)]

@@ -3,7 +3,7 @@
 from shardwise._core import Activation, ModelSpec, NormPlacement
 from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, Fusion, fused
 from shardwise.families.positions import LONGEST_CONTEXT, alibi_slopes
 
 
@@ -33,7 +33,7 @@ FAMILY = Family(
         "tokens": "word_embeddings",
         "embedding_norm": "word_embeddings_layernorm",
         "attention_norm": "h.{}.input_layernorm",
-        "qkv": Module("h.{}.self_attention.query_key_value", fusion=Fusion.BY_HEAD),
+        **fused("h.{}.self_attention.query_key_value", QKV, Fusion.BY_KEY_HEAD),
         "attention_out": "h.{}.self_attention.dense",
         "mlp_norm": "h.{}.post_attention_layernorm",
         "up": "h.{}.mlp.dense_h_to_4h",

@@ -1,6 +1,7 @@
 """Reads a transformers config, and keeps track of which fields were read."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from shardwise._core import Activation
@@ -66,6 +67,22 @@ class ConfigReader:
             raise ConfigError(f"the model's config has {name}={value!r}; it must be between 1 and {_MAX_SIZE}")
         return value
 
+    def count(self, name: str) -> int:
+        """A size that may be 0, or missing."""
+        return self.size(name) if self.get(name) else 0
+
+    def of_each_layer(self, name: str, choices: Collection[Any]) -> list[Any]:
+        values, count = self.get(name, []), self.size("num_hidden_layers")
+        if not isinstance(values, list | tuple) or len(values) < count or any(each not in choices for each in values):
+            raise self.refusal(name, values, f"give one of {', '.join(map(str, choices))} for each of {count} layers")
+        return list(values[:count])
+
+    def number(self, name: str, default: float = 0) -> float:
+        value = self.get(name, default)
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            raise ConfigError(f"the model's config has {name}={value!r}; it must be a finite number")
+        return float(value)
+
     def positive(self, name: str, default: float = 0) -> float:
         """`default` stands for None."""
         value = self.get(name)
@@ -92,14 +109,15 @@ class ConfigReader:
     def refusal(name: str, value: object, advice: str) -> ConfigError:
         return ConfigError(f"the model's config has {name}={value!r}, which shardwise does not implement; {advice}")
 
-    def refuse_general_extensions(self) -> None:
-        """Refuses what transformers lets any config switch on."""
+    def refuse_general_extensions(self, varying: frozenset[str] = frozenset()) -> None:
+        """Refuses what transformers lets any config switch on. The fields in `varying` may differ between layers."""
         self.refuse_if_set("quantization_config", "use the model's unquantised weights")
         self.refuse_if_set("pruned_heads", "use the unpruned model")
         self.refuse_if_set("add_cross_attention", "it has no cross-attention")
         if self.get("is_causal", True) is False:
             raise self.refusal("is_causal", False, "it runs causal models")
-        if overrides := self._config.to_dict().get("per_layer_config"):
+        overrides = self._config.to_dict().get("per_layer_config") or {}
+        if any(fields.keys() - varying for fields in overrides.values()):
             raise self.refusal("per_layer_config", overrides, "use a model whose layers are alike")
 
     def unread(self, irrelevant: frozenset[str]) -> dict[str, Any]:

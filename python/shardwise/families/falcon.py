@@ -3,7 +3,7 @@
 from shardwise._core import AttentionSpec, MlpSpec, ModelSpec
 from shardwise.families.blocks import Block, attention, changed, head_size, make_spec, mlp, parallel
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, Fusion, fused
 from shardwise.families.positions import alibi_slopes, rope_parameters, whole_rotary
 
 
@@ -49,7 +49,7 @@ FAMILY = Family(
     modules={
         "tokens": "word_embeddings",
         "attention_norm": ("h.{}.input_layernorm", "h.{}.ln_attn"),
-        "qkv": Module("h.{}.self_attention.query_key_value", fusion=Fusion.BY_HEAD),
+        **fused("h.{}.self_attention.query_key_value", QKV, Fusion.BY_KEY_HEAD),
         "attention_out": "h.{}.self_attention.dense",
         "mlp_norm": ("h.{}.post_attention_layernorm", "h.{}.ln_mlp"),
         "up": "h.{}.mlp.dense_h_to_4h",

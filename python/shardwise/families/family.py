@@ -1,19 +1,31 @@
 """What a family consists of."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise import _core
 from shardwise.families.config import ConfigReader
 
+QKV = ("query", "key", "value")
+GATE_UP = ("gate", "up")
+WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
+
 
 class Fusion(enum.Enum):
-    """How one matrix holds queries, keys and values, or gates and up projections."""
+    """How the rows of one tensor are shared among several canonical parts. In each turn every part has some."""
 
-    STACKED = enum.auto()  # All of the first kind, then all of the next.
-    BY_HEAD = enum.auto()  # For each key/value head: its queries, its key and its value.
-    IN_QUARTERS = enum.auto()  # Four times: a quarter of the queries, of the values and of the keys.
+    STACKED = enum.auto()  # One turn: all of the first part, then all of the next.
+    BY_KEY_HEAD = enum.auto()  # A turn for each key head, with the rows of the heads that share it.
+    BY_HEAD = enum.auto()  # A turn for each query head.
+    IN_QUARTERS = enum.auto()
+    ALTERNATING = enum.auto()  # A turn for each row.
+
+
+class Axis(enum.IntEnum):
+    OUTPUTS = 0
+    INPUTS = 1
 
 
 @dataclass(frozen=True)
@@ -21,10 +33,33 @@ class Module:
     """Where a checkpoint keeps one canonical module's weight and bias."""
 
     name: str  # Without the base model's prefix. "{}" stands for the layer's number, and a second for the expert's.
-    transposed: bool = False  # The weight is stored [inputs, outputs].
-    fusion: Fusion | None = None
+    transposed: bool | None = False  # The weight is stored [inputs, outputs]. None leaves it to the shape.
+    parts: tuple[str, ...] = ()  # The canonical modules that share the tensor's rows, in order.
+    fusion: Fusion = Fusion.STACKED
+    flipped: tuple[str, ...] = ()  # The parts whose canonical form has each turn's rows transposed.
     skipped_rows: int = 0
-    all_experts: bool = False  # `name` is a whole tensor's, which is [experts, outputs, inputs].
+    is_vector: bool = False  # `name` is a vector's own, with no ".weight" after it.
+    all_experts: bool = False  # `name` is that of a tensor [experts, ...]. Its biases add "_bias".
+    all_layers: Axis | None = None  # Along which the layers have equal shares of one matrix.
+    is_depthwise: bool = False  # A convolution's weight, [channels, 1, taps].
+
+    def tensor_name(self, numbers: Sequence[str], parameter: str) -> str:
+        name = self.name.format(*numbers)
+        if not (self.is_vector or self.all_experts):
+            return f"{name}.{parameter}"
+        return name if parameter == "weight" else f"{name}_{parameter}"
+
+
+# By canonical name, with a tuple for alternatives.
+Modules = Mapping[str, str | Module | tuple[str | Module, ...]]
+
+
+def fused(name: str, parts: tuple[str, ...], fusion: Fusion = Fusion.STACKED, **fields: Any) -> dict[str, Module]:
+    return dict.fromkeys(parts, Module(name, parts=parts, fusion=fusion, **fields))
+
+
+def vector(name: str) -> Module:
+    return Module(name, is_vector=True)
 
 
 @dataclass(frozen=True)
@@ -32,17 +67,22 @@ class Family:
     model_type: str
     spec: Callable[[ConfigReader], _core.ModelSpec]
     prefix: str  # Of the base model's tensors. A checkpoint may lack it.
-    # By canonical name, with a tuple for alternatives. A fused matrix is listed once, as "qkv" or "gate_up".
-    modules: Mapping[str, str | Module | tuple[str | Module, ...]]
+    modules: Modules
     irrelevant: frozenset[str] = frozenset()  # Config fields that cannot change the logits.
     positions_skip_padding: bool = False  # How transformers numbers tokens when it is given no position ids.
     positions_follow_pad_id: bool = False  # It counts them from that id, and gives padding tokens that position.
-    wrapper_prefixes: tuple[str, ...] = ()  # Of the same tensors inside a model with a vision tower, longest first.
-    towers: tuple[str, ...] = ()  # The modules of such a model that text does not pass through.
+    has_position_axes: bool = False  # It takes a position on each axis of an image. Those of text are all the same.
+    norms_in_table: bool = False  # Its token table's module applies the embedding norm, so given embeddings skip it.
+    other_prefixes: tuple[str, ...] = ()  # Of the same tensors, as inside a model with a vision tower. Longest first.
+    towers: tuple[str, ...] = ()  # Modules that the next token's logits do not pass through.
+    leftovers: tuple[
+        str, ...
+    ] = ()  # The ends of names of tensors that published files hold even where no layer has them.
+    varying: frozenset[str] = frozenset()  # The config fields that may differ between layers.
 
     @property
     def prefixes(self) -> tuple[str, ...]:
-        return (*self.wrapper_prefixes, self.prefix)
+        return (*self.other_prefixes, self.prefix)
 
     def bare_name(self, tensor: str) -> str:
         return next((tensor.removeprefix(prefix) for prefix in self.prefixes if tensor.startswith(prefix)), tensor)
@@ -52,6 +92,18 @@ class Family:
 
     def is_in_body(self, tensor: str) -> bool:
         """Whether it lies in a part that the engine runs, as against a task head, a pooler or a tower."""
-        listed = (each for entry in self.modules.values() for each in (entry if isinstance(entry, tuple) else (entry,)))
-        roots = {(module if isinstance(module, str) else module.name).partition(".")[0] for module in listed}
-        return self.bare_name(tensor).partition(".")[0] in roots
+        return self.bare_name(tensor).partition(".")[0] in {module.name.partition(".")[0] for module in self._listed()}
+
+    def vector_names(self) -> set[str]:
+        """The last part of each name that is a vector's own. A live model holds some of those as buffers."""
+        return {module.name.rpartition(".")[2] for module in self._listed() if module.is_vector}
+
+    def _listed(self) -> list[Module]:
+        return [module for role in self.modules for module in self.alternatives(role)]
+
+    def alternatives(self, role: str) -> list[Module]:
+        entry = self.modules.get(role, ())
+        return [
+            Module(each) if isinstance(each, str) else each
+            for each in (entry if isinstance(entry, tuple) else (entry,))
+        ]

@@ -3,7 +3,7 @@
 from shardwise._core import ModelSpec
 from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, Module, fused
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -31,7 +31,7 @@ FAMILY = Family(
         "tokens": "wte",
         "positions": "wpe",
         "attention_norm": "h.{}.ln_1",
-        "qkv": Module("h.{}.attn.c_attn", transposed=True, fusion=Fusion.STACKED),
+        **fused("h.{}.attn.c_attn", QKV, transposed=True),
         "attention_out": Module("h.{}.attn.c_proj", transposed=True),
         "mlp_norm": "h.{}.ln_2",
         "up": Module("h.{}.mlp.c_fc", transposed=True),

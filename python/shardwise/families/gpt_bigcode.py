@@ -4,7 +4,7 @@ from shardwise._core import ModelSpec
 from shardwise.families import gpt2
 from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, Fusion, fused
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -29,7 +29,7 @@ FAMILY = Family(
     prefix="transformer.",
     modules={
         **gpt2.FAMILY.modules,
-        "qkv": Module("h.{}.attn.c_attn", fusion=Fusion.BY_HEAD),
+        **fused("h.{}.attn.c_attn", QKV, Fusion.BY_KEY_HEAD),
         "attention_out": "h.{}.attn.c_proj",
         "up": "h.{}.mlp.c_fc",
         "down": "h.{}.mlp.c_proj",

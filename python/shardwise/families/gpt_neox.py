@@ -3,7 +3,7 @@
 from shardwise._core import ModelSpec
 from shardwise.families.blocks import attention, head_size, make_spec, mlp, parallel
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, Fusion, fused
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 
@@ -33,7 +33,7 @@ FAMILY = Family(
     modules={
         "tokens": "embed_in",
         "attention_norm": "layers.{}.input_layernorm",
-        "qkv": Module("layers.{}.attention.query_key_value", fusion=Fusion.BY_HEAD),
+        **fused("layers.{}.attention.query_key_value", QKV, Fusion.BY_KEY_HEAD),
         "attention_out": "layers.{}.attention.dense",
         "mlp_norm": "layers.{}.post_attention_layernorm",
         "up": "layers.{}.mlp.dense_h_to_4h",

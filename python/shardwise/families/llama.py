@@ -31,12 +31,12 @@ def sizes(config: ConfigReader) -> dict[str, Any]:
     return {
         "vocabulary": config.size("vocab_size"),
         "hidden": config.size("hidden_size"),
-        "tied_head": config.tie_word_embeddings,
+        "tied_head": config.get("tie_word_embeddings", False),
     }
 
 
-def rms_model(config: ConfigReader, **fields: Any) -> ModelSpec:
-    return make_spec(**sizes(config), norm=NormKind.RMS, norm_epsilon=config.rms_norm_eps, norm_bias=False, **fields)
+def rms_model(config: ConfigReader, epsilon: str = "rms_norm_eps", **fields: Any) -> ModelSpec:
+    return make_spec(**sizes(config), norm=NormKind.RMS, norm_epsilon=config.get(epsilon), norm_bias=False, **fields)
 
 
 def _spec(config: ConfigReader) -> ModelSpec:

@@ -6,7 +6,7 @@ from shardwise._core import AttentionSpec, ModelSpec
 from shardwise.families import llama
 from shardwise.families.blocks import sliding_window
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family
+from shardwise.families.family import WRAPPER_PREFIXES, Family
 
 
 def windowed_attention(config: ConfigReader, **fields: Any) -> AttentionSpec:
@@ -20,4 +20,11 @@ def _spec(config: ConfigReader) -> ModelSpec:
     return llama.rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
-FAMILY = Family("mistral", _spec, "model.", llama.MODULES)
+FAMILY = Family(
+    model_type="mistral",
+    spec=_spec,
+    prefix="model.",
+    modules=llama.MODULES,
+    other_prefixes=WRAPPER_PREFIXES,
+    towers=("vision_tower", "multi_modal_projector"),
+)

@@ -1,10 +1,10 @@
 """Mixtral: Mistral with experts."""
 
 from shardwise._core import ModelSpec
-from shardwise.families import llama, mistral
+from shardwise.families import experts, llama, mistral
 from shardwise.families.blocks import moe
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -14,22 +14,10 @@ def _spec(config: ConfigReader) -> ModelSpec:
     return llama.rms_model(config, context=context, layers=[layer] * config.size("num_hidden_layers"))
 
 
-def expert_modules(block: str, gate: str, up: str, down: str) -> dict[str, tuple[str | Module, ...]]:
-    """Files have a module for each expert. Since transformers 5, a live model has one tensor for all."""
-    fused = Module("layers.{}.mlp.experts.gate_up_proj", fusion=Fusion.STACKED, all_experts=True)
-    own = f"layers.{{}}.{block}.experts.{{}}."
-    return {
-        "router": (f"layers.{{}}.{block}.gate", "layers.{}.mlp.gate"),
-        "experts.gate": (own + gate, fused),
-        "experts.up": (own + up, fused),
-        "experts.down": (own + down, Module("layers.{}.mlp.experts.down_proj", all_experts=True)),
-    }
+MODULES = {
+    **llama.MODULES,
+    **experts.modules("block_sparse_moe", ("w1", "w3", "w2"), live="mlp"),
+    "router": ("layers.{}.block_sparse_moe.gate", "layers.{}.mlp.gate"),
+}
 
-
-FAMILY = Family(
-    model_type="mixtral",
-    spec=_spec,
-    prefix="model.",
-    modules={**llama.MODULES, **expert_modules("block_sparse_moe", "w1", "w3", "w2")},
-    irrelevant=frozenset({"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"}),
-)
+FAMILY = Family("mixtral", _spec, "model.", MODULES, experts.IRRELEVANT)

@@ -3,7 +3,7 @@
 from shardwise._core import Activation, ModelSpec
 from shardwise.families.blocks import attention, head_size, make_spec, mlp
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import QKV, Family, fused
 from shardwise.families.positions import alibi_slopes
 
 
@@ -39,7 +39,7 @@ FAMILY = Family(
     modules={
         "tokens": "wte",
         "attention_norm": "blocks.{}.norm_1",
-        "qkv": Module("blocks.{}.attn.Wqkv", fusion=Fusion.STACKED),
+        **fused("blocks.{}.attn.Wqkv", QKV),
         "attention_out": "blocks.{}.attn.out_proj",
         "mlp_norm": "blocks.{}.norm_2",
         "up": "blocks.{}.ffn.up_proj",

@@ -4,7 +4,7 @@ from shardwise._core import ModelSpec
 from shardwise.families import llama
 from shardwise.families.blocks import sliding_window
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Module
+from shardwise.families.family import GATE_UP, QKV, Family, fused
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 
@@ -15,8 +15,8 @@ def _spec(config: ConfigReader) -> ModelSpec:
 
 
 _FUSED = {
-    "qkv": Module("layers.{}.self_attn.qkv_proj", fusion=Fusion.STACKED),
-    "gate_up": Module("layers.{}.mlp.gate_up_proj", fusion=Fusion.STACKED),
+    **fused("layers.{}.self_attn.qkv_proj", QKV),
+    **fused("layers.{}.mlp.gate_up_proj", GATE_UP),
 }
 
 FAMILY = Family("phi3", _spec, "model.", {**llama.MODULES, **_FUSED})

@@ -1,5 +1,6 @@
 """Rotary frequencies and ALiBi slopes. They are data to the engine, so a new scheme needs no kernel."""
 
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -56,6 +57,10 @@ def _stretch_long_waves(frequencies: Floats, parameters: dict[str, Any]) -> Floa
     return np.asarray(frequencies * (kept + (1 - kept) / _positive(parameters, "factor")), np.float32)
 
 
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
 def _yarn(frequencies: Floats, parameters: dict[str, Any]) -> tuple[Floats, float]:
     """Slows the long waves too, with a ramp over the pairs. Also returns the gain."""
     factor, pairs = _positive(parameters, "factor"), len(frequencies)
@@ -64,9 +69,7 @@ def _yarn(frequencies: Floats, parameters: dict[str, Any]) -> tuple[Floats, floa
         period = _positive(parameters, "original_max_position_embeddings") / (2 * math.pi * times)
         return pairs * math.log(period, parameters["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    gain = functools.partial(_yarn_gain, factor)
     low, high = pair_that_turns(parameters.get("beta_fast") or 32), pair_that_turns(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
@@ -99,7 +102,7 @@ def _base_frequencies(dimensions: int, parameters: dict[str, Any]) -> Floats:
 def _context(parameters: dict[str, Any]) -> int:
     """Scaling lets a model run `factor` times the context that it was first trained on."""
     kind, stated = parameters.get("rope_type", "default"), int(parameters["max_position_embeddings"])
-    if kind == "default" or "factor" not in parameters:
+    if kind in ("default", "proportional") or "factor" not in parameters:
         return stated
     original = stated if kind in ("dynamic", "linear") else _positive(parameters, "original_max_position_embeddings")
     if kind in ("llama3", "longrope") and stated > original:  # These state the longer context that they were tuned for.
@@ -128,23 +131,42 @@ def rotary(dimensions: int, parameters: dict[str, Any]) -> Positions:
         fields["factor"] = _positive(parameters, "factor")
     elif kind == "linear":
         frequencies = frequencies / np.float32(_positive(parameters, "factor"))
+    elif kind == "proportional":  # The slower pairs stand still.
+        frequencies = frequencies / np.float32(_positive({"factor": 1, **parameters}, "factor"))
+        frequencies[int(_positive(parameters, "partial_rotary_factor") * dimensions // 2) :] = 0
     elif kind == "llama3":
         frequencies = _stretch_long_waves(frequencies, parameters)
     elif kind != "default":
         raise ConfigReader.refusal(
-            "rope_type", kind, "the types are default, linear, dynamic, yarn, longrope and llama3"
+            "rope_type", kind, "the types are default, linear, dynamic, yarn, longrope, llama3 and proportional"
         )
     return Positions(changed(RotarySpec(), frequencies=frequencies.tolist(), **fields), _context(parameters))
 
 
 def whole_rotary(head_dim: int, parameters: dict[str, Any]) -> Positions:
-    if (share := parameters["partial_rotary_factor"]) != 1:
+    if (share := parameters["partial_rotary_factor"]) != 1 and parameters["rope_type"] != "proportional":
         raise ConfigReader.refusal("partial_rotary_factor", share, "this family rotates whole heads")
     return rotary(head_dim, parameters)
 
 
 def partial_rotary(head_dim: int, parameters: dict[str, Any]) -> Positions:
-    return rotary(int(head_dim * parameters["partial_rotary_factor"]), parameters)
+    share = 1 if parameters["rope_type"] == "proportional" else parameters["partial_rotary_factor"]
+    return rotary(int(head_dim * share), parameters)
+
+
+def local_rotary(head_dim: int, config: ConfigReader) -> RotarySpec:
+    """For layers with a window, where they have settings of their own."""
+    parameters = rope_parameters(config, "sliding_attention")
+    if (kind := parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise config.refusal("rope_type", kind, "layers with a window take no type that changes with the length")
+    return whole_rotary(head_dim, parameters).rotary
+
+
+def yarn_score_gain(parameters: dict[str, Any]) -> float:
+    """Latent attention rotates only a part of a head, so it applies YaRN's gain for all dimensions to the scores."""
+    if parameters["rope_type"] == "default" or not parameters.get("mscale_all_dim"):
+        return 1
+    return _yarn_gain(_positive(parameters, "factor"), parameters["mscale_all_dim"]) ** 2
 
 
 def alibi_slopes(heads: int) -> list[float]:

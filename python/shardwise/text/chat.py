@@ -14,10 +14,11 @@ from typing import Any
 import jinja2
 
 from shardwise._util import arguments
-from shardwise.errors import InputError
+from shardwise.errors import InputError, UnsupportedError
 from shardwise.text.markers import Marker, Markers
 from shardwise.text.masking import ROLES, Mask, blanked
 
+_MEDIA = ("image", "image_url", "images", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
 _TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 
 
@@ -42,6 +43,18 @@ def _tokens(markers: Sequence[Marker]) -> list[int]:
 def _lines_up(text: str, masked: str, own: Sequence[Marker]) -> bool:
     """Whether the template treated the blanks as it treated the text, so that a place means the same in both."""
     return blanked(text) == blanked(masked) and all(text[start:end] == masked[start:end] for _, start, end in own)
+
+
+def _refuse_media(messages: Sequence[Mapping[str, Any]]) -> None:
+    """A template would write such a part's placeholder, and the model would answer without having seen it."""
+    for index, message in enumerate(messages):
+        parts = message["content"] if isinstance(message["content"], list | tuple) else ()
+        for part in (message, *(part for part in parts if isinstance(part, Mapping))):
+            if kind := next((kind for kind in _MEDIA if part.get("type") == kind or part.get(kind) is not None), None):
+                raise UnsupportedError(
+                    f"messages[{index}] has a part of type {kind!r}, and shardwise runs only a model's text; "
+                    "leave it out, or use transformers for images, video and audio"
+                )
 
 
 class ChatTemplate:
@@ -96,6 +109,7 @@ class ChatTemplate:
             raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
         if not messages or not all("role" in entry and "content" in entry for entry in messages):
             raise InputError('messages must hold at least one message, each with a "role" and a "content"')
+        _refuse_media(messages)
         variables = {} if variables is None else variables
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise arguments.wrong_type("chat_template_kwargs", variables, 'a dict such as {"enable_thinking": False}')

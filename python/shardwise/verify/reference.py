@@ -14,9 +14,11 @@ from shardwise import _core
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.views import Tensors
 from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.classes import build_decoder, generating_class
 from shardwise.compat.filling import fill
 from shardwise.compat.on_device import OnDevice
 from shardwise.errors import CheckpointError, OutOfMemoryError
+from shardwise.families.layers import keep_layers
 from shardwise.families.wrappers import text_config
 from shardwise.verify.trace import Trace
 
@@ -53,7 +55,7 @@ def require_room(spec: _core.ModelSpec) -> None:
 
 def _read(folder: ModelFolder, config: Any, options: dict[str, Any]) -> Any:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model = generating_class(config).from_pretrained(
             folder.path, config=config, generation_config=transformers.GenerationConfig(), **options
         )
         if folder.adapter_path not in (None, folder.path):  # transformers has loaded one that lies beside the weights.
@@ -65,14 +67,20 @@ def _read(folder: ModelFolder, config: Any, options: dict[str, Any]) -> Any:
     return model
 
 
-def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
+def _load(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: torch.dtype) -> Any:
+    config = folder.whole_config()
+    decoder = config.get_text_config()
+    # A table with columns for each layer has another shape in the files than in a model with fewer layers.
+    is_cut = len(spec.layers) < decoder.num_hidden_layers and "layers.0.layer_tokens.weight" in tensors
+    keep_layers(decoder, range(len(spec.layers)))
     attention = "sdpa" if config.model_type == "falcon" else "eager"  # Up to 5.17, Falcon's eager one adds ALiBi twice.
     options = {"attn_implementation": attention, "dtype": dtype}
     lacks_peft = folder.adapter_path is not None and importlib.util.find_spec("peft") is None
-    if folder.has_whole_weights() and spec.quantization == _core.WeightFormat.dense and not lacks_peft:
+    is_plain = folder.has_whole_weights() and spec.quantization == _core.WeightFormat.dense
+    if is_plain and generating_class(config) and not (lacks_peft or is_cut):
         return _read(folder, config, options)
     with OnDevice(dtype, "meta"):
-        model = transformers.AutoModelForCausalLM.from_config(text_config(config), **options)
+        model = build_decoder(text_config(config), **options)
     anatomy = Anatomy(model)
     anatomy.spec.tied_head = spec.tied_head
     fill(anatomy, tensors, torch.device("cpu"), dtype)
@@ -80,14 +88,8 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, config: Any, tensors: Tens
 
 
 def trace_reference(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
-    """transformers reads the files itself. It gets our `tensors` for shards, quantised weights, or for want of PEFT."""
-    config, layers = folder.whole_config(), len(spec.layers)
-    decoder = config.get_text_config()
-    decoder.num_hidden_layers = layers
-    for name in ("attention_layers", "layer_types"):
-        if isinstance(kinds := getattr(decoder, name, None), list):
-            setattr(decoder, name, kinds[:layers])
+    """transformers reads the files itself. It gets our `tensors` where it cannot, as for shards or without PEFT."""
     with _quietly(), torch.no_grad():
-        model = _load(folder, spec, config, tensors, getattr(torch, dtype)).eval()
+        model = _load(folder, spec, tensors, getattr(torch, dtype)).eval()
         output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)
     return Trace(output.logits[0].float().numpy(), [state[0].float().numpy() for state in output.hidden_states])

@@ -1,25 +1,36 @@
-"""A yardstick: only the model's matrix products, four a layer and the head, replayed from a CUDA graph."""
+"""A yardstick: only the model's matrix products, replayed from a CUDA graph."""
 
 import contextlib
 import functools
+from collections import Counter
 from typing import Any
 
 import torch
 
 from shardwise import _core
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.bench.work import streamed_matrices
 from shardwise.errors import ConfigError
+
+# The first of each stands for all, since matrices that have the same input are one product.
+_SAME_INPUT = (
+    ("query", "key", "value", "attention_gate"),
+    ("scan_query", "scan_key", "scan_value", "scan_gate", "scan_step", "scan_strength"),
+    ("conv_in", "conv_in_gate", "conv_out_gate"),
+    ("latent_down", "query_down"),
+    ("up", "gate"),
+)
 
 
 def layer_shapes(spec: _core.ModelSpec) -> list[tuple[int, int]]:
-    """As (outputs, inputs). Matrices that have the same input are one."""
-    attention, mlp = spec.attentions[0], spec.mlps[0]
-    return [
-        ((attention.heads + 2 * attention.kv_heads) * attention.head_dim, spec.hidden),
-        (spec.hidden, attention.heads * attention.head_dim),
-        (mlp.width * (2 if mlp.gated else 1), spec.hidden),
-        (spec.hidden, mlp.width),
-    ]
+    """The products of all layers, as (outputs, inputs)."""
+    sizes, leaders = spec.required_tensors(), {role: roles[0] for roles in _SAME_INPUT for role in roles}
+    outputs: Counter[tuple[int, str, int]] = Counter()
+    for name in streamed_matrices(spec):
+        if name.startswith("layers."):
+            _, layer, role, _ = name.split(".")
+            outputs[int(layer), leaders.get(role, role), sizes[name][1]] += sizes[name][0]
+    return [(rows, inputs) for (_, _, inputs), rows in sorted(outputs.items())]
 
 
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
@@ -34,7 +45,7 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
         return torch.empty(shape, dtype=getattr(torch, task.dtype.name), device=task.device).normal_(std=0.02)
 
     spec = task.spec
-    weights = [random(*shape) for shape in layer_shapes(spec) * len(spec.layers)]
+    weights = [random(*shape) for shape in layer_shapes(spec)]
     weights.append(random(-(-spec.vocabulary // 16) * 16, spec.embedding))  # An odd size gets slower kernels.
     stack.callback(weights.clear)
 

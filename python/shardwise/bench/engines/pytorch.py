@@ -9,6 +9,7 @@ import transformers
 
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.compat.anatomy import Anatomy
+from shardwise.compat.classes import build_decoder
 from shardwise.compat.filling import fill
 from shardwise.compat.on_device import OnDevice
 from shardwise.errors import ConfigError
@@ -18,7 +19,7 @@ def build_model(task: Task) -> Any:
     """On a GPU it draws weights of its own, which is far quicker."""
     dtype, on_cpu = getattr(torch, task.dtype.name), task.device == "cpu"
     with OnDevice(dtype, "meta" if on_cpu else task.device):
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(task.config), dtype=dtype).eval()
+        model = build_decoder(copy.deepcopy(task.config), dtype=dtype).eval()
     if on_cpu:
         fill(Anatomy(model), task.tensors, torch.device("cpu"), dtype)
     return model

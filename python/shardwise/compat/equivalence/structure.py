@@ -16,7 +16,9 @@ from shardwise.compat.equivalence.code import is_same_method, is_transformers_ho
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _WEIGHT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _RANDOM = re.compile("drop|jitter")
-_BOOKKEEPING = re.compile("_is_hf_|gradient_checkpointing|attn_implementation|^(vocab_size|(in|out)_features)$")
+_BOOKKEEPING = re.compile(
+    "_is_hf_|gradient_checkpointing|attn_implementation|^(rope_deltas|vocab_size|(in|out)_features)$"
+)
 _ABSENT = object()
 
 
@@ -141,6 +143,10 @@ class Comparison:
             mine, usual = ours.get(name, _ABSENT), theirs.get(name, _ABSENT)
             is_added_weight = isinstance(mine, torch.nn.Parameter) and not self._anatomy.keeps_additions(live)
             counts = is_added_weight or isinstance(usual, torch.Tensor) or can_matter(stock, name, self._read)
+            if (
+                name in stock._buffers and name in self._anatomy.vector_names
+            ):  # A weight, whose values are the model's own.
+                mine, usual = ((getattr(each, "shape", None), type(each)) for each in (mine, usual))
             if counts and not is_idle(live, name) and not _same(mine, usual):
                 yield f"{path}.{name} was {'changed' if name in theirs or hasattr(stock, name) else 'added'}"
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import transformers
 
-from shardwise import _core
 from shardwise.checkpoints.views import Lookup
 from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.equivalence.code import StockCode, registered_function
@@ -39,14 +38,17 @@ def _placement(anatomy: Anatomy) -> str | None:
     """The engine finds weights by their names."""
     names, prefix = anatomy.parameters(), anatomy.family.prefix
     usual = Lookup(anatomy.family, anatomy.spec, {}).names("tokens.weight")
-    is_found = any(name in names or prefix + name in names for name in usual)
+    is_found = any(anatomy.family.bare_name(name) in usual for name in names)
     return None if is_found else f"the model has no weight named {prefix}{usual[0]}"
 
 
-def _frequencies(spec: _core.ModelSpec, stock: torch.nn.Module) -> str | None:
+def _frequencies(anatomy: Anatomy, stock: torch.nn.Module) -> str | None:
     """A patch may have shaped the stock model's too, and the slowest ones do not show in a short trial."""
-    used = {tuple(block.rotary.frequencies) for block in spec.attentions} - {()}  # Falcon has buffers beside ALiBi.
-    tables = {name: table for name, table in stock.named_buffers() if name.endswith("inv_freq")}
+    spec, is_in_tower = anatomy.spec, anatomy.family.is_in_tower
+    used = {tuple(rotary.frequencies) for rotary in spec.rotaries} - {()}  # Falcon has buffers beside ALiBi.
+    tables = {
+        name: table for name, table in stock.named_buffers() if name.endswith("inv_freq") and not is_in_tower(name)
+    }
 
     def matches(name: str, ours: tuple[float, ...]) -> bool:
         return len(ours) == len(tables[name]) and np.allclose(tables[name], ours, rtol=1e-5, atol=0)
@@ -67,7 +69,7 @@ def _compare(anatomy: Anatomy, kind: type, *, ignores_training: bool) -> Equival
     stock = build_stock(kind, copy.deepcopy(config), torch.float32)
     code = StockCode(list(dict.fromkeys(map(type, stock.modules()))), config)
     comparison = Comparison(anatomy, stock, code.names)
-    reason, frequencies = next(comparison.differences(), None), _frequencies(anatomy.spec, stock)
+    reason, frequencies = next(comparison.differences(), None), _frequencies(anatomy, stock)
     if reason and (dtype := anatomy.model.dtype) in (torch.float16, torch.bfloat16):
         stock = build_stock(kind, copy.deepcopy(config), dtype)  # Some constants are computed in the default type.
         reason = next(Comparison(anatomy, stock, code.names).differences(), None) and reason
