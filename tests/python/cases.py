@@ -84,7 +84,7 @@ _LATENT = {
     "v_head_dim": 10,
 }
 _LOCAL_FIRST = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
-_GEMMA_4 = {**_ODD, **_LOCAL_FIRST, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+_GEMMA_4 = {**_ODD, **_LOCAL_FIRST, "global_head_dim": 16, "pad_token_id": 0, "final_logit_softcapping": 2.0}
 _ONE_RAW_KEY = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 20}
 _NEMOTRON = {

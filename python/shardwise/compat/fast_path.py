@@ -85,6 +85,7 @@ class Recipe:
 def _real_tokens(ids: torch.Tensor, given: dict[str, Any]) -> Mask | None:
     """The prompt's mask, or None if the model's arguments need more than each row's real tokens."""
     given = {name: value for name, value in given.items() if value is not None and value is not False}
+    given = {name: value for name, value in given.items() if not (isinstance(value, dict) and not value)}
     if given.keys() - _PLAIN_ARGUMENTS or not getattr(given.get(CACHE), "is_private", CACHE not in given):
         return None
     mask = (given["attention_mask"] != 0).cpu().numpy() if "attention_mask" in given else np.ones(ids.shape, bool)

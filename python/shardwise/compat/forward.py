@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -71,6 +71,8 @@ def without_media(given: dict[str, Any], config: Any) -> dict[str, Any]:
     """Refuses images, video and audio. A processor also marks which tokens are such, and those marks are dropped."""
     if config.model_type not in WRAPPERS:
         return given
+    # generate passes on what the towers made of no input.
+    given = {name: value for name, value in given.items() if not (isinstance(value, Mapping) and not value)}
     for name, value in given.items():
         if value is not None and (name.startswith(_MEDIA) or (name in _MEDIA_MARKS and torch.as_tensor(value).any())):
             raise UnsupportedError(

@@ -73,5 +73,6 @@ FAMILY = Family(
     irrelevant=experts.IRRELEVANT
     | {"head_dim", "qk_head_dim", "num_mtp_layers", "num_nextn_predict_layers", "pretraining_tp"},
     other_prefixes=WRAPPER_PREFIXES,
+    other_layer_list="blocks",  # As transformers saves Kimi K2.5.
     towers=("vision_tower", "mm_projector"),
 )

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise import _core
@@ -74,6 +74,7 @@ class Family:
     has_position_axes: bool = False  # It takes a position on each axis of an image. Those of text are all the same.
     norms_in_table: bool = False  # Its token table's module applies the embedding norm, so given embeddings skip it.
     other_prefixes: tuple[str, ...] = ()  # Of the same tensors, as inside a model with a vision tower. Longest first.
+    other_layer_list: str = ""  # What some files have in place of "layers".
     towers: tuple[str, ...] = ()  # Modules that the next token's logits do not pass through.
     leftovers: tuple[
         str, ...
@@ -103,7 +104,7 @@ class Family:
 
     def alternatives(self, role: str) -> list[Module]:
         entry = self.modules.get(role, ())
-        return [
-            Module(each) if isinstance(each, str) else each
-            for each in (entry if isinstance(entry, tuple) else (entry,))
-        ]
+        listed = entry if isinstance(entry, tuple) else (entry,)
+        modules = [Module(each) if isinstance(each, str) else each for each in listed]
+        inside = [module for module in modules if self.other_layer_list and module.name.startswith("layers.")]
+        return modules + [replace(each, name=each.name.replace("layers", self.other_layer_list, 1)) for each in inside]

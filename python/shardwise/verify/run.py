@@ -100,6 +100,9 @@ def verify(
     if layers is not None and not 1 <= layers <= len(spec.layers):
         raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
     spec.layers = spec.layers[:layers]
+    if not (spec.attentions or spec.latent_attentions):
+        least = 1 + [isinstance(layer[0], _core.AttentionSpec) for layer in whole.layers].index(True)
+        raise ConfigError(f"--layers {layers} leaves the model no attention; use {least} or more")
     prompt = _prompt(folder, spec, text, steps)
     require_room(spec)
     check_before_reading(spec, options, wanted)

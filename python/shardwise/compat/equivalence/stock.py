@@ -7,6 +7,14 @@ import torch
 
 from shardwise.compat.on_device import OnDevice
 
+_MATRIX_VALUES = 1 << 16
+
+
+def _is_matrix(args: Any, kwargs: Any) -> bool:
+    """Some families start routers and stacks of experts as zeros, which would take gigabytes."""
+    blank = torch.empty(*args, **kwargs | {"device": "meta"})
+    return bool(blank.is_floating_point() and blank.ndim > 1 and blank.numel() >= _MATRIX_VALUES)
+
 
 class _WithoutMatrices(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Matrices start as torch.empty, and go to the meta device. Buffers are computed, and so keep their values."""
@@ -25,7 +33,7 @@ class _WithoutMatrices(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is torch.empty:
+        if function is torch.empty or (function in (torch.zeros, torch.randn) and _is_matrix(args, kwargs)):
             return function(*args, **kwargs | {"device": "meta"})
         name, target = getattr(function, "__name__", ""), args[0] if args else kwargs.get("tensor")
         if name in ("normal_", "uniform_", "kaiming_uniform_") and target.is_meta:  # They are slow even there.
