@@ -23,7 +23,7 @@ PYTEST = pytest -q -n $(JOBS) --maxprocesses 8 --dist loadfile --may-lack "$(MAY
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case, nor import GPT-BigCode beside a current PyTorch.
 OLDEST_TESTS ?= --each-value -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
-  or test_chat_markup or test_prompts) \
+  or test_chat_markup or test_prompts or test_stored_forms or test_wrappers) \
   and not opt-bare and not bigcode"
 
 export PATH := $(BIN):$(PATH)

@@ -202,6 +202,7 @@ RECENT_SHAPES = {
         {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 1},
     ),
     "gemma4-everything": ("gemma4", _ONE_RAW_KEY | _GEMMA_EXPERTS | {"attention_bias": True}),
+    "gemma4-one_shared": ("gemma4", {"num_kv_shared_layers": 1}),
     "gpt_oss-no_bias": ("gpt_oss", {"attention_bias": False}),
     "deepseek_v3-biased": ("deepseek_v3", {"attention_bias": True, "n_shared_experts": 2, "first_k_dense_replace": 0}),
     "nemotron_h-latent": ("nemotron_h", {"moe_latent_size": 20, "use_conv_bias": False}),
@@ -217,6 +218,9 @@ RECENT_SHAPES = {
     "granite-biased": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
 }
+
+# transformers 4 ignores or rejects their settings.
+SINCE_TRANSFORMERS_5 = ("gpt_oss-limit", "llama4-no_norms", "llama4-yarn", "qwen2_moe-window")
 
 # Text models that transformers gives a head only inside their wrapper.
 _AXES = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}}

@@ -13,7 +13,7 @@ import transformers
 
 import needs
 import shardwise
-from cases import fields_of
+from cases import SINCE_TRANSFORMERS_5, fields_of
 from shardwise import _core, devices
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.compat.anatomy import Anatomy
@@ -43,6 +43,8 @@ def require_type(model_type):
 def config_of(case):
     model_type, fields = fields_of(case)
     require_type(model_type)
+    if case in SINCE_TRANSFORMERS_5 and transformers.__version__.startswith("4."):
+        needs.skip("transformers", f"transformers {transformers.__version__} lacks a setting of {case}")
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
 
 

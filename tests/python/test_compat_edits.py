@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import shardwise
-from cases import ENCODERS, FAMILIES, SETTINGS, SHAPES
+from cases import ENCODERS, FAMILIES, RECENT_SETTINGS, RECENT_SHAPES, SETTINGS, SHAPES
 from edits import EDITS, last
 from processes import run
 from reference import TOLERANCE, build_model, error, meta_model
@@ -256,7 +256,7 @@ def test_the_real_sizes_of_every_family_take_the_engine(case):
     assert isinstance(verdict, Equivalent), verdict
 
 
-@pytest.mark.parametrize("case", [*SETTINGS, *SHAPES, "llama-dynamic_rope"])
+@pytest.mark.parametrize("case", [*SETTINGS, *SHAPES, *RECENT_SETTINGS, *RECENT_SHAPES, "llama-dynamic_rope"])
 def test_every_setting_takes_the_engine_after_a_long_pass(reference, case):
     model = copy.deepcopy(reference(case).model)
     model(torch.ones(1, 90, dtype=torch.long))

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import shardwise
-from cases import FAMILIES
+from cases import FAMILIES, RECENT
 from reference import TOLERANCE, error
 from shardwise.compat.cache import CACHE
 
@@ -28,7 +28,7 @@ def assert_same_at_real_tokens(actual, expected, mask):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("case", [*FAMILIES, *ODD_STRUCTURES])
+@pytest.mark.parametrize("case", [*FAMILIES, *ODD_STRUCTURES, *RECENT])
 @pytest.mark.covering
 def test_logits_and_hidden_states_of_a_padded_batch(wrap, reference, case, side):
     inputs = reference(case).batch([70, 5, 1, 33], side)
@@ -142,7 +142,7 @@ def test_two_models_take_turns(wrap, reference):
         assert error(engines[case](**inputs).logits, reference(case).model(**inputs).logits) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [*FAMILIES, *RECENT])
 def test_a_pass_goes_on_from_the_returned_cache(wrap, reference, case):
     engine, inputs = wrap(reference(case)), reference(case).batch([70, 8, 2])
     ids, mask = inputs.values()

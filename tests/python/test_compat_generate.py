@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import shardwise
-from cases import FAMILIES
+from cases import FAMILIES, RECENT
 from reference import TOLERANCE, error, save_word_tokenizer
 from shardwise.compat.runner import Runner
 
@@ -26,7 +26,8 @@ def both(engine, reference, lengths, **options):
     return ours, reference.model.generate(**reference.batch(lengths), **options)
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+# transformers counts left padding in Llama 4's temperature.
+@pytest.mark.parametrize("case", [*FAMILIES, *(case for case in RECENT if case != "llama4"), "llama4-untuned"])
 def test_left_padded_rows_equal_their_prompts_alone(wrap, reference, passes, case):
     ours, theirs = both(wrap(reference(case)), reference(case), [5, 8], max_new_tokens=8)
     assert ours.tolist() == theirs.tolist()
@@ -78,7 +79,9 @@ def test_other_options_take_transformers_loop(wrap, reference, passes, options):
     assert passes
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize(
+    "case", [*FAMILIES, "qwen3_5", "nemotron_h", "lfm2", "gemma4", "deepseek_v3", "llama4-untuned"]
+)
 def test_beams_and_their_scores(wrap, reference, case):
     options = {"num_beams": 3, "num_return_sequences": 3, "output_scores": True, "return_dict_in_generate": True}
     ours, theirs = both(wrap(reference(case)), reference(case), [6, 4], **options)

@@ -60,10 +60,16 @@ def run_pass(engine, prompt, embeddings=None, **fields):
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3])
-@pytest.mark.parametrize("case", [*cases.FAMILIES, *EDGES])
+@pytest.mark.parametrize("case", [*cases.FAMILIES, *EDGES, *(case for case in cases.RECENT if case != "gemma4")])
 @pytest.mark.covering
 def test_every_family_matches(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp, pp=2), reference(case), length=140)
+
+
+def test_layers_that_share_keys_stay_on_one_stage(load, reference):
+    with pytest.raises(shardwise.Error, match="pp=2 would part layers that share keys and values"):
+        load(reference("gemma4"), pp=2)
+    assert_matches(load(reference("gemma4-one_shared"), tp=2, pp=2), reference("gemma4-one_shared"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -70,7 +70,9 @@ def test_no_rank_holds_much_more_than_its_share(shape, ranks, on_gpu):
     config = make_config(*SHAPES[shape])
     whole = 2 * sum(parameter.numel() for parameter in meta_model(config).parameters())
     uses = _core.estimate_memory(describe(config)[1], _core.Setup(ranks, _core.DType.float16, on_gpu, 1))
-    assert whole / ranks <= max(use.weights for use in uses) <= 1.03 * whole / ranks
+    # These experts are 58 units of 32 columns wide, which four ranks cannot share evenly.
+    most = 15 / 58 if (shape, ranks) == ("nemotron-3-nano-half", 4) else 1.03 / ranks
+    assert whole / ranks <= max(use.weights for use in uses) <= most * whole
 
 
 def test_the_advice_is_the_smallest_rank_count_that_fits(bloom):

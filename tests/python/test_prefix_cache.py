@@ -2,7 +2,7 @@
 
 import pytest
 
-from cases import FAMILIES
+from cases import FAMILIES, RECENT, RECURRENT
 from reference import TOLERANCE, decode, decode_error, load_with
 from shardwise.errors import OutOfMemoryError
 from test_batching import PAGE_BYTES
@@ -13,7 +13,7 @@ def hits(model):
     return model._engine.stats().prefix_hit_tokens
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", [*FAMILIES, *(case for case in RECENT if case not in RECURRENT)])
 def test_a_shared_start_matches_transformers(load, reference, case):
     source = reference(case)
     model, start = load(source, tp=2, prefix_cache=True), source.prompt(140)

@@ -9,7 +9,7 @@ import safetensors
 import torch
 
 import shardwise
-from cases import FAMILIES, SHAPES
+from cases import FAMILIES, RECENT, SHAPES
 from reference import (
     Reference,
     assert_matches,
@@ -79,10 +79,12 @@ def test_bits_for_each_weight(shape, quantize, most):
     spec = describe(make_config(*REAL_SHAPES[shape]))[1]
     spec.quantization, fewer = _core.WeightFormat[quantize], spec.copy()
     fewer.quantization, fewer.layers = spec.quantization, spec.layers[1:]
-    setup = _core.Setup(4, _core.DType.float16, True, 1)
+    # Every rank holds latent attention's projections down, and the latent's expansion stays in 16 bits.
+    setup = _core.Setup(1 if spec.latent_attentions else 4, _core.DType.float16, True, 1)
     whole, less = (sum(use.weights for use in _core.estimate_memory(each, setup)) for each in (spec, fewer))
-    count = sum(a * b for name, (a, b) in spec.required_tensors().items() if name.startswith("layers.0."))
-    assert 8 * (whole - less) / count <= most
+    counts = {name: a * b for name, (a, b) in spec.required_tensors().items() if name.startswith("layers.0.")}
+    dense = sum(counts.pop(f"layers.0.{role}.weight", 0) for role in ("key_up", "value_up"))
+    assert 8 * (whole - less - 2 * dense) / sum(counts.values()) <= most
 
 
 @pytest.mark.parametrize(("quantize", "ranks"), [("int8", 1), ("int8", 3), ("int4", 2), ("int4", 4)])
@@ -91,6 +93,16 @@ def test_bits_for_each_weight(shape, quantize, most):
 def test_every_family_and_shape(reference, load, case, quantize, ranks):
     theirs = reference(case).quantized(quantize)
     assert_matches(load(theirs, tp=ranks, quantize=quantize), theirs)
+
+
+@pytest.mark.parametrize(("quantize", "ranks"), [("int8", 1), ("int8", 3), ("int4", 2), ("int4", 4)])
+@pytest.mark.parametrize("case", [*RECENT, "gemma4-everything", "nemotron_h-latent", "nemotron_h-biased"])
+@pytest.mark.covering
+def test_every_recent_family(reference, load, tmp_path, case, quantize, ranks):
+    theirs, model = reference(case).quantized(quantize), load(reference(case), tp=ranks, quantize=quantize)
+    assert_matches(model, theirs)
+    model.save(tmp_path)
+    assert_matches(load(tmp_path, tp=5 - ranks), theirs)
 
 
 @both

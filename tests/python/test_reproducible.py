@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardwise
-from cases import FAMILIES, LARGE
+from cases import FAMILIES, LARGE, RECENT
 from processes import SCRIPTS, reports, run_ranks
 from reference import assert_matches, decode, load_with
 from shardwise import _core
@@ -15,6 +15,7 @@ from test_plan import plan
 
 # Every family, with head counts that divide nothing, and sizes that fill the widest tiles.
 CASES = [*FAMILIES, "gpt2-head_64", "bloom-head_80", "llama-cut_groups", "gptj-12_heads", "opt-post_norm_projected"]
+CASES += RECENT
 SAMPLING = {"do_sample": True, "temperature": 1.5, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.2}
 
 

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwise
-from cases import FAMILIES, SHAPES
+from cases import FAMILIES, RECENT, SHAPES
 from processes import SCRIPTS, reports, run, run_ranks
 from reference import TOLERANCE, assert_matches, error, meta_model, save_word_tokenizer, values_of
 from shardwise.checkpoints.folder import ModelFolder, make_config
@@ -52,7 +52,7 @@ def edit_json(path, change):
     path.write_text(json.dumps(fields))
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, *SHAPES])
+@pytest.mark.parametrize("case", [*FAMILIES, *SHAPES, *RECENT, "gemma4-everything", "nemotron_h-latent"])
 def test_saved_at_two_ranks_and_loaded_at_any(load, reference, tmp_path, case):
     prompt, original = reference(case).prompt(40), load(reference(case), tp=2)
     original.save(tmp_path / "first")

@@ -9,11 +9,12 @@ from typer.testing import CliRunner
 
 import shardwise
 import warm
-from cases import FAMILIES, FIRST_FAMILIES
+from cases import FAMILIES, FIRST_FAMILIES, RECENT
 from processes import run
 from reference import Reference
 from shardwise import _core
 from shardwise.cli import app
+from shardwise.errors import ConfigError
 from shardwise.families.blocks import changed
 from shardwise.verify import reference as reference_side
 
@@ -60,6 +61,22 @@ def test_every_family_passes(reference, device, case, dtype):
         assert 0 < phase["engine"]["logit_error"] <= phase["bound"]
         assert phase["engine"]["top_1_agreement"] > 0.9
         assert phase["engine"]["kl_divergence"] < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", RECENT)
+@pytest.mark.covering
+def test_every_recent_family_passes(reference, device, case, dtype):
+    verdict = verify(reference(case), "--device", device, "--tp", 3, "--dtype", dtype)
+    assert verdict["passed"], verdict["phases"]
+
+
+@pytest.mark.parametrize(
+    ("case", "layers"), [("gemma4", 3), ("gemma4-experts", 1), ("nemotron_h", 3), ("glm4_moe_lite", 1), ("llama4", 1)]
+)
+def test_the_first_layers_of_a_config_that_lists_them(reference, device, case, layers):
+    verdict = verify(reference(case), "--device", device, "--layers", layers, "--new-tokens", 4)
+    assert (verdict["passed"], verdict["layers"]) == (True, layers)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -136,3 +153,8 @@ def test_under_a_launcher(reference):
     result = run([*warm.launch(), "--num_gpus", 2, *command], DS_ACCELERATOR="cpu")
     assert (result.returncode, result.stdout.count("Passed.")) == (0, 1), result.stderr
     assert "2 ranks as processes" in result.stdout
+
+
+def test_too_few_layers_for_any_attention(reference):
+    with pytest.raises(ConfigError, match="--layers 2 leaves the model no attention; use 3 or more"):
+        invoke(reference("nemotron_h"), "--device", "cpu", "--layers", 2)

@@ -8,6 +8,8 @@ from shardwise.families.blocks import changed, mlp, require_silu
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, Module, Modules, fused, vector
 
+_NO_LIMIT = 1e38  # Configs write infinity as a number beyond float32.
+
 
 def _mamba(config: ConfigReader) -> ScanSpec:
     require_silu(config, "mamba_hidden_act")
@@ -25,7 +27,7 @@ def _mamba(config: ConfigReader) -> ScanSpec:
         conv_bias=config.use_conv_bias,
         bias=config.use_bias,
         min_step=limits[0],
-        max_step=0 if limits[1] == math.inf else limits[1],
+        max_step=0 if limits[1] > _NO_LIMIT else limits[1],
     )
 
 

@@ -72,6 +72,7 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: t
     decoder = config.get_text_config()
     # A table with columns for each layer has another shape in the files than in a model with fewer layers.
     is_cut = len(spec.layers) < decoder.num_hidden_layers and "layers.0.layer_tokens.weight" in tensors
+    config._experts_implementation = decoder._experts_implementation = "eager"  # Others need aligned widths.
     keep_layers(decoder, range(len(spec.layers)))
     attention = "sdpa" if config.model_type == "falcon" else "eager"  # Up to 5.17, Falcon's eager one adds ALiBi twice.
     options = {"attn_implementation": attention, "dtype": dtype}

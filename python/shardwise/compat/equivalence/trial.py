@@ -51,6 +51,8 @@ def _engine_output(small: Anatomy) -> np.ndarray:
         for name, p in small.parameters().items()
         if not small.family.is_in_tower(name)
     }
+    if small.is_causal:  # Releases of transformers differ in which config ties a wrapper's head.
+        small.spec.tied_head = small.model.get_output_embeddings().weight is small.embedding.weight
     options = devices.engine_options(device="cpu", threads=1)
     options.devices.dtype = _core.DType.float32
     request = _core.RequestSpec()
