@@ -48,9 +48,10 @@ def test_a_split_model_matches_the_whole_one(device, case):
         assert is_named == (parameter.ndim > 1 and name not in first["shares"]), name
         if re.search(r"(layers?|block)\.\d", name) and parameter.ndim > 1 and not re.search(r"norm|gate\.", name):
             assert is_named == (
-                (case == "granite-mlp" and "self_attn" in name)
+                (case == "seed_oss-mlp" and "self_attn" in name)
+                or bool(re.search(r"experts\.\d", name))  # Those of transformers 4, whose plans leave them out.
                 or (case == "t5-untried" and "relative_attention_bias" in name)
-                or (case == "granite-one-key" and bool(re.search("[kv]_proj", name)))
+                or (case == "seed_oss-one-key" and bool(re.search("[kv]_proj", name)))
             ), name
 
 
@@ -76,10 +77,10 @@ def test_an_edited_model_of_a_known_family_keeps_its_code(device, edit, cut, sai
 
 
 def test_a_block_with_a_hook_is_not_cut():
-    model = build("granite")[0]
+    model = build("seed_oss")[0]
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
     with pytest.raises(shardwise.Error, match="up_proj has a forward hook"):
-        policy_layout(model, policy_for(model, {"GraniteDecoderLayer": ("down_proj",)}), 2)
+        policy_layout(model, policy_for(model, {"SeedOssDecoderLayer": ("down_proj",)}), 2)
 
 
 def test_misuse_is_an_error_on_every_rank(device):
@@ -116,8 +117,8 @@ def test_trained_t5_on_two_ranks(device):
 
 @pytest.mark.parametrize("ranks", range(2, 7))
 def test_each_query_head_lies_once_and_beside_its_key_head(ranks):
-    model = build("granite")[0]
-    cuts = policy_layout(model, policy_for(model, {"GraniteDecoderLayer": ("o_proj",)}), ranks).cuts
+    model = build("seed_oss")[0]
+    cuts = policy_layout(model, policy_for(model, {"SeedOssDecoderLayer": ("o_proj",)}), ranks).cuts
     queries, keys = (
         [range(span.start // 8, span.stop // 8) for span in cuts[f"model.layers.0.self_attn.{name}_proj"].spans]
         for name in "qk"
@@ -132,7 +133,7 @@ def test_each_query_head_lies_once_and_beside_its_key_head(ranks):
     [
         ("t5", None, {}, "start the script with `shardwise launch --num_gpus 2`"),
         ("t5", None, {"tp_size": 6}, "tp_size=6 is more than the 5 attention heads"),
-        ("granite", None, {"tp_size": 7}, "tp_size=7 is more than the 6 attention heads"),
+        ("seed_oss", None, {"tp_size": 7}, "tp_size=7 is more than the 6 attention heads"),
         ("t5", None, {"dtype": torch.int8}, "int8 is not supported for t5 models.*use torch.float16"),
         ("t5", None, {"reproducible": True}, "reproducible=True is not supported for t5 models"),
         ("t5", None, {"checkpoint": "folder"}, "checkpoint= is not supported.*from_pretrained"),
@@ -154,7 +155,7 @@ def test_a_refusal_leaves_the_model_as_it_was(case, names, options, message):
 
 def test_a_meta_model_is_refused():
     with pytest.raises(shardwise.Error, match=r"meta device.*from_pretrained"):
-        shardwise.init_inference(meta_model(build("granite")[0].config), tensor_parallel={"tp_size": 2})
+        shardwise.init_inference(meta_model(build("seed_oss")[0].config), tensor_parallel={"tp_size": 2})
 
 
 @pytest.mark.parametrize("case", ["t5", "bart", "electra"])

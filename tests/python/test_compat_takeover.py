@@ -157,11 +157,11 @@ def test_a_meta_model_needs_a_checkpoint(wrap, reference, options):
 
 
 def test_a_model_without_kernels(wrap):
-    config = transformers.GraniteConfig(
+    config = transformers.SeedOssConfig(
         hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4, vocab_size=131
     )
     with pytest.warns(UserWarning, match="only cast and moved"):
-        assert wrap(transformers.GraniteModel(config), tp=1, dtype="bf16").dtype == torch.bfloat16
+        assert wrap(transformers.SeedOssModel(config), tp=1, dtype="bf16").dtype == torch.bfloat16
 
 
 def test_loading_prints_one_line(wrap, reference, capsys):

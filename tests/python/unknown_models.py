@@ -12,6 +12,8 @@ _DECODER = {
     "pad_token_id": 130,
     "eos_token_id": None,
 }
+_SEED = _DECODER | {"head_dim": 8, "attention_bias": False}
+_EXPERTS = {"intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 49, "num_layers": 2, "num_heads": 5, "decoder_start_token_id": 0}
 _BART = {"d_model": 32} | {
     f"{stack}_{name}": value
@@ -39,17 +41,18 @@ CASES = {
         _ENCODER | {"is_decoder": True, "add_cross_attention": True},
         {"ElectraLayer": "output.dense"},
     ),
-    "granite": ("granite", "CausalLM", _DECODER | {"attention_bias": True, "mlp_bias": True}, {}),
-    "granite-one-key": ("granite", "CausalLM", _DECODER | {"num_key_value_heads": 1, "tie_word_embeddings": True}, {}),
-    "granite-mlp": ("granite", "CausalLM", _DECODER | {"mlp_bias": True}, {"GraniteDecoderLayer": ["down_proj"]}),
-    "olmo2": ("olmo2", "CausalLM", _DECODER | {"attention_bias": True}, {}),  # A norm spans all heads.
-    "cohere": ("cohere", "CausalLM", _DECODER | {"use_qk_norm": True}, {}),  # Its plan overlooks these norms.
-    "olmoe": (
-        "olmoe",
+    "seed_oss": (
+        "seed_oss",
         "CausalLM",
-        _DECODER | {"intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2},
+        _SEED | {"attention_bias": True, "attention_out_bias": True, "mlp_bias": True},
         {},
     ),
+    "seed_oss-one-key": ("seed_oss", "CausalLM", _SEED | {"num_key_value_heads": 1, "tie_word_embeddings": True}, {}),
+    "seed_oss-mlp": ("seed_oss", "CausalLM", _SEED | {"mlp_bias": True}, {"SeedOssDecoderLayer": ["down_proj"]}),
+    # A norm spans all heads.
+    "flex_olmo": ("flex_olmo", "CausalLM", _DECODER | _EXPERTS | {"attention_bias": True}, {}),
+    "cohere": ("cohere", "CausalLM", _DECODER | {"use_qk_norm": True}, {}),  # Its plan overlooks these norms.
+    "olmoe": ("olmoe", "CausalLM", _DECODER | _EXPERTS, {}),
     "glm4": ("glm4", "CausalLM", _DECODER | {"head_dim": 8}, {}),  # The MLP's inputs are fused.
 }
 if transformers.__version__.startswith("4."):

@@ -43,7 +43,7 @@ def compare(case):
     real = inputs["attention_mask"].bool() if "decoder_input_ids" not in inputs else slice(None)
     errors, same_tokens = [error(engine(**inputs).logits[real], whole(**inputs).logits[real])], []
     ways = [{}, {"do_sample": True, "top_k": 0}, {"num_beams": 2}]
-    if case == "granite":
+    if case == "seed_oss":
         ways.append({"cache_implementation": "static", "disable_compile": True})
     for options in ways if model.can_generate() else []:
         (ours, our_logits), (theirs, their_logits) = generated(engine, rank, **options), generated(whole, 0, **options)
@@ -61,7 +61,7 @@ def compare(case):
 @torch.no_grad()
 def in_16_bits():
     errors = {}
-    for case, dtype in [("t5", torch.half), ("granite", torch.bfloat16)]:
+    for case, dtype in [("t5", torch.half), ("seed_oss", torch.bfloat16)]:
         engine = split(*build(case), dtype=dtype)
         inputs, whole = inputs_for(engine, engine.device), build(case)[0].to(engine.device)
         expected, ours = whole(**inputs).logits[0], engine(**inputs).logits[0]
@@ -81,10 +81,10 @@ def refused(case, names=None):
 
 
 def misuse():
-    engine = split(*build("granite"))
+    engine = split(*build("seed_oss"))
     ids = torch.tensor([[5, 9]], device=engine.device)
     found = {
-        "norm_over_heads": refused("olmo2", {"Olmo2DecoderLayer": "o_proj"}),
+        "norm_over_heads": refused("flex_olmo", {"FlexOlmoDecoderLayer": "o_proj"}),
         "first_for_last": refused("t5", {"T5Block": "DenseReluDense.wi"}),
         "other_weights": refused("t5"),
         "other_ids": failure_of(lambda: engine(ids + rank)),
@@ -99,7 +99,7 @@ def misuse():
     stop = [lambda ids, *_, **__: torch.tensor([rank == 1 and ids.shape[1] == 5], device=ids.device)]
     assert engine.generate(ids, max_new_tokens=9, stopping_criteria=stop).shape == (1, 5)
 
-    hasty = split(*build("granite"), timeout=2)
+    hasty = split(*build("seed_oss"), timeout=2)
     found["alone"] = failure_of(lambda: hasty(ids)) if rank == 0 else None
     engine(ids)
     return found
