@@ -59,6 +59,7 @@ endfunction()
 if(SHARDWISE_UNITY)
   shardwise_kernel_group(attention "attention/[^/]+")
   shardwise_kernel_group(gemm "(gemm|moe)/[^/]+")
+  shardwise_kernel_group(recurrent "recurrent/[^/]+")
   shardwise_kernel_group(rows "comm/[^/]+|kernels/(probe|residual|step)")
 endif()
 

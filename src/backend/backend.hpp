@@ -4,7 +4,9 @@
 #include <string>
 
 #include "backend/batch.hpp"
+#include "backend/heads.hpp"
 #include "backend/ops.hpp"
+#include "backend/recurrent.hpp"
 #include "core/buffer.hpp"
 #include "core/function_ref.hpp"
 
@@ -31,6 +33,8 @@ struct ScratchShape {
   int gated_outputs = 0;
   int vocabulary = 0;
   int slots_each = 1;           // Rows of a linear layer for each token.
+  int head_inputs = 0;          // Of a HeadLinear, for one of `heads`.
+  Scan scan;                    // Its head counts and strides are the largest of any.
   size_t quantized_values = 0;  // No quantised matrix has more.
 };
 
@@ -56,8 +60,10 @@ class Backend {
 
   virtual Buffer allocate(size_t bytes, Use use) = 0;
   virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
-  virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
   virtual void clear(std::byte* data, size_t bytes) = 0;
+
+  /// No page may be both copied and overwritten. `bytes` is a multiple of 16.
+  virtual void copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) = 0;
 
   /// Counts memory that somebody else owns as this rank's.
   Buffer count(std::byte* data, size_t bytes, Use use) {
@@ -108,13 +114,23 @@ class Backend {
   /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
   virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
 
-  /// to[token] = the weighted sum of its slots in `from`; choices without weights copy their one slot.
-  virtual void combine_experts(const Choices& choices, Partials from, Partials to) = 0;
+  /// to[token] = the weighted sum of its terms.
+  virtual void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) = 0;
 
-  virtual void adjust_heads(const HeadRules& rules, Rows qkv) = 0;
+  /// Writes the rank's share of SpanningNorms::squares. Other columns, and rows beyond those of `qkv`, get zeros.
+  virtual void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) = 0;
 
-  /// logits = cap * tanh(logits / cap)
-  virtual void cap_logits(Rows logits, float cap) = 0;
+  virtual void adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) = 0;
+  virtual void append_latents(const Step& step, const LatentEntry& entry, Rows projected) = 0;
+  virtual void multiply_heads(Rows in, const HeadLinear& layer, Rows out) = 0;
+  virtual void gate(const Gating& gating, Rows factors, Rows values) = 0;
+
+  /// Each continues its sequences' recurrent state. A scan convolves, scans, gates and norms.
+  virtual void scan(const Step& step, const Scan& layer, Rows in, Rows out) = 0;
+  virtual void short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) = 0;
+
+  /// logits *= scale; then, unless the cap is 0, logits = cap * tanh(logits / cap).
+  virtual void cap_logits(Rows logits, float scale, float cap) = 0;
 
   /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
   virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;

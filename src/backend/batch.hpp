@@ -45,6 +45,7 @@ struct BatchRow : RowToken {
   int32_t page_table = 0;  // The entry of the step's page list at which its sequence starts.
   int32_t token_type = 0;
   int32_t key_limit = kNoKeyLimit;  // Positions from here on are padding, which no row of the sequence attends to.
+  int32_t state_pages = 0;          // Where the pages of its sequence's recurrent state start in the step's list.
 };
 
 /// The sizes that a rank's buffers must cover to run a step.
@@ -73,7 +74,8 @@ struct PageCopy {
 struct Batch {
   std::vector<BatchRow> rows;
   std::vector<Range> sequences;     // Ranges of rows. Those of one row come first.
-  std::vector<int32_t> pages;       // [entry][cache group]. An entry serves kPageTokens positions of one sequence.
+  std::vector<int32_t> pages;       // [entry][cache group]. An entry serves kPageTokens positions of one sequence,
+                                    // or lists pages of its recurrent state.
   std::vector<Output> outputs;      // In the order of their rows.
   std::vector<int32_t> rule_words;  // The lists of the outputs' biases, penalties and bans.
   int copies = 0;

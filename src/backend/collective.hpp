@@ -32,7 +32,8 @@ class Collective {
   /// Finds the buffers of ranks in other processes. Call it once reserve() has succeeded on every rank.
   virtual void connect() = 0;
 
-  /// Where to put the partial sums for the next all_reduce_add_norm: a row for each term of each token.
+  /// Where to put the partial sums for the next all_reduce_add_norm: a row for each term of each token. They may be
+  /// narrowed, for an update of as many columns.
   virtual Partials partials(int rows) = 0;
 
   /// Sums every rank's partials in the plan's order and applies `update`. All ranks get the same normed rows.

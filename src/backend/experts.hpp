@@ -3,9 +3,11 @@
 // Routing for layers of experts. A step's tokens are copied once for each expert that they choose, into slots that are
 // sorted by expert, so that an expert's weights are read once for all of its tokens, and not at all without any.
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
+#include "backend/op_kinds.hpp"
 #include "core/rows.hpp"
 
 namespace shardwise {
@@ -24,22 +26,57 @@ struct ExpertTiles {
   int rows = 0;  // The most in one.
 };
 
-/// The arrays are [tokens, top_k], with a token's likeliest expert first.
+/// `experts` and `slots` are [tokens, top_k], with a token's favourite first.
 struct Choices {
   int top_k = 0;
   int32_t* experts = nullptr;
   int32_t* slots = nullptr;
-  float* weights = nullptr;
+  float* weights = nullptr;  // [tokens, terms]
+  bool has_extra = false;    // A token has one more term: its shared expert, or its experts' weighted biases.
+  bool apart = false;        // Terms are not weighed and added, but each gets a row.
 
-  /// Each choice as a token of its own, without its weight.
-  Choices one_by_one() const { return {.top_k = 1, .experts = experts, .slots = slots}; }
+  SHARDWISE_SHARED int terms() const { return top_k + (has_extra ? 1 : 0); }
+};
+
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxExpertGroups = 32;
+
+/// From logits to choices and weights. See RouterSpec.
+struct Router {
+  RouterScore score = RouterScore::Softmax;
+  float logit_scale = 1;  // Of a softmax.
+  const float* choice_bias = nullptr;
+  int groups = 1;
+  int top_groups = 1;
+  float epsilon = 0;
+  float scale = 1;
+  const float* expert_scales = nullptr;
+  bool weighs_inputs = false;
+  bool gates_shared = false;  // Its logit follows the experts'.
+
+  SHARDWISE_SHARED static float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+  SHARDWISE_SHARED bool limits_groups() const { return top_groups < groups; }
+
+  /// A score before it is divided by the total. `largest` is the favourite's logit.
+  SHARDWISE_SHARED float raw_score(float logit, float largest) const {
+    return score == RouterScore::Softmax ? expf((logit - largest) * logit_scale) : sigmoid(logit);
+  }
+
+  SHARDWISE_SHARED float weight(float raw, float total, int expert) const {
+    return raw / total * scale * (expert_scales != nullptr ? expert_scales[expert] : 1);
+  }
 };
 
 struct Routing {
   Rows logits;  // float32 [tokens, experts]
   bool normalizes = false;
+  Router router;
   Choices choices;
   ExpertTile* tiles = nullptr;  // Room for one a slot.
+
+  SHARDWISE_SHARED float extra_weight(int token) const {
+    return router.gates_shared ? Router::sigmoid(logits.row<float>(token)[logits.width]) : 1;
+  }
 };
 
 /// Orders experts by their logits, with ties to the lowest id. NaN has a place too, so a choice is always an expert.

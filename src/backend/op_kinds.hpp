@@ -23,4 +23,12 @@ enum class RotaryScaling : uint8_t {
   Switched,  // Others take over, and a sequence that is being generated is run again with those.
 };
 
+enum class RouterScore : uint8_t { Softmax, Sigmoid };
+
+/// How a token changes a head's state S, which has first decayed.
+enum class ScanRule : uint8_t {
+  GatedDelta,  // S += k (strength * (v - S'k))', with q and k of unit length. Each head is normed and then gated.
+  Mamba2,      // S += k (step * v)'. The output, with a share of v, is gated and then normed by key head.
+};
+
 }  // namespace shardwise

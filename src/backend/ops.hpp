@@ -41,6 +41,7 @@ struct Linear {
   Vector bias = nullptr;
   Activation activation = Activation::None;
   bool gated = false;
+  float gate_limit = 0;  // Unless it is 0, a gated weight gives activation(min(gate, limit)) * (clamp(up, limit) + 1).
   int outputs_each = 0;  // If the matrix is several experts', one below the other.
   ExpertTiles tiles;     // Which rows of the input then go to which.
 
@@ -88,6 +89,24 @@ struct Partials {
   int count = 1;
 
   SHARDWISE_SHARED Rows part(int index) const { return first.rows(index * first.count, first.count); }
+  Rows all() const { return first.rows(0, count * first.count); }
+
+  /// The same memory, for an all-reduce of fewer columns.
+  Partials narrowed(int width) const { return {dense_rows(first.data, first.dtype, first.count, width), count}; }
+};
+
+/// What a layer's experts have computed, for `combine_experts`. A layer has a shared expert or biases, and not both.
+struct ExpertResults {
+  Partials routed;               // By slot.
+  Partials shared{.count = 0};   // By token.
+  Vector biases = nullptr;       // [experts, width]. Only one rank has them, so that they count once.
+  DType dtype = DType::Float32;  // Theirs.
+};
+
+/// values *= scale * factors, or the sigmoid of the factors.
+struct Gating {
+  bool sigmoid = false;
+  float scale = 1;
 };
 
 struct Norm {
@@ -100,17 +119,8 @@ struct Norm {
   float offset = 0;                // Added to the weights.
 };
 
-/// What happens to a row of queries, keys and values before attention: first the limit, and then the norms.
-struct HeadRules {
-  int heads = 0;
-  int kv_heads = 0;
-  int head_stride = 0;
-  float limit = 0;
-  Norm query_norm;
-  Norm key_norm;
-};
-
-/// residual += sum_norm(biases + scale * the ranks' partial sums); then normed = norm(residual).
+/// residual = (residual + branch_scale * sum_norm(biases + scale * the ranks' partial sums)) * residual_scale; then
+/// normed = norm(residual).
 struct ResidualUpdate {
   Rows residual;  // float32
   Rows normed;
@@ -120,6 +130,8 @@ struct ResidualUpdate {
   Norm sum_norm;
   int terms = 1;  // Neighbouring rows of the partial sums that a token has. Each is summed, scaled and added in turn.
   const float* scales = nullptr;  // One for each row of the partial sums. Several terms need them, and no sum_norm.
+  float branch_scale = 1;
+  const float* residual_scale = nullptr;  // One value.
 };
 
 /// A rank's heads, and where one layer keeps them in a page.
@@ -137,6 +149,10 @@ struct Attention {
   float cap = 0;
   bool causal = true;  // If not, each sequence is whole in the step.
   int window = 0;
+  bool chunked = false;          // The window starts at a multiple of its size.
+  const float* sinks = nullptr;  // By the rank's head.
+  bool appends = true;           // If not, the step's keys and values are in the cache already, and `qkv` has none.
+  int latent = 0;                // Unless it is 0, a value is so many of its key's last dimensions, and is not stored.
   bool bfloat16_alibi = false;
   const float* alibi_slopes = nullptr;  // By the whole model's head index.
   int rotary_pairs = 0;
@@ -148,9 +164,11 @@ struct Attention {
     return (page_table + position / kPageTokens) * cache_groups + cache_group;
   }
 
-  /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride].
+  /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride], or one slab of latents.
   SHARDWISE_SHARED size_t slab_bytes() const { return size_of(cache_type) * kPageTokens * head_stride; }
-  SHARDWISE_SHARED size_t layer_bytes() const { return 2 * slab_bytes() * kv_heads.size(); }
+  SHARDWISE_SHARED size_t head_bytes() const { return (latent > 0 ? 1 : 2) * slab_bytes(); }
+  SHARDWISE_SHARED size_t layer_bytes() const { return head_bytes() * kv_heads.size(); }
+  SHARDWISE_SHARED int value_width() const { return latent > 0 ? latent : head_stride; }
   SHARDWISE_SHARED std::byte* keys(std::byte* page, int kv_head) const {
     return page + layer_offset + 2 * slab_bytes() * kv_head;
   }
@@ -168,7 +186,10 @@ struct Attention {
   SHARDWISE_SHARED Range readers(Range some) const { return {readers(some.begin).begin, readers(some.end - 1).end}; }
   SHARDWISE_SHARED int kv_head_of(int head) const { return (heads.begin + head) / group - kv_heads.begin; }
 
-  SHARDWISE_SHARED int first_visible(int position) const { return window > 0 ? max_of(0, position - window + 1) : 0; }
+  SHARDWISE_SHARED int first_visible(int position) const {
+    if (window == 0) return 0;
+    return chunked ? position - position % window : max_of(0, position - window + 1);
+  }
 };
 
 }  // namespace shardwise

@@ -37,6 +37,10 @@ void bind_enums(nb::module_& module) {
       .value("FIXED", RotaryScaling::Fixed)
       .value("DYNAMIC", RotaryScaling::Dynamic)
       .value("SWITCHED", RotaryScaling::Switched);
+  nb::enum_<RouterScore>(module, "RouterScore")
+      .value("SOFTMAX", RouterScore::Softmax)
+      .value("SIGMOID", RouterScore::Sigmoid);
+  nb::enum_<ScanRule>(module, "ScanRule").value("GATED_DELTA", ScanRule::GatedDelta).value("MAMBA2", ScanRule::Mamba2);
   nb::enum_<RotaryLayout>(module, "RotaryLayout")
       .value("HALVES", RotaryLayout::Halves)
       .value("INTERLEAVED", RotaryLayout::Interleaved);
@@ -72,12 +76,23 @@ auto stored_bytes(const ModelSpec& spec, DType dtype) {
 
 void bind_spec(nb::module_& module) {
   bind_fields<RotarySpec>(module, "RotarySpec");
+  bind_fields<TemperatureSpec>(module, "TemperatureSpec");
   bind_fields<AttentionSpec>(module, "AttentionSpec");
   bind_fields<MlpSpec>(module, "MlpSpec");
+  bind_fields<LatentAttentionSpec>(module, "LatentAttentionSpec");
+  bind_fields<ScanSpec>(module, "ScanSpec");
+  bind_fields<ShortConvSpec>(module, "ShortConvSpec");
+  bind_fields<LayerInputSpec>(module, "LayerInputSpec");
+  bind_fields<RouterSpec>(module, "RouterSpec");
   bind_fields<MoeSpec>(module, "MoeSpec");
   bind_fields<ParallelSpec>(module, "ParallelSpec");
   bind_fields<ModelSpec>(module, "ModelSpec")
       .def_prop_ro("attentions", &copy_parts<AttentionSpec>)
+      .def_prop_ro("latent_attentions", &copy_parts<LatentAttentionSpec>)
+      .def_prop_ro("scans", &copy_parts<ScanSpec>)
+      .def_prop_ro("rotaries", &copy_parts<RotarySpec>)
+      .def_prop_ro("is_recurrent", &ModelSpec::is_recurrent)
+      .def_prop_ro("takes_embeddings", &ModelSpec::takes_embeddings)
       .def_prop_ro("mlps", &copy_parts<MlpSpec>)
       .def_prop_ro("moes", &copy_parts<MoeSpec>)
       .def_prop_rw("quantization", &ModelSpec::narrowest_format, &ModelSpec::quantize)

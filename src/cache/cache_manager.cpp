@@ -26,7 +26,7 @@ int CacheGroups::most_held(int group) const {
 }
 
 int64_t CacheGroups::pages_for(int length) const {
-  int64_t pages = 0;
+  int64_t pages = state_pages;
   for (int group = 0; group < size(); ++group) pages += std::min(ceil_div(length, kPageTokens), most_held(group));
   return pages;
 }
@@ -42,7 +42,8 @@ int CacheGroups::tokens_in(int pages, int limit) const {
 
 PageTable CacheManager::share(const PageTable& from, int pages) {
   return {.pages = pool_.share(std::span(from.pages).first(size_t{1} * pages * groups_.size())),
-          .held = std::vector<Range>(groups_.size(), {0, pages})};
+          .held = std::vector<Range>(groups_.size(), {0, pages}),
+          .state_source = pool_.share(from.state.empty() ? from.state_source : from.state)};
 }
 
 void CacheManager::borrow(PageTable& table, const PageTable& from, int page) {
@@ -54,18 +55,25 @@ PageTable CacheManager::match_prefix(const PrefixIndex::Name& root, Tokens token
   std::vector<int32_t> found;
   std::vector<int> unbroken_from(groups_.size());  // The page after the last one that a group lacks.
   const PrefixIndex::Name* name = &root;
+  std::span<const int32_t> snapshot;
+  int known = 0;
   for (int pages = 1; pages <= std::ssize(tokens) / kPageTokens; ++pages) {
     const PrefixIndex::Entry* next = pool_.prefixes().find(*name, page_of(tokens, pages - 1));
     if (next == nullptr) break;
     name = &next->name;
     found.insert(found.end(), next->pages.begin(), next->pages.end());
-    bool can_go_on = true;
+    known = pages;
+    bool can_go_on = groups_.state_pages == 0 || next->has_snapshot();
     for (int group = 0; group < groups_.size(); ++group) {
       if (next->pages[group] == kNoPage) unbroken_from[group] = pages;
       can_go_on = can_go_on && unbroken_from[group] <= groups_.first_needed(group, pages);
     }
-    if (can_go_on) table = {.indexed = pages, .prefix = *name};
+    if (!can_go_on) continue;
+    table = {.indexed = pages, .prefix = *name};
+    snapshot = next->snapshot;
   }
+  table.known = known;
+  table.state_source = pool_.share(snapshot);
 
   found.resize(size_t{1} * table.indexed * groups_.size());
   for (int group = 0; group < groups_.size(); ++group) {
@@ -77,6 +85,7 @@ PageTable CacheManager::match_prefix(const PrefixIndex::Name& root, Tokens token
 }
 
 int CacheManager::match_part(PageTable& table, Tokens tokens) {
+  if (groups_.state_pages > 0) return 0;
   const PrefixIndex::Part part = pool_.prefixes().find_part(table.prefix, page_of(tokens, table.indexed));
   table.source = pool_.share(part.pages);
   return part.tokens;
@@ -89,7 +98,7 @@ bool CacheManager::reserve(PageTable& table, int computed, int length) {
     const int first = groups_.first_needed(group, computed / kPageTokens);
     return first + std::min(all - first, groups_.most_held(group));
   };
-  int missing = 0;
+  int missing = table.state.empty() ? groups_.state_pages : 0;
   for (int group = 0; group < groups_.size(); ++group) missing += std::max(end_of(group) - table.held[group].end, 0);
   if (missing == 0) return true;
 
@@ -97,6 +106,7 @@ bool CacheManager::reserve(PageTable& table, int computed, int length) {
   if (!taken) return false;
   table.pages.resize(size_t{1} * all * groups_.size(), kNoPage);
   auto next = taken->begin();
+  while (std::ssize(table.state) < groups_.state_pages) table.state.push_back(*next++);
   for (int group = 0; group < groups_.size(); ++group) {
     for (int& page = table.held[group].end; page < end_of(group); ++page)
       table.pages[page * groups_.size() + group] = *next++;
@@ -106,10 +116,27 @@ bool CacheManager::reserve(PageTable& table, int computed, int length) {
 
 void CacheManager::index(PageTable& table, Tokens written, bool is_final) {
   int& page = table.indexed;
-  for (; page < std::ssize(written) / kPageTokens; ++page)
+  for (;; ++page) {
+    offer_snapshot(table, static_cast<int>(written.size()));
+    if (page >= std::ssize(written) / kPageTokens) break;
     table.prefix = pool_.prefixes().add(table.prefix, page_of(written, page), entry(table, page));
-  if (is_final && !page_of(written, page).empty())
+  }
+  if (is_final && groups_.state_pages == 0 && !page_of(written, page).empty())
     pool_.prefixes().add_part(table.prefix, page_of(written, page), entry(table, page));
+}
+
+void CacheManager::take_snapshot(PageTable& table, int computed, bool is_passing) {
+  if (!table.snapshot.pages.empty()) return;
+  if (is_passing) pool_.discard(pool_.prefixes().snapshot_of(std::exchange(table.passing, {})));
+  if (auto pages = pool_.take(groups_.state_pages))
+    table.snapshot = {std::move(*pages), computed / kPageTokens, is_passing};
+}
+
+void CacheManager::offer_snapshot(PageTable& table, int written) {
+  Snapshot& snapshot = table.snapshot;
+  if (snapshot.pages.empty() || snapshot.page != table.indexed || written <= snapshot.page * kPageTokens) return;
+  if (pool_.prefixes().add_snapshot(table.prefix, snapshot.pages) && snapshot.is_passing) table.passing = table.prefix;
+  pool_.release(snapshot.pages);
 }
 
 void CacheManager::commit(PageTable& table, int computed) {
@@ -119,19 +146,36 @@ void CacheManager::commit(PageTable& table, int computed) {
       left.push_back(std::exchange(table.pages[page * groups_.size() + group], kNoPage));
   }
   if (!left.empty()) pool_.release(left);
+  if (!table.state_source.empty()) pool_.release(table.state_source);
 }
 
 void CacheManager::release(PageTable& table) {
   pool_.release(table.pages);
-  pool_.release(table.source);
+  for (std::vector<int32_t>* pages : {&table.source, &table.state, &table.state_source, &table.snapshot.pages})
+    pool_.release(*pages);
   table = {};
 }
 
-void CacheManager::describe(const PageTable& table, int end, std::optional<int> start, Batch& batch) const {
-  const auto entries = std::span(table.pages).first(size_t{1} * ceil_div(end, kPageTokens) * groups_.size());
+BatchRow CacheManager::describe(const PageTable& table, Range positions, bool is_first, Batch& batch) const {
+  BatchRow row;
+  row.state_pages = static_cast<int32_t>(batch.pages.size());
+  batch.pages.insert(batch.pages.end(), table.state.begin(), table.state.end());
+  batch.pages.resize(round_up<size_t>(batch.pages.size(), groups_.size()), kNoPage);
+  row.page_table = static_cast<int32_t>(batch.pages.size()) / groups_.size();
+  const auto entries = std::span(table.pages).first(size_t{1} * ceil_div(positions.end, kPageTokens) * groups_.size());
   batch.pages.insert(batch.pages.end(), entries.begin(), entries.end());
-  for (size_t group = 0; start && group < table.source.size(); ++group)
-    batch.page_copies.push_back({table.source[group], entry(table, *start / kPageTokens)[group]});
+
+  const auto copy = [&](std::span<const int32_t> from, std::span<const int32_t> to) {
+    for (size_t index = 0; index < std::min(from.size(), to.size()); ++index)
+      batch.page_copies.push_back({from[index], to[index]});
+  };
+  if (is_first) {
+    copy(table.source, entry(table, positions.begin / kPageTokens));
+    copy(table.state_source, table.state);
+  } else if (positions.begin == table.snapshot.page * kPageTokens) {
+    copy(table.state, table.snapshot.pages);
+  }
+  return row;
 }
 
 }  // namespace shardwise

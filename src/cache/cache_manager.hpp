@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,6 +11,7 @@ namespace shardwise {
 struct CacheGroups {
   std::vector<int> windows{0};  // 0 for a group that keeps every token.
   int step_tokens = 1;          // The most that a sequence runs in a step.
+  int state_pages = 0;          // Of a sequence's recurrent state.
 
   int size() const { return static_cast<int>(windows.size()); }
 
@@ -28,6 +28,13 @@ struct CacheGroups {
   int tokens_in(int pages, int limit) const;
 };
 
+/// A copy of a sequence's recurrent state, on its way into the prefix index.
+struct Snapshot {
+  std::vector<int32_t> pages;  // None if there is no snapshot.
+  int page = 0;                // It is taken before the step that starts this page of the sequence.
+  bool is_passing = false;     // The sequence's next passing one takes its place.
+};
+
 /// What a sequence holds of the cache.
 struct PageTable {
   std::vector<int32_t> pages;   // [page of the sequence][group], with kNoPage outside `held`.
@@ -36,6 +43,12 @@ struct PageTable {
   bool slides = true;           // If not, it keeps what leaves a window, for others to go on from any length.
   int indexed = 0;              // Its first pages, that the prefix index knows.
   PrefixIndex::Name prefix;     // Their name.
+
+  std::vector<int32_t> state;         // Its recurrent state.
+  std::vector<int32_t> state_source;  // The state that its first step copies, or none.
+  int known = 0;                      // Its first pages that the index knew at its start, with a snapshot or not.
+  Snapshot snapshot;
+  PrefixIndex::Name passing;  // Where its last passing snapshot is.
 };
 
 /// Gives sequences their pages in all cache groups, frees what leaves a window, and finds prefixes.
@@ -50,13 +63,15 @@ class CacheManager {
   const CacheGroups& groups() const { return groups_; }
   const PagePool& pool() const { return pool_; }
 
-  /// Shares the first pages of a table that does not slide.
+  /// Shares the first pages of a table that does not slide. Its recurrent state, or else the source of that, becomes
+  /// the source of the new table's.
   PageTable share(const PageTable& from, int pages);
 
   /// Makes page `page` of `from` the source of a copy.
   void borrow(PageTable& table, const PageTable& from, int page);
 
-  /// Shares the longest run of whole pages, of `tokens` after `root`, from which every group can go on.
+  /// Shares the longest run of whole pages, of `tokens` after `root`, from which every group can go on. Recurrent
+  /// state goes on only from a snapshot.
   PageTable match_prefix(const PrefixIndex::Name& root, Tokens tokens);
 
   /// Then borrows the page that starts most like the next one. Returns the tokens that they have in common.
@@ -69,15 +84,22 @@ class CacheManager {
   /// Offers the pages that hold `written` to later sequences. With `is_final`, also the last one that is not full.
   void index(PageTable& table, Tokens written, bool is_final);
 
+  /// Has the step that starts at `computed`, a page's edge, copy the recurrent state first, if there are pages for it.
+  /// index() offers the copy once that step has been queued.
+  void take_snapshot(PageTable& table, int computed, bool is_passing);
+
   /// Once a sequence has run up to `computed`: frees its source, and what has left a window.
   void commit(PageTable& table, int computed);
 
   void release(PageTable& table);
 
-  /// Adds the table's entries for the positions before `end`. With `start`, a first step copies its source there.
-  void describe(const PageTable& table, int end, std::optional<int> start, Batch& batch) const;
+  /// Adds the table's pages for a step that runs `positions`, and gives a row that points to them. A first step copies
+  /// the table's sources.
+  BatchRow describe(const PageTable& table, Range positions, bool is_first, Batch& batch) const;
 
  private:
+  void offer_snapshot(PageTable& table, int written);
+
   std::span<const int32_t> entry(const PageTable& table, int page) const {
     return std::span(table.pages).subspan(size_t{1} * page * groups_.size(), groups_.size());
   }

@@ -49,6 +49,15 @@ void PagePool::release(std::vector<int32_t>& pages) {
   evict(cached() - idle_limit_);
 }
 
+void PagePool::discard(std::span<const int32_t> pages) {
+  for (const int32_t page : pages) {
+    prefixes_.forget(page);
+    if (holds_[page] > 0) continue;
+    cached_.erase(cached_at_[page]);
+    free_.push_back(page);
+  }
+}
+
 bool PagePool::find_free(int missing) {
   const int needed = missing - cached();  // New pages without which it fails.
   if (needed > capacity_ - size()) return false;

@@ -39,6 +39,9 @@ class PagePool {
   std::vector<int32_t> share(std::span<const int32_t> pages);
   void release(std::vector<int32_t>& pages);
 
+  /// Takes pages out of the prefix index, which must have them.
+  void discard(std::span<const int32_t> pages);
+
   /// Only pages that are held may be added to it.
   PrefixIndex& prefixes() { return prefixes_; }
 

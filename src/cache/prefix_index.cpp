@@ -35,16 +35,35 @@ PrefixIndex::Name PrefixIndex::add(const Name& before, Tokens tokens, Pages page
   const auto [place, is_new] = entries_.try_emplace(key_of(before, tokens));
   Entry& entry = place->second;
   if (is_new) {
-    entry = {.name = {++last_number_}, .pages = std::vector(pages.size(), kNoPage)};
+    entry = {.name = {++last_number_}};
     by_number_.emplace(last_number_, place);
     if (const auto parent = by_number_.find(before.number); parent != by_number_.end()) ++parent->second->second.uses;
   }
-  for (size_t group = 0; group < pages.size(); ++group) {
-    if (entry.pages[group] != kNoPage) continue;
-    by_page_.emplace(entry.pages[group] = pages[group], place);
-    ++entry.uses;
-  }
+  fill(place, entry.pages, pages);
   return entry.name;
+}
+
+void PrefixIndex::fill(Place place, std::vector<int32_t>& own, Pages pages) {
+  own.resize(pages.size(), kNoPage);
+  for (size_t index = 0; index < pages.size(); ++index) {
+    if (own[index] != kNoPage) continue;
+    by_page_.emplace(own[index] = pages[index], place);
+    ++place->second.uses;
+  }
+}
+
+bool PrefixIndex::add_snapshot(const Name& prefix, Pages pages) {
+  const auto found = by_number_.find(prefix.number);
+  if (found == by_number_.end() || found->second->second.has_snapshot()) return false;
+  fill(found->second, found->second->second.snapshot, pages);
+  return true;
+}
+
+std::vector<int32_t> PrefixIndex::snapshot_of(const Name& prefix) const {
+  const auto found = by_number_.find(prefix.number);
+  std::vector<int32_t> pages = found == by_number_.end() ? std::vector<int32_t>() : found->second->second.snapshot;
+  std::erase(pages, kNoPage);
+  return pages;
 }
 
 void PrefixIndex::add_part(const Name& before, Tokens tokens, Pages pages) {
@@ -54,6 +73,7 @@ void PrefixIndex::add_part(const Name& before, Tokens tokens, Pages pages) {
 void PrefixIndex::forget(int32_t page) {
   Place place = by_page_.extract(page).mapped();
   std::ranges::replace(place->second.pages, page, kNoPage);
+  std::ranges::replace(place->second.snapshot, page, kNoPage);
   while (--place->second.uses == 0) {
     const auto parent = by_number_.find(place->first.first.number);
     by_number_.erase(place->second.name.number);

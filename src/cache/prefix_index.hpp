@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
@@ -35,9 +36,12 @@ class PrefixIndex {
 
   /// Pages are evicted one by one. An entry stays while it has one, or leads to another entry.
   struct Entry {
-    Name name;                   // Of the prefix with these tokens.
-    std::vector<int32_t> pages;  // kNoPage where a group's is gone.
-    int uses = 0;                // Its pages and the entries that follow it.
+    Name name;                      // Of the prefix with these tokens.
+    std::vector<int32_t> pages;     // kNoPage where a group's is gone.
+    std::vector<int32_t> snapshot;  // Of the recurrent state after these tokens, or none. Likewise.
+    int uses = 0;                   // Its pages and the entries that follow it.
+
+    bool has_snapshot() const { return !snapshot.empty() && std::ranges::count(snapshot, kNoPage) == 0; }
   };
 
   /// The first tokens of an entry that has all of its pages.
@@ -58,6 +62,12 @@ class PrefixIndex {
   /// For a page that will never be filled. It is left out unless it has a run that no other page has.
   void add_part(const Name& before, Tokens tokens, Pages pages);
 
+  /// For a prefix that is in the index. Returns false, and adds nothing, if it has a whole snapshot already.
+  bool add_snapshot(const Name& prefix, Pages pages);
+
+  /// The pages that are left of a prefix's snapshot.
+  std::vector<int32_t> snapshot_of(const Name& prefix) const;
+
   bool holds(int32_t page) const { return by_page_.contains(page); }
   void forget(int32_t page);
 
@@ -66,6 +76,9 @@ class PrefixIndex {
   static Key key_of(const Name& before, Tokens tokens);
 
   using Place = std::map<Key, Entry>::iterator;
+
+  /// Gives `own`, a list of the entry's, those of `pages` that it lacks.
+  void fill(Place place, std::vector<int32_t>& own, Pages pages);
 
   std::map<Key, Entry> entries_;
   std::unordered_map<int32_t, Place> by_page_;

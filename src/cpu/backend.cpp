@@ -64,12 +64,15 @@ size_t staged_input_bytes(const StepSize& size, const ScratchShape& shape) {
   const size_t whole = shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : 0;
   const size_t row_bytes =
       std::max(sizeof(uint16_t) * whole, sizeof(float) * round_up(shape.widest_input, kWidenedInputs));
-  return (size.rows * shape.slots_each + kSpareRows) * row_bytes;
+  const size_t head_bytes = shape.head_inputs > 0 ? sizeof(uint16_t) * (shape.head_inputs + kSpareInputs) : 0;
+  return std::max((size.rows * shape.slots_each + kSpareRows) * row_bytes,
+                  (size.rows * shape.heads + kSpareRows) * head_bytes);
 }
 
 size_t scratch_floats(const ScratchShape& shape) {
-  return round_up<size_t>(
-      std::max({kLinearScratch, attention_scratch(shape.head_stride), static_cast<size_t>(shape.vocabulary)}), kPanel);
+  return round_up<size_t>(std::max({kLinearScratch, attention_scratch(shape.head_stride), scan_scratch(shape.scan),
+                                    static_cast<size_t>(shape.vocabulary)}),
+                          kPanel);
 }
 
 size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
@@ -114,6 +117,12 @@ size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, in
 Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
 
 void CpuBackend::upload(std::span<const std::byte> bytes, std::byte* to) { std::ranges::copy(bytes, to); }
+
+void CpuBackend::copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) {
+  pool_.for_each(static_cast<int>(copies.size()), [&](int index, int) {
+    std::copy_n(addresses[copies[index].from], bytes, addresses[copies[index].to]);
+  });
+}
 
 void CpuBackend::clear(std::byte* data, size_t bytes) { std::memset(data, 0, bytes); }
 
@@ -229,36 +238,29 @@ void CpuBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& o
 }
 
 ExpertTiles CpuBackend::route(const Routing& routing, Rows in, Rows sorted) {
-  const Choices& choices = routing.choices;
-  pool_.for_each(in.count, [&](int token, int) { choose_experts(routing, token); });
+  pool_.for_each(in.count, [&](int token, int member) { choose_experts(routing, token, scratch(member)); });
   const ExpertTiles tiles = sort_choices(routing, kTaskRows);
-  pool_.for_each(sorted.count, [&](int pick, int) {
-    std::copy_n(in.row<float>(pick / choices.top_k), in.width, sorted.row<float>(choices.slots[pick]));
-  });
+  pool_.for_each(sorted.count, [&](int pick, int) { permute_pick(routing, pick, in, sorted); });
   return tiles;
 }
 
-void CpuBackend::combine_experts(const Choices& choices, Partials from, Partials to) {
-  pool_.for_each(to.first.count, [&](int token, int) {
-    for (int part = 0; part < to.count; ++part) combine_token(choices, token, from.part(part), to.part(part));
+void CpuBackend::combine_experts(const Choices& choices, const ExpertResults& from, Partials to) {
+  pool_.for_each(to.first.count, [&](int row, int) {
+    for (int part = 0; part < to.count; ++part) combine_row(choices, from, part, row, to.part(part));
   });
 }
 
-void CpuBackend::adjust_heads(const HeadRules& rules, Rows qkv) {
-  pool_.for_each(qkv.count, [&](int row, int) {
-    if (rules.limit > 0) {
-      for (float& value : std::span(qkv.row<float>(row), qkv.width))
-        value = std::clamp(value, -rules.limit, rules.limit);
-    }
-    for (int index = 0; rules.query_norm.weight != nullptr && index < rules.heads + rules.kv_heads; ++index) {
-      const Rows head = qkv.columns(index * rules.head_stride, rules.head_stride);
-      kernels_.update_row(nullptr, 0, {head, head, index < rules.heads ? rules.query_norm : rules.key_norm}, row);
-    }
+void CpuBackend::gate(const Gating& gating, Rows factors, Rows values) {
+  pool_.for_each(values.count, [&](int row, int) {
+    kernels_.gate(gating, factors.row<float>(row), values.row<float>(row), values.width);
   });
 }
 
-void CpuBackend::cap_logits(Rows logits, float cap) {
-  pool_.for_each(logits.count, [&](int row, int) { kernels_.cap(logits.row<float>(row), logits.width, cap); });
+void CpuBackend::cap_logits(Rows logits, float scale, float cap) {
+  pool_.for_each(logits.count, [&](int row, int) {
+    for (float& logit : std::span(logits.row<float>(row), scale != 1 ? logits.width : 0)) logit *= scale;
+    if (cap > 0) kernels_.cap(logits.row<float>(row), logits.width, cap);
+  });
 }
 
 Rows CpuBackend::round_inputs(Rows in) {
@@ -365,6 +367,7 @@ void CpuBackend::run_linear(LinearTask whole) {
       const ExpertTile& tile = layer.tiles.tiles[index / column_blocks];
       rows = {tile.first, tile.first + tile.count};
       task.layer.weight.data += layer.weight.row_bytes() * tile.expert * layer.outputs_each;
+      if (layer.bias != nullptr) task.layer.bias += sizeof(float) * tile.expert * layer.outputs_each;
     }
     const bool takes_blocks = !blocked.empty() && rows.size() >= blocked_rows;
     task.in = (takes_blocks ? blocked : whole.in).rows(rows.begin, rows.size());
@@ -375,46 +378,6 @@ void CpuBackend::run_linear(LinearTask whole) {
     kernels_.linear(task);
   };
   pool_.for_each_in_runs(column_blocks * shape.row_blocks, run_task, {layer.following, layer.following_bytes});
-}
-
-void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
-  const int kv_heads = layer.kv_heads.size();
-  pool_.for_each(kv_heads, [&](int kv_head, int) {
-    for (int index = 0; index < step.row_count; ++index) {
-      const BatchRow& row = step.rows[index];
-      kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
-                      step.pages[layer.page_of(row.page_table, row.position)], row.position % kPageTokens);
-    }
-  });
-
-  // Decoding waits for memory. Neighbouring heads lie together in a page, and long reads are faster than short ones.
-  const int most_heads = std::max(kAttentionRows / layer.group, 1);
-  const int decoding_runs = std::clamp(pool_.size(), ceil_div(kv_heads, most_heads), kv_heads);
-  attention_tasks_.clear();
-  for (const Range& rows : std::span(step.sequences, step.sequence_count)) {
-    const int runs = rows.size() == 1 ? decoding_runs : kv_heads;
-    for (int run = 0; run < runs; ++run) {
-      const Range heads = even_part(kv_heads, runs, run);
-      const int queries = rows.size() * layer.readers(heads).size();
-      for (int first = 0; first < queries; first += kAttentionRows) {
-        attention_tasks_.push_back({.layer = &layer,
-                                    .kv_heads = heads,
-                                    .queries = {first, std::min(first + kAttentionRows, queries)},
-                                    .first_position = step.rows[rows.begin].position,
-                                    .key_limit = step.rows[rows.begin].key_limit,
-                                    .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
-                                    .qkv = qkv.rows(rows.begin, rows.size()),
-                                    .out = out.rows(rows.begin, rows.size())});
-      }
-    }
-  }
-  // Backwards, because later queries see more keys and long tasks should start first.
-  const auto count = static_cast<int>(attention_tasks_.size());
-  pool_.for_each(count, [&](int index, int member) {
-    AttentionTask task = attention_tasks_[count - 1 - index];
-    task.scratch = scratch(member);
-    kernels_.attend(task);
-  });
 }
 
 void CpuBackend::select_outputs(const Step& step, Rows in, Rows out) {

@@ -25,7 +25,7 @@ class CpuBackend : public Backend {
 
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
-  void copy(const std::byte* from, std::byte* to, size_t bytes) override { upload({from, bytes}, to); }
+  void copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) override;
   void clear(std::byte* data, size_t bytes) override;
   void download(const std::byte* from, std::span<std::byte> to) override { upload({from, to.size()}, to.data()); }
   void pack(RowReader read, const Matrix& to) override;
@@ -43,9 +43,15 @@ class CpuBackend : public Backend {
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
-  void combine_experts(const Choices& choices, Partials from, Partials to) override;
-  void adjust_heads(const HeadRules& rules, Rows qkv) override;
-  void cap_logits(Rows logits, float cap) override;
+  void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) override;
+  void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) override;
+  void adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) override;
+  void append_latents(const Step& step, const LatentEntry& entry, Rows projected) override;
+  void multiply_heads(Rows in, const HeadLinear& layer, Rows out) override;
+  void gate(const Gating& gating, Rows factors, Rows values) override;
+  void scan(const Step& step, const Scan& layer, Rows in, Rows out) override;
+  void short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) override;
+  void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
@@ -63,6 +69,8 @@ class CpuBackend : public Backend {
 
   float* scratch(int member) const { return scratch_.data<float>() + member * scratch_floats_; }
   bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
+  void norm_spanning_heads(const HeadRules& rules, Rows qkv, int row) const;
+  void norm_each_head(const HeadRules& rules, Rows qkv, int row) const;
   Rows round_inputs(Rows in);
   Rows block_inputs(Rows in);
   Rows split_inputs(Rows in);

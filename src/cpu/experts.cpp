@@ -7,25 +7,73 @@
 #include <vector>
 
 namespace shardwise::cpu {
+namespace {
 
-void choose_experts(const Routing& routing, int token) {
+/// The sum of the two largest of at least two values.
+float best_two(const float* values, int count) {
+  float best = max_of(values[0], values[1]);
+  float second = min_of(values[0], values[1]);
+  for (int i = 2; i < count; ++i) {
+    second = max_of(second, min_of(best, values[i]));
+    best = max_of(best, values[i]);
+  }
+  return best + second;
+}
+
+/// What experts and groups are chosen by.
+float preference(const Router& router, float logit, int expert) {
+  if (router.choice_bias != nullptr) return Router::sigmoid(logit) + router.choice_bias[expert];
+  return router.limits_groups() ? Router::sigmoid(logit) : logit;
+}
+
+/// Leaves the experts of all but the best groups no chance.
+void mask_groups(const Router& router, std::span<float> preferences) {
+  const size_t size = preferences.size() / router.groups;
+  uint64_t ranks[kMaxExpertGroups];
+  for (int group = 0; group < router.groups; ++group)
+    ranks[group] = rank_expert(best_two(&preferences[group * size], static_cast<int>(size)), group);
+  std::sort(ranks, ranks + router.groups, std::greater{});
+  for (int place = router.top_groups; place < router.groups; ++place)
+    std::ranges::fill(preferences.subspan(expert_of(ranks[place]) * size, size), -INFINITY);
+}
+
+void add_scaled(const float* from, float scale, std::span<float> to) {
+  for (size_t i = 0; i < to.size(); ++i) to[i] += scale * from[i];
+}
+
+}  // namespace
+
+void choose_experts(const Routing& routing, int token, float* scratch) {
+  const Router& router = routing.router;
+  const Choices& choices = routing.choices;
   const std::span logits(routing.logits.row<float>(token), routing.logits.width);
-  const ptrdiff_t first = ptrdiff_t{token} * routing.choices.top_k;
-  const std::span experts(routing.choices.experts + first, routing.choices.top_k);
+  const std::span preferences(scratch, logits.size());
+  for (int expert = 0; expert < std::ssize(logits); ++expert)
+    preferences[expert] = preference(router, logits[expert], expert);
+  if (router.limits_groups()) mask_groups(router, preferences);
+  const std::span experts(choices.experts + ptrdiff_t{token} * choices.top_k, choices.top_k);
   uint64_t above = UINT64_MAX;
   for (int32_t& choice : experts) {
     uint64_t best = 0;
     for (int expert = 0; expert < std::ssize(logits); ++expert) {
-      if (const uint64_t rank = rank_expert(logits[expert], expert); rank < above) best = std::max(best, rank);
+      if (const uint64_t rank = rank_expert(preferences[expert], expert); rank < above) best = std::max(best, rank);
     }
     above = best;
     choice = expert_of(best);
   }
-  const auto weight = [&](int expert) { return std::exp(logits[expert] - logits[experts.front()]); };
-  float total = 0;
-  const int counted = routing.normalizes ? routing.choices.top_k : routing.logits.width;
-  for (int i = 0; i < counted; ++i) total += weight(routing.normalizes ? experts[i] : i);
-  for (int i = 0; i < std::ssize(experts); ++i) routing.choices.weights[first + i] = weight(experts[i]) / total;
+
+  const auto score = [&](int expert) { return router.raw_score(logits[expert], logits[experts.front()]); };
+  float total = router.epsilon;
+  if (routing.normalizes) {
+    for (const int32_t expert : experts) total += score(expert);
+  } else if (router.score == RouterScore::Softmax) {
+    for (int expert = 0; expert < std::ssize(logits); ++expert) total += score(expert);
+  } else {
+    total = 1;
+  }
+  float* weights = choices.weights + ptrdiff_t{token} * choices.terms();
+  for (int i = 0; i < choices.top_k; ++i) weights[i] = router.weight(score(experts[i]), total, experts[i]);
+  if (choices.has_extra) weights[choices.top_k] = routing.extra_weight(token);
 }
 
 ExpertTiles sort_choices(const Routing& routing, int tile_rows) {
@@ -42,18 +90,35 @@ ExpertTiles sort_choices(const Routing& routing, int tile_rows) {
   return list;
 }
 
-void combine_token(const Choices& choices, int token, Rows from, Rows to) {
-  const int first = token * choices.top_k;
-  auto* out = to.row<float>(token);
-  if (choices.weights == nullptr) {
-    std::copy_n(from.row<float>(choices.slots[first]), to.width, out);
-    return;
-  }
-  std::fill_n(out, to.width, 0.0F);
-  for (int pick = first; pick < first + choices.top_k; ++pick) {
-    const float* slot = from.row<float>(choices.slots[pick]);
-    const float weight = choices.weights[pick];
-    for (int i = 0; i < to.width; ++i) out[i] += weight * slot[i];
+void permute_pick(const Routing& routing, int pick, Rows in, Rows sorted) {
+  const Choices& choices = routing.choices;
+  const int token = pick / choices.top_k;
+  const std::span to(sorted.row<float>(choices.slots[pick]), in.width);
+  std::copy_n(in.row<float>(token), in.width, to.begin());
+  if (!routing.router.weighs_inputs) return;
+  const float weight = std::exchange(choices.weights[token * choices.terms() + pick % choices.top_k], 1.0F);
+  for (float& value : to) value *= weight;
+}
+
+void combine_row(const Choices& choices, const ExpertResults& from, int part, int row, Rows to) {
+  const int token = choices.apart ? row / choices.terms() : row;
+  const Range terms =
+      choices.apart ? Range{row % choices.terms(), row % choices.terms() + 1} : Range{0, choices.terms()};
+  const ptrdiff_t first = ptrdiff_t{token} * choices.top_k;
+  const float* weights = choices.weights + ptrdiff_t{token} * choices.terms();
+  const std::span out(to.row<float>(row), to.width);
+  std::ranges::fill(out, 0.0F);
+  for (int term = terms.begin; term < terms.end; ++term) {
+    const float weight = choices.apart ? 1 : weights[term];
+    if (term < choices.top_k) {
+      add_scaled(from.routed.part(part).row<float>(choices.slots[first + term]), weight, out);
+    } else if (from.shared.count > 0) {
+      add_scaled(from.shared.part(part).row<float>(token), weight, out);
+    } else if (from.biases != nullptr && part == 0) {
+      const auto* biases = reinterpret_cast<const float*>(from.biases);
+      for (int i = 0; i < choices.top_k; ++i)
+        add_scaled(biases + choices.experts[first + i] * out.size(), weights[i], out);
+    }
   }
 }
 

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "backend/ops.hpp"
+#include "backend/recurrent.hpp"
 
 namespace shardwise::cpu {
 
@@ -87,8 +88,32 @@ struct AttentionTask {
 };
 
 constexpr size_t attention_scratch(int head_stride) {
-  return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens);
+  return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens) + size_t{kPageTokens} * head_stride;
 }
+
+/// One head of a scan, for one sequence's rows.
+struct ScanTask {
+  const Scan* layer = nullptr;
+  int head = 0;
+  ScanState state;
+  int first_position = 0;
+  Rows in;
+  Rows out;
+  float* scratch = nullptr;
+};
+
+inline size_t scan_scratch(const Scan& layer) { return size_t{kTaps + 2} * layer.channels(); }
+
+/// One slot's channels of a short convolution, for one sequence's rows.
+struct ConvTask {
+  const Convolution* convolution = nullptr;
+  int slot = 0;
+  float* ring = nullptr;
+  int first_position = 0;
+  Rows in;
+  Rows out;
+  float* scratch = nullptr;
+};
 
 struct RowSummary {
   float largest;
@@ -113,6 +138,18 @@ struct Kernels {
   /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
   void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);
   void (*attend)(const AttentionTask& task);
+  void (*rotate_head)(RotaryLayout layout, int pairs, const float* angles, float* head);
+  void (*store_latent)(const Attention& layer, const float* latent, std::byte* page, int slot);
+
+  /// The first leaves a head's outputs as the state gives them. The second gates and norms a row of all heads' in
+  /// place.
+  void (*scan_head)(const ScanTask& task);
+  void (*finish_scan)(const Scan& layer, const float* in, float* out);
+  void (*convolve_channels)(const ConvTask& task);
+
+  /// Both counts are multiples of kPanel.
+  void (*gate)(const Gating& gating, const float* factors, float* values, int count);
+  float (*sum_squares)(const float* values, int count);
 
   /// One row of a ResidualUpdate. `terms` point to first rows, in groups of kLeaves; null ones are zero.
   void (*update_row)(const float* const* terms, int term_count, const ResidualUpdate& update, int row);

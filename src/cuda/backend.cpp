@@ -9,6 +9,7 @@
 #include "cuda/comm/watchdog.hpp"
 #include "cuda/gemm/tiles.hpp"
 #include "cuda/moe/launchers.hpp"
+#include "cuda/recurrent/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -55,9 +56,8 @@ void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
   stream_.fence();
 }
 
-void CudaBackend::copy(const std::byte* from, std::byte* to, size_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.handle()), "copy within the GPU");
-  stream_.fence();
+void CudaBackend::copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) {
+  cuda::copy_pages(stream_, copies, addresses, bytes);
 }
 
 void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
@@ -95,6 +95,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gated_product_ = {};
   expanded_ = {};
   chunk_results_ = {};
+  scan_chunks_ = {};
   slots_.reserve(stream_, size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
@@ -102,6 +103,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
+  scan_chunks_ = allocate(gemm_.reproducible() ? 0 : bytes.scan_chunks, Use::Workspace);
   if (bytes.chunk_arrivals > 0) stream_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
 }
 
@@ -171,21 +173,57 @@ ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
   return cuda::route(stream_, routing, in, sorted);
 }
 
-void CudaBackend::combine_experts(const Choices& choices, Partials from, Partials to) {
+void CudaBackend::combine_experts(const Choices& choices, const ExpertResults& from, Partials to) {
   cuda::combine_experts(stream_, choices, from, to);
 }
 
-void CudaBackend::adjust_heads(const HeadRules& rules, Rows qkv) { cuda::adjust_heads(stream_, rules, qkv); }
+void CudaBackend::sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) {
+  cuda::sum_head_squares(stream_, rules, qkv, out);
+}
 
-void CudaBackend::cap_logits(Rows logits, float cap) { cuda::cap_logits(stream_, logits, cap); }
+void CudaBackend::adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) {
+  cuda::adjust_heads(stream_, step, rules, qkv);
+}
+
+void CudaBackend::append_latents(const Step& step, const LatentEntry& entry, Rows projected) {
+  cuda::append_latents(stream_, step, entry, projected);
+}
+
+void CudaBackend::multiply_heads(Rows in, const HeadLinear& layer, Rows out) {
+  cuda::multiply_heads(stream_, in, layer, out);
+}
+
+void CudaBackend::gate(const Gating& gating, Rows factors, Rows values) {
+  cuda::gate(stream_, gating, factors, values);
+}
+
+// Chunks round otherwise than steps, so reproducible prefill steps too.
+void CudaBackend::scan(const Step& step, const Scan& layer, Rows in, Rows out) {
+  const ScanArguments arguments{step, layer, in, out};
+  const bool takes_chunks = has_tensor_cores(stream_, in.dtype) && !gemm_.reproducible();
+  const int stepped = takes_chunks ? step.decode_rows : step.sequence_count;
+  if (stepped > 0) scan_by_steps(stream_, arguments, stepped);
+  if (stepped < step.sequence_count) scan_by_chunks(stream_, arguments, scan_chunks_.data());
+  if (!layer.is_delta() || stepped < step.sequence_count)
+    finish_scan(stream_, arguments, layer.is_delta() ? stepped : 0);
+}
+
+void CudaBackend::short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) {
+  cuda::short_conv(stream_, step, layer, in, out);
+}
+
+void CudaBackend::cap_logits(Rows logits, float scale, float cap) { cuda::cap_logits(stream_, logits, scale, cap); }
 
 void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
   const AttentionArguments arguments{step, layer, qkv, out};
   const bool as_decoded = gemm_.reproducible() && layer.causal;
   if (!has_tensor_cores(stream_, layer.cache_type)) {
     append_to_cache(stream_, arguments, 0);
-    plain_attention(stream_, arguments, as_decoded);
-    return;
+    return plain_attention(stream_, arguments, as_decoded);
+  }
+  if (is_wide(layer)) {
+    append_to_cache(stream_, arguments, 0);
+    return wide_attention(stream_, arguments, chunk_results_.data<float>(), as_decoded);
   }
   if (step.decode_rows > 0)
     decode_attention(stream_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});

@@ -57,7 +57,7 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(size_t bytes, Use use) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
-  void copy(const std::byte* from, std::byte* to, size_t bytes) override;
+  void copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) override;
   void clear(std::byte* data, size_t bytes) override { stream_.clear(data, bytes); }
   void download(const std::byte* from, std::span<std::byte> to) override;
   void pack(RowReader read, const Matrix& to) override;
@@ -75,9 +75,15 @@ class CudaBackend final : public Backend {
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
-  void combine_experts(const Choices& choices, Partials from, Partials to) override;
-  void adjust_heads(const HeadRules& rules, Rows qkv) override;
-  void cap_logits(Rows logits, float cap) override;
+  void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) override;
+  void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) override;
+  void adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) override;
+  void append_latents(const Step& step, const LatentEntry& entry, Rows projected) override;
+  void multiply_heads(Rows in, const HeadLinear& layer, Rows out) override;
+  void gate(const Gating& gating, Rows factors, Rows values) override;
+  void scan(const Step& step, const Scan& layer, Rows in, Rows out) override;
+  void short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) override;
+  void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
@@ -107,6 +113,7 @@ class CudaBackend final : public Backend {
   Buffer expanded_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
+  Buffer scan_chunks_;
   std::shared_ptr<Watchdog> watchdog_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;

@@ -49,17 +49,6 @@ Gpu select_gpu(int ordinal) {
   return gpu;
 }
 
-void check_supported(const GpuOptions& options) {
-  if (options.head_size > kMaxHeadSize) {
-    fail(ErrorKind::Config, "the model's head size is ", options.head_size, ", and the GPU kernels go up to ",
-         kMaxHeadSize, "; use device=\"cpu\"");
-  }
-  if (options.hidden > kMaxHidden) {
-    fail(ErrorKind::Config, "the model's hidden size is ", options.hidden, ", and the GPU kernels go up to ",
-         kMaxHidden, "; use device=\"cpu\"");
-  }
-}
-
 }  // namespace
 
 GpuCensus count_gpus() {
@@ -118,7 +107,6 @@ std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOption
   constexpr int kMaxLoadingThreads = 64;  // Of a process, since each pins host memory.
   const int threads = std::min(options.threads_per_rank, ceil_div<int>(kMaxLoadingThreads, ordinals.size()));
   options.process_group->agree([&] {
-    check_supported(options);
     for (size_t index = 0; index < ordinals.size(); ++index) {
       const Gpu gpu = select_gpu(ordinals[index]);
       devices[index].backend =

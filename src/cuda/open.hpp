@@ -48,8 +48,6 @@ struct GpuOptions {
   int threads_per_rank = 1;  // For loading.
   Seconds timeout{};
   std::vector<std::string> library_folders;
-  int head_size = 0;  // The model's largest, which the kernels must reach.
-  int hidden = 0;
 };
 
 std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOptions& options);

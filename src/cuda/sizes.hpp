@@ -30,11 +30,27 @@ SHARDWISE_SHARED constexpr int chunk_keys(int head_size) { return head_size > 12
 
 inline constexpr int kResultTail = 2;  // A chunk's result is its output, then its largest score and its total weight.
 
+// What the kernels can hold in their registers.
+inline constexpr int kMaxHidden = 20480;
+inline constexpr int kMaxHeadSize = 512;  // Also of a latent.
+inline constexpr int kMaxKeySize = 576;   // A latent with its rotary key.
+inline constexpr int kMaxScanSize = 256;  // Of a recurrent head's keys, and of its values.
+inline constexpr int kMaxScanState = 16384;
+
+inline constexpr int kScanChunk = 64;  // Tokens.
+
+/// What a chunked scan keeps of a token: its convolved inputs, and for each head two rows of weights and four factors.
+inline size_t scan_chunk_bytes(const Scan& layer) {
+  return sizeof(uint16_t) * (layer.gate_column(0) + 2 * kScanChunk * layer.heads.size()) +
+         4 * sizeof(float) * layer.heads.size();
+}
+
 struct ScratchBytes {
   size_t gated_product = 0;
   size_t expanded = 0;
   size_t chunk_results = 0;
   size_t chunk_arrivals = 0;
+  size_t scan_chunks = 0;
 
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
     if (size.rows > kPlainSmallM) {
@@ -44,6 +60,7 @@ struct ScratchBytes {
           size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
     }
     if (!tensor_cores) return;
+    scan_chunks = scan_chunk_bytes(shape.scan) * size.rows;
     const int entries = size.pages / shape.cache_groups;
     const int sequences = min_of(size.rows, entries);
     const size_t chunks = entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1;
@@ -57,7 +74,7 @@ inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& si
                         const CollectiveSize& exchanged, DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
-         scratch.chunk_arrivals +
+         scratch.chunk_arrivals + scratch.scan_chunks +
          (plan.ranks() > 1 ? SymmetricLayout::of(plan, exchanged, Medium::PeerMemory).bytes
                            : plan.shares[rank].partials_bytes(exchanged.rows * exchanged.terms, exchanged.hidden));
 }

@@ -37,6 +37,7 @@ class Stream {
   /// Whether the kernels in hopper/ run here. Unlike others, they do not on newer cards.
   bool has_warpgroups() const { return architecture_ == 90 && card_ == 90; }
   int multiprocessors() const { return multiprocessors_; }
+  size_t shared_bytes() const { return shared_bytes_; }
 
   template <class... Params>
   void launch(void (*kernel)(Params...), const LaunchShape& shape, std::type_identity_t<Params>... arguments) {

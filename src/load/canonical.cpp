@@ -24,8 +24,9 @@ CanonicalTensors canonical_tensors(const ModelSpec& spec) {
                                               .head_size = piece.inputs.head_size,
                                               .stored_inputs = piece.inputs.stored.whole,
                                               .format = weight.assembly.format,
-                                              .is_vector = weight.kind == DeclaredWeight::Kind::Vector,
-                                              .is_vocabulary = weight.assembly.is_vocabulary};
+                                              .is_vector = weight.assembly.inputs == 1,
+                                              .is_vocabulary = weight.assembly.is_vocabulary,
+                                              .is_float32 = weight.kind == DeclaredWeight::Kind::Parameter};
   });
   return tensors;
 }

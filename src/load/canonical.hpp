@@ -18,8 +18,10 @@ struct CanonicalTensor {
   WeightFormat format = WeightFormat::Dense;
   bool is_vector = false;
   bool is_vocabulary = false;
+  bool is_float32 = false;  // Whatever the model's type.
 
-  size_t stored_bytes(DType dtype) const { return size_of(StoredType(dtype, format)) * outputs * stored_inputs; }
+  StoredType stored_type(DType dtype) const { return {is_float32 ? DType::Float32 : dtype, format}; }
+  size_t stored_bytes(DType dtype) const { return size_of(stored_type(dtype)) * outputs * stored_inputs; }
 };
 
 using CanonicalTensors = std::map<std::string, CanonicalTensor>;

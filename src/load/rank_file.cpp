@@ -39,7 +39,7 @@ struct FileLayout {
       const auto found = tensors.find(name);
       const CanonicalTensor tensor = found != tensors.end() ? found->second : CanonicalTensor{};
       const size_t rows = tensor.is_vector ? 1 : slice.outputs.size();
-      const StoredType dtype(model_type, tensor.format);
+      const StoredType dtype = tensor.stored_type(model_type);
       places[name] = {.dtype = dtype,
                       .is_vector = tensor.is_vector,
                       .rows = rows,

@@ -20,8 +20,10 @@ void assemble(const Assembly& assembly, const SourceTensors& sources, int first,
 
   for (const Piece& piece : assembly.pieces) {
     const std::vector<Run>& runs = piece.outputs.runs;
-    if (runs.empty() || runs.front().to >= first + out.count || runs.back().to + runs.back().from.size() <= first)
-      continue;
+    if (runs.empty()) continue;
+    const Run& lowest = runs.front().to < runs.back().to ? runs.front() : runs.back();
+    const Run& highest = runs.front().to < runs.back().to ? runs.back() : runs.front();
+    if (lowest.to >= first + out.count || highest.to + highest.from.size() <= first) continue;
     const TiledTensor& source = sources.at(assembly.tensor(piece));
     for (const Run& rows : runs) {
       const int begin = std::max(rows.to, first);
@@ -74,6 +76,11 @@ void RankWeights::load_next(const SourceTensors& sources, size_t slab_bytes, con
       std::vector<std::byte> values(size_of(dtype_) * length);
       assemble(weight.assembly, sources, 0, dense_rows(values.data(), dtype_, length, 1));
       return upload(values.data(), dtype_);
+    }
+    case DeclaredWeight::Kind::Parameter: {
+      std::vector<float> values(size_t{1} * length * weight.assembly.inputs);
+      assemble(weight.assembly, sources, 0, dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
+      return backend_.upload(std::as_bytes(std::span(values)), weight.data);
     }
     case DeclaredWeight::Kind::Constant:
       return upload(weight.constant.data(), DType::Float32);

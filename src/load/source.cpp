@@ -121,23 +121,26 @@ void read_runs(const SourceTensor& tensor, int64_t first, int64_t stride, Stored
 }
 
 template <class Bits>
-void transpose(Rows from, Rows to) {
+void transpose(Rows from, int64_t step, Rows to) {
   for (int row = 0; row < to.count; ++row) {
-    for (int column = 0; column < to.width; ++column) to.row<Bits>(row)[column] = from.row<Bits>(column)[row];
+    for (int column = 0; column < to.width; ++column) to.row<Bits>(row)[column] = from.row<Bits>(column)[row * step];
   }
 }
 
-/// Reads a matrix whose columns are contiguous in storage, a few columns at a time.
-void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, Rows out) {
+constexpr int64_t kMaxInterleaving = 4;  // Of a transposed matrix's rows. What lies between them is read too.
+
+/// Reads a matrix whose columns lie `stride` apart and whose rows `step` apart, a few columns at a time.
+void read_transposed(const SourceTensor& tensor, int64_t first, int64_t stride, int64_t step, Rows out) {
   constexpr int kColumns = 32;
-  std::vector<std::byte> scratch(size_of(out.dtype) * kColumns * out.count);
+  const auto length = static_cast<int>((out.count - 1) * step + 1);
+  std::vector<std::byte> scratch(size_of(out.dtype) * std::min(kColumns, out.width) * length);
   for (int column = 0; column < out.width; column += kColumns) {
-    const Rows block = dense_rows(scratch.data(), out.dtype, std::min(kColumns, out.width - column), out.count);
+    const Rows block = dense_rows(scratch.data(), out.dtype, std::min(kColumns, out.width - column), length);
     read_runs(tensor, first + column * stride, stride, block);
     if (out.dtype == DType::Float32) {
-      transpose<uint32_t>(block, out.columns(column, block.count));
+      transpose<uint32_t>(block, step, out.columns(column, block.count));
     } else {
-      transpose<uint16_t>(block, out.columns(column, block.count));
+      transpose<uint16_t>(block, step, out.columns(column, block.count));
     }
   }
 }
@@ -210,7 +213,7 @@ std::pair<int, int> SourceTensor::checked_size() const {
   if (__builtin_mul_overflow(layout.groups, layout.group_size, &outputs) || layout.inputs > INT32_MAX) {
     fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(), " is absurdly large; copy the file again");
   }
-  if (layout.input_stride != 1 && layout.output_stride != 1) {
+  if (layout.input_stride != 1 && layout.output_stride > kMaxInterleaving) {
     fail(ErrorKind::Checkpoint, "tensor ", name, " in ", storage->name(),
          " is contiguous along neither axis; make a contiguous copy");
   }
@@ -237,10 +240,12 @@ void SourceTensor::read(int output, int input, StoredRows out) const {
     const StoredRows part =
         out.rows(done, static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within)));
     const int64_t first = group * layout.group_stride + within * layout.output_stride + input * layout.input_stride;
-    if (layout.input_stride == 1) {
+    const bool is_interleaved =
+        layout.inputs == 1 && layout.output_stride > 1 && layout.output_stride <= kMaxInterleaving;
+    if (layout.input_stride == 1 && (!is_interleaved || dtype.is_block())) {
       read_runs(*this, first, layout.output_stride, part);
     } else {
-      read_transposed(*this, first, layout.input_stride, as_numbers(part));
+      read_transposed(*this, first, layout.input_stride, layout.output_stride, as_numbers(part));
     }
     done += part.count;
   }

@@ -18,6 +18,8 @@ constexpr auto names_of(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names_of(NormPlacement) { return std::array{"before", "before_kept", "after"}; }
 constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved"}; }
 constexpr auto names_of(RotaryScaling) { return std::array{"fixed", "dynamic", "switched"}; }
+constexpr auto names_of(RouterScore) { return std::array{"softmax", "sigmoid"}; }
+constexpr auto names_of(ScanRule) { return std::array{"gated_delta", "mamba2"}; }
 constexpr auto names_of(WeightFormat) { return std::array{"dense", "int8", "int4"}; }
 constexpr auto names_of(Activation) {
   return std::array{"none", "relu", "relu_squared", "gelu", "gelu_tanh", "quick_gelu", "silu"};

@@ -13,6 +13,19 @@ Selection select_groups(int whole, Range range, int group, int stride, int to) {
   return selection;
 }
 
+Selection select_heads(int total, Range heads, int size, int to) {
+  return select_groups(total * size, {heads.begin * size, heads.end * size}, size, padded(size), to);
+}
+
+Assembly side_by_side(Assembly left, Assembly right) {
+  for (Piece& piece : right.pieces) {
+    for (Run& run : piece.inputs.stored.runs) run.to += stored_width(left.inputs, left.format);
+    left.pieces.push_back(piece);
+  }
+  left.inputs += right.inputs;
+  return left;
+}
+
 Assembly Assembly::bias() const {
   Assembly result{.outputs = outputs, .inputs = 1, .pieces = pieces, .is_bias = true};
   for (Piece& piece : result.pieces) piece.inputs = all_inputs(1);

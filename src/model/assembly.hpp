@@ -23,8 +23,9 @@ struct Run {
 
 /// The part of a source axis that a rank takes, and where it puts it.
 struct Selection {
-  int whole = 0;          // The source axis's length.
-  std::vector<Run> runs;  // They follow each other in the source with no gap.
+  int whole = 0;  // The source axis's length.
+  std::vector<Run>
+      runs;  // They follow each other in the source with no gap, and are stored in that order or its reverse.
 
   Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }
 };
@@ -68,6 +69,12 @@ struct Assembly {
   /// The biases of the same outputs, as a matrix with one input.
   Assembly bias() const;
 };
+
+/// Whole heads of `size` rows each, of `total`, stored with their padding from row `to` on.
+Selection select_heads(int total, Range heads, int size, int to = 0);
+
+/// A matrix with the inputs of `left` and then those of `right`, which have the same outputs and format.
+Assembly side_by_side(Assembly left, Assembly right);
 
 /// A dense matrix that every rank holds whole.
 Assembly whole_matrix(const std::string& module, int outputs, int inputs);

@@ -28,12 +28,16 @@ struct StepContext : Step {
   Arithmetic arithmetic;
   Rows residual;  // float32
   Rows normed;    // The input of the present block.
+  Rows embedded;  // The tokens' embeddings, if a block needs them.
 
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
 
   ResidualUpdate update(const Norm& norm, const BlockOutput& output = {}) const {
     return {.residual = residual, .normed = normed, .norm = norm, .terms = output.terms, .scales = output.scales};
   }
+
+  /// Partial sums whose all-reduce restores `rows` exactly, given those of them that the rank owns.
+  BlockOutput from_owners(Rows owned) const;
 
   /// A block's output product.
   BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order) const {
@@ -48,6 +52,24 @@ struct BlockEdges {
   Norm norm;
   Vector biases[2] = {nullptr, nullptr};
   Norm output_norm;
+};
+
+/// What a block that mixes tokens has after its heads or channels: their product, and its edges.
+class MixerOutput {
+ public:
+  /// It must not move, and is declared after the block's other products.
+  void declare(Declarations& out, const Split& split, const Assembly& matrix, bool has_bias, BlockEdges& edges);
+
+  /// Where the rank's own heads or channels go.
+  Rows inputs(const StepContext& step) const { return step.scratch(inner_).columns(split_.lead, split_.width); }
+  BlockOutput forward(const StepContext& step) const {
+    return step.project(step.scratch(inner_), layer_, split_.order);
+  }
+
+ private:
+  Split split_;
+  Scratch inner_;
+  Linear layer_;
 };
 
 /// One rank's part of a block. Its constructor declares its weights, their split, its scratch and its state.

@@ -33,6 +33,21 @@ struct RotarySpec {
   }
 };
 
+/// Queries are multiplied by 1 + gain * ln(1 + floor((position + lead) / period)).
+struct TemperatureSpec {
+  float gain = 0;
+  int period = 1;
+  int lead = 0;
+
+  bool operator==(const TemperatureSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("gain", &TemperatureSpec::gain);
+    visit("period", &TemperatureSpec::period);
+    visit("lead", &TemperatureSpec::lead);
+  }
+};
+
 struct AttentionSpec {
   static constexpr const char* kKind = "attention";
 
@@ -47,6 +62,15 @@ struct AttentionSpec {
   RotarySpec rotary;
   std::vector<float> alibi_slopes;  // One a query head, or none.
   bool bfloat16_alibi = false;  // ALiBi is slope times the key's position, in bfloat16, and is scaled with the scores.
+  bool chunked = false;         // The window starts at the last multiple of its size, and so does not slide.
+  bool head_norm_weights = true;  // Whether the head norms have any.
+  bool norms_span_heads = false;  // One RMS norm covers all query heads, and one all key heads.
+  bool value_norm = false;        // Each value is normed too, without weights.
+  bool values_from_keys = false;  // There is no value matrix. Values are the keys before their norm and rotation.
+  int kv_distance = 0;            // Unless it is 0, the block reads the keys and values of the layer so far back.
+  bool sinks = false;             // Each head has a logit that joins the softmax's denominator.
+  bool gated = false;             // The heads' outputs are multiplied by the sigmoid of a gate.
+  TemperatureSpec temperature;
   bool qkv_bias = false;
   bool out_bias = false;
   WeightFormat qkv_format = WeightFormat::Dense;
@@ -66,10 +90,127 @@ struct AttentionSpec {
     visit("rotary", &AttentionSpec::rotary);
     visit("alibi_slopes", &AttentionSpec::alibi_slopes);
     visit("bfloat16_alibi", &AttentionSpec::bfloat16_alibi);
+    visit("chunked", &AttentionSpec::chunked);
+    visit("head_norm_weights", &AttentionSpec::head_norm_weights);
+    visit("norms_span_heads", &AttentionSpec::norms_span_heads);
+    visit("value_norm", &AttentionSpec::value_norm);
+    visit("values_from_keys", &AttentionSpec::values_from_keys);
+    visit("kv_distance", &AttentionSpec::kv_distance);
+    visit("sinks", &AttentionSpec::sinks);
+    visit("gated", &AttentionSpec::gated);
+    visit("temperature", &AttentionSpec::temperature);
     visit("qkv_bias", &AttentionSpec::qkv_bias);
     visit("out_bias", &AttentionSpec::out_bias);
     visit("qkv_format", &AttentionSpec::qkv_format);
     visit("out_format", &AttentionSpec::out_format);
+  }
+};
+
+/// Multi-head latent attention. The cache holds one latent and one rotary key for all heads.
+struct LatentAttentionSpec {
+  static constexpr const char* kKind = "latent_attention";
+
+  int heads = 0;
+  int query_rank = 0;  // Of the normed projection that queries come from; 0 if they come from the residual.
+  int latent = 0;
+  int key_dim = 0;  // Without the rotary dimensions, which follow in each query head.
+  int value_dim = 0;
+  float scale = 1;
+  RotarySpec rotary;
+  float norm_epsilon = 1e-6F;                    // Of the two inner norms.
+  bool bias = false;                             // On the projections down, and on the output.
+  WeightFormat in_format = WeightFormat::Dense;  // The latent's expansion is never quantised.
+  WeightFormat out_format = WeightFormat::Dense;
+
+  bool operator==(const LatentAttentionSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("heads", &LatentAttentionSpec::heads);
+    visit("query_rank", &LatentAttentionSpec::query_rank);
+    visit("latent", &LatentAttentionSpec::latent);
+    visit("key_dim", &LatentAttentionSpec::key_dim);
+    visit("value_dim", &LatentAttentionSpec::value_dim);
+    visit("scale", &LatentAttentionSpec::scale);
+    visit("rotary", &LatentAttentionSpec::rotary);
+    visit("norm_epsilon", &LatentAttentionSpec::norm_epsilon);
+    visit("bias", &LatentAttentionSpec::bias);
+    visit("in_format", &LatentAttentionSpec::in_format);
+    visit("out_format", &LatentAttentionSpec::out_format);
+  }
+};
+
+/// A recurrent layer with a matrix of state for each head: Gated DeltaNet or Mamba2. Queries, keys and values, which
+/// Mamba2 calls C, B and x, first pass a causal convolution and SiLU.
+struct ScanSpec {
+  static constexpr const char* kKind = "scan";
+
+  ScanRule rule = ScanRule::GatedDelta;
+  int heads = 0;
+  int key_heads = 0;  // Mamba2's groups.
+  int key_dim = 0;
+  int value_dim = 0;
+  int taps = 0;
+  bool conv_bias = false;
+  bool bias = false;   // On both projections.
+  float min_step = 0;  // Time steps are clamped to these. A maximum of 0 is none.
+  float max_step = 0;
+  WeightFormat in_format = WeightFormat::Dense;
+  WeightFormat out_format = WeightFormat::Dense;
+
+  bool operator==(const ScanSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("rule", &ScanSpec::rule);
+    visit("heads", &ScanSpec::heads);
+    visit("key_heads", &ScanSpec::key_heads);
+    visit("key_dim", &ScanSpec::key_dim);
+    visit("value_dim", &ScanSpec::value_dim);
+    visit("taps", &ScanSpec::taps);
+    visit("conv_bias", &ScanSpec::conv_bias);
+    visit("bias", &ScanSpec::bias);
+    visit("min_step", &ScanSpec::min_step);
+    visit("max_step", &ScanSpec::max_step);
+    visit("in_format", &ScanSpec::in_format);
+    visit("out_format", &ScanSpec::out_format);
+  }
+};
+
+/// out_gate * convolution(in_gate * x), in as many channels as the residual has.
+struct ShortConvSpec {
+  static constexpr const char* kKind = "short_conv";
+
+  int taps = 0;
+  bool bias = false;  // On the convolution and both projections.
+  WeightFormat in_format = WeightFormat::Dense;
+  WeightFormat out_format = WeightFormat::Dense;
+
+  bool operator==(const ShortConvSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("taps", &ShortConvSpec::taps);
+    visit("bias", &ShortConvSpec::bias);
+    visit("in_format", &ShortConvSpec::in_format);
+    visit("out_format", &ShortConvSpec::out_format);
+  }
+};
+
+/// Per-layer embeddings. A layer has a token table of its own, and a projection of the token's embedding. The residual
+/// gates the sum of the two.
+struct LayerInputSpec {
+  static constexpr const char* kKind = "layer_input";
+
+  int width = 0;
+  Activation activation = Activation::None;
+  WeightFormat in_format = WeightFormat::Dense;  // The table has the format of the model's.
+  WeightFormat out_format = WeightFormat::Dense;
+
+  bool operator==(const LayerInputSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("width", &LayerInputSpec::width);
+    visit("activation", &LayerInputSpec::activation);
+    visit("in_format", &LayerInputSpec::in_format);
+    visit("out_format", &LayerInputSpec::out_format);
   }
 };
 
@@ -78,7 +219,8 @@ struct MlpSpec {
 
   int width = 0;
   Activation activation = Activation::None;
-  bool gated = false;  // activation(gate(x)) * up(x)
+  bool gated = false;    // activation(gate(x)) * up(x)
+  float gate_limit = 0;  // See Linear.
   bool bias = false;
   WeightFormat up_format = WeightFormat::Dense;  // The gate's too.
   WeightFormat down_format = WeightFormat::Dense;
@@ -89,9 +231,36 @@ struct MlpSpec {
     visit("width", &MlpSpec::width);
     visit("activation", &MlpSpec::activation);
     visit("gated", &MlpSpec::gated);
+    visit("gate_limit", &MlpSpec::gate_limit);
     visit("bias", &MlpSpec::bias);
     visit("up_format", &MlpSpec::up_format);
     visit("down_format", &MlpSpec::down_format);
+  }
+};
+
+struct RouterSpec {
+  RouterScore score = RouterScore::Softmax;
+  bool bias = false;         // On the logits.
+  bool choice_bias = false;  // Added to sigmoid scores for the choice, and not for the weights.
+  int groups = 1;            // Experts are chosen from the best `top_groups`. A group scores the sum of its best two.
+  int top_groups = 1;
+  float epsilon = 0;           // Added to the sum that normalises sigmoid scores.
+  float scale = 1;             // Of the weights.
+  bool expert_scales = false;  // Each expert's weight has a learned factor too.
+  bool weighs_inputs = false;  // The weights multiply the experts' inputs, and not their outputs.
+
+  bool operator==(const RouterSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("score", &RouterSpec::score);
+    visit("bias", &RouterSpec::bias);
+    visit("choice_bias", &RouterSpec::choice_bias);
+    visit("groups", &RouterSpec::groups);
+    visit("top_groups", &RouterSpec::top_groups);
+    visit("epsilon", &RouterSpec::epsilon);
+    visit("scale", &RouterSpec::scale);
+    visit("expert_scales", &RouterSpec::expert_scales);
+    visit("weighs_inputs", &RouterSpec::weighs_inputs);
   }
 };
 
@@ -103,6 +272,14 @@ struct MoeSpec {
   int top_k = 0;
   bool normalizes = false;  // The chosen experts' weights add up to 1.
   MlpSpec expert;
+  RouterSpec router;
+  int shared_width = 0;       // Of an expert that every token passes, if there is one.
+  bool gates_shared = false;  // Its output is multiplied by the sigmoid of one more logit.
+  int latent = 0;             // Unless it is 0, the routed experts work in this width, between two projections.
+
+  /// The router and the routed experts norm the residual for themselves, and their sum and the shared expert's are
+  /// normed before they meet. The router's input is divided by the root of its width.
+  bool norms_apart = false;
 
   bool operator==(const MoeSpec&) const = default;
 
@@ -111,6 +288,11 @@ struct MoeSpec {
     visit("top_k", &MoeSpec::top_k);
     visit("normalizes", &MoeSpec::normalizes);
     visit("expert", &MoeSpec::expert);
+    visit("router", &MoeSpec::router);
+    visit("shared_width", &MoeSpec::shared_width);
+    visit("gates_shared", &MoeSpec::gates_shared);
+    visit("latent", &MoeSpec::latent);
+    visit("norms_apart", &MoeSpec::norms_apart);
   }
 };
 
@@ -131,7 +313,8 @@ struct ParallelSpec {
   }
 };
 
-using BlockSpec = std::variant<AttentionSpec, MlpSpec, MoeSpec, ParallelSpec>;
+using BlockSpec = std::variant<AttentionSpec, MlpSpec, MoeSpec, ParallelSpec, LatentAttentionSpec, ScanSpec,
+                               ShortConvSpec, LayerInputSpec>;
 
 /// A struct that lists its fields.
 template <class T>

@@ -22,24 +22,31 @@ SortedStage widest_first(std::span<const StateSpec> states) {
   return sorted;
 }
 
+struct Filling {
+  size_t whole = 0;
+  size_t usual = 0;
+
+  void cover(const Filling& other) { *this = {std::max(whole, other.whole), std::max(usual, other.usual)}; }
+};
+
 /// Fills the groups in turn, with up to `limit` of a lone rank's bytes each. Returns the bytes of the fullest.
-size_t pack_stage(const SortedStage& states, size_t limit, bool is_own, CacheLayout& layout) {
+Filling pack_stage(const SortedStage& states, size_t limit, bool is_own, CacheLayout& layout) {
   if (is_own) layout.places.resize(states.size());
   CacheLayout::Place next;
-  size_t filled = 0;
-  size_t fullest = 0;
+  Filling filled;
+  Filling fullest;
   for (const NumberedState& state : states) {
-    if (filled > 0 && filled + state.whole_bytes > limit) {
+    if (filled.whole > 0 && filled.whole + state.whole_bytes > limit) {
       next = {.group = next.group + 1};
-      filled = 0;
+      filled = {};
     }
     if (next.group == std::ssize(layout.windows)) layout.windows.push_back(state.window);
     layout.windows[next.group] = std::ranges::max(layout.windows[next.group], state.window, {}, reach);
     if (is_own) layout.places[state.index] = next;
     next.offset += state.bytes;
     if (is_own) layout.page_bytes = std::max(layout.page_bytes, next.offset);
-    filled += state.whole_bytes;
-    fullest = std::max(fullest, filled);
+    filled = {filled.whole + state.whole_bytes, filled.usual + state.usual_bytes};
+    fullest.cover(filled);
   }
   return fullest;
 }
@@ -81,11 +88,23 @@ double waste(const Needs& needs, std::span<const int> windows, size_t page_bytes
   return sum;
 }
 
+void add_state_pages(std::span<const RecurrentSlots> stages, int own, size_t usual_page, CacheLayout& layout) {
+  for (const RecurrentSlots& slots : stages) {
+    if (slots.usual == 0) continue;
+    const size_t each = std::max<size_t>(usual_page / slots.bytes, 1);
+    layout.state_pages = std::max(layout.state_pages, static_cast<int>(ceil_div<size_t>(slots.usual, each)));
+  }
+  if (layout.state_pages == 0 || stages[own].own == 0) return;
+  layout.state = {.slots_per_page = ceil_div(stages[own].own, layout.state_pages), .slot_bytes = stages[own].bytes};
+  layout.page_bytes = std::max(layout.page_bytes, layout.state.slot_bytes * layout.state.slots_per_page);
+}
+
 }  // namespace
 
 // Small pages waste less in groups that are not full, but each group adds a page table to every step. All stages take
 // one limit, since each must hold a page for every group that any of them has.
-CacheLayout::CacheLayout(std::span<const std::vector<StateSpec>> stages, int own) {
+CacheLayout::CacheLayout(std::span<const std::vector<StateSpec>> stages, int own,
+                         std::span<const RecurrentSlots> recurrent) {
   constexpr double kCostOfGroup = 0.005;  // As a share of the cache's memory.
   constexpr size_t kSmallestTried = 64;   // All of these are tried, and as many of the larger limits.
   std::vector<SortedStage> sorted(stages.size());
@@ -93,17 +112,21 @@ CacheLayout::CacheLayout(std::span<const std::vector<StateSpec>> stages, int own
   const Needs needs = needs_of(sorted);
   const size_t count = needs.limits.size();
   double least_cost = 0;
+  size_t usual_page = 0;
   for (size_t index = 0; index < count; ++index) {
     if (index + kSmallestTried < count && index % (1 + count / kSmallestTried) != 0) continue;
     CacheLayout tried;
-    size_t fullest = 0;
+    Filling fullest;
     for (int stage = 0; stage < std::ssize(stages); ++stage)
-      fullest = std::max(fullest, pack_stage(sorted[stage], needs.limits[index], stage == own, tried));
-    const double cost = waste(needs, tried.windows, fullest) + kCostOfGroup * static_cast<double>(tried.windows.size());
+      fullest.cover(pack_stage(sorted[stage], needs.limits[index], stage == own, tried));
+    const double cost =
+        waste(needs, tried.windows, fullest.whole) + kCostOfGroup * static_cast<double>(tried.windows.size());
     if (index > 0 && cost >= least_cost) continue;
     least_cost = cost;
+    usual_page = fullest.usual;
     *this = std::move(tried);
   }
+  add_state_pages(recurrent, own, usual_page, *this);
 }
 
 }  // namespace shardwise

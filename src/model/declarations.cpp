@@ -23,15 +23,16 @@ Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtyp
     : spec(spec),
       shard(shard),
       hidden(padded(spec.hidden)),
+      activations(traits.activations),
       gate_group(traits.gate_group),
       dtype_(dtype),
-      activations_(traits.activations),
       loaded_(loaded) {
   listed_.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
 }
 
-void Declarations::begin(std::string prefix) {
-  prefix_ = std::move(prefix);
+void Declarations::begin(std::optional<int> layer) {
+  layer_ = layer.value_or(0);
+  prefix_ = layer ? "layers." + std::to_string(*layer) + "." : "";
   used_[static_cast<size_t>(Arena::Shared)] = 0;
 }
 
@@ -49,7 +50,7 @@ Matrix Declarations::matrix(Assembly assembly) {
 
 Vector Declarations::bias(const Assembly& weight, bool is_present) {
   if (!is_present) return nullptr;
-  return add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations_, .assembly = weight.bias()});
+  return add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations, .assembly = weight.bias()});
 }
 
 std::byte* Declarations::constant(const std::vector<float>& values, DType dtype) {
@@ -68,31 +69,54 @@ const float* Declarations::constant(const std::vector<float>& values) {
   return reinterpret_cast<const float*>(constant(values, DType::Float32));
 }
 
-Norm Declarations::norm(const std::string& module, int width, bool replaces_residual) {
-  const Assembly weight{
-      .outputs = padded(width), .inputs = 1, .pieces = {{name(module), select_all(width), all_inputs(1)}}};
-  const auto ones = [&] {
-    std::vector<float> values(width, 1);
-    values.resize(padded(width));
-    return constant(values, activations_);
-  };
+const float* Declarations::parameter(Assembly assembly) {
+  return reinterpret_cast<const float*>(
+      add({.kind = DeclaredWeight::Kind::Parameter, .assembly = std::move(assembly)}));
+}
+
+const float* Declarations::parameter(const std::string& module, Selection taken) {
+  return parameter({.outputs = taken.span().size(), .inputs = 1, .pieces = {{name(module), taken, all_inputs(1)}}});
+}
+
+Convolution Declarations::convolution(int channels, std::vector<Piece> pieces, int taps, bool has_bias) {
+  for (Piece& piece : pieces) piece.inputs = {taps, taps, select_all(taps, kTaps - taps)};
+  const Assembly weights{.outputs = channels, .inputs = kTaps, .pieces = std::move(pieces)};
+  return {parameter(weights), has_bias ? parameter(weights.bias()) : nullptr};
+}
+
+Norm Declarations::weightless_norm(int width) {
+  std::vector<float> ones(width, 1);
+  ones.resize(padded(width));
+  return {.weight = constant(ones, activations), .kind = spec.norm, .epsilon = spec.norm_epsilon, .width = width};
+}
+
+Norm Declarations::norm(const std::string& module, Selection weights, int stored, int width) {
+  const Assembly weight{.outputs = stored, .inputs = 1, .pieces = {{name(module), std::move(weights), all_inputs(1)}}};
   return {.weight = spec.norm_weight
-                        ? add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations_, .assembly = weight})
-                        : ones(),
+                        ? add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations, .assembly = weight})
+                        : weightless_norm(width).weight,
           .bias = bias(weight, spec.norm_bias),
           .kind = spec.norm,
           .epsilon = spec.norm_epsilon,
           .width = width,
-          .replaces_residual = replaces_residual,
           .offset = spec.norm_offset};
 }
 
+Norm Declarations::norm(const std::string& module, int width, bool replaces_residual) {
+  Norm whole = norm(module, select_all(width), padded(width), width);
+  whole.replaces_residual = replaces_residual;
+  return whole;
+}
+
 Norm Declarations::block_norm(const std::string& module) {
-  return norm(module, spec.hidden, spec.norm_placement != NormPlacement::Before);
+  return spec.input_norms ? norm(module, spec.hidden, spec.norm_placement != NormPlacement::Before) : Norm{};
 }
 
 Norm Declarations::output_norm(const std::string& module) {
-  return spec.output_norms ? norm(module, spec.hidden) : Norm{};
+  if (!spec.output_norms) return {};
+  Norm output = norm(module, spec.hidden);
+  if (spec.output_norm_epsilon > 0) output.epsilon = spec.output_norm_epsilon;
+  return output;
 }
 
 void Declarations::product(Linear& layer, int rows_each) {
@@ -113,7 +137,7 @@ void Declarations::product(Linear& layer, int rows_each) {
 }
 
 Scratch Declarations::scratch(int width, int rows_each, Arena arena) {
-  return scratch(activations_, width, rows_each, arena);
+  return scratch(activations, width, rows_each, arena);
 }
 
 Scratch Declarations::scratch(DType dtype, int width, int rows_each, Arena arena) {
@@ -139,21 +163,46 @@ Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows
   return known->second;
 }
 
-void Declarations::kv_cache(Attention& layer, int kv_heads) {
+void Declarations::kv_cache(Attention& layer, int kv_heads, int distance) {
   layer.cache_type = dtype_;
+  if (distance == 0) {
+    state_of_layer_[layer_] = states_.size();
+    states_.push_back({.bytes = layer.layer_bytes(),
+                       .whole_bytes = layer.head_bytes() * kv_heads,
+                       .window = layer.window < spec.context ? layer.window : 0,
+                       .usual_bytes = layer.head_bytes() * ceil_div(kv_heads, shard.ranks)});
+  }
   if (loaded_ != nullptr) {
-    const CacheLayout::Place& place = loaded_->cache.places[states_.size()];
+    const CacheLayout::Place& place = loaded_->cache.places[state_of_layer_.at(layer_ - distance)];
     layer.cache_group = place.group;
     layer.cache_groups = static_cast<int>(loaded_->cache.windows.size());
     layer.layer_offset = place.offset;
   }
-  states_.push_back({.bytes = layer.layer_bytes(),
-                     .whole_bytes = 2 * layer.slab_bytes() * kv_heads,
-                     .window = layer.window < spec.context ? layer.window : 0});
   ScratchShape& shape = listed_.scratch;
   shape.heads = std::max(shape.heads, layer.heads.size());
   shape.kv_heads = std::max(shape.kv_heads, layer.kv_heads.size());
   shape.head_stride = std::max(shape.head_stride, layer.head_stride);
+}
+
+StatePlace Declarations::recurrent_state(size_t slot_bytes, int slots, int all_slots) {
+  StatePlace place = loaded_ != nullptr ? loaded_->cache.state : StatePlace{};
+  place.first_slot = recurrent_.own;
+  recurrent_ = {.bytes = std::max(recurrent_.bytes, round_up(slot_bytes, kAlignment)),
+                .own = recurrent_.own + slots,
+                .usual = recurrent_.usual + ceil_div(all_slots, shard.ranks)};
+  return place;
+}
+
+void Declarations::head_product(const HeadLinear& layer) {
+  listed_.scratch.head_inputs = std::max(listed_.scratch.head_inputs, layer.weight.inputs);
+}
+
+void Declarations::scan(const Scan& layer) {
+  Scan& largest = listed_.scratch.scan;
+  largest.heads.end = std::max(largest.heads.end, layer.heads.size());
+  largest.key_heads.end = std::max(largest.key_heads.end, layer.key_heads.size());
+  largest.key_stride = std::max(largest.key_stride, layer.key_stride);
+  largest.value_stride = std::max(largest.value_stride, layer.value_stride);
 }
 
 Scratch Declarations::rotary_angles(const RotarySpec& rotary) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,9 +14,10 @@ namespace shardwise {
 
 struct DeclaredWeight {
   enum class Kind : uint8_t {
-    Matrix,    // In the back end's own layout.
-    Vector,    // A bias or a norm's parameters.
-    Constant,  // From the spec, and not from the checkpoint.
+    Matrix,     // In the back end's own layout.
+    Vector,     // A bias or a norm's parameters.
+    Parameter,  // A few values that stay in float32, row by row.
+    Constant,   // From the spec, and not from the checkpoint.
   };
 
   Kind kind = Kind::Matrix;
@@ -55,18 +57,31 @@ class Declarations {
 
   const ModelSpec& spec;
   const Shard& shard;
-  const int hidden;      // Padded.
+  const int hidden;  // Padded.
+  const DType activations;
   const int gate_group;  // See BackendTraits.
 
-  /// Starts a part of the model, whose modules' names begin with `prefix`. It takes over the shared arena.
-  void begin(std::string prefix);
+  /// Starts a part of the model, whose modules' names begin with its layer's, if it has one. It takes over the shared
+  /// arena.
+  void begin(std::optional<int> layer);
   std::string name(const std::string& module) const { return prefix_ + module; }
 
   Matrix matrix(Assembly assembly);
   Vector bias(const Assembly& weight, bool is_present);
   Norm norm(const std::string& module, int width, bool replaces_residual = false);
 
-  /// A block's norm of the residual.
+  /// One whose weights are some of a tensor's, or that has none. `width` counts all that is normed together.
+  Norm norm(const std::string& module, Selection weights, int stored, int width);
+  Norm weightless_norm(int width);
+
+  /// Float32 values from the checkpoint, of which a vector has one input.
+  const float* parameter(Assembly assembly);
+  const float* parameter(const std::string& module, Selection taken);
+
+  /// The pieces' inputs are filled in.
+  Convolution convolution(int channels, std::vector<Piece> pieces, int taps, bool has_bias);
+
+  /// A block's norm of the residual, if the model has those.
   Norm block_norm(const std::string& module);
 
   /// Its norm of what it adds, if the model has those.
@@ -85,13 +100,22 @@ class Declarations {
   /// The inputs of an output product, side by side. Those that the rank holds but does not own stay zero.
   Scratch inner(std::initializer_list<const Split*> splits, int rows_each = 1);
 
-  /// Fills in where `layer` keeps its keys and values, of which the whole model has `kv_heads`.
-  void kv_cache(Attention& layer, int kv_heads);
+  /// Fills in where `layer` keeps its keys and values, of which the whole model has `kv_heads`. With a `distance`, they
+  /// are those of the layer so far back.
+  void kv_cache(Attention& layer, int kv_heads, int distance = 0);
+
+  /// Recurrent state of `slots` on this rank, and of `all_slots` on a lone rank.
+  StatePlace recurrent_state(size_t slot_bytes, int slots, int all_slots);
+
+  /// Announce operations for which a back end needs scratch of its own.
+  void head_product(const HeadLinear& layer);
+  void scan(const Scan& layer);
 
   Scratch rotary_angles(const RotarySpec& rotary);
   const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
 
   const std::vector<StateSpec>& states() const { return states_; }
+  const RecurrentSlots& recurrent_slots() const { return recurrent_; }
 
   Requirements finish(CacheLayout cache);
 
@@ -100,13 +124,15 @@ class Declarations {
   std::byte* constant(const std::vector<float>& values, DType dtype);
 
   DType dtype_;
-  DType activations_;
   const Requirements* loaded_;
   Requirements listed_;
+  int layer_ = 0;
   std::string prefix_;
   ArenaSizes used_{};
   Linear* last_product_ = nullptr;
   std::vector<StateSpec> states_;
+  std::map<int, size_t> state_of_layer_;
+  RecurrentSlots recurrent_;
   std::vector<RotaryTable> rotary_tables_;
 
   // What blocks declare alike exists once.

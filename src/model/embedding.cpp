@@ -45,7 +45,7 @@ BlockOutput Embedding::forward(const StepContext& step) const {
     backend.upload(std::as_bytes(std::span(step.batch.embeddings)), given.data);
   }
   const Partials partials = step.collective.partials(step.row_count);
-  const Rows all_parts = partials.first.rows(0, partials.count * step.row_count);
+  const Rows all_parts = partials.all();
   Tables others = tables_;
   const Tables tokens{.tokens = std::exchange(others.tokens, {}), .token_scale = tables_.token_scale};
   if (projects_embeddings(spec_)) {

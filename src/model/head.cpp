@@ -43,7 +43,8 @@ void OutputHead::compute_logits(const StepContext& step, Rows out) const {
   }
   const Rows own = out.columns(0, head_.weight.outputs);
   step.backend.linear(project(step, hidden), head_, own);
-  if (spec_.logit_cap > 0 && !own.empty()) step.backend.cap_logits(own, spec_.logit_cap);
+  if ((spec_.logit_cap > 0 || spec_.logit_scale != 1) && !own.empty())
+    step.backend.cap_logits(own, spec_.logit_scale, spec_.logit_cap);
 }
 
 void OutputHead::sample_whole_rows(const StepContext& step) const {

@@ -54,12 +54,11 @@ Split split(const Axis& axis, Range leaves, int size, int stride, WeightFormat f
 }
 
 /// With fewer heads than leaves some leaves have none, and every rank needs one in each block.
-Range with_heads(Range leaves, int leaf_total, const std::vector<const AttentionSpec*>& blocks) {
-  for (const AttentionSpec* block : blocks) {
-    while (Axis{block->heads, 1, leaf_total}.span(leaves).size() == 0) {
+Range with_heads(Range leaves, int leaf_total, const std::vector<int>& head_counts) {
+  for (const int heads : head_counts) {
+    while (Axis{heads, 1, leaf_total}.span(leaves).size() == 0) {
       if (++leaves.end <= leaf_total) continue;
-      fail(ErrorKind::Config, "a rank would get none of a layer's ", block->heads,
-           " attention heads; use a smaller tp");
+      fail(ErrorKind::Config, "a rank would get none of a layer's ", heads, " attention heads; use a smaller tp");
     }
   }
   return leaves;
@@ -71,19 +70,44 @@ void check_stages(const ModelSpec& spec, int stages) {
     fail(ErrorKind::Config, "pp=", stages, " is more than the model's ", layers, layers == 1 ? " layer" : " layers",
          "; use pp=", layers, " or fewer");
   }
+  if (const auto most = std::ssize(spec.stage_starts()); stages > most) {
+    fail(ErrorKind::Config, "pp=", stages, " would part layers that share keys and values; use pp=", most, " or fewer");
+  }
 }
 
 }  // namespace
 
+Assembly Split::output_matrix(const std::string& module, int outputs, WeightFormat format) const {
+  return {
+      .outputs = padded(outputs), .inputs = held, .format = format, .pieces = {{module, select_all(outputs), inputs}}};
+}
+
+SumOrder Split::order_with(const Split& next) const {
+  SumOrder both = order;
+  for (int leaf = 0; leaf < both.leaf_count; ++leaf) {
+    const Range run = next.order.leaves[leaf].runs[0];
+    both.leaves[leaf].runs[1] = {held + run.begin, held + run.end};
+  }
+  return both;
+}
+
 // Counted from the end, so that the last stage, which has the head too, never gets a layer more than another.
 Range Shard::layers(const ModelSpec& spec) const {
   const auto count = static_cast<int>(spec.layers.size());
-  const Range mirrored = even_part(count, stages, stages - 1 - stage);
-  return {count - mirrored.end, count - mirrored.begin};
+  const std::vector<int> starts = spec.stage_starts();
+  Range own{count, count};
+  auto place = starts.end();
+  for (int later = stages - 1; later >= stage; --later) {
+    // The last start up to the even one, which leaves a start for each stage before.
+    const int even = count - even_part(count, stages, stages - 1 - later).end;
+    place = std::clamp(std::ranges::upper_bound(starts, even) - 1, starts.begin() + later, place - 1);
+    own = {*place, own.begin};
+  }
+  return own;
 }
 
-Split Shard::split_heads(int heads, int head_dim, WeightFormat format) const {
-  return split({heads, 1, leaf_total}, leaves, head_dim, padded(head_dim), format);
+Split Shard::split_heads(int heads, int head_dim, WeightFormat format, int unit) const {
+  return split({heads, unit, leaf_total}, leaves, head_dim, padded(head_dim), format);
 }
 
 // Columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless the model is too
@@ -94,9 +118,7 @@ Split Shard::split_columns(int columns, WeightFormat format) const {
   return split({columns, unit, leaf_total}, leaves, 1, 1, format);
 }
 
-int ShardPlan::most_ranks(const ModelSpec& spec) {
-  return std::ranges::min(spec.all<AttentionSpec>(), {}, &AttentionSpec::heads)->heads;
-}
+int ShardPlan::most_ranks(const ModelSpec& spec) { return std::ranges::min(spec.head_counts()); }
 
 ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts, int stages) {
   spec.validate();
@@ -116,11 +138,11 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts, int stages) {
   const int leaf_total = cuts == Cuts::OnLeaves ? kLeaves : ranks * leaves_each;
   collectives_.slots.resize(round_up(leaf_total, kLeaves));
 
-  const std::vector<const AttentionSpec*> attentions = spec.all<AttentionSpec>();
+  const std::vector<int> head_counts = spec.head_counts();
   Range leaves;
   for (int rank = 0; rank < ranks; ++rank) {
     leaves = {leaves.end, std::max(leaves.end, even_part(leaf_total, ranks, rank).end)};
-    leaves = with_heads(leaves, leaf_total, attentions);
+    leaves = with_heads(leaves, leaf_total, head_counts);
     Shard shard{
         .rank = rank, .ranks = ranks, .stages = stages, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
     shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});

@@ -26,6 +26,12 @@ struct Split {
   int lead = 0;  // Held inputs before its own.
   Inputs inputs;
   SumOrder order;
+
+  /// The rank's part of the output matrix.
+  Assembly output_matrix(const std::string& module, int outputs, WeightFormat format) const;
+
+  /// For a product whose inputs are this split's and then another's. Each leaf runs through both.
+  SumOrder order_with(const Split& next) const;
 };
 
 /// One rank's share. Ranges index the whole model.
@@ -48,8 +54,8 @@ struct Shard {
   bool is_last_stage() const { return stage == stages - 1; }
   Range layers(const ModelSpec& spec) const;
 
-  /// `format` is that of the output matrix.
-  Split split_heads(int heads, int head_dim, WeightFormat format) const;
+  /// `format` is that of the output matrix. Heads move in groups of `unit`.
+  Split split_heads(int heads, int head_dim, WeightFormat format, int unit = 1) const;
   Split split_columns(int columns, WeightFormat format) const;
 };
 

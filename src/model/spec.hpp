@@ -33,8 +33,14 @@ struct ModelSpec {
   bool norm_bias = true;
   float norm_offset = 0;  // Added to the weights of every norm.
   bool embedding_norm = false;
+  bool embedding_norm_weight = true;
+  bool input_norms = true;  // Without them, blocks read the residual as it is.
   bool final_norm = true;
-  bool output_norms = false;  // What each block adds to the residual is normed too.
+  bool offsets_final_norm = true;
+  bool output_norms = false;      // What each block adds to the residual is normed too.
+  float output_norm_epsilon = 0;  // If it is not that of the other norms.
+  float branch_scale = 1;         // Of what each block adds.
+  bool layer_scales = false;      // The residual is multiplied by a learned number at the end of each layer.
 
   float embedding_scale = 1;  // Of the token table's rows.
   bool learned_positions = false;
@@ -43,7 +49,8 @@ struct ModelSpec {
 
   bool tied_head = false;
   bool head_bias = false;
-  float logit_cap = 0;  // Logits become cap * tanh(logit / cap), unless it is 0.
+  float logit_scale = 1;  // Before the cap.
+  float logit_cap = 0;    // Logits become cap * tanh(logit / cap), unless it is 0.
   WeightFormat head_format = WeightFormat::Dense;
 
   bool operator==(const ModelSpec&) const = default;
@@ -63,12 +70,19 @@ struct ModelSpec {
     visit("embedding_norm", &ModelSpec::embedding_norm);
     visit("final_norm", &ModelSpec::final_norm);
     visit("output_norms", &ModelSpec::output_norms);
+    visit("embedding_norm_weight", &ModelSpec::embedding_norm_weight);
+    visit("input_norms", &ModelSpec::input_norms);
+    visit("offsets_final_norm", &ModelSpec::offsets_final_norm);
+    visit("output_norm_epsilon", &ModelSpec::output_norm_epsilon);
+    visit("branch_scale", &ModelSpec::branch_scale);
+    visit("layer_scales", &ModelSpec::layer_scales);
     visit("embedding_scale", &ModelSpec::embedding_scale);
     visit("learned_positions", &ModelSpec::learned_positions);
     visit("token_types", &ModelSpec::token_types);
     visit("token_format", &ModelSpec::token_format);
     visit("tied_head", &ModelSpec::tied_head);
     visit("head_bias", &ModelSpec::head_bias);
+    visit("logit_scale", &ModelSpec::logit_scale);
     visit("logit_cap", &ModelSpec::logit_cap);
     visit("head_format", &ModelSpec::head_format);
     visit("layers", &ModelSpec::layers);
@@ -80,6 +94,19 @@ struct ModelSpec {
   /// Every spec of one type, in order, those inside other blocks included.
   template <class Part>
   std::vector<const Part*> all() const;
+
+  /// The query heads of each block of attention, latent or not.
+  std::vector<int> head_counts() const;
+
+  /// Whether a sequence has state that cannot be rewound.
+  bool is_recurrent() const;
+
+  /// Whether embeddings may stand in for token ids.
+  bool takes_embeddings() const;
+
+  /// The layers at which a pipeline stage may begin: not between one that keeps keys and values and one that reads
+  /// them.
+  std::vector<int> stage_starts() const;
 
   /// Gives the blocks' matrices one format. If it is quantised, the token table and the head take 8 bits.
   void quantize(WeightFormat format);

@@ -9,14 +9,8 @@ Rows StageInput::received(const Workspace& workspace, int rows) const {
   return workspace.rows(received_, owned_rows(rows, shard_.ranks, shard_.rank).size());
 }
 
-// Without tables, `embed` copies its addend and zeroes the rows beyond. Unlike `copy` and `clear`, it can be captured.
 BlockOutput StageInput::forward(const StepContext& step) const {
-  const Partials partials = step.collective.partials(step.row_count);
-  const int first = owned_rows(step.row_count, shard_.ranks, shard_.rank).begin;
-  if (first > 0) step.backend.embed(step, {}, {}, partials.first.rows(0, first));
-  step.backend.embed(step, {}, received(step.workspace, step.row_count),
-                     partials.first.rows(first, partials.count * step.row_count - first));
-  return {partials};
+  return step.from_owners(received(step.workspace, step.row_count));
 }
 
 }  // namespace shardwise

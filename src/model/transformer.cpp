@@ -4,9 +4,13 @@
 #include <utility>
 
 #include "model/blocks/attention.hpp"
+#include "model/blocks/latent_attention.hpp"
+#include "model/blocks/layer_input.hpp"
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/moe.hpp"
 #include "model/blocks/parallel.hpp"
+#include "model/blocks/scan.hpp"
+#include "model/blocks/short_conv.hpp"
 #include "model/hidden_layout.hpp"
 
 namespace shardwise {
@@ -16,19 +20,23 @@ Transformer::Transformer(Declarations& out)
       shard_(out.shard),
       residual_(out.scratch(DType::Float32, out.hidden, 1, Arena::Kept)),
       normed_(out.scratch(out.hidden, 1, Arena::Kept)) {
-  if (shard_.is_first_stage()) {
-    embedding_.emplace(out);
-    if (spec_.embedding_norm) embedding_norm_ = out.norm("embedding_norm", spec_.hidden, true);
-  } else {
+  if (!spec_.all<LayerInputSpec>().empty()) embedded_ = out.scratch(out.hidden, 1, Arena::Kept);
+  if (shard_.is_first_stage() || embedded_) embedding_.emplace(out);
+  if (!shard_.is_first_stage()) {
     stage_input_.emplace(out);
+  } else if (spec_.embedding_norm) {
+    embedding_norm_ =
+        spec_.embedding_norm_weight ? out.norm("embedding_norm", spec_.hidden) : out.weightless_norm(spec_.hidden);
+    embedding_norm_->replaces_residual = true;
   }
   // A norm after a block is run as the norm before whatever comes next. A stage's first block then has none.
   const bool norms_follow = spec_.norm_placement == NormPlacement::After;
   if (norms_follow) input_norms_.emplace_back();
   declare_blocks(out);
-  out.begin("");
+  out.begin(std::nullopt);
   const bool has_final_norm = spec_.final_norm && shard_.is_last_stage();
   if (!norms_follow) input_norms_.push_back(has_final_norm ? out.norm("final_norm", spec_.hidden) : Norm{});
+  if (has_final_norm && !spec_.offsets_final_norm) input_norms_.back().offset = 0;
   if (shard_.is_last_stage()) head_.emplace(out, embedding_ ? &embedding_->tokens() : nullptr);
   rotary_tables_ = out.rotary_tables();
 }
@@ -37,11 +45,12 @@ void Transformer::declare_blocks(Declarations& out) {
   const Range layers = shard_.layers(spec_);
   for (int layer = layers.begin; layer < layers.end; ++layer) {
     for (const BlockSpec& block : spec_.layers[layer]) {
-      out.begin("layers." + std::to_string(layer) + ".");
+      out.begin(layer);
       blocks_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
                          &block == &spec_.layers[layer].front() ? std::optional(layer) : std::nullopt});
       input_norms_.push_back(blocks_.back().block->edges().norm);
     }
+    if (spec_.layer_scales) blocks_.back().residual_scale = out.parameter("scale", select_all(1));
   }
 }
 
@@ -58,15 +67,22 @@ void Transformer::find_residual(StepContext& step) const {
   step.normed = step.scratch(normed_);
 }
 
+void Transformer::keep_embeddings(StepContext& step) const {
+  step.embedded = step.scratch(*embedded_);
+  step.collective.all_reduce_add_norm(embedding_->forward(step).partials,
+                                      {.residual = step.residual, .normed = step.embedded, .starts_residual = true});
+}
+
 void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   for (const auto& [rotary, angles] : rotary_tables_) step.backend.rotary_angles(step, rotary, step.scratch(angles));
+  if (embedded_) keep_embeddings(step);
 
-  BlockOutput output = embedding_ ? embedding_->forward(step) : stage_input_->forward(step);
+  BlockOutput output = stage_input_ ? stage_input_->forward(step) : embedding_->forward(step);
   ResidualUpdate update = step.update(embedding_norm_.value_or(input_norms_.front()));
   update.starts_residual = true;
   for (size_t index = 0; index < blocks_.size(); ++index) {
-    const auto& [block, layer] = blocks_[index];
+    const auto& [block, layer, residual_scale] = blocks_[index];
     const bool records = layer && step.batch.hidden_states == HiddenStates::All;
     // A block's own norm may overwrite its input, and must then wait until that is recorded.
     const bool follows_embedding_norm = index == 0 && embedding_norm_;
@@ -83,6 +99,8 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
     update = step.update(input_norms_[index + 1], output);
     std::ranges::copy(block->edges().biases, update.biases);
     update.sum_norm = block->edges().output_norm;
+    update.branch_scale = spec_.branch_scale;
+    update.residual_scale = residual_scale;
   }
   step.collective.all_reduce_add_norm(output.partials, update);
   if (head_ && step.output_count > 0) head_->forward(step);
@@ -111,15 +129,18 @@ Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dt
   Declarations out(spec, shard, dtype, traits);
   const Transformer model(out);
   std::vector<std::vector<StateSpec>> states(shard.stages);
+  std::vector<RecurrentSlots> recurrent(shard.stages);
   states[shard.stage] = out.states();
+  recurrent[shard.stage] = out.recurrent_slots();
   Shard other = shard;
   for (other.stage = 0; other.stage < shard.stages; ++other.stage) {
     if (other.stage == shard.stage) continue;
     Declarations theirs(spec, other, dtype, traits);
     const Transformer part(theirs);
     states[other.stage] = theirs.states();
+    recurrent[other.stage] = theirs.recurrent_slots();
   }
-  return out.finish(CacheLayout(states, shard.stage));
+  return out.finish(CacheLayout(states, shard.stage, recurrent));
 }
 
 }  // namespace shardwise

@@ -37,9 +37,11 @@ class Transformer {
   struct PlacedBlock {
     std::unique_ptr<Block> block;
     std::optional<int> layer;  // The one that it begins.
+    const float* residual_scale = nullptr;
   };
 
   void declare_blocks(Declarations& out);
+  void keep_embeddings(StepContext& step) const;
   void find_residual(StepContext& step) const;
   void record(const StepContext& step, int state, Rows from, int width, std::span<float> hidden);
 
@@ -47,8 +49,9 @@ class Transformer {
   const Shard& shard_;
   Scratch residual_;
   Scratch normed_;
-  std::optional<Embedding> embedding_;     // In the first stage.
-  std::optional<StageInput> stage_input_;  // In the others.
+  std::optional<Scratch> embedded_;        // If blocks read the embeddings.
+  std::optional<Embedding> embedding_;     // Then, and in the first stage.
+  std::optional<StageInput> stage_input_;  // In later stages.
   std::optional<Norm> embedding_norm_;
   std::vector<PlacedBlock> blocks_;
   std::vector<Norm> input_norms_;   // Of each block, and then of what follows the last.

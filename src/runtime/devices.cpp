@@ -1,6 +1,7 @@
 #include "runtime/devices.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <set>
@@ -10,6 +11,7 @@
 #include "core/host.hpp"
 #include "cpu/open.hpp"
 #include "cuda/open.hpp"
+#include "cuda/sizes.hpp"
 
 namespace shardwise {
 namespace {
@@ -40,6 +42,28 @@ int total_threads(const DeviceOptions& options) {
     fail(ErrorKind::Config, "threads=", options.threads, " is out of range; use 1 to ", kMaxThreads);
   }
   return options.threads > 0 ? options.threads : Host().cores();
+}
+
+void check_gpu_limits(const ModelSpec& spec) {
+  const auto limit = [](const char* name, int size, int most) {
+    if (size <= most) return;
+    fail(ErrorKind::Config, "the model's ", name, " is ", size, ", and the GPU kernels go up to ", most,
+         "; use device=\"cpu\"");
+  };
+  limit("hidden size", spec.hidden, cuda::kMaxHidden);
+  for (const AttentionSpec* block : spec.all<AttentionSpec>()) limit("head size", block->head_dim, cuda::kMaxHeadSize);
+  for (const LatentAttentionSpec* block : spec.all<LatentAttentionSpec>()) {
+    limit("head size", block->key_dim, cuda::kMaxHeadSize);
+    limit("latent size", block->latent, cuda::kMaxHeadSize);
+    limit("latent with its rotary key", padded(block->latent) + 2 * static_cast<int>(block->rotary.frequencies.size()),
+          cuda::kMaxKeySize);
+  }
+  for (const ScanSpec* block : spec.all<ScanSpec>()) {
+    limit("recurrent head size", std::max(block->key_dim, block->value_dim), cuda::kMaxScanSize);
+    limit("padded state of a recurrent head",
+          padded(block->key_dim) * static_cast<int>(std::bit_ceil(static_cast<unsigned>(padded(block->value_dim)))),
+          cuda::kMaxScanState);
+  }
 }
 
 }  // namespace
@@ -75,18 +99,15 @@ FreeMemory free_memory_of(const std::string& name) {
 
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
   if (options.on_gpu()) {
-    return cuda::open_devices(
-        plan.collectives(),
-        {.ordinals = gpu_ordinals(options),
-         .process_group = options.process_group,
-         .stages = options.stages,
-         .dtype = options.dtype,
-         .reproducible = options.reproducible,
-         .threads_per_rank = options.threads_per_rank(),
-         .timeout = options.timeout,
-         .library_folders = options.library_folders,
-         .head_size = std::ranges::max(spec.all<AttentionSpec>(), {}, &AttentionSpec::head_dim)->head_dim,
-         .hidden = spec.hidden});
+    check_gpu_limits(spec);
+    return cuda::open_devices(plan.collectives(), {.ordinals = gpu_ordinals(options),
+                                                   .process_group = options.process_group,
+                                                   .stages = options.stages,
+                                                   .dtype = options.dtype,
+                                                   .reproducible = options.reproducible,
+                                                   .threads_per_rank = options.threads_per_rank(),
+                                                   .timeout = options.timeout,
+                                                   .library_folders = options.library_folders});
   }
   return cpu::open_devices(plan.collectives(), {.process_group = options.process_group,
                                                 .stages = options.stages,

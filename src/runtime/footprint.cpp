@@ -52,12 +52,14 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
                         size_t largest_page, const Setup& setup) {
   const int step_tokens = traits_of(setup).max_batched_tokens;
   const int running = std::min(setup.batch, step_tokens);
-  const CacheGroups prefilling{needed.cache.windows, step_tokens};
-  const CacheGroups decoding{needed.cache.windows, 1};
+  const CacheGroups prefilling{needed.cache.windows, step_tokens, needed.cache.state_pages};
+  const CacheGroups decoding{needed.cache.windows, 1, needed.cache.state_pages};
   const int prompts = std::min(running, 2);  // One ends in a step, and the next begins.
   const int64_t pages =
       prompts * prefilling.pages_for(setup.length) + (running - prompts) * decoding.pages_for(setup.length);
-  const int64_t entries = int64_t{running} * ceil_div(setup.length, kPageTokens) * decoding.size();
+  const int64_t entries = int64_t{running} *
+                          (ceil_div(setup.length, kPageTokens) + ceil_div(decoding.state_pages, decoding.size())) *
+                          decoding.size();
   const int rows = Scheduler::rows_in_pipeline(int64_t{setup.batch} * setup.length, ceil_div(running, setup.stages),
                                                step_tokens, setup.stages);
   const StepSize size =
@@ -113,9 +115,10 @@ bool fits_apart(const ModelSpec& spec, const Setup& setup, size_t available) {
 std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, size_t available) {
   const size_t whole = requirements_of(spec, ShardPlan(spec, 1, given.cuts), 0, given).weight_bytes();
   const int most_tp = std::min(ShardPlan::most_ranks(spec), given.cuts == Cuts::OnLeaves ? kLeaves : INT32_MAX);
+  const auto most_pp = std::ssize(spec.stage_starts());
   std::vector<std::pair<int, int>> splits;  // tp and pp.
   const auto add_every_pp = [&](int tp) {
-    for (int pp = 1; pp <= std::ssize(spec.layers); ++pp) splits.emplace_back(tp, pp);
+    for (int pp = 1; pp <= most_pp; ++pp) splits.emplace_back(tp, pp);
   };
   if (given.stages > 1) add_every_pp(given.ranks / given.stages);
   for (int tp = 1; tp <= most_tp; ++tp) splits.emplace_back(tp, given.stages);

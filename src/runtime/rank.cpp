@@ -53,9 +53,8 @@ StepContext Rank::context(const Step& step, const Batch& batch) const {
 }
 
 void Rank::start_step(const Batch& batch, std::span<float> hidden) {
-  if (const size_t page_bytes = requirements_.cache.page_bytes; page_bytes > 0) {
-    for (const auto& [from, to] : batch.page_copies) backend().copy(pages_[from], pages_[to], page_bytes);
-  }
+  if (const size_t page_bytes = requirements_.cache.page_bytes; page_bytes > 0 && !batch.page_copies.empty())
+    backend().copy_pages(batch.page_copies, pages_, page_bytes);
   backend().start_step(batch, pages_, [&](const Step& step) { model_->forward(context(step, batch), hidden); });
   if (!hidden.empty()) model_->record_last_state(context(describe(batch), batch), hidden);
 }

@@ -140,12 +140,13 @@ CacheManager RankGroup::make_cache() {
   largest_page = std::ranges::max(process_group().all_gather_values<size_t>({largest_page}));
   CacheGroups groups{
       .windows = ranks_.front().requirements().cache.windows,
-      .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens};
-  if (capacity < groups.windows.size()) {
+      .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens,
+      .state_pages = ranks_.front().requirements().cache.state_pages};
+  if (const auto least = static_cast<size_t>(groups.pages_for(1)); capacity < least) {
     fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
          cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",
-         " is less than one page of the KV cache; allow at least ", largest_page * groups.size(),
-         " bytes for each rank");
+         " is less than one page of the KV cache", groups.state_pages > 0 ? " and one sequence's recurrent state" : "",
+         "; allow at least ", largest_page * least, " bytes for each rank");
   }
   // The host's memory is shared with other programs, so old prefixes get only a part of it unless the user set a cap.
   constexpr size_t kIdleDivisor = 10;

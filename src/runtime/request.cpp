@@ -44,10 +44,16 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
   require_input(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
                 "a position has a logprob only if a token follows it");
   require_input(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
-  const auto outlasts = [&](const AttentionSpec* block) { return block->window > 0 && pass.padding >= block->window; };
+  const auto outlasts = [&](const AttentionSpec* block) {
+    return block->window > 0 && (block->chunked || pass.padding >= block->window);
+  };
   require_input(pass.padding >= 0 && pass.padding <= length && pass.padding < pass.past_length + length &&
                     (pass.padding == 0 || std::ranges::none_of(model.all<AttentionSpec>(), outlasts)),
                 "padding=", pass.padding, " leaves a token with nothing to attend to; send less of it");
+  require_input(pass.padding == 0 || !model.is_recurrent(), "padding=", pass.padding,
+                " would enter a recurrent model's state; leave it out");
+  require_input(pass.embeddings.empty() || model.takes_embeddings(),
+                "this model does more with a token than look its embedding up; give token ids");
   require_input(pass.position_ids.empty() || std::ssize(pass.position_ids) == length, "there are ",
                 pass.position_ids.size(), " position ids for ", length, " tokens; give one each");
   for (const int32_t id : pass.position_ids) {

@@ -51,6 +51,11 @@ void Scheduler::attach_past(Sequence& sequence) {
         Error(ErrorKind::Input, "the cache to go on from has been released; run the whole sequence again")));
   }
   KeptCache& past = found->second;
+  if (cache_.groups().state_pages > 0 && spec.past_length != past.length) {
+    return sequence.fail(std::make_exception_ptr(
+        Error(ErrorKind::Input, str_cat("a recurrent model's cache of ", past.length, " tokens cannot go back to ",
+                                        spec.past_length, "; run the whole sequence again"))));
+  }
   sequence.past = cache_.share(past.table, ceil_div(spec.past_length, kPageTokens));
   const bool in_place = spec.past_length == past.length && !std::exchange(past.continued, true);
   sequence.copies_last_past_page = !in_place && spec.past_length % kPageTokens != 0;
@@ -95,6 +100,7 @@ std::vector<Scheduler::Choice> Scheduler::choose_rows() {
     const bool is_bulky = sequence->has_bulky_outputs();
     if (is_bulky && sequence->outputs_within(count) > bulky_left) count = std::min(count - 1, bulky_left);
     if (count <= 0) return;
+    if (takes_snapshots(*sequence)) count = rows_up_to_snapshot(*sequence, count);
     rows_left -= count;
     if (is_bulky) bulky_left -= sequence->outputs_within(count);
     chosen.emplace_back(sequence, count);
@@ -273,7 +279,7 @@ bool Scheduler::admit_next() {
     return false;
   next.switches_rotary();
   share_start(next);
-  if (shares_prefixes(next) && is_being_written(next)) {
+  if (shares_prefixes(next) && (is_being_written(next) || awaits_snapshot(next))) {
     cache_.release(next.table);
     return false;
   }
@@ -309,9 +315,12 @@ void Scheduler::share_start(Sequence& sequence) {
 /// Adds its own pages, or else gives back the shared ones. It borrows last, so that this cannot keep it from starting.
 bool Scheduler::start(Sequence& sequence) {
   PageTable& table = sequence.table;
-  if (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length())) {
+  while (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length())) {
+    // A snapshot is held beside its copy. If no other sequence will make room for both, it does without.
+    const bool does_without = takes_snapshots(sequence) && table.indexed > 0 && running_.empty();
     cache_.release(table);
-    return false;
+    if (!does_without) return false;
+    table = cache_.match_prefix(sequence.root(), {});
   }
   if (shares_prefixes(sequence))
     counts_.prefix_hit_tokens += sequence.skip_indexed(cache_.match_part(table, sequence.skippable()));
@@ -322,6 +331,31 @@ bool Scheduler::start(Sequence& sequence) {
 void Scheduler::index_written_pages(Sequence& sequence) {
   if (shares_prefixes(sequence) && !sequence.is_at_start())
     cache_.index(sequence.table, sequence.written(), sequence.finished());
+}
+
+/// Has a snapshot taken now if one is due, and cuts `rows` at the next.
+int Scheduler::rows_up_to_snapshot(Sequence& sequence, int rows) {
+  const int computed = sequence.computed();
+  if (sequence.next_snapshot(computed) == computed)
+    cache_.take_snapshot(sequence.table, computed, sequence.has_left_prompt());
+  return std::min(rows, sequence.next_snapshot(computed + 1) - computed);
+}
+
+/// Whether a running prompt is on its way to a snapshot that `wanting` could go on from, or has yet to show where the
+/// two part.
+bool Scheduler::awaits_snapshot(const Sequence& wanting) const {
+  if (!takes_snapshots(wanting)) return false;
+  return std::ranges::any_of(running_, [&](const auto& other) {
+    const Snapshot& taken = other->table.snapshot;
+    const bool has_taken = !taken.pages.empty() && !taken.is_passing;
+    if (!shares_prefixes(*other) || (other->has_left_prompt() && !has_taken) || other->root() != wanting.root())
+      return false;
+    const CacheManager::Tokens tokens = wanting.skippable();
+    const auto common = (std::ranges::mismatch(tokens, other->skippable()).in1 - tokens.begin()) / kPageTokens;
+    const int next = has_taken ? taken.page : other->next_snapshot(other->computed()) / kPageTokens;
+    return (next > wanting.table.indexed && next <= common) ||
+           (other->table.indexed < common && wanting.table.known < common);
+  });
 }
 
 /// Whether a running prompt has yet to write the first page that `wanting` did not find.
@@ -338,9 +372,10 @@ bool Scheduler::is_being_written(const Sequence& wanting) const {
 }
 
 void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {
-  const int64_t capacity = slides(sequence.request()->spec())
-                               ? token_capacity_
-                               : int64_t{kPageTokens} * (cache_.pool().capacity() / cache_.groups().size());
+  const int64_t capacity =
+      slides(sequence.request()->spec())
+          ? token_capacity_
+          : int64_t{kPageTokens} * ((cache_.pool().capacity() - cache_.groups().state_pages) / cache_.groups().size());
   std::string reason = "the device has no memory left for it to grow; free some";
   if (!kept_.empty()) reason = "the caches of earlier calls fill it; drop some";
   if (sequence.length() > capacity) reason = str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes");

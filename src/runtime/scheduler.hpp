@@ -42,6 +42,7 @@ struct SchedulerStats {
 ///
 /// With the prefix cache, a sequence that generates starts after the pages that others have written for the same
 /// tokens. If one is just writing such a page, it waits for that. Of a page that only starts alike, it takes a copy.
+/// Recurrent state goes on only from a snapshot, so a step ends where one is to be taken.
 ///
 /// A pipeline has a step in flight for each stage. Its first stage cannot see the last one's slots, so a sequence waits
 /// until its token has reached the host. To keep all stages busy, the decoding sequences are spread over as many steps
@@ -110,6 +111,11 @@ class Scheduler {
   bool shares_prefixes(const Sequence& sequence) const {
     return prefix_cache_ && !sequence.request()->spec().is_pass();
   }
+  bool takes_snapshots(const Sequence& sequence) const {
+    return cache_.groups().state_pages > 0 && shares_prefixes(sequence);
+  }
+  int rows_up_to_snapshot(Sequence& sequence, int rows);
+  bool awaits_snapshot(const Sequence& wanting) const;
   void index_written_pages(Sequence& sequence);
   bool is_being_written(const Sequence& wanting) const;
 

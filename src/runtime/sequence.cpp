@@ -58,10 +58,9 @@ int Sequence::outputs_within(int count) const {
 
 void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
   const auto first_row = static_cast<int>(batch.rows.size());
-  const auto page_table = static_cast<int32_t>(batch.pages.size()) / cache.groups().size();
   const int first_token = computed_ - spec_.past_length;
   batch.sequences.push_back({first_row, first_row + count});
-  cache.describe(table, computed_ + count, is_at_start() ? std::optional(start_) : std::nullopt, batch);
+  const BatchRow pages = cache.describe(table, {computed_, computed_ + count}, is_at_start(), batch);
   batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
   if (!spec_.embeddings.empty()) add_embeddings(count, batch);
   const int key_limit =
@@ -70,9 +69,10 @@ void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
     const int position = spec_.past_length + index;
     batch.rows.push_back({{index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position,
                            spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position)},
-                          page_table,
+                          pages.page_table,
                           spec_.token_types.empty() ? 0 : spec_.token_types[index],
-                          key_limit});
+                          key_limit,
+                          pages.state_pages});
   }
 
   for (int left = outputs_within(count); left > 0; --left) {
@@ -108,6 +108,19 @@ PrefixIndex::Name Sequence::root() const {
   const bool is_scaled = scaling_.scaling != RotaryScaling::Fixed && first_length_ > scaling_.threshold;
   const int scaled = scaling_.scaling == RotaryScaling::Switched ? -1 : -first_length_;
   return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope};
+}
+
+// A chat's template may write the prompt's last tokens in another way once there is an answer.
+int Sequence::next_snapshot(int from) const {
+  constexpr int kUnsettledTokens = 16;
+  const int prompt = static_cast<int>(spec_.prompt.size());
+  const int settled = std::max(prompt - kUnsettledTokens, 0) / kPageTokens * kPageTokens;
+  from = std::max(from, start_ + 1);
+  int next = std::max(round_up(std::max(from, prompt), kPageTokens), (length() - 1) / kPageTokens * kPageTokens);
+  for (const int edge : {settled, table.known * kPageTokens}) {
+    if (edge >= from) next = std::min(next, edge);
+  }
+  return next;
 }
 
 int Sequence::skip_indexed(int part) {

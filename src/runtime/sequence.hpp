@@ -37,6 +37,8 @@ class Sequence {
   /// Tokens whose keys and values are in the cache, or on their way.
   int computed() const { return computed_; }
 
+  bool has_left_prompt() const { return computed_ >= std::ssize(spec_.prompt); }
+
   /// Tokens that wait to be run. Zero while nothing more can be asked of the model.
   int runnable() const;
 
@@ -86,6 +88,10 @@ class Sequence {
 
   /// Its first tokens that need not be run. The last token always is, for its logits.
   CacheManager::Tokens skippable() const { return std::span(tokens_).first(tokens_.size() - 1); }
+
+  /// The first position from `from` on at which its recurrent state is worth keeping: where it parts from a known
+  /// prompt, near the end of its own, and then at each page's edge.
+  int next_snapshot(int from) const;
 
   /// Starts after the pages that it has found in the index, and after `part` of the next. Returns the tokens that this
   /// spares its prompt, which count only the first time.

@@ -3,16 +3,19 @@
 // What the scheduler's tests run in place of a model and its cache.
 
 #include <array>
+#include <numeric>
 #include <vector>
 
 #include "runtime/scheduler.hpp"
 
 namespace shardwise {
 
-/// A model whose next token is a hash of the tokens that it finds in the sequence's pages, in each group's window.
+/// A model whose next token is a hash of the tokens that it finds in the sequence's pages, in each group's window, and
+/// of its recurrent state: each page of that holds a hash of all tokens so far.
 class HashModel {
  public:
-  explicit HashModel(std::vector<int> windows = {0}) : windows_(std::move(windows)) {}
+  explicit HashModel(std::vector<int> windows = {0}, int state_pages = 0)
+      : windows_(std::move(windows)), state_pages_(state_pages) {}
 
   std::vector<Sampled> run(const Batch& batch) {
     const auto groups = static_cast<int>(windows_.size());
@@ -20,16 +23,22 @@ class HashModel {
       return cache_.at(
           batch.pages.at((row.page_table + position / kPageTokens) * groups + group))[position % kPageTokens];
     };
+    const auto state = [&](const BatchRow& row, int page) -> int32_t& {
+      return cache_.at(batch.pages.at(row.state_pages + page))[0];
+    };
     for (const auto& [from, to] : batch.page_copies) cache_.at(to) = cache_.at(from);
     for (const BatchRow& row : batch.rows) {
-      for (int group = 0; group < groups; ++group)
-        slot(row, row.position, group) = entry(row.token < 0 ? last_.at(~row.token).token : row.token, group);
+      const int32_t token = row.token < 0 ? last_.at(~row.token).token : row.token;
+      for (int group = 0; group < groups; ++group) slot(row, row.position, group) = entry(token, group);
+      for (int page = 0; page < state_pages_; ++page)
+        state(row, page) = folded(row.position > 0 ? state(row, page) : page, token);
     }
     last_.clear();
     for (const Output& output : batch.outputs) {
       const BatchRow& row = batch.rows[output.row];
-      last_.push_back(
-          {.token = next(row.position + 1, [&](int position, int group) { return slot(row, position, group); })});
+      last_.push_back({.token = next(
+                           row.position + 1, [&](int position, int group) { return slot(row, position, group); },
+                           [&](int page) { return state(row, page); })});
     }
     return last_;
   }
@@ -38,8 +47,9 @@ class HashModel {
   std::vector<int32_t> alone(const RequestSpec& spec) const {
     std::vector<int32_t> history = spec.prompt;
     for (int count = 0; count < *spec.max_new_tokens; ++count) {
-      history.push_back(next(static_cast<int>(history.size()),
-                             [&](int position, int group) { return entry(history[position], group); }));
+      history.push_back(next(
+          static_cast<int>(history.size()), [&](int position, int group) { return entry(history[position], group); },
+          [&](int page) { return std::accumulate(history.begin(), history.end(), page, folded); }));
       if (history.back() == spec.end_tokens.front()) break;
     }
     return {history.begin() + std::ssize(spec.prompt), history.end()};
@@ -48,8 +58,11 @@ class HashModel {
  private:
   static int32_t entry(int32_t token, int group) { return token + 1000 * (group + 1); }
 
-  int32_t next(int length, auto read) const {
+  static int32_t folded(int32_t state, int32_t token) { return static_cast<int32_t>(derive_key(state, token) >> 33); }
+
+  int32_t next(int length, auto read, auto read_state) const {
     uint64_t key = 0;
+    for (int page = 0; page < state_pages_; ++page) key = derive_key(key, read_state(page));
     for (int group = 0; group < std::ssize(windows_); ++group) {
       const int first = windows_[group] > 0 ? std::max(length - windows_[group], 0) : 0;
       for (int position = first; position < length; ++position) key = derive_key(key, read(position, group));
@@ -58,13 +71,15 @@ class HashModel {
   }
 
   std::vector<int> windows_;
+  int state_pages_;
   std::vector<std::array<int32_t, kPageTokens>> cache_{1024};
   std::vector<Sampled> last_;
 };
 
 /// A cache that always grows, up to `pages`.
-inline CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2) {
-  return {{std::move(windows), step_tokens}, PagePool(pages, growth_limit, [](int) { return true; })};
+inline CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2,
+                             int state_pages = 0) {
+  return {{std::move(windows), step_tokens, state_pages}, PagePool(pages, growth_limit, [](int) { return true; })};
 }
 
 /// The windows of the groups for a seed: none, some or all have one.

@@ -106,6 +106,101 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
   EXPECT_GT(total.prefix_hit_tokens, 60 * 10 * kPageTokens);
 }
 
+TEST(Scheduler, RecurrentStateGivesTheSameTokensUnderAnyPressure) {
+  const ModelSpec spec = small_spec();
+  SchedulerStats total;
+  for (uint64_t seed = 0; seed < 80; ++seed) {
+    auto up_to = draws_for(seed);
+    const int max_batched_tokens = up_to(200);
+    const int state_pages = up_to(4);
+    const std::vector<int> windows = windows_for(seed);
+    const int pages = (5 + up_to(20)) * static_cast<int>(windows.size()) + state_pages * up_to(4);
+    HashModel model(windows, state_pages);
+    Scheduler scheduler(spec, cache_of(max_batched_tokens, pages, windows, 2, state_pages), seed % 8 != 0);
+    std::vector<std::shared_ptr<Request>> requests;
+    for (int index = 0; index < 24; ++index) {
+      std::vector<int32_t> prompt;
+      for (int left = up_to(4); left > 0; --left) prompt.resize(prompt.size() + kPageTokens, up_to(2));
+      if (up_to(3) > 1) prompt.resize(up_to(static_cast<int>(prompt.size())));
+      requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
+    }
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300), &model);
+    for (const auto& request : requests)
+      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
+    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+    total.preemptions += scheduler.stats().preemptions;
+    total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
+  }
+  EXPECT_GT(total.preemptions, 80);
+  EXPECT_GT(total.prefix_hit_tokens, 80 * 4 * kPageTokens);
+}
+
+/// A recurrent model with a prefix cache, whose results are checked.
+struct RecurrentServer {
+  static constexpr int kStatePages = 3;
+
+  explicit RecurrentServer(int pages) : scheduler(spec, cache_of(256, pages, {0}, 2, kStatePages), true) {}
+
+  /// Gives each prompt's cached tokens, and appends its answer to it.
+  std::vector<int> serve(std::span<std::vector<int32_t>> prompts, int new_tokens) {
+    std::vector<std::shared_ptr<Request>> requests;
+    for (const auto& prompt : prompts) {
+      requests.push_back(std::make_shared<Request>(
+          RequestSpec{.prompt = prompt, .max_new_tokens = new_tokens, .end_tokens = {131}}, spec));
+      scheduler.add(requests.back());
+    }
+    drain(scheduler, 256, 2, INT32_MAX, &model);
+    std::vector<int> cached;
+    for (size_t index = 0; index < prompts.size(); ++index) {
+      const Progress progress = requests[index]->take();
+      EXPECT_EQ(progress.tokens, model.alone(requests[index]->spec()));
+      prompts[index].insert(prompts[index].end(), progress.tokens.begin(), progress.tokens.end());
+      cached.push_back(progress.cached_tokens);
+    }
+    return cached;
+  }
+
+  int serve(std::vector<int32_t>& prompt, int new_tokens) { return serve({&prompt, 1}, new_tokens).front(); }
+
+  const ModelSpec spec = [] {
+    ModelSpec longer = small_spec();
+    longer.context = 4096;
+    longer.vocabulary = 132;
+    return longer;
+  }();
+  HashModel model{{0}, kStatePages};
+  Scheduler scheduler;
+};
+
+TEST(Scheduler, ARecurrentChatGoesOnFromItsAnswerOrElseFromItsPrompt) {
+  RecurrentServer server(200);
+  std::vector<int32_t> chat(400, 1);
+  EXPECT_EQ(server.serve(chat, 300), 0);
+  EXPECT_EQ(server.scheduler.stats().pages_cached, 10 + 2 * RecurrentServer::kStatePages);
+  std::vector<int32_t> rewritten(chat.begin(), chat.begin() + 390);
+  rewritten.resize(500, 2);
+  chat.resize(720, 2);
+  EXPECT_EQ(server.serve(chat, 5), 640);
+  EXPECT_EQ(server.serve(rewritten, 5), 384);
+}
+
+TEST(Scheduler, RecurrentPromptsThatArriveTogetherShareSnapshots) {
+  RecurrentServer server(200);
+  std::vector<std::vector<int32_t>> same(3, std::vector<int32_t>(600, 1));
+  EXPECT_EQ(server.serve(same, 2), (std::vector{0, 576, 576}));
+  std::vector<std::vector<int32_t>> alike(4, std::vector<int32_t>(700, 2));
+  for (int index = 0; index < 4; ++index) alike[index].resize(900, 3 + index);
+  EXPECT_EQ(server.serve(alike, 2), (std::vector{0, 0, 640, 640}));  // The second shows where they part.
+}
+
+TEST(Scheduler, ARecurrentPromptThatFillsTheCacheDoesWithoutItsSnapshot) {
+  RecurrentServer server(4 + 2 * RecurrentServer::kStatePages);
+  std::vector<int32_t> chat(150, 1);
+  server.serve(chat, 1);
+  chat.resize(7 * kPageTokens, 1);
+  EXPECT_EQ(server.serve(chat, 1), 0);
+}
+
 TEST(Scheduler, PromptsThatArriveTogetherAreRunOnce) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, cache_of(2048, 64), true);

@@ -38,6 +38,28 @@ def small_model(heads, head_dim, *, kind="plain", width=150, bias=False, of_atte
     )
 
 
+def recent_model(**fields):
+    """The blocks and options that small_model lacks."""
+    gated, sigmoid = mlp(90, _core.Activation.SILU, gated=True), _core.RouterScore.SIGMOID
+    latent = changed(_core.LatentAttentionSpec(), heads=5, query_rank=24, latent=40, key_dim=20, value_dim=12)
+    delta = changed(_core.ScanSpec(), heads=6, key_heads=3, key_dim=20, value_dim=72, taps=4)
+    mamba = changed(delta, rule=_core.ScanRule.MAMBA2, key_dim=130, value_dim=12, conv_bias=True)
+    wide = attention(2, 264, rotary=ROTARY, head_norms=True, value_norm=True, values_from_keys=True, gated=True)
+    sunk = attention(4, 16, kv_heads=1, sinks=True, window=50, chunked=True, head_norms=True, norms_span_heads=True)
+    grouped = changed(_core.RouterSpec(), score=sigmoid, choice_bias=True, groups=3, top_groups=2)
+    layers = [
+        [changed(latent, rotary=ROTARY), moe(gated, experts=6, top_k=2, router=grouped, shared_width=50, latent=40)],
+        [delta, moe(changed(gated, bias=True, gate_limit=1), experts=5, top_k=2)],
+        [mamba, changed(_core.LayerInputSpec(), width=20)],
+        [changed(_core.ShortConvSpec(), taps=3), moe(gated, experts=5, top_k=2, shared_width=50, gates_shared=True)],
+        [wide],
+        [changed(wide, kv_distance=1)],
+        [sunk],
+    ]
+    sizes = {"hidden": 72, "vocabulary": 503, "context": 400, "layer_scales": True, "branch_scale": 0.5}
+    return make_spec(layers=layers, norm=_core.NormKind.RMS, norm_bias=False, **sizes | fields)
+
+
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
 PASCAL = {"SHARDWISE_GPU_KERNELS": "sm_60"}
@@ -62,6 +84,9 @@ MODELS = [
     ("float16", {"reproducible": True, "tp": 2}, {}, small_model(2, 24, kind="experts")),
     ("bfloat16", {}, {}, small_model(2, 40, kind="gated", of_attention={"head_norms": True, "score_cap": 5}, **CAPPED)),
     ("float16", {"tp": 2, "pp": 2}, HOST, small_model(2, 32, kind="gated", width=2500, hidden=2100)),
+    ("bfloat16", {}, {}, recent_model()),
+    ("float16", {"reproducible": True, "tp": 2}, {}, recent_model(**INT8)),
+    ("float32", {}, {}, recent_model()),
 ]
 
 

@@ -10,6 +10,7 @@ from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import ConfigError, OutOfMemoryError
 from shardwise.families.blocks import attention, changed, make_spec, mlp, moe, parallel
 from shardwise.model import Model
+from sanitizer_workload import recent_model
 from test_plan import plan
 
 DENSE, INT8, INT4 = (_core.WeightFormat[name] for name in ("dense", "int8", "int4"))
@@ -42,8 +43,9 @@ def start(spec, tensors, **options):
     return Model(_core.Engine(spec, tensors, devices.engine_options(threads=2, **options)), spec, None, {}, {})
 
 
-def test_blocks_may_differ_in_shape_and_format(device, tmp_path):
-    spec, ids = mixed_spec(), [7 * index % 131 for index in range(200)]
+@pytest.mark.parametrize(("spec", "counts"), [(mixed_spec(), (2, 3)), (recent_model(quantization=INT4), (2,))])
+def test_blocks_may_differ_in_shape_and_format(device, tmp_path, spec, counts):
+    ids = [7 * index % 131 for index in range(200)]
     tensors = random_tensors(spec, _core.DType.float32)
     with start(spec, tensors, device=device, reproducible=True) as model:
         ((tokens, logits),) = decode(model, [ids], 4)
@@ -51,7 +53,7 @@ def test_blocks_may_differ_in_shape_and_format(device, tmp_path):
     with start(*expanded(spec, tensors), device=device) as model:
         assert error(model.logits(ids + tokens[:-1])[-4:], logits) < TOLERANCE
     saved = _core.ShardedFolder(tmp_path)
-    for tp in (2, 3):
+    for tp in counts:
         with start(saved.spec, saved.tensors, device=device, reproducible=True, tp=tp) as model:
             assert model.logits(ids + tokens[:-1])[-4:].tobytes() == logits.tobytes()
 
@@ -62,6 +64,8 @@ def test_blocks_may_differ_in_shape_and_format(device, tmp_path):
         ({"layers": [[FEED]]}, "has no attention"),
         ({"layers": [[attention(2, 8), FEED, FEED]]}, "share the names of their tensors"),
         ({"layers": [[parallel(attention(2, 8, out_format=INT8), FEED, shares_norm=True)]]}, "two formats"),
+        ({"layers": [[attention(2, 8)], [attention(2, 16, kv_distance=1)]]}, "no earlier layer of its shape"),
+        ({"layers": [[attention(2, 8)], [changed(_core.ShortConvSpec(), taps=5)]]}, "span 5 tokens"),
         ({"token_format": INT4}, "neither dense nor in int8"),
     ],
 )

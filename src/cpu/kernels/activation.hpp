@@ -1,12 +1,15 @@
 #pragma once
 
-#include "backend/op_kinds.hpp"
+#include "backend/ops.hpp"
 #include "cpu/kernels/simd.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
 /// x * sigmoid(gate)
 SHARDWISE_SHARED Vec weigh_by_sigmoid(Vec x, Vec gate) { return x / (1.0F + exp(-gate)); }
+
+/// NaN stays NaN.
+SHARDWISE_SHARED Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
 
 /// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error below 1e-7).
 SHARDWISE_SHARED Vec normal_cdf(Vec x) {
@@ -44,6 +47,13 @@ inline void cap_values(float* values, int count, float cap) {
   for (int i = 0; i < count; i += kLanes) {
     const Vec value = load(values + i);
     store(values + i, cap - 2 * cap / (exp(value * (2 / cap)) + 1.0F) + value * 0.0F);
+  }
+}
+
+inline void gate_values(const Gating& gating, const float* factors, float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec value = load(values + i) * gating.scale;
+    store(values + i, gating.sigmoid ? weigh_by_sigmoid(value, load(factors + i)) : value * load(factors + i));
   }
 }
 

@@ -5,6 +5,8 @@
 // A page holds both operands as packed matrices: keys as [tokens / kPanel][head size][kPanel], and values
 // as [head size / kPanel][tokens][kPanel]. Page edges depend only on the position, and a page that a query
 // cannot see changes none of its bits, so prefill and decode give the same result.
+//
+// A page of latents has the layout of values. Its keys are transposed from there as they are needed.
 
 #include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/product.hpp"
@@ -15,11 +17,11 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 inline constexpr float kMasked = -__builtin_inff();
 inline constexpr float kLog2E = 1.44269504F;
 
-inline void rotate(const Attention& layer, const float* angles, float* head) {
-  const bool halves = layer.rotary_layout == RotaryLayout::Halves;
-  for (int pair = 0; pair < layer.rotary_pairs; ++pair, angles += 2) {
+inline void rotate_head(RotaryLayout layout, int pairs, const float* angles, float* head) {
+  const bool halves = layout == RotaryLayout::Halves;
+  for (int pair = 0; pair < pairs; ++pair, angles += 2) {
     const int first = halves ? pair : 2 * pair;
-    const int second = first + (halves ? layer.rotary_pairs : 1);
+    const int second = first + (halves ? pairs : 1);
     const float a = head[first];
     const float b = head[second];
     head[first] = a * angles[0] - b * angles[1];
@@ -39,11 +41,12 @@ SHARDWISE_SHARED void narrow_panel(const float* from, Stored* to, DType dtype) {
 inline void append(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot) {
   const Range readers = layer.readers(kv_head);
   for (int head = readers.begin; head < readers.end; ++head) {
-    rotate(layer, angles, qkv + ptrdiff_t{head} * layer.head_stride);
+    rotate_head(layer.rotary_layout, layer.rotary_pairs, angles, qkv + ptrdiff_t{head} * layer.head_stride);
   }
+  if (!layer.appends) return;
   float* key = qkv + layer.key_column(kv_head);
   const float* value = qkv + layer.value_column(kv_head);
-  rotate(layer, angles, key);
+  rotate_head(layer.rotary_layout, layer.rotary_pairs, angles, key);
 
   with_storage(layer.cache_type, [&]<class Stored>(Stored) {
     auto* keys = reinterpret_cast<Stored*>(layer.keys(page, kv_head)) +
@@ -55,6 +58,14 @@ inline void append(const Attention& layer, int kv_head, float* qkv, const float*
       for (int i = 0; i < kPanel; ++i) keys[(d + i) * kPanel] = narrowed[i];
       narrow_panel(value + d, values + d * kPageTokens, layer.cache_type);
     }
+  });
+}
+
+inline void store_latent(const Attention& layer, const float* latent, std::byte* page, int slot) {
+  with_storage(layer.cache_type, [&]<class Stored>(Stored) {
+    auto* to = reinterpret_cast<Stored*>(layer.keys(page, 0)) + ptrdiff_t{slot} * kPanel;
+    for (ptrdiff_t d = 0; d < layer.head_stride; d += kPanel)
+      narrow_panel(latent + d, to + d * kPageTokens, layer.cache_type);
   });
 }
 
@@ -114,6 +125,7 @@ struct Queries {
   float* values;   // [query][head size], scaled.
   float* outputs;  // The same shape.
   float* scores;   // [query][kPageTokens]
+  float* keys;     // Of a page of latents.
   RunningSoftmax softmax[kAttentionRows];
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
@@ -187,6 +199,37 @@ void attend_pair(const Attention& layer, const std::byte* part, const std::byte*
   multiply_twins<kRows, true>(streams, scores, kPageTokens, outputs, layer.head_stride);
 }
 
+/// Adds a page of latents to the first `count` queries.
+template <class Stored>
+void attend_latents(const Attention& layer, const std::byte* part, const std::byte* next, Range tokens,
+                    Queries& queries, int count) {
+  constexpr ptrdiff_t kValuePanel = ptrdiff_t{kPageTokens} * kPanel;
+  const ptrdiff_t size = layer.head_stride;
+  const auto* latents = reinterpret_cast<const Stored*>(part);
+  const int panels = ceil_div(tokens.size(), kPanel);
+  for (ptrdiff_t d = 0; d < size; d += kLanes) {
+    for (ptrdiff_t token = 0; token < ptrdiff_t{panels} * kPanel; token += kLanes) {
+      const Stored* from = latents + d / kPanel * kValuePanel + token * kPanel + d % kPanel;
+      float* to = queries.keys + (token / kPanel * size + d) * kPanel + token % kPanel;
+      Vec block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) block[i] = load(from + ptrdiff_t{i} * kPanel);
+      transpose(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to + ptrdiff_t{i} * kPanel, block[i]);
+    }
+  }
+  const auto* next_latents = reinterpret_cast<const Stored*>(next);
+  multiply(Product<float, 1>{queries.values, size, queries.keys, size * kPanel, layer.head_stride, queries.scores,
+                             kPageTokens, false, Upcoming::at(next_latents, size * kPanel)},
+           count, panels);
+  weigh_scores(layer, tokens.begin, queries, {0, count});
+  const ptrdiff_t skipped = (size - layer.latent) * kPageTokens;
+  multiply(Product<Stored, 1>{queries.scores, kPageTokens, latents + skipped, kValuePanel, tokens.size(),
+                              queries.outputs, size, true, Upcoming::at(next_latents + skipped, kValuePanel)},
+           count, layer.latent / kPanel);
+}
+
 template <class Stored>
 void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
   const Attention& layer = *task.layer;
@@ -200,6 +243,11 @@ void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
     const int entry = start / kPageTokens * layer.cache_groups;
     std::byte* page = task.pages[entry];
     std::byte* next_page = filled.end < tokens.end ? task.pages[entry + layer.cache_groups] : page;
+    if (layer.latent > 0) {
+      attend_latents<Stored>(layer, layer.keys(page, 0), layer.keys(next_page, 0), filled, queries,
+                             task.queries.size());
+      continue;
+    }
     const int pairs = takes_pairs && filled.size() == kPageTokens ? heads.size() / 2 : 0;
     for (int pair = 0, head = heads.begin; pair < pairs; ++pair, ++head) {
       const std::byte* next = pair + 1 < pairs ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);
@@ -231,11 +279,13 @@ inline void attend(const AttentionTask& task) {
   queries.values = task.scratch;
   queries.outputs = queries.values + kAttentionRows * size;
   queries.scores = queries.outputs + kAttentionRows * size;
+  queries.keys = queries.scores + ptrdiff_t{kAttentionRows} * kPageTokens;
   for (int q = 0; q < count; ++q) {
     const float* query = task.qkv.row<float>(token_of(q)) + head_of(q) * size;
     for (int d = 0; d < size; d += kLanes)
       store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
     queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
+    if (layer.sinks != nullptr) queries.softmax[q] = {Vec{1}, layer.sinks[head_of(q)] * kLog2E};
     queries.positions[q] = last_seen(q);
     queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
   }
@@ -246,9 +296,10 @@ inline void attend(const AttentionTask& task) {
   with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
 
   for (int q = 0; q < count; ++q) {
-    float* out = task.out.row<float>(token_of(q)) + head_of(q) * size;
+    const ptrdiff_t width = layer.value_width();
+    float* out = task.out.row<float>(token_of(q)) + head_of(q) * width;
     const float share = 1 / sum_lanes(queries.softmax[q].totals);
-    for (int d = 0; d < size; d += kLanes) store(out + d, load(queries.outputs + q * size + d) * share);
+    for (int d = 0; d < width; d += kLanes) store(out + d, load(queries.outputs + q * size + d) * share);
   }
 }
 

@@ -90,6 +90,7 @@ inline void sum_subtree(const LinearTask& task, Range leaves, LeafSummer sum_one
 template <Activation kActivation>
 void write_activated(const LinearTask& task, ptrdiff_t offset) {
   const bool gated = task.layer.gated;
+  const float limit = task.layer.gate_limit;
   const int outputs = task.outputs.size();
   const int panels_each = gated ? 2 : 1;
   const auto* bias = reinterpret_cast<const float*>(task.layer.bias);
@@ -102,8 +103,9 @@ void write_activated(const LinearTask& task, ptrdiff_t offset) {
       __builtin_prefetch(out + 8 * task.out.stride, 1);  // Rows lie too far apart for the processor to guess.
 #pragma GCC unroll 4
       for (int i = 0; i < kPanel; i += kLanes) {
-        const Vec value = activate(kActivation, biased(panel + i));
-        store(out + i, gated ? value * biased(panel + kPanel + i) : value);
+        const Vec value = activate(kActivation, limit > 0 ? at_most(biased(panel + i), limit) : biased(panel + i));
+        const Vec up = gated ? biased(panel + kPanel + i) : splat(1);
+        store(out + i, value * (limit > 0 ? 1.0F - at_most(-at_most(up, limit), limit) : up));
       }
     }
   }

@@ -14,6 +14,7 @@ template <class SumAt>
 SHARDWISE_SHARED void add_sums(const ResidualUpdate& update, int row, SumAt sum_at) {
   const int width = update.residual.width;
   const Vector biases[] = {update.biases[0], update.biases[1]};
+  const float branch_scale = update.branch_scale;
   float* residual = update.residual.row<float>(row);
   for (int term = 0; term < update.terms; ++term) {
     const bool starts = update.starts_residual && term == 0;
@@ -21,7 +22,7 @@ SHARDWISE_SHARED void add_sums(const ResidualUpdate& update, int row, SumAt sum_
     const float scale = update.scales != nullptr ? update.scales[source] : 1;
     for (int i = 0; i < width; i += kLanes) {
       const Vec sum = sum_at(source * width + i) * scale + (load_or_zero(biases[0], i) + load_or_zero(biases[1], i));
-      store(residual + i, starts ? sum : load(residual + i) + sum);
+      store(residual + i, starts ? sum * branch_scale : load(residual + i) + sum * branch_scale);
     }
   }
 }
@@ -78,18 +79,31 @@ inline void normalize_row(const ResidualUpdate& update, int row) {
   }
 }
 
+inline float sum_squares(const float* values, int count) {
+  Vec squares{};
+  for (int i = 0; i < count; i += kLanes) squares = fma(load(values + i), load(values + i), squares);
+  return sum_lanes(squares);
+}
+
 inline void update_row(const float* const* terms, int term_count, const ResidualUpdate& update, int row) {
   if (term_count > 0 && update.sum_norm.weight != nullptr) {
     ResidualUpdate alone = update;
     alone.residual = update.normed;
     alone.norm = update.sum_norm;
     alone.starts_residual = true;
+    alone.branch_scale = 1;
     add_terms(terms, term_count, alone, row);
     normalize_row(alone, row);
-    add_sums({.residual = update.residual, .starts_residual = update.starts_residual}, row,
-             [&](ptrdiff_t at) { return load(update.normed.row<float>(0) + at); });
+    add_sums(
+        {.residual = update.residual, .starts_residual = update.starts_residual, .branch_scale = update.branch_scale},
+        row, [&](ptrdiff_t at) { return load(update.normed.row<float>(0) + at); });
   } else if (term_count > 0) {
     add_terms(terms, term_count, update, row);
+  }
+  if (update.residual_scale != nullptr) {
+    float* residual = update.residual.row<float>(row);
+    for (int i = 0; i < update.residual.width; i += kLanes)
+      store(residual + i, load(residual + i) * *update.residual_scale);
   }
   normalize_row(update, row);
 }

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "core/dtype.hpp"
 
@@ -205,6 +206,27 @@ SHARDWISE_SHARED float sum_lanes(Vec value) {
 
 SHARDWISE_SHARED float max_lanes(Vec value) {
   return fold(value, [](Vec a, Vec b) { return max(a, b); });
+}
+
+/// The lanes of `a` and `b` in turn, from their first halves or their second.
+template <int kHalf, int... kLane>
+SHARDWISE_SHARED Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + kHalf * kLanes / 2 + kLane / 2)...);
+}
+
+SHARDWISE_SHARED void transpose(Vec (&rows)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (ptrdiff_t i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kAll);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], kAll);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
 }
 
 /// e^x to about 2 ulp, for x up to 88, where it saturates. Zero below -87.

@@ -7,6 +7,7 @@
 #include "cpu/kernels/ceilings.hpp"
 #include "cpu/kernels/linear.hpp"
 #include "cpu/kernels/norm.hpp"
+#include "cpu/kernels/recurrent.hpp"
 #include "cpu/kernels/scan.hpp"
 
 #ifdef SHARDWISE_BASE_ISA
@@ -49,6 +50,13 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
 #endif
                        .append = append,
                        .attend = kAttend,
+                       .rotate_head = rotate_head,
+                       .store_latent = store_latent,
+                       .scan_head = scan_head,
+                       .finish_scan = finish_scan,
+                       .convolve_channels = convolve_channels,
+                       .gate = gate_values,
+                       .sum_squares = sum_squares,
                        .update_row = update_row,
                        .add_matrix_row = add_matrix_row,
                        .cap = cap_values,

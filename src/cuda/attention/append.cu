@@ -17,7 +17,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 
   // Keys follow queries in the row, so one loop turns both in place.
   const int pairs = layer.rotary_pairs;
-  const int heads = layer.heads.size() + layer.kv_heads.size();
+  const int heads = layer.heads.size() + (layer.appends ? layer.kv_heads.size() : 0);
   const bool halves = layer.rotary_layout == RotaryLayout::Halves;
   const auto* angles = reinterpret_cast<const float2*>(layer.rotary) + index * pairs;
   for (int pair = lane_index(); pair < pairs; pair += kWarp) {
@@ -41,6 +41,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
       }
     }
   }
+  if (!layer.appends) return;
   __syncthreads();
 
   using Piece = Pack<T, sizeof(uint4) / sizeof(T)>;
@@ -58,6 +59,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 }  // namespace
 
 void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row) {
+  if (!arguments.layer.appends && arguments.layer.rotary_pairs == 0) return;
   with_type(arguments.qkv.dtype, [&]<class T>(T) {
     stream.launch(append_kernel<T>, {dim3(arguments.step.row_count - first_row), kAppendThreads}, arguments, first_row);
   });

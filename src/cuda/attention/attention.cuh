@@ -49,7 +49,8 @@ struct ChunkMerger {
 /// The rotary embedding of one dimension of a batch row's heads. It has no branch, so that all loads start together.
 class Rotation {
  public:
-  __device__ Rotation(const Attention& layer, int row, int d) : d_(d), turns_(d < 2 * layer.rotary_pairs) {
+  template <class Layer>
+  __device__ Rotation(const Layer& layer, int row, int d) : d_(d), turns_(d < 2 * layer.rotary_pairs) {
     const int pairs = layer.rotary_pairs;
     const bool halves = layer.rotary_layout == RotaryLayout::Halves;
     const int gap = halves ? pairs : 1;
@@ -83,19 +84,21 @@ class CachedHead {
       : pages_(arguments.step.pages + arguments.layer.page_of(row.page_table, 0)),
         offset_(arguments.layer.layer_offset + 2 * arguments.layer.slab_bytes() * kv_head),
         stride_(arguments.layer.head_stride),
-        groups_(arguments.layer.cache_groups) {}
+        groups_(arguments.layer.cache_groups),
+        to_values_(arguments.layer.latent > 0 ? stride_ - arguments.layer.latent : kPageTokens * stride_) {}
 
   /// The keys from `position` to the end of its page.
   __device__ T* keys(int position) const {
     return reinterpret_cast<T*>(pages_[position / kPageTokens * groups_] + offset_) + position % kPageTokens * stride_;
   }
-  __device__ T* values(int position) const { return keys(position) + kPageTokens * stride_; }
+  __device__ T* values(int position) const { return keys(position) + to_values_; }
 
  private:
   std::byte* const* pages_;
   size_t offset_;
   int stride_;
   int groups_;
+  int to_values_;
 };
 
 /// Turns query . key into a score in units of log 2, for one query head.
@@ -130,9 +133,18 @@ class Scorer {
   __device__ float visible(float product, int distance) const {
     return fmaf(product, scale_, -slope_ * static_cast<float>(distance));
   }
-  __device__ float masked(float product, int distance) const {
-    return distance >= 0 && distance < window_ ? visible(product, distance) : -INFINITY;
+  __device__ float masked(float product, int distance, int reach) const {
+    return distance >= 0 && distance < reach ? visible(product, distance) : -INFINITY;
   }
+
+  /// The query at `position` sees keys at distances below this.
+  __device__ int reach(int position) const { return layer_.chunked ? position % window_ + 1 : window_; }
+
+  /// A softmax's total of weights, which are relative to the score `largest`, with the head's sink.
+  __device__ float with_sink(float total, float largest) const {
+    return layer_.sinks != nullptr ? __fadd_rn(total, fast_exp2(fmaf(layer_.sinks[head_], kLog2E, -largest))) : total;
+  }
+
   __device__ bool is_plain() const { return slope_ == 0; }
   __device__ float scale() const { return scale_; }
 

@@ -48,7 +48,7 @@ class Block {
         index_(static_cast<int>(blockIdx.z)),
         row_(arguments.step.rows[index_]),
         kv_head_(static_cast<int>(blockIdx.x) / head_tiles),
-        stores_token_(blockIdx.x % head_tiles == 0),
+        stores_token_(blockIdx.x % head_tiles == 0 && layer_.appends),
         cache_(arguments, row_, kv_head_) {
     const Range readers = layer_.readers(kv_head_);
     const int first_head = readers.begin + static_cast<int>(blockIdx.x) % head_tiles * kHeads;
@@ -128,7 +128,7 @@ class Block {
     }
   }
 
-  /// Brings in the queries, and the new key and value.
+  /// Brings in the queries, and the new key and value. An earlier layer may have cached those already.
   __device__ void take_new_token() {
     constexpr int kAtOnce = kDecodeThreads / kSize;  // Heads that the block's threads cover.
     const T* qkv = arguments_.qkv.template row<T>(index_);
@@ -136,8 +136,11 @@ class Block {
     const int d = thread_index() % kSize;
     const int first = thread_index() / kSize;
     const Rotation rotate(layer_, index_, min(d, stride - 1));
-    const T key = rotate(qkv + layer_.key_column(kv_head_));
-    const T value = qkv[layer_.value_column(kv_head_) + min(d, stride - 1)];
+    const T* keys = layer_.appends ? qkv + layer_.key_column(kv_head_) : cache_.keys(row_.position);
+    const T* values = layer_.appends ? qkv + layer_.value_column(kv_head_) : keys + kPageTokens * stride;
+    const T turned = rotate(keys);
+    const T key = layer_.appends ? turned : keys[min(d, stride - 1)];
+    const T value = values[min(d, stride - 1)];
     T queries[kHeads / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kHeads / kAtOnce; ++i) {
@@ -196,7 +199,7 @@ class Block {
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
         float& score = scores[i / 2][i % 2 * 2 + side];
-        score = scorers[side].masked(score, own_key() - my_key(i));
+        score = scorers[side].masked(score, own_key() - my_key(i), row_.position - first_key_ + 1);
         largest = fmaxf(largest, score);
       }
       tops[side] = reduce_lanes<4>(largest, Max{});
@@ -256,8 +259,9 @@ class Block {
         const float total = totals[side];
         const int dimension = d + lane_index() / 4;
         if (chunks_.size() == 1) {
-          output(head)[dimension] = T(sums[side] * fast_inverse(total));
-          output(head)[dimension + 8] = T(sums[2 + side] * fast_inverse(total));
+          const float scale = fast_inverse(Scorer(layer_, head).with_sink(total, largest_[kPages - 1][side]));
+          output(head)[dimension] = T(sums[side] * scale);
+          output(head)[dimension + 8] = T(sums[2 + side] * scale);
           continue;
         }
         float* result = result_of(results, start_ / kChunk, head);
@@ -312,7 +316,7 @@ class Block {
         }
       }
       if (task % slices * kWarp + lane_index() >= pairs) continue;
-      const float scale = fast_inverse(merger.total);
+      const float scale = fast_inverse(Scorer(layer_, head).with_sink(merger.total, merger.largest));
       reinterpret_cast<uint32_t*>(output(head))[pair] = pack_pair<T>(sum.x * scale, sum.y * scale);
     }
   }
@@ -367,7 +371,7 @@ void decode_attention(Stream& stream, const AttentionArguments& arguments, Chunk
   const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.decode_rows));
   const dim3 grid(heads, min_of(chunks, sharers), arguments.step.decode_rows);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 96, 128, kMaxHeadSize>(layer.head_stride, [&](auto size) {
+    with_ceiling<64, 96, 128, kMaxUsualHeadSize>(layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
       stream.launch(decode_kernel<T, kSize>, {grid, kDecodeThreads, sizeof(SharedTiles<T, kSize>)}, arguments,
                     head_tiles, scratch);

@@ -2,12 +2,15 @@
 
 // Attention. The tensor-core kernels need a 16-bit type and sm_80; the plain ones run anywhere.
 
-#include "backend/ops.hpp"
+#include "backend/heads.hpp"
 #include "cuda/stream.hpp"
 
 namespace shardwise::cuda {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxUsualHeadSize = 256;
+
+/// Whether it takes wide_attention in place of the other tensor-core kernels.
+inline bool is_wide(const Attention& layer) { return layer.latent > 0 || layer.head_stride > kMaxUsualHeadSize; }
 
 struct AttentionArguments {
   Step step;
@@ -34,9 +37,13 @@ void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool
 /// The same, faster, if the stream has warpgroups.
 void wgmma_attention(Stream& stream, const AttentionArguments& arguments);
 
-/// Every sequence, after append_to_cache.
+/// Both take every sequence, after append_to_cache. `results` are those of ChunkScratch.
+void wide_attention(Stream& stream, const AttentionArguments& arguments, float* results, bool as_decoded);
 void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
 
-void adjust_heads(Stream& stream, const HeadRules& rules, Rows qkv);
+void sum_head_squares(Stream& stream, const HeadRules& rules, Rows qkv, Rows out);
+void adjust_heads(Stream& stream, const Step& step, const HeadRules& rules, Rows qkv);
+void append_latents(Stream& stream, const Step& step, const LatentEntry& entry, Rows projected);
+void multiply_heads(Stream& stream, Rows in, const HeadLinear& layer, Rows out);
 
 }  // namespace shardwise::cuda

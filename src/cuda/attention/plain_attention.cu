@@ -38,16 +38,24 @@ constexpr int kDecodeWarps = 16;
 /// How far back a key lies from `position`. One from `end` on is padding, and counts as lying ahead.
 __device__ int distance_to(int key, int position, int end) { return key < end ? position - key : -1; }
 
+/// The last position of a row's sequence in the step.
+__device__ int last_of_sequence(const Step& step, int row) {
+  const Range* rows = step.sequences;
+  while (rows->end <= row) ++rows;
+  return step.rows[rows->end - 1].position;
+}
+
 /// A block takes one head of one row. Its warps share the keys out, and merge at the end.
 template <class T, int kEach>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const AttentionArguments arguments) {
-  constexpr int kKeys = 4;  // Loaded together.
+  constexpr int kKeys = kEach * kWarp > kMaxUsualHeadSize ? 1 : 4;  // Loaded together.
   __shared__ float outputs[kDecodeWarps][kEach * kWarp];
   begin_kernel();
   const Attention& layer = arguments.layer;
   const int head = static_cast<int>(blockIdx.x);
   const int index = static_cast<int>(blockIdx.y);
   const int size = layer.head_stride;
+  const int width = layer.value_width();
   const BatchRow row = arguments.step.rows[index];
   const CachedHead<T> cache(arguments, row, layer.kv_head_of(head));
   const Scorer scorer(layer, head);
@@ -56,15 +64,15 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
 
   RunningOutput<kEach> state;
   const int begin = layer.first_visible(row.position) / kKeys * kKeys;
-  const int last = min(row.position, row.key_limit - 1);
+  const int position = layer.causal ? row.position : last_of_sequence(arguments.step, index);
+  const int last = min(position, row.key_limit - 1);
   for (int first = begin + warp_index() * kKeys; first <= last; first += kDecodeWarps * kKeys) {
     float keys[kKeys][kEach];
     float values[kKeys][kEach];
 #pragma unroll
     for (int j = 0; j < kKeys; ++j) {
-      const int present = first + j <= last ? size : 0;
-      load_head(cache.keys(first) + j * size, present, keys[j]);
-      load_head(cache.values(first) + j * size, present, values[j]);
+      load_head(cache.keys(first) + j * size, first + j <= last ? size : 0, keys[j]);
+      load_head(cache.values(first) + j * size, first + j <= last ? width : 0, values[j]);
     }
 #pragma unroll
     for (int j = 0; j < kKeys; ++j) {
@@ -73,7 +81,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
       for (int i = 0; i < kEach; ++i) product = fmaf(query[i], keys[j][i], product);
       float whole[] = {reduce_lanes(product, Sum{})};
       scorer.adjust<1>([&](int i) -> float& { return whole[i]; }, [&](int) { return first + j; });
-      const float score = scorer.masked(whole[0], distance_to(first + j, row.position, last + 1));
+      const float score = scorer.masked(whole[0], distance_to(first + j, position, last + 1), scorer.reach(position));
       state.raise_to(score);
       const float weight = exp2f(score - state.largest);
       state.total += weight;
@@ -86,10 +94,10 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
 #pragma unroll
   for (int i = 0; i < kEach; ++i) outputs[warp_index()][i * kWarp + lane_index()] = state.output[i];
   const float total = reduce_block(lane_index() == 0 ? state.total : 0, Sum{}, 0.0F);
-  if (thread_index() >= size) return;
+  if (thread_index() >= width) return;
   float sum = 0;
   for (const auto& output : outputs) sum += output[thread_index()];
-  arguments.out.row<T>(index)[head * size + thread_index()] = T(sum / total);
+  arguments.out.row<T>(index)[head * width + thread_index()] = T(sum / scorer.with_sink(total, state.largest));
 }
 
 constexpr int kRunWarps = 4;
@@ -144,7 +152,8 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 #pragma unroll
     for (int q = 0; q < kWarpQueries; ++q) {
       const int key = start + lane_index();
-      const float score = scorer.masked(weights[q], distance_to(key, rows.reach(layer, first_query + q), end));
+      const int position = rows.reach(layer, first_query + q);
+      const float score = scorer.masked(weights[q], distance_to(key, position, end), scorer.reach(position));
       states[q].raise_to(reduce_lanes(score, Max{}));
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];
@@ -165,7 +174,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
 
 #pragma unroll
   for (int q = 0; q < kWarpQueries; ++q) {
-    const float total = reduce_lanes(states[q].total, Sum{});
+    const float total = scorer.with_sink(reduce_lanes(states[q].total, Sum{}), states[q].largest);
     const int row = rows.rows.begin + first_query + q;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -181,7 +190,11 @@ void plain_attention(Stream& stream, const AttentionArguments& arguments, bool a
   const Step& step = arguments.step;
   const int decode_rows = as_decoded ? step.row_count : step.decode_rows;
   with_type(arguments.layer.cache_type, [&]<class T>(T) {
-    with_ceiling<2, 4, kMaxHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
+    if (is_wide(arguments.layer)) {  // A tile of such keys would not fit, so each row is decoded.
+      return stream.launch(plain_decode_kernel<T, kMaxKeySize / kWarp>,
+                           {dim3(arguments.layer.heads.size(), step.row_count), kDecodeWarps * kWarp}, arguments);
+    }
+    with_ceiling<2, 4, kMaxUsualHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
       constexpr int kEach = decltype(each)::value;
       if (decode_rows > 0) {
         stream.launch(plain_decode_kernel<T, kEach>,

@@ -79,7 +79,7 @@ struct Queries {
     add_values(state, values);
   }
 
-  __device__ void write(Rows out) const { state.write(out); }
+  __device__ void write(const Scorer& scorer, Rows out) const { state.write(scorer, out); }
 };
 
 /// The same with every rounding of decode_attention: its order of dimensions, its totals and its chunks. That takes
@@ -131,10 +131,11 @@ struct QueriesAsDecoded {
     totals[0] = totals[2] = 0;
   }
 
-  __device__ void write(Rows out) const {
+  __device__ void write(const Scorer& scorer, Rows out) const {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      state.write_side(out, side, [&](int tile, int i) { return merged[tile][i] * fast_inverse(mergers[side].total); });
+      const float scale = fast_inverse(scorer.with_sink(mergers[side].total, mergers[side].largest));
+      state.write_side(out, side, [&](int tile, int i) { return merged[tile][i] * scale; });
     }
   }
 };
@@ -184,7 +185,7 @@ __global__ void __launch_bounds__(kPrefillThreads, Warp::kBlocks) prefill_kernel
     warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, tile.first.key_limit,
                   next >= end);
   }
-  warp.write(tile.warp_output(arguments, head).columns(skipped, size - skipped));
+  warp.write(scorer, tile.warp_output(arguments, head).columns(skipped, size - skipped));
 }
 
 template <class Warp>
@@ -198,7 +199,7 @@ void launch(Stream& stream, const AttentionArguments& arguments) {
 
 void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 96, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
+    with_ceiling<64, 96, 128, kMaxUsualHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
       (as_decoded ? launch<QueriesAsDecoded<T, kSize>> : launch<Queries<T, kSize>>)(stream, arguments);
     });

@@ -35,10 +35,11 @@ struct RunningSoftmax {
     if (at_edge || !scorer.is_plain()) {
       const int down = layer.causal ? 1 : 0;
       const int distance = position - start + down * (lane_index() / 4) - lane_index() % 4 * 2;
+      const int reach[] = {scorer.reach(position + lane_index() / 4), scorer.reach(position + lane_index() / 4 + 8)};
 #pragma unroll
       for (int i = 0; i < 4 * kKeyTiles; ++i) {
-        scores[i / 4][i % 4] =
-            scorer.masked(scores[i / 4][i % 4], distance + down * (i / 2 % 2 * 8) - i / 4 * 8 - i % 2);
+        scores[i / 4][i % 4] = scorer.masked(scores[i / 4][i % 4],
+                                             distance + down * (i / 2 % 2 * 8) - i / 4 * 8 - i % 2, reach[i / 2 % 2]);
       }
     } else if constexpr (kAsDecoded) {
 #pragma unroll
@@ -58,10 +59,10 @@ struct RunningSoftmax {
   }
 
   /// `out` is the warp's rows of its head.
-  __device__ void write(Rows out) const {
+  __device__ void write(const Scorer& scorer, Rows out) const {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float scale = 1 / reduce_lanes<1, 2>(total[side], Sum{});
+      const float scale = 1 / scorer.with_sink(reduce_lanes<1, 2>(total[side], Sum{}), largest[side]);
       write_side(out, side, [&](int tile, int i) { return output[tile][i] * scale; });
     }
   }

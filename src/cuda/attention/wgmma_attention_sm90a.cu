@@ -141,7 +141,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
     });
     cursor.release();
   }
-  state.write(tile.warp_output(arguments, own_head()));
+  state.write(scorer, tile.warp_output(arguments, own_head()));
 }
 
 template <class T, int kSize>
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads<kSize>, 1)
 
 void wgmma_attention(Stream& stream, const AttentionArguments& arguments) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 128, kMaxHeadSize>(arguments.layer.head_stride, [&](auto size) {
+    with_ceiling<64, 128, kMaxUsualHeadSize>(arguments.layer.head_stride, [&](auto size) {
       constexpr int kSize = decltype(size)::value;
       stream.launch(attention_kernel<T, kSize>,
                     {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},

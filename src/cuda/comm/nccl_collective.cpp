@@ -64,7 +64,7 @@ Range NcclCollective::summed_by(int rank, Rows residual) const {
 
 void NcclCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& update) {
   if (!keeps_order_) {
-    nccl_.sum(mine.first.row<float>(0), static_cast<size_t>(mine.first.count) * hidden_);
+    nccl_.sum(mine.first.row<float>(0), static_cast<size_t>(mine.first.count) * mine.first.width);
     return update_residual(backend_.stream(), mine, update);
   }
   const Range own = summed_by(rank(), update.residual);
@@ -73,7 +73,8 @@ void NcclCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& up
   for (int other = 0; other < ranks(); ++other) {
     if (other == rank()) continue;
     const Range theirs = summed_by(other, update.residual);
-    const Partials brought{dense_rows(peers_[other].buffer, DType::Float32, own.size() * update.terms, hidden_)};
+    const Partials brought{
+        dense_rows(peers_[other].buffer, DType::Float32, own.size() * update.terms, mine.first.width)};
     for (int part = 0; part < mine.count; ++part)
       sent_.push_back(
           message_of(other, mine.part(part).rows(theirs.begin * update.terms, theirs.size() * update.terms)));

@@ -236,7 +236,8 @@ __global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const BlockedA
   for (int token = thread_index() / results; token < tile.count; token += Block::kThreads / results) {
     const auto total = [&](int row) {
       const auto* bias = reinterpret_cast<const T*>(layer.bias);
-      return shared.sums[token][row] + (bias != nullptr ? static_cast<float>(bias[corner.output + row]) : 0);
+      return shared.sums[token][row] +
+             (bias != nullptr ? static_cast<float>(bias[tile.weights + corner.output + row]) : 0);
     };
     write_result<T>(layer, corner.output, thread_index() % results, total, arguments.out.rows(corner.token + token, 1));
   }

@@ -27,6 +27,8 @@ __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
     values[quad] = biased(column + 4 * quad);
     ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Float4{{1, 1, 1, 1}};
   }
+  apply_limit(limited_gate, layer.gate_limit, values);
+  apply_limit(limited_up, layer.gate_limit, ups);
   activate(layer.activation, values);
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad)

@@ -64,8 +64,12 @@ __device__ __forceinline__ void store_result(const Linear& layer, int index, Tot
                                              ptrdiff_t offset) {
   __builtin_assume(__isGlobal(to));
   float value = total(layer.gated ? gate_row(index) : index);
+  if (layer.gate_limit > 0) value = limited_gate(value, layer.gate_limit);
   if (layer.activation != Activation::None) value = activate(layer.activation, value);
-  if (layer.gated) value *= total(gate_row(index) + kGateGroup);
+  if (layer.gated) {
+    const float up = total(gate_row(index) + kGateGroup);
+    value *= layer.gate_limit > 0 ? limited_up(up, layer.gate_limit) : up;
+  }
   if (dtype == DType::Float32) {
     reinterpret_cast<float*>(to)[offset] = value;
   } else {

@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kerne
   const int outputs = min(kBand, layer.outputs() - first_output);
   T bias(0.0F);
   if (layer.bias != nullptr && thread_index() < outputs) {
-    bias = reinterpret_cast<const T*>(layer.bias)[first_output + thread_index()];
+    bias = reinterpret_cast<const T*>(layer.bias)[tile.weights + first_output + thread_index()];
   }
   if (thread_index() == 0) {
     const int column = result_column(layer, first_output, 0);

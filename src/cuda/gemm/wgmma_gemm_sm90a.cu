@@ -326,10 +326,15 @@ __device__ __forceinline__ void finish_tile(const Arguments& arguments, Corner c
     Float4 values[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) values[i] = total(i, row);
+    apply_limit(limited_gate, arguments.layer.gate_limit, values);
     activate(activation, values);
     if (shift != 0) {
+      Float4 ups[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = values[i] * total(i, row + kGateGroup);
+      for (int i = 0; i < kAtOnce; ++i) ups[i] = total(i, row + kGateGroup);
+      apply_limit(limited_up, arguments.layer.gate_limit, ups);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values[i] = values[i] * ups[i];
     }
     const auto store = [&]<class Out>(Out) {
 #pragma unroll
@@ -373,7 +378,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     auto* tile = reinterpret_cast<float*>(memory + Tile::sums_offset(arguments.slots));
     for_each_tile<Tile>(arguments, [&](Corner corner) {
       const Linear& layer = arguments.layer;
-      const int output = min(corner.output + thread_index() % Tile::kOutputs, layer.weight.outputs - 1);
+      const int output =
+          min(corner.tokens.weights + corner.output + thread_index() % Tile::kOutputs, layer.weight.outputs - 1);
       const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[output] : T(0.0F);
       pdl_wait();
       sum_tile<Tile>(arguments, memory, group, cursor, tile);

@@ -40,6 +40,19 @@ __device__ __forceinline__ void activate(Activation activation, Float4 (&values)
   }
 }
 
+/// What Linear::gate_limit does to a gate and to its up value. NaN stays NaN.
+__device__ __forceinline__ float limited_gate(float gate, float limit) { return gate > limit ? limit : gate; }
+__device__ __forceinline__ float limited_up(float up, float limit) {
+  return (fabsf(up) > limit ? copysignf(limit, up) : up) + 1;
+}
+
+template <int kCount>
+__device__ __forceinline__ void apply_limit(float (*limited)(float, float), float limit, Float4 (&values)[kCount]) {
+  if (limit == 0) return;
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) values[i / 4].at[i % 4] = limited(values[i / 4].at[i % 4], limit);
+}
+
 /// The row of a gated matrix that holds the gate for `output`. Its up row is kGateGroup further on.
 __device__ __forceinline__ int gate_row(int output) {
   return output / kGateGroup * 2 * kGateGroup + output % kGateGroup;

@@ -31,11 +31,11 @@ void stage_step(Stream& stream, const std::byte* from, std::byte* to, size_t byt
 void embed(Stream& stream, const Step& step, const Tables& tables, Rows addend, Rows out);
 void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows out);
 void select_outputs(Stream& stream, const Step& step, Rows in, Rows out);
-void cap_logits(Stream& stream, Rows logits, float cap);
+void cap_logits(Stream& stream, Rows logits, float scale, float cap);
+void gate(Stream& stream, const Gating& gating, Rows factors, Rows values);
+void copy_pages(Stream& stream, std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes);
 
 // residual.cu
-
-inline constexpr int kMaxHidden = 20480;  // A block keeps a row in its registers.
 
 struct Exchange;
 struct OwnShare;

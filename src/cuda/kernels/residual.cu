@@ -210,6 +210,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     sum_bias[i] = load_float4_or_zero<T>(update.sum_norm.bias, column);
   });
   const int terms = kHasPostNormOrScale ? update.terms : 1;
+  const float kept = kHasPostNormOrScale && update.residual_scale != nullptr ? *update.residual_scale : 1;
   float* residual = settled(update.residual.row<float>(row) + first_column);
   const float* partial = settled(mine.first.row<float>(row * terms) + first_column);
   T* normed = settled(update.normed.row<T>(row) + first_column);
@@ -246,9 +247,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if constexpr (kHasPostNormOrScale) {
         if (update.sum_norm.weight != nullptr)
           normalize(sums, update.sum_norm, share, sum_weight, sum_bias, block_sums);
-        for_my_columns([&](int i, int) { x[i] = x[i] + sums[i]; });
+        for_my_columns([&](int i, int) { x[i] = x[i] + sums[i] * update.branch_scale; });
       }
     }
+    if constexpr (kHasPostNormOrScale) for_my_columns([&](int i, int) { x[i] = x[i] * kept; });
     const auto store_residual = [&](int i, int offset) { store_float4(residual + offset, x[i]); };
     if (mine.count > 0 && !update.norm.replaces_residual) for_my_columns(store_residual);
     if (update.norm.weight != nullptr) normalize(x, update.norm, share, weight, bias, block_sums);
@@ -277,7 +279,8 @@ void launch_residual(Stream& stream, int blocks, Partials mine, const ResidualUp
   with_type(update.normed.dtype, [&]<class T>(T) {
     with_ceiling<1, 2, 4, kMaxHidden / 4 / kMaxThreads>(ceil_div(quads, kMaxThreads), [&](auto each) {
       constexpr int kQuads = decltype(each)::value;
-      stream.launch(update.sum_norm.weight != nullptr || update.scales != nullptr
+      stream.launch(update.sum_norm.weight != nullptr || update.scales != nullptr || update.branch_scale != 1 ||
+                            update.residual_scale != nullptr
                         ? residual_kernel<T, kQuads, kSource, true>
                         : residual_kernel<T, kQuads, kSource, false>,
                     {dim3(blocks), round_up(ceil_div(quads, kQuads), kWarp)}, mine, update, exchange, own);

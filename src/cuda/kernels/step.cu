@@ -1,5 +1,6 @@
 // The small kernels that open a step and move its rows about.
 
+#include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/launchers.hpp"
 
@@ -64,15 +65,52 @@ __global__ void select_kernel(Step step, Rows in, Rows out) {
   copy_row(in.rows(step.outputs[index].row, 1), out.rows(index, 1));
 }
 
-__global__ void cap_kernel(Rows logits, float cap) {
+__global__ void cap_kernel(Rows logits, float scale, float cap) {
   begin_kernel();
   const int column = 4 * (static_cast<int>(blockIdx.x) * kThreads + thread_index());
   if (column >= logits.width) return;
   float* place = logits.row<float>(static_cast<int>(blockIdx.y)) + column;
   Float4 values = load_float4(place);
 #pragma unroll
-  for (float& value : values.at) value = capped(value, cap);
+  for (float& value : values.at) value = cap > 0 ? capped(value * scale, cap) : value * scale;
   store_float4(place, values);
+}
+
+template <class T>
+__global__ void gate_kernel(Gating gating, Rows factors, Rows values) {
+  begin_kernel();
+  const auto row = static_cast<int>(blockIdx.x);
+  const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
+  if (column >= values.width) return;
+  const Float4 factor = load_float4(factors.row<T>(row) + column);
+  Float4 quad = load_float4(values.row<T>(row) + column) * gating.scale;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    quad.at[i] = gating.sigmoid ? weigh_by_sigmoid(quad.at[i], factor.at[i]) : quad.at[i] * factor.at[i];
+  store_float4(values.row<T>(row) + column, quad);
+}
+
+/// A recurrent state has hundreds of pages, too many for a call each.
+struct PageList {
+  static constexpr size_t kMost = 128;
+  const uint4* from[kMost];
+  uint4* to[kMost];
+};
+
+constexpr int kCopiedEach = 4;
+
+__global__ void copy_kernel(const PageList list, size_t count) {
+  begin_kernel();
+  const size_t first = size_t{blockIdx.x} * kThreads * kCopiedEach + threadIdx.x;
+  uint4 pieces[kCopiedEach];
+#pragma unroll
+  for (size_t i = 0; i < kCopiedEach; ++i) {
+    if (first + i * kThreads < count) pieces[i] = list.from[blockIdx.y][first + i * kThreads];
+  }
+#pragma unroll
+  for (size_t i = 0; i < kCopiedEach; ++i) {
+    if (first + i * kThreads < count) list.to[blockIdx.y][first + i * kThreads] = pieces[i];
+  }
 }
 
 }  // namespace
@@ -104,8 +142,30 @@ void rotary_angles(Stream& stream, const Step& step, const Rotary& rotary, Rows 
   stream.launch(angles_kernel, {dim3(out.count), 2 * kWarp}, step, rotary, out);
 }
 
-void cap_logits(Stream& stream, Rows logits, float cap) {
-  stream.launch(cap_kernel, {dim3(ceil_div(logits.width, 4 * kThreads), logits.count), kThreads}, logits, cap);
+void cap_logits(Stream& stream, Rows logits, float scale, float cap) {
+  stream.launch(cap_kernel, {dim3(ceil_div(logits.width, 4 * kThreads), logits.count), kThreads}, logits, scale, cap);
+}
+
+void gate(Stream& stream, const Gating& gating, Rows factors, Rows values) {
+  with_type(values.dtype, [&]<class T>(T) {
+    stream.launch(gate_kernel<T>, {dim3(values.count, ceil_div(values.width, 4 * kThreads)), kThreads}, gating, factors,
+                  values);
+  });
+}
+
+void copy_pages(Stream& stream, std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) {
+  const size_t count = bytes / sizeof(uint4);
+  stream.fence();
+  for (; !copies.empty(); copies = copies.subspan(min_of(copies.size(), PageList::kMost))) {
+    PageList list{};
+    const size_t pages = min_of(copies.size(), PageList::kMost);
+    for (size_t i = 0; i < pages; ++i) {
+      list.from[i] = reinterpret_cast<const uint4*>(addresses[copies[i].from]);
+      list.to[i] = reinterpret_cast<uint4*>(addresses[copies[i].to]);
+    }
+    stream.launch(copy_kernel, {dim3(ceil_div<size_t>(count, kThreads * kCopiedEach), pages), kThreads}, list, count);
+  }
+  stream.fence();
 }
 
 void select_outputs(Stream& stream, const Step& step, Rows in, Rows out) {

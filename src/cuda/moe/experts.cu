@@ -1,6 +1,6 @@
 // Routing for layers of experts. The host never learns the choices, so a graph can hold the whole layer.
 
-#include "cuda/kernels/common.cuh"
+#include "cuda/moe/choice.cuh"
 #include "cuda/moe/launchers.hpp"
 
 namespace shardwise::cuda {
@@ -8,39 +8,76 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Larger {
-  __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return max_of(a, b); }
-};
+constexpr int kFewTokens = kThreads / kWarp;
+constexpr int kUsualExperts = 512;
 
 /// A warp takes a token.
-__global__ void choose_kernel(Routing routing) {
-  begin_kernel();
-  const int token = static_cast<int>(blockIdx.x);
-  const float* logits = routing.logits.row<float>(token);
+template <int kEach>
+__global__ void choose_kernel(const Routing routing) {
+  pdl_launch_dependents();
+  Chooser<kEach> chooser(routing);
+  pdl_wait();
+  const auto token = static_cast<int>(blockIdx.x);
   const Choices& choices = routing.choices;
-  const int first = token * choices.top_k;
-  uint64_t above = UINT64_MAX;
-  float largest = 0;
-  float total = 0;
-  for (int choice = 0; choice < choices.top_k; ++choice) {
-    uint64_t best = 0;
-    for (int expert = lane_index(); expert < routing.logits.width; expert += kWarp) {
-      if (const uint64_t rank = rank_expert(logits[expert], expert); rank < above) best = max_of(best, rank);
-    }
-    above = reduce_lanes(best, Larger{});
-    const float logit = logits[expert_of(above)];
-    if (choice == 0) largest = logit;
-    total += expf(logit - largest);
-    if (lane_index() == choice % kWarp) choices.experts[first + choice] = expert_of(above);
+  chooser.choose(token, choices.experts + token * choices.top_k, choices.weights + token * choices.terms());
+}
+
+/// For a whole block.
+__device__ void copy_weighted(Rows from, float weight, Rows to) {
+  const auto copy = [&]<class T>(T) {
+    for (int column = 4 * thread_index(); column < from.width; column += 4 * kThreads)
+      store_float4(to.row<T>(0) + column, load_float4(from.row<T>(0) + column) * weight);
+  };
+  switch (from.dtype) {
+    case DType::Float32:
+      return copy(float{});
+    case DType::Float16:
+      return copy(__half{});
+    case DType::BFloat16:
+      return copy(__nv_bfloat16{});
   }
-  if (!routing.normalizes) {
-    total = 0;
-    for (int expert = lane_index(); expert < routing.logits.width; expert += kWarp)
-      total += expf(logits[expert] - largest);
-    total = reduce_lanes(total, Sum{});
+}
+
+/// Copies a token to its slot, and settles the weight of that choice. For a whole block.
+__device__ void permute(const Routing& routing, Rows token, float weight, Rows slot) {
+  const Choices& choices = routing.choices;
+  const auto pick = static_cast<int>(blockIdx.x);
+  const bool weighs = routing.router.weighs_inputs;
+  weighs ? copy_weighted(token, weight, slot) : copy_row(token, slot);
+  __syncthreads();
+  if (thread_index() == 0)
+    choices.weights[pick / choices.top_k * choices.terms() + pick % choices.top_k] = weighs ? 1 : weight;
+}
+
+/// All of routing in one launch, for a few tokens. Each block chooses for all of them, and then places one choice. An
+/// expert's tile has the number of its first choice.
+template <int kEach>
+__global__ void __launch_bounds__(kThreads) route_few_kernel(const Routing routing, Rows in, Rows sorted) {
+  __shared__ int32_t experts[kThreads];
+  __shared__ float weights[kFewTokens][kWarp + 1];
+  pdl_launch_dependents();
+  const Choices& choices = routing.choices;
+  const auto pick = static_cast<int>(blockIdx.x);
+  const int token = pick / choices.top_k;
+  const int choice = pick % choices.top_k;
+  Chooser<kEach> chooser(routing);
+  pdl_wait();
+  if (warp_index() < in.count)
+    chooser.choose(warp_index(), experts + warp_index() * choices.top_k, weights[warp_index()]);
+  __syncthreads();
+  const int expert = experts[pick];
+  const int other = thread_index() < sorted.count ? experts[thread_index()] : INT32_MAX;
+  const int first = __syncthreads_count(other < expert);
+  const int count = __syncthreads_count(other == expert);
+  const int earlier = __syncthreads_count(other == expert && thread_index() < pick);
+  if (thread_index() == 0) {
+    routing.tiles[pick] = earlier == 0 ? ExpertTile{expert, first, count} : ExpertTile{};
+    choices.experts[pick] = expert;
+    choices.slots[pick] = first + earlier;
+    if (choices.has_extra && choice == 0)
+      choices.weights[token * choices.terms() + choices.top_k] = weights[token][choices.top_k];
   }
-  for (int pick = first + lane_index(); pick < first + choices.top_k; pick += kWarp)
-    choices.weights[pick] = expf(logits[choices.experts[pick]] - largest) / total;
+  permute(routing, in.rows(token, 1), weights[token][choice], sorted.rows(first + earlier, 1));
 }
 
 /// The sum of the lanes up to and with this one.
@@ -87,28 +124,48 @@ __global__ void sort_kernel(Routing routing, ExpertTiles list) {
     routing.choices.slots[pick] = atomicAdd(&next_slot[routing.choices.experts[pick]], 1);
 }
 
-__global__ void permute_kernel(Choices choices, Rows in, Rows sorted) {
+__global__ void permute_kernel(const Routing routing, Rows in, Rows sorted) {
   begin_kernel();
+  const Choices& choices = routing.choices;
   const auto pick = static_cast<int>(blockIdx.x);
-  copy_row(in.rows(pick / choices.top_k, 1), sorted.rows(choices.slots[pick], 1));
+  const int token = pick / choices.top_k;
+  permute(routing, in.rows(token, 1), choices.weights[token * choices.terms() + pick % choices.top_k],
+          sorted.rows(choices.slots[pick], 1));
 }
 
-__global__ void combine_kernel(Choices choices, Partials from, Partials to) {
+/// T is the type of the biases.
+template <class T>
+__global__ void combine_kernel(const Choices choices, const ExpertResults from, Partials to) {
   begin_kernel();
-  const auto token = static_cast<int>(blockIdx.x);
+  const auto row = static_cast<int>(blockIdx.x);
   const auto part = static_cast<int>(blockIdx.z);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (column >= to.first.width) return;
+  const int token = choices.apart ? row / choices.terms() : row;
   const int first = token * choices.top_k;
-  const auto result = [&](int pick) { return load_float4(from.part(part).row<float>(choices.slots[pick]) + column); };
-  Float4 sum{};
-  if (choices.weights == nullptr) {
-    sum = result(first);
-  } else {
+  const float* weights = choices.weights + token * choices.terms();
+  const auto result = [&](int i) {
+    return load_float4(from.routed.part(part).row<float>(choices.slots[first + i]) + column);
+  };
+  const auto extra = [&] {
+    if (from.shared.count > 0) return load_float4(from.shared.part(part).row<float>(token) + column);
+    Float4 sum{};
+    if (from.biases == nullptr || part > 0) return sum;
 #pragma unroll 4
-    for (int pick = first; pick < first + choices.top_k; ++pick) sum = sum + result(pick) * choices.weights[pick];
+    for (int i = 0; i < choices.top_k; ++i)
+      sum =
+          sum + load_float4_or_zero<T>(from.biases, choices.experts[first + i] * to.first.width + column) * weights[i];
+    return sum;
+  };
+  Float4 sum{};
+  if (choices.apart) {
+    sum = row % choices.terms() < choices.top_k ? result(row % choices.terms()) : extra();
+  } else {
+    if (choices.has_extra) sum = extra() * weights[choices.top_k];
+#pragma unroll 8
+    for (int i = 0; i < choices.top_k; ++i) sum = sum + result(i) * weights[i];
   }
-  store_float4(to.part(part).row<float>(token) + column, sum);
+  store_float4(to.part(part).row<float>(row) + column, sum);
 }
 
 /// A size that most experts' tokens fit into, and that the products have kernels for.
@@ -122,18 +179,26 @@ int choose_tile_rows(int tokens, int usual) {
 
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) {
   const int experts = routing.logits.width;
+  const int each = ceil_div(experts, kWarp);
+  if (in.count <= kFewTokens && experts <= kUsualExperts && routing.choices.top_k <= kWarp) {
+    with_ceiling<4, 8, kUsualExperts / kWarp>(each, [&](auto size) {
+      stream.launch(route_few_kernel<decltype(size)::value>, {dim3(sorted.count), kThreads}, routing, in, sorted);
+    });
+    return {routing.tiles, sorted.count, in.count};
+  }
   const int rows = choose_tile_rows(in.count, ceil_div(sorted.count, experts));
   const int used = min_of(experts, sorted.count);
   const ExpertTiles list{routing.tiles, rows == in.count ? used : used + (sorted.count - used) / rows, rows};
-  stream.launch(choose_kernel, {dim3(in.count), kWarp}, routing);
+  with_ceiling<4, kUsualExperts / kWarp, kMaxExperts / kWarp>(
+      each, [&](auto size) { stream.launch(choose_kernel<decltype(size)::value>, {dim3(in.count), kWarp}, routing); });
   stream.launch(sort_kernel, {dim3(1), kThreads, sizeof(int) * experts}, routing, list);
-  stream.launch(permute_kernel, {dim3(sorted.count), kThreads}, routing.choices, in, sorted);
+  stream.launch(permute_kernel, {dim3(sorted.count), kThreads}, routing, in, sorted);
   return list;
 }
 
-void combine_experts(Stream& stream, const Choices& choices, Partials from, Partials to) {
+void combine_experts(Stream& stream, const Choices& choices, const ExpertResults& from, Partials to) {
   const dim3 grid(to.first.count, ceil_div(to.first.width, 4 * kThreads), to.count);
-  stream.launch(combine_kernel, {grid, kThreads}, choices, from, to);
+  with_type(from.dtype, [&]<class T>(T) { stream.launch(combine_kernel<T>, {grid, kThreads}, choices, from, to); });
 }
 
 }  // namespace shardwise::cuda

@@ -6,6 +6,6 @@
 namespace shardwise::cuda {
 
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted);
-void combine_experts(Stream& stream, const Choices& choices, Partials from, Partials to);
+void combine_experts(Stream& stream, const Choices& choices, const ExpertResults& from, Partials to);
 
 }  // namespace shardwise::cuda

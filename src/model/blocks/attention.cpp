@@ -5,25 +5,18 @@ namespace {
 
 class AttentionBlock final : public Block {
  public:
-  AttentionBlock(const AttentionSpec& spec, Declarations& out)
-      : heads_(spec, out), inner_(out.inner({&heads_.split()})) {
-    const Assembly matrix = heads_.output_matrix(out);
-    edges_ = {.norm = out.block_norm("attention_norm"),
-              .biases = {out.bias(matrix, spec.out_bias)},
-              .output_norm = out.output_norm("attention_out_norm")};
-    output_.weight = out.matrix(matrix);
-    out.product(output_);
+  AttentionBlock(const AttentionSpec& spec, Declarations& out) : heads_(spec, out) {
+    output_.declare(out, heads_.split(), heads_.output_matrix(out), spec.out_bias, edges_);
   }
 
   BlockOutput forward(const StepContext& step) const override {
-    heads_.forward(step, step.scratch(inner_));
-    return step.project(step.scratch(inner_), output_, heads_.split().order);
+    heads_.forward(step, output_.inputs(step));
+    return output_.forward(step);
   }
 
  private:
   AttentionHeads heads_;
-  Scratch inner_;
-  Linear output_;
+  MixerOutput output_;
 };
 
 }  // namespace
@@ -40,50 +33,95 @@ AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
       .cap = spec.score_cap,
       .causal = out.spec.causal,
       .window = spec.window,
+      .chunked = spec.chunked,
+      .sinks = spec.sinks ? out.parameter("sinks", select_range(spec.heads, split_.own)) : nullptr,
+      .appends = spec.kv_distance == 0,
       .bfloat16_alibi = spec.bfloat16_alibi,
       .alibi_slopes = out.constant(spec.alibi_slopes),
       .rotary_pairs = static_cast<int>(spec.rotary.frequencies.size()),
       .rotary_layout = spec.rotary.layout};
-  out.kv_cache(attention_, spec.kv_heads);
+  out.kv_cache(attention_, spec.kv_heads, spec.kv_distance);
   angles_ = out.rotary_angles(spec.rotary);
-  rules_ = {.heads = attention_.heads.size(),
-            .kv_heads = attention_.kv_heads.size(),
-            .head_stride = attention_.head_stride,
-            .limit = spec.qkv_limit,
-            .query_norm = spec.head_norms ? out.norm("query_norm", spec.head_dim) : Norm{},
-            .key_norm = spec.head_norms ? out.norm("key_norm", spec.head_dim) : Norm{}};
+  declare_rules(out);
+  declare_projection(out);
+}
 
-  const auto piece = [&](const char* module, int total, Range taken, int to) -> Piece {
-    const int size = spec.head_dim;
-    return {out.name(module),
-            select_groups(total * size, {taken.begin * size, taken.end * size}, size, attention_.head_stride, to),
-            all_inputs(out.spec.hidden, spec.qkv_format)};
+void AttentionHeads::declare_rules(Declarations& out) {
+  const int size = spec_.head_dim;
+  const auto norm = [&](const char* module, int total, Range taken) {
+    if (!spec_.head_norms) return Norm{};
+    if (!spec_.head_norm_weights) return out.weightless_norm(size);
+    if (!spec_.norms_span_heads) return out.norm(module, size);
+    return out.norm(module, select_heads(total, taken, size), taken.size() * padded(size), total * size);
   };
-  const Assembly qkv{.outputs = attention_.value_column(attention_.kv_heads.size()),
-                     .inputs = out.hidden,
-                     .format = spec.qkv_format,
-                     .pieces = {piece("query", spec.heads, attention_.heads, 0),
-                                piece("key", spec.kv_heads, attention_.kv_heads, attention_.key_column(0)),
-                                piece("value", spec.kv_heads, attention_.kv_heads, attention_.value_column(0))}};
-  qkv_ = {.weight = out.matrix(qkv), .bias = out.bias(qkv, spec.qkv_bias)};
+  const bool has_keys = attention_.appends;
+  rules_ = {.heads = attention_.heads.size(),
+            .kv_heads = has_keys ? attention_.kv_heads.size() : 0,
+            .head_stride = attention_.head_stride,
+            .limit = spec_.qkv_limit,
+            .query_norm = norm("query_norm", spec_.heads, attention_.heads),
+            .key_norm = has_keys ? norm("key_norm", spec_.kv_heads, attention_.kv_heads) : Norm{},
+            .value_norm = spec_.value_norm ? out.weightless_norm(size) : Norm{},
+            .values_from_keys = spec_.values_from_keys,
+            .temperature = {spec_.temperature.gain, spec_.temperature.period, spec_.temperature.lead}};
+  if (!spec_.norms_span_heads) return;
+  rules_.spanning = {.heads = spec_.heads,
+                     .kv_heads = spec_.kv_heads,
+                     .first_head = attention_.heads.begin,
+                     .first_kv_head = attention_.kv_heads.begin,
+                     .uncounted = attention_.heads.begin % attention_.group == 0 ? 0 : 1};
+  for (Scratch& squares : squares_) squares = out.scratch(DType::Float32, padded(spec_.heads + spec_.kv_heads));
+}
+
+void AttentionHeads::declare_projection(Declarations& out) {
+  Assembly qkv{.inputs = out.hidden, .format = spec_.qkv_format};
+  const auto add = [&](const char* module, int total, Range taken) {
+    qkv.pieces.push_back({out.name(module), select_heads(total, taken, spec_.head_dim, qkv.outputs),
+                          all_inputs(out.spec.hidden, spec_.qkv_format)});
+    qkv.outputs += taken.size() * attention_.head_stride;
+  };
+  if (spec_.gated) add("attention_gate", spec_.heads, attention_.heads);
+  add("query", spec_.heads, attention_.heads);
+  projected_ = out.scratch(qkv.outputs + 2 * rules_.kv_heads * attention_.head_stride);
+  if (attention_.appends) add("key", spec_.kv_heads, attention_.kv_heads);
+  if (attention_.appends && !spec_.values_from_keys) add("value", spec_.kv_heads, attention_.kv_heads);
+  qkv_ = {.weight = out.matrix(qkv), .bias = out.bias(qkv, spec_.qkv_bias)};
   out.product(qkv_);
-  projected_ = out.scratch(qkv.outputs);
 }
 
 Assembly AttentionHeads::output_matrix(const Declarations& out) const {
-  return {.outputs = out.hidden,
-          .inputs = split_.held,
-          .format = spec_.out_format,
-          .pieces = {{out.name("attention_out"), select_all(out.spec.hidden), split_.inputs}}};
+  return split_.output_matrix(out.name("attention_out"), out.spec.hidden, spec_.out_format);
 }
 
-void AttentionHeads::forward(const StepContext& step, Rows inner) const {
-  const Rows qkv = step.scratch(projected_);
-  step.backend.linear(step.normed, qkv_, qkv);
-  if (spec_.head_norms || spec_.qkv_limit > 0) step.backend.adjust_heads(rules_, qkv);
+// One rank gives each column of the squares, and the others zeros. So their all-reduce is a gather, and exact.
+void AttentionHeads::adjust(const StepContext& step, Rows qkv) const {
+  HeadRules rules = rules_;
+  if (rules.spans()) {
+    const Rows squares = rules.spanning.squares = step.scratch(squares_[1]);
+    if (step.collective.ranks() == 1) {
+      step.backend.sum_head_squares(rules, qkv, squares);
+    } else {
+      const Partials mine = step.collective.partials(step.row_count).narrowed(squares.width);
+      step.backend.sum_head_squares(rules, qkv, mine.all());
+      step.collective.all_reduce_add_norm(
+          mine, {.residual = step.scratch(squares_[0]), .normed = squares, .starts_residual = true});
+    }
+  }
+  if (spec_.head_norms || spec_.value_norm || spec_.values_from_keys || spec_.qkv_limit > 0 ||
+      spec_.temperature.gain != 0)
+    step.backend.adjust_heads(step, rules, qkv);
+}
+
+void AttentionHeads::forward(const StepContext& step, Rows out) const {
+  const Rows projected = step.scratch(projected_);
+  const Rows gates = projected.columns(0, spec_.gated ? split_.width : 0);
+  const Rows qkv = projected.columns(gates.width, projected.width - gates.width);
+  step.backend.linear(step.normed, qkv_, projected.columns(0, qkv_.weight.outputs));
+  adjust(step, qkv);
   Attention attention = attention_;
   attention.rotary = step.scratch(angles_).row<float>(0);
-  step.backend.attention(step, attention, qkv, inner.columns(split_.lead, split_.width));
+  step.backend.attention(step, attention, qkv, out);
+  if (spec_.gated) step.backend.gate({.sigmoid = true}, gates, out);
 }
 
 std::unique_ptr<Block> make_block(const AttentionSpec& spec, Declarations& out) {

@@ -14,16 +14,21 @@ class AttentionHeads {
   const Split& split() const { return split_; }
   Assembly output_matrix(const Declarations& out) const;
 
-  /// `inner` has the split's held columns.
-  void forward(const StepContext& step, Rows inner) const;
+  /// `out` has the split's own columns.
+  void forward(const StepContext& step, Rows out) const;
 
  private:
+  void declare_rules(Declarations& out);
+  void declare_projection(Declarations& out);
+  void adjust(const StepContext& step, Rows qkv) const;
+
   const AttentionSpec& spec_;
   Split split_;
   Attention attention_;
   HeadRules rules_;
   Linear qkv_;
-  Scratch projected_;
+  Scratch projected_;   // The gates, if there are any, and then the queries, keys and values.
+  Scratch squares_[2];  // Of norms that span heads: as the all-reduce adds them, and as it gives them.
   Scratch angles_;
 };
 

@@ -29,14 +29,16 @@ class MlpBlock final : public Block {
 
 }  // namespace
 
-MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, int experts, int rows_each)
-    : spec_(spec), experts_(experts), split_(out.shard.split_columns(spec.width, spec.down_format)) {
+MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, const Options& options)
+    : options_(options), down_format_(spec.down_format), split_(out.shard.split_columns(spec.width, spec.down_format)) {
+  if (options_.outer == 0) options_.outer = out.spec.hidden;
+  const int experts = options.experts;
   const int outputs_each = (spec.gated ? 2 : 1) * split_.width;
-  const Inputs inputs = all_inputs(out.spec.hidden, spec.up_format);
+  const Inputs inputs = all_inputs(options_.outer, spec.up_format);
   const auto interleaved = [&](int to) {
     return select_groups(spec.width, split_.own, out.gate_group, 2 * out.gate_group, to);
   };
-  Assembly up{.inputs = out.hidden, .format = spec.up_format};
+  Assembly up{.inputs = padded(options_.outer), .format = spec.up_format};
   for (int expert = 0; expert < std::max(experts, 1); ++expert, up.outputs += outputs_each) {
     if (spec.gated) up.pieces.push_back({name(out, expert, "gate"), interleaved(up.outputs), inputs});
     up.pieces.push_back(
@@ -48,18 +50,19 @@ MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, int experts, int 
          .bias = out.bias(up, spec.bias),
          .activation = spec.activation,
          .gated = spec.gated,
+         .gate_limit = spec.gate_limit,
          .outputs_each = experts > 0 ? outputs_each : 0};
-  out.product(up_, rows_each);
+  out.product(up_, options.rows_each);
 }
 
 std::string MlpColumns::name(const Declarations& out, int expert, const char* module) const {
-  return out.name(experts_ > 0 ? "experts." + std::to_string(expert) + "." + module : module);
+  return out.name((options_.experts > 0 ? "experts." + std::to_string(expert) + "." : options_.prefix) + module);
 }
 
 Assembly MlpColumns::down_matrix(const Declarations& out) const {
-  Assembly down{.inputs = split_.held, .format = spec_.down_format};
-  for (int expert = 0; expert < std::max(experts_, 1); ++expert, down.outputs += out.hidden)
-    down.pieces.push_back({name(out, expert, "down"), select_all(out.spec.hidden, down.outputs), split_.inputs});
+  Assembly down{.inputs = split_.held, .format = down_format_};
+  for (int expert = 0; expert < std::max(options_.experts, 1); ++expert, down.outputs += padded(options_.outer))
+    down.pieces.push_back({name(out, expert, "down"), select_all(options_.outer, down.outputs), split_.inputs});
   return down;
 }
 

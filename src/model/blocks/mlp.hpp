@@ -9,8 +9,18 @@ namespace shardwise {
 /// An MLP's matrices, or those of several experts one below the other. A rank takes groups of columns.
 class MlpColumns {
  public:
-  /// With `experts`, each token makes `rows_each` rows.
-  MlpColumns(const MlpSpec& spec, Declarations& out, int experts = 0, int rows_each = 1);
+  struct Options {
+    const char* prefix = "";  // Of its modules' names.
+    int experts = 0;
+    int rows_each = 1;  // For each token.
+    int outer = 0;      // The width of its inputs and outputs, if it is not the model's.
+  };
+
+  MlpColumns(const MlpSpec& spec, Declarations& out) : MlpColumns(spec, out, {}) {}
+  MlpColumns(const MlpSpec& spec, Declarations& out, const Options& options);
+  MlpColumns(const MlpColumns&) = delete;  // Its product has been announced.
+  MlpColumns& operator=(const MlpColumns&) = delete;
+  ~MlpColumns() = default;
 
   const Split& split() const { return split_; }
   Assembly down_matrix(const Declarations& out) const;
@@ -21,8 +31,8 @@ class MlpColumns {
  private:
   std::string name(const Declarations& out, int expert, const char* module) const;
 
-  const MlpSpec& spec_;
-  int experts_;
+  Options options_;
+  WeightFormat down_format_;
   Split split_;
   Linear up_;
 };

@@ -1,87 +1,163 @@
 #include "model/blocks/moe.hpp"
 
-#include <algorithm>
-
-#include "model/blocks/mlp.hpp"
+#include "model/blocks/experts.hpp"
 
 namespace shardwise {
 namespace {
 
-/// Every rank routes for itself, and holds its columns of every expert. A slot is one choice of one token.
-class MoeBlock final : public Block {
+/// The shared expert with its own output product.
+class SharedExpert {
  public:
-  MoeBlock(const MoeSpec& spec, Declarations& out) : spec_(spec) {
-    edges_ = {.norm = out.block_norm("mlp_norm")};
-    router_.weight = out.matrix(whole_matrix(out.name("router"), spec.experts, out.spec.hidden));
-    out.product(router_);
-    const Split& split = columns_.emplace(spec.expert, out, spec.experts, spec.top_k).split();
-    down_ = {.weight = out.matrix(columns_->down_matrix(out)), .outputs_each = out.hidden};
-    out.product(down_, spec.top_k);
-
-    logits_ = out.scratch(DType::Float32, padded(spec.experts));
-    for (Scratch& words : choices_) words = out.scratch(DType::Float32, spec.top_k);
-    tiles_ = out.scratch(DType::Float32, sizeof(ExpertTile) / sizeof(float), spec.top_k);
-    sorted_ = out.scratch(out.hidden, spec.top_k);
-    inner_ = out.inner({&split}, spec.top_k);
-    outputs_ = out.scratch(DType::Float32, out.hidden, split.order.part_count * spec.top_k);
+  SharedExpert(const MoeSpec& spec, Declarations& out)
+      : columns_(shared_expert(spec, out)), inner_(out.inner({&columns_.split()})) {
+    down_.weight = out.matrix(columns_.down_matrix(out));
+    out.product(down_);
   }
 
-  BlockOutput forward(const StepContext& step) const override {
-    const Choices choices{.top_k = spec_.top_k,
-                          .experts = step.scratch(choices_[0]).row<int32_t>(0),
-                          .slots = step.scratch(choices_[1]).row<int32_t>(0),
-                          .weights = step.scratch(choices_[2]).row<float>(0)};
-    const Rows logits = step.scratch(logits_);
-    const Rows sorted = step.scratch(sorted_);
-    const SumOrder& order = columns_->split().order;
-    const Partials outputs{step.scratch(outputs_).rows(0, sorted.count), order.part_count};
+  int parts() const { return columns_.split().order.part_count; }
 
-    step.backend.linear(step.normed, router_, logits);
-    if (step.arithmetic == Arithmetic::Unlike) adopt_from_rank_0(step, logits);  // Or a near tie could split the ranks.
-    Linear down = down_;
-    down.tiles = step.backend.route({.logits = logits.columns(0, spec_.experts),
-                                     .normalizes = spec_.normalizes,
-                                     .choices = choices,
-                                     .tiles = reinterpret_cast<ExpertTile*>(step.scratch(tiles_).data)},
-                                    step.normed, sorted);
-    columns_->forward(step, sorted, step.scratch(inner_), down.tiles);
-    step.backend.linear_partials(step.scratch(inner_), down, order, outputs);
-    return combine(step, choices, outputs);
+  void forward(const StepContext& step, Partials out) const {
+    columns_.forward(step, step.normed, step.scratch(inner_));
+    step.backend.linear_partials(step.scratch(inner_), down_, columns_.split().order, out);
   }
 
  private:
-  static void adopt_from_rank_0(const StepContext& step, Rows dense) {
-    const int total = dense.count * dense.width;
-    const int most = step.residual.count * step.residual.width;
-    for (int first = 0; first < total; first += most)
-      step.collective.broadcast(dense.row<int32_t>(0) + first, std::min(most, total - first));
-  }
-
-  // Weighing a rank's part rounds otherwise than weighing the whole, so for the same bits each choice is a term of the
-  // all-reduce.
-  static BlockOutput combine(const StepContext& step, const Choices& choices, Partials outputs) {
-    const bool keeps_order = step.arithmetic == Arithmetic::Reproducible;
-    const int terms = keeps_order ? choices.top_k : 1;
-    const Partials partials = step.collective.partials(step.row_count * terms);
-    step.backend.combine_experts(keeps_order ? choices.one_by_one() : choices, outputs, partials);
-    return {.partials = partials, .terms = terms, .scales = keeps_order ? choices.weights : nullptr};
-  }
-
-  const MoeSpec& spec_;
-  Linear router_;
-  std::optional<MlpColumns> columns_;  // Declared after the router.
-  Linear down_;
-  Scratch logits_;
-  Scratch choices_[3];
-  Scratch tiles_;
-  Scratch sorted_;
+  MlpColumns columns_;
   Scratch inner_;
-  Scratch outputs_;
+  Linear down_;
+};
+
+/// A shared expert is one more term of the routed ones' sum.
+class MoeBlock final : public Block {
+ public:
+  MoeBlock(const MoeSpec& spec, Declarations& out) : router_(spec, out) {
+    edges_ = {.norm = out.block_norm("mlp_norm")};
+    if (spec.shared_width > 0)
+      shared_sums_ = out.scratch(DType::Float32, out.hidden, shared_.emplace(spec, out).parts());
+    routed_.emplace(spec, out, shared_.has_value());
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    const Routing routing = router_.forward(step, step.normed);
+    const Partials shared{step.scratch(shared_sums_).rows(0, step.row_count), shared_ ? shared_->parts() : 0};
+    if (shared_) shared_->forward(step, shared);
+    routed_->forward(step, routing, step.normed);
+    return routed_->combine(step, shared);
+  }
+
+ private:
+  RouterLogits router_;
+  std::optional<SharedExpert> shared_;
+  std::optional<RoutedExperts> routed_;  // Declared after the shared expert, as it runs.
+  Scratch shared_sums_;
+};
+
+/// The routed experts' sum is reduced in their narrow width. Its projection out shares a product with the shared
+/// expert.
+class LatentMoeBlock final : public Block {
+ public:
+  LatentMoeBlock(const MoeSpec& spec, Declarations& out)
+      : router_(spec, out),
+        shared_(shared_expert(spec, out)),
+        split_(out.shard.split_columns(spec.latent, spec.expert.down_format)),
+        inner_(out.inner({&shared_.split(), &split_})) {
+    edges_ = {.norm = out.block_norm("mlp_norm")};
+    in_.weight = out.matrix(whole_matrix(out.name("experts_in"), spec.latent, out.spec.hidden));
+    out.product(in_);
+    routed_.emplace(spec, out, false);
+    const Assembly projection = split_.output_matrix(out.name("experts_out"), out.spec.hidden, spec.expert.down_format);
+    output_.weight = out.matrix(side_by_side(shared_.down_matrix(out), projection));
+    out.product(output_);
+    narrow_ = out.scratch(padded(spec.latent));
+    for (Scratch& sums : sums_) sums = out.scratch(DType::Float32, padded(spec.latent));
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    const Rows inner = step.scratch(inner_);
+    const Rows sums = step.scratch(sums_[1]);
+    const Routing routing = router_.forward(step, step.normed);
+    shared_.forward(step, step.normed, inner);
+    step.backend.linear(step.normed, in_, step.scratch(narrow_));
+    routed_->forward(step, routing, step.scratch(narrow_));
+    const BlockOutput routed = routed_->combine(step);
+    step.collective.all_reduce_add_norm(routed.partials, {.residual = step.scratch(sums_[0]),
+                                                          .normed = sums,
+                                                          .starts_residual = true,
+                                                          .terms = routed.terms,
+                                                          .scales = routed.scales});
+    if (split_.width > 0) {  // Without a norm, this copies.
+      step.backend.normalize({.residual = sums.columns(split_.own.begin, split_.width),
+                              .normed = inner.columns(shared_.split().held + split_.lead, split_.width)});
+    }
+    return step.project(inner, output_, shared_.split().order_with(split_));
+  }
+
+ private:
+  RouterLogits router_;
+  MlpColumns shared_;
+  Split split_;
+  Scratch inner_;
+  Linear in_;
+  std::optional<RoutedExperts> routed_;
+  Linear output_;
+  Scratch narrow_;
+  Scratch sums_[2];  // As the all-reduce adds them, and as it gives them.
+};
+
+/// The two branches are normed apart, and so are reduced apart. They meet in a residual of the block's own.
+class NormedApartBlock final : public Block {
+ public:
+  NormedApartBlock(const MoeSpec& spec, Declarations& out)
+      : router_(spec, out),
+        routed_(spec, out, false),
+        shared_(spec, out),
+        router_norm_(out.norm("router_norm", out.spec.hidden)),
+        experts_norm_(out.norm("experts_norm", out.spec.hidden)),
+        experts_out_norm_(out.norm("experts_out_norm", out.spec.hidden, true)),
+        shared_out_norm_(out.norm("shared_out_norm", out.spec.hidden)),
+        normed_(out.scratch(out.hidden)),
+        sum_(out.scratch(DType::Float32, out.hidden)) {
+    edges_ = {.norm = out.block_norm("mlp_norm"), .output_norm = out.output_norm("down_norm")};
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    Collective& collective = step.collective;
+    const Rows normed = step.scratch(normed_);
+    const Rows sum = step.scratch(sum_);
+    collective.normalize({.residual = step.residual, .normed = normed, .norm = router_norm_});
+    const Routing routing = router_.forward(step, normed);
+    collective.normalize({.residual = step.residual, .normed = normed, .norm = experts_norm_});
+    routed_.forward(step, routing, normed);
+    const BlockOutput routed = routed_.combine(step);
+    collective.all_reduce_add_norm(routed.partials, {.residual = sum,
+                                                     .normed = normed,
+                                                     .norm = experts_out_norm_,
+                                                     .starts_residual = true,
+                                                     .terms = routed.terms,
+                                                     .scales = routed.scales});
+    const Partials shared = collective.partials(step.row_count);
+    shared_.forward(step, shared);
+    collective.all_reduce_add_norm(shared, {.residual = sum, .normed = normed, .sum_norm = shared_out_norm_});
+    return step.from_owners(owned_rows(sum, collective.ranks(), collective.rank()));
+  }
+
+ private:
+  RouterLogits router_;
+  RoutedExperts routed_;
+  SharedExpert shared_;
+  Norm router_norm_;
+  Norm experts_norm_;
+  Norm experts_out_norm_;
+  Norm shared_out_norm_;
+  Scratch normed_;
+  Scratch sum_;
 };
 
 }  // namespace
 
 std::unique_ptr<Block> make_block(const MoeSpec& spec, Declarations& out) {
+  if (spec.latent > 0) return std::make_unique<LatentMoeBlock>(spec, out);
+  if (spec.norms_apart) return std::make_unique<NormedApartBlock>(spec, out);
   return std::make_unique<MoeBlock>(spec, out);
 }
 

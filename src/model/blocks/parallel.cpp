@@ -13,28 +13,19 @@ class ParallelBlock final : public Block {
       : heads_(spec.attention, out),
         columns_(spec.mlp, out),
         inner_(out.inner({&heads_.split(), &columns_.split()})),
-        order_(heads_.split().order) {
-    Assembly matrix = heads_.output_matrix(out);
-    Assembly down = columns_.down_matrix(out);
+        order_(heads_.split().order_with(columns_.split())) {
+    const Assembly matrix = heads_.output_matrix(out);
+    const Assembly down = columns_.down_matrix(out);
     edges_ = {.norm = out.block_norm("attention_norm"),
               .biases = {out.bias(matrix, spec.attention.out_bias), out.bias(down, spec.mlp.bias)}};
     if (!spec.shares_norm) mlp_norm_ = out.block_norm("mlp_norm");
-
-    const int offset = matrix.inputs;
-    for (Run& run : down.pieces.front().inputs.stored.runs) run.to += stored_width(offset, matrix.format);
-    matrix.pieces.push_back(down.pieces.front());
-    matrix.inputs += down.inputs;
-    output_.weight = out.matrix(matrix);
+    output_.weight = out.matrix(side_by_side(matrix, down));
     out.product(output_);
-    for (int leaf = 0; leaf < order_.leaf_count; ++leaf) {
-      const Range run = columns_.split().order.leaves[leaf].runs[0];
-      order_.leaves[leaf].runs[1] = {offset + run.begin, offset + run.end};
-    }
   }
 
   BlockOutput forward(const StepContext& step) const override {
     const Rows inner = step.scratch(inner_);
-    heads_.forward(step, inner);
+    heads_.forward(step, inner.columns(heads_.split().lead, heads_.split().width));
     if (mlp_norm_) step.collective.normalize(step.update(*mlp_norm_));
     columns_.forward(step, step.normed, inner.columns(heads_.split().held, columns_.split().held));
     return step.project(inner, output_, order_);

@@ -19,6 +19,10 @@ struct AttentionCase {
   int group = 1;
   int size = 32;
   int window = 0;
+  bool chunked = false;
+  bool sinks = false;
+  bool is_shared = false;  // An earlier layer has cached the step's keys and values.
+  int latent = 0;
   float cap = 0;
   Alibi alibi = Alibi::None;
   int rotary_pairs = 0;
@@ -42,20 +46,29 @@ class AttentionProblem {
                .cap = given.cap,
                .causal = given.causal,
                .window = given.window,
+               .chunked = given.chunked,
+               .latent = given.latent,
                .bfloat16_alibi = given.alibi == Alibi::BFloat16,
                .rotary_pairs = given.rotary_pairs,
                .rotary_layout = given.rotary_layout} {
     for (int head = 0; head < given.heads.end; ++head) slopes_.push_back(0.3F / static_cast<float>(1 + 3 * head));
+    for (int head = 0; head < given.heads.size(); ++head) sinks_.push_back(static_cast<float>(head % 3 * 3 - 1));
     const int width = (given.heads.size() + 2 * layer_.kv_heads.size()) * given.size;
     for (const auto& [positions, key_limit] : given.sequences) {
       const int seed = 100 + 2 * static_cast<int>(qkv_.size());
       qkv_.emplace_back(positions.end, width, [&](int row, int i) { return pick(33, seed, row, i) / 16.0F - 1; });
+      for (int i = 0; i < positions.end * given.latent; ++i) {  // These keep their values under a norm.
+        float& entry = qkv_.back()[i / given.latent][layer_.value_column(0) - 1 - i % given.latent];
+        entry = entry < 0 ? -1 : 1;
+      }
       // The operation takes any pair of factors for a cosine and a sine.
       angles_.emplace_back(positions.end, 2 * given.rotary_pairs,
                            [&](int row, int i) { return pick(5, seed + 1, row, i) / 2.0F - 1; });
       const Values rotated = rotate(qkv_.back(), angles_.back());
       for (int position = positions.begin; position < positions.end; ++position) {
-        const Range keys{given.window > 0 ? std::max(0, position - given.window + 1) : 0,
+        const Range keys{given.chunked      ? position / given.window * given.window
+                         : given.window > 0 ? std::max(0, position - given.window + 1)
+                                            : 0,
                          std::min(given.causal ? position + 1 : positions.end, key_limit)};
         for (int head = 0; head < given.heads.size(); ++head) solve(rotated, position, head, keys);
       }
@@ -68,13 +81,16 @@ class AttentionProblem {
     layer.cache_type = device.target().dtype;
     layer.layer_offset = layer.layer_bytes();  // The second of two layers.
     if (case_.alibi != Alibi::None) layer.alibi_slopes = device.array(slopes_);
+    if (case_.sinks) layer.sinks = device.array(sinks_);
     std::vector<Run> runs;
     const std::vector<std::byte*> pages = scatter_pages(device, 2 * layer.layer_bytes(), runs);
 
     // The back end lays out its cache itself. A window of one key makes filling it cheap.
     Attention filling = layer;
     filling.window = 1;
-    attend(device, filling, pages, runs, [](const Run& run) { return Range{0, run.positions.begin}; });
+    attend(device, filling, pages, runs,
+           [&](const Run& run) { return Range{0, case_.is_shared ? run.positions.end : run.positions.begin}; });
+    layer.appends = !case_.is_shared;
 
     const Values found = attend(device, layer, pages, runs, [](const Run& run) { return run.positions; });
     // Tensor cores take the softmax weights in the model's type.
@@ -105,7 +121,8 @@ class AttentionProblem {
   Values rotate(Values qkv, const Values& angles) const {
     const bool halves = case_.rotary_layout == RotaryLayout::Halves;
     for (int row = 0; row < qkv.rows; ++row) {
-      for (int head = 0; head < layer_.heads.size() + layer_.kv_heads.size(); ++head) {
+      for (int head = case_.latent > 0 ? layer_.heads.size() : 0; head < layer_.heads.size() + layer_.kv_heads.size();
+           ++head) {
         for (int pair = 0; pair < case_.rotary_pairs; ++pair) {
           float& first = qkv[row][head * case_.size + (halves ? pair : 2 * pair)];
           float& second = (&first)[halves ? case_.rotary_pairs : 1];
@@ -145,23 +162,24 @@ class AttentionProblem {
     const int size = case_.size;
     const int kv_head = (case_.heads.begin + head) / case_.group - layer_.kv_heads.begin;
     const int key_column = (case_.heads.size() + kv_head) * size;
-    const int value_column = key_column + layer_.kv_heads.size() * size;
-    std::vector<double> sums(size);
-    std::vector<double> sizes(size);
-    double total = 0;
-    double weight_error = 0;
+    const int width = layer_.value_width();
+    const int value_column = key_column + (case_.latent > 0 ? size - width : layer_.kv_heads.size() * size);
+    std::vector<double> sums(width);
+    std::vector<double> sizes(width);
+    double total = case_.sinks ? std::exp(sinks_[head]) : 0;
+    double weight_error = 32 * kUlp * total;
     for (int key = keys.begin; key < keys.end; ++key) {
       const Bounded own = score(qkv[position] + head * size, qkv[key] + key_column, head, position, key);
       const double weight = std::exp(own.value);
       total += weight;
       weight_error += weight * std::expm1(own.error);
       const float* value = qkv[key] + value_column;
-      for (int d = 0; d < size; ++d) {
+      for (int d = 0; d < width; ++d) {
         sums[d] += weight * value[d];
         sizes[d] += weight * std::abs(value[d]);
       }
     }
-    for (int d = 0; d < size; ++d) {
+    for (int d = 0; d < width; ++d) {
       // Values are within 1, so a weight's error counts at most once in the sum and once in the total. Both also have
       // an addition a key, and the roundings of rescaling and dividing.
       const double reach = (sizes[d] + std::abs(sums[d])) / total;
@@ -206,14 +224,26 @@ class AttentionProblem {
     const Device::Scope scope(device);
     if (!angles.empty()) layer.rotary = device.array(angles);
     const Rows in = device.input(device.activations(), qkv);
-    const Rows out = device.output(device.activations(), qkv.rows, layer.heads.size() * layer.head_stride);
-    device.run(make_batch(runs), [&](const Step& step) { device.backend().attention(step, layer, in, out); }, pages);
+    const Rows out = device.output(device.activations(), qkv.rows, layer.heads.size() * layer.value_width());
+    const Norm ones{.weight = device.vector({1, layer.value_width(), [](int, int) { return 1.0F; }}),
+                    .kind = NormKind::Rms,
+                    .width = layer.latent};
+    const auto forward = [&](const Step& step) {
+      if (layer.latent > 0) {
+        device.backend().append_latents(step, {layer, ones}, in.columns(layer.key_column(0), layer.head_stride));
+        layer.appends = false;
+        layer.rotary_pairs = 0;
+      }
+      device.backend().attention(step, layer, in.columns(0, layer.appends ? in.width : layer.key_column(0)), out);
+    };
+    device.run(make_batch(runs), forward, pages);
     return device.read(out);
   }
 
   AttentionCase case_;
   Attention layer_;
   std::vector<float> slopes_;
+  std::vector<float> sinks_;
   std::vector<Values> qkv_;  // By sequence, as are the angles.
   std::vector<Values> angles_;
   std::vector<Answer> answers_;  // [rows of the step, heads * size]
@@ -248,10 +278,11 @@ OP_TEST(attention_is_right_at_the_edges_of_pages_and_chunks) {
                   {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = step_of(positions, {})});
 }
 
-// A GPU has kernels for up to 64, 96, 128 and 256. Above 128 its chunks have 128 keys.
+// A GPU has kernels for up to 64, 96, 128, 256 and 512. Above 128 its chunks have 128 keys.
 OP_TEST(attention_is_right_for_every_head_size) {
   const bool on_gpu = device.target().on_gpu;
-  for (const int size : on_gpu ? std::vector{48, 64, 80, 96, 112, 128, 144, 256} : std::vector{48, 112, 256}) {
+  for (const int size :
+       on_gpu ? std::vector{48, 64, 80, 96, 112, 128, 144, 256, 272, 512} : std::vector{48, 112, 512}) {
     check_attention(
         device, str_cat("size ", size, on_gpu ? " on a GPU" : ""),
         {.group = 2,
@@ -280,6 +311,57 @@ OP_TEST(a_window_hides_older_keys) {
   }
 }
 
+OP_TEST(a_chunked_window_starts_anew_at_its_multiples) {
+  for (const int window : {5, 64, 100}) {
+    check_attention(device, str_cat("chunks of ", window),
+                    {.size = 16,
+                     .window = window,
+                     .chunked = true,
+                     .sequences = step_of({6, 64, 299, 300}, {{0, 70}, {250, 330}})});
+  }
+}
+
+OP_TEST(a_sink_counts_once_and_shared_keys_are_only_read) {
+  const std::vector<SequenceCase> step = step_of({0, 70, 300}, {{0, 20}, {250, 270}});
+  for (const int size : {32, 272}) {
+    check_attention(device, str_cat("sinks at ", size),
+                    {.heads = {1, 5}, .group = 3, .size = size, .sinks = true, .sequences = step});
+    check_attention(device, str_cat("shared at ", size),
+                    {.group = 2, .size = size, .window = 150, .is_shared = true, .rotary_pairs = 8, .sequences = step});
+  }
+}
+
+// A GPU block takes 32 queries through 32 keys at a time, and decode rows share their keys out from 128 or 256 on.
+OP_TEST(a_latent_is_key_and_value_of_all_heads) {
+  check_attention(device, "small latents",
+                  {.heads = {2, 37},
+                   .group = 40,
+                   .size = 48,
+                   .latent = 32,
+                   .rotary_pairs = 5,
+                   .rotary_layout = RotaryLayout::Interleaved,
+                   .sequences = step_of({0, 31, 32, 255, 256, 600}, {{0, 3}, {250, 260}})});
+  check_attention(device, "large latents",
+                  {.heads = {0, 5},
+                   .group = 5,
+                   .size = 576,
+                   .latent = 512,
+                   .rotary_pairs = 32,
+                   .sequences = step_of({127, 300}, {{120, 135}})});
+  if (!device.target().on_gpu) return;
+  std::vector<int> positions(20, 3);  // So many rows take larger shares, and one alone more than a pass of the merge.
+  positions[7] = 4500;
+  for (const int rows : {20, 1}) {
+    check_attention(device, str_cat("long latents in ", rows),
+                    {.heads = {0, 3},
+                     .group = 3,
+                     .size = 32,
+                     .latent = 16,
+                     .sharpness = 12,
+                     .sequences = step_of(rows == 1 ? std::vector{4500} : positions, {})});
+  }
+}
+
 OP_TEST(attention_applies_rotation_alibi_and_cap) {
   const std::vector<SequenceCase> step = step_of({0, 300}, {{0, 20}, {250, 270}});
   for (const int pairs : {5, 16}) {
@@ -295,6 +377,8 @@ OP_TEST(attention_applies_rotation_alibi_and_cap) {
 OP_TEST(no_row_attends_to_padding_and_an_encoder_sees_ahead) {
   const std::vector<SequenceCase> step{{{0, 1}}, {{0, 5}}, {{0, 130}}, {{0, 70}, 1}, {{0, 70}, 64}, {{0, 140}, 65}};
   check_attention(device, "encoder", {.size = 16, .causal = false, .sequences = step});
+  check_attention(device, "wide encoder",
+                  {.heads = {0, 1}, .size = 272, .causal = false, .sequences = {{{0, 5}}, {{0, 40}, 33}}});
   check_attention(device, "padded decoder", {.size = 16, .sequences = step});
 }
 

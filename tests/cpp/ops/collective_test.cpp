@@ -214,7 +214,8 @@ COLLECTIVE_TEST(rank_0_gathers_every_ranks_logits) {
   const auto prepare = [&] {
     ranks[0].fill_with_nan(logits[0]);
     for (int row = 0; row < kRows && !own[0].empty(); ++row)
-      ranks[0].backend().copy(own[0].at(row, 0), logits[0].at(row, 0), sizeof(float) * own[0].width);
+      ranks[0].backend().copy_pages({{{0, 1}}}, {{own[0].at(row, 0), logits[0].at(row, 0)}},
+                                    sizeof(float) * own[0].width);
   };
   const auto forward = [&](int rank, const Step& step) {
     ranks[rank].collective().gather_logits(logits[rank]);

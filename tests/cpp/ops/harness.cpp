@@ -74,10 +74,12 @@ void reserve_for_operations(Backend& backend, bool on_gpu) {
                    .rule_words = 1 << 14},
                   {.heads = 32,
                    .kv_heads = 32,
-                   .head_stride = 256,
+                   .head_stride = 576,
                    .widest_input = kWidest,
                    .gated_outputs = kWidest,
                    .vocabulary = 1 << 16,
+                   .head_inputs = 512,
+                   .scan = {.heads = {0, 2}, .key_heads = {0, 1}, .key_stride = 256, .value_stride = 256},
                    .quantized_values = size_t{kWidest} * kWidest});
 }
 
@@ -136,7 +138,7 @@ Batch make_batch(const std::vector<Run>& runs) {
     for (int position = run.positions.begin; position < run.positions.end; ++position) {
       BatchRow& row = batch.rows.emplace_back();
       row.position = row.position_id = position;
-      row.page_table = static_cast<int>(batch.pages.size());
+      row.state_pages = row.page_table = static_cast<int>(batch.pages.size());
       row.key_limit = run.key_limit;
     }
     batch.pages.insert(batch.pages.end(), run.pages.begin(), run.pages.end());

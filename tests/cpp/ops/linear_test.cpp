@@ -83,6 +83,10 @@ OP_TEST(linear_applies_bias_activation_and_gate) {
   check_linear(device, WeightFormat::Dense, shape, {.activation = Activation::Relu}, device.activations());
   for (const WeightFormat format : kFormats) check_linear(device, format, shape, {.biased = true}, DType::Float32);
 
+  check_linear(device, WeightFormat::Dense, shape,
+               {.biased = true, .activation = Activation::QuickGelu, .gated = true, .gate_limit = 0.25F},
+               device.activations());
+
   const LayerOptions swiglu{.biased = true, .activation = Activation::Silu, .gated = true};
   for (const WeightFormat format : {WeightFormat::Int8, WeightFormat::Int4})
     check_linear(device, format, shape, swiglu, device.activations());
@@ -212,6 +216,40 @@ OP_TEST(unpack_returns_what_was_packed) {
       }
     }
   }
+}
+
+void check_head_product(Device& device, int rows, int inputs, int outputs, int turned) {
+  constexpr int kHeads = 3;
+  const Device::Scope scope(device);
+  const Weights weights(device, WeightFormat::Dense, Grain::Coarse, Product::kWeightPeriod, inputs);
+  const Values angles(rows, turned, [](int row, int i) { return pick(5, 1, row, i) / 2.0F - 1; });
+  const HeadLinear layer{.weight = weights.pack(kHeads * outputs, [](int row) { return row % Product::kWeightPeriod; }),
+                         .heads = kHeads,
+                         .turned = turned,
+                         .rotary_pairs = turned / 2,
+                         .rotary_layout = RotaryLayout::Interleaved,
+                         .rotary = device.array(angles.cells)};
+  const Values x(rows, kHeads * layer.in_stride(), [](int row, int k) { return pick(17, 6, row, k) / 8.0F - 1; });
+  const Rows out = device.output(device.activations(), rows, kHeads * layer.out_stride());
+  device.backend().multiply_heads(device.input(device.activations(), x), layer, out);
+  const Leaf all{{{0, inputs}}};
+  expect_close(str_cat(rows, " rows of ", inputs), device.read(out), [&](int row, int column) {
+    const int head = column / layer.out_stride();
+    const int own = column % layer.out_stride();
+    const float* in = x[row] + head * layer.in_stride();
+    if (own >= turned)
+      return stored_as(out.dtype, weights.dot(in, (head * outputs + own - turned) % Product::kWeightPeriod, {&all, 1}));
+    const float* angle = angles[row] + own / 2 * 2;
+    return Bounded{in[inputs + own] * angle[0] + (own % 2 == 0 ? -1 : 1) * in[inputs + (own ^ 1)] * angle[1]};
+  });
+}
+
+// A GPU holds up to 256 or 512 inputs, and takes 16 rows at a time in tiles of 64.
+OP_TEST(each_head_has_a_product_of_its_own) {
+  check_head_product(device, 1, 192, 512, 64);
+  check_head_product(device, 17, 512, 80, 0);
+  check_head_product(device, 70, 48, 16, 16);
+  check_head_product(device, 260, 272, 48, 0);
 }
 
 }  // namespace

@@ -131,7 +131,7 @@ Product::Product(Device& device, WeightFormat format, Grain grain, int inputs, c
                   ? random_values(device.target().dtype, 6, kInputPeriod, inputs)
                   : Values(kInputPeriod, inputs, [](int row, int k) { return pick(17, 6, row, k) / 8.0F - 1; })),
       biases_(options.biased ? random_values(device.activations(), 7, 1, kWeightPeriod) : Values(1, kWeightPeriod)),
-      layer_{.activation = options.activation, .gated = options.gated} {
+      layer_{.activation = options.activation, .gated = options.gated, .gate_limit = options.gate_limit} {
   const int each = options.gated ? 2 * options.outputs : options.outputs;
   const int group = device.backend().traits().gate_group;
   const auto source_of = [&](int row) {
@@ -142,7 +142,8 @@ Product::Product(Device& device, WeightFormat format, Grain grain, int inputs, c
   };
   layer_.weight = weights_.pack(each * std::max(options.experts, 1), source_of);
   if (options.experts > 0) layer_.outputs_each = each;
-  if (options.biased) layer_.bias = device.vector({1, each, [&](int, int row) { return biases_[0][source_of(row)]; }});
+  if (options.biased)
+    layer_.bias = device.vector({1, layer_.weight.outputs, [&](int, int row) { return biases_[0][source_of(row)]; }});
 }
 
 Expected Product::sums(std::span<const Leaf> leaves) const {
@@ -164,12 +165,16 @@ Expected Product::answers(DType out) const {
               const Bounded product = products[row][source];
               return layer_.bias != nullptr ? staged(product) + Bounded{biases_[0][source]} : product;
             };
-            const Bounded x = biased(column);
+            const double limit = layer_.gate_limit > 0 ? layer_.gate_limit : INFINITY;
+            Bounded x = biased(column);
+            x.value = std::min(x.value, limit);
+            Bounded up = staged(biased(up_source(column)));
+            if (layer_.gate_limit > 0) up = Bounded{std::clamp(up.value, -limit, limit), up.error} + Bounded{1};
             Bounded y = layer_.activation != Activation::None ? activate(layer_.activation, staged(x)) : x;
             // For 16-bit results, cuBLASLt's GELU takes the card's tanh, which is right to 2^-11.
             if (has_stages && out != DType::Float32 && layer_.activation == Activation::GeluTanh)
               y.error += 0x1p-11 * x.size();
-            return stored_as(out, layer_.gated ? y * staged(biased(up_source(column))) : y);
+            return stored_as(out, layer_.gated ? y * up : y);
           }};
 }
 

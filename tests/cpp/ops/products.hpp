@@ -48,6 +48,7 @@ struct LayerOptions {
   bool biased = false;
   Activation activation = Activation::None;
   bool gated = false;
+  float gate_limit = 0;
   int experts = 0;
 };
 

@@ -88,12 +88,50 @@ OP_TEST(cap_logits_is_a_tanh_that_shows_infinity) {
   x[0][3] = INFINITY;
   x[1][1039] = -INFINITY;
   const Rows logits = device.input(DType::Float32, x);
-  device.backend().cap_logits(logits, kCap);
+  device.backend().cap_logits(logits, 0.5F, kCap);
   // Kernels take cap * (1 - 2 / (exp(2x / cap) + 1)). The quotient is up to 2 and has 3 ulp, the exponential moves it
   // by up to 3 ulp of 1, and the last two operations round.
   expect_close("logits", device.read(logits), [&](int row, int i) {
-    return Bounded{std::isinf(x[row][i]) ? NAN : kCap * std::tanh(double{x[row][i]} / kCap), 12 * kUlp * kCap};
+    return Bounded{std::isinf(x[row][i]) ? NAN : kCap * std::tanh(0.5 * x[row][i] / kCap), 12 * kUlp * kCap};
   });
+}
+
+OP_TEST(logits_are_scaled_without_a_cap_too) {
+  const Values x = random_values(DType::Float32, 3, 2, 1040);
+  const Rows logits = device.input(DType::Float32, x);
+  device.backend().cap_logits(logits, 0.25F, 0);
+  expect_close("logits", device.read(logits), [&](int row, int i) { return Bounded{x[row][i] / 4}; });
+}
+
+OP_TEST(values_are_multiplied_by_their_gates) {
+  const Values x = random_values(device.activations(), 4, 3, 1040);
+  const Values gates = random_values(device.activations(), 5, 3, 1040);
+  for (const bool sigmoid : {false, true}) {
+    const Rows values = device.input(device.activations(), x);
+    device.backend().gate({.sigmoid = sigmoid, .scale = 0.75F}, device.input(device.activations(), gates), values);
+    expect_close("gated", device.read(values), [&](int row, int i) {
+      // The exponential has up to 4 ulp, and an addition and a division follow.
+      const Bounded gate =
+          sigmoid ? Bounded{1 / (1 + std::exp(-1.0 * gates[row][i])), 8 * kUlp} : Bounded{gates[row][i]};
+      return stored_as(values.dtype, Bounded{x[row][i]} * Bounded{0.75} * gate);
+    });
+  }
+}
+
+// A GPU takes 128 pages a launch, and 16 KiB a block.
+OP_TEST(pages_are_copied_whole) {
+  constexpr int kPages = 130;
+  const Values x = random_values(DType::Float32, 6, kPages, 4112);
+  const Rows from = device.input(DType::Float32, x);
+  const Rows to = device.output(DType::Float32, kPages, x.columns);
+  std::vector<std::byte*> addresses;
+  std::vector<PageCopy> copies;
+  for (int page = 0; page < kPages; ++page) {
+    addresses.insert(addresses.end(), {from.at(page, 0), to.at(kPages - 1 - page, 0)});
+    copies.push_back({2 * page, 2 * page + 1});
+  }
+  device.backend().copy_pages(copies, addresses, sizeof(float) * x.columns);
+  expect_close("pages", device.read(to), [&](int page, int i) { return Bounded{x[kPages - 1 - page][i]}; });
 }
 
 OP_TEST(select_outputs_copies_their_rows) {

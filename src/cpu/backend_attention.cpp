@@ -1,0 +1,156 @@
+// The CPU back end's operations on attention's heads.
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/backend.hpp"
+
+namespace shardwise::cpu {
+
+void CpuBackend::sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) {
+  pool_.for_each(out.count, [&](int row, int) {
+    for (int column = 0; column < out.width; ++column) {
+      const ptrdiff_t head = row < qkv.count ? rules.head_for(column) : -1;
+      out.row<float>(row)[column] =
+          head < 0 ? 0 : kernels_.sum_squares(qkv.row<float>(row) + head * rules.head_stride, rules.head_stride);
+    }
+  });
+}
+
+void CpuBackend::norm_spanning_heads(const HeadRules& rules, Rows qkv, int row) const {
+  float* values = qkv.row<float>(row);
+  for (const bool of_queries : {true, false}) {
+    const Norm& norm = of_queries ? rules.query_norm : rules.key_norm;
+    const float scale =
+        1 / std::sqrt(rules.spanning.sum(row, of_queries) / static_cast<float>(norm.width) + norm.epsilon);
+    const int count = (of_queries ? rules.heads : rules.kv_heads) * rules.head_stride;
+    const auto* weights = reinterpret_cast<const float*>(norm.weight);
+    for (int i = 0; i < count; ++i) values[i] = values[i] * scale * (weights[i] + norm.offset);
+    values += count;
+  }
+}
+
+void CpuBackend::norm_each_head(const HeadRules& rules, Rows qkv, int row) const {
+  const int values = rules.heads + rules.kv_heads;
+  for (int index = 0; index < values + rules.kv_heads; ++index) {
+    const Norm& norm = index < rules.heads ? rules.query_norm : index < values ? rules.key_norm : rules.value_norm;
+    const Rows head = qkv.columns(index * rules.head_stride, rules.head_stride);
+    if (norm.weight != nullptr && (index >= values || !rules.spans()))
+      kernels_.update_row(nullptr, 0, {head, head, norm}, row);
+  }
+}
+
+void CpuBackend::adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) {
+  pool_.for_each(qkv.count, [&](int row, int) {
+    const std::span all(qkv.row<float>(row), qkv.width);
+    const auto queries = all.first(size_t{1} * rules.heads * rules.head_stride);
+    const auto keys = all.subspan(queries.size(), size_t{1} * rules.kv_heads * rules.head_stride);
+    if (rules.values_from_keys) std::ranges::copy(keys, keys.data() + keys.size());
+    if (rules.limit > 0) {
+      for (float& value : all) value = std::clamp(value, -rules.limit, rules.limit);
+    }
+    if (rules.spans()) norm_spanning_heads(rules, qkv, row);
+    norm_each_head(rules, qkv, row);
+    if (rules.temperature.gain == 0) return;
+    const float temperature = rules.temperature.at(step.rows[row].position_id);
+    for (float& value : queries) value *= temperature;
+  });
+}
+
+void CpuBackend::append_latents(const Step& step, const LatentEntry& entry, Rows projected) {
+  const Attention& layer = entry.layer;
+  const Rows latents = projected.columns(layer.head_stride - layer.latent, layer.latent);
+  const Rows queries = projected.columns(layer.head_stride, padded(entry.query_norm.width));
+  pool_.for_each(step.row_count, [&](int index, int) {
+    const BatchRow& row = step.rows[index];
+    if (entry.query_norm.weight != nullptr)
+      kernels_.update_row(nullptr, 0, {queries, queries, entry.query_norm}, index);
+    kernels_.update_row(nullptr, 0, {latents, latents, entry.latent_norm}, index);
+    kernels_.rotate_head(layer.rotary_layout, layer.rotary_pairs,
+                         layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs, projected.row<float>(index));
+    kernels_.store_latent(layer, projected.row<float>(index), step.pages[layer.page_of(row.page_table, row.position)],
+                          row.position % kPageTokens);
+  });
+}
+
+void CpuBackend::multiply_heads(Rows in, const HeadLinear& layer, Rows out) {
+  const Matrix& all = layer.weight;
+  const bool rounds = kernels_.takes_pairs(all.dtype);
+  const Rows rounded{staged_inputs_.data(), DType::BFloat16, layer.heads * in.count, all.inputs,
+                     all.inputs + kSpareInputs};
+  pool_.for_each(in.count, [&](int row, int) {
+    for (ptrdiff_t head = 0; head < layer.heads; ++head) {
+      const float* from = in.row<float>(row) + head * layer.in_stride();
+      float* turned = out.row<float>(row) + head * layer.out_stride();
+      std::copy_n(from + all.inputs, layer.turned, turned);
+      kernels_.rotate_head(layer.rotary_layout, layer.rotary_pairs,
+                           layer.rotary + ptrdiff_t{2} * row * layer.rotary_pairs, turned);
+      if (!rounds) continue;
+      auto* staged = rounded.row<uint16_t>(static_cast<int>(head) * in.count + row);
+      kernels_.round_to_bfloat16(from, all.inputs, staged);
+      std::fill_n(staged + all.inputs, kSpareInputs, 0);
+    }
+  });
+
+  const int outputs = layer.outputs();
+  const int column_blocks = ceil_div(outputs, kTaskOutputs);
+  const int row_blocks = ceil_div(in.count, kTaskRows);
+  pool_.for_each_in_runs(row_blocks * layer.heads * column_blocks, [&](int index, int member) {
+    const int first = index % column_blocks * kTaskOutputs;
+    const int head = index / column_blocks % layer.heads;
+    const Range rows = even_part(in.count, row_blocks, index / column_blocks / layer.heads);
+    const Rows inputs =
+        rounds ? rounded.rows(head * in.count, in.count) : in.columns(head * layer.in_stride(), all.inputs);
+    kernels_.linear(
+        {.in = inputs.rows(rows.begin, rows.size()),
+         .layer = {.weight = {all.data + all.row_bytes() * head * outputs, all.dtype, outputs, all.inputs}},
+         .outputs = {first, std::min(first + kTaskOutputs, outputs)},
+         .out = out.rows(rows.begin, rows.size()).columns(head * layer.out_stride() + layer.turned, outputs),
+         .scratch = scratch(member)});
+  });
+}
+
+void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
+  const int kv_heads = layer.kv_heads.size();
+  pool_.for_each(layer.appends || layer.rotary_pairs > 0 ? kv_heads : 0, [&](int kv_head, int) {
+    for (int index = 0; index < step.row_count; ++index) {
+      const BatchRow& row = step.rows[index];
+      kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
+                      step.pages[layer.page_of(row.page_table, row.position)], row.position % kPageTokens);
+    }
+  });
+
+  // Decoding waits for memory. Neighbouring heads lie together in a page, and long reads are faster than short ones.
+  const int most_heads = std::max(kAttentionRows / layer.group, 1);
+  const int decoding_runs = std::clamp(pool_.size(), ceil_div(kv_heads, most_heads), kv_heads);
+  attention_tasks_.clear();
+  for (const Range& rows : std::span(step.sequences, step.sequence_count)) {
+    const int runs = rows.size() == 1 ? decoding_runs : kv_heads;
+    for (int run = 0; run < runs; ++run) {
+      const Range heads = even_part(kv_heads, runs, run);
+      const int queries = rows.size() * layer.readers(heads).size();
+      // Latents are one head, whose arithmetic takes longer than its reading. So threads share its queries.
+      const int sharers = layer.latent > 0 ? ceil_div(pool_.size(), step.sequence_count) : 1;
+      const int each = std::min(kAttentionRows, ceil_div(queries, sharers));
+      for (int first = 0; first < queries; first += each) {
+        attention_tasks_.push_back({.layer = &layer,
+                                    .kv_heads = heads,
+                                    .queries = {first, std::min(first + each, queries)},
+                                    .first_position = step.rows[rows.begin].position,
+                                    .key_limit = step.rows[rows.begin].key_limit,
+                                    .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
+                                    .qkv = qkv.rows(rows.begin, rows.size()),
+                                    .out = out.rows(rows.begin, rows.size())});
+      }
+    }
+  }
+  // Backwards, because later queries see more keys and long tasks should start first.
+  const auto count = static_cast<int>(attention_tasks_.size());
+  pool_.for_each(count, [&](int index, int member) {
+    AttentionTask task = attention_tasks_[count - 1 - index];
+    task.scratch = scratch(member);
+    kernels_.attend(task);
+  });
+}
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,185 @@
+#pragma once
+
+// Scans and short convolutions, token by token. A head's state stays in the cache through a run, where its products
+// are a hundredth of the layer's, so chunks would gain nothing. Prefill and decode therefore give the same bits.
+
+#include "cpu/kernels/activation.hpp"
+#include "cpu/kernels/norm.hpp"
+
+namespace shardwise::cpu::SHARDWISE_ISA {
+
+/// Some channels of a convolution, with their last inputs.
+class Convolver {
+ public:
+  /// `scratch` takes kTaps + 1 floats for each channel.
+  Convolver(float* ring, int channels, float* scratch) : ring_(ring), channels_(channels), weights_(scratch) {}
+
+  /// Takes the weights of `count` channels from `first` on, which are those of the columns from `column` on.
+  void learn(const Convolution& convolution, int first, int column, int count) const {
+    for (ptrdiff_t tap = 0; tap <= kTaps; ++tap) {
+      float* to = weights_ + tap * channels_ + first;
+      const float* from = convolution.weights + ptrdiff_t{column} * kTaps + tap;
+      for (ptrdiff_t i = 0; tap < kTaps && i < count; ++i) to[i] = from[i * kTaps];
+      for (int i = 0; tap == kTaps && i < count; i += kLanes) store(to + i, load_or_zero(convolution.bias, column + i));
+    }
+  }
+
+  void forget() const { std::memset(ring_, 0, sizeof(float) * kTaps * channels_); }
+
+  /// Some channels' outputs for the token at `position`.
+  SHARDWISE_SHARED Vec operator()(int position, int channel, Vec input) const {
+    store(ring_ + position % kTaps * channels_ + channel, input);
+    Vec sum = load(weights_ + kTaps * channels_ + channel);
+#pragma GCC unroll 4
+    for (int tap = 0; tap < kTaps; ++tap)
+      sum = fma(load(ring_ + (position + 1 + tap) % kTaps * channels_ + channel),
+                load(weights_ + tap * channels_ + channel), sum);
+    return sum;
+  }
+
+ private:
+  float* ring_;
+  ptrdiff_t channels_;
+  float* weights_;  // [taps and then the bias][channels]
+};
+
+inline void convolve_channels(const ConvTask& task) {
+  const int width = task.out.width;
+  const int first = task.slot * kConvChannels;
+  const int count = min_of(kConvChannels, width - first);
+  const Convolver convolve(task.ring, kConvChannels, task.scratch);
+  convolve.learn(*task.convolution, 0, first, count);
+  if (task.first_position == 0) convolve.forget();
+  for (int row = 0; row < task.in.count; ++row) {
+    const float* in = task.in.row<float>(row) + first;
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec mixed = convolve(task.first_position + row, i, load(in + i) * load(in + width + i));
+      store(task.out.row<float>(row) + first + i, mixed * load(in + ptrdiff_t{2} * width + i));
+    }
+  }
+}
+
+/// One token's query, key and value, and what follows from them for all columns of the state.
+struct ScanToken {
+  float* query;
+  float* key;
+  float* value;
+  float decay;
+  float strength;
+  float overlap;  // query . key
+  float skip;
+  bool is_delta;
+  bool is_first;  // Of its run, so that the state comes from memory.
+};
+
+/// For the widest strips of columns that fit the registers: folds the logged token in, and reads the state for this
+/// one.
+template <int kVectors = kAccumulators >= 24 ? 8 : 4>
+void scan_columns(const Scan& layer, const ScanState& state, const ScanToken& token, Range columns, float* out) {
+  constexpr ptrdiff_t kAhead = 1024;  // Floats.
+  const float logged_decay = state.tag->decay;
+  for (; columns.size() >= kVectors * kLanes; columns.begin += kVectors * kLanes) {
+    Vec logged[kVectors];
+    Vec by_key[kVectors] = {};
+    Vec by_query[kVectors] = {};
+#pragma GCC unroll 8
+    for (ptrdiff_t v = 0; v < kVectors; ++v) logged[v] = load(state.delta + columns.begin + v * kLanes);
+    float* row = state.matrix + columns.begin;
+    for (int i = 0; i < layer.key_stride; ++i, row += layer.value_stride) {
+      for (int line = 0; token.is_first && line < kVectors * kLanes; line += kPanel)
+        __builtin_prefetch(row + kAhead + line, 1);
+      const Vec logged_key = splat(state.key[i]);
+      const Vec key = splat(token.key[i]);
+      const Vec query = splat(token.query[i]);
+#pragma GCC unroll 8
+      for (ptrdiff_t v = 0; v < kVectors; ++v) {
+        const Vec entry = fma(logged_key, logged[v], load(row + v * kLanes) * logged_decay);
+        store(row + v * kLanes, entry);
+        accumulate(by_key[v], entry, key);
+        accumulate(by_query[v], entry, query);
+      }
+    }
+#pragma GCC unroll 8
+    for (ptrdiff_t v = 0; v < kVectors; ++v) {
+      const ptrdiff_t at = columns.begin + v * kLanes;
+      const Vec value = load(token.value + at);
+      const Vec delta = (token.is_delta ? value - by_key[v] * token.decay : value) * token.strength;
+      store(state.delta + at, delta);
+      store(out + at, by_query[v] * token.decay + delta * token.overlap + value * token.skip);
+    }
+  }
+  if constexpr (kVectors > 1) scan_columns<kVectors / 2>(layer, state, token, columns, out);
+}
+
+inline void scale_to_length(float* values, int count, float length) {
+  const float scale = length / __builtin_sqrtf(sum_squares(values, count) + Scan::kLengthEpsilon);
+  for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) * scale);
+}
+
+inline void scan_head(const ScanTask& task) {
+  const Scan& layer = *task.layer;
+  const ScanState& state = task.state;
+  const int keys = layer.key_stride;
+  const Range sections[] = {{0, keys}, {keys, 2 * keys}, {2 * keys, layer.channels()}};
+  const Convolver convolve(reinterpret_cast<float*>(state.ring), layer.channels(), task.scratch + layer.channels());
+  for (const Range& section : sections)
+    convolve.learn(layer.convolution, section.begin, layer.column_of(task.head, section.begin), section.size());
+  if (task.first_position == 0) {
+    convolve.forget();
+    std::memset(state.matrix, 0, sizeof(float) * keys * layer.value_stride);
+  }
+  if (task.first_position == 0 || state.tag->position != task.first_position - 1) {
+    std::memset(state.key, 0, sizeof(float) * (keys + layer.value_stride));
+    state.tag->decay = 1;
+  }
+
+  const Scan::Rates rates = layer.rates(task.head);
+  ScanToken token{.query = task.scratch,
+                  .key = task.scratch + keys,
+                  .value = task.scratch + ptrdiff_t{2} * keys,
+                  .skip = rates.skip,
+                  .is_delta = layer.is_delta()};
+  for (int row = 0; row < task.in.count; ++row) {
+    const float* in = task.in.row<float>(row);
+    for (const Range& section : sections) {
+      const float* inputs = in + layer.column_of(task.head, section.begin) - section.begin;
+      for (int i = section.begin; i < section.end; i += kLanes)
+        store(task.scratch + i, activate(Activation::Silu, convolve(task.first_position + row, i, load(inputs + i))));
+    }
+    if (layer.is_delta()) {
+      scale_to_length(token.query, keys, layer.query_scale);
+      scale_to_length(token.key, keys, 1);
+    }
+    Vec overlap{};
+    for (int i = 0; i < keys; i += kLanes) overlap = fma(load(token.query + i), load(token.key + i), overlap);
+    const ScanGates gates = layer.gates(rates, in[layer.step_column(task.head)], in[layer.strength_column(task.head)]);
+    token.decay = __builtin_expf(gates.log_decay);
+    token.strength = gates.strength;
+    token.overlap = sum_lanes(overlap);
+    token.is_first = row == 0;
+    scan_columns(layer, state, token, {0, layer.value_stride},
+                 task.out.row<float>(row) + ptrdiff_t{task.head} * layer.value_stride);
+    std::memcpy(state.key, token.key, sizeof(float) * keys);
+    *state.tag = {token.decay, task.first_position + row};
+  }
+}
+
+inline void finish_scan(const Scan& layer, const float* in, float* out) {
+  const int width = layer.normed_together() * layer.value_stride;
+  for (int first = 0; first < layer.heads.size() * layer.value_stride; first += width) {
+    float* values = out + first;
+    const float* gates = in + layer.gate_column(0) + first;
+    const auto gate = [&] {
+      for (int i = 0; i < width; i += kLanes)
+        store(values + i, load(values + i) * activate(Activation::Silu, load(gates + i)));
+    };
+    if (!layer.is_delta()) gate();
+    const float mean = sum_squares(values, width) / static_cast<float>(layer.norm.width);
+    const float scale = 1 / __builtin_sqrtf(mean + layer.norm.epsilon);
+    for (int i = 0; i < width; i += kLanes)
+      store(values + i, load(values + i) * scale * load_or_zero(layer.norm.weight, layer.is_delta() ? i : first + i));
+    if (layer.is_delta()) gate();
+  }
+}
+
+}  // namespace shardwise::cpu::SHARDWISE_ISA

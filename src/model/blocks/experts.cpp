@@ -1,0 +1,111 @@
+#include "model/blocks/experts.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace shardwise {
+namespace {
+
+void adopt_from_rank_0(const StepContext& step, Rows dense) {
+  const int total = dense.count * dense.width;
+  const int most = step.residual.count * step.residual.width;
+  for (int first = 0; first < total; first += most)
+    step.collective.broadcast(dense.row<int32_t>(0) + first, std::min(most, total - first));
+}
+
+}  // namespace
+
+RouterLogits::RouterLogits(const MoeSpec& spec, Declarations& out) : spec_(spec) {
+  const RouterSpec& router = spec.router;
+  const int hidden = out.spec.hidden;
+  Assembly matrix = whole_matrix(out.name("router"), spec.experts, hidden);
+  if (spec.gates_shared) matrix.outputs = padded(spec.experts + 1);
+  layer_.bias = out.bias(matrix, router.bias);
+  if (spec.gates_shared)
+    matrix.pieces.push_back({out.name("shared_router"), select_all(1, spec.experts), all_inputs(hidden)});
+  layer_.weight = out.matrix(matrix);
+  out.product(layer_);
+  logits_ = out.scratch(DType::Float32, matrix.outputs);
+  const auto by_expert = [&](const char* module, bool is_present) {
+    return is_present ? out.parameter(module, select_all(spec.experts)) : nullptr;
+  };
+  router_ = {.score = router.score,
+             .logit_scale = spec.norms_apart ? 1 / std::sqrt(static_cast<float>(hidden)) : 1,
+             .choice_bias = by_expert("choice_bias", router.choice_bias),
+             .groups = router.groups,
+             .top_groups = router.top_groups,
+             .epsilon = router.epsilon,
+             .scale = router.scale,
+             .expert_scales = by_expert("expert_scales", router.expert_scales),
+             .weighs_inputs = router.weighs_inputs,
+             .gates_shared = spec.gates_shared};
+}
+
+Routing RouterLogits::forward(const StepContext& step, Rows in) const {
+  const Rows logits = step.scratch(logits_);
+  step.backend.linear(in, layer_, logits);
+  if (step.arithmetic == Arithmetic::Unlike) adopt_from_rank_0(step, logits);  // Or a near tie could split the ranks.
+  return {.logits = logits.columns(0, spec_.experts), .normalizes = spec_.normalizes, .router = router_};
+}
+
+RoutedExperts::RoutedExperts(const MoeSpec& spec, Declarations& out, bool joins_shared)
+    : choices_{.top_k = spec.top_k, .has_extra = joins_shared || spec.expert.bias},
+      columns_(spec.expert, out, {.experts = spec.experts, .rows_each = spec.top_k, .outer = spec.latent}) {
+  const Split& split = columns_.split();
+  const Assembly down = columns_.down_matrix(out);
+  const int outer = down.outputs / spec.experts;
+  down_ = {.weight = out.matrix(down), .outputs_each = outer};
+  out.product(down_, choices_.terms());
+  biases_ = {.biases = out.bias(out.shard.rank == 0 ? down : Assembly{}, spec.expert.bias), .dtype = out.activations};
+
+  experts_ = out.scratch(DType::Float32, spec.top_k);
+  slots_ = out.scratch(DType::Float32, spec.top_k);
+  weights_ = out.scratch(DType::Float32, choices_.terms());
+  tiles_ = out.scratch(DType::Float32, sizeof(ExpertTile) / sizeof(float), spec.top_k);
+  sorted_ = out.scratch(outer, spec.top_k);
+  inner_ = out.inner({&split}, spec.top_k);
+  outputs_ = out.scratch(DType::Float32, outer, split.order.part_count * spec.top_k);
+}
+
+// Weighing a rank's part rounds otherwise than weighing the whole, so for the same bits each term goes through the
+// all-reduce apart.
+Choices RoutedExperts::choices(const StepContext& step) const {
+  Choices choices = choices_;
+  choices.experts = step.scratch(experts_).row<int32_t>(0);
+  choices.slots = step.scratch(slots_).row<int32_t>(0);
+  choices.weights = step.scratch(weights_).row<float>(0);
+  choices.apart = step.arithmetic == Arithmetic::Reproducible;
+  return choices;
+}
+
+Partials RoutedExperts::outputs(const StepContext& step) const {
+  return {step.scratch(outputs_).rows(0, step.row_count * choices_.top_k), columns_.split().order.part_count};
+}
+
+void RoutedExperts::forward(const StepContext& step, Routing routing, Rows in) const {
+  routing.choices = choices(step);
+  routing.tiles = reinterpret_cast<ExpertTile*>(step.scratch(tiles_).data);
+  Linear down = down_;
+  down.tiles = step.backend.route(routing, in, step.scratch(sorted_));
+  columns_.forward(step, step.scratch(sorted_), step.scratch(inner_), down.tiles);
+  step.backend.linear_partials(step.scratch(inner_), down, columns_.split().order, outputs(step));
+}
+
+BlockOutput RoutedExperts::combine(const StepContext& step, Partials shared) const {
+  const Choices chosen = choices(step);
+  const int terms = chosen.apart ? chosen.terms() : 1;
+  const Partials partials = step.collective.partials(step.row_count * terms).narrowed(down_.outputs_each);
+  ExpertResults results = biases_;
+  results.routed = outputs(step);
+  results.shared = shared;
+  step.backend.combine_experts(chosen, results, partials);
+  return {.partials = partials, .terms = terms, .scales = chosen.apart ? chosen.weights : nullptr};
+}
+
+MlpColumns shared_expert(const MoeSpec& spec, Declarations& out) {
+  MlpSpec shared = spec.expert;
+  shared.width = spec.shared_width;
+  return {shared, out, {.prefix = "shared_"}};
+}
+
+}  // namespace shardwise

@@ -1,0 +1,141 @@
+#include "model/blocks/latent_attention.hpp"
+
+namespace shardwise {
+namespace {
+
+/// Attention runs on the latents themselves, as on one key/value head. The expansion of keys is applied to each query
+/// instead, and that of values to each head's output. A rank takes whole heads, and holds the whole cache.
+class LatentAttentionBlock final : public Block {
+ public:
+  LatentAttentionBlock(const LatentAttentionSpec& spec, Declarations& out)
+      : spec_(spec), split_(out.shard.split_heads(spec.heads, spec.value_dim, spec.out_format)) {
+    const int heads = split_.own.size();
+    const auto pairs = static_cast<int>(spec.rotary.frequencies.size());
+    Attention& layer = entry_.layer;
+    layer = {.heads = split_.own,
+             .kv_heads = {0, 1},
+             .group = spec.heads,
+             .head_stride = padded(2 * pairs) + padded(spec.latent),
+             .scale = spec.scale,
+             .appends = false,
+             .latent = padded(spec.latent),
+             .rotary_pairs = pairs,
+             .rotary_layout = spec.rotary.layout};
+    out.kv_cache(layer, 1);
+    angles_ = out.rotary_angles(spec.rotary);
+    declare_projections(out);
+    key_up_ = {.weight = by_head(out, "key_up", spec.latent, spec.key_dim),
+               .heads = heads,
+               .turned = padded(2 * pairs),
+               .rotary_pairs = pairs,
+               .rotary_layout = spec.rotary.layout};
+    value_up_ = {.weight = by_head(out, "value_up", spec.value_dim, spec.latent), .heads = heads};
+    out.head_product(key_up_);
+    out.head_product(value_up_);
+    absorbed_ = out.scratch(heads * layer.head_stride);
+    attended_ = out.scratch(heads * layer.latent);
+    output_.declare(out, split_, split_.output_matrix(out.name("attention_out"), out.spec.hidden, spec.out_format),
+                    spec.bias, edges_);
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    Backend& backend = step.backend;
+    LatentEntry entry = entry_;
+    HeadLinear key_up = key_up_;
+    key_up.rotary = entry.layer.rotary = step.scratch(angles_).row<float>(0);
+    const Rows projected = step.scratch(projected_);
+    backend.linear(step.normed, down_, projected);
+    backend.append_latents(step, entry, projected);
+
+    Rows queries = projected.columns(entry.layer.head_stride, projected.width - entry.layer.head_stride);
+    if (spec_.query_rank > 0) {
+      backend.linear(queries, query_up_, step.scratch(queries_));
+      queries = step.scratch(queries_);
+    }
+    backend.multiply_heads(queries, key_up, step.scratch(absorbed_));
+    entry.layer.rotary_pairs = 0;
+    backend.attention(step, entry.layer, step.scratch(absorbed_), step.scratch(attended_));
+    backend.multiply_heads(step.scratch(attended_), value_up_, output_.inputs(step));
+    return output_.forward(step);
+  }
+
+ private:
+  int turned() const { return 2 * entry_.layer.rotary_pairs; }
+
+  /// Appends the rank's query heads. Both parts of a head are padded.
+  void add_queries(const Declarations& out, int inputs, Assembly& matrix) const {
+    const int size = spec_.key_dim + turned();
+    Selection rows{.whole = spec_.heads * size};
+    for (int head = split_.own.begin; head < split_.own.end; ++head) {
+      const int middle = head * size + spec_.key_dim;
+      rows.runs.push_back({{head * size, middle}, matrix.outputs});
+      rows.runs.push_back({{middle, middle + turned()}, matrix.outputs + padded(spec_.key_dim)});
+      matrix.outputs += padded(spec_.key_dim) + padded(turned());
+    }
+    matrix.pieces.push_back({out.name("latent_query"), rows, all_inputs(inputs, matrix.format)});
+  }
+
+  Norm inner_norm(Declarations& out, const char* module, int width) const {
+    Norm norm = out.norm(module, width);
+    norm.epsilon = spec_.norm_epsilon;
+    return norm;
+  }
+
+  void declare_projections(Declarations& out) {
+    const int latent = spec_.latent;
+    const int rank = spec_.query_rank;
+    const Inputs inputs = all_inputs(out.spec.hidden, spec_.in_format);
+    const Selection rotary_first{latent + turned(),
+                                 {{{0, latent}, padded(turned())}, {{latent, latent + turned()}, 0}}};
+    Assembly down{.outputs = entry_.layer.head_stride,
+                  .inputs = out.hidden,
+                  .format = spec_.in_format,
+                  .pieces = {{out.name("latent_down"), rotary_first, inputs}}};
+    if (rank > 0) down.pieces.push_back({out.name("query_down"), select_all(rank, down.outputs), inputs});
+    down.outputs += padded(rank);
+    Assembly biased = down;
+    if (rank == 0) add_queries(out, out.spec.hidden, down);
+    biased.outputs = down.outputs;
+    down_ = {.weight = out.matrix(down), .bias = out.bias(biased, spec_.bias)};
+    out.product(down_);
+    projected_ = out.scratch(down.outputs);
+    entry_.latent_norm = inner_norm(out, "latent_norm", latent);
+    if (rank == 0) return;
+
+    entry_.query_norm = inner_norm(out, "query_down_norm", rank);
+    Assembly up{.inputs = padded(rank), .format = spec_.in_format};
+    add_queries(out, rank, up);
+    query_up_.weight = out.matrix(up);
+    out.product(query_up_);
+    queries_ = out.scratch(up.outputs);
+  }
+
+  Matrix by_head(Declarations& out, const char* module, int outputs, int inputs) const {
+    return out.matrix(
+        {.outputs = split_.own.size() * padded(outputs),
+         .inputs = padded(inputs),
+         .pieces = {{out.name(module), select_heads(spec_.heads, split_.own, outputs), all_inputs(inputs)}}});
+  }
+
+  const LatentAttentionSpec& spec_;
+  Split split_;
+  LatentEntry entry_;
+  Linear down_;
+  Linear query_up_;
+  HeadLinear key_up_;
+  HeadLinear value_up_;
+  MixerOutput output_;
+  Scratch angles_;
+  Scratch projected_;
+  Scratch queries_;
+  Scratch absorbed_;
+  Scratch attended_;
+};
+
+}  // namespace
+
+std::unique_ptr<Block> make_block(const LatentAttentionSpec& spec, Declarations& out) {
+  return std::make_unique<LatentAttentionBlock>(spec, out);
+}
+
+}  // namespace shardwise

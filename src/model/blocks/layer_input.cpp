@@ -1,0 +1,81 @@
+#include "model/blocks/layer_input.hpp"
+
+#include <cmath>
+#include <numbers>
+
+namespace shardwise {
+namespace {
+
+/// A rank takes groups of columns of the table and the gate. It holds the small projection whole, since that is normed.
+class LayerInputBlock final : public Block {
+ public:
+  LayerInputBlock(const LayerInputSpec& spec, Declarations& out)
+      : split_(out.shard.split_columns(spec.width, spec.out_format)),
+        of_table_(out.shard.split_columns(spec.width, out.spec.token_format)) {
+    const int hidden = out.spec.hidden;
+    const Inputs inputs = all_inputs(hidden, spec.in_format);
+    // As wide as the blocks of a quantised table reach.
+    projection_.weight = out.matrix({.outputs = round_up(spec.width, kBlockInputs),
+                                     .inputs = out.hidden,
+                                     .format = spec.in_format,
+                                     .pieces = {{out.name("layer_projection"), select_all(spec.width), inputs}}});
+    out.product(projection_);
+    norm_ = out.norm("layer_projection_norm", spec.width, true);
+    norm_.epsilon *= static_cast<float>(hidden);  // In place of dividing the projection by the root of that.
+    const int tokens = out.spec.vocabulary;
+    tables_ = {.tokens = {out.matrix(of_table_.output_matrix(out.name("layer_tokens"), tokens, out.spec.token_format)),
+                          {0, tokens}},
+               .token_scale = std::sqrt(static_cast<float>(spec.width))};
+    gate_ = {.weight = out.matrix({.outputs = split_.width,
+                                   .inputs = out.hidden,
+                                   .format = spec.in_format,
+                                   .pieces = {{out.name("layer_gate"), select_range(spec.width, split_.own), inputs}}}),
+             .activation = spec.activation};
+    out.product(gate_);
+    output_.weight = out.matrix(split_.output_matrix(out.name("layer_out"), hidden, spec.out_format));
+    out.product(output_);
+    edges_.output_norm = out.output_norm("layer_out_norm");
+    projected_ = out.scratch(DType::Float32, projection_.weight.outputs);
+    summed_ = out.scratch(projection_.weight.outputs);
+    inner_ = out.inner({&split_});
+  }
+
+  BlockOutput forward(const StepContext& step) const override {
+    const Rows inner = step.scratch(inner_);
+    if (split_.width > 0) gate_inputs(step, inner.columns(split_.lead, split_.width));
+    return step.project(inner, output_, split_.order);
+  }
+
+ private:
+  void gate_inputs(const StepContext& step, Rows out) const {
+    Backend& backend = step.backend;
+    const Rows projected = step.scratch(projected_);
+    const Rows summed = step.scratch(summed_);
+    const int width = padded(norm_.width);
+    backend.linear(step.embedded, projection_, projected);
+    backend.normalize({.residual = projected.columns(0, width), .normed = summed.columns(0, width), .norm = norm_});
+    backend.embed(step, tables_, projected.columns(of_table_.own.begin - of_table_.lead, of_table_.held),
+                  summed.columns(0, of_table_.held));
+    backend.linear(step.normed, gate_, out);
+    backend.gate({.scale = 1 / std::numbers::sqrt2_v<float>}, summed.columns(of_table_.lead, out.width), out);
+  }
+
+  Split split_;
+  Split of_table_;
+  Linear projection_;
+  Norm norm_;
+  Tables tables_;
+  Linear gate_;
+  Linear output_;
+  Scratch projected_;
+  Scratch summed_;
+  Scratch inner_;
+};
+
+}  // namespace
+
+std::unique_ptr<Block> make_block(const LayerInputSpec& spec, Declarations& out) {
+  return std::make_unique<LayerInputBlock>(spec, out);
+}
+
+}  // namespace shardwise
