@@ -40,11 +40,16 @@ def require_type(model_type):
         needs.skip("transformers", f"transformers {transformers.__version__} has no {model_type}")
 
 
+def require_transformers_5(fault):
+    if transformers.__version__.startswith("4."):
+        needs.skip("transformers", f"transformers {transformers.__version__} {fault}")
+
+
 def config_of(case):
     model_type, fields = fields_of(case)
     require_type(model_type)
-    if case in SINCE_TRANSFORMERS_5 and transformers.__version__.startswith("4."):
-        needs.skip("transformers", f"transformers {transformers.__version__} lacks a setting of {case}")
+    if case in SINCE_TRANSFORMERS_5:
+        require_transformers_5(f"lacks a setting of {case}")
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
 
 
@@ -150,6 +155,8 @@ class Reference:
 
     def batch(self, lengths, side="left", device="cpu"):
         """Padded prompts, as the keywords of a forward pass."""
+        if self.model.config.model_type == "lfm2" and side == "left":
+            require_transformers_5("lets left padding into LFM2's convolutions")
         ids = torch.zeros(len(lengths), max(lengths), dtype=torch.long)
         mask = torch.zeros_like(ids)
         for row, length in enumerate(lengths):

@@ -156,3 +156,12 @@ def test_refused_peers(reference, label, message):
 def test_built_in_shapes_have_the_real_models_sizes(shape, gigabytes):
     _, spec = describe(make_config(*SHAPES[shape]))
     assert linear_weight_bytes(spec, _core.DType.float16) / 1e9 == pytest.approx(gigabytes, abs=5e-4)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4-everything", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2"])
+def test_random_weights_run_every_kind_of_block(reference, device, tmp_path, case):
+    """The engine refuses logits that are not finite."""
+    shutil.copy(reference(case).folder / "config.json", tmp_path)
+    flags = ["--random-weights", "--device", device, "--dtype", "float16", "--prompt-tokens", "70", "--new-tokens", "1"]
+    (row,) = json.loads(run("bench", str(tmp_path), *flags, "--repeats", "1", "--json").stdout)
+    assert row["prefill_operations"] > 69 * (row["linear_weight_bytes"] - 2 * 131 * 48) > 0

@@ -7,6 +7,7 @@ import torch
 
 from reference import TOLERANCE, error, meta_model
 from shardwise.compat.cache import CACHE
+from shardwise.compat.runner import Runner
 from shardwise.compat.takeover import TakenOver
 from shardwise.errors import UnsupportedError
 from towers import WRAPPED
@@ -21,6 +22,13 @@ def _no_gradients():
         yield
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    calls, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
+    return calls
+
+
 def on_engine(wrap, source, **options):
     engine = wrap(source, **options)
     assert isinstance(engine.module, TakenOver)
@@ -28,14 +36,16 @@ def on_engine(wrap, source, **options):
 
 
 @pytest.mark.parametrize("name", ON_THE_ENGINE)
-def test_a_wrapper_runs_its_text_on_the_engine(wrap, wrapper, name):
+def test_a_wrapper_runs_its_text_on_the_engine(wrap, wrapper, passes, name):
     source, engine = wrapper(name), on_engine(wrap, wrapper(name))
     assert sum(parameter.numel() for parameter in engine.module.parameters()) == 0
     assert error(engine(IDS, mm_token_type_ids=torch.zeros_like(IDS)).logits, source.model(IDS).logits) < TOLERANCE
     for beams in (1, 2):
+        passes.clear()
         options = {"max_new_tokens": 5, "num_beams": beams, "pad_token_id": 0}
         ours = engine.generate(**source.batch([5, 8], device=engine.device), **options)
         assert ours.tolist() == copy.deepcopy(source.model).generate(**source.batch([5, 8]), **options).tolist()
+        assert bool(passes) == (beams > 1)  # Plain generation takes the engine's own loop.
 
 
 def test_an_image_is_refused_by_name(wrap, wrapper):

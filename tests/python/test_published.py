@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import needs
-from reference import TRAINED_BUFFERS, meta_model, require_type
+from reference import TRAINED_BUFFERS, meta_model, require_transformers_5, require_type
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.compat.equivalence.verdict import Equivalent, examine
@@ -35,6 +35,7 @@ def supported():
 
 def folder_of(name, path):
     fields = unquantised(name)
+    require_transformers_5("cannot build some of these models")
     require_type(ALIASES.get(fields["model_type"], fields["model_type"]))
     (path / "config.json").write_text(json.dumps(fields))
     return ModelFolder(path)
