@@ -27,14 +27,13 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def step_seconds(model: Model, batch: int, tokens: int) -> float:
-    """One prompt is timed from its first token on, which keeps a slow prefill's noise out."""
-    if batch == 1:
-        stream = model.stream([1] * tokens, max_new_tokens=_STEPS + 1)
-        early = len(next(stream).token_ids)
-        return seconds(lambda: list(stream)) / (_STEPS + 1 - early)
-    prompts = [[1] * tokens] * batch
-    whole = seconds(lambda: model.generate(prompts, max_new_tokens=_STEPS + 1))
-    return (whole - seconds(lambda: model.generate(prompts, max_new_tokens=1))) / _STEPS
+    """From the last prompt's first token on, which keeps a slow prefill's noise out."""
+    requests = [_core.RequestSpec() for _ in range(batch)]
+    for request in requests:
+        request.prompt, request.max_new_tokens = [1] * tokens, _STEPS + 1
+    tickets = model._engine.submit(requests)
+    early = len(tickets[-1].next().tokens)
+    return seconds(tickets[-1].result) / (_STEPS + 1 - early)
 
 
 def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:

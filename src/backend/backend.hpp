@@ -114,7 +114,7 @@ class Backend {
   /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
   virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;
 
-  /// to[token] = the weighted sum of its terms.
+  /// to[token] = the weighted sum of its terms. It must follow a product with the choices' tiles.
   virtual void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) = 0;
 
   /// Writes the rank's share of SpanningNorms::squares. Other columns, and rows beyond those of `qkv`, get zeros.

@@ -23,7 +23,8 @@ struct ExpertTile {
 struct ExpertTiles {
   const ExpertTile* tiles = nullptr;
   int count = 0;
-  int rows = 0;  // The most in one.
+  int rows = 0;           // The most in one.
+  bool are_used = false;  // An earlier product has had them, so this one may read them ahead.
 };
 
 /// `experts` and `slots` are [tokens, top_k], with a token's favourite first.

@@ -30,8 +30,11 @@ SHARDWISE_SHARED constexpr int chunk_keys(int head_size) { return head_size > 12
 
 inline constexpr int kResultTail = 2;  // A chunk's result is its output, then its largest score and its total weight.
 
+inline constexpr int kSpareResults = 132;  // For wide attention, whose few rows share their keys out more finely.
+
 // What the kernels can hold in their registers.
 inline constexpr int kMaxHidden = 20480;
+inline constexpr int kMaxUsualHeadSize = 256;
 inline constexpr int kMaxHeadSize = 512;  // Also of a latent.
 inline constexpr int kMaxKeySize = 576;   // A latent with its rotary key.
 inline constexpr int kMaxScanSize = 256;  // Of a recurrent head's keys, and of its values.
@@ -63,7 +66,9 @@ struct ScratchBytes {
     scan_chunks = scan_chunk_bytes(shape.scan) * size.rows;
     const int entries = size.pages / shape.cache_groups;
     const int sequences = min_of(size.rows, entries);
-    const size_t chunks = entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1;
+    const bool is_wide = shape.head_inputs > 0 || shape.head_stride > kMaxUsualHeadSize;
+    const size_t chunks =
+        max_of(entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1, is_wide ? kSpareResults : 0);
     chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
     chunk_arrivals = sizeof(int) * sequences * shape.heads;
   }

@@ -196,6 +196,7 @@ void self_test(Backend& backend, DType dtype, const ModelSpec& spec) {
   std::set<int> head_strides;
   for (const WeightFormat* format : spec.all<WeightFormat>()) formats.insert(*format);
   for (const AttentionSpec* block : spec.all<AttentionSpec>()) head_strides.insert(padded(block->head_dim));
+  for (const LatentAttentionSpec* block : spec.all<LatentAttentionSpec>()) head_strides.insert(padded(block->latent));
   for (const int head_stride : head_strides) {
     SelfTest test(backend, dtype, spec.narrowest_format(), head_stride);
     for (const WeightFormat format : formats) test.check_products(format);

@@ -102,5 +102,24 @@ TEST(CacheLayout, AStageOfWindowedLayersSharesTheGroupOfAStageOfFullOnes) {
   EXPECT_EQ(CacheLayout(stages, 1).windows, std::vector{0});
 }
 
+TEST(CacheLayout, RecurrentStateTakesAsManyPagesOnEveryRankAndFitsThem) {
+  const std::vector<std::vector<StateSpec>> stages{{{.bytes = 500, .whole_bytes = 1000, .usual_bytes = 500}}, {}};
+  for (const size_t slot_bytes : {48, 500, 700}) {
+    const auto layout_with = [&](int own, int stage) {
+      const RecurrentSlots slots[] = {{slot_bytes, own, 20}, {slot_bytes, own, 30}};
+      return CacheLayout(stages, stage, slots);
+    };
+    EXPECT_EQ(layout_with(30, 1).page_bytes, std::max<size_t>(500 / slot_bytes, 1) * slot_bytes);
+    for (int own = 0; own <= 60; ++own) {
+      for (const int stage : {0, 1}) {
+        const CacheLayout layout = layout_with(own, stage);
+        EXPECT_EQ(layout.state_pages, layout_with(20, 0).state_pages);
+        EXPECT_GE(layout.state_pages * layout.state.slots_per_page, own);
+        EXPECT_LE(layout.state.slots_per_page * layout.state.slot_bytes, layout.page_bytes);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace shardwise

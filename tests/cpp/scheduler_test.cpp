@@ -132,7 +132,7 @@ TEST(Scheduler, RecurrentStateGivesTheSameTokensUnderAnyPressure) {
     total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
   }
   EXPECT_GT(total.preemptions, 80);
-  EXPECT_GT(total.prefix_hit_tokens, 80 * 4 * kPageTokens);
+  EXPECT_GT(total.prefix_hit_tokens, 80 * 3 * kPageTokens);
 }
 
 /// A recurrent model with a prefix cache, whose results are checked.

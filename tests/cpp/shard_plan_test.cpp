@@ -95,6 +95,24 @@ TEST(ShardPlan, StagesTakeEvenRunsOfTheLayersAndTheLastHasTheFewest) {
   EXPECT_TRUE(fails_with(ErrorKind::Config, "pp=27", [&] { return ShardPlan(spec, 1, Cuts::Even, 27); }));
 }
 
+TEST(ShardPlan, LayersThatShareACacheStayInOneStage) {
+  ModelSpec spec = small_spec();
+  spec.layers.resize(10, spec.layers.front());
+  for (int layer = 5; layer < 10; ++layer) std::get<AttentionSpec>(spec.layers[layer][0]).kv_distance = layer - 4;
+  for (int stages = 1; stages <= 5; ++stages) {
+    const ShardPlan plan(spec, 1, Cuts::Even, stages);
+    Range layers;
+    for (int stage = 0; stage < stages; ++stage) {
+      EXPECT_EQ(plan.shard(stage).layers(spec).begin, layers.end);
+      layers = plan.shard(stage).layers(spec);
+      EXPECT_GT(layers.size(), 0);
+    }
+    EXPECT_LE(layers.begin, 4);
+    EXPECT_EQ(layers.end, 10);
+  }
+  EXPECT_TRUE(fails_with(ErrorKind::Config, "use pp=5", [&] { return ShardPlan(spec, 1, Cuts::Even, 6); }));
+}
+
 TEST(ShardPlan, CutsOnLeavesServeEveryCountUpToTheHeads) {
   for (int heads = 1; heads <= 20; ++heads) {
     const ModelSpec spec = small_spec(heads, heads, 640);

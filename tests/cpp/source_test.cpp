@@ -32,6 +32,8 @@ class Source : public testing::Test {
 TEST_F(Source, ReadsSlicesOfEveryLayout) {
   EXPECT_EQ(read(view(0, {6, 6}, {6, 1}), 1, 2, 2, 3), (std::vector<float>{8, 9, 10, 14, 15, 16}));
   EXPECT_EQ(read(view(0, {6, 6}, {1, 6}), 1, 2, 2, 3), (std::vector<float>{13, 19, 25, 14, 20, 26}));
+  // Every second column of a transposed matrix, as where gates and values alternate.
+  EXPECT_EQ(read(view(1, {3, 6}, {2, 6}), 1, 2, 2, 3), (std::vector<float>{15, 21, 27, 17, 23, 29}));
   // The keys of two heads, stored [head][query, key, value][2][3], read across the heads' edge.
   EXPECT_EQ(read(view(6, {2, 2, 3}, {18, 3, 1}), 1, 1, 2, 2), (std::vector<float>{10, 11, 25, 26}));
 }
@@ -60,7 +62,7 @@ TEST_F(Source, RefusesViewsThatItCannotRead) {
   EXPECT_TRUE(refused(view(1, {6, 6}, {6, 1}), "past the end"));
   EXPECT_TRUE(refused(view(0, {6, 6}, {INT64_MAX, 1}), "past the end"));
   EXPECT_TRUE(refused(view(30, {6, 6}, {-6, 1}), "negative"));
-  EXPECT_TRUE(refused(view(0, {6, 6}, {2, 3}), "neither axis"));
+  EXPECT_TRUE(refused(view(0, {6, 6}, {5, 2}), "neither axis"));
 }
 
 TEST_F(Source, TilesMustCoverTheMatrixOnce) {

@@ -48,6 +48,17 @@ _NEMOTRON_3_NANO_HALF = {
     "num_key_value_heads": 2,
     "routed_scaling_factor": 2.5,
 }
+_QWEN_3_5_TINY = _sizes(24, 1024, 3584, heads=8, kv_heads=2) | {
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+_LFM_2 = _sizes(16, 2048, 12288) | {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+_GEMMA_4_SMALL = _sizes(12, 1536, 6144, heads=8, kv_heads=1) | {
+    "num_kv_shared_layers": 6,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 32768,
+}
+_SMALL = {"vocab_size": 32768}  # Or the head would outweigh a few layers.
 
 # An empty config means that the shape is transformers' default for the family.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -69,4 +80,13 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-35b-a3b-half": ("qwen3_5_moe_text", _QWEN_3_5 | {"num_hidden_layers": 20}),
     "glm-4.7-flash-half": ("glm4_moe_lite", {"num_hidden_layers": 24, "rope_theta": 1e6}),
     "nemotron-3-nano-half": ("nemotron_h", _NEMOTRON_3_NANO_HALF),
+    "qwen3.5-0.8b": ("qwen3_5_text", _QWEN_3_5 | _QWEN_3_5_TINY),
+    "lfm2-1.2b": ("lfm2", _LFM_2),
+    "gemma-4-small": ("gemma4_text", _GEMMA_4_SMALL | _SMALL),
+    "gpt-oss-small": ("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 16} | _SMALL),
+    "glm-4.7-flash-small": ("glm4_moe_lite", {"num_hidden_layers": 6, "n_routed_experts": 32} | _SMALL),
+    "nemotron-3-nano-small": (
+        "nemotron_h",
+        _NEMOTRON_3_NANO_HALF | {"hybrid_override_pattern": "MEMEM*EME", "n_routed_experts": 32} | _SMALL,
+    ),
 }

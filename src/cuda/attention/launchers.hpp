@@ -3,11 +3,10 @@
 // Attention. The tensor-core kernels need a 16-bit type and sm_80; the plain ones run anywhere.
 
 #include "backend/heads.hpp"
+#include "cuda/sizes.hpp"
 #include "cuda/stream.hpp"
 
 namespace shardwise::cuda {
-
-inline constexpr int kMaxUsualHeadSize = 256;
 
 /// Whether it takes wide_attention in place of the other tensor-core kernels.
 inline bool is_wide(const Attention& layer) { return layer.latent > 0 || layer.head_stride > kMaxUsualHeadSize; }

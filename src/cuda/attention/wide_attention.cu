@@ -6,19 +6,16 @@
 //
 // A decode row's keys are shared among blocks, whose results a second kernel merges in order.
 
-#include "cuda/attention/attention.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include <algorithm>
+
+#include "cuda/attention/key_ring.cuh"
 
 namespace shardwise::cuda {
 namespace wide {
 namespace {
 
-constexpr int kThreads = 8 * kWarp;
 constexpr int kQueries = 32;
-constexpr int kKeys = 32;
 constexpr int kQuarters = 4;
-constexpr int kStride = kMaxKeySize + 8;  // This padding and the others keep accesses free of bank conflicts.
-constexpr int kMostSlots = 4;
 
 struct Plan {
   AttentionArguments arguments;
@@ -27,7 +24,7 @@ struct Plan {
   int sharers;        // Blocks for a sequence's keys.
   int least_share;    // Keys.
   bool takes_chunks;  // Shares have just that size, and start at its multiples.
-  int slots;          // Of the ring: 2 or kMostSlots.
+  bool is_bulk;       // See kBulkSlots.
 };
 
 /// How a decode row's keys are shared out.
@@ -48,10 +45,12 @@ __device__ Range keys_of(const Attention& layer, const BatchRow& first, Range po
   return {layer.first_visible(positions.begin) / kKeys * kKeys, min(positions.end, first.key_limit)};
 }
 
-/// As decode_attention numbers them.
+/// Chunks are numbered as in decode_attention. Smaller shares are few, and have slots to spare for them.
 __device__ float* result_of(const Plan& plan, int sequence, const BatchRow& row, int share, int head) {
   const Attention& layer = plan.arguments.layer;
-  const ptrdiff_t slot = row.page_table / (chunk_keys(layer.head_stride) / kPageTokens) + sequence + share;
+  const int chunk = chunk_keys(layer.head_stride);
+  const ptrdiff_t slot =
+      share + (plan.least_share < chunk ? sequence * plan.sharers : row.page_table / (chunk / kPageTokens) + sequence);
   return plan.results + (slot * layer.heads.size() + head) * (layer.value_width() + kResultTail);
 }
 
@@ -61,67 +60,7 @@ struct Shared {
   alignas(16) T weights[kQueries][kKeys + 8];
   float shrinks[kQueries];
   alignas(8) float2 factors[kQueries];
-  alignas(16) T ring[kMostSlots][kKeys][kStride];  // Only the plan's slots exist.
-};
-
-/// Brings in tiles of keys, each followed by its values unless they are latents.
-template <class T>
-class Ring {
- public:
-  __device__ Ring(const Plan& plan, Shared<T>& shared, const CachedHead<T>& cache, Range keys)
-      : shared_(shared),
-        cache_(cache),
-        keys_(keys),
-        slots_(plan.slots),
-        size_(plan.arguments.layer.head_stride),
-        takes_turns_(plan.arguments.layer.latent == 0),
-        tile_(cache.keys(keys.begin)) {}
-
-  /// Keys from `first_new` on come from this step, and must wait for its earlier kernels.
-  __device__ void start(int first_new) {
-    for (int i = 1; i < slots_; ++i) {
-      if (keys_.begin + kKeys > first_new) pdl_wait();
-      fetch();
-    }
-  }
-
-  /// Waits for the next tile, and for all warps to be done with the last.
-  __device__ const T* next() {
-    slots_ == 2 ? wait_for_groups<0>() : wait_for_groups<kMostSlots - 2>();
-    __syncthreads();
-    fetch();
-    return shared_.ring[taken_++ & (slots_ - 1)][0];
-  }
-
- private:
-  __device__ void fetch() {
-    const bool of_values = takes_turns_ && fetched_ % 2 == 1;
-    const int row = thread_index() / 8;
-    const int lead = thread_index() % 8 * 8;
-    if (keys_.size() > 0) {
-      const T* from = tile_ + ((of_values ? kPageTokens : 0) + row) * size_ + lead;
-      T* to = &shared_.ring[fetched_ & (slots_ - 1)][row][lead];
-#pragma unroll
-      for (int d = 0; d < kMaxKeySize; d += 64) {
-        if (lead + d < size_) copy_async(to + d, from + d, row < keys_.size());
-      }
-    }
-    commit_copies();
-    ++fetched_;
-    if (takes_turns_ && !of_values) return;
-    keys_.begin += kKeys;
-    if (keys_.size() > 0) tile_ = cache_.keys(keys_.begin);
-  }
-
-  Shared<T>& shared_;
-  const CachedHead<T>& cache_;
-  Range keys_;  // Yet to be fetched.
-  int slots_;
-  int size_;
-  bool takes_turns_;
-  const T* tile_;
-  int fetched_ = 0;
-  int taken_ = 0;
+  RingMemory<T> ring;  // Last, since it may be cut short.
 };
 
 /// Grid x is the tile of queries, from the last; y the key/value head and the share; z the sequence. With kMerges, a
@@ -134,7 +73,7 @@ class Block {
         layer_(plan.arguments.layer),
         shared_(shared),
         sequence_(plan.first_sequence + static_cast<int>(blockIdx.z)),
-        rows_(plan.arguments.step.sequences[sequence_]),
+        rows_(rows_of(plan.arguments.step, sequence_)),
         first_(plan.arguments.step.rows[rows_.begin]),
         kv_head_(static_cast<int>(blockIdx.y) / plan.sharers),
         share_(static_cast<int>(blockIdx.y) % plan.sharers),
@@ -151,7 +90,7 @@ class Block {
   __device__ void run() {
     if (queries_.size() <= 0 || keys_.size() <= 0) return;
     const CachedHead<T> cache(plan_.arguments, first_, kv_head_);
-    Ring<T> ring(plan_, shared_, cache, keys_);
+    Ring<T> ring(layer_, shared_.ring, plan_.is_bulk, cache, keys_);
     ring.start(first_.position);
     pdl_wait();
     load_queries();
@@ -216,7 +155,6 @@ class Block {
     tile += quarters_across(kStride);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (dimension_of(step) >= layer_.head_stride) break;
 #pragma unroll
       for (int i = 0; i < kKeys / 8; i += 2) {
         const uint4 keys = load_matrices<false>(tile + 8 * i * kStride + dimension_of(step));
@@ -261,6 +199,7 @@ class Block {
   }
 
   __device__ void add_values(const T* tile) {
+    if (first_value() >= layer_.value_width()) return;
     float shrinks[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) shrinks[i] = shared_.shrinks[summed_query(i)];
@@ -275,7 +214,6 @@ class Block {
       const uint4 weights[] = {load_matrices<false>(own), load_matrices<false>(own + 16 * (kKeys + 8))};
 #pragma unroll
       for (int d = 0; d < 64; d += 16) {
-        if (first_value() + d >= layer_.value_width()) break;
         const uint4 values = load_matrices<true>(tile + key * kStride + d);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -406,19 +344,23 @@ __global__ void merge_kernel(const Plan plan) {
 /// Enough blocks to fill the GPU once. A batch that does so by itself still shares out its long sequences.
 void share_keys(const Stream& stream, int blocks, Plan& plan) {
   constexpr int kFewestSharers = 8;
+  constexpr int kMostSharers = 64;  // More would only make the merge longer.
   constexpr int kCrowdedShare = 512;
-  const int sharers = stream.multiprocessors() / blocks;
-  if (!plan.takes_chunks && sharers < kFewestSharers) plan.least_share = kCrowdedShare;
-  plan.sharers = ceil_div(plan.arguments.step.max_decode_context, plan.least_share);
-  if (!plan.takes_chunks) plan.sharers = min_of(plan.sharers, max_of(sharers, kFewestSharers));
+  int sharers = INT32_MAX;
+  if (!plan.takes_chunks) {
+    const int fitting = min_of(stream.multiprocessors(), kSpareResults) / blocks;
+    plan.least_share = fitting < kFewestSharers ? kCrowdedShare : kKeys;
+    sharers = std::clamp(fitting, kFewestSharers, kMostSharers);
+  }
+  plan.sharers = min_of(sharers, ceil_div(plan.arguments.step.max_decode_context, plan.least_share));
 }
 
 template <class T>
 void launch(Stream& stream, Plan plan) {
   const Step& step = plan.arguments.step;
   const Attention& layer = plan.arguments.layer;
-  plan.slots = stream.shared_bytes() >= sizeof(Shared<T>) ? kMostSlots : 2;
-  const size_t bytes = sizeof(Shared<T>) - sizeof(T) * (kMostSlots - plan.slots) * kKeys * kStride;
+  plan.is_bulk = stream.architecture() >= 90 && stream.shared_bytes() >= sizeof(Shared<T>);
+  const size_t bytes = sizeof(Shared<T>) - (plan.is_bulk ? 0 : RingMemory<T>::spared_without_bulk());
   const int readers = min_of(layer.group, layer.heads.size());
   const int heads = layer.kv_heads.size();
   if (step.decode_rows < step.sequence_count) {

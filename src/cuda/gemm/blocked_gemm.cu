@@ -223,7 +223,8 @@ __global__ void __launch_bounds__(Block::kThreads) blocked_kernel(const BlockedA
   using T = typename Tile::T;
   extern __shared__ __align__(16) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
-  begin_kernel();
+  begin_product(arguments.layer);
+  pdl_wait();
   const Linear& layer = arguments.layer;
   const int across = count_token_tiles(arguments.in.count, layer, Block::kTokens);
   const auto block = static_cast<int>(blockIdx.x);

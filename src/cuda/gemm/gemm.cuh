@@ -35,21 +35,38 @@ class Slabs {
   int first_count_;
 };
 
+/// Starts a product's kernel. The first product of some experts holds later kernels back until the routing is done, so
+/// that those can read it, and fetch their weights, before they wait.
+__device__ __forceinline__ void begin_product(const Linear& layer) {
+  if (layer.has_experts() && !layer.tiles.are_used) pdl_wait();
+  pdl_launch_dependents();
+}
+
 /// The tokens that a block takes, which may be none, and the first row of their weights.
 struct TokenTile {
   int first;
   int count;
   int weights;
 
-  __device__ TokenTile(const Linear& layer, int rows, int index, int size)
+  /// With `reads_ahead` the whole block must call it, and tiles that are used already are read without a wait.
+  __device__ TokenTile(const Linear& layer, int rows, int index, int size, bool reads_ahead = false)
       : first(index * size), count(min(size, rows - first)), weights(0) {
     if (!layer.has_experts()) return;
-    pdl_wait();
     const int parts = ceil_div(layer.tiles.rows, size);
-    const ExpertTile tile = layer.tiles.tiles[index / parts];
+    const ExpertTile* listed = layer.tiles.tiles + index / parts;
+    const ExpertTile tile = reads_ahead && layer.tiles.are_used ? read_ahead(listed) : (pdl_wait(), *listed);
     first = tile.first + index % parts * size;
     count = min(size, tile.first + tile.count - first);
     weights = tile.expert * layer.outputs_each;
+  }
+
+ private:
+  // L1 may still have the last layer's. One request a block goes to L2: one a warp took 5 us more, all for one line.
+  static __device__ __forceinline__ ExpertTile read_ahead(const ExpertTile* listed) {
+    __shared__ int words[3];
+    if (thread_index() < 3) words[thread_index()] = __ldcg(reinterpret_cast<const int*>(listed) + thread_index());
+    __syncthreads();
+    return {words[0], words[1], words[2]};
   }
 };
 

@@ -167,11 +167,11 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kerne
   using T = typename Sums::T;
   constexpr int kBand = Sums::kBand;
   __shared__ Meeting<Sums> meeting;
-  pdl_launch_dependents();
+  begin_product(arguments.layer);
 
   const Linear& layer = arguments.layer;
   const int first_output = static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y) * kBand;
-  const TokenTile tile(layer, arguments.in.count, static_cast<int>(blockIdx.x), Sums::kTokens);
+  const TokenTile tile(layer, arguments.in.count, static_cast<int>(blockIdx.x), Sums::kTokens, true);
   if (first_output >= layer.outputs() || tile.count <= 0) return;
   const int outputs = min(kBand, layer.outputs() - first_output);
   T bias(0.0F);

@@ -363,7 +363,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     tiled_kernel(const __grid_constant__ Arguments arguments) {
   using T = typename Tile::T;
   extern __shared__ __align__(1024) std::byte memory[];
-  pdl_launch_dependents();
+  begin_product(arguments.layer);
   auto& tail = *reinterpret_cast<typename Tile::Tail*>(memory + Tile::tail_offset(arguments.slots));
   tail.barriers.start(2, Tile::kSummers / kWarp);
   RingCursor cursor(tail.barriers, arguments.slots);

@@ -92,6 +92,11 @@ __device__ __forceinline__ int block_threads() { return static_cast<int>(blockDi
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 
+/// A decode row is known without a load, which the kernel's next ones would wait for.
+__device__ __forceinline__ Range rows_of(const Step& step, int sequence) {
+  return sequence < step.decode_rows ? Range{sequence, sequence + 1} : step.sequences[sequence];
+}
+
 /// Elements that move in one access.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {

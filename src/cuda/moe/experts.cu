@@ -1,5 +1,6 @@
 // Routing for layers of experts. The host never learns the choices, so a graph can hold the whole layer.
 
+#include "cuda/kernels/tensor_core.cuh"
 #include "cuda/moe/choice.cuh"
 #include "cuda/moe/launchers.hpp"
 
@@ -133,38 +134,47 @@ __global__ void permute_kernel(const Routing routing, Rows in, Rows sorted) {
           sorted.rows(choices.slots[pick], 1));
 }
 
-/// T is the type of the biases.
+/// T is the type of the biases. The routing is in L2 before the wait; see begin_product.
 template <class T>
 __global__ void combine_kernel(const Choices choices, const ExpertResults from, Partials to) {
-  begin_kernel();
+  constexpr int kAtOnce = 9;  // Eight choices and a shared expert are the usual most.
+  pdl_launch_dependents();
   const auto row = static_cast<int>(blockIdx.x);
   const auto part = static_cast<int>(blockIdx.z);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (column >= to.first.width) return;
   const int token = choices.apart ? row / choices.terms() : row;
-  const int first = token * choices.top_k;
+  const Range terms =
+      choices.apart ? Range{row % choices.terms(), row % choices.terms() + 1} : Range{0, choices.terms()};
   const float* weights = choices.weights + token * choices.terms();
-  const auto result = [&](int i) {
-    return load_float4(from.routed.part(part).row<float>(choices.slots[first + i]) + column);
-  };
-  const auto extra = [&] {
-    if (from.shared.count > 0) return load_float4(from.shared.part(part).row<float>(token) + column);
-    Float4 sum{};
-    if (from.biases == nullptr || part > 0) return sum;
+  Float4 sum{};
+  if (terms.end > choices.top_k && from.biases != nullptr && part == 0) {
 #pragma unroll 4
     for (int i = 0; i < choices.top_k; ++i)
-      sum =
-          sum + load_float4_or_zero<T>(from.biases, choices.experts[first + i] * to.first.width + column) * weights[i];
-    return sum;
-  };
-  Float4 sum{};
-  if (choices.apart) {
-    sum = row % choices.terms() < choices.top_k ? result(row % choices.terms()) : extra();
-  } else {
-    if (choices.has_extra) sum = extra() * weights[choices.top_k];
-#pragma unroll 8
-    for (int i = 0; i < choices.top_k; ++i) sum = sum + result(i) * weights[i];
+      sum = sum + load_float4_or_zero<T>(
+                      from.biases, __ldcg(choices.experts + token * choices.top_k + i) * to.first.width + column) *
+                      __ldcg(weights + i);
   }
+  const int end = from.shared.count > 0 ? terms.end : min(terms.end, choices.top_k);
+  for (int first = terms.begin; first < end; first += kAtOnce) {
+    const float* rows[kAtOnce];
+    float scales[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int term = min(first + i, end - 1);
+      const int slot = __ldcg(choices.slots + token * choices.top_k + min(term, choices.top_k - 1));
+      rows[i] = settled(term < choices.top_k ? from.routed.part(part).row<float>(slot)
+                                             : from.shared.part(part).row<float>(token));
+      scales[i] = choices.apart ? 1 : __ldcg(weights + term);
+    }
+    pdl_wait();
+    Float4 results[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) results[i] = bits_as<Float4>(load_cached(rows[i] + column, first + i < end));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum = sum + results[i] * scales[i];
+  }
+  pdl_wait();
   store_float4(to.part(part).row<float>(row) + column, sum);
 }
 

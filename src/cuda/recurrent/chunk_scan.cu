@@ -127,7 +127,7 @@ class Preparer {
     if (warp_index() >= 4 || layer_.is_delta()) multiply(rates.skip);
     if (!layer_.is_delta()) return;
     __syncthreads();
-    if (thread_index() < kChunk) invert();
+    invert();
   }
 
  private:
@@ -269,23 +269,49 @@ class Preparer {
     }
   }
 
-  /// A thread solves for one column of W, by forward substitution.
+  /// Solves for W by forward substitution, 16 rows at a time. All threads take the earlier rows' share off those, and
+  /// then a thread finishes each column. Unrolled whole, this would wait for its own instructions.
   __device__ void invert() {
-    float column[kChunk] = {};
-    const float strength = shared_.strengths[thread_index()];
-    T* to = out_.weights(first_, head_) + thread_index();
+    static_assert(sizeof(shared_.queries) >= sizeof(float[kChunk][kChunk]));
+    auto* solved = reinterpret_cast<float (*)[kChunk]>(&shared_.queries);
+    const int column = thread_index() % kChunk;
+#pragma unroll 1
+    for (int first = 0; first < kChunk; first += 16) {
+      const int own = first + thread_index() / kChunk * 4;
+      float sums[4] = {};
+#pragma unroll 2
+      for (int j = column / kWarp * kWarp; j < first; j += 4) {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i, to += out_.heads * 2 * kChunk) {
-      Float4 sums{};
+        for (int i = 0; i < 4; ++i) {
+          const Float4 row = load_float4(&shared_.lower[own + i][j]);
 #pragma unroll
-      for (int j = 0; j < i; j += 4) {
-        const Float4 row = load_float4(&shared_.lower[i][j]);
-#pragma unroll
-        for (int k = 0; k < 4; ++k) sums.at[k] = fmaf(row.at[k], column[j + k], sums.at[k]);
+          for (int k = 0; k < 4; ++k) sums[i] = fmaf(row.at[k], solved[j + k][column], sums[i]);
+        }
       }
-      column[i] = (i == thread_index() ? strength : 0) - ((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]));
-      if (i < count_) *to = T(column[i]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        solved[own + i][column] = (own + i == column ? shared_.strengths[column] : 0) - sums[i];
+      __syncthreads();
+      if (thread_index() < kChunk) substitute(solved, first, column);
+      __syncthreads();
     }
+#pragma unroll 4
+    for (int row = thread_index() / 16; row < count_; row += kPrepareThreads / 16)
+      store_float4(out_.weights(first_ + row, head_) + thread_index() % 16 * 4,
+                   load_float4(solved[row] + thread_index() % 16 * 4));
+  }
+
+  __device__ void substitute(float (*solved)[kChunk], int first, int column) const {
+    float own[16];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) own[i] = solved[first + i][column];
+#pragma unroll
+    for (int i = 1; i < 16; ++i) {
+#pragma unroll
+      for (int j = 0; j < i; ++j) own[i] = fmaf(-shared_.lower[first + i][first + j], own[j], own[i]);
+    }
+#pragma unroll
+    for (int i = 1; i < 16; ++i) solved[first + i][column] = own[i];
   }
 
   const ScanArguments& arguments_;
@@ -299,7 +325,7 @@ class Preparer {
 };
 
 template <class T, int kKeys>
-__global__ void __launch_bounds__(kPrepareThreads, 2)
+__global__ void __launch_bounds__(kPrepareThreads, 3)
     prepare_kernel(const ScanArguments arguments, const Prepared<T> out) {
   extern __shared__ uint4 shared_memory[];
   pdl_launch_dependents();

@@ -13,7 +13,7 @@ template <class T>
 __global__ void short_conv_kernel(Step step, ShortConv layer, Rows in, Rows out) {
   pdl_launch_dependents();
   const int channel = static_cast<int>(blockIdx.x) * kConvThreads + thread_index();
-  const Range rows = step.sequences[blockIdx.z];
+  const Range rows = rows_of(step, static_cast<int>(blockIdx.z));
   const int first = rows.begin + static_cast<int>(blockIdx.y) * kConvRows;
   if (channel >= out.width || first >= rows.end) return;
   const BatchRow start = step.rows[rows.begin];

@@ -11,29 +11,32 @@ namespace shardwise::cuda {
 namespace stepped {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRows = kTile;  // Of the state, that a thread holds.
+constexpr int kMostThreads = kMaxScanState / 4 / kRows;
 constexpr int kChannelsEach = 3;  // That a thread convolves.
-static_assert(kChannelsEach * kThreads >= 3 * kMaxScanSize && kThreads >= kMaxScanSize);
+static_assert(kMostThreads >= kMaxScanSize);
 
+/// A block has at least as many threads as a key or a value has dimensions.
+template <int kThreads>
 struct Shared {
-  alignas(16) float inputs[2][3 * kMaxScanSize];  // Convolved. Tokens take turns.
-  Float4 by_key[kThreads];                        // Each thread's part of S'k, and then of S'q.
+  alignas(16) float inputs[2][kChannelsEach * kThreads];  // Convolved. Tokens take turns.
+  Float4 by_key[kThreads];                                // Each thread's part of S'k, and then of S'q.
   Float4 by_query[kThreads];
-  alignas(16) float delta[kMaxScanSize];
+  alignas(16) float delta[kThreads];
   float squares[kThreads / kWarp];
 };
 
 /// Grid x is the head and y the sequence. `across` threads, a power of two, share a row of the state, with four columns
 /// each. A thread has kRows neighbouring rows, or none.
-template <class T, int kRows>
+template <class T, int kThreads>
 class Head {
  public:
-  __device__ Head(const ScanArguments& arguments, int across, Shared& shared)
+  __device__ Head(const ScanArguments& arguments, int across, Shared<kThreads>& shared)
       : arguments_(arguments),
         layer_(arguments.layer),
         shared_(shared),
         head_(static_cast<int>(blockIdx.x)),
-        rows_(arguments.step.sequences[blockIdx.y]),
+        rows_(rows_of(arguments.step, static_cast<int>(blockIdx.y))),
         across_(across),
         column_(4 * (thread_index() & (across - 1))),
         first_row_(column_ < layer_.value_stride ? thread_index() / across * kRows : layer_.key_stride) {
@@ -106,7 +109,6 @@ class Head {
 
   template <class Visitor>
   __device__ __forceinline__ void for_each_row(Visitor visit) {
-    static_assert(kTile % kRows == 0);
     if (first_row_ >= layer_.key_stride) return;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) visit(first_row_ + i, matrix_[i]);
@@ -117,6 +119,9 @@ class Head {
   __device__ void load_state() {
     if (position_ == 0) return;
     const ScanState::Tag tag = *state_.tag;
+    // The log is read only if the tag says so, and would then take a second trip to memory.
+    if (4 * thread_index() < layer_.key_stride + layer_.value_stride)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(state_.key + 4 * thread_index()));
     for_each_row(
         [&](int row, Float4& own) { own = bits_as<Float4>(__ldcs(reinterpret_cast<const float4*>(place(row)))); });
     if (tag.position == position_ - 1) fold(tag.decay, [&](int row) { return state_.key[row]; }, state_.delta);
@@ -229,7 +234,7 @@ class Head {
 
   const ScanArguments& arguments_;
   const Scan& layer_;
-  Shared& shared_;
+  Shared<kThreads>& shared_;
   int head_;
   Range rows_;
   int across_;
@@ -241,11 +246,12 @@ class Head {
   ConvChannel channels_[kChannelsEach];
 };
 
-template <class T, int kRows>
-__global__ void __launch_bounds__(kThreads, 2) step_kernel(const ScanArguments arguments, int across) {
-  __shared__ Shared shared;
+template <class T, int kThreads>
+__global__ void __launch_bounds__(kThreads, 2 * kMostThreads / kThreads)
+    step_kernel(const ScanArguments arguments, int across) {
+  __shared__ Shared<kThreads> shared;
   pdl_launch_dependents();
-  Head<T, kRows>(arguments, across, shared).run();
+  Head<T, kThreads>(arguments, across, shared).run();
 }
 
 constexpr int kFinishWarps = 4;
@@ -286,9 +292,10 @@ void scan_by_steps(Stream& stream, const ScanArguments& arguments, int sequences
   using namespace stepped;
   const Scan& layer = arguments.layer;
   const auto across = static_cast<int>(std::bit_ceil(static_cast<unsigned>(layer.value_stride / 4)));
+  const int needed = std::max({layer.key_stride / kRows * across, layer.key_stride, layer.value_stride});
   with_type(arguments.in.dtype, [&]<class T>(T) {
-    with_ceiling<8, kMaxScanState / 4 / kThreads>(ceil_div(layer.key_stride * across, kThreads), [&](auto rows) {
-      stream.launch(step_kernel<T, decltype(rows)::value>, {dim3(layer.heads.size(), sequences), kThreads}, arguments,
+    with_ceiling<kMostThreads / 2, kMostThreads>(needed, [&](auto threads) {
+      stream.launch(step_kernel<T, decltype(threads)::value>, {dim3(layer.heads.size(), sequences), threads}, arguments,
                     across);
     });
   });

@@ -88,6 +88,7 @@ void RoutedExperts::forward(const StepContext& step, Routing routing, Rows in) c
   Linear down = down_;
   down.tiles = step.backend.route(routing, in, step.scratch(sorted_));
   columns_.forward(step, step.scratch(sorted_), step.scratch(inner_), down.tiles);
+  down.tiles.are_used = columns_.split().width > 0;
   step.backend.linear_partials(step.scratch(inner_), down, columns_.split().order, outputs(step));
 }
 
