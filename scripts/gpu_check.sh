@@ -30,6 +30,7 @@ sanitizer() {
 bench() {
   local five=(opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b) run=(python -m shardwise bench --device cuda:0)
   local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256}) narrow=(--peer shardwise:int8 --peer shardwise:int4)
+  local recent=(qwen3.5-9b gemma-4-31b gpt-oss-20b qwen3.5-35b-a3b-half glm-4.7-flash-half nemotron-3-nano-half)
   mkdir -p build &&
     "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers --json >build/steps.json &&
     python benchmarks/chart.py build/steps.json build/steps.svg &&
@@ -43,9 +44,13 @@ bench() {
     "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --batch 1 --batch 16 &&
     "${run[@]}" gpt-j-6b llama-3-8b "${narrow[@]}" --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
     "${run[@]}" qwen3-8b gemma-2-9b falcon-7b mixtral-8x7b-half qwen3-30b-a3b-half --new-tokens 64 &&
+    "${run[@]}" "${recent[@]}" --dtype bfloat16 &&
+    "${run[@]}" "${recent[@]}" --dtype bfloat16 --batch={4,16,64,256} --prompt-tokens 32 --new-tokens 24 --repeats 1 &&
+    "${run[@]}" qwen3.5-9b --dtype bfloat16 --peer cublas --prompt-tokens 4096 --new-tokens 1 &&
     python benchmarks/encoder.py &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
-    python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b --device cuda --tokens 8192 --batch 1 --batch 16 &&
+    python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b glm-4.7-flash-half --device cuda --tokens 8192 \
+      --batch 1 --batch 16 &&
     python benchmarks/sampling.py llama-3-8b --device cuda &&
     python benchmarks/slices.py llama-3-8b
 }

@@ -121,13 +121,14 @@ void CacheManager::index(PageTable& table, Tokens written, bool is_final) {
     if (page >= std::ssize(written) / kPageTokens) break;
     table.prefix = pool_.prefixes().add(table.prefix, page_of(written, page), entry(table, page));
   }
+  if (std::ssize(written) % kPageTokens >= kUnsettledTokens) discard_passed(table);
   if (is_final && groups_.state_pages == 0 && !page_of(written, page).empty())
     pool_.prefixes().add_part(table.prefix, page_of(written, page), entry(table, page));
 }
 
 void CacheManager::take_snapshot(PageTable& table, int computed, bool is_passing) {
   if (!table.snapshot.pages.empty()) return;
-  if (is_passing) pool_.discard(pool_.prefixes().snapshot_of(std::exchange(table.passing, {})));
+  discard_passed(table);
   if (auto pages = pool_.take(groups_.state_pages))
     table.snapshot = {std::move(*pages), computed / kPageTokens, is_passing};
 }
@@ -135,8 +136,13 @@ void CacheManager::take_snapshot(PageTable& table, int computed, bool is_passing
 void CacheManager::offer_snapshot(PageTable& table, int written) {
   Snapshot& snapshot = table.snapshot;
   if (snapshot.pages.empty() || snapshot.page != table.indexed || written <= snapshot.page * kPageTokens) return;
-  if (pool_.prefixes().add_snapshot(table.prefix, snapshot.pages) && snapshot.is_passing) table.passing = table.prefix;
+  if (pool_.prefixes().add_snapshot(table.prefix, snapshot.pages) && snapshot.is_passing)
+    table.passed = std::exchange(table.passing, table.prefix);
   pool_.release(snapshot.pages);
+}
+
+void CacheManager::discard_passed(PageTable& table) {
+  if (table.passed.number != 0) pool_.discard(pool_.prefixes().snapshot_of(std::exchange(table.passed, {})));
 }
 
 void CacheManager::commit(PageTable& table, int computed) {

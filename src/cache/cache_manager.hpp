@@ -28,6 +28,9 @@ struct CacheGroups {
   int tokens_in(int pages, int limit) const;
 };
 
+/// The next turn of a chat may write so many last tokens of a prompt, or of an answer, in another way.
+inline constexpr int kUnsettledTokens = 16;
+
 /// A copy of a sequence's recurrent state, on its way into the prefix index.
 struct Snapshot {
   std::vector<int32_t> pages;  // None if there is no snapshot.
@@ -49,6 +52,7 @@ struct PageTable {
   int known = 0;                      // Its first pages that the index knew at its start, with a snapshot or not.
   Snapshot snapshot;
   PrefixIndex::Name passing;  // Where its last passing snapshot is.
+  PrefixIndex::Name passed;   // The one before, until the tokens up to the last have settled.
 };
 
 /// Gives sequences their pages in all cache groups, frees what leaves a window, and finds prefixes.
@@ -99,6 +103,7 @@ class CacheManager {
 
  private:
   void offer_snapshot(PageTable& table, int written);
+  void discard_passed(PageTable& table);
 
   std::span<const int32_t> entry(const PageTable& table, int page) const {
     return std::span(table.pages).subspan(size_t{1} * page * groups_.size(), groups_.size());

@@ -110,9 +110,7 @@ PrefixIndex::Name Sequence::root() const {
   return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope};
 }
 
-// A chat's template may write the prompt's last tokens in another way once there is an answer.
 int Sequence::next_snapshot(int from) const {
-  constexpr int kUnsettledTokens = 16;
   const int prompt = static_cast<int>(spec_.prompt.size());
   const int settled = std::max(prompt - kUnsettledTokens, 0) / kPageTokens * kPageTokens;
   from = std::max(from, start_ + 1);

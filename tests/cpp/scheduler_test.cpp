@@ -184,6 +184,18 @@ TEST(Scheduler, ARecurrentChatGoesOnFromItsAnswerOrElseFromItsPrompt) {
   EXPECT_EQ(server.serve(rewritten, 5), 384);
 }
 
+TEST(Scheduler, ARecurrentChatGoesOnFromItsAnswerIfTheLastTokensAreRewritten) {
+  for (int answer = 200; answer < 200 + kPageTokens; ++answer) {
+    RecurrentServer server(200);
+    std::vector<int32_t> chat(100, 1);
+    server.serve(chat, answer);
+    const int kept = 100 + answer - kUnsettledTokens;
+    chat.resize(kept);
+    chat.resize(400, 131);
+    EXPECT_EQ(server.serve(chat, 1), kept / kPageTokens * kPageTokens) << answer;
+  }
+}
+
 TEST(Scheduler, RecurrentPromptsThatArriveTogetherShareSnapshots) {
   RecurrentServer server(200);
   std::vector<std::vector<int32_t>> same(3, std::vector<int32_t>(600, 1));

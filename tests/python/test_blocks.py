@@ -5,12 +5,12 @@ import pytest
 
 import shardwise
 from reference import TOLERANCE, decode, decode_error, error, load_with
+from sanitizer_workload import recent_model
 from shardwise import _core, devices
 from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import ConfigError, OutOfMemoryError
 from shardwise.families.blocks import attention, changed, make_spec, mlp, moe, parallel
 from shardwise.model import Model
-from sanitizer_workload import recent_model
 from test_plan import plan
 
 DENSE, INT8, INT4 = (_core.WeightFormat[name] for name in ("dense", "int8", "int4"))

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import shardwise
 from processes import environment
+from reference import save_word_tokenizer
 from servers import COMMAND, cache_bytes
 from shardwise.cli import app
 
@@ -57,6 +58,15 @@ def test_template_arguments_reach_every_turn(tiny, tmp_path):
     with shardwise.load(folder, device="cpu", reproducible=True) as model:
         expected = model.generate(["a?", "b?"], max_new_tokens=12, do_sample=True, temperature=0.8, seed=[5, 5])
     assert result.stdout_bytes.decode() == "".join(f"{out.text}\n" for out in expected)
+
+
+def test_a_processors_template_serves_where_the_tokenizer_has_none(reference, tmp_path):
+    folder = shutil.copytree(reference("llama").folder, tmp_path / "model")
+    save_word_tokenizer(folder)
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }} w7"}', "utf-8-sig")
+    with shardwise.load(folder, device="cpu") as model:
+        reply = model.generate(messages=[{"role": "user", "content": "w5"}], max_new_tokens=4)
+        assert reply.token_ids == model.generate("w5 w7", max_new_tokens=4).token_ids
 
 
 def test_a_model_without_a_template_is_refused(reference):

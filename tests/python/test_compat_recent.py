@@ -125,6 +125,15 @@ def test_a_recurrent_cache_is_copied_but_not_cropped(wrap, reference):
     assert cache.get_seq_length() == 6
 
 
+def test_a_recurrent_model_refuses_drafts_at_the_start(wrap, reference):
+    engine = on_engine(wrap, reference("nemotron_h"))
+    ids = IDS.to(engine.device)
+    with pytest.raises(UnsupportedError, match="leave out assistant_model"):
+        engine.generate(ids, max_new_tokens=2, prompt_lookup_num_tokens=3)
+    with pytest.raises(UnsupportedError, match="leave out assistant_model"):
+        on_engine(wrap, reference("llama")).generate(ids, max_new_tokens=3, assistant_model=engine.module)
+
+
 def test_embeddings_stand_for_ids_only_where_they_can(wrap, reference, wrapper):
     for source in (reference("granite"), reference("qwen3_5")):
         embeddings = source.model.get_input_embeddings()(IDS)

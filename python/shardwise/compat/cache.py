@@ -139,7 +139,7 @@ class EngineCache(transformers.DynamicCache):  # type: ignore[misc]
             rows = [row.cropped(int(max_length)) for row in self.rows]
             if self.is_recurrent and rows and 0 < len(rows[0]) < self.get_seq_length():
                 raise UnsupportedError(
-                    "the cache of a model with recurrent layers cannot be cropped, as assisted generation would; "
+                    "the cache of a model with recurrent layers cannot be cropped; "
                     "keep a copy.deepcopy of the shorter cache, and go on from that"
                 )
             self.rows = rows

@@ -164,8 +164,8 @@ class DecoderLayout:
             is_distorted |= bool((past + run.tokens - first >= window).any())
         if is_distorted:
             raise UnsupportedError(
-                f"attention_mask hides tokens in the middle of row {run.row}, which this model's window or ALiBi would "
-                "count, as would a recurrent layer, and the engine cannot; pad on the left"
+                f"attention_mask hides tokens in the middle of row {run.row}, which a window, ALiBi or a recurrent "
+                "layer of this model would count, and the engine cannot; pad on the left"
             )
 
     def _check_visible(self, run: Run, columns: Numbers, visible: Mask) -> None:

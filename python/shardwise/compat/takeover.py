@@ -84,11 +84,25 @@ class Generating(TakenOver):
 
     def _prepare_cache_for_generation(self, generation_config: Any, model_kwargs: Any, *_: Any, **__: Any) -> None:
         """There is one kind of cache, whichever cache_implementation was asked for."""
+        if generation_config.is_assistant:
+            self._check_drafts()
         if model_kwargs.get(CACHE) is not None:
             model_kwargs[CACHE] = EngineCache.adopt(model_kwargs[CACHE], self._runner.engine)
             model_kwargs[CACHE].is_private = False
         elif generation_config.use_cache is not False:
             model_kwargs[CACHE] = EngineCache(self._runner.engine, is_private=True)
+
+    def _check_drafts(self) -> None:
+        """At the start, since only a draft that is rejected would otherwise fail."""
+        if self._runner.spec.is_recurrent:
+            raise UnsupportedError(
+                "a model with recurrent layers cannot take back drafted tokens; "
+                "leave out assistant_model, prompt_lookup_num_tokens and any other assisted generation"
+            )
+
+    def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_drafts()
+        return super()._get_candidate_generator(*args, **kwargs)  # type: ignore[misc]
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = super()._get_stopping_criteria(*args, **kwargs)  # type: ignore[misc]

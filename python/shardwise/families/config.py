@@ -8,6 +8,8 @@ from shardwise._core import Activation
 from shardwise._util.extras import from_transformers
 from shardwise.errors import ConfigError
 
+_MAX_SHOWN = 120  # Characters of a refused value. A quantization_config can have 50,000.
+
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
     "gelu_accurate": Activation.GELU_TANH,
@@ -107,7 +109,8 @@ class ConfigReader:
 
     @staticmethod
     def refusal(name: str, value: object, advice: str) -> ConfigError:
-        return ConfigError(f"the model's config has {name}={value!r}, which shardwise does not implement; {advice}")
+        shown = f"{value!r:.{_MAX_SHOWN}}" + "..." * (len(repr(value)) > _MAX_SHOWN)
+        return ConfigError(f"the model's config has {name}={shown}, which shardwise does not implement; {advice}")
 
     def refuse_general_extensions(self, varying: frozenset[str] = frozenset()) -> None:
         """Refuses what transformers lets any config switch on. The fields in `varying` may differ between layers."""

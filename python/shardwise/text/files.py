@@ -6,9 +6,11 @@ from typing import Any
 
 from shardwise._util.extras import from_transformers
 from shardwise._util.text_files import read_text
+from shardwise.checkpoints.files import read_json
 from shardwise.errors import CheckpointError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"  # Where some models with a vision tower keep their only one.
 _TEXT_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -41,9 +43,12 @@ def load_pretrained(folder: Path) -> Any:
     with tempfile.TemporaryDirectory(prefix="shardwise-tokenizer-") as mirror:
         _mirror(folder, Path(mirror))
         try:
-            return tokenizers.from_pretrained(mirror, trust_remote_code=False)
+            tokenizer = tokenizers.from_pretrained(mirror, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exception.
             reason = str(error).replace(mirror, str(folder))
             raise CheckpointError(
                 f"cannot load the tokenizer in {folder}: {reason}; restore its files, or remove them to work with ids"
             ) from error
+    if not tokenizer.chat_template and (folder / _PROCESSOR_TEMPLATE).is_file():
+        tokenizer.chat_template = read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
+    return tokenizer

@@ -191,16 +191,20 @@ class Preparer {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           results.at[j] = activate(Activation::Silu, channels[j](static_cast<float>(inputs[i].at[j])));
-        if (i < kTaps - 1) continue;
-        if (channel >= 2 * layer_.key_stride) {
-          if (token < count_) store_float4(out_.inputs(first_ + token) + column, results);
-          continue;
-        }
-        T* to = channel < layer_.key_stride ? &shared_.queries.at[token][channel]
-                                            : &shared_.keys.at[token][channel - layer_.key_stride];
-        store_float4(to, token < count_ ? results : Float4{});
+        if (i >= kTaps - 1) keep(token, channel, column, results);
       }
     }
+  }
+
+  /// Values go to the second kernel at once.
+  __device__ __forceinline__ void keep(int token, int channel, int column, Float4 results) {
+    if (channel >= 2 * layer_.key_stride) {
+      if (token < count_) store_float4(out_.inputs(first_ + token) + column, results);
+      return;
+    }
+    T* to = channel < layer_.key_stride ? &shared_.queries.at[token][channel]
+                                        : &shared_.keys.at[token][channel - layer_.key_stride];
+    store_float4(to, token < count_ ? results : Float4{});
   }
 
   /// Gives queries and keys their lengths. Of the heads that share them, the first passes them on.
