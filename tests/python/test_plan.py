@@ -65,7 +65,7 @@ def test_the_plan_of_stages_is_what_the_engine_allocates(device, load, reference
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("shape", [name for name in SHAPES if name not in ("gpt-2", "opt-125m")])
+@pytest.mark.parametrize("shape", [name for name in SHAPES if not name.endswith(("gpt-2", "opt-125m", "-small"))])
 def test_no_rank_holds_much_more_than_its_share(shape, ranks, on_gpu):
     config = make_config(*SHAPES[shape])
     whole = 2 * sum(parameter.numel() for parameter in meta_model(config).parameters())

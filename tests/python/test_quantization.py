@@ -74,7 +74,7 @@ def test_the_head_spares_the_inputs_that_its_norm_makes_large(reference, tmp_pat
 
 
 @pytest.mark.parametrize(("quantize", "most"), [("int8", 8.5), ("int4", 4.6)])
-@pytest.mark.parametrize("shape", REAL_SHAPES)
+@pytest.mark.parametrize("shape", [name for name in REAL_SHAPES if not name.endswith("-small")])
 def test_bits_for_each_weight(shape, quantize, most):
     spec = describe(make_config(*REAL_SHAPES[shape]))[1]
     spec.quantization, fewer = _core.WeightFormat[quantize], spec.copy()

@@ -18,9 +18,10 @@ namespace {
 constexpr int kChunk = kScanChunk;
 
 struct alignas(16) Factors {
-  float read;   // exp(g)
-  float write;  // exp(g_last - g)
-  float decay;  // exp(g_last)
+  float read;         // exp(g)
+  float write;        // exp(g_last - g)
+  float decay;        // exp(g_last)
+  float padding = 0;  // It is copied too.
 };
 
 /// What the first kernel leaves for the second, by row of the step.
