@@ -37,6 +37,12 @@ struct Choices {
   bool apart = false;        // Terms are not weighed and added, but each gets a row.
 
   SHARDWISE_SHARED int terms() const { return top_k + (has_extra ? 1 : 0); }
+
+  /// What a row of the combined results stands for.
+  SHARDWISE_SHARED int token_of(int row) const { return apart ? row / terms() : row; }
+  SHARDWISE_SHARED Range terms_of(int row) const {
+    return apart ? Range{row % terms(), row % terms() + 1} : Range{0, terms()};
+  }
 };
 
 inline constexpr int kMaxExperts = 4096;

@@ -101,9 +101,8 @@ void permute_pick(const Routing& routing, int pick, Rows in, Rows sorted) {
 }
 
 void combine_row(const Choices& choices, const ExpertResults& from, int part, int row, Rows to) {
-  const int token = choices.apart ? row / choices.terms() : row;
-  const Range terms =
-      choices.apart ? Range{row % choices.terms(), row % choices.terms() + 1} : Range{0, choices.terms()};
+  const int token = choices.token_of(row);
+  const Range terms = choices.terms_of(row);
   const ptrdiff_t first = ptrdiff_t{token} * choices.top_k;
   const float* weights = choices.weights + ptrdiff_t{token} * choices.terms();
   const std::span out(to.row<float>(row), to.width);

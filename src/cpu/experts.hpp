@@ -7,7 +7,7 @@ namespace shardwise::cpu {
 /// Fills in one token's experts and weights. `scratch` takes a float for each expert.
 void choose_experts(const Routing& routing, int token, float* scratch);
 
-/// Gives every choice a slot, and lists the tiles.
+/// Once all have chosen: fills in the slots, and the tiles, of up to `tile_rows` each.
 ExpertTiles sort_choices(const Routing& routing, int tile_rows);
 
 /// Copies a token to the slot of one of its choices.

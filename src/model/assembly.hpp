@@ -24,8 +24,9 @@ struct Run {
 /// The part of a source axis that a rank takes, and where it puts it.
 struct Selection {
   int whole = 0;  // The source axis's length.
-  std::vector<Run>
-      runs;  // They follow each other in the source with no gap, and are stored in that order or its reverse.
+
+  /// They follow each other in the source with no gap, and are stored in that order or its reverse.
+  std::vector<Run> runs;
 
   Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }
 };

@@ -48,6 +48,14 @@ TEST(Scheduler, StepsGrowBackAfterAShortageEvenIfItIsNeverIdle) {
   EXPECT_EQ(rows.back(), 8);
 }
 
+/// Of a drained scheduler: each request got what it would get alone, and no page is left in use.
+void expect_own_tokens(const Scheduler& scheduler, const HashModel& model,
+                       const std::vector<std::shared_ptr<Request>>& requests, uint64_t seed) {
+  for (const auto& request : requests)
+    EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
+  EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+}
+
 TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   for (uint64_t seed = 0; seed < 40; ++seed) {
@@ -64,9 +72,7 @@ TEST(Scheduler, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
       scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request), spec)));
     }
     drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(150), &model);
-    for (const auto& request : requests)
-      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
-    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+    expect_own_tokens(scheduler, model, requests, seed);
   }
 }
 
@@ -96,9 +102,7 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
       requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
     }
     drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300), &model);
-    for (const auto& request : requests)
-      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
-    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+    expect_own_tokens(scheduler, model, requests, seed);
     total.preemptions += scheduler.stats().preemptions;
     total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
   }
@@ -125,9 +129,7 @@ TEST(Scheduler, RecurrentStateGivesTheSameTokensUnderAnyPressure) {
       requests.push_back(add(scheduler, spec, std::move(prompt), up_to(120)));
     }
     drain(scheduler, max_batched_tokens, 1 + seed % 2, up_to(300), &model);
-    for (const auto& request : requests)
-      EXPECT_EQ(request->take().tokens, model.alone(request->spec())) << "seed " << seed;
-    EXPECT_EQ(scheduler.stats().pages_in_use, 0);
+    expect_own_tokens(scheduler, model, requests, seed);
     total.preemptions += scheduler.stats().preemptions;
     total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
   }

@@ -376,13 +376,14 @@ SPECIAL = {
 # For the worst error in 16 bits. A choice among experts would make that a matter of luck; test_experts.py covers it.
 SMOOTH_FAMILIES = [*(name for name in FAMILIES if name not in ("mixtral", "qwen3_moe")), "mixtral-all_chosen"]
 
+PLAIN = FAMILIES | RECENT | HEADLESS | ENCODERS
+
 
 def fields_of(case):
     """The model type and every config field of a case."""
-    plain = FAMILIES | RECENT | HEADLESS | ENCODERS
-    if case in plain:
-        model_type, fields = plain[case]
+    if case in PLAIN:
+        model_type, fields = PLAIN[case]
     else:
         family, changes = (SETTINGS | SHAPES | RECENT_SETTINGS | RECENT_SHAPES | LARGE | SPECIAL)[case]
-        model_type, fields = plain[family][0], plain[family][1] | changes
+        model_type, fields = PLAIN[family][0], PLAIN[family][1] | changes
     return model_type, {"vocab_size": 131, "bos_token_id": None, "eos_token_id": None, **fields}

@@ -4,11 +4,13 @@ import gc
 import os
 
 import pytest
+import torch
 
 import needs
 import shardwise
 from reference import Reference
 from shardwise import _core
+from shardwise.compat.runner import Runner
 from towers import build_wrapper
 
 NO_GPU = _core.count_gpus().problem
@@ -48,6 +50,20 @@ def reference(tmp_path_factory):
 def wrapper(tmp_path_factory):
     """Makes each model with a vision tower once."""
     return functools.cache(lambda name: Reference.saved(build_wrapper(name), tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Collects the forward passes that Python drives. The engine's own loop makes none."""
+    calls, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
+    return calls
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

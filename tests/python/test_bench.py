@@ -124,34 +124,34 @@ def test_refused_peers(reference, label, message):
         run("bench", str(reference("gpt2").folder), "--device", "cpu", "--peer", label)
 
 
-@pytest.mark.parametrize(
-    ("shape", "gigabytes"),
-    [
-        ("gpt-2", 0.247),
-        ("opt-125m", 0.247),
-        ("gpt-neo-1.3b", 2.622),
-        ("gpt-neo-2.7b", 5.290),
-        ("gpt-j-6b", 11.687),
-        ("llama-3-8b", 15.009),
-        ("llama-3.2-1b", 2.471),
-        ("qwen3-8b", 15.136),
-        ("gemma-2-9b", 18.482),
-        ("falcon-7b", 13.843),
-        ("mixtral-8x7b-half", 12.880),
-        ("qwen3-30b-a3b-half", 3.353),
-        ("qwen3.5-9b", 15.871),
-        ("gemma-4-31b", 61.392),
-        ("gpt-oss-20b", 7.214),
-        ("qwen3.5-35b-a3b-half", 3.454),
-        ("glm-4.7-flash-half", 3.981),
-        ("nemotron-3-nano-half", 3.538),
-        ("qwen3.5-0.8b", 1.504),
-        ("lfm2-1.2b", 2.340),
-    ],
-)
-def test_built_in_shapes_have_the_real_models_sizes(shape, gigabytes):
+GIGABYTES = {
+    "gpt-2": 0.247,
+    "opt-125m": 0.247,
+    "gpt-neo-1.3b": 2.622,
+    "gpt-neo-2.7b": 5.290,
+    "gpt-j-6b": 11.687,
+    "llama-3-8b": 15.009,
+    "llama-3.2-1b": 2.471,
+    "qwen3-8b": 15.136,
+    "gemma-2-9b": 18.482,
+    "falcon-7b": 13.843,
+    "mixtral-8x7b-half": 12.880,
+    "qwen3-30b-a3b-half": 3.353,
+    "qwen3.5-9b": 15.871,
+    "gemma-4-31b": 61.392,
+    "gpt-oss-20b": 7.214,
+    "qwen3.5-35b-a3b-half": 3.454,
+    "glm-4.7-flash-half": 3.981,
+    "nemotron-3-nano-half": 3.538,
+    "qwen3.5-0.8b": 1.504,
+    "lfm2-1.2b": 2.340,
+}
+
+
+@pytest.mark.parametrize("shape", [name for name in SHAPES if not name.endswith("-small")])
+def test_built_in_shapes_have_the_real_models_sizes(shape):
     _, spec = describe(make_config(*SHAPES[shape]))
-    assert linear_weight_bytes(spec, _core.DType.float16) / 1e9 == pytest.approx(gigabytes, abs=5e-4)
+    assert linear_weight_bytes(spec, _core.DType.float16) / 1e9 == pytest.approx(GIGABYTES[shape], abs=5e-4)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4-everything", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2"])

@@ -19,11 +19,7 @@ from shardwise.compat.takeover import TakenOver
 
 IDS = torch.arange(3, 130, 5)[None]
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture

@@ -16,11 +16,7 @@ from shardwise.compat.cache import CACHE
 
 ODD_STRUCTURES = ["opt-post_norm_projected", "opt-projected_wide", "bloom-residual_after_norm", "gpt2-untied"]
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def assert_same_at_real_tokens(actual, expected, mask):

@@ -9,15 +9,6 @@ import transformers
 import shardwise
 from cases import FAMILIES, RECENT
 from reference import TOLERANCE, error, save_word_tokenizer
-from shardwise.compat.runner import Runner
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """Collects the forward passes that Python drives. The engine's own loop makes none."""
-    calls, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
-    return calls
 
 
 def both(engine, reference, lengths, **options):

@@ -12,11 +12,7 @@ from cases import ENCODERS, FAMILIES
 from reference import TOLERANCE, build_model, error
 from shardwise.compat.cache import CACHE
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def additive(seen, hidden=-3e38):

@@ -7,7 +7,6 @@ import torch
 
 from reference import TOLERANCE, error, meta_model
 from shardwise.compat.cache import CACHE
-from shardwise.compat.runner import Runner
 from shardwise.compat.takeover import TakenOver
 from shardwise.errors import UnsupportedError
 from towers import WRAPPED
@@ -15,18 +14,7 @@ from towers import WRAPPED
 IDS = torch.tensor([[130, 5, 9, 7, 11, 40]])
 ON_THE_ENGINE = [name for name in WRAPPED if name != "gemma3"]
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    calls, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args, **kwargs: calls.append(1) or run(*args, **kwargs))
-    return calls
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def on_engine(wrap, source, **options):

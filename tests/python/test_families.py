@@ -20,8 +20,6 @@ from shardwise.errors import ConfigError, InputError
 from shardwise.families import FAMILIES, MODEL_TYPES, describe
 from shardwise.families.config import ConfigReader
 
-PLAIN = cases.FAMILIES | cases.RECENT | cases.HEADLESS | cases.ENCODERS
-
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
 @pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES, *cases.RECENT])
@@ -121,12 +119,12 @@ def test_the_docs_and_the_report_list_every_family():
 
 
 def test_every_family_has_a_case():
-    assert {model_type for model_type, _ in PLAIN.values()} == FAMILIES.keys()
+    assert {model_type for model_type, _ in cases.PLAIN.values()} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("case", PLAIN)
+@pytest.mark.parametrize("case", cases.PLAIN)
 def test_every_config_field_is_classified(case):
-    family, reader = FAMILIES[PLAIN[case][0]], ConfigReader(config_of(case))
+    family, reader = FAMILIES[cases.PLAIN[case][0]], ConfigReader(config_of(case))
     reader.refuse_general_extensions(family.varying)
     family.spec(reader)
     assert reader.unread(family.irrelevant) == {}

@@ -105,9 +105,8 @@ class View:
             )
         _, stride, input_stride = self.strides
         shape, strides = (outputs // turn, shares[part] * unit, inputs), (turn * stride, stride, input_stride)
-        if (
-            shape[1] == 1 and not keeps_turns
-        ):  # One group of rows that lie a turn apart is quicker to read than many groups.
+        # One group of rows that lie a turn apart is quicker to read than many groups.
+        if shape[1] == 1 and not keeps_turns:
             shape, strides = (1, shape[0], inputs), (0, turn * stride, input_stride)
         return View(self.tensor, self.first + sum(shares[:part]) * unit * stride, shape, strides)
 

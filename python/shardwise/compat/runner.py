@@ -156,7 +156,7 @@ class Runner:
         numbers = whole_numbers("input_ids", ids)
         distinct, places = np.unique(numbers.ravel(), return_inverse=True)
         rows = self.engine.look_up(distinct.tolist()).reshape(-1, self.spec.embedding) / self.late_scale
-        if self.family.norms_in_table:
+        if self.spec.embedding_norm and not self.spec.embedding_norm_weight:  # The table's module applies such a norm.
             rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + self.spec.norm_epsilon)
         return torch.from_numpy(rows[places].reshape(*numbers.shape, self.spec.embedding)).to(self.device, self.dtype)
 
@@ -164,7 +164,7 @@ class Runner:
         """The ids, and what is added to their rows of the table."""
         if (inputs.ids is None) == (inputs.embeddings is None):
             raise InputError("give exactly one of input_ids and inputs_embeds")
-        if inputs.embeddings is not None and (self.family.norms_in_table or not self.spec.takes_embeddings):
+        if inputs.embeddings is not None and not self.spec.takes_embeddings:
             raise UnsupportedError(
                 f"inputs_embeds is not supported for this {self.family.model_type} model; give input_ids"
             )

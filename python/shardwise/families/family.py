@@ -72,13 +72,10 @@ class Family:
     positions_skip_padding: bool = False  # How transformers numbers tokens when it is given no position ids.
     positions_follow_pad_id: bool = False  # It counts them from that id, and gives padding tokens that position.
     has_position_axes: bool = False  # It takes a position on each axis of an image. Those of text are all the same.
-    norms_in_table: bool = False  # Its token table's module applies the embedding norm, so given embeddings skip it.
     other_prefixes: tuple[str, ...] = ()  # Of the same tensors, as inside a model with a vision tower. Longest first.
     other_layer_list: str = ""  # What some files have in place of "layers".
     towers: tuple[str, ...] = ()  # Modules that the next token's logits do not pass through.
-    leftovers: tuple[
-        str, ...
-    ] = ()  # The ends of names of tensors that published files hold even where no layer has them.
+    leftovers: tuple[str, ...] = ()  # The ends of names that published files hold even where no layer has them.
     varying: frozenset[str] = frozenset()  # The config fields that may differ between layers.
 
     @property

@@ -39,7 +39,6 @@ FAMILY = Family(
     spec=_spec,
     prefix="model.",
     modules=gemma2.MODULES | {"attention_gate": "layers.{}.self_attn.gate_proj"},
-    norms_in_table=True,
     other_prefixes=WRAPPER_PREFIXES,
     towers=("vision_tower", "vision_adapter", "vision_projection"),
 )

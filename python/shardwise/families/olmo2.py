@@ -2,17 +2,9 @@
 
 from typing import Any
 
-from shardwise._core import (
-    ModelSpec,
-)
-from shardwise.families import (
-    gemma2,
-    llama,
-    qwen3,
-)
-from shardwise.families.blocks import (
-    changed,
-)
+from shardwise._core import ModelSpec
+from shardwise.families import gemma2, llama, qwen3
+from shardwise.families.blocks import changed
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 

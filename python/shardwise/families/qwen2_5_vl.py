@@ -2,9 +2,7 @@
 
 import dataclasses
 
-from shardwise.families import (
-    qwen2,
-)
+from shardwise.families import qwen2
 from shardwise.families.family import WRAPPER_PREFIXES
 
 FAMILY = dataclasses.replace(

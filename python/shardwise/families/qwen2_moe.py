@@ -2,19 +2,9 @@
 
 from typing import Any
 
-from shardwise._core import (
-    ModelSpec,
-)
-from shardwise.families import (
-    experts,
-    llama,
-    qwen2,
-)
-from shardwise.families.blocks import (
-    Block,
-    changed,
-    layer_windows,
-)
+from shardwise._core import ModelSpec
+from shardwise.families import experts, llama, qwen2
+from shardwise.families.blocks import Block, changed, layer_windows
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family
 

@@ -51,12 +51,7 @@ struct RunningSoftmax {
   }
 
   /// The weights of 16 keys, as the left side of a product.
-  __device__ uint4 weights(int key) const {
-    const auto& low = scores[key / 8];
-    const auto& high = scores[key / 8 + 1];
-    return {pack_pair<T>(low[0], low[1]), pack_pair<T>(low[2], low[3]), pack_pair<T>(high[0], high[1]),
-            pack_pair<T>(high[2], high[3])};
-  }
+  __device__ uint4 weights(int key) const { return packed<T>(scores + key / 8); }
 
   /// `out` is the warp's rows of its head.
   __device__ void write(const Scorer& scorer, Rows out) const {

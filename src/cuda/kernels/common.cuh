@@ -92,6 +92,17 @@ __device__ __forceinline__ int block_threads() { return static_cast<int>(blockDi
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 
+/// The sum of the lanes up to and with this one.
+template <class T>
+__device__ T running_sum(T value) {
+#pragma unroll
+  for (int gap = 1; gap < kWarp; gap *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, value, gap);
+    if (lane_index() >= gap) value += below;
+  }
+  return value;
+}
+
 /// A decode row is known without a load, which the kernel's next ones would wait for.
 __device__ __forceinline__ Range rows_of(const Step& step, int sequence) {
   return sequence < step.decode_rows ? Range{sequence, sequence + 1} : step.sequences[sequence];

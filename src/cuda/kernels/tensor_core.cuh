@@ -128,6 +128,13 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+/// Two tiles of sums as the left side of another product.
+template <class T>
+__device__ __forceinline__ uint4 packed(const float (*sums)[4]) {
+  return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
+          pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
+}
+
 /// 16 bytes that are read once and that no running kernel writes, or `out` if not `present`. The load stays
 /// where it is written, so that one placed before pdl_wait() is really issued before it.
 __device__ __forceinline__ uint4 load_streaming(const void* from, bool present, uint4 out = {}) {

@@ -81,16 +81,6 @@ __global__ void __launch_bounds__(kThreads) route_few_kernel(const Routing routi
   permute(routing, in.rows(token, 1), weights[token][choice], sorted.rows(first + earlier, 1));
 }
 
-/// The sum of the lanes up to and with this one.
-__device__ int running_sum(int value) {
-#pragma unroll
-  for (int gap = 1; gap < kWarp; gap *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, gap);
-    if (lane_index() >= gap) value += below;
-  }
-  return value;
-}
-
 /// One block counts and sorts. The order of an expert's slots is left to chance, and changes no result.
 __global__ void sort_kernel(Routing routing, ExpertTiles list) {
   extern __shared__ int next_slot[];
@@ -143,9 +133,8 @@ __global__ void combine_kernel(const Choices choices, const ExpertResults from, 
   const auto part = static_cast<int>(blockIdx.z);
   const int column = 4 * (static_cast<int>(blockIdx.y) * kThreads + thread_index());
   if (column >= to.first.width) return;
-  const int token = choices.apart ? row / choices.terms() : row;
-  const Range terms =
-      choices.apart ? Range{row % choices.terms(), row % choices.terms() + 1} : Range{0, choices.terms()};
+  const int token = choices.token_of(row);
+  const Range terms = choices.terms_of(row);
   const float* weights = choices.weights + token * choices.terms();
   Float4 sum{};
   if (terms.end > choices.top_k && from.biases != nullptr && part == 0) {

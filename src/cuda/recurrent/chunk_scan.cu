@@ -83,13 +83,6 @@ __device__ __forceinline__ void mma_16(float (*sums)[4], uint4 a, uint4 b) {
   mma<T>(sums[1], a, b.z, b.w);
 }
 
-/// Two tiles of sums as the left side of another product.
-template <class T>
-__device__ __forceinline__ uint4 packed(const float (*sums)[4]) {
-  return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
-          pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
-}
-
 constexpr int kPrepareThreads = 8 * kWarp;
 
 template <class T, int kKeys>
@@ -142,12 +135,7 @@ class Preparer {
       gates[i] = layer_.gates(rates, static_cast<float>(in[layer_.step_column(head_)]),
                               static_cast<float>(in[layer_.strength_column(head_)]));
     }
-    float sum = gates[0].log_decay + gates[1].log_decay;
-#pragma unroll
-    for (int gap = 1; gap < kWarp; gap *= 2) {
-      const float below = __shfl_up_sync(kAllLanes, sum, gap);
-      if (lane_index() >= gap) sum += below;
-    }
+    const float sum = running_sum(gates[0].log_decay + gates[1].log_decay);
     const float before = __shfl_up_sync(kAllLanes, sum, 1);
     const float sums[] = {(lane_index() > 0 ? before : 0) + gates[0].log_decay, sum};
     const float last = __shfl_sync(kAllLanes, sum, kWarp - 1);
