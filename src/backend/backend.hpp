@@ -36,6 +36,7 @@ struct ScratchShape {
   int head_inputs = 0;          // Of a HeadLinear, for one of `heads`.
   Scan scan;                    // Its head counts and strides are the largest of any.
   size_t quantized_values = 0;  // No quantised matrix has more.
+  int widest_fp8_input = 0;     // Of the layers whose inputs may be rounded to fp8.
 };
 
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.

@@ -14,6 +14,21 @@
 
 namespace shardwise {
 
+/// The group scales of a matrix's part, on every back end as [outputs / kTileBlocks][count][kTileBlocks].
+struct GroupScales {
+  static constexpr int kWholeRow = 30;
+
+  const float* data = nullptr;
+  int count = 0;          // For a row. They cover whole blocks.
+  int shift = kWholeRow;  // A group has 2^shift inputs.
+  int lead = 0;           // Inputs of the first group that lie before the part: a multiple of kBlockInputs.
+
+  SHARDWISE_SHARED int group_of(int input) const { return (lead + input) >> shift; }
+  SHARDWISE_SHARED ptrdiff_t place(int row, int group) const {
+    return (ptrdiff_t{row / kTileBlocks} * count + group) * kTileBlocks + row % kTileBlocks;
+  }
+};
+
 /// A weight matrix [outputs, inputs] in the back end's own layout. Both sizes are multiples of kTile.
 struct Matrix {
   std::byte* data = nullptr;
@@ -21,11 +36,22 @@ struct Matrix {
   int outputs = 0;
   int inputs = 0;
   WeightFormat format = WeightFormat::Dense;
+  bool fp8_inputs = false;  // See MatrixFormat.
+  GroupScales scales;
 
   SHARDWISE_SHARED bool is_quantized() const { return format != WeightFormat::Dense; }
   SHARDWISE_SHARED StoredType stored() const { return {dtype, format}; }
   SHARDWISE_SHARED int width() const { return stored_width(inputs, format); }
   SHARDWISE_SHARED size_t row_bytes() const { return size_of(stored()) * width(); }
+
+  /// Its rows from a multiple of kTile on.
+  SHARDWISE_SHARED Matrix rows(int first, int count) const {
+    Matrix some = *this;
+    some.data += row_bytes() * first;
+    some.outputs = count;
+    if (scales.data != nullptr) some.scales.data += scales.place(first, 0);
+    return some;
+  }
 
   /// Describes `count` of its rows, unpacked.
   StoredRows rows_at(void* memory, int count) const { return dense_rows(memory, stored(), count, width()); }

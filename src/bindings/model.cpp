@@ -15,10 +15,8 @@ void bind_enums(nb::module_& module) {
       .value("float32", DType::Float32)
       .value("float16", DType::Float16)
       .value("bfloat16", DType::BFloat16);
-  nb::enum_<WeightFormat>(module, "WeightFormat")
-      .value("dense", WeightFormat::Dense)
-      .value("int8", WeightFormat::Int8)
-      .value("int4", WeightFormat::Int4);
+  nb::enum_<WeightFormat> formats(module, "WeightFormat");
+  for (const WeightFormat format : kWeightFormats) formats.value(name_of(format), format);
   nb::enum_<Cuts>(module, "Cuts").value("EVEN", Cuts::Even).value("ON_LEAVES", Cuts::OnLeaves);
   nb::enum_<NormKind>(module, "NormKind").value("LAYER", NormKind::Layer).value("RMS", NormKind::Rms);
   nb::enum_<NormPlacement>(module, "NormPlacement")
@@ -75,6 +73,8 @@ auto stored_bytes(const ModelSpec& spec, DType dtype) {
 }
 
 void bind_spec(nb::module_& module) {
+  bind_fields<MatrixFormat>(module, "MatrixFormat")
+      .def(nb::init<WeightFormat, int, bool>(), nb::arg("codes"), nb::arg("group") = 0, nb::arg("fp8_inputs") = false);
   bind_fields<RotarySpec>(module, "RotarySpec");
   bind_fields<TemperatureSpec>(module, "TemperatureSpec");
   bind_fields<AttentionSpec>(module, "AttentionSpec");

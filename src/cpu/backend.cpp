@@ -33,18 +33,13 @@ void unpack_row(const Matrix& from, int row, std::byte* out) {
 }
 
 const TileLayout& tile_layout(WeightFormat format) {
-  constexpr TileLayout::Place kByLane = [](BlockFormat, int row, int index) { return index * kPanel + row; };
-  static const TileLayout kInt8(WeightFormat::Int8, kByLane, kByLane);
-  static const TileLayout kInt4(WeightFormat::Int4, kByLane, kByLane);
-  switch (format) {
-    case WeightFormat::Dense:
-      break;
-    case WeightFormat::Int8:
-      return kInt8;
-    case WeightFormat::Int4:
-      return kInt4;
-  }
-  __builtin_unreachable();
+  const TileLayout* layout = nullptr;
+  with_quantized_format(format, [&]<WeightFormat kFormat>() {
+    constexpr TileLayout::Place kByLane = [](BlockFormat, int row, int index) { return index * kPanel + row; };
+    static const TileLayout kLayout(kFormat, kByLane, kByLane);
+    layout = &kLayout;
+  });
+  return *layout;
 }
 
 void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
@@ -54,7 +49,7 @@ void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
     std::byte block[kMaxBlockBytes];
     float values[kBlockInputs];
     tile_layout(format).unpack(tile, row % kPanel, block_rows(block, format, 1, 1));
-    decode_block(block, format, values);
+    decode_block(block, format, nullptr, values);
     for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += scale * values[i];
   }
 }

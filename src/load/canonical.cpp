@@ -19,14 +19,15 @@ void for_each_piece(const ModelSpec& spec, const Shard& shard,
 CanonicalTensors canonical_tensors(const ModelSpec& spec) {
   CanonicalTensors tensors;
   for_each_piece(spec, ShardPlan(spec, 1).shard(0), [&](const DeclaredWeight& weight, const Piece& piece) {
-    tensors[weight.assembly.tensor(piece)] = {.outputs = piece.outputs.whole,
-                                              .inputs = piece.inputs.whole,
-                                              .head_size = piece.inputs.head_size,
-                                              .stored_inputs = piece.inputs.stored.whole,
-                                              .format = weight.assembly.format,
-                                              .is_vector = weight.assembly.inputs == 1,
-                                              .is_vocabulary = weight.assembly.is_vocabulary,
-                                              .is_float32 = weight.kind == DeclaredWeight::Kind::Parameter};
+    tensors[weight.assembly.tensor(piece)] = {
+        .outputs = piece.outputs.whole,
+        .inputs = piece.inputs.whole,
+        .head_size = piece.inputs.head_size,
+        .stored_inputs = piece.inputs.stored.whole,
+        .format = weight.assembly.format.codes,
+        .is_vector = weight.assembly.inputs == 1 && weight.kind != DeclaredWeight::Kind::Scales,
+        .is_vocabulary = weight.assembly.is_vocabulary,
+        .is_float32 = weight.kind == DeclaredWeight::Kind::Parameter || weight.kind == DeclaredWeight::Kind::Scales};
   });
   return tensors;
 }

@@ -37,6 +37,38 @@ void assemble(const Assembly& assembly, const SourceTensors& sources, int first,
   }
 }
 
+// Bands are whole rows of tiles.
+void load_scales(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend) {
+  constexpr int kBandValues = 256 << 10;
+  const Assembly& assembly = weight.assembly;
+  const GroupScales layout{.count = assembly.inputs};
+  const int band_rows = std::min(padded(ceil_div(kBandValues, layout.count)), assembly.outputs);
+  std::vector<float> rows(size_t{1} * band_rows * layout.count);
+  std::vector<float> tiles(rows.size());
+  for (int first = 0; first < assembly.outputs; first += band_rows) {
+    const Rows band =
+        dense_rows(rows.data(), DType::Float32, std::min(band_rows, assembly.outputs - first), layout.count);
+    assemble(assembly, sources, first, band);
+    for (int row = 0; row < band.count; ++row) {
+      for (int group = 0; group < band.width; ++group) tiles[layout.place(row, group)] = band.row<float>(row)[group];
+    }
+    backend.upload(std::as_bytes(std::span(tiles).first(size_t{1} * band.count * band.width)),
+                   weight.data + sizeof(float) * layout.place(first, 0));
+  }
+}
+
+void read_scales(const DeclaredWeight& weight, Backend& backend, int first, Rows out) {
+  const GroupScales layout{.count = out.width};
+  const int skipped = first % kTileBlocks;
+  std::vector<float> tiles(size_t{1} * padded(skipped + out.count) * out.width);
+  backend.download(weight.data + sizeof(float) * layout.place(first - skipped, 0),
+                   std::as_writable_bytes(std::span(tiles)));
+  for (int row = 0; row < out.count; ++row) {
+    for (int group = 0; group < out.width; ++group)
+      out.row<float>(row)[group] = tiles[layout.place(skipped + row, group)];
+  }
+}
+
 }  // namespace
 
 // A slab ends where a weight ends, so nothing is wasted.
@@ -82,6 +114,8 @@ void RankWeights::load_next(const SourceTensors& sources, size_t slab_bytes, con
       assemble(weight.assembly, sources, 0, dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
       return backend_.upload(std::as_bytes(std::span(values)), weight.data);
     }
+    case DeclaredWeight::Kind::Scales:
+      return load_scales(weight, sources, backend_);
     case DeclaredWeight::Kind::Constant:
       return upload(weight.constant.data(), DType::Float32);
   }
@@ -98,6 +132,8 @@ void RankWeights::read(const std::string& tensor, int output, int input, StoredR
       const StoredRows stored = matrix.rows_at(band.data(), rows.from.size());
       if (weight.kind == DeclaredWeight::Kind::Matrix) {
         backend_.unpack(matrix, rows.to, stored);
+      } else if (weight.kind == DeclaredWeight::Kind::Scales) {
+        read_scales(weight, backend_, rows.to, as_numbers(stored));
       } else {
         backend_.download(matrix.data + matrix.row_bytes() * rows.to, band);
       }

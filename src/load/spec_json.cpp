@@ -20,7 +20,9 @@ constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved
 constexpr auto names_of(RotaryScaling) { return std::array{"fixed", "dynamic", "switched"}; }
 constexpr auto names_of(RouterScore) { return std::array{"softmax", "sigmoid"}; }
 constexpr auto names_of(ScanRule) { return std::array{"gated_delta", "mamba2"}; }
-constexpr auto names_of(WeightFormat) { return std::array{"dense", "int8", "int4"}; }
+constexpr auto names_of(WeightFormat) {
+  return std::array{"dense", "int8", "int4", "fp8", "affine_int8", "affine_int4", "nvfp4", "mxfp4"};
+}
 constexpr auto names_of(Activation) {
   return std::array{"none", "relu", "relu_squared", "gelu", "gelu_tanh", "quick_gelu", "silu"};
 }
@@ -37,6 +39,10 @@ Json written(const T& value) {
     return object;
   } else if constexpr (std::is_same_v<T, BlockSpec>) {
     return std::visit([](const auto& block) { return Json::object({{block.kKind, written(block)}}); }, value);
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    Json object = Json::object();
+    for (const auto& [name, entry] : value) object[name] = written(entry);
+    return object;
   } else {
     Json list = Json::array();
     for (const auto& entry : value) list.push_back(written(entry));
@@ -81,6 +87,8 @@ void read(const Json& json, T& value) {
     }
   } else if constexpr (std::is_same_v<T, BlockSpec>) {
     read_block(json, value);
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    for (const auto& [name, entry] : json.get_ref<const Json::object_t&>()) read(entry, value[name]);
   } else {
     for (const Json& entry : json.get_ref<const Json::array_t&>()) read(entry, value.emplace_back());
   }

@@ -1,6 +1,7 @@
 #include "model/assembly.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace shardwise {
 
@@ -19,7 +20,7 @@ Selection select_heads(int total, Range heads, int size, int to) {
 
 Assembly side_by_side(Assembly left, Assembly right) {
   for (Piece& piece : right.pieces) {
-    for (Run& run : piece.inputs.stored.runs) run.to += stored_width(left.inputs, left.format);
+    for (Run& run : piece.inputs.stored.runs) run.to += stored_width(left.inputs, left.format.codes);
     left.pieces.push_back(piece);
   }
   left.inputs += right.inputs;
@@ -27,15 +28,34 @@ Assembly side_by_side(Assembly left, Assembly right) {
 }
 
 Assembly Assembly::bias() const {
-  Assembly result{.outputs = outputs, .inputs = 1, .pieces = pieces, .is_bias = true};
+  Assembly result{.outputs = outputs, .inputs = 1, .pieces = pieces, .suffix = ".bias"};
   for (Piece& piece : result.pieces) piece.inputs = all_inputs(1);
   return result;
 }
 
-Assembly whole_matrix(const std::string& module, int outputs, int inputs) {
+Assembly Assembly::group_scales() const {
+  Assembly result{.outputs = outputs, .inputs = groups().count, .pieces = pieces, .suffix = ".scales"};
+  for (Piece& piece : result.pieces) {
+    const int whole = format.groups_of({0, piece.inputs.stored.whole}).end;
+    piece.inputs = {whole, whole, select_range(whole, format.groups_of(piece.inputs.stored.span()))};
+  }
+  return result;
+}
+
+GroupScales Assembly::groups() const {
+  const Range blocks = pieces.front().inputs.stored.span();
+  GroupScales scales{.count = format.groups_of(blocks).size()};
+  if (format.group == 0) return scales;
+  scales.shift = std::countr_zero(static_cast<unsigned>(format.group));
+  scales.lead = blocks.begin * kBlockInputs % format.group;
+  return scales;
+}
+
+Assembly whole_matrix(const std::string& module, int outputs, int inputs, MatrixFormat format) {
   return {.outputs = padded(outputs),
           .inputs = padded(inputs),
-          .pieces = {{module, select_all(outputs), all_inputs(inputs)}}};
+          .format = format,
+          .pieces = {{module, select_all(outputs), all_inputs(inputs, format)}}};
 }
 
 }  // namespace shardwise

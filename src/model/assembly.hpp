@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/format.hpp"
+#include "backend/ops.hpp"
 
 namespace shardwise {
 
@@ -45,13 +45,13 @@ struct Inputs {
   Selection stored;   // Counts blocks if the matrix is quantised.
 };
 
-inline Inputs all_inputs(int count, WeightFormat format = WeightFormat::Dense) {
-  return {count, count, select_all(stored_width(count, format))};
+inline Inputs all_inputs(int count, MatrixFormat format = {}) {
+  return {count, count, select_all(stored_width(count, format.codes))};
 }
 
 /// A rectangle selected from one source tensor.
 struct Piece {
-  std::string module;  // A canonical name, without ".weight" or ".bias".
+  std::string module;  // A canonical name, without its last part, such as ".weight".
   Selection outputs;
   Inputs inputs;
 };
@@ -60,24 +60,31 @@ struct Piece {
 struct Assembly {
   int outputs = 0;
   int inputs = 0;
-  WeightFormat format = WeightFormat::Dense;
+  MatrixFormat format;
   std::vector<Piece> pieces;
-  bool is_bias = false;
-  bool is_vocabulary = false;  // Its outputs are tokens, and its inputs may come from the final norm.
+  const char* suffix = ".weight";  // Of its tensors' names.
+  bool is_vocabulary = false;      // Its outputs are tokens, and its inputs may come from the final norm.
 
-  std::string tensor(const Piece& piece) const { return piece.module + (is_bias ? ".bias" : ".weight"); }
+  std::string tensor(const Piece& piece) const { return piece.module + suffix; }
 
   /// The biases of the same outputs, as a matrix with one input.
   Assembly bias() const;
+
+  /// The group scales of the same weights, as a matrix whose inputs are groups. All pieces must take the same inputs.
+  Assembly group_scales() const;
+
+  /// Where those groups lie, with no data.
+  GroupScales groups() const;
 };
 
 /// Whole heads of `size` rows each, of `total`, stored with their padding from row `to` on.
 Selection select_heads(int total, Range heads, int size, int to = 0);
 
-/// A matrix with the inputs of `left` and then those of `right`, which have the same outputs and format.
+/// A matrix with the inputs of `left` and then those of `right`, which have the same outputs and one format
+/// without group scales.
 Assembly side_by_side(Assembly left, Assembly right);
 
-/// A dense matrix that every rank holds whole.
-Assembly whole_matrix(const std::string& module, int outputs, int inputs);
+/// A matrix that every rank holds whole.
+Assembly whole_matrix(const std::string& module, int outputs, int inputs, MatrixFormat format = {});
 
 }  // namespace shardwise

@@ -41,10 +41,34 @@ std::byte* Declarations::add(DeclaredWeight weight) {
   return loaded_ != nullptr ? loaded_->weights[listed_.weights.size() - 1].data : nullptr;
 }
 
+MatrixFormat Declarations::format(const std::string& module, WeightFormat usual) const {
+  const auto named = spec.formats.find(name(module));
+  return named != spec.formats.end() ? named->second : usual;
+}
+
+// Padding heads would move a checkpoint's groups off the blocks.
+Split Declarations::split_heads(const std::string& module, WeightFormat usual, int heads, int head_dim,
+                                int unit) const {
+  MatrixFormat own = format(module, usual);
+  const bool scales_whole_rows = has_group_scales(own.codes) && own.group == 0 && blocks_of(own.codes).groups() == 0;
+  if (own != usual && head_dim != padded(head_dim) && !scales_whole_rows) own = {};
+  return shard.split_heads(heads, head_dim, own, unit);
+}
+
+Split Declarations::split_columns(const std::string& module, WeightFormat usual, int columns) const {
+  return shard.split_columns(columns, format(module, usual));
+}
+
 Matrix Declarations::matrix(Assembly assembly) {
-  DeclaredWeight weight{.kind = DeclaredWeight::Kind::Matrix, .dtype = dtype_, .assembly = std::move(assembly)};
+  const DeclaredWeight weight{.kind = DeclaredWeight::Kind::Matrix, .dtype = dtype_, .assembly = std::move(assembly)};
   Matrix matrix = weight.matrix();
-  matrix.data = add(std::move(weight));
+  matrix.data = add(weight);
+  matrix.fp8_inputs = weight.assembly.format.fp8_inputs;
+  if (has_group_scales(matrix.format)) {
+    matrix.scales = weight.assembly.groups();
+    matrix.scales.data = reinterpret_cast<const float*>(
+        add({.kind = DeclaredWeight::Kind::Scales, .assembly = weight.assembly.group_scales()}));
+  }
   return matrix;
 }
 
@@ -125,6 +149,7 @@ void Declarations::product(Linear& layer, int rows_each) {
   shape.widest_input = std::max(shape.widest_input, weight.inputs);
   shape.slots_each = std::max(shape.slots_each, rows_each);
   if (layer.gated && !layer.has_experts()) shape.gated_outputs = std::max(shape.gated_outputs, weight.outputs);
+  if (weight.fp8_inputs) shape.widest_fp8_input = std::max(shape.widest_fp8_input, weight.inputs);
   if (weight.is_quantized())
     shape.quantized_values = std::max(shape.quantized_values, size_t{1} * layer.outputs() * weight.inputs);
 

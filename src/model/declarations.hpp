@@ -17,6 +17,7 @@ struct DeclaredWeight {
     Matrix,     // In the back end's own layout.
     Vector,     // A bias or a norm's parameters.
     Parameter,  // A few values that stay in float32, row by row.
+    Scales,     // Float32 GroupScales of the matrix that was declared before.
     Constant,   // From the spec, and not from the checkpoint.
   };
 
@@ -26,7 +27,7 @@ struct DeclaredWeight {
   std::vector<float> constant;
   std::byte* data = nullptr;  // Set by the loader.
 
-  Matrix matrix() const { return {data, dtype, assembly.outputs, assembly.inputs, assembly.format}; }
+  Matrix matrix() const { return {data, dtype, assembly.outputs, assembly.inputs, assembly.format.codes}; }
   size_t bytes() const;
 };
 
@@ -65,6 +66,13 @@ class Declarations {
   /// arena.
   void begin(std::optional<int> layer);
   std::string name(const std::string& module) const { return prefix_ + module; }
+
+  /// That of a module of the present part: `usual`, unless the spec names the module.
+  MatrixFormat format(const std::string& module, WeightFormat usual = WeightFormat::Dense) const;
+
+  /// The rank's part of the axis that gives the inputs of a module. Heads move in groups of `unit`.
+  Split split_heads(const std::string& module, WeightFormat usual, int heads, int head_dim, int unit = 1) const;
+  Split split_columns(const std::string& module, WeightFormat usual, int columns) const;
 
   Matrix matrix(Assembly assembly);
   Vector bias(const Assembly& weight, bool is_present);

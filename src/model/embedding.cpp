@@ -5,7 +5,7 @@
 namespace shardwise {
 namespace {
 
-Assembly table_rows(const char* module, int rows, Range taken, int width, WeightFormat format = WeightFormat::Dense) {
+Assembly table_rows(const char* module, int rows, Range taken, int width, MatrixFormat format = {}) {
   return {.outputs = padded(taken.size()),
           .inputs = padded(width),
           .format = format,
@@ -16,7 +16,7 @@ Assembly table_rows(const char* module, int rows, Range taken, int width, Weight
 
 bool projects_embeddings(const ModelSpec& spec) { return spec.embedding != spec.hidden; }
 
-Assembly vocabulary_rows(const char* module, const Declarations& out, WeightFormat format) {
+Assembly vocabulary_rows(const char* module, const Declarations& out, MatrixFormat format) {
   Assembly rows = table_rows(module, out.spec.vocabulary, out.shard.vocabulary, out.spec.embedding, format);
   rows.is_vocabulary = true;
   return rows;

@@ -27,6 +27,6 @@ class Embedding {
 bool projects_embeddings(const ModelSpec& spec);
 
 /// The rank's rows of the token table or the head.
-Assembly vocabulary_rows(const char* module, const Declarations& out, WeightFormat format);
+Assembly vocabulary_rows(const char* module, const Declarations& out, MatrixFormat format);
 
 }  // namespace shardwise

@@ -11,7 +11,7 @@ OutputHead::OutputHead(Declarations& out, const Matrix* tokens)
     out.product(project_out_);
     narrow_ = out.scratch(padded(spec_.embedding));
   }
-  const Assembly head = vocabulary_rows("head", out, spec_.head_format);
+  const Assembly head = vocabulary_rows("head", out, out.format("head", spec_.head_format));
   const auto tied = [&] {
     return tokens != nullptr ? *tokens : out.matrix(vocabulary_rows("tokens", out, spec_.token_format));
   };

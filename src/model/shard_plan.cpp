@@ -32,8 +32,9 @@ SumOrder subtrees(Range leaves) {
 }
 
 /// The axis has things of `size` inputs each, stored `stride` apart.
-Split split(const Axis& axis, Range leaves, int size, int stride, WeightFormat format) {
-  Split split{.own = axis.span(leaves), .order = subtrees(leaves)};
+Split split(const Axis& axis, Range leaves, int size, int stride, MatrixFormat matrix) {
+  const WeightFormat format = matrix.codes;
+  Split split{.own = axis.span(leaves), .order = subtrees(leaves), .format = matrix};
   split.width = padded(split.own.size() * stride);
   const int begin = split.own.begin * stride;
   const bool widens = format != WeightFormat::Dense && split.width > 0;
@@ -77,7 +78,7 @@ void check_stages(const ModelSpec& spec, int stages) {
 
 }  // namespace
 
-Assembly Split::output_matrix(const std::string& module, int outputs, WeightFormat format) const {
+Assembly Split::output_matrix(const std::string& module, int outputs) const {
   return {
       .outputs = padded(outputs), .inputs = held, .format = format, .pieces = {{module, select_all(outputs), inputs}}};
 }
@@ -106,13 +107,13 @@ Range Shard::layers(const ModelSpec& spec) const {
   return own;
 }
 
-Split Shard::split_heads(int heads, int head_dim, WeightFormat format, int unit) const {
+Split Shard::split_heads(int heads, int head_dim, MatrixFormat format, int unit) const {
   return split({heads, unit, leaf_total}, leaves, head_dim, padded(head_dim), format);
 }
 
 // Columns move in groups of 64, which holds whole quantisation groups and whole cache lines, unless the model is too
 // narrow to give every rank that it can have a group.
-Split Shard::split_columns(int columns, WeightFormat format) const {
+Split Shard::split_columns(int columns, MatrixFormat format) const {
   int unit = 64;
   while (unit > kTile && columns / unit < std::max(most_ranks, kLeaves)) unit /= 2;
   return split({columns, unit, leaf_total}, leaves, 1, 1, format);

@@ -26,9 +26,10 @@ struct Split {
   int lead = 0;  // Held inputs before its own.
   Inputs inputs;
   SumOrder order;
+  MatrixFormat format;  // Of the output matrix.
 
   /// The rank's part of the output matrix.
-  Assembly output_matrix(const std::string& module, int outputs, WeightFormat format) const;
+  Assembly output_matrix(const std::string& module, int outputs) const;
 
   /// For a product whose inputs are this split's and then another's. Each leaf runs through both.
   SumOrder order_with(const Split& next) const;
@@ -55,8 +56,8 @@ struct Shard {
   Range layers(const ModelSpec& spec) const;
 
   /// `format` is that of the output matrix. Heads move in groups of `unit`.
-  Split split_heads(int heads, int head_dim, WeightFormat format, int unit = 1) const;
-  Split split_columns(int columns, WeightFormat format) const;
+  Split split_heads(int heads, int head_dim, MatrixFormat format, int unit = 1) const;
+  Split split_columns(int columns, MatrixFormat format) const;
 };
 
 /// Gives leaves of the order of additions, and rows of the tables, to ranks. Blocks cut their axes by those leaves.

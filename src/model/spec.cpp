@@ -30,15 +30,17 @@ std::vector<int> ModelSpec::stage_starts() const {
 }
 
 void ModelSpec::quantize(WeightFormat format) {
+  formats.clear();
   for_each_part<WeightFormat>(layers, [&](WeightFormat& own) { own = format; });
   token_format = head_format = format == WeightFormat::Dense ? format : WeightFormat::Int8;
 }
 
 void ModelSpec::copy_formats(const ModelSpec& from) {
-  const std::vector<const WeightFormat*> formats = from.all<WeightFormat>();
-  auto next = formats.begin();
+  formats = from.formats;
+  const std::vector<const WeightFormat*> all_formats = from.all<WeightFormat>();
+  auto next = all_formats.begin();
   for_each_part<WeightFormat>(*this, [&](WeightFormat& own) {
-    if (next != formats.end()) own = **next++;
+    if (next != all_formats.end()) own = **next++;
   });
 }
 

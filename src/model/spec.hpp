@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "model/block_specs.hpp"
@@ -53,6 +55,11 @@ struct ModelSpec {
   float logit_cap = 0;    // Logits become cap * tanh(logit / cap), unless it is 0.
   WeightFormat head_format = WeightFormat::Dense;
 
+  /// Those of a checkpoint that came quantised, by canonical module, with "experts." for every "experts.N.". They take
+  /// the place of the formats above and in the blocks. Matrices that have no such format stay dense, as does one with
+  /// groups whose inputs are padded heads.
+  std::map<std::string, MatrixFormat> formats;
+
   bool operator==(const ModelSpec&) const = default;
 
   static void fields(auto visit) {
@@ -85,6 +92,7 @@ struct ModelSpec {
     visit("logit_scale", &ModelSpec::logit_scale);
     visit("logit_cap", &ModelSpec::logit_cap);
     visit("head_format", &ModelSpec::head_format);
+    visit("formats", &ModelSpec::formats);
     visit("layers", &ModelSpec::layers);
   }
 
@@ -108,7 +116,8 @@ struct ModelSpec {
   /// them.
   std::vector<int> stage_starts() const;
 
-  /// Gives the blocks' matrices one format. If it is quantised, the token table and the head take 8 bits.
+  /// Gives the blocks' matrices one format, and forgets `formats`. If it is quantised, the token table and the head
+  /// take 8 bits.
   void quantize(WeightFormat format);
 
   /// Takes each matrix's format from a spec of the same model.
@@ -128,6 +137,8 @@ void for_each_part(Value& value, const Visitor& visit) {
     Type::fields([&](const char*, auto field) { for_each_part<Part>(value.*field, visit); });
   } else if constexpr (std::is_same_v<Type, BlockSpec>) {
     std::visit([&](auto& block) { for_each_part<Part>(block, visit); }, value);
+  } else if constexpr (requires { typename Type::mapped_type; }) {
+    for (auto& entry : value) for_each_part<Part>(entry.second, visit);
   } else if constexpr (requires { value.begin(); } && !std::is_same_v<Type, std::vector<float>>) {
     for (auto& entry : value) for_each_part<Part>(entry, visit);
   }

@@ -230,6 +230,11 @@ void ModelSpec::validate() const {
   require(token_types >= 0 && token_types <= vocabulary, "has more token types than tokens");
   require(token_format == WeightFormat::Dense || token_format == WeightFormat::Int8,
           "has a token table that is neither dense nor in int8");
+  for (const auto& [module, format] : formats) {
+    if (format.is_valid()) continue;
+    fail(ErrorKind::Config, module, " has ", name_of(format.codes), " weights in groups of ", format.group,
+         format.fp8_inputs ? " with fp8 inputs" : "", ", which no kernel takes; use another checkpoint");
+  }
   require_cap(logit_cap);
   require_cap(output_norm_epsilon);
   require(std::isfinite(logit_scale) && std::isfinite(branch_scale), "scales its logits or its blocks by no number");

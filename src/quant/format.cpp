@@ -1,6 +1,8 @@
 #include "quant/format.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "core/errors.hpp"
@@ -8,9 +10,33 @@
 namespace shardwise {
 namespace {
 
-template <int kBits>
-constexpr int shift_in_word(int input) {
-  return input % 2 * 16 + input % (32 / kBits) / 2 * kBits;
+constexpr int shift_in_word(int bits, int input) { return input % 2 * 16 + input % (32 / bits) / 2 * bits; }
+
+int signed_low_bits(uint32_t word, int bits) { return static_cast<int32_t>(word << (32 - bits)) >> (32 - bits); }
+
+/// A float with a sign, subnormals, and neither infinity nor NaN.
+float small_float(uint32_t code, int exponent_bits, int mantissa_bits) {
+  const int exponent = static_cast<int>(code >> mantissa_bits) % (1 << exponent_bits);
+  const uint32_t mantissa = code % (1U << mantissa_bits) + (exponent > 0 ? 1U << mantissa_bits : 0);
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  const float size = std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
+  return (code >> (exponent_bits + mantissa_bits)) % 2 == 1 ? -size : size;
+}
+
+float block_scale(BlockFormat format, const std::byte* scales, ptrdiff_t group) {
+  float scale = 1;
+  switch (format.scale) {
+    case BlockScale::None:
+      break;
+    case BlockScale::BFloat16:
+      convert(scales + 2 * group, DType::BFloat16, &scale, DType::Float32, 1);
+      break;
+    case BlockScale::E4M3:
+      return small_float(static_cast<uint32_t>(scales[group]), 4, 3);
+    case BlockScale::E8M0:
+      return std::ldexp(1.0F, static_cast<int>(scales[group]) - 127);
+  }
+  return scale;
 }
 
 template <BlockFormat kFormat>
@@ -30,22 +56,25 @@ void encode(const float* values, const float* scales, std::byte* block) {
   for (int word = 0; word < kFormat.words(); ++word) {
 #pragma GCC unroll 8
     for (int i = 0; i < 32 / kBits; ++i)
-      words[word] |= codes[word * 32 / kBits + i] % (1U << kBits) << shift_in_word<kBits>(i);
+      words[word] |= codes[word * 32 / kBits + i] % (1U << kBits) << shift_in_word(kBits, i);
   }
   std::memcpy(block, words, sizeof(words));
   convert(scales, DType::Float32, block + sizeof(words), DType::BFloat16, kFormat.groups());
 }
 
 template <BlockFormat kFormat>
-void decode(const std::byte* block, float* values) {
+void decode(const std::byte* block, const float* group_scales, float* values) {
   constexpr int kBits = kFormat.bits;
+  constexpr int kRun = std::min(kFormat.group, kLeastGroup);
   uint32_t words[kFormat.words()];
-  float scales[kFormat.groups()];
   std::memcpy(words, block, sizeof(words));
-  convert(block + sizeof(words), DType::BFloat16, scales, DType::Float32, kFormat.groups());
-  for (int i = 0; i < kBlockInputs; ++i) {
-    const auto on_top = static_cast<int32_t>(words[i * kBits / 32] << (32 - kBits - shift_in_word<kBits>(i)));
-    values[i] = static_cast<float>(on_top >> (32 - kBits)) * scales[i / kFormat.group];
+  for (int first = 0; first < kBlockInputs; first += kRun) {
+    const float own = block_scale(kFormat, block + sizeof(words), first / kFormat.group);
+    const auto entry = std::bit_cast<uint32_t>(kFormat.has_group_scales ? group_scales[first / kLeastGroup] : 1.0F);
+    const auto zero = static_cast<float>(kFormat.has_zeros ? signed_low_bits(entry, kBits) : 0);
+    const auto scale = std::bit_cast<float>(kFormat.has_zeros ? entry >> kBits << kBits : entry);
+    for (int i = first; i < first + kRun; ++i)
+      values[i] = (code_value(kFormat, words[i * kBits / 32] >> shift_in_word(kBits, i)) - zero) * own * scale;
   }
 }
 
@@ -59,6 +88,16 @@ const char* name_of(WeightFormat format) {
       return "int8";
     case WeightFormat::Int4:
       return "int4";
+    case WeightFormat::Fp8:
+      return "fp8";
+    case WeightFormat::AffineInt8:
+      return "affine_int8";
+    case WeightFormat::AffineInt4:
+      return "affine_int4";
+    case WeightFormat::Nvfp4:
+      return "nvfp4";
+    case WeightFormat::Mxfp4:
+      return "mxfp4";
   }
   __builtin_unreachable();
 }
@@ -75,32 +114,61 @@ void convert(const void* from, StoredType from_type, void* to, StoredType to_typ
   std::memcpy(to, from, count * size_of(to_type));
 }
 
-void encode_block(const float* values, const float* scales, WeightFormat format, std::byte* block) {
-  switch (format) {
-    case WeightFormat::Dense:
-      fail(ErrorKind::State, "dense weights were taken for blocks");
-    case WeightFormat::Int8:
-      return encode<kInt8Blocks>(values, scales, block);
-    case WeightFormat::Int4:
-      return encode<kInt4Blocks>(values, scales, block);
-  }
+void fail_as_dense() { fail(ErrorKind::State, "dense weights were taken for blocks"); }
+
+bool MatrixFormat::is_valid() const {
+  if (fp8_inputs && codes != WeightFormat::Fp8) return false;
+  if (group == 0) return true;
+  return has_group_scales(codes) && codes != WeightFormat::Nvfp4 &&
+         group >= (codes == WeightFormat::Fp8 ? kBlockInputs : kLeastGroup) &&
+         std::has_single_bit(static_cast<unsigned>(group));
 }
 
-void decode_block(const std::byte* block, WeightFormat format, float* values) {
-  switch (format) {
-    case WeightFormat::Dense:
-      fail(ErrorKind::State, "dense weights were taken for blocks");
-    case WeightFormat::Int8:
-      return decode<kInt8Blocks>(block, values);
-    case WeightFormat::Int4:
-      return decode<kInt4Blocks>(block, values);
+Range MatrixFormat::groups_of(Range blocks) const {
+  if (blocks.size() <= 0) return {};
+  return group == 0 ? Range{0, 1}
+                    : Range{blocks.begin * kBlockInputs / group, ceil_div(blocks.end * kBlockInputs, group)};
+}
+
+float affine_scale(float scale, int zero, int bits) {
+  const uint32_t low = (1U << bits) - 1;
+  return std::bit_cast<float>(((std::bit_cast<uint32_t>(scale) + low / 2) & ~low) | (zero & low));
+}
+
+void encode_block(const float* values, const float* scales, WeightFormat format, std::byte* block) {
+  if (format == WeightFormat::Int8) return encode<kInt8Blocks>(values, scales, block);
+  if (format == WeightFormat::Int4) return encode<kInt4Blocks>(values, scales, block);
+  fail(ErrorKind::State, name_of(format), " weights were taken for integers with scales of their own");
+}
+
+void pack_codes(const uint8_t* codes, int bits, std::byte* block) {
+  uint32_t words[kInt8Blocks.words()] = {};
+  for (int i = 0; i < kBlockInputs; ++i) words[i * bits / 32] |= codes[i] % (1U << bits) << shift_in_word(bits, i);
+  std::memcpy(block, words, kBlockInputs * bits / 8);
+}
+
+float code_value(BlockFormat format, uint32_t code) {
+  switch (format.code) {
+    case Code::Integer:
+      return static_cast<float>(signed_low_bits(code, format.bits));
+    case Code::E4M3:
+      return small_float(code, 4, 3);
+    case Code::E2M1:
+      return small_float(code, 2, 1);
   }
+  __builtin_unreachable();
+}
+
+void decode_block(const std::byte* block, WeightFormat format, const float* group_scales, float* values) {
+  with_quantized_format(format,
+                        [&]<WeightFormat kFormat>() { decode<blocks_of(kFormat)>(block, group_scales, values); });
 }
 
 TileLayout::TileLayout(WeightFormat format, Place word, Place scale) : format_(blocks_of(format)) {
   for (int row = 0; row < kTileBlocks; ++row) {
     for (int i = 0; i < format_.words(); ++i) words_[row][i] = 4 * word(format_, row, i);
-    for (int i = 0; i < format_.groups(); ++i) scales_[row][i] = format_.tile_scales() + 2 * scale(format_, row, i);
+    for (int i = 0; i < format_.groups(); ++i)
+      scales_[row][i] = format_.tile_scales() + format_.scale_bytes() * scale(format_, row, i);
   }
 }
 
@@ -108,13 +176,17 @@ template <class Tiles, class Copy>
 void TileLayout::for_each_field(Tiles* tiles, int first, StoredRows blocks, Copy copy) const {
   const int words = format_.words();
   const int groups = format_.groups();
+  const bool has_wide_scales = format_.scale_bytes() == 2;
   const ptrdiff_t tile_bytes = format_.tile_bytes();
   for (int row = first; row < first + blocks.count; ++row) {
     Tiles* tile = tiles + row / kTileBlocks * tile_bytes * blocks.width;
     std::byte* field = blocks.at(row - first, 0);
     for (int block = 0; block < blocks.width; ++block, tile += tile_bytes) {
       for (int i = 0; i < words; ++i, field += 4) copy(tile + words_[row % kTileBlocks][i], field, 4);
-      for (int i = 0; i < groups; ++i, field += 2) copy(tile + scales_[row % kTileBlocks][i], field, 2);
+      for (int i = 0; i < groups; ++i, field += has_wide_scales ? 2 : 1) {
+        Tiles* scale = tile + scales_[row % kTileBlocks][i];
+        has_wide_scales ? copy(scale, field, 2) : copy(scale, field, 1);
+      }
     }
   }
 }

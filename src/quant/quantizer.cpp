@@ -104,6 +104,11 @@ float find_peak(const float* values, int count) {
 float choose_scale(WeightFormat format, const float* values, float peak, const float* importance) {
   switch (format) {
     case WeightFormat::Dense:
+    case WeightFormat::Fp8:
+    case WeightFormat::AffineInt8:
+    case WeightFormat::AffineInt4:
+    case WeightFormat::Nvfp4:
+    case WeightFormat::Mxfp4:
       break;
     case WeightFormat::Int8:
       return choose_8_bit_scale(values, peak, importance);
@@ -172,7 +177,7 @@ void Quantizer::dequantize(StoredRows blocks, int first, Rows values) const {
   for (int row = 0; row < blocks.count; ++row) {
     for (int block = 0; block < blocks.width; ++block) {
       float own[kBlockInputs];
-      decode_block(blocks.at(row, block), format, own);
+      decode_block(blocks.at(row, block), format, nullptr, own);
       for_each_run(*this, first, block, [&](Range run, int place) {
         std::copy_n(own + place, run.size(), values.row<float>(row) + run.begin);
       });

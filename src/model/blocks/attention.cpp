@@ -22,7 +22,7 @@ class AttentionBlock final : public Block {
 }  // namespace
 
 AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
-    : spec_(spec), split_(out.shard.split_heads(spec.heads, spec.head_dim, spec.out_format)) {
+    : spec_(spec), split_(out.split_heads("attention_out", spec.out_format, spec.heads, spec.head_dim)) {
   const int group = spec.heads / spec.kv_heads;
   attention_ = {
       .heads = split_.own,
@@ -74,23 +74,22 @@ void AttentionHeads::declare_rules(Declarations& out) {
 }
 
 void AttentionHeads::declare_projection(Declarations& out) {
-  Assembly qkv{.inputs = out.hidden, .format = spec_.qkv_format};
+  int outputs = 0;
   const auto add = [&](const char* module, int total, Range taken) {
-    qkv.pieces.push_back({out.name(module), select_heads(total, taken, spec_.head_dim, qkv.outputs),
-                          all_inputs(out.spec.hidden, spec_.qkv_format)});
-    qkv.outputs += taken.size() * attention_.head_stride;
+    qkv_.add(out.name(module), select_heads(total, taken, spec_.head_dim, outputs),
+             out.format(module, spec_.qkv_format), spec_.qkv_bias);
+    outputs += taken.size() * attention_.head_stride;
   };
   if (spec_.gated) add("attention_gate", spec_.heads, attention_.heads);
   add("query", spec_.heads, attention_.heads);
-  projected_ = out.scratch(qkv.outputs + 2 * rules_.kv_heads * attention_.head_stride);
+  projected_ = out.scratch(outputs + 2 * rules_.kv_heads * attention_.head_stride);
   if (attention_.appends) add("key", spec_.kv_heads, attention_.kv_heads);
   if (attention_.appends && !spec_.values_from_keys) add("value", spec_.kv_heads, attention_.kv_heads);
-  qkv_ = {.weight = out.matrix(qkv), .bias = out.bias(qkv, spec_.qkv_bias)};
-  out.product(qkv_);
+  qkv_.declare(out, outputs, out.spec.hidden);
 }
 
 Assembly AttentionHeads::output_matrix(const Declarations& out) const {
-  return split_.output_matrix(out.name("attention_out"), out.spec.hidden, spec_.out_format);
+  return split_.output_matrix(out.name("attention_out"), out.spec.hidden);
 }
 
 // One rank gives each column of the squares, and the others zeros. So their all-reduce is a gather, and exact.
@@ -116,7 +115,7 @@ void AttentionHeads::forward(const StepContext& step, Rows out) const {
   const Rows projected = step.scratch(projected_);
   const Rows gates = projected.columns(0, spec_.gated ? split_.width : 0);
   const Rows qkv = projected.columns(gates.width, projected.width - gates.width);
-  step.backend.linear(step.normed, qkv_, projected.columns(0, qkv_.weight.outputs));
+  qkv_.forward(step, step.normed, projected);
   adjust(step, qkv);
   Attention attention = attention_;
   attention.rotary = step.scratch(angles_).row<float>(0);

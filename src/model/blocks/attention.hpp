@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "model/block.hpp"
+#include "model/products.hpp"
 
 namespace shardwise {
 
@@ -26,7 +26,7 @@ class AttentionHeads {
   Split split_;
   Attention attention_;
   HeadRules rules_;
-  Linear qkv_;
+  Projection qkv_;
   Scratch projected_;   // The gates, if there are any, and then the queries, keys and values.
   Scratch squares_[2];  // Of norms that span heads: as the all-reduce adds them, and as it gives them.
   Scratch angles_;

@@ -1,5 +1,7 @@
 #include "model/blocks/latent_attention.hpp"
 
+#include "model/products.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -8,7 +10,7 @@ namespace {
 class LatentAttentionBlock final : public Block {
  public:
   LatentAttentionBlock(const LatentAttentionSpec& spec, Declarations& out)
-      : spec_(spec), split_(out.shard.split_heads(spec.heads, spec.value_dim, spec.out_format)) {
+      : spec_(spec), split_(out.split_heads("attention_out", spec.out_format, spec.heads, spec.value_dim)) {
     const int heads = split_.own.size();
     const auto pairs = static_cast<int>(spec.rotary.frequencies.size());
     Attention& layer = entry_.layer;
@@ -34,8 +36,7 @@ class LatentAttentionBlock final : public Block {
     out.head_product(value_up_);
     absorbed_ = out.scratch(heads * layer.head_stride);
     attended_ = out.scratch(heads * layer.latent);
-    output_.declare(out, split_, split_.output_matrix(out.name("attention_out"), out.spec.hidden, spec.out_format),
-                    spec.bias, edges_);
+    output_.declare(out, split_, split_.output_matrix(out.name("attention_out"), out.spec.hidden), spec.bias, edges_);
   }
 
   BlockOutput forward(const StepContext& step) const override {
@@ -44,12 +45,12 @@ class LatentAttentionBlock final : public Block {
     HeadLinear key_up = key_up_;
     key_up.rotary = entry.layer.rotary = step.scratch(angles_).row<float>(0);
     const Rows projected = step.scratch(projected_);
-    backend.linear(step.normed, down_, projected);
+    down_.forward(step, step.normed, projected);
     backend.append_latents(step, entry, projected);
 
     Rows queries = projected.columns(entry.layer.head_stride, projected.width - entry.layer.head_stride);
     if (spec_.query_rank > 0) {
-      backend.linear(queries, query_up_, step.scratch(queries_));
+      query_up_.forward(step, queries, step.scratch(queries_));
       queries = step.scratch(queries_);
     }
     backend.multiply_heads(queries, key_up, step.scratch(absorbed_));
@@ -62,17 +63,18 @@ class LatentAttentionBlock final : public Block {
  private:
   int turned() const { return 2 * entry_.layer.rotary_pairs; }
 
-  /// Appends the rank's query heads. Both parts of a head are padded.
-  void add_queries(const Declarations& out, int inputs, Assembly& matrix) const {
+  /// Adds the rank's query heads from row `to` on, and returns where they end. Both parts of a head are padded.
+  int add_queries(const Declarations& out, int to, Projection& projection) const {
     const int size = spec_.key_dim + turned();
     Selection rows{.whole = spec_.heads * size};
     for (int head = split_.own.begin; head < split_.own.end; ++head) {
       const int middle = head * size + spec_.key_dim;
-      rows.runs.push_back({{head * size, middle}, matrix.outputs});
-      rows.runs.push_back({{middle, middle + turned()}, matrix.outputs + padded(spec_.key_dim)});
-      matrix.outputs += padded(spec_.key_dim) + padded(turned());
+      rows.runs.push_back({{head * size, middle}, to});
+      rows.runs.push_back({{middle, middle + turned()}, to + padded(spec_.key_dim)});
+      to += padded(spec_.key_dim) + padded(turned());
     }
-    matrix.pieces.push_back({out.name("latent_query"), rows, all_inputs(inputs, matrix.format)});
+    projection.add(out.name("latent_query"), rows, out.format("latent_query", spec_.in_format), false);
+    return to;
   }
 
   Norm inner_norm(Declarations& out, const char* module, int width) const {
@@ -84,30 +86,22 @@ class LatentAttentionBlock final : public Block {
   void declare_projections(Declarations& out) {
     const int latent = spec_.latent;
     const int rank = spec_.query_rank;
-    const Inputs inputs = all_inputs(out.spec.hidden, spec_.in_format);
-    const Selection rotary_first{latent + turned(),
-                                 {{{0, latent}, padded(turned())}, {{latent, latent + turned()}, 0}}};
-    Assembly down{.outputs = entry_.layer.head_stride,
-                  .inputs = out.hidden,
-                  .format = spec_.in_format,
-                  .pieces = {{out.name("latent_down"), rotary_first, inputs}}};
-    if (rank > 0) down.pieces.push_back({out.name("query_down"), select_all(rank, down.outputs), inputs});
-    down.outputs += padded(rank);
-    Assembly biased = down;
-    if (rank == 0) add_queries(out, out.spec.hidden, down);
-    biased.outputs = down.outputs;
-    down_ = {.weight = out.matrix(down), .bias = out.bias(biased, spec_.bias)};
-    out.product(down_);
-    projected_ = out.scratch(down.outputs);
+    const auto add = [&](const char* module, const Selection& rows) {
+      down_.add(out.name(module), rows, out.format(module, spec_.in_format), spec_.bias);
+    };
+    add("latent_down", {latent + turned(), {{{0, latent}, padded(turned())}, {{latent, latent + turned()}, 0}}});
+    const int first_query = entry_.layer.head_stride;
+    if (rank > 0) add("query_down", select_all(rank, first_query));
+    const int outputs = rank > 0 ? first_query + padded(rank) : add_queries(out, first_query, down_);
+    down_.declare(out, outputs, out.spec.hidden);
+    projected_ = out.scratch(outputs);
     entry_.latent_norm = inner_norm(out, "latent_norm", latent);
     if (rank == 0) return;
 
     entry_.query_norm = inner_norm(out, "query_down_norm", rank);
-    Assembly up{.inputs = padded(rank), .format = spec_.in_format};
-    add_queries(out, rank, up);
-    query_up_.weight = out.matrix(up);
-    out.product(query_up_);
-    queries_ = out.scratch(up.outputs);
+    const int queries = add_queries(out, 0, query_up_);
+    query_up_.declare(out, queries, rank);
+    queries_ = out.scratch(queries);
   }
 
   Matrix by_head(Declarations& out, const char* module, int outputs, int inputs) const {
@@ -120,8 +114,8 @@ class LatentAttentionBlock final : public Block {
   const LatentAttentionSpec& spec_;
   Split split_;
   LatentEntry entry_;
-  Linear down_;
-  Linear query_up_;
+  Projection down_;
+  Projection query_up_;
   HeadLinear key_up_;
   HeadLinear value_up_;
   MixerOutput output_;

@@ -10,29 +10,28 @@ namespace {
 class LayerInputBlock final : public Block {
  public:
   LayerInputBlock(const LayerInputSpec& spec, Declarations& out)
-      : split_(out.shard.split_columns(spec.width, spec.out_format)),
+      : split_(out.split_columns("layer_out", spec.out_format, spec.width)),
         of_table_(out.shard.split_columns(spec.width, out.spec.token_format)) {
     const int hidden = out.spec.hidden;
-    const Inputs inputs = all_inputs(hidden, spec.in_format);
+    const auto matrix = [&](const char* module, int outputs, const Selection& rows) {
+      const MatrixFormat format = out.format(module, spec.in_format);
+      return out.matrix({.outputs = outputs,
+                         .inputs = out.hidden,
+                         .format = format,
+                         .pieces = {{out.name(module), rows, all_inputs(hidden, format)}}});
+    };
     // As wide as the blocks of a quantised table reach.
-    projection_.weight = out.matrix({.outputs = round_up(spec.width, kBlockInputs),
-                                     .inputs = out.hidden,
-                                     .format = spec.in_format,
-                                     .pieces = {{out.name("layer_projection"), select_all(spec.width), inputs}}});
+    projection_.weight = matrix("layer_projection", round_up(spec.width, kBlockInputs), select_all(spec.width));
     out.product(projection_);
     norm_ = out.norm("layer_projection_norm", spec.width, true);
     norm_.epsilon *= static_cast<float>(hidden);  // In place of dividing the projection by the root of that.
     const int tokens = out.spec.vocabulary;
-    tables_ = {.tokens = {out.matrix(of_table_.output_matrix(out.name("layer_tokens"), tokens, out.spec.token_format)),
-                          {0, tokens}},
+    tables_ = {.tokens = {out.matrix(of_table_.output_matrix(out.name("layer_tokens"), tokens)), {0, tokens}},
                .token_scale = std::sqrt(static_cast<float>(spec.width))};
-    gate_ = {.weight = out.matrix({.outputs = split_.width,
-                                   .inputs = out.hidden,
-                                   .format = spec.in_format,
-                                   .pieces = {{out.name("layer_gate"), select_range(spec.width, split_.own), inputs}}}),
+    gate_ = {.weight = matrix("layer_gate", split_.width, select_range(spec.width, split_.own)),
              .activation = spec.activation};
     out.product(gate_);
-    output_.weight = out.matrix(split_.output_matrix(out.name("layer_out"), hidden, spec.out_format));
+    output_.weight = out.matrix(split_.output_matrix(out.name("layer_out"), hidden));
     out.product(output_);
     edges_.output_norm = out.output_norm("layer_out_norm");
     projected_ = out.scratch(DType::Float32, projection_.weight.outputs);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/errors.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -30,15 +32,20 @@ class MlpBlock final : public Block {
 }  // namespace
 
 MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, const Options& options)
-    : options_(options), down_format_(spec.down_format), split_(out.shard.split_columns(spec.width, spec.down_format)) {
+    : options_(options), split_(out.split_columns(role("down"), spec.down_format, spec.width)) {
   if (options_.outer == 0) options_.outer = out.spec.hidden;
   const int experts = options.experts;
   const int outputs_each = (spec.gated ? 2 : 1) * split_.width;
-  const Inputs inputs = all_inputs(options_.outer, spec.up_format);
+  const MatrixFormat format = out.format(role("up"), spec.up_format);
+  if (spec.gated && out.format(role("gate"), spec.up_format) != format) {
+    fail(ErrorKind::Checkpoint, out.name(role("gate")), " and ", out.name(role("up")),
+         " are quantised in different ways; use a checkpoint that treats them alike");
+  }
+  const Inputs inputs = all_inputs(options_.outer, format);
   const auto interleaved = [&](int to) {
     return select_groups(spec.width, split_.own, out.gate_group, 2 * out.gate_group, to);
   };
-  Assembly up{.inputs = padded(options_.outer), .format = spec.up_format};
+  Assembly up{.inputs = padded(options_.outer), .format = format};
   for (int expert = 0; expert < std::max(experts, 1); ++expert, up.outputs += outputs_each) {
     if (spec.gated) up.pieces.push_back({name(out, expert, "gate"), interleaved(up.outputs), inputs});
     up.pieces.push_back(
@@ -55,12 +62,16 @@ MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, const Options& op
   out.product(up_, options.rows_each);
 }
 
+std::string MlpColumns::role(const char* module) const {
+  return std::string(options_.experts > 0 ? "experts." : options_.prefix) + module;
+}
+
 std::string MlpColumns::name(const Declarations& out, int expert, const char* module) const {
   return out.name((options_.experts > 0 ? "experts." + std::to_string(expert) + "." : options_.prefix) + module);
 }
 
 Assembly MlpColumns::down_matrix(const Declarations& out) const {
-  Assembly down{.inputs = split_.held, .format = down_format_};
+  Assembly down{.inputs = split_.held, .format = split_.format};
   for (int expert = 0; expert < std::max(options_.experts, 1); ++expert, down.outputs += padded(options_.outer))
     down.pieces.push_back({name(out, expert, "down"), select_all(options_.outer, down.outputs), split_.inputs});
   return down;

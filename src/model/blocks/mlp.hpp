@@ -29,10 +29,10 @@ class MlpColumns {
   void forward(const StepContext& step, Rows in, Rows inner, ExpertTiles tiles = {}) const;
 
  private:
+  std::string role(const char* module) const;
   std::string name(const Declarations& out, int expert, const char* module) const;
 
   Options options_;
-  WeightFormat down_format_;
   Split split_;
   Linear up_;
 };

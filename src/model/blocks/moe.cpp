@@ -1,6 +1,7 @@
 #include "model/blocks/moe.hpp"
 
 #include "model/blocks/experts.hpp"
+#include "model/products.hpp"
 
 namespace shardwise {
 namespace {
@@ -59,15 +60,15 @@ class LatentMoeBlock final : public Block {
   LatentMoeBlock(const MoeSpec& spec, Declarations& out)
       : router_(spec, out),
         shared_(shared_expert(spec, out)),
-        split_(out.shard.split_columns(spec.latent, spec.expert.down_format)),
+        split_(out.split_columns("experts_out", spec.expert.down_format, spec.latent)),
         inner_(out.inner({&shared_.split(), &split_})) {
     edges_ = {.norm = out.block_norm("mlp_norm")};
-    in_.weight = out.matrix(whole_matrix(out.name("experts_in"), spec.latent, out.spec.hidden));
+    in_.weight =
+        out.matrix(whole_matrix(out.name("experts_in"), spec.latent, out.spec.hidden, out.format("experts_in")));
     out.product(in_);
     routed_.emplace(spec, out, false);
-    const Assembly projection = split_.output_matrix(out.name("experts_out"), out.spec.hidden, spec.expert.down_format);
-    output_.weight = out.matrix(side_by_side(shared_.down_matrix(out), projection));
-    out.product(output_);
+    output_.declare(out, shared_.split(), shared_.down_matrix(out), split_,
+                    split_.output_matrix(out.name("experts_out"), out.spec.hidden));
     narrow_ = out.scratch(padded(spec.latent));
     for (Scratch& sums : sums_) sums = out.scratch(DType::Float32, padded(spec.latent));
   }
@@ -89,7 +90,7 @@ class LatentMoeBlock final : public Block {
       step.backend.normalize({.residual = sums.columns(split_.own.begin, split_.width),
                               .normed = inner.columns(shared_.split().held + split_.lead, split_.width)});
     }
-    return step.project(inner, output_, shared_.split().order_with(split_));
+    return output_.forward(step, inner);
   }
 
  private:
@@ -99,7 +100,7 @@ class LatentMoeBlock final : public Block {
   Scratch inner_;
   Linear in_;
   std::optional<RoutedExperts> routed_;
-  Linear output_;
+  JointOutput output_;
   Scratch narrow_;
   Scratch sums_[2];  // As the all-reduce adds them, and as it gives them.
 };

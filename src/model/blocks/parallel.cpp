@@ -10,17 +10,13 @@ namespace {
 class ParallelBlock final : public Block {
  public:
   ParallelBlock(const ParallelSpec& spec, Declarations& out)
-      : heads_(spec.attention, out),
-        columns_(spec.mlp, out),
-        inner_(out.inner({&heads_.split(), &columns_.split()})),
-        order_(heads_.split().order_with(columns_.split())) {
+      : heads_(spec.attention, out), columns_(spec.mlp, out), inner_(out.inner({&heads_.split(), &columns_.split()})) {
     const Assembly matrix = heads_.output_matrix(out);
     const Assembly down = columns_.down_matrix(out);
     edges_ = {.norm = out.block_norm("attention_norm"),
               .biases = {out.bias(matrix, spec.attention.out_bias), out.bias(down, spec.mlp.bias)}};
     if (!spec.shares_norm) mlp_norm_ = out.block_norm("mlp_norm");
-    output_.weight = out.matrix(side_by_side(matrix, down));
-    out.product(output_);
+    output_.declare(out, heads_.split(), matrix, columns_.split(), down);
   }
 
   BlockOutput forward(const StepContext& step) const override {
@@ -28,16 +24,15 @@ class ParallelBlock final : public Block {
     heads_.forward(step, inner.columns(heads_.split().lead, heads_.split().width));
     if (mlp_norm_) step.collective.normalize(step.update(*mlp_norm_));
     columns_.forward(step, step.normed, inner.columns(heads_.split().held, columns_.split().held));
-    return step.project(inner, output_, order_);
+    return output_.forward(step, inner);
   }
 
  private:
   AttentionHeads heads_;
   MlpColumns columns_;
   Scratch inner_;
-  SumOrder order_;
   std::optional<Norm> mlp_norm_;
-  Linear output_;
+  JointOutput output_;
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "model/products.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -16,7 +18,8 @@ class ScanBlock final : public Block {
              .value_stride = padded(spec.value_dim),
              .min_step = spec.min_step,
              .max_step = spec.max_step > 0 ? spec.max_step : INFINITY};
-    const Split split = out.shard.split_heads(spec.heads, spec.value_dim, spec.out_format, scan_.normed_together());
+    const Split split =
+        out.split_heads("scan_out", spec.out_format, spec.heads, spec.value_dim, scan_.normed_together());
     scan_.heads = split.own;
     if (split.own.size() > 0) scan_.key_heads = {split.own.begin / scan_.group, ceil_div(split.own.end, scan_.group)};
     if (scan_.is_delta()) scan_.query_scale = 1 / std::sqrt(static_cast<float>(spec.key_dim));
@@ -24,13 +27,12 @@ class ScanBlock final : public Block {
     out.scan(scan_);
     declare_projection(out);
     declare_parameters(out, split);
-    output_.declare(out, split, split.output_matrix(out.name("scan_out"), out.spec.hidden, spec.out_format), spec.bias,
-                    edges_);
+    output_.declare(out, split, split.output_matrix(out.name("scan_out"), out.spec.hidden), spec.bias, edges_);
   }
 
   BlockOutput forward(const StepContext& step) const override {
     if (scan_.heads.size() > 0) {
-      step.backend.linear(step.normed, in_, step.scratch(projected_));
+      in_.forward(step, step.normed, step.scratch(projected_));
       step.backend.scan(step, scan_, step.scratch(projected_), output_.inputs(step));
     }
     return output_.forward(step);
@@ -41,30 +43,33 @@ class ScanBlock final : public Block {
   Selection values(int to) const { return select_heads(spec_.heads, scan_.heads, spec_.value_dim, to); }
   Selection heads(int to = 0) const { return select_range(spec_.heads, scan_.heads, to); }
 
-  /// The rank's queries, keys and values, of the tensors whose names start with `prefix`.
-  std::vector<Piece> convolved(const std::string& prefix, const Inputs& inputs) const {
-    return {{prefix + "query", keys(0), inputs},
-            {prefix + "key", keys(scan_.key_column(0)), inputs},
-            {prefix + "value", values(scan_.value_column(0)), inputs}};
+  /// The rank's queries, keys and values, of the modules whose names start with `prefix`.
+  std::vector<Piece> convolved(const std::string& prefix) const {
+    return {{prefix + "query", keys(0)},
+            {prefix + "key", keys(scan_.key_column(0))},
+            {prefix + "value", values(scan_.value_column(0))}};
   }
 
   void declare_projection(Declarations& out) {
-    const Inputs inputs = all_inputs(out.spec.hidden, spec_.in_format);
-    Assembly in{.outputs = padded(scan_.strength_column(scan_.heads.size())),
-                .inputs = out.hidden,
-                .format = spec_.in_format,
-                .pieces = convolved(out.name("scan_"), inputs)};
-    in.pieces.push_back({out.name("scan_gate"), values(scan_.gate_column(0)), inputs});
-    in.pieces.push_back({out.name("scan_step"), heads(scan_.step_column(0)), inputs});
-    if (scan_.is_delta()) in.pieces.push_back({out.name("scan_strength"), heads(scan_.strength_column(0)), inputs});
-    in_ = {.weight = out.matrix(in), .bias = out.bias(in, spec_.bias)};
-    out.product(in_);
-    projected_ = out.scratch(in.outputs);
+    const auto format = [&](const std::string& module) { return out.format(module, spec_.in_format); };
+    const auto add = [&](const std::string& module, const Selection& rows, MatrixFormat own) {
+      in_.add(out.name(module), rows, own, spec_.bias);
+    };
+    for (const Piece& piece : convolved("scan_")) add(piece.module, piece.outputs, format(piece.module));
+    add("scan_gate", values(scan_.gate_column(0)), format("scan_gate"));
+    // Steps and strengths share a tile of rows.
+    const bool are_alike = !scan_.is_delta() || format("scan_step") == format("scan_strength");
+    const MatrixFormat by_head = are_alike ? format("scan_step") : MatrixFormat{};
+    add("scan_step", heads(scan_.step_column(0)), by_head);
+    if (scan_.is_delta()) add("scan_strength", heads(scan_.strength_column(0)), by_head);
+    const int outputs = padded(scan_.strength_column(scan_.heads.size()));
+    in_.declare(out, outputs, out.spec.hidden);
+    projected_ = out.scratch(outputs);
   }
 
   void declare_parameters(Declarations& out, const Split& split) {
     scan_.convolution =
-        out.convolution(scan_.gate_column(0), convolved(out.name("conv_"), {}), spec_.taps, spec_.conv_bias);
+        out.convolution(scan_.gate_column(0), convolved(out.name("conv_")), spec_.taps, spec_.conv_bias);
     scan_.log_rates = out.parameter("scan_decay", heads());
     scan_.step_biases = out.parameter("scan_step_bias", heads());
     if (scan_.is_delta()) {
@@ -78,7 +83,7 @@ class ScanBlock final : public Block {
 
   const ScanSpec& spec_;
   Scan scan_;
-  Linear in_;
+  Projection in_;
   Scratch projected_;
   MixerOutput output_;
 };

@@ -1,5 +1,7 @@
 #include "model/blocks/short_conv.hpp"
 
+#include "model/products.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -8,27 +10,25 @@ class ShortConvBlock final : public Block {
  public:
   ShortConvBlock(const ShortConvSpec& spec, Declarations& out) {
     const int channels = out.spec.hidden;
-    const Split split = out.shard.split_columns(channels, spec.out_format);
-    Assembly in{.inputs = out.hidden, .format = spec.in_format};
+    const Split split = out.split_columns("conv_out", spec.out_format, channels);
+    int outputs = 0;
     for (const char* module : {"conv_in", "conv_in_gate", "conv_out_gate"}) {
-      in.pieces.push_back(
-          {out.name(module), select_range(channels, split.own, in.outputs), all_inputs(channels, spec.in_format)});
-      in.outputs += split.width;
+      in_.add(out.name(module), select_range(channels, split.own, outputs), out.format(module, spec.in_format),
+              spec.bias);
+      outputs += split.width;
     }
-    in_ = {.weight = out.matrix(in), .bias = out.bias(in, spec.bias)};
-    out.product(in_);
-    projected_ = out.scratch(in.outputs);
+    in_.declare(out, outputs, channels);
+    projected_ = out.scratch(outputs);
     conv_.convolution =
         out.convolution(split.width, {{out.name("conv"), select_range(channels, split.own)}}, spec.taps, spec.bias);
     conv_.state = out.recurrent_state(size_of(out.activations) * kTaps * kConvChannels,
                                       ceil_div(split.width, kConvChannels), ceil_div(channels, kConvChannels));
-    output_.declare(out, split, split.output_matrix(out.name("conv_out"), channels, spec.out_format), spec.bias,
-                    edges_);
+    output_.declare(out, split, split.output_matrix(out.name("conv_out"), channels), spec.bias, edges_);
   }
 
   BlockOutput forward(const StepContext& step) const override {
     if (const Rows projected = step.scratch(projected_); !projected.empty()) {
-      step.backend.linear(step.normed, in_, projected);
+      in_.forward(step, step.normed, projected);
       step.backend.short_conv(step, conv_, projected, output_.inputs(step));
     }
     return output_.forward(step);
@@ -36,7 +36,7 @@ class ShortConvBlock final : public Block {
 
  private:
   ShortConv conv_;
-  Linear in_;
+  Projection in_;
   Scratch projected_;
   MixerOutput output_;
 };
