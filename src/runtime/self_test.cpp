@@ -1,6 +1,7 @@
 #include "runtime/self_test.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -37,20 +38,96 @@ class Pattern {
       convert((*this)[first_row + row], DType::Float32, out.at(row, 0), out.dtype, out.width);
   }
 
-  void fill_blocks(int first_row, StoredRows out) const {
-    constexpr float kScales[] = {0.25F, -0.5F};
-    for (int index = 0; index < out.count * out.width; ++index) {
-      const int row = index / out.width;
-      const int block = index % out.width;
-      encode_block((*this)[first_row + row] + ptrdiff_t{block} * kBlockInputs, kScales, out.dtype.format,
-                   out.at(row, block));
-    }
-  }
-
  private:
   static constexpr int kShift = 7;  // Rows overlap.
   std::vector<float> values_;
 };
+
+/// Writes a Pattern in a quantised format. Scales are powers of two that change from group to group and from row to
+/// row, as do zero points, so every weight is exact.
+class PatternCoder {
+ public:
+  explicit PatternCoder(const Matrix& matrix) : format_(blocks_of(matrix.format)), scales_(matrix.scales) {
+    for (int code = (1 << format_.bits) - 1; code >= 0; --code) {
+      const float value = code_value(format_, code);
+      if (std::abs(value) <= kLargest && value == std::round(value)) codes_[static_cast<int>(value) + kLargest] = code;
+    }
+  }
+
+  std::vector<float> group_scales(int rows) const {
+    std::vector<float> all(size_t{1} * rows * scales_.count);
+    for (int row = 0; row < rows; ++row) {
+      for (int group = 0; group < scales_.count; ++group) {
+        const float scale = group_scale(row, group);
+        all[scales_.place(row, group)] =
+            format_.has_zeros ? affine_scale(scale, zero(row, group), format_.bits) : scale;
+      }
+    }
+    return all;
+  }
+
+  void fill(const Pattern& pattern, int first_row, StoredRows out) const {
+    for (int row = 0; row < out.count; ++row) {
+      for (int block = 0; block < out.width; ++block)
+        fill_block(pattern[first_row + row], first_row + row, block * kBlockInputs, out.at(row, block));
+    }
+  }
+
+ private:
+  static constexpr int kLargest = 4;  // Of the codes' values.
+
+  float group_scale(int row, int group) const { return format_.has_group_scales && (row + group) % 2 == 0 ? -0.5F : 1; }
+  int zero(int row, int group) const { return format_.has_zeros ? (row + group) % 5 - 2 : 0; }
+
+  /// Writes one of a block's own scales, 1 or 1/2, and returns it.
+  float write_block_scale(int halvings, std::byte* to) const {
+    const float scale = std::ldexp(1.0F, -halvings);
+    switch (format_.scale) {
+      case BlockScale::None:
+        return 1;
+      case BlockScale::BFloat16:
+        convert(&scale, DType::Float32, to, DType::BFloat16, 1);
+        break;
+      case BlockScale::E4M3:
+        *to = static_cast<std::byte>((7 - halvings) << 3);
+        break;
+      case BlockScale::E8M0:
+        *to = static_cast<std::byte>(127 - halvings);
+        break;
+    }
+    return scale;
+  }
+
+  void fill_block(const float* values, int row, int first, std::byte* block) const {
+    uint8_t codes[kBlockInputs];
+    std::byte* scale_at = block + sizeof(uint32_t) * format_.words();
+    for (int begin = 0; begin < kBlockInputs; begin += format_.group, scale_at += format_.scale_bytes()) {
+      const float own = write_block_scale((row + (first + begin) / format_.group) % 2, scale_at);
+      for (int i = begin; i < begin + format_.group; ++i) {
+        const int group = scales_.group_of(first + i);
+        codes[i] =
+            codes_[static_cast<int>(values[first + i] / own / group_scale(row, group)) + zero(row, group) + kLargest];
+      }
+    }
+    pack_codes(codes, format_.bits, block);
+  }
+
+  BlockFormat format_;
+  GroupScales scales_;
+  uint8_t codes_[2 * kLargest + 1] = {};  // By value, from -kLargest.
+};
+
+/// Those that a checkpoint came with, and the engine's own for any other kind of codes in the spec.
+std::vector<MatrixFormat> distinct_formats(const ModelSpec& spec) {
+  std::vector<MatrixFormat> formats;
+  for (const auto& [module, format] : spec.formats) {
+    if (std::ranges::count(formats, format) == 0) formats.push_back(format);
+  }
+  for (const WeightFormat* codes : spec.all<WeightFormat>()) {
+    if (std::ranges::count(formats, *codes, &MatrixFormat::codes) == 0) formats.emplace_back(*codes);
+  }
+  return formats;
+}
 
 float dot(const float* left, const float* right, int count) {
   return std::transform_reduce(left, left + count, right, 0.0F);
@@ -58,28 +135,27 @@ float dot(const float* left, const float* right, int count) {
 
 class SelfTest {
  public:
-  SelfTest(Backend& backend, DType dtype, WeightFormat format, int head_stride)
+  SelfTest(Backend& backend, DType dtype, std::span<const MatrixFormat> formats, int head_stride)
       : backend_(backend),
         activations_(backend.traits().activations),
         attention_{
             .heads = {0, 1}, .kv_heads = {0, 1}, .head_stride = head_stride, .cache_type = dtype, .scale = 0.125F},
         memory_(backend.allocate(3 * area_bytes_ + attention_.layer_bytes(), Use::Workspace)) {
+    const bool has_codes =
+        std::ranges::any_of(formats, [](MatrixFormat one) { return one.codes != WeightFormat::Dense; });
+    const bool has_fp8_inputs = std::ranges::any_of(formats, &MatrixFormat::fp8_inputs);
     backend.reserve({.rows = kRows, .outputs = 1, .pages = 1},
                     {.heads = 1,
                      .kv_heads = 1,
                      .head_stride = head_stride,
                      .widest_input = kInputs,
                      .vocabulary = kWidth,
-                     .quantized_values = format == WeightFormat::Dense ? 0 : size_t{kWidth} * kInputs});
+                     .quantized_values = has_codes ? size_t{kWidth} * kInputs : 0,
+                     .widest_fp8_input = has_fp8_inputs ? kInputs : 0});
   }
 
-  void check_products(WeightFormat format) {
-    const Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, format};
-    backend_.pack(
-        [&](int first, StoredRows out) {
-          out.dtype.is_block() ? pattern_.fill_blocks(first, out) : pattern_.fill(first, as_numbers(out));
-        },
-        weight);
+  void check_products(MatrixFormat format) {
+    const Matrix weight = given_matrix(format);
     const Rows in = given(0, activations_, kRows, kInputs);
     constexpr int kPeriod = Pattern::kPeriod;
     float answers[kPeriod][kPeriod];
@@ -145,6 +221,24 @@ class SelfTest {
     return dense_rows(area(place), dtype, rows, width);
   }
 
+  Matrix given_matrix(MatrixFormat format) {
+    Matrix weight{area(2), attention_.cache_type, kWidth, kInputs, format.codes, format.fp8_inputs};
+    if (!weight.is_quantized()) {
+      backend_.pack([&](int first, StoredRows out) { pattern_.fill(first, as_numbers(out)); }, weight);
+      return weight;
+    }
+    if (has_group_scales(format.codes)) {
+      std::byte* const scales = area(2) + area_bytes_ / 2;  // Codes take little more than a quarter.
+      weight.scales = {reinterpret_cast<const float*>(scales), format.groups_of({0, weight.width()}).size()};
+      if (format.group > 0) weight.scales.shift = std::countr_zero(static_cast<unsigned>(format.group));
+      const std::vector<float> values = PatternCoder(weight).group_scales(kWidth);
+      backend_.upload(std::as_bytes(std::span(values)), scales);
+    }
+    const PatternCoder coder(weight);
+    backend_.pack([&](int first, StoredRows out) { coder.fill(pattern_, first, out); }, weight);
+    return weight;
+  }
+
   /// Room for a result, full of NaN, so that a kernel which writes nothing fails.
   Rows spoilt(DType dtype, int rows, int width) {
     backend_.upload(std::vector(size_of(dtype) * rows * width, std::byte{0xff}), area(1));
@@ -192,14 +286,13 @@ class SelfTest {
 }  // namespace
 
 void self_test(Backend& backend, DType dtype, const ModelSpec& spec) {
-  std::set<WeightFormat> formats;
+  const std::vector<MatrixFormat> formats = distinct_formats(spec);
   std::set<int> head_strides;
-  for (const WeightFormat* format : spec.all<WeightFormat>()) formats.insert(*format);
   for (const AttentionSpec* block : spec.all<AttentionSpec>()) head_strides.insert(padded(block->head_dim));
   for (const LatentAttentionSpec* block : spec.all<LatentAttentionSpec>()) head_strides.insert(padded(block->latent));
   for (const int head_stride : head_strides) {
-    SelfTest test(backend, dtype, spec.narrowest_format(), head_stride);
-    for (const WeightFormat format : formats) test.check_products(format);
+    SelfTest test(backend, dtype, formats, head_stride);
+    for (const MatrixFormat format : formats) test.check_products(format);
     test.check_norm();
     test.check_attention({0, kPrompt});
     test.check_attention({kPrompt, kPrompt + 1});

@@ -42,6 +42,35 @@ TEST(SelfTest, PassesSoundKernels) {
   }
 }
 
+/// It gives every group the first one's scale.
+class UngroupedBackend final : public cpu::CpuBackend {
+ public:
+  UngroupedBackend() : CpuBackend(1) {}
+
+  void linear(Rows in, const Linear& layer, Rows out) override {
+    Linear faulty = layer;
+    faulty.weight.scales.shift = GroupScales::kWholeRow;
+    CpuBackend::linear(in, faulty, out);
+  }
+};
+
+TEST(SelfTest, ChecksTheFormatsOfACheckpoint) {
+  ModelSpec spec = small_spec();
+  for (const WeightFormat codes : kWeightFormats) {
+    for (const int group : {0, 32, 256}) {
+      const MatrixFormat format(codes, group, codes == WeightFormat::Fp8);
+      if (!format.is_valid()) continue;
+      spec.formats["layers.0.up"] = format;
+      HollowBackend sound("none");
+      EXPECT_NO_THROW(self_test(sound, DType::BFloat16, spec)) << name_of(codes);
+      if (group == 0) continue;
+      UngroupedBackend faulty;
+      EXPECT_TRUE(fails_with(ErrorKind::Device, "the matrix product kernel gave",
+                             [&] { self_test(faulty, DType::BFloat16, spec); }));
+    }
+  }
+}
+
 TEST(SelfTest, NamesAFaultyKernel) {
   for (const std::string kernel : {"matrix product", "norm", "attention", "sampling"}) {
     HollowBackend backend(kernel);

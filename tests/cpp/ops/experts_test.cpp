@@ -220,8 +220,8 @@ class Routed {
   std::vector<int> pick_in_;  // By slot.
 };
 
-void check_experts(Device& device, const RoutingCase& routing, WeightFormat format) {
-  SCOPED_TRACE(str_cat(name_of(format), ", ", routing.tokens, " tokens, ", routing.experts, " experts"));
+void check_experts(Device& device, const RoutingCase& routing, PartFormat format) {
+  SCOPED_TRACE(str_cat(format.name(), ", ", routing.tokens, " tokens, ", routing.experts, " experts"));
   constexpr int kInputs = 80;
   // Wide enough for blocked_gemm, and for several blocks of combine_experts.
   const int outputs = device.target().on_gpu && routing.experts <= 8 ? 1040 : 48;
@@ -238,19 +238,19 @@ void check_experts(Device& device, const RoutingCase& routing, WeightFormat form
   const Values tokens = up.inputs(routing.tokens);
   const Routed routed(device, routing, tokens);
   ASSERT_TRUE(routed.fills_every_slot());
-  if (format == WeightFormat::Dense) routed.check_choices(tokens);
+  if (format.codes == WeightFormat::Dense) routed.check_choices(tokens);
   if (routing.router.weighs_inputs) return;  // The products' answers are for the tokens as they came.
   routed.check_product(up, outputs);
   const std::vector<int> parts = takes_parts(device.target()) ? std::vector{2, 1} : std::vector{4};
   const Rows sums = routed.check_partials(down, make_order(kInputs, parts, false));
-  if (format != WeightFormat::Dense) return;
+  if (format.codes != WeightFormat::Dense) return;
   routed.check_combination(sums, true);
   routed.check_combination(sums, false);
 }
 
 OP_TEST(tokens_reach_their_experts_and_come_back_weighted) {
   for (const RoutingCase& routing : kRoutingCases) {
-    for (const WeightFormat format : kFormats) check_experts(device, routing, format);
+    for (const PartFormat format : formats_for_coarse_inputs()) check_experts(device, routing, format);
   }
 }
 

@@ -80,7 +80,8 @@ void reserve_for_operations(Backend& backend, bool on_gpu) {
                    .vocabulary = 1 << 16,
                    .head_inputs = 512,
                    .scan = {.heads = {0, 2}, .key_heads = {0, 1}, .key_stride = 256, .value_stride = 256},
-                   .quantized_values = size_t{kWidest} * kWidest});
+                   .quantized_values = size_t{kWidest} * kWidest,
+                   .widest_fp8_input = kWidest});
 }
 
 }  // namespace

@@ -36,8 +36,7 @@ ProductShape shape_for_every_epilogue(const Target& target) {
   return target.on_gpu ? ProductShape{2064, 272, {1, 7, 12, 30, 100, 270}} : ProductShape{80, 144, {1, 7, 40}};
 }
 
-void check_linear(Device& device, WeightFormat format, const ProductShape& shape, LayerOptions options,
-                  DType out_type) {
+void check_linear(Device& device, PartFormat format, const ProductShape& shape, LayerOptions options, DType out_type) {
   const Device::Scope scope(device);
   options.outputs = shape.outputs;
   const Product product(device, format, Grain::Coarse, shape.inputs, options);
@@ -48,7 +47,7 @@ void check_linear(Device& device, WeightFormat format, const ProductShape& shape
     const Rows out = device.output(out_type, rows, shape.outputs);
     device.backend().linear(in.rows(0, rows), product.layer(), out);
     expect_close(
-        str_cat(name_of(format), ", ", shape.inputs, " inputs, activation ", static_cast<int>(options.activation),
+        str_cat(format.name(), ", ", shape.inputs, " inputs, activation ", static_cast<int>(options.activation),
                 options.gated ? ", gated" : "", options.biased ? ", biased" : "", ", to ", name_of(out_type)),
         device.read(out), [&](int row, int column) { return Product::answer(answers, row, column); });
   }
@@ -62,7 +61,10 @@ Values partial_sums(Device& device, Rows in, const Linear& layer, const SumOrder
   return device.read(out);
 }
 
-void check_every_edge(Device& device, WeightFormat format) {
+void check_every_edge(Device& device, PartFormat format) {
+  // Quantised weights have tiles of 64, 128 and 256 outputs. This width lies between the others.
+  if (device.target().on_gpu && format.codes != WeightFormat::Dense)
+    check_linear(device, format, {4304, 656, {8, 9, 17, 33, 64, 65, 128, 129, 256, 257, 530}}, {}, DType::Float32);
   for (const ProductShape& shape : shapes_at_every_edge(device.target()))
     check_linear(device, format, shape, {}, DType::Float32);
 }
@@ -70,6 +72,44 @@ void check_every_edge(Device& device, WeightFormat format) {
 OP_TEST(dense_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Dense); }
 OP_TEST(int8_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Int8); }
 OP_TEST(int4_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Int4); }
+OP_TEST(fp8_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Fp8); }
+OP_TEST(fp8_inputs_linear_sums_each_input_once) { check_every_edge(device, kFp8Inputs); }
+OP_TEST(affine_int8_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::AffineInt8); }
+OP_TEST(affine_int4_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::AffineInt4); }
+OP_TEST(nvfp4_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Nvfp4); }
+OP_TEST(mxfp4_linear_sums_each_input_once) { check_every_edge(device, WeightFormat::Mxfp4); }
+
+std::vector<PartFormat> every_kind_of_group() {
+  std::vector<PartFormat> formats;
+  for (const PartFormat codes : {PartFormat(WeightFormat::Fp8), kFp8Inputs, PartFormat(WeightFormat::AffineInt8),
+                                 PartFormat(WeightFormat::AffineInt4)}) {
+    for (const auto& [group, lead] : {std::pair{0, 0}, {32, 0}, {64, 0}, {128, 64}, {256, 0}, {256, 128}, {256, 192}}) {
+      const MatrixFormat format(codes.codes, group, codes.fp8_inputs);
+      if (format.is_valid()) formats.emplace_back(format, lead);
+    }
+  }
+  return formats;
+}
+
+OP_TEST(each_input_has_the_scale_of_its_group) {
+  const ProductShape shape =
+      device.target().on_gpu ? ProductShape{336, 592, {1, 9, 17, 33, 65, 129, 257}} : ProductShape{80, 336, {1, 7, 25}};
+  const SumOrder order = make_order(shape.inputs, {4}, true);
+  for (const PartFormat format : every_kind_of_group()) {
+    const Device::Scope scope(device);
+    const Product product(device, format, Grain::Coarse, shape.inputs, {.outputs = shape.outputs});
+    const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
+    const Expected answers = product.answers(order, 0);
+    const auto answer = [&](int row, int column) { return Product::answer(answers, row, column); };
+    for (const int rows : shape.rows) {
+      const Rows out = device.output(DType::Float32, rows, shape.outputs);
+      device.backend().linear(in.rows(0, rows), product.layer(), out);
+      expect_close(format.name(), device.read(out), answer);
+      expect_close(format.name() + ", by leaves", partial_sums(device, in.rows(0, rows), product.layer(), order),
+                   answer);
+    }
+  }
+}
 
 OP_TEST(linear_applies_bias_activation_and_gate) {
   const ProductShape shape = shape_for_every_epilogue(device.target());
@@ -81,18 +121,20 @@ OP_TEST(linear_applies_bias_activation_and_gate) {
     }
   }
   check_linear(device, WeightFormat::Dense, shape, {.activation = Activation::Relu}, device.activations());
-  for (const WeightFormat format : kFormats) check_linear(device, format, shape, {.biased = true}, DType::Float32);
 
   check_linear(device, WeightFormat::Dense, shape,
                {.biased = true, .activation = Activation::QuickGelu, .gated = true, .gate_limit = 0.25F},
                device.activations());
 
   const LayerOptions swiglu{.biased = true, .activation = Activation::Silu, .gated = true};
-  for (const WeightFormat format : {WeightFormat::Int8, WeightFormat::Int4})
-    check_linear(device, format, shape, swiglu, device.activations());
+  for (const PartFormat format : formats_for_coarse_inputs()) {
+    check_linear(device, format, shape, {.biased = true}, DType::Float32);
+    if (format.codes != WeightFormat::Dense) check_linear(device, format, shape, swiglu, device.activations());
+  }
   // More weights than are expanded at once.
-  if (device.target().on_gpu)
-    check_linear(device, WeightFormat::Int4, {2112, 4112, {40}}, swiglu, device.activations());
+  if (!device.target().on_gpu) return;
+  check_linear(device, WeightFormat::Int4, {2112, 4112, {40}}, swiglu, device.activations());
+  check_linear(device, WeightFormat::AffineInt4, {2112, 4112, {40, 270}}, swiglu, device.activations());
 }
 
 // With inputs of zero, the biases are the activation's arguments.
@@ -118,10 +160,14 @@ OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
   constexpr int kInputs = 80;
   constexpr int kOutputs = 256;
   const Values factors = random_values(device.target().dtype, 8, 1, kInputs);
-  const Values x(kInputs, kInputs, [&](int row, int k) { return row == k ? factors[0][k] : 0; });
-  const Rows in = device.input(device.activations(), repeated(x, 4 * kInputs));
-  for (const WeightFormat format : kFormats) {
-    const Weights weights(device, format, Grain::Fine, kOutputs, kInputs);
+  for (const PartFormat format : formats_for_coarse_inputs()) {
+    const Device::Scope scope(device);
+    const Values x(kInputs, kInputs, [&](int row, int k) {
+      if (row != k) return 0.0F;
+      return format.fp8_inputs ? std::round(16 * factors[0][k]) / 16 : factors[0][k];  // E4M3 holds four bits.
+    });
+    const Rows in = device.input(device.activations(), repeated(x, 4 * kInputs));
+    const Weights weights(device, format, Grain::Extreme, kOutputs, kInputs);
     const Linear layer{.weight = weights.pack(kOutputs)};
     const Expected answers(kInputs, kOutputs, [&](int row, int column) {
       const Leaf own{.runs = {{row, row + 1}}};
@@ -131,7 +177,7 @@ OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
       const Rows out = device.output(DType::Float32, std::max(rows, kInputs), kOutputs);
       for (int first = 0; first < out.count; first += rows)
         device.backend().linear(in.rows(first, rows), layer, out.rows(first, rows));
-      expect_close(str_cat(name_of(format), ", ", rows, " rows at once"), device.read(out),
+      expect_close(str_cat(format.name(), ", ", rows, " rows at once"), device.read(out),
                    [&](int row, int column) { return answers[row % kInputs][column]; });
     }
   }
@@ -140,7 +186,7 @@ OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
 OP_TEST(each_part_sums_its_own_leaves) {
   const ProductShape shape =
       device.target().on_gpu ? ProductShape{2064, 1104, {1, 8, 9, 17, 70, 270}} : ProductShape{80, 400, {2, 20, 40}};
-  for (const WeightFormat format : kFormats) {
+  for (const PartFormat format : formats_for_coarse_inputs()) {
     const Device::Scope scope(device);
     const Product product(device, format, Grain::Coarse, shape.inputs, {.outputs = shape.outputs});
     const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
@@ -150,7 +196,7 @@ OP_TEST(each_part_sums_its_own_leaves) {
       std::vector<Expected> answers(parts.size());
       for (int part = 0; part < order.part_count; ++part) answers[part] = product.answers(order, part);
       for (const int rows : shape.rows) {
-        expect_close(str_cat(name_of(format), ", ", order.leaf_count, " leaves, ", rows, " rows"),
+        expect_close(str_cat(format.name(), ", ", order.leaf_count, " leaves, ", rows, " rows"),
                      partial_sums(device, in.rows(0, rows), product.layer(), order),
                      [&](int row, int column) { return Product::answer(answers[row / rows], row % rows, column); });
       }
@@ -187,8 +233,8 @@ void check_order_of_additions(Device& device, const Product& product, Rows in, c
 OP_TEST(rounded_sums_stay_in_bounds_and_reproducible_ones_keep_their_order) {
   const ProductShape shape =
       device.target().on_gpu ? ProductShape{8528, 592, {1, 5, 12, 30, 70, 140}} : ProductShape{80, 592, {1, 5, 13, 40}};
-  for (const WeightFormat format : kFormats) {
-    SCOPED_TRACE(name_of(format));
+  for (const PartFormat format : kFormats) {
+    SCOPED_TRACE(format.name());
     const Device::Scope scope(device);
     const Product product(device, format, Grain::Fine, shape.inputs, {.outputs = shape.outputs});
     const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
@@ -202,7 +248,7 @@ OP_TEST(rounded_sums_stay_in_bounds_and_reproducible_ones_keep_their_order) {
 
 OP_TEST(unpack_returns_what_was_packed) {
   const size_t several_bands = device.target().on_gpu ? 5 << 20 : 5 << 18;
-  for (const WeightFormat format : kFormats) {
+  for (const PartFormat format : kFormats) {
     const Weights weights(device, format, Grain::Fine, Product::kWeightPeriod, 1104);
     const Matrix matrix = weights.pack(padded(static_cast<int>(several_bands / weights.row_bytes())));
     for (const Range rows : {Range{0, 16}, Range{5, 6}, Range{13, 50}, Range{matrix.outputs - 70, matrix.outputs}}) {
@@ -212,7 +258,7 @@ OP_TEST(unpack_returns_what_was_packed) {
         const std::byte* expected = weights.stored(row % Product::kWeightPeriod);
         ASSERT_TRUE(
             std::equal(expected, expected + weights.row_bytes(), &bytes[weights.row_bytes() * (row - rows.begin)]))
-            << name_of(format) << ", row " << row;
+            << format.name() << ", row " << row;
       }
     }
   }

@@ -77,7 +77,7 @@ void register_processes(const Target& target) {
 void register_gpu() {
   std::string kernels;
   const int card = cuda::describe_gpu(0).capability;
-  for (const int generation : {60, 70, 80, 90}) {
+  for (const int generation : {60, 70, 80, 89, 90}) {
     if (generation <= card) register_operations(true, kernels = str_cat("sm_", generation));
   }
   for (const DType dtype : kDTypes) {

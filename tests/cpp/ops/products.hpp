@@ -1,45 +1,13 @@
 #pragma once
 
-// Matrices of each format, and the reference for their products.
+// Linear layers, and the reference for their results.
 
-#include <cstdint>
 #include <span>
 #include <vector>
 
-#include "harness.hpp"
+#include "weights.hpp"
 
 namespace shardwise::op_tests {
-
-inline constexpr WeightFormat kFormats[] = {WeightFormat::Dense, WeightFormat::Int8, WeightFormat::Int4};
-
-enum class Grain : uint8_t {
-  Coarse,  // Small multiples of a power of two. Every type holds them, and float32 holds every sum of their products.
-  Fine,    // Values that use every bit of their type.
-};
-
-/// The distinct rows of a matrix. Of any 256 rows, each column has every code.
-class Weights {
- public:
-  Weights(Device& device, WeightFormat format, Grain grain, int rows, int inputs);
-
-  const Values& values() const { return values_; }
-  size_t row_bytes() const { return shape_.row_bytes(); }
-  const std::byte* stored(int row) const { return stored_.data() + row_bytes() * row; }
-
-  /// A matrix on the device whose row r is row `source(r)` of these.
-  Matrix pack(int outputs, FunctionRef<int(int)> source) const;
-  Matrix pack(int outputs) const;
-
-  /// The product of `x` and a row, over the inputs of some leaves.
-  Bounded dot(const float* x, int row, std::span<const Leaf> leaves) const;
-
- private:
-  Device& device_;
-  Grain grain_;
-  Matrix shape_;
-  Values values_;
-  std::vector<std::byte> stored_;
-};
 
 Bounded activate(Activation activation, Bounded x);
 
@@ -59,7 +27,7 @@ class Product {
   static constexpr int kInputPeriod = 29;
   static constexpr int kWeightPeriod = 37;
 
-  Product(Device& device, WeightFormat format, Grain grain, int inputs, const LayerOptions& options);
+  Product(Device& device, PartFormat format, Grain grain, int inputs, const LayerOptions& options);
 
   const Linear& layer() const { return layer_; }
   Values inputs(int rows) const { return repeated(inputs_, rows); }

@@ -5,7 +5,7 @@
 namespace shardwise::op_tests {
 namespace {
 
-void check_embed(Device& device, WeightFormat format, int width, DType out_type) {
+void check_embed(Device& device, PartFormat format, int width, DType out_type) {
   constexpr int kRows = 50;
   const Device::Scope scope(device);
   const Weights tokens(device, format, Grain::Fine, 32, width);
@@ -26,7 +26,7 @@ void check_embed(Device& device, WeightFormat format, int width, DType out_type)
     const Rows given = adds ? device.input(DType::Float32, addend) : Rows{};
     const Rows out = device.output(out_type, kRows + 2, width);
     device.run(batch, [&](const Step& step) { device.backend().embed(step, tables, given, out); });
-    expect_close(str_cat(name_of(format), " to ", name_of(out_type)), device.read(out), [&](int row, int column) {
+    expect_close(str_cat(format.name(), " to ", name_of(out_type)), device.read(out), [&](int row, int column) {
       if (row >= kRows) return Bounded{};
       const BatchRow& own = batch.rows[row];
       Sum sum;
