@@ -12,7 +12,7 @@ from shardwise.distributed.job import Job
 from shardwise.distributed.rendezvous import join_process_group, members_of_group
 from shardwise.errors import ConfigError
 
-QUANTIZATIONS = ("int8", "int4")
+QUANTIZATIONS = ("int8", "int4", "fp8")
 _MAX_RANKS = 4096
 
 
@@ -34,12 +34,13 @@ def parse_quantization(quantize: Any) -> _core.WeightFormat:
     if quantize is None:
         return _core.WeightFormat.dense
     if not isinstance(quantize, str) or quantize not in QUANTIZATIONS:
-        raise ConfigError(f'quantize={quantize!r} is not supported; use "int8" or "int4", or omit it')
+        raise ConfigError(f'quantize={quantize!r} is not supported; use "int8", "int4" or "fp8", or omit it')
     return _core.WeightFormat[quantize]
 
 
 def quantization_name(quantization: _core.WeightFormat) -> str | None:
-    return quantization.name if quantization.name in QUANTIZATIONS else None
+    """Users need not tell integers with zero points from those without."""
+    return None if quantization == _core.WeightFormat.dense else quantization.name.removeprefix("affine_")
 
 
 def describe_types(dtype: str, quantize: str | None) -> str:

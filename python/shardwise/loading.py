@@ -55,7 +55,8 @@ def load(
     """Loads a model and splits it across ranks, each of which reads only its own slice.
 
     Args:
-        model: A hub name, a Hugging Face folder or a pre-sharded folder. A LoRA adapter is merged as it loads.
+        model: A hub name, a Hugging Face folder or a pre-sharded folder, quantised or not. A LoRA adapter is merged
+            as it loads.
         tp: The ranks that split each layer, from 1 to the number of attention heads. By default the length of
             `device`, else the number of processes that a launcher started, each divided by `pp`; else 1. Under a
             launcher each process is one rank.
@@ -63,7 +64,7 @@ def load(
         device: "cpu"; "cuda" for one GPU a rank; "cuda:N" for all ranks on that GPU; or a list with one name a
             rank, stage by stage. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default, or "auto", the checkpoint's.
-        quantize: "int8" or "int4" stores the weights in that many bits. A folder that was saved so stays so.
+        quantize: "int8", "int4" or "fp8" rounds the weights to that. A checkpoint that is quantised stays as it is.
         reproducible: Gives the same bits for any `tp` up to 8, any `pp`, any threads and any batch.
         prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.

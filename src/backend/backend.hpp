@@ -77,6 +77,9 @@ class Backend {
   /// Fills a matrix in this back end's layout, reading a band of rows at a time.
   virtual void pack(RowReader read, const Matrix& to) = 0;
 
+  /// The same for a dense matrix that is to keep its rows as they are read, as a GPU's do anyway.
+  virtual void fill_rows(RowReader read, const Matrix& to) { pack(read, to); }
+
   /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its stored type.
   virtual void unpack(const Matrix& from, int first, StoredRows out) = 0;
 

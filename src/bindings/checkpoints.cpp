@@ -4,6 +4,7 @@
 #include "bindings/gil.hpp"
 #include "core/errors.hpp"
 #include "load/canonical.hpp"
+#include "load/packed_matrix.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -46,14 +47,22 @@ void bind_sources(nb::module_& module) {
       .def("take_back", [](LentMemory& memory) { memory.lend(nullptr); });
   nb::class_<SourceTensor>(module, "SourceTensor")
       .def(nb::init<std::string, std::shared_ptr<Storage>, DType, size_t, std::vector<int64_t>, std::vector<int64_t>>(),
-           "name"_a, "storage"_a, "dtype"_a, "offset"_a, "shape"_a, "strides"_a);
+           "name"_a, "storage"_a, "dtype"_a, "offset"_a, "shape"_a, "strides"_a)
+      .def_static(
+          "of_blocks",
+          [](std::string name, std::shared_ptr<Storage> storage, WeightFormat format, size_t offset,
+             std::vector<int64_t> shape, std::vector<int64_t> strides) {
+            return SourceTensor{std::move(name), std::move(storage), {DType::Float32, format},
+                                offset,          std::move(shape),   std::move(strides)};
+          },
+          "name"_a, "storage"_a, "format"_a, "offset"_a, "shape"_a, "strides"_a);
   nb::class_<Tile>(module, "Tile").def(nb::init<SourceTensor, int, int>(), "view"_a, "output"_a = 0, "input"_a = 0);
   nb::class_<TiledTensor>(module, "TiledTensor")
       .def(nb::init<std::vector<Tile>>(), "tiles"_a)
       .def_prop_ro("dtype",
                    [](const TiledTensor& tensor) {
                      const StoredType type = tensor.tiles.at(0).view.dtype;
-                     return type.is_block() ? std::nullopt : std::optional(type.number);
+                     return type.is_block() || tensor.packed() != nullptr ? std::nullopt : std::optional(type.number);
                    })
       .def(
           "updated",
@@ -68,10 +77,36 @@ void bind_sources(nb::module_& module) {
   });
 }
 
+void bind_packed_matrices(nb::module_& module) {
+  nb::enum_<Packing>(module, "Packing")
+      .value("BYTES", Packing::Bytes)
+      .value("WORDS", Packing::Words)
+      .value("GPTQ", Packing::Gptq)
+      .value("AWQ", Packing::Awq);
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("F32", ScaleType::Float32)
+      .value("F16", ScaleType::Float16)
+      .value("BF16", ScaleType::BFloat16)
+      .value("E4M3", ScaleType::E4M3)
+      .value("E8M0", ScaleType::E8M0);
+  nb::class_<Grid>(module, "Grid")
+      .def(nb::init<std::string, std::shared_ptr<Storage>, size_t, int, int, int, bool>(), "name"_a, "storage"_a,
+           "offset"_a, "unit"_a, "rows"_a, "columns"_a, "transposed"_a);
+  nb::class_<PackedLayout>(module, "PackedLayout")
+      .def(nb::init<WeightFormat, int, int, Packing, Grid, Grid, std::optional<Grid>, ScaleType, int, int, bool,
+                    float>(),
+           "format"_a, "outputs"_a, "inputs"_a, "packing"_a, "codes"_a, "scales"_a, "zeros"_a.none(), "scale_type"_a,
+           "scale_outputs"_a, "scale_inputs"_a, "symmetric"_a, "factor"_a)
+      .def("open", [](PackedLayout layout) -> std::shared_ptr<Storage> {
+        return std::make_shared<PackedMatrix>(std::move(layout));
+      });
+}
+
 }  // namespace
 
 void bind_checkpoints(nb::module_& module) {
   bind_sources(module);
+  bind_packed_matrices(module);
   module.attr("MANIFEST_NAME") = kManifestName;
   module.attr("ADAPTER_CONFIG_NAME") = kAdapterConfigName;
   module.attr("TEMPLATES_FOLDER") = kTemplatesFolder;

@@ -62,8 +62,20 @@ std::vector<Part> copy_parts(const ModelSpec& spec) {
 
 auto required_tensors(const ModelSpec& spec) {
   std::map<std::string, std::pair<int, int>> sizes;
-  for (const auto& [name, tensor] : canonical_tensors(spec)) sizes[name] = {tensor.outputs, tensor.inputs};
+  for (const auto& [name, tensor] : canonical_tensors(spec)) {
+    if (!tensor.is_scales) sizes[name] = {tensor.outputs, tensor.inputs};
+  }
   return sizes;
+}
+
+/// The outputs, and the blocks or groups of a row, of what is quantised. Group scales count as dense.
+auto quantized_tensors(const ModelSpec& spec) {
+  std::map<std::string, std::pair<WeightFormat, std::pair<int, int>>> tensors;
+  for (const auto& [name, tensor] : canonical_tensors(spec)) {
+    if (tensor.is_scales || tensor.format.codes != WeightFormat::Dense)
+      tensors[name] = {tensor.format.codes, {tensor.outputs, tensor.stored_inputs}};
+  }
+  return tensors;
 }
 
 auto stored_bytes(const ModelSpec& spec, DType dtype) {
@@ -98,6 +110,7 @@ void bind_spec(nb::module_& module) {
       .def_prop_rw("quantization", &ModelSpec::narrowest_format, &ModelSpec::quantize)
       .def("copy_formats", &ModelSpec::copy_formats)
       .def("stored_bytes", &stored_bytes)
+      .def("quantized_tensors", &quantized_tensors)
       .def("validate", &ModelSpec::validate)
       .def(
           "check_ranks",

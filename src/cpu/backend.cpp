@@ -137,6 +137,15 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
   });
 }
 
+void CpuBackend::fill_rows(RowReader read, const Matrix& to) {
+  constexpr size_t kBandBytes = 256 << 10;
+  const auto band_rows = static_cast<int>(ceil_div(kBandBytes, to.row_bytes()));
+  pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int) {
+    const int first = task * band_rows;
+    read(first, to.rows_at(to.data + first * to.row_bytes(), std::min(band_rows, to.outputs - first)));
+  });
+}
+
 void CpuBackend::unpack(const Matrix& from, int first, StoredRows out) {
   if (from.is_quantized()) return tile_layout(from.format).unpack(from.data, first, out);
   pool_.for_each(ceil_div(out.count, kPanel), [&](int task, int) {

@@ -1,6 +1,7 @@
 #include "load/canonical.hpp"
 
 #include "core/errors.hpp"
+#include "load/packed_matrix.hpp"
 #include "model/transformer.hpp"
 
 namespace shardwise {
@@ -14,6 +15,42 @@ void for_each_piece(const ModelSpec& spec, const Shard& shard,
   }
 }
 
+TiledTensor& source_of(const std::string& name, SourceTensors& sources) {
+  const auto found = sources.find(name);
+  if (found == sources.end()) {
+    fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", name,
+         "; use the config that belongs to these weights");
+  }
+  return found->second;
+}
+
+/// Throws unless `tensor` holds the wanted blocks, or can be turned into them.
+void require_format(const std::string& name, const TiledTensor& tensor, WeightFormat wanted) {
+  const PackedMatrix* packed = tensor.packed();
+  const WeightFormat held = packed != nullptr ? packed->format() : tensor.format();
+  if (held == WeightFormat::Dense) {
+    if (wanted == WeightFormat::Dense || can_quantize_to(wanted)) return;
+    fail(ErrorKind::Config, "tensor ", name, " is unquantised, and shardwise does not round weights to ",
+         name_of(wanted), "; use a checkpoint in that format");
+  }
+  if (packed != nullptr ? wanted == WeightFormat::Dense || packed->fits(*tensor.quantizer) : held == wanted) return;
+  fail(ErrorKind::Config, "tensor ", name, " is already quantised to ", name_of(held),
+       "; omit quantize, or start from the unquantised model");
+}
+
+/// Blocks come with their group scales. Otherwise those are made from the same source as the blocks.
+void prepare_scales(const std::string& weight, int outputs, SourceTensors& sources) {
+  const std::string name = weight.substr(0, weight.rfind('.')) + ".scales";
+  TiledTensor& matrix = sources.at(weight);
+  if (matrix.format() == WeightFormat::Dense) {
+    sources[name] = matrix.as_scales();
+    return;
+  }
+  const TiledTensor& saved = source_of(name, sources);
+  saved.check(outputs, matrix.quantizer->groups());
+  matrix.saved_scales = saved.tiles;
+}
+
 }  // namespace
 
 CanonicalTensors canonical_tensors(const ModelSpec& spec) {
@@ -24,7 +61,8 @@ CanonicalTensors canonical_tensors(const ModelSpec& spec) {
         .inputs = piece.inputs.whole,
         .head_size = piece.inputs.head_size,
         .stored_inputs = piece.inputs.stored.whole,
-        .format = weight.assembly.format.codes,
+        .format = weight.assembly.format,
+        .is_scales = weight.kind == DeclaredWeight::Kind::Scales,
         .is_vector = weight.assembly.inputs == 1 && weight.kind != DeclaredWeight::Kind::Scales,
         .is_vocabulary = weight.assembly.is_vocabulary,
         .is_float32 = weight.kind == DeclaredWeight::Kind::Parameter || weight.kind == DeclaredWeight::Kind::Scales};
@@ -44,22 +82,17 @@ SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, Read
   const CanonicalTensors tensors = canonical_tensors(spec);
   std::vector<Quantizer*> of_tables;  // The token table too, so that it is the same with a head and without.
   for (const auto& [name, wanted] : tensors) {
-    const auto found = sources.find(name);
-    if (found == sources.end()) {
-      fail(ErrorKind::Checkpoint, "the checkpoint has no tensor for ", name,
-           "; use the config that belongs to these weights");
-    }
-    TiledTensor& tensor = found->second;
-    const WeightFormat held = tensor.tiles.empty() ? WeightFormat::Dense : tensor.format();
-    if (held != WeightFormat::Dense && held != wanted.format) {
-      fail(ErrorKind::Config, "tensor ", name, " is already quantised to ", name_of(held),
-           "; omit quantize, or start from the unquantised model");
-    }
-    if (wanted.format != WeightFormat::Dense && !tensor.quantizer) {
+    if (wanted.is_scales) continue;
+    TiledTensor& tensor = source_of(name, sources);
+    if (tensor.tiles.empty()) tensor.check(wanted.outputs, wanted.inputs);
+    if (wanted.format.codes != WeightFormat::Dense && !tensor.quantizer) {
       tensor.quantizer = {.format = wanted.format, .inputs = wanted.inputs, .head_size = wanted.head_size};
-      if (held == WeightFormat::Dense && wanted.is_vocabulary) of_tables.push_back(&*tensor.quantizer);
+      if (wanted.is_vocabulary && tensor.format() == WeightFormat::Dense && tensor.packed() == nullptr)
+        of_tables.push_back(&*tensor.quantizer);
     }
+    require_format(name, tensor, wanted.format.codes);
     tensor.check(wanted.outputs, wanted.inputs);
+    if (has_group_scales(wanted.format.codes)) prepare_scales(name, wanted.outputs, sources);
   }
 
   const std::string norm = "final_norm.weight";

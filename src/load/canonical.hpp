@@ -15,12 +15,13 @@ struct CanonicalTensor {
   int inputs = 0;
   int head_size = 0;  // All of the inputs, unless they are attention's output.
   int stored_inputs = 0;
-  WeightFormat format = WeightFormat::Dense;
+  MatrixFormat format;
+  bool is_scales = false;  // The group scales of a matrix.
   bool is_vector = false;
   bool is_vocabulary = false;
   bool is_float32 = false;  // Whatever the model's type.
 
-  StoredType stored_type(DType dtype) const { return {is_float32 ? DType::Float32 : dtype, format}; }
+  StoredType stored_type(DType dtype) const { return {is_float32 ? DType::Float32 : dtype, format.codes}; }
   size_t stored_bytes(DType dtype) const { return size_of(stored_type(dtype)) * outputs * stored_inputs; }
 };
 
@@ -40,8 +41,8 @@ struct Slice {
 /// What a rank holds of each. Some slices may be empty.
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard);
 
-/// Gives a quantizer to each source that the spec quantises, and throws if one is missing or misshapen. It may read the
-/// final norm's weights, and then tells `observer` first.
+/// Gives a quantizer to each source that the spec quantises, and a source to its group scales. Throws if one is missing
+/// or misshapen. It may read the final norm's weights, and then tells `observer` first.
 SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer);
 
 }  // namespace shardwise

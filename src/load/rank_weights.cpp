@@ -5,16 +5,39 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "load/packed_matrix.hpp"
+#include "load/strips.hpp"
 
 namespace shardwise {
 namespace {
 
-/// Fills `out` with the stored rows from `first` on.
-void assemble(const Assembly& assembly, const SourceTensors& sources, int first, StoredRows out) {
+/// The part of a run that is stored at these places, counted from the first of them.
+Run stored_at(const Run& run, Range places) {
+  const Range part = overlap({run.to, run.to + run.from.size()}, places);
+  return {{run.from.begin + part.begin - run.to, run.from.begin + part.end - run.to}, part.begin - places.begin};
+}
+
+/// Reads runs of rows that follow each other in the source. A packed matrix needs several calls to read for each, so
+/// it is read once for all.
+void read_row_runs(const TiledTensor& source, const std::vector<Run>& runs, int input, StoredRows out) {
+  if (runs.size() < 2 || source.packed() == nullptr) {
+    for (const Run& rows : runs) source.read(rows.from.begin, input, out.rows(rows.to, rows.from.size()));
+    return;
+  }
+  const Range span{runs.front().from.begin, runs.back().from.end};
+  const auto bytes = std::make_unique_for_overwrite<std::byte[]>(size_of(out.dtype) * span.size() * out.width);
+  const StoredRows all = dense_rows(bytes.get(), out.dtype, span.size(), out.width);
+  source.read(span.begin, input, all);
+  for (const Run& rows : runs)
+    copy_rows(all.rows(rows.from.begin - span.begin, rows.from.size()), out.rows(rows.to, rows.from.size()));
+}
+
+/// Fills `out` with the stored matrix from (`first`, `column`) on.
+void assemble(const Assembly& assembly, const SourceTensors& sources, int first, int column, StoredRows out) {
   int64_t covered = 0;
   for (const Piece& piece : assembly.pieces)
     covered += int64_t{piece.outputs.span().size()} * piece.inputs.stored.span().size();
-  if (covered < int64_t{assembly.outputs} * out.width) {
+  if (covered < int64_t{assembly.outputs} * stored_width(assembly.inputs, assembly.format.codes)) {
     for (int row = 0; row < out.count; ++row) std::memset(out.at(row, 0), 0, size_of(out.dtype) * out.width);
   }
 
@@ -25,36 +48,55 @@ void assemble(const Assembly& assembly, const SourceTensors& sources, int first,
     const Run& highest = runs.front().to < runs.back().to ? runs.back() : runs.front();
     if (lowest.to >= first + out.count || highest.to + highest.from.size() <= first) continue;
     const TiledTensor& source = sources.at(assembly.tensor(piece));
-    for (const Run& rows : runs) {
-      const int begin = std::max(rows.to, first);
-      const int end = std::min(rows.to + rows.from.size(), first + out.count);
-      if (begin >= end) continue;
-      for (const Run& columns : piece.inputs.stored.runs) {
-        source.read(rows.from.begin + begin - rows.to, columns.from.begin,
-                    out.rows(begin - first, end - begin).columns(columns.to, columns.from.size()));
-      }
+    std::vector<Run> rows;
+    for (const Run& run : runs) {
+      if (const Run part = stored_at(run, {first, first + out.count}); part.from.size() > 0) rows.push_back(part);
+    }
+    for (const Run& run : piece.inputs.stored.runs) {
+      const Run columns = stored_at(run, {column, column + out.width});
+      if (columns.from.size() > 0)
+        read_row_runs(source, rows, columns.from.begin, out.columns(columns.to, columns.from.size()));
     }
   }
 }
 
-// Bands are whole rows of tiles.
-void load_scales(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend) {
-  constexpr int kBandValues = 256 << 10;
+void throw_if(const std::atomic<bool>& cancelled) {
+  if (cancelled) fail(ErrorKind::State, "loading was cancelled");
+}
+
+void load_matrix(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend,
+                 const std::atomic<bool>& cancelled) {
+  const Matrix matrix = weight.matrix();
+  const auto fill = [&](int first, int column, StoredRows out) {
+    throw_if(cancelled);
+    assemble(weight.assembly, sources, first, column, out);
+  };
+  const auto is_transposed = [&](const Piece& piece) {
+    const PackedMatrix* packed = sources.at(weight.assembly.tensor(piece)).packed();
+    return packed != nullptr && packed->is_transposed();
+  };
+  if (!matrix.is_quantized() || std::ranges::none_of(weight.assembly.pieces, is_transposed))
+    return backend.pack([&](int first, StoredRows out) { fill(first, 0, out); }, matrix);
+  Strips strips(matrix.rows_at(nullptr, matrix.outputs), fill);
+  backend.pack([&](int first, StoredRows out) { strips.read(first, out); }, matrix);
+}
+
+// The back end takes each row of tiles as one long row.
+void load_scales(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend,
+                 const std::atomic<bool>& cancelled) {
   const Assembly& assembly = weight.assembly;
   const GroupScales layout{.count = assembly.inputs};
-  const int band_rows = std::min(padded(ceil_div(kBandValues, layout.count)), assembly.outputs);
-  std::vector<float> rows(size_t{1} * band_rows * layout.count);
-  std::vector<float> tiles(rows.size());
-  for (int first = 0; first < assembly.outputs; first += band_rows) {
-    const Rows band =
-        dense_rows(rows.data(), DType::Float32, std::min(band_rows, assembly.outputs - first), layout.count);
-    assemble(assembly, sources, first, band);
+  const auto read = [&](int first, StoredRows out) {
+    throw_if(cancelled);
+    std::vector<float> values(size_t{1} * out.count * out.width);
+    const Rows band = dense_rows(values.data(), DType::Float32, out.count * kTileBlocks, layout.count);
+    assemble(assembly, sources, first * kTileBlocks, 0, band);
     for (int row = 0; row < band.count; ++row) {
-      for (int group = 0; group < band.width; ++group) tiles[layout.place(row, group)] = band.row<float>(row)[group];
+      float* to = out.row<float>(0) + layout.place(row, 0);
+      for (int group = 0; group < band.width; ++group) to[layout.place(0, group)] = band.row<float>(row)[group];
     }
-    backend.upload(std::as_bytes(std::span(tiles).first(size_t{1} * band.count * band.width)),
-                   weight.data + sizeof(float) * layout.place(first, 0));
-  }
+  };
+  backend.fill_rows(read, {weight.data, DType::Float32, assembly.outputs / kTileBlocks, kTileBlocks * layout.count});
 }
 
 void read_scales(const DeclaredWeight& weight, Backend& backend, int first, Rows out) {
@@ -97,25 +139,21 @@ void RankWeights::load_next(const SourceTensors& sources, size_t slab_bytes, con
   };
   switch (weight.kind) {
     case DeclaredWeight::Kind::Matrix:
-      return backend_.pack(
-          [&](int first, StoredRows out) {
-            if (cancelled) fail(ErrorKind::State, "loading was cancelled");
-            assemble(weight.assembly, sources, first, out);
-          },
-          weight.matrix());
+      return load_matrix(weight, sources, backend_, cancelled);
     case DeclaredWeight::Kind::Vector: {
       // Through the model's type, so that it holds the same values on every back end.
       std::vector<std::byte> values(size_of(dtype_) * length);
-      assemble(weight.assembly, sources, 0, dense_rows(values.data(), dtype_, length, 1));
+      assemble(weight.assembly, sources, 0, 0, dense_rows(values.data(), dtype_, length, 1));
       return upload(values.data(), dtype_);
     }
     case DeclaredWeight::Kind::Parameter: {
       std::vector<float> values(size_t{1} * length * weight.assembly.inputs);
-      assemble(weight.assembly, sources, 0, dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
+      assemble(weight.assembly, sources, 0, 0,
+               dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
       return backend_.upload(std::as_bytes(std::span(values)), weight.data);
     }
     case DeclaredWeight::Kind::Scales:
-      return load_scales(weight, sources, backend_);
+      return load_scales(weight, sources, backend_, cancelled);
     case DeclaredWeight::Kind::Constant:
       return upload(weight.constant.data(), DType::Float32);
   }

@@ -11,6 +11,7 @@
 
 #include "core/errors.hpp"
 #include "core/file.hpp"
+#include "load/packed_matrix.hpp"
 
 namespace shardwise {
 namespace {
@@ -98,6 +99,18 @@ ViewLayout layout_of(const SourceTensor& tensor) {
   return {shape[0], shape[1], shape[2], strides[0], strides[1], strides[2]};
 }
 
+/// Calls `visit(first, part)` for each part of `out` whose rows lie evenly apart, from element `first` on.
+void for_each_even_part(const ViewLayout& layout, int output, StoredRows out,
+                        FunctionRef<void(int64_t, StoredRows)> visit) {
+  for (int done = 0; done < out.count;) {
+    const int64_t group = (output + done) / layout.group_size;
+    const int64_t within = (output + done) % layout.group_size;
+    const auto count = static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within));
+    visit(group * layout.group_stride + within * layout.output_stride, out.rows(done, count));
+    done += count;
+  }
+}
+
 /// Reads rows that are contiguous in storage and `stride` elements apart, from element `first` on.
 void read_runs(const SourceTensor& tensor, int64_t first, int64_t stride, StoredRows out) {
   const size_t element = size_of(tensor.dtype);
@@ -174,20 +187,54 @@ void read_updated(const TiledTensor& tensor, int output, int input, StoredRows o
   }
 }
 
-void read_blocks(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, StoredRows out) {
-  if (out.empty()) return;
-  if (tensor.format() != WeightFormat::Dense) return read_tiles(tensor.tiles, output, first, out);
-  const Range inputs = quantizer.inputs_of({first, first + out.width});
+/// Makes blocks or group scales, from the `first` of a row on, out of unquantised values.
+void read_quantizing(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, StoredRows out) {
+  const Range wanted{first, first + out.width};
+  const Range inputs =
+      quantizer.inputs_of(tensor.reads_as_scales ? quantizer.blocks_in(wanted) : quantizer.deciding(wanted));
   const int band_rows = std::min(ceil_div(kBandValues, inputs.size()), out.count);
   std::vector<float> band(size_t{1} * band_rows * inputs.size());
   for (int row = 0; row < out.count; row += band_rows) {
     const Rows values = dense_rows(band.data(), DType::Float32, std::min(band_rows, out.count - row), inputs.size());
     read_updated(tensor, output + row, inputs.begin, values);
-    quantizer.quantize(values, first, out.rows(row, values.count));
+    const StoredRows part = out.rows(row, values.count);
+    tensor.reads_as_scales ? quantizer.measure(values, first, as_numbers(part))
+                           : quantizer.quantize(values, first, part);
   }
 }
 
+/// The same out of a published matrix, of which the view must take whole rows.
+void read_repacking(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, StoredRows out) {
+  const PackedMatrix& packed = *tensor.packed();
+  const SourceTensor& view = tensor.tiles.front().view;
+  const ViewLayout layout = layout_of(view);
+  for_each_even_part(layout, output, out, [&](int64_t element, StoredRows part) {
+    element += static_cast<int64_t>(view.offset / sizeof(float));
+    if (layout.input_stride != 1 || element % packed.inputs() != 0 || layout.output_stride % packed.inputs() != 0)
+      fail(ErrorKind::State, "tensor ", view.name, " is quantised, and was read across its rows");
+    const SteppedRows rows{static_cast<int>(element / packed.inputs()),
+                           static_cast<int>(layout.output_stride / packed.inputs())};
+    tensor.reads_as_scales ? packed.read_scales(quantizer, rows, first, as_numbers(part))
+                           : packed.read_blocks(quantizer, rows, first, part);
+  });
+}
+
+void read_quantized(const TiledTensor& tensor, const Quantizer& quantizer, int output, int first, StoredRows out) {
+  if (out.empty()) return;
+  if (tensor.format() != WeightFormat::Dense)
+    return read_tiles(tensor.reads_as_scales ? tensor.saved_scales : tensor.tiles, output, first, out);
+  (tensor.packed() != nullptr ? read_repacking : read_quantizing)(tensor, quantizer, output, first, out);
+}
+
 }  // namespace
+
+void copy_rows(StoredRows from, StoredRows to) {
+  const size_t bytes = size_of(from.dtype) * from.width;
+  const ptrdiff_t from_stride = from.at(1, 0) - from.data;
+  const ptrdiff_t to_stride = to.at(1, 0) - to.data;
+  for (int row = 0; row < from.count; ++row)
+    std::memcpy(to.data + row * to_stride, from.data + row * from_stride, bytes);
+}
 
 std::shared_ptr<Storage> open_file(const std::string& path) { return std::make_shared<File>(path); }
 
@@ -234,26 +281,25 @@ std::pair<int, int> SourceTensor::checked_size() const {
 
 void SourceTensor::read(int output, int input, StoredRows out) const {
   const ViewLayout layout = layout_of(*this);
-  for (int done = 0; done < out.count;) {
-    const int64_t group = (output + done) / layout.group_size;
-    const int64_t within = (output + done) % layout.group_size;
-    const StoredRows part =
-        out.rows(done, static_cast<int>(std::min<int64_t>(out.count - done, layout.group_size - within)));
-    const int64_t first = group * layout.group_stride + within * layout.output_stride + input * layout.input_stride;
-    const bool is_interleaved =
-        layout.inputs == 1 && layout.output_stride > 1 && layout.output_stride <= kMaxInterleaving;
+  const bool is_interleaved =
+      layout.inputs == 1 && layout.output_stride > 1 && layout.output_stride <= kMaxInterleaving;
+  for_each_even_part(layout, output, out, [&](int64_t first, StoredRows part) {
+    first += input * layout.input_stride;
     if (layout.input_stride == 1 && (!is_interleaved || dtype.is_block())) {
       read_runs(*this, first, layout.output_stride, part);
     } else {
       read_transposed(*this, first, layout.input_stride, layout.output_stride, as_numbers(part));
     }
-    done += part.count;
-  }
+  });
+}
+
+const PackedMatrix* TiledTensor::packed() const {
+  return tiles.size() == 1 ? dynamic_cast<const PackedMatrix*>(tiles.front().view.storage.get()) : nullptr;
 }
 
 void TiledTensor::check(int outputs, int inputs) const {
   if (tiles.empty()) fail(ErrorKind::Checkpoint, "a tensor of the checkpoint has no slices; save it again");
-  if (update && format() != WeightFormat::Dense) {
+  if (update && (format() != WeightFormat::Dense || packed() != nullptr)) {
     fail(ErrorKind::Checkpoint, "tensor ", update->left.name, " cannot be merged into the quantised weights of ",
          tiles.front().view.storage->name(), "; use the unquantised base model, and quantize as it loads");
   }
@@ -285,13 +331,23 @@ void TiledTensor::check(int outputs, int inputs) const {
 
 void TiledTensor::read(int output, int input, StoredRows out) const {
   if (!quantizer) return read_updated(*this, output, input, out);
-  if (out.dtype.is_block()) return read_blocks(*this, *quantizer, output, input, out);
+  if (out.dtype.is_block() || reads_as_scales) return read_quantized(*this, *quantizer, output, input, out);
+  if (packed() != nullptr) return read_tiles(tiles, output, input, out);
   if (out.dtype != DType::Float32 || out.width != quantizer->inputs)
     fail(ErrorKind::State, "tensor ", tiles.front().view.name, " is quantised, and was read as if it were not");
   std::vector<std::byte> bytes(size_t{kMaxBlockBytes} * out.count * quantizer->blocks());
-  const StoredRows blocks = block_rows(bytes.data(), quantizer->format, out.count, quantizer->blocks());
-  read_blocks(*this, *quantizer, output, 0, blocks);
-  quantizer->dequantize(blocks, 0, as_numbers(out));
+  const StoredRows blocks = block_rows(bytes.data(), quantizer->format.codes, out.count, quantizer->blocks());
+  read_quantized(*this, *quantizer, output, 0, blocks);
+  std::vector<float> values(size_t{1} * out.count * quantizer->groups());
+  const Rows scales = dense_rows(values.data(), DType::Float32, out.count, quantizer->groups());
+  read_quantized(as_scales(), *quantizer, output, 0, scales);
+  quantizer->dequantize(blocks, scales, as_numbers(out));
+}
+
+TiledTensor TiledTensor::as_scales() const {
+  TiledTensor scales = *this;
+  scales.reads_as_scales = true;
+  return scales;
 }
 
 }  // namespace shardwise

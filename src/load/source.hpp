@@ -13,6 +13,11 @@
 
 namespace shardwise {
 
+class PackedMatrix;
+
+/// Both have one size and one type.
+void copy_rows(StoredRows from, StoredRows to);
+
 /// Bytes that tensors are read from. Reads may come from several threads at once.
 class Storage {
  public:
@@ -103,17 +108,25 @@ struct LowRankUpdate {
 /// A matrix that may lie in several pieces, as in a checkpoint that was saved by several ranks.
 struct TiledTensor {
   std::vector<Tile> tiles;
-  std::optional<Quantizer> quantizer;   // Its tiles may hold its blocks already. If not, they are quantised when read.
+  std::optional<Quantizer> quantizer;   // Its tiles may hold its blocks already. If not, they are made as it is read.
   std::optional<LowRankUpdate> update;  // Added in float32, before a value is rounded or quantised.
+
+  std::vector<Tile> saved_scales;  // The group scales of tiles that hold blocks.
+  bool reads_as_scales = false;    // It stands for the group scales that go with the blocks that it would give.
 
   /// Of its tiles.
   WeightFormat format() const { return tiles.front().view.dtype.format; }
+
+  /// The published matrix that it is a view of, if any.
+  const PackedMatrix* packed() const;
 
   /// Throws unless the tiles cover a matrix of the given size, each element once.
   void check(int outputs, int inputs) const;
 
   /// As SourceTensor::read. A quantised matrix gives blocks, which `input` then counts, or else whole float32 rows.
   void read(int output, int input, StoredRows out) const;
+
+  TiledTensor as_scales() const;
 };
 
 /// Finds tensors by their canonical names, which docs/architecture.md lists.

@@ -44,8 +44,15 @@ void ModelSpec::copy_formats(const ModelSpec& from) {
   });
 }
 
+// Tables take Int8 beside any format, so that gives way to others of its width.
 WeightFormat ModelSpec::narrowest_format() const {
-  return *std::ranges::min(all<WeightFormat>(), [](auto* one, auto* other) { return is_narrower(*one, *other); });
+  WeightFormat narrowest = WeightFormat::Dense;
+  const auto offer = [&](WeightFormat own) {
+    if (is_narrower(own, narrowest) || (narrowest == WeightFormat::Int8 && own != WeightFormat::Dense)) narrowest = own;
+  };
+  for_each_part<WeightFormat>(*this, offer);
+  for (const auto& [module, format] : formats) offer(format.codes);
+  return narrowest;
 }
 
 }  // namespace shardwise

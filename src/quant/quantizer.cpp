@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
+
+#include "quant/word_order.hpp"
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -92,10 +95,16 @@ float choose_4_bit_scale(const float* values, float peak) {
   return best.scale;
 }
 
-/// The value of the largest size. NaN counts as larger than any, so that it reaches the logits.
-float find_peak(const float* values, int count) {
+/// The bits of the largest size. NaN counts as larger than any, so that it reaches the logits.
+int32_t largest_size(const float* values, int count) {
   int32_t largest = 0;
   for (int i = 0; i < count; ++i) largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  return largest;
+}
+
+/// The value of that size.
+float find_peak(const float* values, int count) {
+  const int32_t largest = largest_size(values, count);
   int positives = 0;
   for (int i = 0; i < count; ++i) positives += static_cast<int>(std::bit_cast<int32_t>(values[i]) == largest);
   return positives > 0 ? std::bit_cast<float>(largest) : -std::bit_cast<float>(largest);
@@ -133,23 +142,44 @@ void quantize_block(const float* values, const float* importance, WeightFormat f
   encode_block(values, scales, format, block);
 }
 
+/// It puts a group's peak on E4M3's largest value.
+float choose_fp8_scale(const float* values, int count) {
+  const auto peak = std::bit_cast<float>(largest_size(values, count));
+  return std::isfinite(peak) ? peak / 448 : NAN;
+}
+
+/// To the nearest even code, or else the largest. It selects rather than branches, so that loops over it vectorise.
+uint8_t to_e4m3(float value) {
+  constexpr float kSubnormalRounder = 0x1p14F;  // Floats from here on are 2^-9 apart, as subnormal codes are.
+  const int32_t size = std::bit_cast<int32_t>(value) & INT32_MAX;
+  const int32_t normal = (size - ((127 - 7) << 23) + 0x7ffff + ((size >> 20) & 1)) >> 20;
+  const int32_t subnormal = std::bit_cast<int32_t>(std::bit_cast<float>(size) + kSubnormalRounder) -
+                            std::bit_cast<int32_t>(kSubnormalRounder);
+  const int32_t is_subnormal = -static_cast<int32_t>(size < std::bit_cast<int32_t>(0x1p-6F));
+  const int32_t code = std::min((subnormal & is_subnormal) | (normal & ~is_subnormal), 0x7e);
+  return static_cast<uint8_t>(code | ((std::bit_cast<uint32_t>(value) >> 24) & 0x80));
+}
+
+void encode_fp8_block(const float* values, float scale, std::byte* block) {
+  const float divisor = scale > 0 ? scale : 1;
+  uint8_t codes[kBlockInputs];
+  for (int i = 0; i < kBlockInputs; ++i) codes[i] = to_e4m3(values[i] / divisor);
+  uint32_t words[kBlockInputs / 4];
+  std::memcpy(words, codes, sizeof(words));
+  for (uint32_t& word : words) word = in_block_order<8>(word);
+  std::memcpy(block, words, sizeof(words));
+}
+
 /// The inputs before a padded column.
 int unpadded(const Quantizer& quantizer, int column) {
   const int size = quantizer.head_size;
   return std::min(column / padded(size) * size + std::min(column % padded(size), size), quantizer.inputs);
 }
 
-/// Calls `visit(inputs, place)` for each run of a block's inputs, counted from those of block `first`.
-template <class Visitor>
-void for_each_run(const Quantizer& quantizer, int first, int block, Visitor visit) {
-  const int stride = padded(quantizer.head_size);
-  const int origin = unpadded(quantizer, first * kBlockInputs);
-  for (int place = 0; place < kBlockInputs;) {
-    const int column = (first + block) * kBlockInputs + place;
-    const int length = std::min(stride - column % stride, kBlockInputs - place);
-    visit(Range{unpadded(quantizer, column) - origin, unpadded(quantizer, column + length) - origin}, place);
-    place += length;
-  }
+/// The group scale of the inputs that blocks `own` hold. `values` begin with those of block `first`.
+float group_scale(const Quantizer& quantizer, const float* values, int first, Range own) {
+  const Range inputs = quantizer.inputs_of(own);
+  return choose_fp8_scale(values + inputs.begin - unpadded(quantizer, first * kBlockInputs), inputs.size());
 }
 
 }  // namespace
@@ -160,25 +190,73 @@ Range Quantizer::inputs_of(Range some) const {
   return {unpadded(*this, some.begin * kBlockInputs), unpadded(*this, some.end * kBlockInputs)};
 }
 
+void Quantizer::for_each_run(int first, int block, FunctionRef<void(Range, int)> visit) const {
+  const int stride = padded(head_size);
+  const int origin = unpadded(*this, first * kBlockInputs);
+  for (int place = 0; place < kBlockInputs;) {
+    const int column = (first + block) * kBlockInputs + place;
+    const int length = std::min(stride - column % stride, kBlockInputs - place);
+    visit({unpadded(*this, column) - origin, unpadded(*this, column + length) - origin}, place);
+    place += length;
+  }
+}
+
+Range Quantizer::blocks_in(Range groups) const {
+  if (format.group == 0) return {0, blocks()};
+  return {groups.begin * format.group / kBlockInputs,
+          std::min(ceil_div(groups.end * format.group, kBlockInputs), blocks())};
+}
+
+Range Quantizer::deciding(Range some) const {
+  return has_group_scales(format.codes) ? blocks_in(format.groups_of(some)) : some;
+}
+
 void Quantizer::quantize(Rows values, int first, StoredRows blocks) const {
+  const int origin = deciding({first, first + blocks.width}).begin;
   for (int row = 0; row < blocks.count; ++row) {
-    for (int block = 0; block < blocks.width; ++block) {
+    Range group;
+    float scale = 0;
+    for (int block = first; block < first + blocks.width; ++block) {
       float own[kBlockInputs] = {};
-      for_each_run(*this, first, block, [&](Range run, int place) {
+      for_each_run(origin, block - origin, [&](Range run, int place) {
         std::copy_n(values.row<float>(row) + run.begin, run.size(), own + place);
       });
-      quantize_block(own, importance.empty() ? nullptr : &importance[size_t{kBlockInputs} * (first + block)], format,
-                     blocks.at(row, block));
+      std::byte* to = blocks.at(row, block - first);
+      if (format.codes != WeightFormat::Fp8) {
+        quantize_block(own, importance.empty() ? nullptr : &importance[size_t{kBlockInputs} * block], format.codes, to);
+        continue;
+      }
+      if (!group.contains(block)) {
+        group = deciding({block, block + 1});
+        scale = group_scale(*this, values.row<float>(row), origin, group);
+      }
+      encode_fp8_block(own, scale, to);
     }
   }
 }
 
-void Quantizer::dequantize(StoredRows blocks, int first, Rows values) const {
+void Quantizer::measure(Rows values, int first, Rows scales) const {
+  const int origin = blocks_in({first, first + 1}).begin;
+  for (int row = 0; row < scales.count; ++row) {
+    for (int group = first; group < first + scales.width; ++group) {
+      scales.row<float>(row)[group - first] =
+          group_scale(*this, values.row<float>(row), origin, blocks_in({group, group + 1}));
+    }
+  }
+}
+
+void Quantizer::dequantize(StoredRows blocks, Rows scales, Rows values) const {
   for (int row = 0; row < blocks.count; ++row) {
     for (int block = 0; block < blocks.width; ++block) {
+      float halves[2] = {};
+      if (has_group_scales(format.codes)) {
+        const Range groups = format.groups_of({block, block + 1});
+        halves[0] = scales.row<float>(row)[groups.begin];
+        halves[1] = scales.row<float>(row)[groups.end - 1];
+      }
       float own[kBlockInputs];
-      decode_block(blocks.at(row, block), format, nullptr, own);
-      for_each_run(*this, first, block, [&](Range run, int place) {
+      decode_block(blocks.at(row, block), format.codes, halves, own);
+      for_each_run(0, block, [&](Range run, int place) {
         std::copy_n(own + place, run.size(), values.row<float>(row) + run.begin);
       });
     }

@@ -19,8 +19,9 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
     std::byte values[kMaxBlockBytes] = {};
     static_assert(sizeof(values) >= sizeof(float) * kValues);
     tensor.read(size.outputs / 2, 0,
-                tensor.quantizer ? block_rows(values, tensor.quantizer->format, 1, 1)
-                                 : dense_rows(values, StoredType(DType::Float32), 1, std::min(size.inputs, kValues)));
+                size.format.codes != WeightFormat::Dense
+                    ? block_rows(values, size.format.codes, 1, 1)
+                    : dense_rows(values, StoredType(DType::Float32), 1, std::min(size.inputs, kValues)));
     digest.add(values);
   }
   return digest.value();

@@ -190,7 +190,7 @@ void RankGroup::read_token(Rank& rank, int id, Rows out) const {
   std::vector<std::byte> bytes(size_of(stored) * quantizer.blocks());
   const StoredRows blocks = block_rows(bytes.data(), stored.format, 1, quantizer.blocks());
   rank.weights().read(name, id, 0, blocks);
-  quantizer.dequantize(blocks, 0, out);
+  quantizer.dequantize(blocks, {}, out);
 }
 
 std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {

@@ -15,6 +15,7 @@ NEEDS = {
     "samples": "published configs and checkpoints that DeepSpeed wrote, beside the repository",
     "simd": "a processor with several sets of kernels",
     "transformers": "a feature that only some releases of transformers have",
+    "writers": "compressed-tensors, which writes quantised checkpoints",
 }
 
 

@@ -142,8 +142,6 @@ def test_every_config_field_is_classified(case):
         ("mixtral", {"num_experts_per_tok": 9}, "chooses 9 of 8 experts"),
         ("bert", {"is_decoder": True}, "is_decoder=True"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ("llama", {"quantization_config": {"ignore": "x" * 9999}}, "xxx..., which"),
         ("llama", {"num_key_value_heads": 5}, "5 key/value heads"),
         ("llama", {"is_causal": False}, "is_causal=False"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),

@@ -73,8 +73,8 @@ def test_verify_takes_the_wrapper(wrapper, name, flags):
     assert verify(wrapper(name), "--device", "cpu", "--new-tokens", 4, *flags)["passed"]
 
 
-def test_the_wrappers_own_quantisation_is_refused(wrapper, tmp_path):
+def test_the_wrappers_own_quantisation_is_read(wrapper, tmp_path):
     fields = json.loads((wrapper("gemma3").folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(fields | {"quantization_config": {"quant_method": "awq"}}))
-    with pytest.raises(ConfigError, match="quantization_config"):
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"quantization_config": {"quant_method": "hqq"}}))
+    with pytest.raises(ConfigError, match=r"quantization_config\.quant_method='hqq'"):
         shardwise.load(tmp_path, device="cpu")

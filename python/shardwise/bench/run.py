@@ -9,6 +9,7 @@ from shardwise import _core, devices
 from shardwise.bench.ceilings import Ceilings, Gauge
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.bench.formats import PUBLISHED, set_format
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Timing, Workload, time_in_turns
 from shardwise.bench.work import linear_weight_bytes, prefill_operations
@@ -77,23 +78,26 @@ def benchmark(
     checked, wanted = devices.engine_options(**options), devices.wanted_dtype(dtype)
     folder = None if name in SHAPES else ModelFolder(name, revision, subfolder=subfolder, token=token)
     config = folder.config() if folder else make_config(*SHAPES[name])
-    quantization = devices.parse_quantization(quantize)
-    family, spec = folder.describe(quantization) if folder else describe(config)
-    if not folder:
-        spec.quantization = quantization
+    if folder and quantize not in PUBLISHED:
+        family, spec = folder.describe(devices.parse_quantization(quantize))
+    else:
+        family, spec = describe(config)
+        set_format(family, spec, quantize)
     require_decoder(name, spec)
     length = max(workload.prompt_tokens + workload.new_tokens for workload in workloads)
     if length > spec.context:
         raise InputError(f"{length} prompt and new tokens pass {name}'s context of {spec.context}; ask for fewer")
     check_before_reading(spec, checked, wanted)
-    if folder and not random_weights:
+    has_random_codes = folder is None or random_weights or quantize in PUBLISHED
+    if folder and not has_random_codes:
         tensors = folder.tensors(family, spec)
     else:
         tensors = random_tensors(spec, wanted or devices.parse_dtype(config.to_dict().get("dtype") or "float16"))
 
     placed, batch = checked.devices, max(workload.batch for workload in workloads)
     threads = placed.threads or _core.host_cores()
-    task = Task(config, spec, tensors, choose_dtype(tensors, wanted), options, placed.names[0], threads, batch, length)
+    stored = choose_dtype(tensors, wanted)
+    task = Task(config, spec, tensors, stored, options, placed.names[0], threads, batch, length, has_random_codes)
     gauge = Gauge(placed, threads)
     contestants, results = [Contestant("shardwise"), *peers], []
     with contextlib.ExitStack() as stack:

@@ -21,7 +21,7 @@ def _linear_weights(spec: _core.ModelSpec, prefix: str = "") -> int:
 
 def linear_weight_bytes(spec: _core.ModelSpec, dtype: _core.DType) -> int:
     sizes = spec.stored_bytes(dtype)
-    return sum(sizes[name] for name in streamed_matrices(spec))
+    return sum(sizes[name] + sizes.get(name.removesuffix("weight") + "scales", 0) for name in streamed_matrices(spec))
 
 
 def _keys_seen(block: _core.AttentionSpec, tokens: int) -> int:

@@ -27,7 +27,6 @@ _KERNEL_NAMES = {
     "down": "mlp.output_",
 }
 _FAMILIES = ("bloom", "gpt2", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt", "qwen2", "qwen3")
-_INT8 = ("torch.int8", "I8")
 
 
 class _Rank:
@@ -51,7 +50,7 @@ class _Rank:
             return self._lookup.view(canonical, self._lookup.require(self._lookup.names(canonical)))
         _, index, role, parameter = canonical.split(".")
         tensor = self._lookup.require([f"{self._layer}{index}.{_KERNEL_NAMES[role]}{parameter[0]}"])
-        view = self._scaled(tensor, index, role) if tensor.type_name in _INT8 else tensor.matrix(transposed=True)
+        view = self._scaled(tensor, index, role) if tensor.type_name == "I8" else tensor.matrix(transposed=True)
         if role in QKV:
             by_head = self._family.model_type == "bloom"
             return view.unfused(QKV.index(role), (1, 1, 1), unit=self._spec.attentions[0].head_dim if by_head else None)

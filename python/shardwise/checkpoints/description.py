@@ -14,6 +14,8 @@ from shardwise.checkpoints.companions import HEAD_NAME
 from shardwise.checkpoints.deepspeed import read_shards
 from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
 from shardwise.checkpoints.megatron import read_megatron
+from shardwise.checkpoints.quantized.config import read_quantization
+from shardwise.checkpoints.quantized.reader import read_quantized
 from shardwise.checkpoints.sharded import read_sharded
 from shardwise.checkpoints.tensors import StoredTensor
 from shardwise.checkpoints.views import Tensors, canonical_tensors
@@ -125,7 +127,8 @@ class Description:
             return {}
         return read_tensors(self._paths(self._common + self._shards if self._holds_whole_tensors() else self._common))
 
-    def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
+    def tensors(self, family: Family, spec: _core.ModelSpec, config: Mapping[str, Any] | None = None) -> Tensors:
+        """The fields of the model's `config` say how whole tensors are quantised."""
         if not self._shards:
             raise self._refusal("checkpoints", "at least one file")
         common, shards = self._paths(self._common), self._paths(self._shards)
@@ -133,6 +136,9 @@ class Description:
             return read_sharded(shards[0].parent, spec)
         if self._type == "megatron":
             return read_megatron(spec, shards, self._fields.get("version"), self._name)
-        if self._holds_whole_tensors():
-            return canonical_tensors(family, spec, self.stored)
-        return read_shards(family, spec, common, shards, self._saved_ranks(), self._name)
+        if not self._holds_whole_tensors():
+            return read_shards(family, spec, common, shards, self._saved_ranks(), self._name)
+        if config and (quantization := read_quantization(config)):
+            quantization.refuse_other_width(spec.quantization, self._name)
+            return read_quantized(family, spec, self.stored, quantization, config)[0]
+        return canonical_tensors(family, spec, self.stored)

@@ -11,6 +11,8 @@ from shardwise.checkpoints.adapter import Adapter
 from shardwise.checkpoints.adapter_config import AdapterConfig
 from shardwise.checkpoints.companions import COMPANIONS, SETTINGS_NAME, VOCABULARIES, pack_head, read_companions
 from shardwise.checkpoints.files import is_file, read_json
+from shardwise.checkpoints.quantized.config import MODELOPT_NAME, read_quantization
+from shardwise.checkpoints.quantized.quantization import Quantization
 from shardwise.checkpoints.repository import Repository, Token
 from shardwise.checkpoints.sharded import adopt_quantization
 from shardwise.checkpoints.tensors import StoredTensor
@@ -38,7 +40,7 @@ class ModelFolder:
         token: Token = None,
         config_only: bool = False,
     ) -> None:
-        self._first = [_core.MANIFEST_NAME] if config_only else [*COMPANIONS, *LISTS_OF_WEIGHTS]
+        self._first = [MODELOPT_NAME, *([_core.MANIFEST_NAME] if config_only else [*COMPANIONS, *LISTS_OF_WEIGHTS])]
         self._given = self._base = Repository(model, revision, subfolder, token, first=self._first)
         self.name = self._given.name
         self._adapter_config: AdapterConfig | None = None
@@ -92,9 +94,34 @@ class ModelFolder:
     def describe(self, quantization: _core.WeightFormat) -> tuple[Family, _core.ModelSpec]:
         family, spec = describe(self.config())
         spec.quantization = quantization
+        self.estimate_formats(family, spec)
+        return family, spec
+
+    def _own_fields(self) -> dict[str, Any]:
+        return self._config_fields() if is_file(self._own / "config.json") else {}  # init_inference brings its own.
+
+    @functools.cached_property
+    def quantization(self) -> Quantization | None:
+        """How the publisher has quantised the weights. A pre-sharded folder's manifest says that for itself."""
+        modelopt = read_json(self.path / MODELOPT_NAME) if self._base.has(MODELOPT_NAME) else None
+        quantization = read_quantization(self._own_fields(), modelopt)
+        if quantization and self._adapter_config:
+            raise ConfigError(
+                f"{self.name} is an adapter, which cannot be merged into the quantised weights of {self._base.name}; "
+                "use the unquantised base model, and quantize as it loads"
+            )
+        return quantization
+
+    def estimate_formats(self, family: Family, spec: _core.ModelSpec) -> None:
+        """Gives `spec` the formats of quantised weights without reading any. `tensors` gives it the true ones."""
         if self._base.has(_core.MANIFEST_NAME):
             adopt_quantization(spec, _core.saved_spec(self.path), self.name)
-        return family, spec
+        elif self.quantization:
+            self.quantization.refuse_other_width(spec.quantization, self.name)
+            fields, spec.quantization = self._own_fields(), _core.WeightFormat.dense
+            parts = (part for part in (fields, fields.get("text_config")) if isinstance(part, dict))
+            dtype = next((part[key] for part in parts for key in ("dtype", "torch_dtype") if part.get(key)), None)
+            spec.formats = self.quantization.estimate_formats(family, spec, dtype)
 
     def _settings_path(self) -> Path | None:
         folders = [self._own] if self._given is self._base else [self._given.path, self._own]
@@ -115,8 +142,7 @@ class ModelFolder:
 
     @functools.cached_property
     def _weights(self) -> Weights:
-        has_config = is_file(self._own / "config.json")  # init_inference brings its own.
-        return Weights(self._base, self._config_fields() if has_config else {})
+        return Weights(self._base, self._own_fields(), lambda: self.quantization)
 
     @functools.cached_property
     def _adapter(self) -> Adapter:
@@ -141,8 +167,8 @@ class ModelFolder:
         return pack_head({name: t for name, t in self.stored_tensors().items() if is_task_head(name, family, spec)})
 
     def has_whole_weights(self) -> bool:
-        """Whether transformers could read the base model's."""
-        return self._weights.are_whole
+        """Whether transformers could read the base model's, with no other package."""
+        return self._weights.are_whole and not self.quantization
 
 
 def _untagged(value: Any) -> Any:

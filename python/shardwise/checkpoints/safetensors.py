@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import _core
-from shardwise.checkpoints.tensors import TYPES, StoredTensor, dense_strides
+from shardwise.checkpoints.tensors import ELEMENT_BYTES, StoredTensor, dense_strides
 from shardwise.errors import CheckpointError
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -22,7 +22,7 @@ def _entry(path: Path, storage: _core.Storage, name: str, fields: Any, data: ran
         raise ValueError(f"tensor {name} has a size that is absurd, or no whole number")
     if end > len(data):
         raise ValueError(f"tensor {name} ends {end - len(data)} bytes past the end, so it is truncated")
-    if type_name in TYPES and math.prod(shape) * TYPES[type_name][1] != end - begin:
+    if type_name in ELEMENT_BYTES and math.prod(shape) * ELEMENT_BYTES[type_name] != end - begin:
         raise ValueError(f"tensor {name} has {end - begin} bytes for shape {list(shape)}")
     return StoredTensor(name, str(path), storage, type_name, shape, dense_strides(shape), data.start + begin)
 

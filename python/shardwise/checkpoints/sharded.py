@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardwise import _core
+from shardwise import _core, devices
 from shardwise.checkpoints.views import Tensors
 from shardwise.errors import CheckpointError, ConfigError
 
@@ -11,9 +11,10 @@ def adopt_quantization(spec: _core.ModelSpec, saved: _core.ModelSpec, folder: ob
     """Quantised weights stay as they are."""
     if saved.quantization == _core.WeightFormat.dense:
         return
-    if spec.quantization not in (_core.WeightFormat.dense, saved.quantization):
+    held, wanted = (devices.quantization_name(each.quantization) for each in (saved, spec))
+    if wanted not in (None, held):
         raise ConfigError(
-            f"{folder} holds {saved.quantization.name} weights, which cannot become {spec.quantization.name}; "
+            f"{folder} holds {held} weights, which cannot become {wanted}; "
             "ask for no quantisation, or start from the unquantised model"
         )
     spec.copy_formats(saved)

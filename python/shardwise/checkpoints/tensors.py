@@ -11,7 +11,18 @@ from shardwise.errors import CheckpointError
 
 # By safetensors' names.
 TYPES = {"F32": (_core.DType.float32, 4), "F16": (_core.DType.float16, 2), "BF16": (_core.DType.bfloat16, 2)}
-TORCH_TYPE_NAMES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+TORCH_TYPE_NAMES = {
+    "torch.float32": "F32",
+    "torch.float16": "F16",
+    "torch.bfloat16": "BF16",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.int8": "I8",
+    "torch.uint8": "U8",
+    "torch.int32": "I32",
+    "torch.int64": "I64",
+}
+# With the types that only quantised checkpoints use.
+ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,7 +51,10 @@ class StoredTensor:
     def element_type(self) -> tuple[_core.DType, int]:
         """The type and its bytes. Only tensors that are used need one that we know."""
         if self.type_name not in TYPES:
-            raise CheckpointError(f"{self} has type {self.type_name}; use weights in {', '.join(TYPES)}")
+            raise CheckpointError(
+                f"{self} has type {self.type_name}; use weights in {', '.join(TYPES)}, "
+                "or the config that says how these are quantised"
+            )
         return TYPES[self.type_name]
 
     def same_values(self, other: StoredTensor) -> bool:

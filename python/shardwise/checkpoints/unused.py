@@ -1,7 +1,7 @@
 """The tensors that the engine has no place for: task heads, and those that a model may or may not run without."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardwise import _core
@@ -28,16 +28,23 @@ def _prediction_layers(spec: _core.ModelSpec, config: Mapping[str, Any]) -> tupl
     return tuple(f"layers.{index}." for index in range(first, first + count))
 
 
+def may_be_unused(family: Family, spec: _core.ModelSpec, config: Mapping[str, Any]) -> Callable[[str], bool]:
+    """Tells the tensors that the next token's logits are known not to need."""
+    starts = (*_TASK_HEADS, *_prediction_layers(spec, config))
+    return lambda name: (
+        name.endswith(_BUFFERS)
+        or name.rpartition(".")[0].endswith(family.leftovers)
+        or family.bare_name(name).startswith(starts)
+        or family.is_in_tower(name)
+    )
+
+
 def check_unused(
     names: Iterable[str], family: Family, spec: _core.ModelSpec, config: Mapping[str, Any], model: str
 ) -> None:
     """transformers' own classes leave these out too. Code that comes with the model may well read them."""
-    starts, ends = (*_TASK_HEADS, *_prediction_layers(spec, config)), (*_BUFFERS, *family.leftovers)
-    unused = sorted(
-        name
-        for name in names
-        if not (name.endswith(ends) or family.bare_name(name).startswith(starts) or family.is_in_tower(name))
-    )
+    is_idle = may_be_unused(family, spec, config)
+    unused = sorted(name for name in names if not is_idle(name))
     if not unused:
         return
     tensors = unused[0] + (f" and {len(unused) - 1} more tensors" if len(unused) > 1 else "")

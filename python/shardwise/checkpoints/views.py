@@ -16,7 +16,7 @@ Tensors = dict[str, _core.TiledTensor]  # By canonical name.
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
-def _parse(canonical: str) -> tuple[str, list[str], str]:
+def parse_canonical(canonical: str) -> tuple[str, list[str], str]:
     """The role, the numbers of the layer and the expert if it has any, and "weight" or "bias"."""
     *path, parameter = canonical.split(".")
     return ".".join(path[2::2] or path), path[1::2], parameter
@@ -44,7 +44,7 @@ class Lookup:
 
     def _modules(self, canonical: str) -> dict[str, Module]:
         """By the names that the tensor may have."""
-        role, numbers, parameter = _parse(canonical)
+        role, numbers, parameter = parse_canonical(canonical)
         modules = {}
         for module in self._family.alternatives(role):
             modules[module.tensor_name(numbers, parameter)] = module
@@ -56,7 +56,7 @@ class Lookup:
         modules = self._modules(canonical)
         module = modules.get(self._family.bare_name(tensor.name), next(iter(modules.values())))
         if module.transposed is None:
-            upright = self._stored_shape(canonical, self._sizes[canonical], module)
+            upright = self.stored_shape(canonical, self._sizes[canonical], module)
             return dataclasses.replace(module, transposed=list(tensor.shape) != upright)
         return module
 
@@ -90,7 +90,7 @@ class Lookup:
         )
 
     def _turns(self, canonical: str, fusion: Fusion) -> int:
-        mixer = self._layers[int(_parse(canonical)[1][0])][0]
+        mixer = self._layers[int(parse_canonical(canonical)[1][0])][0]
         mixer = mixer.attention if isinstance(mixer, _core.ParallelSpec) else mixer
         match fusion:
             case Fusion.STACKED:
@@ -112,16 +112,18 @@ class Lookup:
 
     def view(self, canonical: str, tensor: StoredTensor) -> View:
         """The part of `tensor` that is canonical. It may be one rank's shard."""
-        module, (_, numbers, parameter) = self.module(canonical, tensor), _parse(canonical)
+        module, (_, numbers, parameter) = self.module(canonical, tensor), parse_canonical(canonical)
         fixed = (1, 0) if module.is_depthwise and parameter == "weight" else None
         fixed = (0, int(numbers[1])) if module.all_experts else fixed
-        whole = tensor.matrix(transposed=bool(module.transposed), fixed=fixed)
+        return self.own_part(canonical, module, tensor.matrix(transposed=bool(module.transposed), fixed=fixed))
+
+    def own_part(self, canonical: str, module: Module, whole: View) -> View:
         view = self.own_columns(canonical, module, self.own_rows(canonical, module, whole))
         return view.flipped() if is_flipped(canonical, module) else view
 
     def _layer_share(self, canonical: str, size: int) -> tuple[int, int]:
         each = size // len(self._layers)
-        return int(_parse(canonical)[1][0]) * each, each
+        return int(parse_canonical(canonical)[1][0]) * each, each
 
     def own_rows(self, canonical: str, module: Module, view: View) -> View:
         """The canonical part of any matrix that has a row for each output of `module`, before any flip."""
@@ -139,7 +141,7 @@ class Lookup:
         """The same for a matrix that has a column for each input."""
         return view.columns(*self._layer_share(canonical, view.size[1])) if module.all_layers is Axis.INPUTS else view
 
-    def _stored_shape(self, canonical: str, size: tuple[int, int], module: Module) -> list[int]:
+    def stored_shape(self, canonical: str, size: tuple[int, int], module: Module) -> list[int]:
         shape = list(size)
         if module.parts:
             shares, turns = self._shares(canonical, module)
@@ -154,12 +156,12 @@ class Lookup:
         elif module.transposed:
             shape.reverse()
         if module.all_experts:
-            blocks = self._layers[int(_parse(canonical)[1][0])]
+            blocks = self._layers[int(parse_canonical(canonical)[1][0])]
             shape.insert(0, next(block.experts for block in blocks if isinstance(block, _core.MoeSpec)))
         return shape
 
     def check_shape(self, canonical: str, size: tuple[int, int], tensor: StoredTensor) -> None:
-        expected = self._stored_shape(canonical, size, self.module(canonical, tensor))
+        expected = self.stored_shape(canonical, size, self.module(canonical, tensor))
         if list(tensor.shape) != expected:
             raise CheckpointError(
                 f"{tensor} has shape {list(tensor.shape)} where the config needs {expected}; "
@@ -167,11 +169,15 @@ class Lookup:
             )
 
 
-def canonical_views(family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]) -> dict[str, View]:
-    """A view of every tensor that `spec` needs."""
+def canonical_views(
+    family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor], known: Mapping[str, View] | None = None
+) -> dict[str, View]:
+    """A view of every tensor that `spec` needs. Those that are `known` are not looked for."""
     lookup = Lookup(family, spec, stored)
-    views = {}
+    views = dict(known or {})
     for canonical, size in spec.required_tensors().items():
+        if canonical in views:
+            continue
         tied = lookup.names("head.weight") if canonical == "tokens.weight" and spec.tied_head else []
         tensor = lookup.require(lookup.names(canonical) + tied)
         lookup.check_shape(canonical, size, tensor)
@@ -193,13 +199,15 @@ def whole_tensors(views: Mapping[str, View]) -> Tensors:
     return {canonical: _core.TiledTensor([view.tile()]) for canonical, view in views.items()}
 
 
-def canonical_tensors(family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]) -> Tensors:
+def canonical_tensors(
+    family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor], known: Mapping[str, View] | None = None
+) -> Tensors:
     """For a checkpoint of whole tensors. A head that differs from the table unties the spec's, as in transformers."""
     lookup = Lookup(family, spec, stored)
     tokens, head = (lookup.find(lookup.names(name)) for name in ("tokens.weight", "head.weight"))
-    if spec.tied_head and tokens and head and not head.same_values(tokens):
+    if spec.tied_head and head and (not head.same_values(tokens) if tokens else "tokens.weight" in (known or {})):
         spec.tied_head = False
-    views = canonical_views(family, spec, stored)
+    views = canonical_views(family, spec, stored, known)
     for canonical in views:
         lookup.refuse_ambiguity(canonical)
     return whole_tensors(views)

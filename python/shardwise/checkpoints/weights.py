@@ -1,7 +1,7 @@
 """The weights in a folder, in whichever format it has them."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardwise import _core
@@ -9,6 +9,8 @@ from shardwise.checkpoints.companions import HEAD_NAME
 from shardwise.checkpoints.comparison import Matrix, matrices_of
 from shardwise.checkpoints.description import DESCRIPTION_NAME, Description
 from shardwise.checkpoints.files import is_file, read_json, read_tensors, require_inside
+from shardwise.checkpoints.quantized.quantization import Quantization
+from shardwise.checkpoints.quantized.reader import read_quantized
 from shardwise.checkpoints.repository import Repository
 from shardwise.checkpoints.sharded import read_sharded
 from shardwise.checkpoints.tensors import StoredTensor
@@ -50,10 +52,12 @@ def _find(repository: Repository, config: Mapping[str, Any]) -> list[WeightSet]:
 
 
 class Weights:
-    """`config` has the fields of the folder's config.json."""
+    """`config` has the fields of the folder's config.json. `quantization` reads its scheme, if one is needed."""
 
-    def __init__(self, repository: Repository, config: Mapping[str, Any]) -> None:
-        self._repository, self._config = repository, config
+    def __init__(
+        self, repository: Repository, config: Mapping[str, Any], quantization: Callable[[], Quantization | None]
+    ) -> None:
+        self._repository, self._config, self._quantization = repository, config, quantization
         self._sets = _find(repository, config)
         self.are_whole = self._sets[0].name not in _NOT_WHOLE
 
@@ -64,7 +68,7 @@ class Weights:
 
     def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
         untouched = spec.copy()
-        tensors = self._canonical(self._sets[0], self.stored, family, spec)
+        tensors, plain = self._canonical(self._sets[0], self.stored, family, spec)
         is_sharded = self._sets[0].name == _core.MANIFEST_NAME
         saved = _core.saved_spec(self._repository.path) if is_sharded and self._sets[1:] else None
         untouched.quantization = _core.WeightFormat.dense
@@ -72,7 +76,7 @@ class Weights:
             untouched.copy_formats(saved)
         refuse_rivals(self._sets, lambda found: self._matrices(found, family, untouched.copy()))
         if self.are_whole and spec.causal:  # An encoder's files hold heads of many kinds.
-            check_unused(unused_tensors(family, spec, self.stored), family, spec, self._config, self._repository.name)
+            check_unused(unused_tensors(family, spec, plain), family, spec, self._config, self._repository.name)
         return tensors
 
     def _stored_in(self, found: WeightSet, *, peek: bool) -> dict[str, StoredTensor]:
@@ -83,19 +87,24 @@ class Weights:
 
     def _canonical(
         self, found: WeightSet, stored: Mapping[str, StoredTensor], family: Family, spec: _core.ModelSpec
-    ) -> Tensors:
+    ) -> tuple[Tensors, Mapping[str, StoredTensor]]:
+        """With those of `stored` that have nothing to do with quantisation."""
         if found.name == _core.MANIFEST_NAME:
             self._repository.fetch_matching(["rank-*.safetensors"])
-            return read_sharded(self._repository.path, spec)
+            return read_sharded(self._repository.path, spec), stored
         if found.name == DESCRIPTION_NAME:
             self._repository.fetch_matching(["*.pt"])
-            return Description(found.path).tensors(family, spec)
-        return canonical_tensors(family, spec, stored)
+            return Description(found.path).tensors(family, spec), stored
+        if quantization := self._quantization():
+            return read_quantized(family, spec, stored, quantization, self._config)
+        return canonical_tensors(family, spec, stored), stored
 
     def _matrices(self, found: WeightSet, family: Family, spec: _core.ModelSpec) -> dict[str, Matrix]:
         """For comparing two sets. Both are quantised if the one to load is."""
         stored = self._stored_in(found, peek=True)
-        tensors = self._canonical(found, stored, family, spec)
+        if found.name != _core.MANIFEST_NAME:  # No values are rounded to a publisher's formats.
+            spec.formats = {}
+        tensors, stored = self._canonical(found, stored, family, spec)
         tensors = _core.prepare_sources(spec, tensors)
         matrices = {name: Matrix(tensors[name], size) for name, size in spec.required_tensors().items()}
         heads = {n: tensor for n, tensor in unused_tensors(family, spec, stored).items() if not family.is_in_body(n)}

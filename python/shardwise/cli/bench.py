@@ -68,7 +68,10 @@ def bench(
     *,
     flags: LoadFlags,
 ) -> None:
-    """Measure the first token and a decode step, beside this machine's memory ceiling."""
+    """Measure the first token and a decode step, beside this machine's memory ceiling.
+
+    Here --quantize also takes fp8-block, fp8-row, awq, gptq, nvfp4 and mxfp4, which get random codes.
+    """
     if collectives:
         if models or batch or prompt_tokens or peer or random_weights:
             raise ConfigError("--collectives has its own models and sizes; give it no model, workload or peer")

@@ -28,7 +28,7 @@ class LoadFlags:
         _option(help="cpu, cuda, cuda:N, or one a rank with commas between. Default: cuda if there is a GPU."),
     ] = None
     dtype: Annotated[str | None, _option(help="float32, float16 or bfloat16. Default: auto, the checkpoint's.")] = None
-    quantize: Annotated[str | None, _option(help="Store the weights as int8 or int4.")] = None
+    quantize: Annotated[str | None, _option(help="Store the weights as int8, int4 or fp8.")] = None
     reproducible: Annotated[bool, _option("--reproducible", help="The same bits for any ranks and batch.")] = False
     threads: Annotated[int | None, _option(help="CPU threads for all ranks. Default: one a core.")] = None
     kv_cache_bytes: Annotated[

@@ -29,6 +29,11 @@ class Anatomy:
                 f"{type(model).__name__} is no transformers model, so the engine cannot run it; "
                 "pass the transformers model inside it, with any adapters merged"
             )
+        if getattr(model, "hf_quantizer", None) is not None and getattr(model, "is_quantized", False):
+            raise ConfigError(
+                "transformers has loaded the model with its quantization_config; for the engine, build it under "
+                "OnDevice(dtype, device='meta') and pass checkpoint=, or use shardwise.load"
+            )
         self.model = model
         self.family, spec = describe(text_config(model.config))
         self.spec: _core.ModelSpec = spec

@@ -48,13 +48,6 @@ def _require_same_config(anatomy: Anatomy, folder: ModelFolder) -> None:
         )
 
 
-def may_be_quantized(checkpoint: Any) -> bool:
-    """Whether it is a description or a pre-sharded folder, whose size the model's config does not tell."""
-    if not isinstance(checkpoint, str | os.PathLike):
-        return True
-    return is_file(Path(checkpoint)) or is_file(Path(checkpoint, _core.MANIFEST_NAME))
-
-
 def _locate(checkpoint: Any, base_dir: str) -> ModelFolder | Description:
     if not isinstance(checkpoint, Mapping | str | os.PathLike):
         raise arguments.wrong_type("checkpoint", checkpoint, "a folder, a hub name, or a description or its path")
@@ -72,10 +65,26 @@ def _locate(checkpoint: Any, base_dir: str) -> ModelFolder | Description:
     return ModelFolder(folder) if (folder := description.unlisted_folder()) else description
 
 
-def open_checkpoint(anatomy: Anatomy, checkpoint: Any, base_dir: str, *, reads_towers: bool) -> Checkpoint:
-    """`checkpoint` is a description, the path of one, a folder or a hub name. The model's weights stay."""
+def open_checkpoint(
+    anatomy: Anatomy,
+    checkpoint: Any,
+    base_dir: str,
+    *,
+    reads_towers: bool,
+    check_size: Callable[[], None] | None = None,
+) -> Checkpoint:
+    """`checkpoint` is a description, the path of one, a folder or a hub name. The model's weights stay.
+
+    `check_size` is called before a folder's weights are read, once the spec has their formats.
+    """
     source = _locate(checkpoint, base_dir)
-    tensors = source.tensors(anatomy.family, anatomy.spec)
+    if isinstance(source, ModelFolder):
+        source.estimate_formats(anatomy.family, anatomy.spec)
+        if check_size:
+            check_size()
+        tensors = source.tensors(anatomy.family, anatomy.spec)
+    else:
+        tensors = source.tensors(anatomy.family, anatomy.spec, anatomy.model.config.to_dict())
     anatomy.spec.tied_head |= not anatomy.is_causal  # The engine then has no use for the checkpoint's head.
     if isinstance(source, ModelFolder):
         _require_same_config(anatomy, source)

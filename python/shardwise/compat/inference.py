@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from shardwise._util.progress import progress_bar
 from shardwise.accelerator import get_accelerator
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
-from shardwise.compat.checkpoint import Checkpoint, companions_of, may_be_quantized, open_checkpoint
+from shardwise.compat.checkpoint import Checkpoint, companions_of, open_checkpoint
 from shardwise.compat.config import InferenceConfig, read_config
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.equivalence.verdict import Different, Equivalent, examine
@@ -121,9 +122,15 @@ class _Loading:
     def _dtype_name(self) -> str:
         return str(self._dtype).removeprefix("torch.")
 
-    def _open_checkpoint(self, anatomy: Anatomy, *, reads_towers: bool) -> Checkpoint:
+    def _open_checkpoint(
+        self, anatomy: Anatomy, *, reads_towers: bool, check_size: Callable[[], None] | None = None
+    ) -> Checkpoint:
         self._checkpoint = open_checkpoint(
-            anatomy, self._settings.checkpoint, self._settings.base_dir, reads_towers=reads_towers
+            anatomy,
+            self._settings.checkpoint,
+            self._settings.base_dir,
+            reads_towers=reads_towers,
+            check_size=check_size,
         )
         return self._checkpoint
 
@@ -304,9 +311,8 @@ class _Loading:
     def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
         """The model's own weights, if it has any, stay until the others are in."""
         options.freed_after_loading = bytes_by_device(anatomy)
-        if not may_be_quantized(self._settings.checkpoint):
-            check_before_reading(anatomy.spec, options, options.devices.dtype)
-        checkpoint = self._open_checkpoint(anatomy, reads_towers=False)
+        check_size = functools.partial(check_before_reading, anatomy.spec, options, options.devices.dtype)
+        checkpoint = self._open_checkpoint(anatomy, reads_towers=False, check_size=check_size)
         with progress_bar("Loading", shown=self._is_first) as observer:
             engine = _core.Engine(anatomy.spec, checkpoint.tensors, options, observer)
         install_head(anatomy, checkpoint.head, self._device, self._dtype)

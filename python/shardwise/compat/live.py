@@ -70,6 +70,8 @@ class LiveWeights:
         views = canonical_views(anatomy.family, anatomy.spec, stored)
         self.tensors = whole_tensors(views)
         quantizes = anatomy.spec.quantization != _core.WeightFormat.dense  # That weighs the head by the final norm.
+        scales = (name for name in anatomy.spec.quantized_tensors() if name.endswith(".scales"))
+        views |= {name: views[name.removesuffix("scales") + "weight"] for name in scales}  # Made from the same values.
         self._loans = self._plan_loans(stored, views, ["final_norm.weight"] if quantizes else [])
         self._open: list[_Loan] = []
         self._untrimmed = 0

@@ -114,7 +114,6 @@ class ConfigReader:
 
     def refuse_general_extensions(self, varying: frozenset[str] = frozenset()) -> None:
         """Refuses what transformers lets any config switch on. The fields in `varying` may differ between layers."""
-        self.refuse_if_set("quantization_config", "use the model's unquantised weights")
         self.refuse_if_set("pruned_heads", "use the unpruned model")
         self.refuse_if_set("add_cross_attention", "it has no cross-attention")
         if self.get("is_causal", True) is False:

@@ -21,6 +21,12 @@ def stacked_modules(path: str, fusion: Fusion = Fusion.STACKED, **fields: Any) -
     return {"experts.gate": gate_up, "experts.up": gate_up, "experts.down": down}
 
 
+def stacked_or_apart(path: str, **fields: Any) -> Modules:
+    """Quantisers give each expert a module of its own, even where the publisher stacks them."""
+    stacked = stacked_modules(path, **fields)
+    return {role: (stacked[role], f"{path}.{{}}.{name}") for role, name in zip(stacked, _PROJECTIONS, strict=True)}
+
+
 def modules(block: str = "mlp", names: tuple[str, ...] = _PROJECTIONS, live: str = "") -> Modules:
     """Most files have a module for each expert. Some are stacked, as a live model is since transformers 5."""
     stacked = stacked_modules(f"layers.{{}}.{live or block}.experts")

@@ -75,7 +75,7 @@ class Family:
     other_prefixes: tuple[str, ...] = ()  # Of the same tensors, as inside a model with a vision tower. Longest first.
     other_layer_list: str = ""  # What some files have in place of "layers".
     towers: tuple[str, ...] = ()  # Modules that the next token's logits do not pass through.
-    leftovers: tuple[str, ...] = ()  # The ends of names that published files hold even where no layer has them.
+    leftovers: tuple[str, ...] = ()  # The ends of modules that published files hold even where no layer has them.
     varying: frozenset[str] = frozenset()  # The config fields that may differ between layers.
 
     @property

@@ -80,7 +80,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
 MODULES: Modules = {
     **gemma2.MODULES,
     **qwen3.HEAD_NORMS,
-    **experts.stacked_modules("layers.{}.experts"),
+    **experts.stacked_or_apart("layers.{}.experts"),
     **experts.shared_modules("mlp"),
     "scale": vector("layers.{}.layer_scalar"),
     "router": "layers.{}.router.proj",
@@ -108,6 +108,6 @@ FAMILY = Family(
     irrelevant=_VARYING | {"moe_intermediate_size", "num_experts", "top_k_experts", "vocab_size_per_layer_input"},
     other_prefixes=WRAPPER_PREFIXES,
     towers=("vision_tower", "audio_tower", "embed_vision", "embed_audio"),
-    leftovers=(".k_proj.weight", ".v_proj.weight", ".k_norm.weight"),  # Of the layers that share keys.
+    leftovers=(".k_proj", ".v_proj", ".k_norm"),  # Of the layers that share keys.
     varying=_VARYING,
 )

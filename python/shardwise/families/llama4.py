@@ -45,7 +45,7 @@ FAMILY = Family(
     modules={
         **llama.MODULES,
         **{role: f"layers.{{}}.feed_forward.{role}_proj" for role in ("gate", "up", "down")},
-        **experts.stacked_modules("layers.{}.feed_forward.experts", transposed=True),
+        **experts.stacked_or_apart("layers.{}.feed_forward.experts", transposed=True),
         **experts.shared_modules("feed_forward.shared_expert"),
         "router": "layers.{}.feed_forward.router",
     },

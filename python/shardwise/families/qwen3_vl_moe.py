@@ -16,6 +16,6 @@ FAMILY = dataclasses.replace(
     qwen3_vl.FAMILY,
     model_type="qwen3_vl_moe_text",
     spec=_spec,
-    modules={**qwen3_moe.FAMILY.modules, **experts.stacked_modules("layers.{}.mlp.experts", transposed=None)},
+    modules={**qwen3_moe.FAMILY.modules, **experts.stacked_or_apart("layers.{}.mlp.experts", transposed=None)},
     irrelevant=experts.IRRELEVANT,
 )

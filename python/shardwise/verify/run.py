@@ -107,7 +107,7 @@ def verify(
     require_room(spec)
     check_before_reading(spec, options, wanted)
     tensors = folder.tensors(family, whole)
-    spec.tied_head = whole.tied_head  # The files may have untied it.
+    spec.tied_head, spec.formats = whole.tied_head, whole.formats  # The files have the last word on both.
 
     engine = start_engine(spec, tensors, options, wanted)
     try:

@@ -6,10 +6,12 @@ import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise import _core, devices
+from shardwise import _core
 from shardwise._util import extras
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.bench.formats import FORMATS, PUBLISHED, set_format
 from shardwise.errors import ConfigError
+from shardwise.families import family_of
 
 # Each engine's module, and the packages that it needs.
 _ENGINES = {
@@ -20,9 +22,11 @@ _ENGINES = {
     "ctranslate2": ("ctranslate2", ["torch", "ctranslate2"]),
 }
 NAMES = list(_ENGINES)
+_FORMATS = {"shardwise": FORMATS, "llama.cpp": ("int8", "int4")}
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
 CHANGES = (
-    "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N, pp=N or reproducible (shardwise)"
+    "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N, pp=N, reproducible, "
+    f"{', '.join(FORMATS[2:])} (shardwise)"
 )
 
 
@@ -32,7 +36,7 @@ class Contestant:
     name: str = "shardwise"
     dtype: _core.DType | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    quantization: _core.WeightFormat | None = None
+    quantization: str | None = None
 
     @classmethod
     def read(cls, label: str) -> "Contestant":
@@ -44,8 +48,8 @@ class Contestant:
         for change in changes:
             if change in _core.DType.__members__:
                 dtype = _core.DType[change]
-            elif change in devices.QUANTIZATIONS and name in ("shardwise", "llama.cpp"):
-                quantization = _core.WeightFormat[change]
+            elif change in _FORMATS.get(name, ()):
+                quantization = change
             elif (name, change) in _SWITCHES:
                 options[change] = True
             elif name == "shardwise" and change.startswith(("tp=", "pp=")) and change[3:].isdecimal():
@@ -60,7 +64,8 @@ class Contestant:
         """`stack` frees it."""
         spec, dtype = task.spec.copy(), task.dtype if self.dtype is None else self.dtype
         if self.quantization is not None or self.dtype is not None:
-            spec.quantization = self.quantization or _core.WeightFormat.dense
+            set_format(family_of(task.config.model_type), spec, self.quantization)
+            task = dataclasses.replace(task, has_random_codes=self.quantization in PUBLISHED)
         changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
         return engine

@@ -21,6 +21,7 @@ class Task:
     threads: int
     batch: int  # The largest.
     length: int  # The longest, with the new tokens.
+    has_random_codes: bool = False  # They stand in for the tensors that `spec.formats` quantises.
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,4 @@ class Engine:
     dtype: _core.DType  # That its weights really have.
     generate: Generate
     quantization: _core.WeightFormat = _core.WeightFormat.dense
-    weight_bytes: int | None = None  # That a step reads, if its format is not ours.
+    weight_bytes: int | None = None  # That a step reads, if they are not all of that type.

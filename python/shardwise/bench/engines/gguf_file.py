@@ -52,6 +52,10 @@ def _stored_type(task: Task, canonical: str, is_vector: bool) -> gguf.GGMLQuanti
     name = devices.quantization_name(task.spec.quantization)
     if name is None:
         name = task.dtype.name
+    elif task.spec.formats or name not in _TYPES:
+        raise UnsupportedError(
+            f"llama.cpp has no counterpart of these {name} weights; give llama.cpp:float16 or another type"
+        )
     elif not canonical.startswith("layers."):
         name = "int8"
     return gguf.GGMLQuantizationType["F32" if is_vector or canonical.startswith("positions") else _TYPES[name]]

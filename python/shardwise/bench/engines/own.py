@@ -6,7 +6,9 @@ from typing import Any
 
 from shardwise import _core, devices
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.bench.work import linear_weight_bytes
 from shardwise.checkpoints.random import random_tensors
+from shardwise.checkpoints.random_codes import random_codes
 from shardwise.model import Model
 
 
@@ -22,5 +24,7 @@ def model_tokens(model: Model, prompts: list[list[int]], count: int, **options: 
 def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     options = devices.engine_options(**task.options)
     options.devices.dtype = task.dtype
-    model = stack.enter_context(Model(_core.Engine(task.spec, task.tensors, options), task.spec, None, {}, {}))
-    return Engine(model._summary, task.dtype, functools.partial(model_tokens, model), task.spec.quantization)
+    spec, codes = task.spec, random_codes(task.spec) if task.has_random_codes else {}
+    model = stack.enter_context(Model(_core.Engine(spec, task.tensors | codes, options), spec, None, {}, {}))
+    description, generate = model._summary + ", with random codes" * bool(codes), functools.partial(model_tokens, model)
+    return Engine(description, task.dtype, generate, spec.quantization, linear_weight_bytes(spec, task.dtype))
