@@ -42,7 +42,7 @@ set_target_properties(shardwise_engine PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CU
 
 shardwise_group(cuda_host src/cuda src/cuda/comm src/cuda/gemm)
 file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/*/*.cu)
-list(FILTER cuda_kernels EXCLUDE REGEX "_sm90a\\.cu$")
+list(FILTER cuda_kernels EXCLUDE REGEX "_sm(89|90a)\\.cu$")
 
 # Compiles the kernels that match as one file. CMake's own groups take CUDA only from 3.31 on.
 function(shardwise_kernel_group name pattern)
@@ -58,7 +58,7 @@ endfunction()
 # sample.cu stays alone, since a group changes its machine code.
 if(SHARDWISE_UNITY)
   shardwise_kernel_group(attention "attention/[^/]+")
-  shardwise_kernel_group(gemm "(gemm|moe)/[^/]+")
+  shardwise_kernel_group(gemm "(gemm|moe)/([^qp]|p[^l])[^/]*")  # The quantised kernels are many, and stay alone.
   shardwise_kernel_group(recurrent "recurrent/[^/]+")
   shardwise_kernel_group(rows "comm/[^/]+|kernels/(probe|residual|step)")
 endif()
@@ -78,6 +78,10 @@ shardwise_cuda_objects(shardwise_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${cuda_host_
 shardwise_unity(shardwise_cuda)
 # These hold types of an unnamed namespace in named ones. In a group g++ 12 warns of that, and g++ 13 crashes.
 set_source_files_properties(src/cuda/comm/nccl.cpp src/cuda/gemm/cublaslt.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# Ada runs the code of sm_80, but for its fp8 products.
+file(GLOB ada_sources CONFIGURE_DEPENDS src/cuda/*/*_sm89.cu)
+shardwise_cuda_objects(shardwise_ada "89;90-real" ${ada_sources})
 
 # Hopper's own instructions need a target of their own, which serves no other card.
 string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" wanted "${CMAKE_CUDA_ARCHITECTURES}")

@@ -94,13 +94,15 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   graphs_.clear();  // They point into the old workspace.
   gated_product_ = {};
   expanded_ = {};
+  fp8_inputs_ = {};
   chunk_results_ = {};
   scan_chunks_ = {};
   slots_.reserve(stream_, size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
   expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);
-  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded});
+  fp8_inputs_ = allocate(gemm_.may_round_inputs() ? bytes.fp8_inputs : 0, Use::Workspace);
+  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded, fp8_inputs_.data()});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
   scan_chunks_ = allocate(gemm_.reproducible() ? 0 : bytes.scan_chunks, Use::Workspace);

@@ -111,6 +111,7 @@ class CudaBackend final : public Backend {
   Buffer landing_;  // Pinned, for small downloads.
   Buffer gated_product_;
   Buffer expanded_;
+  Buffer fp8_inputs_;
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
   Buffer scan_chunks_;

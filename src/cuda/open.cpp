@@ -17,10 +17,10 @@ namespace {
 int newest_allowed() {
   const auto cap = environment("SHARDWISE_GPU_KERNELS");
   if (!cap) return INT_MAX;
-  for (const int architecture : {60, 70, 80, 90}) {
+  for (const int architecture : {60, 70, 80, 89, 90}) {
     if (*cap == str_cat("sm_", architecture)) return architecture;
   }
-  fail(ErrorKind::Config, "SHARDWISE_GPU_KERNELS=", *cap, " is unknown; use sm_60, sm_70, sm_80 or sm_90");
+  fail(ErrorKind::Config, "SHARDWISE_GPU_KERNELS=", *cap, " is unknown; use sm_60, sm_70, sm_80, sm_89 or sm_90");
 }
 
 /// Makes a GPU current, or throws why it cannot run our kernels.
@@ -45,6 +45,8 @@ Gpu select_gpu(int ordinal) {
          ": ", cudaGetErrorString(status), "; install again with CUDAARCHS=", card,
          card < kOldestOfCuda13 ? " and CUDACXX set to CUDA 12's nvcc" : "", ", or use device=\"cpu\"");
   }
+  const bool is_ada = properties.major == 8 && properties.minor == 9;
+  if (is_ada && gpu.architecture >= 80) gpu.architecture = 89;  // Its own kernels are in every build.
   gpu.architecture = std::min(gpu.architecture, newest_allowed());
   return gpu;
 }

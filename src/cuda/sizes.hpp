@@ -51,6 +51,7 @@ inline size_t scan_chunk_bytes(const Scan& layer) {
 struct ScratchBytes {
   size_t gated_product = 0;
   size_t expanded = 0;
+  size_t fp8_inputs = 0;
   size_t chunk_results = 0;
   size_t chunk_arrivals = 0;
   size_t scan_chunks = 0;
@@ -63,6 +64,8 @@ struct ScratchBytes {
           size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
     }
     if (!tensor_cores) return;
+    if (shape.widest_fp8_input > 0)
+      fp8_inputs = (round_up(shape.widest_fp8_input, 32) + sizeof(float)) * size.rows * shape.slots_each;
     scan_chunks = scan_chunk_bytes(shape.scan) * size.rows;
     const int entries = size.pages / shape.cache_groups;
     const int sequences = min_of(size.rows, entries);
@@ -78,7 +81,7 @@ struct ScratchBytes {
 inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& size, const ScratchShape& shape,
                         const CollectiveSize& exchanged, DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
-  return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.chunk_results +
+  return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.fp8_inputs + scratch.chunk_results +
          scratch.chunk_arrivals + scratch.scan_chunks +
          (plan.ranks() > 1 ? SymmetricLayout::of(plan, exchanged, Medium::PeerMemory).bytes
                            : plan.shares[rank].partials_bytes(exchanged.rows * exchanged.terms, exchanged.hidden));

@@ -37,20 +37,32 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
       cublaslt_(library_folders, stream.card(), ledger),
       reproducible_(reproducible),
       has_tiles_(stream.has_warpgroups() && has_tensor_cores(stream, dtype)),
+      may_round_inputs_(!reproducible && has_tensor_cores(stream, dtype) &&
+                        (has_tiles_ || (SHARDWISE_HAS_FP8_MMA && stream.architecture() >= 89))),
       own_rows_(count_own_rows(stream, dtype, reproducible)) {}
 
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the small-M kernel's wider form has too few warps.
   const int small_m = order.leaf_count == kLeaves ? 16 : 8;
   if (has_tiles_ && rows_together(in, layer) > small_m)
-    return wgmma_gemm(stream_, in, layer, order, out, reproducible_);
+    return (layer.weight.is_quantized() ? wgmma_quantized_gemm : wgmma_gemm)(stream_, in, layer, order, out,
+                                                                             reproducible_);
   if (layer.weight.is_quantized()) return quantized_gemm(stream_, in, layer, order, out, reproducible_);
   if (has_tiles_ || !blocked_gemm(stream_, in, layer, order, out, reproducible_))
     small_m_gemm(stream_, in, layer, order, out, reproducible_);
 }
 
+// With fewer rows the time goes into reading the weights, so rounding would cost precision and gain nothing.
+bool GemmDispatch::rounds_inputs(Rows in, const Linear& layer) const {
+  const Matrix& weight = layer.weight;
+  return may_round_inputs_ && weight.fp8_inputs && 1 << weight.scales.shift >= kFp8Slab &&
+         rows_together(in, layer) > (g_tune[8] > 0 ? g_tune[8]
+                                     : has_tiles_  ? 16
+                                                   : 64);
+}
+
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
-  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? own_rows_ : kPlainSmallM;
+  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? 128 : kPlainSmallM;
   return weight.is_quantized() && may_expand() && in.count > packed_rows;
 }
 
@@ -64,7 +76,7 @@ void GemmDispatch::run_expanded(Rows in, const Linear& layer, Rows out) {
     Linear part = layer;
     part.weight = {scratch_.expanded, weight.dtype, std::min(each, weight.outputs - first), weight.inputs};
     if (layer.bias != nullptr) part.bias += element * first;
-    expand_weights(stream_, weight, first, part.weight);
+    expand_weights(stream_, weight.rows(first, part.weight.outputs), scratch_.expanded);
     stream_.fence();  // Kernels fetch their weights before they wait.
     run_dense(in, part, out.columns(first >> shift, part.weight.outputs >> shift));
   }
@@ -81,6 +93,9 @@ void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
 
 void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
   if (out.empty()) return;
+  if (rounds_inputs(in, layer))
+    return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, round_to_fp8(stream_, in, scratch_.fp8_inputs), layer,
+                                                        out);
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
   if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
   run_dense(in, layer, out);

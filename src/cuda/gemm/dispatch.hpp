@@ -18,11 +18,13 @@ class GemmDispatch {
   size_t library_version() const { return cublaslt_.version(); }
   bool reproducible() const { return reproducible_; }
   bool may_expand() const { return !reproducible_ && !has_tiles_; }
+  bool may_round_inputs() const { return may_round_inputs_; }
 
   struct Scratch {
     std::byte* gated_product = nullptr;  // A gated layer's whole product.
     std::byte* expanded = nullptr;       // Some rows of a quantised matrix.
     size_t expanded_bytes = 0;
+    std::byte* fp8_inputs = nullptr;
   };
   void use_scratch(Scratch scratch) { scratch_ = scratch; }
 
@@ -31,6 +33,7 @@ class GemmDispatch {
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
 
  private:
+  bool rounds_inputs(Rows in, const Linear& layer) const;
   bool expands(Rows in, const Matrix& weight) const;
   void run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out);
   void run_expanded(Rows in, const Linear& layer, Rows out);
@@ -40,6 +43,7 @@ class GemmDispatch {
   CublasLt cublaslt_;
   bool reproducible_;
   bool has_tiles_;
+  bool may_round_inputs_;
   int own_rows_;
   Scratch scratch_;
 };

@@ -24,16 +24,43 @@ inline bool splits_floats(const Stream& stream, DType dtype, bool keeps_order) {
 /// For a few rows, though they take any number.
 void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+void plain_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+extern int g_tune[16];
 
 /// For more, in a 16-bit type, if the stream has warpgroups.
 void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
+void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out,
+                          bool keeps_order);
+
+/// A product's inputs in E4M3, each row divided by a power of two of its own. Each 32 lie in the order in which tensor
+/// cores meet a tile's codes, and the last 32 are filled up with zeros.
+struct Fp8Inputs {
+  std::byte* codes = nullptr;
+  float* scales = nullptr;
+  int count = 0;
+  int width = 0;  // With the zeros.
+};
+
+/// `scratch` has ScratchBytes::fp8_inputs.
+Fp8Inputs round_to_fp8(Stream& stream, Rows in, std::byte* scratch);
+
+/// Products of those and Fp8 weights in groups of kFp8Slab or more: with warpgroups, and for other cards from sm_89.
+void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out);
+void mma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out);
+
+#define SHARDWISE_HAS_FP8_MMA (CUDART_VERSION >= 12040)  // Older toolkits lack Ada's instruction.
+
+/// Tensor cores keep few bits of a sum of fp8 products, so after this many it joins one in float32, with its scale.
+/// Slabs count from the whole matrix's first input, so a part's first may start before the part does.
+inline constexpr int kFp8Slab = 128;
+SHARDWISE_SHARED int first_fp8_slab(const Matrix& matrix) { return -(matrix.scales.lead % kFp8Slab); }
 
 /// For more, where that is lacking and the matrix is not quantised. Does nothing, and returns false, if its tiles would
 /// leave most of the GPU idle.
 bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
-/// Writes rows of a quantised matrix, from `first` on, in the model's type.
-void expand_weights(Stream& stream, const Matrix& from, int first, const Matrix& to);
+/// Writes a quantised matrix in the model's type.
+void expand_weights(Stream& stream, const Matrix& from, std::byte* to);
 
 /// Applies the layer's bias, activation and gate to a finished product. `out` may be `product` if not gated.
 void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out);

@@ -14,6 +14,8 @@ namespace {
 }  // namespace
 
 void wgmma_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
+void wgmma_quantized_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
+void wgmma_fp8_gemm(Stream&, const Fp8Inputs&, const Linear&, Rows) { refuse(); }
 void wgmma_attention(Stream&, const AttentionArguments&) { refuse(); }
 
 }  // namespace shardwise::cuda

@@ -13,7 +13,7 @@ struct Extent {
   int rows;
 };
 
-CUtensorMap map_boxes(std::byte* data, CUtensorMapDataType type, Extent whole, size_t row_bytes, Extent box,
+CUtensorMap map_boxes(const void* data, CUtensorMapDataType type, Extent whole, size_t row_bytes, Extent box,
                       CUtensorMapSwizzle swizzle) {
   // Looked up, since linking to the driver would keep the package from loading where there is none.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
@@ -24,8 +24,9 @@ CUtensorMap map_boxes(std::byte* data, CUtensorMapDataType type, Extent whole, s
   const cuuint32_t box_size[] = {static_cast<cuuint32_t>(box.width), static_cast<cuuint32_t>(box.rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  const CUresult status = encode(&map, type, 2, data, size, &row_bytes, box_size, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, type, 2, const_cast<void*>(data), size, &row_bytes, box_size, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorKind::Device, "CUDA could not map a matrix of ", whole.rows, " x ", whole.width, ": status ", status);
   }
@@ -39,10 +40,22 @@ CUtensorMap map_panels(Rows rows, int panel_rows) {
                    size_of(rows.dtype) * rows.stride, {64, panel_rows}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-CUtensorMap map_tiles(const Matrix& matrix, int outputs) {
+CUtensorMap map_byte_panels(std::byte* data, int rows, int width, int panel_rows) {
+  return map_boxes(data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {width, rows}, width, {128, panel_rows},
+                   CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap map_group_scales(const Matrix& matrix, int outputs, int groups) {
+  const int width = kTileBlocks * matrix.scales.count;
+  return map_boxes(matrix.scales.data, CU_TENSOR_MAP_DATA_TYPE_UINT32, {width, matrix.outputs / kTileBlocks},
+                   sizeof(float) * width, {kTileBlocks * groups, outputs / kTileBlocks}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+CUtensorMap map_tiles(const Matrix& matrix, int outputs, int blocks) {
   const int tile = blocks_of(matrix.format).tile_bytes() / kMappedBytes;
   return map_boxes(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {tile * matrix.width(), matrix.outputs / kTileBlocks},
-                   kTileBlocks * matrix.row_bytes(), {tile, outputs / kTileBlocks}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                   kTileBlocks * matrix.row_bytes(), {tile * blocks, outputs / kTileBlocks},
+                   CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace shardwise::cuda

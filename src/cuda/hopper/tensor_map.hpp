@@ -9,9 +9,16 @@ namespace shardwise::cuda {
 /// Tells the copy engine how to cut 16-bit rows into panels of `panel_rows` x 64. What lies outside reads as zero.
 CUtensorMap map_panels(Rows rows, int panel_rows);
 
+/// The same for dense rows of bytes, in panels of `panel_rows` x 128.
+CUtensorMap map_byte_panels(std::byte* data, int rows, int width, int panel_rows);
+
 inline constexpr int kMappedBytes = 8;
 
-/// The same for one block of some outputs of a quantised matrix. Its rows are rows of tiles, in units of kMappedBytes.
-CUtensorMap map_tiles(const Matrix& matrix, int outputs);
+/// The same for some blocks of some outputs of a quantised matrix. Its rows are rows of tiles, in units of
+/// kMappedBytes.
+CUtensorMap map_tiles(const Matrix& matrix, int outputs, int blocks);
+
+/// The same for some groups of its group scales, in floats.
+CUtensorMap map_group_scales(const Matrix& matrix, int outputs, int groups);
 
 }  // namespace shardwise::cuda

@@ -60,14 +60,14 @@ __device__ __forceinline__ void run_products(float (&sums)[kTiles][4], Issue iss
 #define SHARDWISE_SUMS_48(i) SHARDWISE_SUMS_32(i), SHARDWISE_SUMS_16((i) + 8)
 #define SHARDWISE_SUMS_64(i) SHARDWISE_SUMS_48(i), SHARDWISE_SUMS_16((i) + 12)
 
-#define SHARDWISE_WGMMA_OF(type, columns, count, adds, operands, ...)                    \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0;"                              \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " " \
-               "{" SHARDWISE_NAMES_##count "}, " operands ";}"                           \
+#define SHARDWISE_WGMMA_OF(types, columns, count, adds, operands, ...) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0;"            \
+               "wgmma.mma_async.sync.aligned.m64n" #columns types " "  \
+               "{" SHARDWISE_NAMES_##count "}, " operands ";}"         \
                : SHARDWISE_SUMS_##count(0) : __VA_ARGS__)
-#define SHARDWISE_WGMMA(...)                                                        \
-  if constexpr (std::is_same_v<T, __half>) SHARDWISE_WGMMA_OF("f16", __VA_ARGS__); \
-  else SHARDWISE_WGMMA_OF("bf16", __VA_ARGS__)
+#define SHARDWISE_WGMMA(...)                                                                   \
+  if constexpr (std::is_same_v<T, __half>) SHARDWISE_WGMMA_OF("k16.f32.f16.f16", __VA_ARGS__); \
+  else SHARDWISE_WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__)
 // clang-format on
 
 /// sums[64 x 8 kTiles] += a[64 x 16] * b[8 kTiles x 16]^T, from panels. Unless it `adds`, the old sums are dropped.
@@ -101,6 +101,25 @@ __device__ __forceinline__ void group_mma_from_registers(float (*sums)[4], uint4
     if constexpr (kTiles > 16) group_mma_from_registers<T, kTiles - 16>(sums + 16, a, b + 128 * kPanelRowBytes / 16);
   }
 #undef SHARDWISE_OPERANDS
+}
+
+/// sums[64 x 8 kTiles] += a[64 x 32] * b[8 kTiles x 32]^T in E4M3, with `a` in registers. Unless it `adds`, the old
+/// sums are dropped.
+template <int kTiles>
+__device__ __forceinline__ void group_mma_fp8(float (&sums)[kTiles][4], uint4 a, uint64_t b, int adds) {
+#define SHARDWISE_FP8(...) \
+  SHARDWISE_WGMMA_OF("k32.f32.e4m3.e4m3", __VA_ARGS__, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(adds))
+  if constexpr (kTiles == 4) {
+    SHARDWISE_FP8(32, 16, "%21", "{%16, %17, %18, %19}, %20, p, 1, 1");
+  } else if constexpr (kTiles == 8) {
+    SHARDWISE_FP8(64, 32, "%37", "{%32, %33, %34, %35}, %36, p, 1, 1");
+  } else if constexpr (kTiles == 12) {
+    SHARDWISE_FP8(96, 48, "%53", "{%48, %49, %50, %51}, %52, p, 1, 1");
+  } else {
+    static_assert(kTiles == 16);
+    SHARDWISE_FP8(128, 64, "%69", "{%64, %65, %66, %67}, %68, p, 1, 1");
+  }
+#undef SHARDWISE_FP8
 }
 
 /// Eight tiles of sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` as for mma() and `b` 16 rows of a panel.

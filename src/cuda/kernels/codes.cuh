@@ -1,103 +1,246 @@
 #pragma once
 
-// Turns quantised codes into weights.
+// Turns quantised codes into weights. A lane works on rows g and g + 8 of a tile, which "row" 0 and 1 stand for here.
 
 #include "cuda/gemm/tiles.hpp"
 #include "cuda/kernels/tensor_core.cuh"
 
 namespace shardwise::cuda {
 
-template <int kBits>
-inline constexpr BlockFormat kFormatOf = kBits == 8 ? kInt8Blocks : kInt4Blocks;
+template <WeightFormat kOwn>
+inline constexpr BlockFormat kBlocksOf = blocks_of(kOwn);
 
-/// Calls `visit` with the bits of a quantised matrix, as a constant.
+/// with_quantized_format for kernels.
 template <class Visitor>
-void with_bits(const Matrix& matrix, Visitor visit) {
-  switch (matrix.format) {
+__device__ __forceinline__ void with_codes(WeightFormat format, Visitor visit) {
+  switch (format) {
     case WeightFormat::Dense:
-      fail(ErrorKind::State, "dense weights were taken for blocks");
+      __builtin_unreachable();
     case WeightFormat::Int8:
-      return visit(std::integral_constant<int, 8>{});
+      return visit.template operator()<WeightFormat::Int8>();
     case WeightFormat::Int4:
-      return visit(std::integral_constant<int, 4>{});
+      return visit.template operator()<WeightFormat::Int4>();
+    case WeightFormat::Fp8:
+      return visit.template operator()<WeightFormat::Fp8>();
+    case WeightFormat::AffineInt8:
+      return visit.template operator()<WeightFormat::AffineInt8>();
+    case WeightFormat::AffineInt4:
+      return visit.template operator()<WeightFormat::AffineInt4>();
+    case WeightFormat::Nvfp4:
+      return visit.template operator()<WeightFormat::Nvfp4>();
+    case WeightFormat::Mxfp4:
+      return visit.template operator()<WeightFormat::Mxfp4>();
   }
 }
 
-/// The scales of rows g and g + 8, as they are stored.
-struct ScalePair {
-  uint32_t bits;
+SHARDWISE_SHARED constexpr float power_of_two(int exponent) {
+  float power = 1;
+  for (int i = 0; i < exponent; ++i) power *= 2;
+  return power;
+}
 
-  __device__ float operator[](int half) const { return __uint_as_float(half == 0 ? bits << 16 : bits & 0xffff0000); }
+/// A code in the lowest bits, before any zero point or scale.
+template <WeightFormat kOwn>
+__device__ __forceinline__ float float_code(uint32_t code) {
+  constexpr int kBits = kBlocksOf<kOwn>.bits;
+  const auto on_top = static_cast<int32_t>(code << (32 - kBits));
+  if constexpr (kBlocksOf<kOwn>.code == Code::Integer) return static_cast<float>(on_top >> (32 - kBits));
+  if constexpr (kBits == 8) return __uint_as_float(on_top >> 4 & 0x87f00000) * 0x1p120F;
+  return __uint_as_float(on_top >> 6 & 0x81c00000) * 0x1p126F;
+}
 
-  /// One of them twice, in a 16-bit type, as expand_pair takes it. A scale can be too small for float16 although its
-  /// weights are not. So for float16 it is multiplied by the largest code, and the codes are divided by that.
-  template <class T, int kBits>
-  __device__ auto doubled(int half) const {
-    if constexpr (std::is_same_v<T, __half>) {
-      constexpr uint32_t kLargestCode = (127 + kBits - 1) << 7;  // In bfloat16.
-      const ScalePair peaks{
-          bits_as<uint32_t>(__hmul2(bits_as<__nv_bfloat162>(bits), bits_as<__nv_bfloat162>(kLargestCode * 0x10001)))};
-      const __half2 both = __floats2half2_rn(peaks[0], peaks[1]);
-      return half == 0 ? __low2half2(both) : __high2half2(both);
-    } else {
-      const auto both = bits_as<__nv_bfloat162>(bits);
-      return half == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
-    }
+/// The scales and zero points of both rows, for a run of inputs.
+template <WeightFormat kOwn>
+struct RunScales {
+  static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
+
+  uint32_t own;   // The block's, in 16 bits for each row: as bfloat16, or a byte of E4M3.
+  uint2 entries;  // The group scales, as they are stored.
+
+  __device__ float block_scale(int row) const {
+    if constexpr (kFormat.scale == BlockScale::E4M3) return float_code<WeightFormat::Fp8>(own >> 16 * row);
+    return __uint_as_float(row == 0 ? own << 16 : own & 0xffff0000);
+  }
+
+  __device__ uint32_t entry(int row) const { return row == 0 ? entries.x : entries.y; }
+  __device__ float group_scale(int row) const {
+    return __uint_as_float(kFormat.has_zeros ? entry(row) >> kFormat.bits << kFormat.bits : entry(row));
+  }
+
+  /// The only one, or of Nvfp4's two the block's.
+  __device__ float scale(int row) const { return kFormat.groups() > 0 ? block_scale(row) : group_scale(row); }
+
+  /// Input `index` of a word, as the plain decoder gives it.
+  __device__ float weight(int row, uint32_t word, int index) const {
+    float value = float_code<kOwn>(word >> (index % 2 * 16 + index / 2 * kFormat.bits));
+    if constexpr (kFormat.has_zeros) value -= float_code<kOwn>(entry(row));
+    value *= scale(row);
+    return kOwn == WeightFormat::Nvfp4 ? value * group_scale(row) : value;
   }
 };
 
-/// (bits & mask) ^ flipped in both halves, in one instruction.
-template <class Two, uint32_t kMask, uint32_t kFlipped>
-__device__ __forceinline__ Two masked(uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "n"(kMask * 0x10001), "n"(kFlipped * 0x10001));
-  return bits_as<Two>(bits);
-}
+/// A block's own scales for both rows, as they lie in a tile.
+template <WeightFormat kOwn>
+struct BlockScales {
+  static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
+  static constexpr int kWords = kFormat.groups() * kFormat.scale_bytes() / 2;
 
-/// The weights whose codes are the lowest bits of each half of `codes`, rounded once to the scale's type. A code goes
-/// into the mantissa of a power of two, which a subtraction takes away again.
-template <int kBits, class Two>
-__device__ __forceinline__ uint32_t expand_pair(uint32_t codes, const Two& scale) {
-  // In bfloat16 128, whose last bit counts 1. In float16 1024 over the largest code.
-  constexpr uint32_t kPower = std::is_same_v<Two, __half2> ? 0x6400 - ((kBits - 1) << 10) : 0x4300;
-  constexpr uint32_t kSign = 1 << (kBits - 1);
-  Two whole;
-  if constexpr (kBits == 8 && !std::is_same_v<Two, __half2>) {  // The sign does not fit, and doubles the power.
-    whole = __hsub2(masked<Two, kSign - 1, kPower>(codes), masked<Two, kSign, kPower>(codes));
-  } else {
-    whole = __hsub2(masked<Two, 2 * kSign - 1, kPower | kSign>(codes), bits_as<Two>((kPower | kSign) * 0x10001));
+  Pack<uint32_t, max_of(kWords, 1)> words{};
+
+  static __device__ int place(int g) { return kFormat.tile_scales() + 4 * kWords * g; }
+
+  /// As RunScales has them, for the first or second 16 inputs of a half of the block.
+  __device__ uint32_t of(int half, int sixteen) const {
+    const uint32_t word = words.at[kWords > 1 ? half : 0];
+    if constexpr (kFormat.scale_bytes() == 2) return word;
+    const uint32_t bytes = __byte_perm(word, 0, 0x4140 + 0x0202 * (kWords > 1 ? sixteen : half));
+    return kFormat.scale == BlockScale::E8M0 ? __vmaxu2(bytes << 7, 0x00400040) : bytes;  // The least is subnormal.
   }
-  return bits_as<uint32_t>(__hmul2(whole, scale));
+};
+
+/// What a leaf's sums lack, if the matrix is in Nvfp4 and an Expander has made its weights.
+inline constexpr int kNvfp4Shift = 7;
+__device__ __forceinline__ float nvfp4_factor(const Matrix& matrix, int row) {
+  return __ldg(matrix.scales.data + min(row, matrix.outputs - 1)) * (1 << kNvfp4Shift);
 }
 
-/// The same for the 4-bit codes above those, which float16 has room for without a shift.
-__device__ __forceinline__ uint32_t expand_next_pair(uint32_t codes, const __half2& scale) {
-  constexpr uint32_t kNine = 0x4880;  // The power 8, where the code's bits count eighths, and the code's sign.
-  const __half2 whole = __hsub2(masked<__half2, 0xf0, kNine>(codes), bits_as<__half2>(kNine * 0x10001));
-  return bits_as<uint32_t>(__hmul2(whole, scale));
-}
+/// Makes 16-bit weights for tensor cores from the codes of a run. With kScales they are rounded once more than their
+/// scale is. Without, they are exact, and the sums of their products must be multiplied by factor().
+///
+/// An integer goes into the mantissa of a power of two, which a subtraction takes away again, with the zero point. A
+/// float's bits are moved to their places, which leaves it too small by the difference of the exponents' biases.
+template <WeightFormat kOwn, class T, bool kScales>
+class Expander {
+  static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
+  static constexpr int kBits = kFormat.bits;
+  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  static constexpr bool kIsInteger = kFormat.code == Code::Integer;
+  using Two = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+  static_assert(kScales || kOwn != WeightFormat::Nvfp4);
 
-/// Input `index` of a word.
-template <int kBits>
-__device__ __forceinline__ float code_in(uint32_t word, int index) {
-  const int shift = index % 2 * 16 + index / 2 * kBits;
-  return static_cast<float>(static_cast<int32_t>(word << (32 - kBits - shift)) >> (32 - kBits));
-}
+  // Codes come out too small by 2^kShift. A scale can be too small for float16 although its weights are not, so there
+  // integers are divided by the largest.
+  static constexpr int kShift = kIsInteger ? (kIsHalf ? kBits - 1 : 0) : (kIsHalf ? 15 : 127) - (kBits == 8 ? 7 : 1);
 
-/// Four weights of a row, from a column that is a multiple of 4.
-template <int kBits>
-__device__ __forceinline__ Float4 load_weights(const Matrix& matrix, int row, int column) {
-  constexpr BlockFormat kFormat = kFormatOf<kBits>;
-  constexpr int kInWord = 32 / kBits;
-  const int input = column % kBlockInputs;
+  // A product of its own makes up for that, where the scale or the sums would leave their range.
+  static constexpr bool kLifts = !kIsInteger && kOwn != WeightFormat::Nvfp4 && (!kIsHalf || (kScales && kBits == 4));
+  static constexpr float kFactor = power_of_two(kLifts ? 0 : kShift);
+
+  static constexpr uint32_t kSign = 1 << (kBits - 1);
+  static constexpr uint32_t kPower = kIsHalf ? 0x6400 - (kShift << 10) : 0x4300;  // Its last bit counts one code.
+  static constexpr bool kSplitsSign = kBits == 8 && !kIsHalf;  // It does not fit, and doubles kPower.
+
+ public:
+  __device__ explicit Expander(const RunScales<kOwn>& run) : run_(run) {
+    if constexpr (kIsInteger) {
+      const uint32_t zeros = kFormat.has_zeros ? __byte_perm(run.entries.x, run.entries.y, 0x5410) : 0;
+      zeros_ = kFormat.has_zeros ? biased(zeros) : twice(kPower | kSign);
+    }
+    if constexpr (kOwn == WeightFormat::Nvfp4) {
+      scales_ = kIsHalf ? lifted<8 + kShift - kNvfp4Shift>(bits_as<Two>(run.own << 7))
+                        : lifted<kShift - kNvfp4Shift>(lifted<kIsHalf ? 0 : 120>(bits_as<Two>(run.own << 4)));
+    } else if constexpr (!kIsHalf && kFormat.groups() > 0) {
+      scales_ = bits_as<Two>(run.own);
+    } else {
+      scales_ = bits_as<Two>(pack_pair<T>(factor(0), factor(1)));
+    }
+  }
+
+  __device__ float factor(int row) const { return run_.scale(row) * kFactor; }
+
+  /// The weights whose codes are the highest bits of each half of `codes`, or for integers the lowest.
+  __device__ uint32_t pair(int row, uint32_t codes) const {
+    if constexpr (!kIsInteger) {
+      constexpr int kDown = (kIsHalf ? 5 : 8) - (kBits == 8 ? 4 : 2);
+      constexpr uint32_t kSize = (kSign - 1) << (16 - kBits - kDown);
+      return finish(row, bits_as<Two>((codes >> kDown & kSize * 0x10001) | (codes & 0x80008000)));
+    } else if constexpr (kSplitsSign && !kFormat.has_zeros) {
+      return finish(row, biased(codes));
+    } else {
+      return finish(row, __hsub2(biased(codes), of_row(zeros_, row)));
+    }
+  }
+
+  /// Moves pair `index` of a word to where pair() wants it.
+  static __device__ uint32_t aligned(uint32_t word, int index) {
+    return kIsInteger ? word >> index * kBits : word << (16 - kBits - index * kBits);
+  }
+
+  /// All pairs of a word.
+  __device__ void expand(int row, uint32_t word, uint32_t* pairs) const {
+    if constexpr (kBits == 4 && kIsHalf && kIsInteger) {  // The second code of a byte has room without a shift.
+      constexpr uint32_t kEight = 0x4800;                 // A power of two in which it counts eighths too.
+      const Two zero = kFormat.has_zeros ? __hsub2(zeros_, twice(0x5780)) : twice(kEight | 0x80);  // 128 - 120
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        pairs[i] = pair(row, word >> 4 * i);
+        pairs[i + 1] = finish(row, __hsub2(masked<0xf0, kEight | 0x80>(word >> 4 * i), of_row(zero, row)));
+      }
+    } else if constexpr (kBits == 4 && kIsHalf) {  // Codes become the high bytes of their floats, four at a time.
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t codes = word << (4 - 4 * i);
+        const uint32_t bytes = (codes >> 3 & 0x0e0e0e0e) | (codes & 0x80808080);
+        pairs[i] = finish(row, bits_as<Two>(__byte_perm(bytes, 0, 0x2404)));
+        pairs[i + 2] = finish(row, bits_as<Two>(bytes & 0xff00ff00));
+      }
+    } else if constexpr (kBits == 4 && !kIsInteger) {  // A product puts one copy at the sign and one at the exponent.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t codes = word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+        pairs[i] = finish(row, bits_as<Two>(codes * (0x1040 >> i % 2 * 4) & 0x81c081c0));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 16 / kBits; ++i) pairs[i] = pair(row, aligned(word, i));
+    }
+  }
+
+ private:
+  static __device__ Two twice(uint32_t bits) { return bits_as<Two>(bits * 0x10001); }
+  static __device__ Two of_row(Two both, int row) { return row == 0 ? Two(both.x, both.x) : Two(both.y, both.y); }
+
+  template <int kExponent>
+  static __device__ Two lifted(Two values) {
+    return __hmul2(values, twice(kIsHalf ? (15 + kExponent) << 10 : (127 + kExponent) << 7));
+  }
+
+  /// (bits & mask) ^ flipped in both halves, in one instruction.
+  template <uint32_t kMask, uint32_t kFlipped>
+  static __device__ Two masked(uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "n"(kMask * 0x10001), "n"(kFlipped * 0x10001));
+    return bits_as<Two>(bits);
+  }
+
+  /// Two integers plus a constant, which is zero with kSplitsSign.
+  static __device__ Two biased(uint32_t codes) {
+    if constexpr (kSplitsSign) return __hsub2(masked<kSign - 1, kPower>(codes), masked<kSign, kPower>(codes));
+    return masked<2 * kSign - 1, kPower | kSign>(codes);
+  }
+
+  __device__ uint32_t finish(int row, Two codes) const {
+    if constexpr (kLifts) codes = lifted<kShift>(codes);
+    return bits_as<uint32_t>(kScales ? __hmul2(codes, of_row(scales_, row)) : codes);
+  }
+
+  RunScales<kOwn> run_;
+  Two zeros_{};
+  Two scales_;
+};
+
+/// Four weights of a token table's row, from a column that is a multiple of 4.
+__device__ __forceinline__ Float4 load_int8_weights(const Matrix& matrix, int row, int column) {
+  constexpr BlockFormat kFormat = kInt8Blocks;
   const std::byte* tile =
       matrix.data + (ptrdiff_t{row / kTileBlocks} * matrix.width() + column / kBlockInputs) * kFormat.tile_bytes();
   const uint32_t word =
-      reinterpret_cast<const uint32_t*>(tile)[place_of_word(kFormat, row % kTileBlocks, input / kInWord)];
-  const auto scale = static_cast<float>(reinterpret_cast<const __nv_bfloat16*>(
-      tile + kFormat.tile_scales())[place_of_scale(kFormat, row % kTileBlocks, input / kFormat.group)]);
+      reinterpret_cast<const uint32_t*>(tile)[place_of_word(kFormat, row % kTileBlocks, column % kBlockInputs / 4)];
+  const RunScales<WeightFormat::Int8> run{
+      .own = reinterpret_cast<const uint16_t*>(tile +
+                                               kFormat.tile_scales())[place_of_scale(kFormat, row % kTileBlocks, 0)]};
   Float4 weights;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) weights.at[i] = code_in<kBits>(word, input % kInWord + i) * scale;
+  for (int i = 0; i < 4; ++i) weights.at[i] = run.weight(0, word, i);
   return weights;
 }
 

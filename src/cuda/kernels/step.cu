@@ -24,7 +24,7 @@ template <class T>
 __device__ Float4 look_up(const Table& table, int id, int column) {
   if (!table.ids.contains(id)) return {};
   const Matrix& matrix = table.weight;
-  if (matrix.is_quantized()) return load_weights<8>(matrix, id - table.ids.begin, column);
+  if (matrix.is_quantized()) return load_int8_weights(matrix, id - table.ids.begin, column);
   return load_float4(reinterpret_cast<const T*>(matrix.data) + ptrdiff_t{id - table.ids.begin} * matrix.inputs +
                      column);
 }

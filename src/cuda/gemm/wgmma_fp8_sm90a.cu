@@ -1,0 +1,83 @@
+// Hopper's tiled product for fp8 weights and inputs. A lane's slot of codes is its operand as it is.
+
+#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/wgmma.cuh"
+
+namespace shardwise::cuda {
+namespace {
+
+using namespace tiled;
+
+constexpr int kFp8TileBytes = blocks_of(WeightFormat::Fp8).tile_bytes();
+
+template <class T, int kGroups, int kTokens>
+struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
+  static constexpr int kSlab = kFp8Slab;
+  static constexpr bool kRunsStartSlabs = true;
+  static constexpr bool kScalesTokens = true;
+  static constexpr int kAtOnce = (kTokens > 128 ? kTokens / 2 : kTokens) / 8;  // Registers hold no more unscaled sums.
+
+  static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, int row, int column,
+                                                      uint32_t barrier) {
+    copy_tiles(arguments, to, row, column, kFp8TileBytes, barrier);
+  }
+
+  static __device__ __forceinline__ void add_slab(const Arguments&, const std::byte* slot, int, int, Range,
+                                                  float (&sums)[kTokens / 8][4]) {
+    const std::byte* tiles = slot + kTokens * kPanelRowBytes;
+    const uint4* codes = reinterpret_cast<const uint4*>(tiles + warp_index() * 2 * kFp8TileBytes) +
+                         slot_of(lane_index() / 4, lane_index() % 4);
+    const float* entries = reinterpret_cast<const float*>(tiles + kGroups * kGroupRows * kSlab) +
+                           warp_index() * kTileBlocks + lane_index() / 4;
+    const uint4 weights[] = {codes[0], codes[kWarp], codes[2 * kWarp], codes[3 * kWarp]};
+    const float scales[] = {entries[0], entries[8]};
+#pragma unroll
+    for (int first = 0; first < kTokens / 8; first += kAtOnce) {
+      const uint64_t inputs = panel_operand(shared_address(slot) + 8 * first * kPanelRowBytes);
+      float unscaled[kAtOnce][4];
+      run_products(unscaled, [&] {
+#pragma unroll
+        for (int step = 0; step < 4; ++step) group_mma_fp8(unscaled, weights[step], inputs + 2 * step, step);
+      });
+#pragma unroll
+      for (int i = 0; i < 4 * kAtOnce; ++i) {
+        float& sum = sums[first + i / 4][i % 4];
+        sum = fmaf(unscaled[i / 4][i % 4], scales[i / 2 % 2], sum);
+        asm volatile("" : "+f"(sum));  // Before the next products, which then take the same registers.
+      }
+    }
+  }
+};
+
+template <class Tile>
+void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
+  Arguments arguments = arguments_for<Tile>(layer, out);
+  map_codes<Tile>(arguments, kFp8Slab / kBlockInputs);
+  arguments.inputs = map_byte_panels(in.codes, in.count, in.width, arguments.tokens_each);
+  arguments.token_scales = in.scales;
+  const int first = first_fp8_slab(layer.weight);
+  Leaf leaves[kLeaves];
+  for (int leaf = 0; leaf < kLeaves; ++leaf) {
+    const Range slabs = even_part(ceil_div(in.width - first, kFp8Slab), kLeaves, leaf);
+    leaves[leaf].runs[0] = {first + slabs.begin * kFp8Slab, first + slabs.end * kFp8Slab};
+  }
+  launch<Tile>(stream, arguments, leaves);
+}
+
+}  // namespace
+
+void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
+  with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
+    with_ceiling<32, 64, 128, 192, 256>(even_share(rows_together(out, layer), g_tune[7] > 0 ? g_tune[7] : 256),
+                                        [&](auto tokens) {
+                                          constexpr int kTokens = decltype(tokens)::value;
+                                          if constexpr (kTokens <= 64) {
+                                            if (g_tune[4] == 1)
+                                              return launch_fp8<Fp8Tile<T, 1, kTokens>>(stream, in, layer, out);
+                                          }
+                                          launch_fp8<Fp8Tile<T, 2, kTokens>>(stream, in, layer, out);
+                                        });
+  });
+}
+
+}  // namespace shardwise::cuda
