@@ -49,7 +49,10 @@ void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
     std::byte block[kMaxBlockBytes];
     float values[kBlockInputs];
     tile_layout(format).unpack(tile, row % kPanel, block_rows(block, format, 1, 1));
-    decode_block(block, format, nullptr, values);
+    float scales[kBlockInputs / kLeastGroup] = {};
+    for (int half = 0; has_group_scales(format) && half < std::ssize(scales); ++half)
+      scales[half] = matrix.scales.data[matrix.scales.place(row, matrix.scales.group_of(first + half * kLeastGroup))];
+    decode_block(block, format, scales, values);
     for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += scale * values[i];
   }
 }
@@ -339,15 +342,18 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   constexpr int kRowsWorthExpanding = 8;
   constexpr int kRowsWorthSplitting = 12;
   const Matrix& matrix = whole.layer.weight;
-  const bool expands = kernels_.has_tiles && matrix.dtype == DType::BFloat16 &&
-                       (reproducible_ || whole.in.count >= kRowsWorthExpanding * row_blocks);
-  whole.has_whole_inputs = matrix.is_quantized() && !expands;
+  const bool is_worth_expanding = whole.in.count >= kRowsWorthExpanding * row_blocks;
+  const bool is_fp8 = matrix.format == WeightFormat::Fp8;
+  // Pairs on vectors are no faster than whole numbers, but twice as fast as the float32 that Fp8 takes otherwise.
+  whole.expands_codes =
+      matrix.is_quantized() && kernels_.takes_pairs(matrix.dtype) &&
+      (kernels_.has_tiles ? reproducible_ || is_worth_expanding : is_fp8 && !reproducible_ && is_worth_expanding);
   whole.has_split_inputs = kernels_.has_tiles && !matrix.is_quantized() && matrix.dtype == DType::Float16 &&
                            !reproducible_ && whole.in.count >= kRowsWorthSplitting * row_blocks;
   if (whole.has_split_inputs) return split_inputs(whole.in);
-  if (whole.has_whole_inputs) {
+  if (matrix.is_quantized() && !is_fp8 && !whole.expands_codes) {
     whole.in = make_whole_inputs(whole);
-  } else if (kernels_.takes_pairs(matrix.dtype)) {
+  } else if (matrix.is_quantized() ? whole.expands_codes : kernels_.takes_pairs(matrix.dtype)) {
     whole.in = round_inputs(whole.in);
   } else if (std::min(whole.in.count, kTaskRows) >= rows_worth_widening(kernels_)) {
     return block_inputs(whole.in);
@@ -370,7 +376,7 @@ void CpuBackend::run_linear(LinearTask whole) {
     if (layer.has_experts()) {
       const ExpertTile& tile = layer.tiles.tiles[index / column_blocks];
       rows = {tile.first, tile.first + tile.count};
-      task.layer.weight.data += layer.weight.row_bytes() * tile.expert * layer.outputs_each;
+      task.layer.weight = layer.weight.rows(tile.expert * layer.outputs_each, layer.outputs_each);
       if (layer.bias != nullptr) task.layer.bias += sizeof(float) * tile.expert * layer.outputs_each;
     }
     const bool takes_blocks = !blocked.empty() && rows.size() >= blocked_rows;

@@ -10,7 +10,8 @@
 // a linear layer's inputs are rounded to bfloat16 first. AMX can also take float16 weights, by splitting both operands
 // into pairs of bfloat16 values.
 //
-// A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs, except on AMX.
+// A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs, or float32
+// for Fp8, unless its codes are expanded to bfloat16.
 
 #include <cstddef>
 #include <cstdint>
@@ -34,10 +35,17 @@ inline constexpr int kAttentionRows = 48;   // The most queries in one task of a
 inline constexpr int kSpareRows = 16;
 inline constexpr int kSpareInputs = 32;  // A cache line, which also keeps rows in different sets of the cache.
 
-/// A row of inputs as 16-bit whole numbers. They have a scale for each group of the weights, or each part of a group
-/// that a leaf has, and that scale is stored once for every kPanel inputs. For float32 models a second plane holds
-/// what the first has missed.
+/// The inputs of a span: those of one block that share the weights' scales, or the part of them that a leaf has.
+struct WholeSpan {
+  float scale;
+  uint32_t negated_sum;  // Of the whole numbers, if the weights have zero points.
+};
+
+/// A row of inputs as 16-bit whole numbers, and then room for a WholeSpan for every kPanel inputs, of which each span
+/// uses its first. For float32 models a second plane holds what the first has missed.
 struct WholeInputs {
+  static constexpr int kHeaderSize = sizeof(WholeSpan) / sizeof(int16_t);
+
   int width;
   int planes;
 
@@ -46,8 +54,8 @@ struct WholeInputs {
   }
 
   // These count 16-bit elements.
-  SHARDWISE_SHARED ptrdiff_t plane_size() const { return width + width / kPanel * 2; }
-  SHARDWISE_SHARED ptrdiff_t scale_of(int input) const { return width + input / kPanel * 2; }
+  SHARDWISE_SHARED ptrdiff_t plane_size() const { return span_at(width); }
+  SHARDWISE_SHARED ptrdiff_t span_at(int input) const { return width + input / kPanel * kHeaderSize; }
   SHARDWISE_SHARED ptrdiff_t stride() const { return round_up<ptrdiff_t>(planes * plane_size(), 64) + kSpareInputs; }
 };
 
@@ -60,7 +68,7 @@ struct LinearTask {
   Rows out;                   // All of the layer's columns.
   ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
   float* scratch = nullptr;
-  bool has_whole_inputs = false;
+  bool expands_codes = false;  // To bfloat16, which the inputs then are too.
 
   /// If not zero, the inputs are [blocks][rows][kWidenedInputs], with this many elements in a block. The task then
   /// copies each block's weights to float32 once, instead of converting them in every tile.
@@ -68,6 +76,11 @@ struct LinearTask {
 
   /// The blocks are [rows][2][kSplitInputs] in bfloat16 instead: each input rounded, and what that has missed.
   bool has_split_inputs = false;
+
+  /// Where an input lies in a row, in blocks or not.
+  SHARDWISE_SHARED ptrdiff_t column_of(int input) const {
+    return block_stride != 0 ? input / kWidenedInputs * block_stride + input % kWidenedInputs : input;
+  }
 };
 
 /// Room for one sum at each level of the tree, and one block of widened weights.

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "cpu/kernels/amx.hpp"
-#include "cpu/kernels/quantized.hpp"
+#include "cpu/kernels/expanded_product.hpp"
 
 namespace shardwise::cpu::amx {
 
@@ -118,40 +118,15 @@ inline void sum_leaf_on_tiles(const LinearTask& task, const Leaf& leaf, float* s
   if (!block.resume) std::memset(sums, 0, sizeof(float) * task.in.count * kTaskOutputs);
 }
 
-/// Writes some inputs of the task's quantised panels as bfloat16 panels.
-template <BlockFormat kFormat>
-void expand_codes(const LinearTask& task, Range inputs, BFloat16* to) {
-  static constexpr Pairs kInterleaved{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                                      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-  const Tiles<kFormat> tiles = tiles_of<kFormat>(task);
-  const int blocks = ceil_div(inputs.size(), kBlockInputs);
-  for (int panel = 0; panel < task.outputs.size() / kPanel; ++panel) {
-    for (int k = inputs.begin; k < inputs.end; k += kPanel) {
-      const std::byte* words = tiles.words(k) + panel * tiles.panel_bytes;
-      prefetch_inputs<kFormat, kPanel>(words + bytes_ahead<kFormat>(task, tiles.panel_bytes, k, blocks));
-      const Vec scale = load(reinterpret_cast<const BFloat16*>(tiles.scales(k) + panel * tiles.panel_bytes));
-#pragma GCC unroll 8
-      for (int pair = 0; pair < kPanel / 2; ++pair, to += ptrdiff_t{2} * kPanel) {
-        const auto codes = __builtin_bit_cast(Ints, load_pair<kFormat.bits>(words, pair));
-        const Vec even = __builtin_convertvector(codes << 16 >> 16, Vec) * scale;
-        const Vec odd = __builtin_convertvector(codes >> 16, Vec) * scale;
-        const auto halves = __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(odd, even));
-        _mm512_storeu_si512(to, _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, kInterleaved), halves));
-      }
-    }
-  }
-}
-
 /// The same for quantised weights, which are expanded a chunk at a time into the first-level cache.
 template <BlockFormat kFormat>
 void sum_expanded_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
-  constexpr int kChunk = 2 * kWidenedInputs;
   LinearTask part = task;
   part.outputs = {0, task.outputs.size()};
   Block block{part, {}, false, 0, {}, 0, 0, sums};
   for (const Range& run : leaf.runs) {
-    for (int k = run.begin; k < run.end; k += kChunk, block.resume = true) {
-      block.inputs = {0, min_of(kChunk, run.end - k)};
+    for (int k = run.begin; k < run.end; k += kExpandedInputs, block.resume = true) {
+      block.inputs = {0, min_of(kExpandedInputs, run.end - k)};
       expand_codes<kFormat>(task, {k, k + block.inputs.end}, widening_scratch<BFloat16>(task));
       part.in = task.in.columns(k, block.inputs.end);
       part.layer.weight = {widening_scratch<std::byte>(task), DType::BFloat16, part.outputs.end, block.inputs.end};

@@ -3,7 +3,12 @@
 #include <type_traits>
 
 #include "cpu/kernels/activation.hpp"
+#include "cpu/kernels/fp8_product.hpp"
 #include "cpu/kernels/quantized.hpp"
+
+#ifdef __AVX512BF16__
+#include "cpu/kernels/expanded_product.hpp"
+#endif
 
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
@@ -48,8 +53,7 @@ void sum_leaf(const LinearTask& task, const Leaf& leaf, float* sums) {
     for (int k = run.begin, depth = 0; k < run.end; k += depth, resume = true) {
       depth = min_of(k < turn ? min_of(turn, run.end) - k : run.end - k, block);
       if (widens) depth = min_of(depth, kWidenedInputs - k % kWidenedInputs);
-      const ptrdiff_t column = widens ? k / kWidenedInputs * task.block_stride + k % kWidenedInputs : k;
-      const float* x = task.in.row<float>(0) + column;
+      const float* x = task.in.row<float>(0) + task.column_of(k);
       const Weight* weights = first + ptrdiff_t{k} * kPanel;
       const Weight* next = weights + ptrdiff_t{ahead} * kPanel + (k < turn ? 0 : (panels - 1) * panel_stride);
       const Upcoming upcoming = Upcoming::at(next, panel_stride);
@@ -175,11 +179,18 @@ inline void dense_linear(const LinearTask& task) {
 }
 
 template <BlockFormat kFormat>
-void quantized_linear(const LinearTask& task) {
+SHARDWISE_SHARED void quantized_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
-  if (!task.has_whole_inputs) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
+  if (task.expands_codes) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
 #endif
-  sum_and_write(task, sum_leaf_of_codes<kFormat>);
+  if constexpr (kFormat.code != Code::E4M3) {
+    sum_and_write(task, sum_leaf_of_codes<kFormat>);
+  } else {
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+    if (task.expands_codes) return sum_and_write(task, sum_leaf_of_expanded_pairs<kFormat>);
+#endif
+    sum_and_write(task, sum_leaf_of_fp8);
+  }
 }
 
 inline void linear(const LinearTask& task) {
@@ -193,6 +204,16 @@ inline void linear(const LinearTask& task) {
       return quantized_linear<kInt8Blocks>(task);
     case WeightFormat::Int4:
       return quantized_linear<kInt4Blocks>(task);
+    case WeightFormat::Fp8:
+      return quantized_linear<blocks_of(WeightFormat::Fp8)>(task);
+    case WeightFormat::AffineInt8:
+      return quantized_linear<blocks_of(WeightFormat::AffineInt8)>(task);
+    case WeightFormat::AffineInt4:
+      return quantized_linear<blocks_of(WeightFormat::AffineInt4)>(task);
+    case WeightFormat::Nvfp4:
+      return quantized_linear<blocks_of(WeightFormat::Nvfp4)>(task);
+    case WeightFormat::Mxfp4:
+      return quantized_linear<blocks_of(WeightFormat::Mxfp4)>(task);
   }
 }
 

@@ -1,17 +1,11 @@
 #pragma once
 
-// Products of quantised weights and WholeInputs. Each group's sum is exact, and groups are added in order in float32.
+// Products of whole-number codes and WholeInputs. Each span's sum is exact, since 64 products of 16 and 9 bits fit in
+// 31, and spans are added in order in float32.
 
-#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/codes.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
-
-static_assert(kPanel == kTileBlocks);
-
-/// Where the group that holds `input` ends, or the run if that is earlier.
-SHARDWISE_SHARED int end_of_group(int input, int group, Range run) {
-  return min_of((input | (group - 1)) + 1, run.end);
-}
 
 /// NaN if any value is.
 inline float largest_size(const float* values, int count) {
@@ -29,78 +23,35 @@ inline void make_whole(const float* values, Range run, const Matrix& matrix, int
   constexpr float kLeast = 0x1p-80F;     // Keeps the scales of both planes, and their inverses, in range.
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
   const WholeInputs form = WholeInputs::of(matrix);
-  const int group = blocks_of(matrix.format).group;
+  const BlockFormat format = blocks_of(matrix.format);
+  const int span = span_inputs(matrix);
   for (int begin = run.begin, end = 0; begin < run.end; begin = end) {
-    end = end_of_group(begin, group, run);
+    end = aligned_end(begin, span, run);
     const float scale = max_of(largest_size(values + begin, end - begin), kLeast) / kLargest;
     const float inverse = 1 / scale;
-    for (int i = begin; i < end; i += kLanes) {
-      Vec rest = load(values + i) * inverse;
-      float unit = scale;
-      for (int plane = 0; plane < form.planes; ++plane, unit /= kLargest) {
-        int16_t* to = row + plane * form.plane_size();
+    float unit = scale * unit_of(format);
+    for (int plane = 0; plane < form.planes; ++plane, unit /= kLargest) {
+      int16_t* to = row + plane * form.plane_size();
+      Vec sum{};
+      for (int i = begin; i < end; i += kLanes) {
+        Vec rest = load(values + i) * inverse;
+        if (plane > 0) rest = (rest - (rest + kRounder - kRounder)) * kLargest;
         const Vec shifted = rest + kRounder;
         const Shorts whole = __builtin_convertvector(__builtin_bit_cast(Words, shifted), Shorts);
         std::memcpy(to + i, &whole, sizeof(whole));
-        std::memcpy(to + form.scale_of(i), &unit, sizeof(unit));
-        rest = (rest - (shifted - kRounder)) * kLargest;
+        sum += shifted - kRounder;
       }
+      WholeSpan header{unit, 0};
+      if (has_zero_points(format)) header.negated_sum = __builtin_convertvector(splat(-sum_lanes(sum)), Ints)[0];
+      std::memcpy(to + form.span_at(begin), &header, sizeof(header));
     }
   }
 }
 
-/// Pair `pair` of some rows of a tile, counted from the word at `words`.
-template <int kBits>
-SHARDWISE_SHARED Pairs load_pair(const std::byte* words, int pair) {
-  constexpr int kInWord = 16 / kBits;
-  const auto codes = load_bytes<Pairs>(words + ptrdiff_t{pair / kInWord} * kLine);
-  return codes << (16 - kBits - pair % kInWord * kBits) >> (16 - kBits);
-}
+/// Codes of 16 bits without zero points, and a float32 scale for each span. Such tiles are a copy in the cache.
+inline constexpr BlockFormat kWideCodes{.bits = 16, .scale = BlockScale::None, .has_group_scales = true};
 
-/// The tiles of some panels.
-template <BlockFormat kFormat>
-struct Tiles {
-  const std::byte* data;
-  ptrdiff_t panel_bytes;
-  int first_input;
-
-  SHARDWISE_SHARED const std::byte* tile(int input) const {
-    return data + ptrdiff_t{(input - first_input) >> 6} * kFormat.tile_bytes();
-  }
-  SHARDWISE_SHARED const std::byte* words(int input) const {
-    return tile(input) + ptrdiff_t{input & (kBlockInputs - 1)} * kPanel * kFormat.bits / 8;
-  }
-  SHARDWISE_SHARED const std::byte* scales(int input) const {
-    return tile(input) + kFormat.tile_scales() +
-           sizeof(BFloat16) * kPanel * ((input & (kBlockInputs - 1)) / kFormat.group);
-  }
-  static_assert(kBlockInputs == 1 << 6);
-};
-
-template <BlockFormat kFormat>
-Tiles<kFormat> tiles_of(const LinearTask& task) {
-  const Matrix& matrix = task.layer.weight;
-  return {matrix.data + task.outputs.begin * matrix.row_bytes(), static_cast<ptrdiff_t>(kPanel * matrix.row_bytes()),
-          0};
-}
-
-/// Bytes from an input's tile to the one that is due `blocks` later. After a panel's last come the next task's panels.
-template <BlockFormat kFormat>
-SHARDWISE_SHARED ptrdiff_t bytes_ahead(const LinearTask& task, ptrdiff_t panel_bytes, int input, int blocks) {
-  const ptrdiff_t ahead = ptrdiff_t{blocks} * kFormat.tile_bytes();
-  const bool turns = input + blocks * kBlockInputs >= task.layer.weight.inputs;
-  return turns ? ahead + (task.outputs.size() / kPanel - 1) * panel_bytes : ahead;
-}
-
-/// Prefetches as much as `inputs` take of a panel, scales included.
-template <BlockFormat kFormat, int kInputs>
-SHARDWISE_SHARED void prefetch_inputs(const std::byte* from) {
-  constexpr int kBytes = kFormat.tile_bytes() * kInputs / kBlockInputs;
-#pragma GCC unroll 17
-  for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
-}
-
-/// sums[row][output] += the product over `inputs`. Tiles of 16-bit codes are a copy in the cache.
+/// sums[row][output] += the product over `inputs`.
 template <BlockFormat kFormat>
 struct CodeProduct {
   const LinearTask& task;
@@ -109,61 +60,87 @@ struct CodeProduct {
   float* sums;
 };
 
-/// What stays the same for all groups of a tile.
+/// What stays the same for all blocks of a tile.
 struct CodeStrides {
   ptrdiff_t x;
   ptrdiff_t panel_bytes;
+  ptrdiff_t scale_bytes;  // Between panels.
+  int span;
   float* sums;
 };
 
-/// Adds `count` inputs of one group. Inlined, it makes g++ keep dozens of addresses on the stack.
-template <int kRows, int kPanels, BlockFormat kFormat>
-[[gnu::noinline]] void add_group(const CodeStrides& strides, const int16_t* x, const int16_t* x_scale,
-                                 const std::byte* words, const std::byte* scales, int count, ptrdiff_t ahead) {
-  constexpr int kVectors = kPanels * kPanelVectors;
-  constexpr int kPairs = kPanel / 2;  // In one turn of the loop.
-  const auto [x_stride, panel_bytes, sums] = strides;
-  const auto of_vector = [stride = panel_bytes](const std::byte* first, int v,
-                                                int bytes) __attribute__((always_inline)) {
-    return first + v / kPanelVectors * stride + ptrdiff_t{v % kPanelVectors} * kLanes * bytes;
-  };
-  Ints sum[kRows][kVectors] = {};
-  const int16_t* end = x + count;
-#pragma GCC unroll 1
-  do {
-    if constexpr (kFormat.bits < 16) {
-#pragma GCC unroll 4
-      for (int panel = 0; panel < kPanels; ++panel)
-        prefetch_inputs<kFormat, 2 * kPairs>(words + panel * panel_bytes + ahead);
-    }
+/// Adds the products of kPanel inputs.
+template <BlockFormat kFormat, int kRows, int kVectors>
+SHARDWISE_SHARED void add_pairs(Ints (&sum)[kRows][kVectors], const int16_t* x, ptrdiff_t x_stride,
+                                const std::byte*& words, ptrdiff_t panel_bytes) {
 #pragma GCC unroll 8
-    for (int pair = 0; pair < kPairs; ++pair) {
-      Pairs weight[kVectors];
-      asm("" : "+r"(words));  // Loads the word again, where g++ would keep it and spill sums.
+  for (int pair = 0; pair < kPanel / 2; ++pair) {
+    Pairs weight[kVectors];
+    // Loads the word again, where g++ would keep it and spill sums.
+    if constexpr ((kRows + 2) * kVectors > kAccumulators) asm("" : "+r"(words));
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) weight[v] = load_pair<kFormat.bits>(of_vector(words, v, 4), pair);
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) {
-        const auto value =
-            __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + row * x_stride + ptrdiff_t{2} * pair));
-#pragma GCC unroll 16
-        for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
-      }
-    }
-    x += ptrdiff_t{2} * kPairs;
-    words += 2 * kPairs * kPanel * kFormat.bits / 8;
-  } while (x != end);
-
-#pragma GCC unroll 16
-  for (int v = 0; v < kVectors; ++v) {
-    const Vec scale = load(reinterpret_cast<const BFloat16*>(of_vector(scales, v, 2)));
+    for (int v = 0; v < kVectors; ++v) weight[v] = load_pair<kFormat>(of_vector(words, panel_bytes, v, 4), pair);
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;
-      const Vec both = scale * load_bytes<float>(x_scale + row * x_stride);
-      store(total, fma(__builtin_convertvector(sum[row][v], Vec), both, load(total)));
+      const auto value =
+          __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + row * x_stride + ptrdiff_t{2} * pair));
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
     }
   }
+}
+
+/// Adds some `inputs` of one block. Inlined, it makes g++ keep dozens of addresses on the stack.
+template <int kRows, int kPanels, BlockFormat kFormat>
+[[gnu::noinline]] void add_block(const CodeStrides& strides, const int16_t* x, const int16_t* headers,
+                                 const std::byte* words, const std::byte* scales, Range inputs, ptrdiff_t ahead) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  constexpr int kScaleBytes = Tiles<kFormat>::kSpanScaleBytes;
+  constexpr bool kHasBlockScales = kFormat.groups() > 0;
+  const ptrdiff_t x_stride = strides.x;
+  const ptrdiff_t panel_bytes = strides.panel_bytes;
+  const ptrdiff_t scale_stride = kHasBlockScales ? panel_bytes : strides.scale_bytes;
+  const int span = kHasBlockScales ? kFormat.group : strides.span;
+  float* sums = strides.sums;
+#pragma GCC unroll 1
+  do {
+    const int count = kFormat.group == kPanel ? kPanel : aligned_end(inputs.begin, span, inputs) - inputs.begin;
+    Ints sum[kRows][kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      // Sums start at what the zero points will add. They may wrap around on their way.
+      const Ints zero = load_zero_point<kFormat>(of_vector(scales, scale_stride, i % kVectors, kScaleBytes));
+      const auto header = load_bytes<WholeSpan>(headers + i / kVectors * x_stride);
+      sum[i / kVectors][i % kVectors] = __builtin_bit_cast(Ints, __builtin_bit_cast(Words, zero) * header.negated_sum);
+    }
+    const int16_t* end = x + count;
+#pragma GCC unroll 1
+    do {
+      if constexpr (kFormat.bits < 16) {
+#pragma GCC unroll 4
+        for (int panel = 0; panel < kPanels; ++panel)
+          prefetch_inputs<kFormat, kPanel>(words + panel * panel_bytes + ahead);
+      }
+      add_pairs<kFormat>(sum, x, x_stride, words, panel_bytes);
+      x += kPanel;
+      words += kPanel * kPanel * kFormat.bits / 8;
+    } while (x != end);
+
+    asm("" : "+r"(sums));  // Or g++ keeps the totals in registers from span to span, and spills others.
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec scale = load_span_scale<kFormat>(of_vector(scales, scale_stride, v, kScaleBytes));
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;
+        const Vec both = scale * load_bytes<float>(headers + row * x_stride);
+        store(total, fma(__builtin_convertvector(sum[row][v], Vec), both, load(total)));
+      }
+    }
+    inputs.begin += count;
+    headers += count / (kPanel / WholeInputs::kHeaderSize);
+    scales += ptrdiff_t{kPanel} * kScaleBytes;
+  } while (!(kHasBlockScales && kFormat.group == kBlockInputs) && inputs.begin != inputs.end);
 }
 
 template <int kRows, int kPanels, BlockFormat kFormat>
@@ -171,71 +148,113 @@ void multiply_tile(const CodeProduct<kFormat>& product, int first_row, int first
   constexpr int kAhead = 16 / kFormat.bits;
   const LinearTask& task = product.task;
   const WholeInputs form = WholeInputs::of(task.layer.weight);
-  Tiles<kFormat> tiles = product.tiles;
-  tiles.data += first_panel * tiles.panel_bytes;
-  const CodeStrides strides{task.in.stride, tiles.panel_bytes,
-                            product.sums + ptrdiff_t{first_row} * kTaskOutputs + ptrdiff_t{first_panel} * kPanel};
+  const Tiles<kFormat> tiles = product.tiles.from_panel(first_panel);
+  const CodeStrides strides{
+      .x = task.in.stride,
+      .panel_bytes = tiles.panel_bytes,
+      .scale_bytes = tiles.span_scale_stride(),
+      .span = min_of(kBlockInputs, 1 << tiles.groups.shift),
+      .sums = product.sums + ptrdiff_t{first_row} * kTaskOutputs + ptrdiff_t{first_panel} * kPanel};
   const int16_t* first_x = task.in.row<int16_t>(first_row);
   for (int begin = product.inputs.begin, end = 0; begin < product.inputs.end; begin = end) {
-    end = end_of_group(begin, kFormat.group, product.inputs);
+    end = aligned_end(begin, kBlockInputs, product.inputs);
     const ptrdiff_t ahead = kFormat.bits < 16 ? bytes_ahead<kFormat>(task, tiles.panel_bytes, begin, kAhead) : 0;
+    if constexpr (kFormat.bits < 16) prefetch_groups<kPanels>(task, tiles, begin);
     const auto add = [&](const int16_t* x) __attribute__((always_inline)) {
-      add_group<kRows, kPanels, kFormat>(strides, x + begin, x + form.scale_of(begin), tiles.words(begin),
-                                         tiles.scales(begin), end - begin, ahead);
+      add_block<kRows, kPanels, kFormat>(strides, x + begin, x + form.span_at(begin), tiles.words(begin),
+                                         tiles.span_scales(begin), {begin, end}, ahead);
     };
     add(first_x);
     if (form.planes > 1) add(first_x + form.plane_size());
   }
 }
 
-template <BlockFormat kFormat>
+/// In tiles of up to kMostRows.
+template <int kMostRows, BlockFormat kFormat>
 void multiply_codes(const CodeProduct<kFormat>& product) {
   const int rows = product.task.in.count;
-  const int tiles = ceil_div(rows, kTileRows);
+  const int tiles = ceil_div(rows, kMostRows);
   for (int tile = 0; tile < tiles; ++tile)
-    multiply_rows(product, even_part(rows, tiles, tile), product.task.outputs.size() / kPanel);
+    multiply_rows<kMostRows>(product, even_part(rows, tiles, tile), product.task.outputs.size() / kPanel);
 }
 
-/// Copies the blocks that hold `inputs` with 16 bits a code, so that many rows share the shifts.
-template <BlockFormat kFormat, BlockFormat kWide = BlockFormat{16, kFormat.group}>
-Tiles<kWide> widen_codes(const LinearTask& task, Range inputs, std::byte* to) {
-  const Tiles<kFormat> tiles = tiles_of<kFormat>(task);
+/// Copies one span of a panel, from `input` on.
+template <BlockFormat kFormat>
+SHARDWISE_SHARED void widen_span(const Tiles<kFormat>& tiles, int input, int span, std::byte* codes, float* scales) {
+  for (int lane = 0; lane < kPanel; lane += kLanes) {
+    const std::byte* own_scales = tiles.span_scales(input) + ptrdiff_t{lane} * Tiles<kFormat>::kSpanScaleBytes;
+    const Pairs zero = load_zero_pair<kFormat>(own_scales);
+    store(scales + lane, load_span_scale<kFormat>(own_scales));
+    const std::byte* words = tiles.words(input) + sizeof(uint32_t) * lane;
+    std::byte* to = codes + sizeof(uint32_t) * lane;
+    for (int done = 0; done < span; done += kPanel, words += kPanel * kPanel * kFormat.bits / 8) {
+#pragma GCC unroll 8
+      for (int pair = 0; pair < kPanel / 2; ++pair, to += kLine) {
+        const Pairs wide = load_pair<kFormat>(words, pair) - zero;
+        std::memcpy(to, &wide, sizeof(wide));
+      }
+    }
+  }
+}
+
+inline constexpr int kWideBlocks = 3;
+
+/// Copies the blocks that hold `inputs`, up to kWideBlocks, so that many rows share their decoding.
+template <BlockFormat kFormat>
+Tiles<kWideCodes> widen_codes(const LinearTask& task, Range inputs) {
+  constexpr int kCodeBytes = kWideBlocks * kWideCodes.bytes();
+  static_assert(kCodeBytes + sizeof(float) * kWideBlocks * kMaxBlockScales <= sizeof(float) * kWidenedInputs);
+  auto* codes = widening_scratch<std::byte>(task);
+  auto* scales = reinterpret_cast<float*>(codes + ptrdiff_t{kCodeBytes} * kTaskOutputs);
+  const int span = kFormat.groups() > 0 ? kFormat.group : span_inputs(task.layer.weight);
   const int first = inputs.begin / kBlockInputs * kBlockInputs;
   const int blocks = ceil_div(inputs.end - first, kBlockInputs);
-  const Tiles<kWide> wide{to, ptrdiff_t{blocks} * kWide.tile_bytes(), first};
+  const Tiles<kWideCodes> wide{
+      codes,
+      ptrdiff_t{blocks} * kWideCodes.tile_bytes(),
+      first,
+      {.data = scales, .count = blocks * kBlockInputs / span, .shift = __builtin_ctz(span), .lead = -first}};
+  const Tiles<kFormat> all = tiles_of<kFormat>(task);
   for (int panel = 0; panel < task.outputs.size() / kPanel; ++panel) {
-    for (int input = first; input < inputs.end; input += kBlockInputs, to += kWide.tile_bytes()) {
-      const std::byte* tile = tiles.tile(input) + panel * tiles.panel_bytes;
-      prefetch_inputs<kFormat, kBlockInputs>(tile + bytes_ahead<kFormat>(task, tiles.panel_bytes, input, blocks));
-#pragma GCC unroll 32
-      for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
-        for (int at = 0; at < kLine; at += sizeof(Pairs)) {
-          const Pairs codes = load_pair<kFormat.bits>(tile + at, pair);
-          std::memcpy(to + ptrdiff_t{pair} * kLine + at, &codes, sizeof(codes));
-        }
+    const Tiles<kFormat> tiles = all.from_panel(panel);
+    for (int block = first; block < inputs.end; block += kBlockInputs) {
+      prefetch_inputs<kFormat, kBlockInputs>(tiles.tile(block) +
+                                             bytes_ahead<kFormat>(task, tiles.panel_bytes, block, blocks));
+      prefetch_groups<1>(task, tiles, block);
+      for (int input = block; input < block + kBlockInputs; input += span, scales += kPanel) {
+        widen_span(tiles, input, span, codes, scales);
+        codes += sizeof(int16_t) * kPanel * span;
       }
-      std::memcpy(to + kWide.tile_scales(), tile + kFormat.tile_scales(), kFormat.tile_bytes() - kFormat.tile_scales());
     }
   }
   return wide;
 }
 
+/// Applies group scales that span whole rows.
+template <BlockFormat kFormat>
+void scale_sums(const LinearTask& task, float* sums) {
+  const float* scales = tiles_of<kFormat>(task).group_scales(0);
+  for (int row = 0; row < task.in.count; ++row, sums += kTaskOutputs) {
+    for (int i = 0; i < task.outputs.size(); i += kLanes) store(sums + i, load(sums + i) * load(scales + i));
+  }
+}
+
 /// Sums one leaf for the task's rows and outputs, into `sums` [rows][kTaskOutputs].
 template <BlockFormat kFormat>
 void sum_leaf_of_codes(const LinearTask& task, const Leaf& leaf, float* sums) {
-  constexpr int kChunk = 3 * kBlockInputs;
-  constexpr BlockFormat kWide{16, kFormat.group};
-  static_assert(kChunk / kBlockInputs * kWide.bytes() <= sizeof(float) * kWidenedInputs);
   std::memset(sums, 0, sizeof(float) * task.in.count * kTaskOutputs);
   for (const Range& run : leaf.runs) {
     if (task.in.count <= 3 * kTileRows) {
-      multiply_codes<kFormat>({task, tiles_of<kFormat>(task), run, sums});
+      multiply_codes<kTileRows, kFormat>({task, tiles_of<kFormat>(task), run, sums});
       continue;
     }
     for (Range chunk{run.begin, 0}; chunk.begin < run.end; chunk.begin = chunk.end) {
-      chunk.end = min_of(chunk.begin / kBlockInputs * kBlockInputs + kChunk, run.end);
-      multiply_codes<kWide>({task, widen_codes<kFormat>(task, chunk, widening_scratch<std::byte>(task)), chunk, sums});
+      chunk.end = min_of((chunk.begin / kBlockInputs + kWideBlocks) * kBlockInputs, run.end);
+      multiply_codes<kTileRows, kWideCodes>({task, widen_codes<kFormat>(task, chunk), chunk, sums});
     }
+  }
+  if constexpr (kFormat.has_group_scales && kFormat.groups() > 0) {
+    if (task.layer.weight.inputs > 0) scale_sums<kFormat>(task, sums);
   }
 }
 

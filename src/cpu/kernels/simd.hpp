@@ -104,6 +104,12 @@ SHARDWISE_SHARED void store(Half* to, Vec value) {
 SHARDWISE_SHARED Words load_words(const void* from) {
   return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(0xffff, load_bytes<__m256i>(from)));
 }
+SHARDWISE_SHARED Shorts bytes_as_shorts(const void* from) {
+  return __builtin_bit_cast(Shorts, _mm256_cvtepu8_epi16(load_bytes<__m128i>(from)));
+}
+SHARDWISE_SHARED Words bytes_as_words(const void* from) {
+  return __builtin_bit_cast(Words, _mm512_maskz_cvtepu8_epi32(0xffff, load_bytes<__m128i>(from)));
+}
 
 #elif defined(__AVX2__)
 
@@ -114,6 +120,12 @@ SHARDWISE_SHARED void store(Half* to, Vec value) {
 }
 SHARDWISE_SHARED Words load_words(const void* from) {
   return __builtin_bit_cast(Words, _mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
+}
+SHARDWISE_SHARED Shorts bytes_as_shorts(const void* from) {
+  return __builtin_bit_cast(Shorts, _mm_cvtepu8_epi16(_mm_loadu_si64(from)));
+}
+SHARDWISE_SHARED Words bytes_as_words(const void* from) {
+  return __builtin_bit_cast(Words, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
 }
 
 #elif defined(__aarch64__)
@@ -138,6 +150,30 @@ SHARDWISE_SHARED Vec load(const Half* from) {
 }
 
 #endif
+
+#ifndef __AVX2__
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+SHARDWISE_SHARED Shorts bytes_as_shorts(const void* from) {
+  return __builtin_convertvector(load_bytes<Bytes>(from), Shorts);
+}
+SHARDWISE_SHARED Words bytes_as_words(const void* from) {
+  return __builtin_convertvector(bytes_as_shorts(from), Words);
+}
+#endif
+
+template <int kFirst, int... kLane>
+SHARDWISE_SHARED auto half_of(Pairs values, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(values, values, (kFirst + kLane)...);
+}
+
+/// Converts two vectors' worth of float16 values.
+SHARDWISE_SHARED void load_halves(Pairs bits, Vec& first, Vec& second) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  const auto low = half_of<0>(bits, kAll);
+  const auto high = half_of<kLanes>(bits, kAll);
+  first = load(reinterpret_cast<const Half*>(&low));
+  second = load(reinterpret_cast<const Half*>(&high));
+}
 
 SHARDWISE_SHARED Vec load(const BFloat16* from) { return as_floats(load_words(from) << 16); }
 

@@ -26,7 +26,9 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 inline void own_or_base_linear(const LinearTask& task) {
   const Matrix& weight = task.layer.weight;
   const bool is_dense = weight.format == WeightFormat::Dense;
-  if (kHasPairs ? is_dense && weight.dtype == DType::BFloat16 : !is_dense) return linear(task);
+  const bool is_fp8 = weight.format == WeightFormat::Fp8;
+  const bool has_pairs = (is_dense && weight.dtype == DType::BFloat16) || (is_fp8 && task.expands_codes);
+  if (kHasPairs ? has_pairs : !is_dense && !is_fp8) return linear(task);
   SHARDWISE_BASE_ISA::kKernels.linear(task);
 }
 

@@ -246,6 +246,77 @@ OP_TEST(rounded_sums_stay_in_bounds_and_reproducible_ones_keep_their_order) {
   }
 }
 
+/// A matrix without its first block, which must not hold a whole group.
+Matrix without_first_block(Device& device, const Weights& weights, const Matrix& whole) {
+  Matrix part = whole;
+  part.inputs -= kBlockInputs;
+  part.data = device.allocate(part.row_bytes() * part.outputs);
+  if (whole.scales.shift != GroupScales::kWholeRow) part.scales.lead += kBlockInputs;
+  device.backend().pack(
+      [&](int first, StoredRows out) {
+        for (int row = 0; row < out.count; ++row) {
+          const std::byte* from = weights.stored((first + row) % weights.values().rows) + size_of(part.stored());
+          std::copy_n(from, part.row_bytes(), out.at(row, 0));
+        }
+      },
+      part);
+  return part;
+}
+
+OP_TEST(a_rank_that_starts_inside_a_group_sums_its_leaf_as_a_lone_rank_does) {
+  constexpr int kInputs = 592;
+  const auto leaf_from = [](int first, int end) {
+    return SumOrder{.leaves = {{.runs = {{first, end}}}}, .parts = {{0, 1}}, .leaf_count = 1, .part_count = 1};
+  };
+  const SumOrder lone = leaf_from(kBlockInputs, kInputs);
+  const Values x = random_values(device.target().dtype, 9, 40, kInputs);
+  const Rows in = device.input(device.activations(), x);
+  for (const MatrixFormat format : {MatrixFormat{WeightFormat::Fp8, 256, false},
+                                    {WeightFormat::AffineInt8, 0, false},
+                                    {WeightFormat::AffineInt4},
+                                    {WeightFormat::Nvfp4},
+                                    {WeightFormat::Mxfp4}}) {
+    const Weights weights(device, {format, 0}, Grain::Fine, Product::kWeightPeriod, kInputs);
+    const Matrix whole = weights.pack(48);
+    const Matrix part = without_first_block(device, weights, whole);
+    for (const int rows : {1, x.rows}) {
+      const Values found = partial_sums(device, in.rows(0, rows).columns(kBlockInputs, part.inputs), {.weight = part},
+                                        leaf_from(0, part.inputs));
+      expect_close(name_of(format.codes), found, [&](int row, int column) {
+        return weights.dot(x[row], column % Product::kWeightPeriod, {lone.leaves, 1});
+      });
+      if (device.target().reproducible)
+        expect_equal(name_of(format.codes), found, partial_sums(device, in.rows(0, rows), {.weight = whole}, lone));
+    }
+  }
+}
+
+// Random signs keep sums small. Here every code is as far from its zero point as can be, and every input is the
+// largest.
+OP_TEST(the_largest_sums_of_a_long_group_do_not_overflow) {
+  constexpr int kInputs = 1024;
+  constexpr float kScale = 0x1p-9F;
+  Matrix matrix{
+      .dtype = device.target().dtype, .outputs = kTile, .inputs = kInputs, .format = WeightFormat::AffineInt8};
+  matrix.data = device.allocate(matrix.row_bytes() * kTile);
+  matrix.scales = {.data = device.array(std::vector(kTile, affine_scale(kScale, 127, 8))), .count = 1};
+  device.backend().pack(
+      [&](int, StoredRows out) {
+        for (int row = 0; row < out.count; ++row) std::fill_n(out.at(row, 0), matrix.row_bytes(), std::byte{0x80});
+      },
+      matrix);
+  for (const int rows : {1, 40}) {
+    const Rows out = device.output(DType::Float32, rows, kTile);
+    device.backend().linear(device.input(device.activations(), {rows, kInputs, [](int, int) { return 1.0F; }}),
+                            {.weight = matrix}, out);
+    // The CPU's scale of 1 / 32767 and each block's product and addition round.
+    expect_close("sums", device.read(out), [](int, int) {
+      constexpr double kSum = 255.0 * kInputs * kScale;
+      return Bounded{-kSum, (ceil_div(kInputs, kBlockInputs) + 4) * kUlp * kSum};
+    });
+  }
+}
+
 OP_TEST(unpack_returns_what_was_packed) {
   const size_t several_bands = device.target().on_gpu ? 5 << 20 : 5 << 18;
   for (const PartFormat format : kFormats) {

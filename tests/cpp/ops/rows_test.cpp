@@ -41,7 +41,9 @@ void check_embed(Device& device, PartFormat format, int width, DType out_type) {
 }
 
 OP_TEST(embed_adds_the_rows_that_a_rank_holds) {
-  for (const WeightFormat format : {WeightFormat::Dense, WeightFormat::Int8}) {  // Tables never have 4 bits.
+  for (const PartFormat format : kFormats) {
+    // Models give their tables no other formats, so a GPU has no kernels for those.
+    if (device.target().on_gpu && format.codes != WeightFormat::Dense && format.codes != WeightFormat::Int8) continue;
     check_embed(device, format, device.target().on_gpu ? 1040 : 144, DType::Float32);
     check_embed(device, format, 48, device.activations());
   }
