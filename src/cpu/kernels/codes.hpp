@@ -55,10 +55,24 @@ Tiles<kFormat> tiles_of(const LinearTask& task) {
   return {own.data, static_cast<ptrdiff_t>(kPanel * own.row_bytes()), 0, own.scales};
 }
 
-/// Vector `v` of a tile's outputs, in a field of `bytes` for each output.
-SHARDWISE_SHARED const std::byte* of_vector(const std::byte* first, ptrdiff_t panel_bytes, int v, int bytes) {
-  return first + v / kPanelVectors * panel_bytes + ptrdiff_t{v % kPanelVectors} * kLanes * bytes;
-}
+/// One place in each of some panels. The addresses are hidden from g++, which would otherwise work out every offset
+/// from them ahead of a loop, and keep those on the stack.
+template <int kPanels>
+struct PanelPlaces {
+  const std::byte* at[kPanels];
+
+  SHARDWISE_SHARED PanelPlaces(const std::byte* first, ptrdiff_t panel_bytes) {
+    for (int panel = 0; panel < kPanels; ++panel, first += panel_bytes) {
+      asm("" : "+r"(first));
+      at[panel] = first;
+    }
+  }
+
+  /// Vector `v` of the panels' outputs, in a field of `bytes` for each output.
+  SHARDWISE_SHARED const std::byte* vector(int v, int bytes) const {
+    return at[v / kPanelVectors] + ptrdiff_t{v % kPanelVectors} * kLanes * bytes;
+  }
+};
 
 /// A span is the inputs of one block that share all of their scales.
 SHARDWISE_SHARED int span_inputs(const Matrix& matrix) {
@@ -77,22 +91,34 @@ SHARDWISE_SHARED ptrdiff_t bytes_ahead(const LinearTask& task, ptrdiff_t panel_b
 }
 
 /// Prefetches as much as `inputs` take of a panel, scales included.
-template <BlockFormat kFormat, int kInputs>
+template <BlockFormat kFormat, int kInputs, int kLocality = 2>
 SHARDWISE_SHARED void prefetch_inputs(const std::byte* from) {
   constexpr int kBytes = kFormat.tile_bytes() * kInputs / kBlockInputs;
 #pragma GCC unroll 17
-  for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
+  for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at, 0, kLocality);
 }
 
-/// Prefetches the group scales that the next task reads for the block of `input`, in the place of the first panels.
+/// For codes that are multiplied as they arrive. Zen 5 reads a tenth faster if they go to the first-level cache.
+inline constexpr int kStreamLocality = kHasTiles ? 2 : 3;
+
+template <BlockFormat kFormat, int kInputs, int kPanels>
+SHARDWISE_SHARED void prefetch_panels(PanelPlaces<kPanels> places) {
+#pragma GCC unroll 4
+  for (const std::byte* from : places.at) prefetch_inputs<kFormat, kInputs, kStreamLocality>(from);
+}
+
+/// Prefetches the first panels' group scales for a later block. After a panel's last come the next task's panels.
 template <int kPanels, BlockFormat kFormat>
 SHARDWISE_SHARED void prefetch_groups(const LinearTask& task, const Tiles<kFormat>& tiles, int input) {
   if constexpr (kFormat.has_group_scales && kFormat.groups() == 0) {
-    const float* next = tiles.group_scales(input) + task.outputs.size() / kPanel * tiles.group_stride();
+    const int due = input + 8 * kBlockInputs;
+    const int width = task.layer.weight.inputs;
+    const float* next = due < width ? tiles.group_scales(due)
+                                    : tiles.from_panel(task.outputs.size() / kPanel).group_scales(due - width);
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel, next += tiles.group_stride()) {
-      __builtin_prefetch(next, 0, 2);
-      if (1 << tiles.groups.shift < kBlockInputs) __builtin_prefetch(next + kPanel, 0, 2);
+      __builtin_prefetch(next);
+      if (1 << tiles.groups.shift < kBlockInputs) __builtin_prefetch(next + kPanel);
     }
   }
 }
@@ -102,8 +128,9 @@ SHARDWISE_SHARED void prefetch_groups(const LinearTask& task, const Tiles<kForma
 
 inline constexpr int kE2M1Zero = 0;
 
-/// For the codes in the lowest four bits of each half of a lane.
-SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes) {
+/// For one of the four pairs in each lane.
+SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
+  codes >>= 4 * pair;
   constexpr Pairs kTable{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12,
                          0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   return __builtin_bit_cast(
@@ -112,21 +139,24 @@ SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes) {
 
 #elif defined(__AVX2__)
 
-// The lookup is by bytes, so the table adds 12 to avoid signs, and each high byte gets its first entry. Treating both
-// as a zero point spares every lookup a shift.
-inline constexpr int kE2M1Zero = 12 + (12 << 8);
+// The lookup is by bytes, so the table adds a zero point, which avoids signs.
+inline constexpr int kE2M1Zero = 12;
 
-SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes) {
+SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Pairs))));
   const __m256i table = _mm256_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,  //
                                          12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-  return __builtin_bit_cast(Pairs, _mm256_shuffle_epi8(table, __builtin_bit_cast(__m256i, codes & 15)));
+  const auto nibbles = __builtin_bit_cast(__m256i, (codes >> (pair % 2 * 4)) & 0x0f0f);
+  const auto bytes = __builtin_bit_cast(Unsigned, _mm256_shuffle_epi8(table, nibbles));  // Two pairs share these.
+  return __builtin_bit_cast(Pairs, pair < 2 ? bytes & 0xff : bytes >> 8);
 }
 
 #else
 
 inline constexpr int kE2M1Zero = 0;
 
-SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes) {
+SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
+  codes >>= 4 * pair;
   const auto beyond = [low = codes & 7](int16_t edge)
                           __attribute__((always_inline)) { return (low > edge ? low : Pairs{} + edge) - edge; };
   const Pairs negative = codes << 12 >> 15;
@@ -142,7 +172,7 @@ SHARDWISE_SHARED Pairs load_pair(const std::byte* words, int pair) {
   constexpr int kBits = kFormat.bits;
   constexpr int kInWord = 16 / kBits;
   const auto codes = load_bytes<Pairs>(words + ptrdiff_t{pair / kInWord} * kLine);
-  if constexpr (kFormat.code == Code::E2M1) return doubled_e2m1(codes >> (pair % kInWord * kBits));
+  if constexpr (kFormat.code == Code::E2M1) return doubled_e2m1(codes, pair % kInWord);
   return codes << (16 - kBits - pair % kInWord * kBits) >> (16 - kBits);
 }
 
@@ -193,18 +223,12 @@ SHARDWISE_SHARED Vec load_span_scale(const std::byte* from) {
 
 inline constexpr int kFp8InWord = 4;
 
-/// The low halves of all lanes, and then their high halves.
-template <int... kIndex>
-SHARDWISE_SHARED Pairs unzip(Pairs pairs, std::integer_sequence<int, kIndex...>) {
-  return __builtin_shufflevector(pairs, pairs, (kIndex % kLanes * 2 + kIndex / kLanes)...);
-}
-
 /// Decodes the E4M3 codes in one word of some rows of a tile, input by input.
 SHARDWISE_SHARED void load_fp8(const std::byte* word, Vec (&weights)[kFp8InWord]) {
   constexpr auto kFields = static_cast<int16_t>(0xbf80);
   const Pairs codes = unzip(load_bytes<Pairs>(word), std::make_integer_sequence<int, 2 * kLanes>{});
-  load_halves((codes << 8 >> 1) & kFields, weights[0], weights[1]);
-  load_halves((codes >> 1) & kFields, weights[2], weights[3]);
+  load_halves(bytes_times_128<0>(codes) & kFields, weights[0], weights[1]);
+  load_halves(bytes_times_128<1>(codes) & kFields, weights[2], weights[3]);
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA

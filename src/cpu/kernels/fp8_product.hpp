@@ -22,13 +22,13 @@ SHARDWISE_SHARED Vec load_fp8_scale(const Tiles<kFp8Blocks>& tiles, int input, i
   return load(scales + ptrdiff_t{v % kPanelVectors} * kLanes) * kE4M3Unit;
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, int kPanels>
 SHARDWISE_SHARED void add_fp8_word(Vec (&sum)[kRows][kVectors], const float* x, ptrdiff_t x_stride,
-                                   const std::byte* words, ptrdiff_t panel_bytes) {
+                                   PanelPlaces<kPanels> words) {
 #pragma GCC unroll 16
   for (int v = 0; v < kVectors; ++v) {
     Vec weights[kFp8InWord];
-    load_fp8(of_vector(words, panel_bytes, v, 4), weights);
+    load_fp8(words.vector(v, 4), weights);
     // Loads the inputs again, where g++ would keep them and spill sums.
     if constexpr (kRows * (kVectors + kFp8InWord) > kAccumulators) asm("" : "+r"(x));
 #pragma GCC unroll 24
@@ -54,10 +54,8 @@ void multiply_tile(const Fp8Product& product, int first_row, int first_panel) {
     Vec sum[kRows][kVectors] = {};
 #pragma GCC unroll 1
     for (int k = begin; k < end; k += kFp8InWord, x += kFp8InWord, words += kLine) {
-#pragma GCC unroll 4
-      for (int panel = 0; panel < kPanels; ++panel)
-        prefetch_inputs<kFp8Blocks, kFp8InWord>(words + panel * tiles.panel_bytes + ahead);
-      add_fp8_word(sum, x, x_stride, words, tiles.panel_bytes);
+      prefetch_panels<kFp8Blocks, kFp8InWord>(PanelPlaces<kPanels>(words + ahead, tiles.panel_bytes));
+      add_fp8_word(sum, x, x_stride, PanelPlaces<kPanels>(words, tiles.panel_bytes));
     }
     asm("" : "+r"(sums));  // Or g++ keeps the totals in registers from block to block, and spills others.
 #pragma GCC unroll 16

@@ -6,10 +6,6 @@
 #include "cpu/kernels/fp8_product.hpp"
 #include "cpu/kernels/quantized.hpp"
 
-#ifdef __AVX512BF16__
-#include "cpu/kernels/expanded_product.hpp"
-#endif
-
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
 #include "cpu/kernels/split_product.hpp"
@@ -179,16 +175,13 @@ inline void dense_linear(const LinearTask& task) {
 }
 
 template <BlockFormat kFormat>
-SHARDWISE_SHARED void quantized_linear(const LinearTask& task) {
+void quantized_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
   if (task.expands_codes) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
 #endif
   if constexpr (kFormat.code != Code::E4M3) {
     sum_and_write(task, sum_leaf_of_codes<kFormat>);
   } else {
-#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
-    if (task.expands_codes) return sum_and_write(task, sum_leaf_of_expanded_pairs<kFormat>);
-#endif
     sum_and_write(task, sum_leaf_of_fp8);
   }
 }

@@ -69,23 +69,46 @@ struct CodeStrides {
   float* sums;
 };
 
-/// Adds the products of kPanel inputs.
-template <BlockFormat kFormat, int kRows, int kVectors>
+SHARDWISE_SHARED Pairs splat_pair(const int16_t* x, ptrdiff_t pair) {
+  return __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + 2 * pair));
+}
+
+/// Adds the products of kPanel inputs of one row. Each word is loaded once, and its pairs share their decoding.
+template <BlockFormat kFormat, int kVectors, int kPanels>
+SHARDWISE_SHARED void add_pairs(Ints (&sum)[1][kVectors], const int16_t* x, ptrdiff_t, PanelPlaces<kPanels> words) {
+  constexpr int kInWord = 16 / kFormat.bits;
+#pragma GCC unroll 8
+  for (int first = 0; first < kPanel / 2; first += kInWord) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 4
+      for (int pair = first; pair < first + kInWord; ++pair)
+        accumulate(sum[0][v], splat_pair(x, pair), load_pair<kFormat>(words.vector(v, 4), pair));
+    }
+  }
+}
+
+/// The same for several rows.
+template <BlockFormat kFormat, int kRows, int kVectors, int kPanels>
+  requires(kRows > 1)
 SHARDWISE_SHARED void add_pairs(Ints (&sum)[kRows][kVectors], const int16_t* x, ptrdiff_t x_stride,
-                                const std::byte*& words, ptrdiff_t panel_bytes) {
+                                PanelPlaces<kPanels> words) {
+  constexpr int kHeld = kRows < kVectors ? 1 : kVectors;  // Registers hold the rows' values or the weights.
 #pragma GCC unroll 8
   for (int pair = 0; pair < kPanel / 2; ++pair) {
-    Pairs weight[kVectors];
-    // Loads the word again, where g++ would keep it and spill sums.
-    if constexpr ((kRows + 2) * kVectors > kAccumulators) asm("" : "+r"(words));
+    // Loads the words again, where g++ would keep them and spill sums.
+    if constexpr ((kRows + 2) * kVectors > kAccumulators) {
+#pragma GCC unroll 4
+      for (const std::byte*& word : words.at) asm("" : "+r"(word));
+    }
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) weight[v] = load_pair<kFormat>(of_vector(words, panel_bytes, v, 4), pair);
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const auto value =
-          __builtin_bit_cast(Pairs, Ints{} + load_bytes<int32_t>(x + row * x_stride + ptrdiff_t{2} * pair));
+    for (int first = 0; first < kVectors; first += kHeld) {
+      Pairs weight[kHeld];
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; ++v) accumulate(sum[row][v], value, weight[v]);
+      for (int v = 0; v < kHeld; ++v) weight[v] = load_pair<kFormat>(words.vector(first + v, 4), pair);
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kHeld; ++i)
+        accumulate(sum[i / kHeld][first + i % kHeld], splat_pair(x + i / kHeld * x_stride, pair), weight[i % kHeld]);
     }
   }
 }
@@ -105,23 +128,21 @@ template <int kRows, int kPanels, BlockFormat kFormat>
 #pragma GCC unroll 1
   do {
     const int count = kFormat.group == kPanel ? kPanel : aligned_end(inputs.begin, span, inputs) - inputs.begin;
+    const PanelPlaces<kPanels> own_scales(scales, scale_stride);
     Ints sum[kRows][kVectors];
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
       // Sums start at what the zero points will add. They may wrap around on their way.
-      const Ints zero = load_zero_point<kFormat>(of_vector(scales, scale_stride, i % kVectors, kScaleBytes));
+      const Ints zero = load_zero_point<kFormat>(own_scales.vector(i % kVectors, kScaleBytes));
       const auto header = load_bytes<WholeSpan>(headers + i / kVectors * x_stride);
       sum[i / kVectors][i % kVectors] = __builtin_bit_cast(Ints, __builtin_bit_cast(Words, zero) * header.negated_sum);
     }
     const int16_t* end = x + count;
 #pragma GCC unroll 1
     do {
-      if constexpr (kFormat.bits < 16) {
-#pragma GCC unroll 4
-        for (int panel = 0; panel < kPanels; ++panel)
-          prefetch_inputs<kFormat, kPanel>(words + panel * panel_bytes + ahead);
-      }
-      add_pairs<kFormat>(sum, x, x_stride, words, panel_bytes);
+      if constexpr (kFormat.bits < 16)
+        prefetch_panels<kFormat, kPanel>(PanelPlaces<kPanels>(words + ahead, panel_bytes));
+      add_pairs<kFormat>(sum, x, x_stride, PanelPlaces<kPanels>(words, panel_bytes));
       x += kPanel;
       words += kPanel * kPanel * kFormat.bits / 8;
     } while (x != end);
@@ -129,7 +150,7 @@ template <int kRows, int kPanels, BlockFormat kFormat>
     asm("" : "+r"(sums));  // Or g++ keeps the totals in registers from span to span, and spills others.
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = load_span_scale<kFormat>(of_vector(scales, scale_stride, v, kScaleBytes));
+      const Vec scale = load_span_scale<kFormat>(own_scales.vector(v, kScaleBytes));
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
         float* total = sums + ptrdiff_t{row} * kTaskOutputs + ptrdiff_t{v} * kLanes;
@@ -169,13 +190,12 @@ void multiply_tile(const CodeProduct<kFormat>& product, int first_row, int first
   }
 }
 
-/// In tiles of up to kMostRows.
-template <int kMostRows, BlockFormat kFormat>
+template <BlockFormat kFormat>
 void multiply_codes(const CodeProduct<kFormat>& product) {
   const int rows = product.task.in.count;
-  const int tiles = ceil_div(rows, kMostRows);
+  const int tiles = ceil_div(rows, kTileRows);
   for (int tile = 0; tile < tiles; ++tile)
-    multiply_rows<kMostRows>(product, even_part(rows, tiles, tile), product.task.outputs.size() / kPanel);
+    multiply_rows(product, even_part(rows, tiles, tile), product.task.outputs.size() / kPanel);
 }
 
 /// Copies one span of a panel, from `input` on.
@@ -245,12 +265,12 @@ void sum_leaf_of_codes(const LinearTask& task, const Leaf& leaf, float* sums) {
   std::memset(sums, 0, sizeof(float) * task.in.count * kTaskOutputs);
   for (const Range& run : leaf.runs) {
     if (task.in.count <= 3 * kTileRows) {
-      multiply_codes<kTileRows, kFormat>({task, tiles_of<kFormat>(task), run, sums});
+      multiply_codes<kFormat>({task, tiles_of<kFormat>(task), run, sums});
       continue;
     }
     for (Range chunk{run.begin, 0}; chunk.begin < run.end; chunk.begin = chunk.end) {
       chunk.end = min_of((chunk.begin / kBlockInputs + kWideBlocks) * kBlockInputs, run.end);
-      multiply_codes<kTileRows, kWideCodes>({task, widen_codes<kFormat>(task, chunk), chunk, sums});
+      multiply_codes<kWideCodes>({task, widen_codes<kFormat>(task, chunk), chunk, sums});
     }
   }
   if constexpr (kFormat.has_group_scales && kFormat.groups() > 0) {

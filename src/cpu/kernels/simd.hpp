@@ -161,6 +161,32 @@ SHARDWISE_SHARED Words bytes_as_words(const void* from) {
 }
 #endif
 
+/// The low or the high byte of each 16 bits, with its sign, times 128. Multiplying leaves the shifters to other work.
+template <int kByte>
+SHARDWISE_SHARED Pairs bytes_times_128(Pairs bytes) {
+#ifdef __AVX2__
+  Pairs products;
+  asm("vpmaddubsw %2, %1, %0"
+      : "=v"(products)
+      : "v"(Pairs{} + (kByte == 0 ? int16_t{128} : int16_t{INT16_MIN})), "v"(bytes));
+  return products;
+#else
+  return (kByte == 0 ? bytes << 8 : bytes & -256) >> 1;
+#endif
+}
+
+/// The low halves of all lanes, and then their high halves.
+template <int... kIndex>
+SHARDWISE_SHARED Pairs unzip(Pairs pairs, std::integer_sequence<int, kIndex...>) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // g++ takes five instructions for these two.
+  const Pairs in_halves = __builtin_shufflevector(pairs, pairs, (kIndex / 8 * 8 + kIndex % 4 * 2 + kIndex % 8 / 4)...);
+  return __builtin_bit_cast(Pairs, _mm256_permute4x64_epi64(__builtin_bit_cast(__m256i, in_halves), 0xd8));
+#else
+  return __builtin_shufflevector(pairs, pairs, (kIndex % kLanes * 2 + kIndex / kLanes)...);
+#endif
+}
+
 template <int kFirst, int... kLane>
 SHARDWISE_SHARED auto half_of(Pairs values, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(values, values, (kFirst + kLane)...);

@@ -10,6 +10,10 @@
 #include "cpu/kernels/recurrent.hpp"
 #include "cpu/kernels/scan.hpp"
 
+#ifdef __AVX512BF16__
+#include "cpu/kernels/expanded_product.hpp"
+#endif
+
 #ifdef SHARDWISE_BASE_ISA
 namespace shardwise::cpu::SHARDWISE_BASE_ISA {
 extern const Kernels kKernels;
@@ -26,9 +30,12 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 inline void own_or_base_linear(const LinearTask& task) {
   const Matrix& weight = task.layer.weight;
   const bool is_dense = weight.format == WeightFormat::Dense;
-  const bool is_fp8 = weight.format == WeightFormat::Fp8;
-  const bool has_pairs = (is_dense && weight.dtype == DType::BFloat16) || (is_fp8 && task.expands_codes);
-  if (kHasPairs ? has_pairs : !is_dense && !is_fp8) return linear(task);
+#ifdef __AVX512BF16__
+  if (task.expands_codes) return sum_and_write(task, sum_leaf_of_expanded_pairs<kFp8Blocks>);  // No others expand.
+  if (is_dense && weight.dtype == DType::BFloat16) return linear(task);
+#else
+  if (!is_dense && weight.format != WeightFormat::Fp8) return linear(task);
+#endif
   SHARDWISE_BASE_ISA::kKernels.linear(task);
 }
 
