@@ -137,17 +137,16 @@ SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
       Pairs, _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, codes), __builtin_bit_cast(__m512i, kTable)));
 }
 
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) || defined(__aarch64__)
 
 // The lookup is by bytes, so the table adds a zero point, which avoids signs.
 inline constexpr int kE2M1Zero = 12;
 
 SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
   using Unsigned = uint16_t __attribute__((vector_size(sizeof(Pairs))));
-  const __m256i table = _mm256_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0,  //
-                                         12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-  const auto nibbles = __builtin_bit_cast(__m256i, (codes >> (pair % 2 * 4)) & 0x0f0f);
-  const auto bytes = __builtin_bit_cast(Unsigned, _mm256_shuffle_epi8(table, nibbles));  // Two pairs share these.
+  constexpr ByteTable kTable{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  const Pairs nibbles = (codes >> (pair % 2 * 4)) & 0x0f0f;
+  const auto bytes = __builtin_bit_cast(Unsigned, look_up_bytes(kTable, nibbles));  // Two pairs share these.
   return __builtin_bit_cast(Pairs, pair < 2 ? bytes & 0xff : bytes >> 8);
 }
 

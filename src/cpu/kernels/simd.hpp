@@ -161,6 +161,23 @@ SHARDWISE_SHARED Words bytes_as_words(const void* from) {
 }
 #endif
 
+using ByteTable = uint8_t __attribute__((vector_size(16)));
+
+// Each byte of `indices` is below 16.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+SHARDWISE_SHARED Pairs look_up_bytes(ByteTable table, Pairs indices) {
+  const auto twice = __builtin_shufflevector(table, table, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1,
+                                             2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  return __builtin_bit_cast(
+      Pairs, _mm256_shuffle_epi8(__builtin_bit_cast(__m256i, twice), __builtin_bit_cast(__m256i, indices)));
+}
+#elif defined(__aarch64__)
+SHARDWISE_SHARED Pairs look_up_bytes(ByteTable table, Pairs indices) {
+  return __builtin_bit_cast(Pairs,
+                            vqtbl1q_u8(__builtin_bit_cast(uint8x16_t, table), __builtin_bit_cast(uint8x16_t, indices)));
+}
+#endif
+
 /// The low or the high byte of each 16 bits, with its sign, times 128. Multiplying leaves the shifters to other work.
 template <int kByte>
 SHARDWISE_SHARED Pairs bytes_times_128(Pairs bytes) {

@@ -135,7 +135,10 @@ TEST(Decoder, EveryZeroPointLeavesASixteenBitScaleAsItIs) {
       for (int first = 0; first < 1 << bits; first += 32) {
         CountingBlock(format, first)
             .expect({affine_scale(kScales[0], zeros[0], bits), affine_scale(kScales[1], zeros[1], bits)},
-                    [&](int i, float code) { return (code - static_cast<float>(zeros[i / 32])) * kScales[i / 32]; });
+                    [&](int i, float code) {
+                      const int half = i / 32;
+                      return (code - static_cast<float>(zeros[half])) * kScales[half];
+                    });
       }
     }
   }
