@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from probes import Watch, in_processes, random_model, report, show
+from published_files import LAYOUTS, write_published
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwise
@@ -49,7 +50,8 @@ def worker(how: str, folder: str, device: str, repeats: int) -> None:
         del model
         gc.collect()
         torch.cuda.empty_cache()
-    report(runs[0] | {"seconds": min(run["seconds"] for run in runs)})
+    seconds, files = min(run["seconds"] for run in runs), sum(path.stat().st_size for path in Path(folder).iterdir())
+    report(runs[0] | {"seconds": seconds, "files a second": files / seconds})
 
 
 def upload_rate() -> float:
@@ -63,13 +65,16 @@ def upload_rate() -> float:
     return int(host.numel()) / min(seconds)
 
 
-def write_folders(shape: str, root: Path) -> None:
+def write_folders(shape: str, root: Path, *, quantized: bool) -> None:
     model = random_model(shape, torch.float16)
     model.save_pretrained(root / "safetensors")
+    if quantized:
+        for layout in LAYOUTS:
+            write_published(model, layout, root / layout)
+        return
     model.config.save_pretrained(root / ".bin")
     torch.save(model.state_dict(), root / ".bin/pytorch_model.bin")
     shard(ModelFolder(root / "safetensors"), root / "pre-sharded", 2, None)
-    os.sync()
 
 
 def main() -> None:
@@ -77,20 +82,24 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--repeats", type=int, default=7, help="loads to take the best time of")
+    parser.add_argument("--quantized", action="store_true", help="compare published quantised layouts with float16")
     flags = parser.parse_args()
     cases = [("from_pretrained", "safetensors", 1), *(("load", "safetensors", ranks) for ranks in (1, 2, 4))]
     cases += [("load", ".bin", 2), ("load", "pre-sharded", 1), ("load", "pre-sharded", 2)]
     cases += [("init_inference", "safetensors", 2)]
+    if flags.quantized:
+        cases = [("load", files, ranks) for ranks in (1, 2) for files in ("safetensors", *LAYOUTS)]
     rows = {}
     with tempfile.TemporaryDirectory() as root:
-        write_folders(flags.shape, Path(root))
+        write_folders(flags.shape, Path(root), quantized=flags.quantized)
+        os.sync()
         for how, files, ranks in cases:
             label = f"{how}, {files}, {ranks} rank{'s' * (ranks > 1)}"
             rows[label] = in_processes(ranks, flags.device, how, Path(root, files), flags.device, flags.repeats)
     show(
         f"{flags.shape} in float16 on {flags.device}",
         rows,
-        ["seconds", "weights", "host peak", *["gpu peak"] * (flags.device == "cuda")],
+        ["seconds", "files a second", "weights", "host peak", *["gpu peak"] * (flags.device == "cuda")],
     )
     if flags.device == "cuda":
         print(f"The GPU takes {upload_rate() / 1e9:.1f} GB/s from pinned memory")

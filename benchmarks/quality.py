@@ -1,8 +1,8 @@
-"""What quantisation costs a model's predictions, beside plain round-to-nearest in 4 bits. Needs PyTorch."""
+"""What quantisation costs a model's predictions, beside two roundings that are simulated in PyTorch."""
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,39 @@ import shardwise
 Predict = Callable[[list[int]], torch.Tensor]
 
 
-def round_to_nearest(model: Any) -> None:
-    """Groups of 32 whose largest value becomes -8, as in llama.cpp's Q4_0. The token table and the head stay exact."""
+def matrices(model: Any) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
+    """The layers' products, each with its weight as [outputs, inputs]."""
     for module in model.base_model.modules():
         if isinstance(module, torch.nn.Linear | transformers.pytorch_utils.Conv1D):
-            weight = module.weight if isinstance(module, torch.nn.Linear) else module.weight.t()
-            groups = weight.reshape(-1, 32)
-            step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
-            weight.copy_(((groups / step).nan_to_num().round().clamp(-8, 7) * step.half()).view(weight.shape))
+            yield module, module.weight if isinstance(module, torch.nn.Linear) else module.weight.t()
 
 
-def through_transformers(name: str, rounded: bool) -> Predict:
+def round_to_nearest(model: Any) -> None:
+    """Groups of 32 whose largest value becomes -8, as in llama.cpp's Q4_0. The token table and the head stay exact."""
+    for _, weight in matrices(model):
+        groups = weight.reshape(-1, 32)
+        step = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+        weight.copy_(((groups / step).nan_to_num().round().clamp(-8, 7) * step.half()).view(weight.shape))
+
+
+def to_fp8(values: torch.Tensor, *, by_power_of_two: bool = False) -> torch.Tensor:
+    """Each row has a scale, which makes its largest value 448, or as near below as a power of two can."""
+    scale = (values.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-30)
+    scale = scale.log2().ceil().exp2() if by_power_of_two else scale
+    return (values / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def multiply_in_fp8(model: Any) -> None:
+    """As fp8 tensor cores do with quantize="fp8". The token table and the head stay exact."""
+    for module, weight in matrices(model):
+        weight.copy_(torch.cat([to_fp8(group) for group in weight.split(128, dim=1)], dim=1))
+        module.register_forward_pre_hook(lambda _, inputs: (to_fp8(inputs[0], by_power_of_two=True),))
+
+
+def through_transformers(name: str, change: Callable[[Any], None] | None = None) -> Predict:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    if rounded:
-        round_to_nearest(model)
+    if change:
+        change(model)
     return lambda ids: model(torch.tensor([ids])).logits[0]
 
 
@@ -42,6 +61,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="English, whose paragraphs may be wrapped")
     parser.add_argument("--windows", type=int, default=20)
     parser.add_argument("--window-tokens", type=int, default=512)
+    parser.add_argument("--checkpoint", action="append", default=[], help="a quantised copy of the model")
     parser.add_argument("--device")
     parser.add_argument("--dtype")
     flags = parser.parse_args()
@@ -52,11 +72,14 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     engines = {
-        "float32": through_transformers(flags.model, False),
-        "plain int4": through_transformers(flags.model, True),
+        "float32": through_transformers(flags.model),
+        "plain int4": through_transformers(flags.model, round_to_nearest),
+        "fp8 products": through_transformers(flags.model, multiply_in_fp8),
     }
-    for quantize in ("int8", "int4"):
+    for quantize in ("int8", "int4", "fp8"):
         engines[quantize] = through_shardwise(flags.model, quantize=quantize, device=flags.device, dtype=flags.dtype)
+    for checkpoint in flags.checkpoint:
+        engines[checkpoint] = through_shardwise(checkpoint, device=flags.device, dtype=flags.dtype)
     totals = {name: torch.zeros(2, dtype=torch.float64) for name in engines}
     for window in torch.tensor(ids[:tokens]).view(flags.windows, -1):
         logs = {name: predict(window[:-1].tolist()).log_softmax(1) for name, predict in engines.items()}
@@ -65,7 +88,7 @@ def main() -> None:
             totals[name] += torch.stack([-own.gather(1, window[1:, None]).mean(), divergence]) / flags.windows
     for name, (loss, divergence) in totals.items():
         change = (loss - totals["float32"][0]).exp() - 1
-        print(f"{name:10}  perplexity {loss.exp():.3f} ({change:+.2%})  KL {divergence:.5f}")
+        print(f"{name:12}  perplexity {loss.exp():.3f} ({change:+.2%})  KL {divergence:.5f}")
 
 
 if __name__ == "__main__":

@@ -22,8 +22,9 @@ void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
   const int unit = to.is_quantized() ? kTileBlocks : 1;
+  const size_t most = to.is_quantized() ? kBandBytes / 4 : kBandBytes;  // Blocks are held again on their way to tiles.
   const int band_rows =
-      std::max(static_cast<int>(std::clamp(share, kBandBytes / 8, kBandBytes) / row_bytes) / unit, 1) * unit;
+      std::max(static_cast<int>(std::clamp(share, kBandBytes / 8, most) / row_bytes) / unit, 1) * unit;
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     check(cudaSetDevice(ordinal_), "select the GPU");
     std::swap(bands_[member][0], bands_[member][1]);

@@ -165,7 +165,7 @@ Patch PackedMatrix::read_codes(Range rows, Range inputs) const {
 uint8_t PackedMatrix::code_at(const Patch& codes, int row, int input) const {
   const int bits = blocks_.bits;
   const int middle = layout_.packing == Packing::Bytes ? 0 : 1 << (bits - 1);
-  const int code = ((codes.get<uint8_t>(row, input * bits / 8) >> (input * bits % 8)) ^ middle) % (1 << bits);
+  const int code = ((codes.get<uint8_t>(row, input * bits / 8) >> (input * bits % 8)) ^ middle) & ((1 << bits) - 1);
   if (blocks_.code == Code::E4M3 && code % 0x80 == 0x7f) refuse(layout_.codes, "a code that stands for NaN");
   return code;
 }
@@ -318,11 +318,15 @@ void PackedMatrix::decode(Range rows, Range inputs, std::byte* to) const {
   float values[256];
   for (int code = 0; code < 1 << blocks_.bits; ++code) values[code] = code_value(blocks_, code);
   for (int row = 0; row < rows.size(); ++row) {
-    for (int input = inputs.begin; input < inputs.end; ++input, to += sizeof(float)) {
-      const int group = input / layout_.scale_inputs - groups.begin;
-      const float value = (values[code_at(codes, row, input - origin)] - zeros.get<int8_t>(row, group)) *
-                          scales.get<float>(row, group) * layout_.factor;
-      std::memcpy(to, &value, sizeof(value));
+    for (int group = 0; group < groups.size(); ++group) {
+      const int first = (groups.begin + group) * layout_.scale_inputs;
+      const Range own = overlap({first, first + layout_.scale_inputs}, inputs);
+      const float zero = zeros.get<int8_t>(row, group);
+      const auto scale = scales.get<float>(row, group);
+      for (int input = own.begin; input < own.end; ++input, to += sizeof(float)) {
+        const float value = (values[code_at(codes, row, input - origin)] - zero) * scale * layout_.factor;
+        std::memcpy(to, &value, sizeof(value));
+      }
     }
   }
 }

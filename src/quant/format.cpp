@@ -1,6 +1,7 @@
 #include "quant/format.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -76,6 +77,17 @@ void decode(const std::byte* block, const float* group_scales, float* values) {
     for (int i = first; i < first + kRun; ++i)
       values[i] = (code_value(kFormat, words[i * kBits / 32] >> shift_in_word(kBits, i)) - zero) * own * scale;
   }
+}
+
+/// Returns the end of what it wrote.
+template <size_t kBytes, size_t kCount>
+std::byte* gather(const std::byte* from, const std::array<uint32_t, kCount>& offsets, std::byte* to) {
+#pragma GCC unroll 8
+  for (const uint32_t offset : offsets) {
+    std::memcpy(to, from + offset, kBytes);
+    to += kBytes;
+  }
+  return to;
 }
 
 }  // namespace
@@ -172,33 +184,46 @@ TileLayout::TileLayout(WeightFormat format, Place word, Place scale) : format_(b
   }
 }
 
-template <class Tiles, class Copy>
-void TileLayout::for_each_field(Tiles* tiles, int first, StoredRows blocks, Copy copy) const {
+// Each tile is written in order, from a list of where its fields lie among the rows.
+void TileLayout::pack(StoredRows blocks, std::byte* tiles) const {
+  with_quantized_format(blocks.dtype.format, [&]<WeightFormat kFormat>() {
+    constexpr BlockFormat kBlocks = blocks_of(kFormat);
+    constexpr size_t kScaleBytes = kBlocks.scale_bytes();
+    std::array<uint32_t, size_t{kTileBlocks} * kBlocks.words()> words{};
+    std::array<uint32_t, size_t{kTileBlocks} * kBlocks.groups()> scales{};
+    for (int row = 0; row < kTileBlocks; ++row) {
+      const auto start = static_cast<uint32_t>(row * blocks.stride * kBlocks.bytes());
+      for (int i = 0; i < kBlocks.words(); ++i) words[words_[row][i] / 4] = start + 4 * i;
+      for (int i = 0; i < kBlocks.groups(); ++i)
+        scales[(scales_[row][i] - kBlocks.tile_scales()) / kScaleBytes] = start + 4 * kBlocks.words() + kScaleBytes * i;
+    }
+    std::byte* to = tiles;
+    for (int row = 0; row < blocks.count; row += kTileBlocks) {
+      const std::byte* from = blocks.at(row, 0);
+      for (int left = blocks.width; left > 0; --left, from += kBlocks.bytes()) {
+        to = gather<4>(from, words, to);
+        to = gather<kScaleBytes>(from, scales, to);
+      }
+    }
+  });
+}
+
+void TileLayout::unpack(const std::byte* tiles, int first, StoredRows blocks) const {
   const int words = format_.words();
   const int groups = format_.groups();
   const bool has_wide_scales = format_.scale_bytes() == 2;
   const ptrdiff_t tile_bytes = format_.tile_bytes();
   for (int row = first; row < first + blocks.count; ++row) {
-    Tiles* tile = tiles + row / kTileBlocks * tile_bytes * blocks.width;
+    const std::byte* tile = tiles + row / kTileBlocks * tile_bytes * blocks.width;
     std::byte* field = blocks.at(row - first, 0);
     for (int block = 0; block < blocks.width; ++block, tile += tile_bytes) {
-      for (int i = 0; i < words; ++i, field += 4) copy(tile + words_[row % kTileBlocks][i], field, 4);
+      for (int i = 0; i < words; ++i, field += 4) std::memcpy(field, tile + words_[row % kTileBlocks][i], 4);
       for (int i = 0; i < groups; ++i, field += has_wide_scales ? 2 : 1) {
-        Tiles* scale = tile + scales_[row % kTileBlocks][i];
-        has_wide_scales ? copy(scale, field, 2) : copy(scale, field, 1);
+        const std::byte* scale = tile + scales_[row % kTileBlocks][i];
+        has_wide_scales ? std::memcpy(field, scale, 2) : std::memcpy(field, scale, 1);
       }
     }
   }
-}
-
-void TileLayout::pack(StoredRows blocks, std::byte* tiles) const {
-  for_each_field(tiles, 0, blocks,
-                 [](std::byte* to, const std::byte* from, int bytes) { std::memcpy(to, from, bytes); });
-}
-
-void TileLayout::unpack(const std::byte* tiles, int first, StoredRows blocks) const {
-  for_each_field(tiles, first, blocks,
-                 [](const std::byte* from, std::byte* to, int bytes) { std::memcpy(to, from, bytes); });
 }
 
 }  // namespace shardwise

@@ -227,9 +227,6 @@ class TileLayout {
   void unpack(const std::byte* tiles, int first, StoredRows blocks) const;
 
  private:
-  template <class Tiles, class Copy>
-  void for_each_field(Tiles* tiles, int first, StoredRows blocks, Copy copy) const;
-
   BlockFormat format_;
   uint16_t words_[kTileBlocks][kBlockInputs / 4] = {};  // In bytes.
   uint16_t scales_[kTileBlocks][kMaxBlockScales] = {};

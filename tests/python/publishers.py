@@ -87,7 +87,7 @@ def wide_model(case, **sizes):
     """By default wide enough for several groups in each row, and for a ragged last block."""
     model_type, fields = fields_of(case)
     require_type(model_type)
-    wider = {key: 3 * fields[key] for key in ("hidden_size", "n_embd", "d_model") if key in fields}
+    wider = {key: round(fields[key] / 40) * 96 for key in ("hidden_size", "n_embd", "d_model") if key in fields}
     wider |= {key: 160 for key in fields if key.endswith(("intermediate_size", "ffn_dim"))}
     wider |= {key: 5 for key in ("num_experts",) if fields.get(key, 0) > 12}
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields) | wider | sizes)

@@ -10,11 +10,13 @@ import pytest
 
 import needs
 import shardwise
+from reference import require_type
 from shardwise import _core
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.cublas import layer_shapes
 from shardwise.bench.engines.engine import Task
 from shardwise.bench.engines.gguf_file import write_gguf
+from shardwise.bench.formats import set_format
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.work import linear_weight_bytes
 from shardwise.checkpoints.folder import ModelFolder, make_config
@@ -54,6 +56,29 @@ def test_random_weights_need_only_a_config(reference, device, tmp_path):
     flags = ["--random-weights", "--device", device, "--dtype", "bfloat16", "--new-tokens", "1", "--repeats", "1"]
     table = run("bench", str(tmp_path), *flags).stdout
     assert all(word in table for word in ("first token", "step", "ceiling", "bfloat16"))
+
+
+def test_each_published_format_gets_random_codes(reference, device):
+    bits = {"awq": 4.25, "fp8-block": 8.25, "fp8-row": 8, "gptq": 4.25, "nvfp4": 4.5, "mxfp4": 4.25, "float16": 16}
+    flags = ["--device", device, "--dtype", "float16", "--prompt-tokens", "8", "--new-tokens", "1", "--repeats", "1"]
+    peers = [f"--peer=shardwise:{name}" for name in list(bits)[1:]]
+    rows = json.loads(
+        run("bench", str(reference("llama-256").folder), *flags, "--quantize=awq", *peers, "--json").stdout
+    )
+    sizes = describe(reference("llama-256").model.config)[1].required_tensors()
+    matrices = [size for name, size in sizes.items() if name.startswith("layers.") and size[1] > 1]
+    values, outputs, head = sum(map(math.prod, matrices)), sum(size[0] for size in matrices), sizes["tokens.weight"]
+    for row, (name, each) in zip(rows, bits.items(), strict=True):
+        row_scales = 4 * outputs * (name in ("fp8-row", "nvfp4"))
+        assert row["linear_weight_bytes"] == values * each / 8 + row_scales + 2 * math.prod(head), name
+        assert ("random codes" in row["description"]) == (name != "float16")
+
+
+def test_gpt_oss_gets_mxfp4_only_for_its_experts():
+    require_type("gpt_oss")
+    family, spec = describe(make_config(*SHAPES["gpt-oss-20b"]))
+    set_format(family, spec, "mxfp4")
+    assert {key.split(".", 2)[2] for key in spec.formats} == {"experts.gate", "experts.up", "experts.down"}
 
 
 @pytest.mark.parametrize("case", ["gpt2-head_64", "llama-256"])

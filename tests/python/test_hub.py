@@ -13,8 +13,10 @@ from huggingface_hub import constants, file_download
 
 import shardwise
 from adapters import configure, train
+from publishers import publish, wide_model
 from reference import TOLERANCE, assert_matches, error, save_word_tokenizer
 from shardwise.errors import CheckpointError, NotFoundError
+from test_plan import plan
 
 COMMIT, TOKEN = "c0ffee" + "0" * 34, "hf_letmein"
 
@@ -84,6 +86,14 @@ def test_a_private_model_in_a_subfolder_downloads_one_format(load, reference, hu
     assert not any(name.endswith(".bin") for name in hub.downloads)
     model.save(tmp_path / "saved")
     assert (tmp_path / "saved" / "additional_chat_templates" / "tools.jinja").exists()
+
+
+def test_modelopts_own_file_is_fetched_for_a_plan_and_a_load(load, hub, monkeypatch):
+    source = publish(wide_model("llama"), "modelopt-nvfp4", hub.root)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert plan("org/quantised", "--memory", "1GB")["quantize"] == "nvfp4"
+    assert hub.downloads == {"config.json", "hf_quant_config.json"}
+    assert_matches(load("org/quantised"), source)
 
 
 def test_a_small_file_that_fails_to_download_is_not_taken_to_be_absent(reference, hub):

@@ -1,6 +1,7 @@
 """The configs of published models, which lie beside the repository, against transformers on the meta device."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,26 @@ CONFIGS = Path(__file__).parents[3] / "shared" / "configs"
 pytestmark = pytest.mark.skipif(
     not CONFIGS.is_dir(), reason=needs.lacking("samples", "published configs are not beside the repository")
 )
+
+ATTENTION, EXPERTS, MLP = r"self_attn\.\w+_proj", r"\.experts\.", r"mlp\.(gate|up|down)_proj"
+PROJECTIONS = r"_proj(\.weight)?$|_proj_with"
+NOT_LATENT = rf"^(?!.*kv_b_proj).*({PROJECTIONS})"  # The engine holds that one in 16 bits.
+IN_MIXED = {r"linear_attn\.(in_proj_(qkv|z)|out_proj)|" + ATTENTION: 8, r"lm_head|mlp\..*_proj": 4.5}
+# By the end of a model's name: the bits that we store for each weight of the matrices that its publisher quantised.
+QUANTISED = {
+    r"MiniMax-M2\.\d|Qwen3-.*B-FP8|-DeepSeek-(R1|V3)|K2-Instruct": {NOT_LATENT: 8.25},
+    r"PerTensor|Instruct-FP8|Nemotron.*-FP8": {NOT_LATENT: 8},
+    r"Kimi-K2\.5": {EXPERTS: 4.5},
+    r"V3\.1-NVFP4": {r"o_proj|mlp\..*_proj": 4.5},
+    r"K2\.5-NVFP4": {r"mlp\..*_proj": 4.5},
+    r"31B-IT-NVFP4": {MLP: 4.5},
+    r"(26B-A4B|K2\.6|Code|M2\.\d|Qwen3\.5-.*)-NVFP4": {EXPERTS: 4.5},
+    r"Nano-30B-A3B-NVFP4": {r"experts\.|layers\.(?!(4|11|18|25|32|41)\.)\d+\.mixer\.(in|out)_proj": 4.5},
+    r"(A12B|A55B|A22B)-NVFP4": {NOT_LATENT: 4.5},
+    r"Lightning.*": {r"mixer\.(in|out)_proj": 8, r"experts\.|lm_head": 4.5},
+    r"Qwen3\.6-.*": IN_MIXED,
+    r"gpt-oss-.*": {EXPERTS + r"\w+_proj$": 4.25},
+}
 
 
 def unquantised(name):
@@ -41,19 +62,34 @@ def folder_of(name, path):
     return ModelFolder(path)
 
 
+def quantised_bytes(name, parameters):
+    """None if the model is not quantised."""
+    folder = CONFIGS / name
+    if "quantization_config" not in (folder / "config.json").read_text() and not any(folder.glob("hf_quant_config.*")):
+        return None
+    (bits,) = (rules for ending, rules in QUANTISED.items() if re.search(f"({ending})$", name))
+
+    def bits_of(key, tensor):
+        return next((each for pattern, each in bits.items() if tensor.ndim > 1 and re.search(pattern, key)), 16)
+
+    return sum(tensor.numel() * bits_of(key, tensor) / 8 for key, tensor in parameters)
+
+
 @pytest.mark.parametrize("name", supported())
 def test_the_plan_has_the_weights_of_transformers_text_model(tmp_path, name):
     config = folder_of(name, tmp_path).config()
     (family, spec), model = describe(config), meta_model(config, torch.bfloat16)
     model.tie_weights()
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(TRAINED_BUFFERS)]
-    values = sum(
-        tensor.numel() for name, tensor in (*model.named_parameters(), *buffers) if not family.is_in_tower(name)
-    )
+    parameters = [(key, t) for key, t in (*model.named_parameters(), *buffers) if not family.is_in_tower(key)]
+    values = sum(tensor.numel() for _, tensor in parameters)
     assert sum(outputs * inputs for outputs, inputs in spec.required_tensors().values()) == values
 
-    (rank,) = plan(tmp_path, "--memory", "80GB", "--dtype", "bfloat16")["ranks"]
-    assert 2 * values <= rank["weights"] <= 2 * values * 1.002  # Padding, and vectors in float32.
+    (rank,) = plan(CONFIGS / name, "--memory", "80GB", "--dtype", "bfloat16")["ranks"]
+    if size := quantised_bytes(name, parameters):
+        assert size <= rank["weights"] <= size * 1.007  # A float32 for each row adds up to 0.6% to narrow experts.
+    else:
+        assert 2 * values <= rank["weights"] <= 2 * values * 1.002  # Padding, and vectors in float32.
 
 
 @pytest.mark.parametrize(

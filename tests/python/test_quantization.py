@@ -28,6 +28,7 @@ from test_plan import plan
 from test_reproducible import outcome
 
 both = pytest.mark.parametrize("quantize", ["int8", "int4"])
+all_three = pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
 KERNELS = {"cpu": ("SHARDWISE_CPU_KERNELS", _core.cpu_kernel_sets())}
 KERNELS["cuda:0"] = ("SHARDWISE_GPU_KERNELS", ["sm_60", "sm_70", "sm_80", "sm_90"])
 
@@ -65,6 +66,20 @@ def test_4_bit_values_are_closer_than_plain_rounding(reference):
     assert max(len(set(group)) for group in rounded[:500]) == 16
 
 
+@pytest.mark.parametrize("case", ["llama-256", "llama-wide_mlp"])
+def test_fp8_values_are_pytorchs_rounding_of_each_group(reference, tmp_path, case):
+    model = copy.deepcopy(reference(case).model)
+    weight = model.model.layers[0].mlp.down_proj.weight.data
+    weight *= 2.0 ** -(torch.arange(weight.shape[1]) % 21)  # Down to the subnormal codes, and below.
+    weight[3] = 0
+    ours = matrices(Reference.saved(model, tmp_path), "fp8")["layers.0.down.weight"]
+    for first in range(0, weight.shape[1], 128):
+        group = weight[:, first : first + 128]
+        scale = group.abs().amax(1, keepdim=True) / 448
+        expected = (group / scale).nan_to_num().to(torch.float8_e4m3fn).float() * scale
+        assert np.array_equal(ours[:, first : first + 128], expected.numpy())
+
+
 def test_the_head_spares_the_inputs_that_its_norm_makes_large(reference, tmp_path):
     model = copy.deepcopy(reference("llama-256").model)
     model.model.norm.weight.data[70] = 17
@@ -73,7 +88,7 @@ def test_the_head_spares_the_inputs_that_its_norm_makes_large(reference, tmp_pat
     assert misses[70] < np.median(misses) / 2.5
 
 
-@pytest.mark.parametrize(("quantize", "most"), [("int8", 8.5), ("int4", 4.6)])
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 8.5), ("int4", 4.6), ("fp8", 8.5)])
 @pytest.mark.parametrize("shape", [name for name in REAL_SHAPES if not name.endswith("-small")])
 def test_bits_for_each_weight(shape, quantize, most):
     spec = describe(make_config(*REAL_SHAPES[shape]))[1]
@@ -95,7 +110,7 @@ def test_every_family_and_shape(reference, load, case, quantize, ranks):
     assert_matches(load(theirs, tp=ranks, quantize=quantize), theirs)
 
 
-@pytest.mark.parametrize(("quantize", "ranks"), [("int8", 1), ("int8", 3), ("int4", 2), ("int4", 4)])
+@pytest.mark.parametrize(("quantize", "ranks"), [("int8", 1), ("int8", 3), ("int4", 2), ("int4", 4), ("fp8", 3)])
 @pytest.mark.parametrize("case", [*RECENT, "gemma4-everything", "nemotron_h-latent", "nemotron_h-biased"])
 @pytest.mark.covering
 def test_every_recent_family(reference, load, tmp_path, case, quantize, ranks):
@@ -159,7 +174,7 @@ def test_reproducible_where_cuts_go_through_groups(reference, monkeypatch, devic
             assert outcome(model, prompt, crowd, 4) == alone, kernels
 
 
-@both
+@all_three
 @pytest.mark.parametrize("case", ["gpt2-5_heads", "bloom-6_heads", "gptj-12_heads", "llama-cut_groups", "opt-bare"])
 def test_saving_and_resharding_keep_the_values(reference, load, tmp_path, case, quantize):
     source = reference(case)
@@ -193,7 +208,7 @@ def test_files_are_as_documented(reference, tmp_path, quantize, block_bytes):
     assert json.loads((tmp_path / "shardwise.json").read_text())["dtype"] == "bfloat16"
 
 
-@both
+@all_three
 def test_plan_agrees_with_memory(reference, load, device, tmp_path, quantize):
     source = reference("gptj-12_heads")
     model = load(source, tp=3, quantize=quantize)
@@ -222,7 +237,23 @@ def test_init_inference_with_int8(reference, load, wrap, tmp_path, case, options
     assert torch.equal(again(ids).logits, engine(ids).logits)
 
 
-@both
+@pytest.mark.parametrize("tp", [1, 3])
+def test_init_inference_with_fp8(reference, wrap, tmp_path, tp):
+    """Codes and scales are each made from the tensor that the model lends."""
+    source = reference("gptj-12_heads")
+    engine = wrap(source, tp, quantize="fp8", save_mp_checkpoint_path=tmp_path)
+    assert values_of(tmp_path) == values_of(quantized_tensors(source.folder, "fp8"))
+    ids = torch.tensor([source.prompt(30)], device=engine.device)
+    assert error(engine(ids).logits[0], source.quantized("fp8").logits(source.prompt(30))) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["bloom-head_80", "gpt2-5_heads", "llama-wide_mlp", "falcon"])
+def test_fp8_where_cuts_go_through_groups(reference, load, case):
+    theirs = reference(case).quantized("fp8")
+    assert_matches(load(theirs, tp=3, quantize="fp8"), theirs)
+
+
+@all_three
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_a_spoilt_weight_is_not_rounded_away(reference, load, tmp_path, quantize, value):
     model = copy.deepcopy(reference("llama").model)
@@ -240,7 +271,7 @@ def test_advice_names_quantisation(tmp_path):
 def test_refusals(reference, tmp_path):
     folder = reference("llama").folder
     for value in ("int2", 8, True, "", ["int8"]):
-        with pytest.raises(shardwise.Error, match=r'quantize=.* use "int8" or "int4"'):
+        with pytest.raises(shardwise.Error, match=r'quantize=.* use "int8", "int4" or "fp8"'):
             shardwise.load(folder, device="cpu", quantize=value)
     loading.shard(ModelFolder(folder), tmp_path, 1, None, "int4")
     with pytest.raises(shardwise.Error, match=r"holds int4 weights, which cannot become int8"):

@@ -32,7 +32,7 @@ def _codes(held: WeightFormat, values: np.ndarray) -> np.ndarray:
         codes = np.searchsorted((sizes[1:] + sizes[:-1]) / 2, np.abs(values)) + sign * (values < 0)
     else:
         codes = np.rint(values).clip(1 - sign, sign - 1).astype(int) % (2 * sign)
-    return (codes if bits == 8 else codes[:, ::2] + 16 * codes[:, 1::2]).astype(np.uint8)
+    return np.asarray(codes if bits == 8 else codes[:, ::2] + 16 * codes[:, 1::2], np.uint8)
 
 
 def _blocks(held: WeightFormat, count: int, random: np.random.Generator) -> np.ndarray:

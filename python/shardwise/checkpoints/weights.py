@@ -104,8 +104,8 @@ class Weights:
         stored = self._stored_in(found, peek=True)
         if found.name != _core.MANIFEST_NAME:  # No values are rounded to a publisher's formats.
             spec.formats = {}
-        tensors, stored = self._canonical(found, stored, family, spec)
+        tensors, plain = self._canonical(found, stored, family, spec)
         tensors = _core.prepare_sources(spec, tensors)
         matrices = {name: Matrix(tensors[name], size) for name, size in spec.required_tensors().items()}
-        heads = {n: tensor for n, tensor in unused_tensors(family, spec, stored).items() if not family.is_in_body(n)}
+        heads = {n: tensor for n, tensor in unused_tensors(family, spec, plain).items() if not family.is_in_body(n)}
         return {"head.weight": matrices["tokens.weight"]} | matrices | matrices_of(heads)

@@ -20,6 +20,7 @@ from shardwise.compat.on_device import OnDevice
 from shardwise.errors import CheckpointError, OutOfMemoryError
 from shardwise.families.layers import keep_layers
 from shardwise.families.wrappers import text_config
+from shardwise.verify.fp8_inputs import Fp8Inputs
 from shardwise.verify.trace import Trace
 
 
@@ -88,9 +89,18 @@ def _load(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: t
     return model
 
 
-def trace_reference(folder: ModelFolder, spec: _core.ModelSpec, tensors: Tensors, dtype: str, ids: list[int]) -> Trace:
+def trace_reference(
+    folder: ModelFolder,
+    spec: _core.ModelSpec,
+    tensors: Tensors,
+    dtype: str,
+    ids: list[int],
+    *,
+    fp8_inputs: bool = False,
+) -> Trace:
     """transformers reads the files itself. It gets our `tensors` where it cannot, as for shards or without PEFT."""
     with _quietly(), torch.no_grad():
         model = _load(folder, spec, tensors, getattr(torch, dtype)).eval()
-        output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)
+        with Fp8Inputs(model, spec) if fp8_inputs else contextlib.nullcontext():
+            output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=False, return_dict=True)
     return Trace(output.logits[0].float().numpy(), [state[0].float().numpy() for state in output.hidden_states])

@@ -10,6 +10,7 @@ from shardwise.errors import CheckpointError, ConfigError, InputError
 from shardwise.loading import check_before_reading, require_decoder, start_engine
 from shardwise.model import summarize
 from shardwise.text import Tokenizer, require_tokenizer
+from shardwise.verify.fp8_inputs import may_round_inputs
 from shardwise.verify.reference import require_room, trace_reference
 from shardwise.verify.subject import trace_engine
 from shardwise.verify.trace import Distance, Trace, distance, state_error
@@ -121,9 +122,10 @@ def verify(
         raise CheckpointError(f"{folder.name} gives NaN or infinity even in transformers' float32; restore its weights")
     narrow, yardstick = None, options.devices.dtype.name
     if yardstick != "float32":
-        narrow = trace_reference(folder, spec, tensors, yardstick, ids)
+        fp8_inputs = may_round_inputs(options.devices)
+        narrow = trace_reference(folder, spec, tensors, yardstick, ids, fp8_inputs=fp8_inputs)
         if yardstick == "float16" and not np.isfinite(narrow.logits).all():
-            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids)
+            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids, fp8_inputs=fp8_inputs)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
     # In 16 bits a near tie sends a token to another expert now and then, on either side, and the worst error is luck.
