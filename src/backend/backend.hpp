@@ -42,6 +42,9 @@ struct ScratchShape {
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
 using RowReader = FunctionRef<void(int first, StoredRows out)>;
 
+/// The same for some of each row's blocks, from `block` on.
+using PatchReader = FunctionRef<void(int first, int block, StoredRows out)>;
+
 /// One rank's device: its memory, its queue of work and its kernels. Operations may run after they return,
 /// but always in order.
 class Backend {
@@ -76,6 +79,9 @@ class Backend {
 
   /// Fills a matrix in this back end's layout, reading a band of rows at a time.
   virtual void pack(RowReader read, const Matrix& to) = 0;
+
+  /// The same for a quantised matrix, which it reads as Patches cuts it.
+  virtual void pack_patches(PatchReader read, const Matrix& to) = 0;
 
   /// The same for a dense matrix that is to keep its rows as they are read, as a GPU's do anyway.
   virtual void fill_rows(RowReader read, const Matrix& to) { pack(read, to); }

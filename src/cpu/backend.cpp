@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backend/patches.hpp"
 #include "core/errors.hpp"
 #include "cpu/experts.hpp"
 #include "cpu/memory.hpp"
@@ -137,6 +138,29 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
     read(first, band);
     if (to.is_quantized()) return tile_layout(to.format).pack(band, to.data + first * row_bytes);
     (packs_words(to.dtype) ? pack_panels<uint32_t> : pack_panels<uint16_t>)(band, to.data + first * row_bytes);
+  });
+}
+
+void CpuBackend::pack_patches(PatchReader read, const Matrix& to) {
+  constexpr int kRowsAtOnce = 16 * kPanel;  // Their tiles stay in the cache on the way to their places.
+  const Patches patches(to);
+  bands_.resize(pool_.size());
+  pool_.for_each(patches.count(), [&](int task, int member) {
+    const Range rows = patches.rows(task);
+    const Range blocks = patches.blocks(task);
+    const size_t row_bytes = size_of(to.stored()) * blocks.size();
+    const int at_once = std::min(kRowsAtOnce, rows.size());
+    bands_[member].resize(row_bytes * (rows.size() + at_once));
+    const StoredRows patch = block_rows(bands_[member].data(), to.format, rows.size(), blocks.size());
+    std::byte* tiles = patch.at(patch.count, 0);
+    read(rows.begin, blocks.begin, patch);
+    std::byte* place = patches.place(task);
+    for (int first = 0; first < patch.count; first += at_once) {
+      const int count = std::min(at_once, patch.count - first);
+      tile_layout(to.format).pack(patch.rows(first, count), tiles);
+      for (int row = 0; row < count; row += kPanel, place += patches.pitch())
+        std::memcpy(place, tiles + row * row_bytes, kPanel * row_bytes);
+    }
   });
 }
 

@@ -29,6 +29,7 @@ class CpuBackend : public Backend {
   void clear(std::byte* data, size_t bytes) override;
   void download(const std::byte* from, std::span<std::byte> to) override { upload({from, to.size()}, to.data()); }
   void pack(RowReader read, const Matrix& to) override;
+  void pack_patches(PatchReader read, const Matrix& to) override;
   void fill_rows(RowReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, StoredRows out) override;
   void finish_loading() override { bands_ = {}; }

@@ -85,6 +85,11 @@ void CudaBackend::pack(RowReader read, const Matrix& to) {
   uploader_->upload(read, to);
 }
 
+void CudaBackend::pack_patches(PatchReader read, const Matrix& to) {
+  if (!uploader_) uploader_.emplace(ordinal_, stream_.handle(), threads_);
+  uploader_->upload_patches(read, to);
+}
+
 void CudaBackend::finish_loading() {
   stream_.synchronize();
   uploader_.reset();

@@ -61,6 +61,7 @@ class CudaBackend final : public Backend {
   void clear(std::byte* data, size_t bytes) override { stream_.clear(data, bytes); }
   void download(const std::byte* from, std::span<std::byte> to) override;
   void pack(RowReader read, const Matrix& to) override;
+  void pack_patches(PatchReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, StoredRows out) override;
   void finish_loading() override;
   void reserve(const StepSize& size, const ScratchShape& shape) override;

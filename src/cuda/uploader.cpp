@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/patches.hpp"
 #include "cuda/gemm/tiles.hpp"
 
 namespace shardwise::cuda {
@@ -18,6 +19,37 @@ Uploader::Uploader(int ordinal, cudaStream_t stream, int threads)
 
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
+Uploader::Band& Uploader::free_band(int member, size_t bytes) {
+  check(cudaSetDevice(ordinal_), "select the GPU");
+  std::swap(bands_[member][0], bands_[member][1]);
+  Band& band = bands_[member][0];
+  if (!band.copied) band.copied = make_event();
+  check(cudaEventSynchronize(band.copied.get()), "copy weights");
+  if (band.bytes < bytes) {
+    band.bytes = std::max(kBandBytes, bytes);
+    band.memory = pinned_memory(band.bytes);
+  }
+  return band;
+}
+
+// A patch's blocks lie in the second half of the band on their way to tiles in the first.
+void Uploader::upload_patches(PatchReader read, const Matrix& to) {
+  const Patches patches(to);
+  pool_.for_each(patches.count(), [&](int task, int member) {
+    const Range rows = patches.rows(task);
+    const Range blocks = patches.blocks(task);
+    const Band& band = free_band(member, size_t{2} * Patches::kBytes);
+    const StoredRows patch = block_rows(band.memory.data() + Patches::kBytes, to.format, rows.size(), blocks.size());
+    read(rows.begin, blocks.begin, patch);
+    tile_layout(to.format).pack(patch, band.memory.data());
+    const size_t run = kTileBlocks * size_of(patch.dtype) * patch.width;
+    check(cudaMemcpy2DAsync(patches.place(task), patches.pitch(), band.memory.data(), run, run,
+                            patch.count / kTileBlocks, cudaMemcpyHostToDevice, stream_),
+          "copy weights");
+    check(cudaEventRecord(band.copied.get(), stream_), "copy weights");
+  });
+}
+
 void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
@@ -26,18 +58,9 @@ void Uploader::upload(RowReader read, const Matrix& to) {
   const int band_rows =
       std::max(static_cast<int>(std::clamp(share, kBandBytes / 8, most) / row_bytes) / unit, 1) * unit;
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
-    check(cudaSetDevice(ordinal_), "select the GPU");
-    std::swap(bands_[member][0], bands_[member][1]);
-    Band& band = bands_[member][0];
-    if (!band.copied) band.copied = make_event();
-    check(cudaEventSynchronize(band.copied.get()), "copy weights");
-
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
-    if (band.bytes < row_bytes * count) {
-      band.bytes = std::max(kBandBytes, row_bytes * unit);
-      band.memory = pinned_memory(band.bytes);
-    }
+    const Band& band = free_band(member, row_bytes * count);
     std::vector<std::byte> blocks(to.is_quantized() ? row_bytes * count : 0);
     const StoredRows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
     read(first, rows);

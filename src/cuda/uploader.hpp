@@ -20,6 +20,7 @@ class Uploader {
 
   /// Returns once the last copy is queued. The matrix is stored row by row, or in tiles if it is quantised.
   void upload(RowReader read, const Matrix& to);
+  void upload_patches(PatchReader read, const Matrix& to);
 
  private:
   struct Band {
@@ -27,6 +28,9 @@ class Uploader {
     size_t bytes = 0;
     Event copied;
   };
+
+  /// The member's other band, with room for `bytes`, once its last copy has ended.
+  Band& free_band(int member, size_t bytes);
 
   int ordinal_;
   cudaStream_t stream_;

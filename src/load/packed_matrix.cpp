@@ -275,8 +275,9 @@ void PackedMatrix::repack(const Quantizer& quantizer, SteppedRows rows, int firs
 
 // A call to read costs as much as copying some kilobytes, so a patch is long in the direction of the file's lines.
 void PackedMatrix::read_blocks(const Quantizer& quantizer, SteppedRows rows, int first, StoredRows out) const {
-  const int width = is_transposed() ? std::min(kTransposedBlocks, out.width) : out.width;
-  const int height = std::max(kPatchBytes / (4 * blocks_.words() * width * rows.step), 1);
+  const int blocks = kPatchBytes / (4 * blocks_.words() * rows.step);
+  const int width = is_transposed() ? std::max(blocks / out.count, 2) : out.width;
+  const int height = is_transposed() ? out.count : std::max(blocks / out.width, 1);
   with_quantized_format(layout_.format, [&]<WeightFormat kFormat>() {
     for (int row = 0; row < out.count; row += height) {
       for (int block = 0; block < out.width; block += width) {

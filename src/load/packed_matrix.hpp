@@ -33,8 +33,6 @@ struct PackedLayout {
   float factor = 1;       // Nvfp4's, of the whole tensor.
 };
 
-inline constexpr int kTransposedBlocks = 4;  // Of each row, that are read together from a transposed file.
-
 /// The rows `first`, `first + step` and so on.
 struct SteppedRows {
   int first = 0;

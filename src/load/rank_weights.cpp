@@ -6,7 +6,6 @@
 
 #include "core/errors.hpp"
 #include "load/packed_matrix.hpp"
-#include "load/strips.hpp"
 
 namespace shardwise {
 namespace {
@@ -75,10 +74,9 @@ void load_matrix(const DeclaredWeight& weight, const SourceTensors& sources, Bac
     const PackedMatrix* packed = sources.at(weight.assembly.tensor(piece)).packed();
     return packed != nullptr && packed->is_transposed();
   };
-  if (!matrix.is_quantized() || std::ranges::none_of(weight.assembly.pieces, is_transposed))
-    return backend.pack([&](int first, StoredRows out) { fill(first, 0, out); }, matrix);
-  Strips strips(matrix.rows_at(nullptr, matrix.outputs), fill);
-  backend.pack([&](int first, StoredRows out) { strips.read(first, out); }, matrix);
+  if (matrix.is_quantized() && std::ranges::any_of(weight.assembly.pieces, is_transposed))
+    return backend.pack_patches(fill, matrix);
+  backend.pack([&](int first, StoredRows out) { fill(first, 0, out); }, matrix);
 }
 
 // The back end takes each row of tiles as one long row.

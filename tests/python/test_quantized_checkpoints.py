@@ -109,7 +109,7 @@ def test_gpt_oss_has_only_its_experts_quantised(published):
 
 
 @pytest.mark.parametrize("form", ["awq", "gptq"])
-def test_a_transposed_matrix_of_several_strips_and_bands(load, tmp_path, form):
+def test_a_transposed_matrix_of_several_patches(load, tmp_path, form):
     sizes = {"hidden_size": 640, "num_attention_heads": 10, "intermediate_size": 4224, "num_hidden_layers": 1}
     source = publish(wide_model("llama", **sizes), form, tmp_path)
     load(source, threads=3).save(tmp_path / "saved")
