@@ -43,7 +43,7 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
 
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the small-M kernel's wider form has too few warps.
-  const int small_m = order.leaf_count == kLeaves ? 16 : 8;
+  const int small_m = order.leaf_count == kLeaves && g_tune[11] == 0 ? 16 : 8;
   if (has_tiles_ && rows_together(in, layer) > small_m)
     return (layer.weight.is_quantized() ? wgmma_quantized_gemm : wgmma_gemm)(stream_, in, layer, order, out,
                                                                              reproducible_);
@@ -62,7 +62,7 @@ bool GemmDispatch::rounds_inputs(Rows in, const Linear& layer) const {
 }
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
-  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? 128 : kPlainSmallM;
+  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? (g_tune[10] > 0 ? g_tune[10] : 256) : kPlainSmallM;
   return weight.is_quantized() && may_expand() && in.count > packed_rows;
 }
 
@@ -88,7 +88,7 @@ void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
   const Rows product =
       layer.gated ? dense_rows(scratch_.gated_product, out.dtype, out.count, layer.weight.outputs) : out;
   cublaslt_.multiply(stream_, in, {.weight = layer.weight}, product);
-  linear_epilogue(stream_, product, layer, out);
+  linear_epilogue(stream_, {product}, layer, out);
 }
 
 void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
@@ -97,6 +97,12 @@ void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
     return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, round_to_fp8(stream_, in, scratch_.fp8_inputs), layer,
                                                         out);
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
+  if (layer.weight.is_quantized() && !reproducible_ && has_tensor_cores(stream_, in.dtype)) {
+    const int rows = rows_together(in, layer);
+    if (rows == 1 && g_tune[0] > 0) return quantized_gemv(stream_, in, layer, out);
+    if (rows > (g_tune[11] > 0 ? g_tune[11] : 16) && !has_tiles_)
+      return mma_quantized_gemm(stream_, in, layer, out, {scratch_.expanded, scratch_.expanded_bytes});
+  }
   if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);
   run_dense(in, layer, out);
 }

@@ -22,7 +22,7 @@ class GemmDispatch {
 
   struct Scratch {
     std::byte* gated_product = nullptr;  // A gated layer's whole product.
-    std::byte* expanded = nullptr;       // Some rows of a quantised matrix.
+    std::byte* expanded = nullptr;       // Some rows of a quantised matrix, or the parts of its product.
     size_t expanded_bytes = 0;
     std::byte* fp8_inputs = nullptr;
   };

@@ -1,4 +1,4 @@
-// What a linear layer does after a cuBLASLt product, where the library cannot do it.
+// What a linear layer does after a product that could not do it itself.
 
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/kernels/activation.cuh"
@@ -10,14 +10,20 @@ constexpr int kEpilogueThreads = 256;
 constexpr int kQuads = 2;  // A thread's share: one group of gate rows, and 16 bytes of a 16-bit type.
 static_assert(4 * kQuads == kGateGroup);
 
-template <class T, class Out>
-__global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
+template <class T, class In, class Out>
+__global__ void epilogue_kernel(Partials product, Linear layer, Rows out) {
   begin_kernel();
   const int row = static_cast<int>(blockIdx.y);
   const int first = (static_cast<int>(blockIdx.x) * kEpilogueThreads + thread_index()) * kGateGroup;
   if (first >= out.width) return;
   const auto biased = [&](int column) {
-    return load_float4(product.row<Out>(row) + column) + load_float4_or_zero<T>(layer.bias, column);
+    Float4 sum = load_float4(product.first.row<In>(row) + column);
+    if constexpr (std::is_same_v<In, float>) {
+#pragma unroll 4
+      for (int part = 1; part < product.count; ++part)
+        sum = sum + load_float4(product.first.row<In>(part * out.count + row) + column);
+    }
+    return sum + load_float4_or_zero<T>(layer.bias, column);
   };
   const int column = layer.gated ? gate_row(first) : first;
   Float4 values[kQuads];
@@ -37,9 +43,11 @@ __global__ void epilogue_kernel(Rows product, Linear layer, Rows out) {
 
 }  // namespace
 
-void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out) {
+void linear_epilogue(Stream& stream, Partials product, const Linear& layer, Rows out) {
   with_type(layer.weight.dtype, [&]<class T>(T) {
-    stream.launch(out.dtype == DType::Float32 ? epilogue_kernel<T, float> : epilogue_kernel<T, T>,
+    const auto from_floats =
+        out.dtype == DType::Float32 ? epilogue_kernel<T, float, float> : epilogue_kernel<T, float, T>;
+    stream.launch(product.first.dtype == DType::Float32 ? from_floats : epilogue_kernel<T, T, T>,
                   {dim3(ceil_div(out.width, kGateGroup * kEpilogueThreads), out.count), kEpilogueThreads}, product,
                   layer, out);
   });

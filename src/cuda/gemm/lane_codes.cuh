@@ -1,16 +1,17 @@
 #pragma once
 
-// A lane's share of a quantised tile, read straight from global memory.
+// A lane's share of a quantised tile.
 
 #include "cuda/kernels/codes.cuh"
 
 namespace shardwise::cuda {
 
-/// 8 inputs in each half of the block, for two rows, with kEntries group scales for each.
-template <WeightFormat kOwn, int kEntries>
+/// 8 inputs in each half of the block, for two rows, with their scales. Without kHasEntries it lacks the group scales.
+template <WeightFormat kOwn, bool kHasEntries = true>
 struct LaneCodes {
   static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
   static constexpr int kBits = kFormat.bits;
+  static constexpr int kEntries = !kHasEntries || !kFormat.has_group_scales ? 0 : kFormat.has_zeros ? 2 : 1;
 
   uint4 slots[kBits / 4] = {};
   BlockScales<kOwn> scales;
@@ -40,10 +41,19 @@ struct LaneCodes {
 
   /// Loads the tile so many after `from`, whose first input is `input`. Keeps what it has if that is not `present`.
   __device__ void load(Source from, int tile, const GroupScales& groups, int input, bool present) {
+    load_slots(from, tile, present);
+    load_scales(from, tile, groups, input, present);
+  }
+
+  __device__ void load_slots(Source from, int tile, bool present) {
     from.advance(tile);
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
       slots[i] = load_streaming(from.slots + sizeof(uint4) * i * kWarp, present, slots[i]);
+  }
+
+  __device__ void load_scales(Source from, int tile, const GroupScales& groups, int input, bool present) {
+    from.advance(tile);
     if constexpr (BlockScales<kOwn>::kWords == 1) load_word(scales.words.at[0], from.scales, present);
     if constexpr (BlockScales<kOwn>::kWords == 2) {
       asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0,%1}, [%2];}"
@@ -60,6 +70,17 @@ struct LaneCodes {
     }
   }
 
+  /// From shared memory, where `halves` has the group scales of each half of the block.
+  __device__ void read(const std::byte* tile, const uint32_t (&halves)[2][kTileBlocks]) {
+    const int g = lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < kBits / 4; ++i)
+      slots[i] = reinterpret_cast<const uint4*>(tile)[i * kWarp + slot_of(g, lane_index() % 4)];
+    if constexpr (kFormat.groups() > 0) scales = *reinterpret_cast<const BlockScales<kOwn>*>(tile + scales.place(g));
+#pragma unroll
+    for (int half = 0; half < kEntries; ++half) entries[half] = {halves[half][g], halves[half][g + 8]};
+  }
+
   __device__ RunScales<kOwn> run(int half) const {
     return {scales.of(half, lane_index() % 4 / 2), entries[kEntries > 1 ? half : 0]};
   }
@@ -70,12 +91,16 @@ struct LaneCodes {
     return slot.at[2 * (kBits == 8 ? input / 4 : half) + row];
   }
 
+  /// Both rows of a half, as mma_32 takes them.
   template <class Expander>
-  __device__ uint4 expanded(const Expander& expander, int half, int row) const {
-    Pack<uint32_t, 4> pairs;
+  __device__ void expand(const Expander& expander, int half, uint4 (&rows)[2]) const {
 #pragma unroll
-    for (int i = 0; i < 4; i += 16 / kBits) expander.expand(row, word(half, row, 2 * i), pairs.at + i);
-    return bits_as<uint4>(pairs);
+    for (int row = 0; row < 2; ++row) {
+      Pack<uint32_t, 4> pairs;
+#pragma unroll
+      for (int i = 0; i < 4; i += 16 / kBits) expander.expand(row, word(half, row, 2 * i), pairs.at + i);
+      rows[row] = bits_as<uint4>(pairs);
+    }
   }
 
   template <int kCount>
@@ -94,9 +119,5 @@ struct LaneCodes {
                  : "l"(from), "r"(static_cast<int>(present)));
   }
 };
-
-/// With all that floats() needs, for any groups.
-template <WeightFormat kOwn>
-using WholeLaneCodes = LaneCodes<kOwn, kBlocksOf<kOwn>.has_zeros ? 2 : int{kBlocksOf<kOwn>.has_group_scales}>;
 
 }  // namespace shardwise::cuda

@@ -3,6 +3,8 @@
 // Linear layers. They write one result for each part of `order`, one below the other. With `keeps_order`, all give
 // the same bits.
 
+#include <span>
+
 #include "backend/ops.hpp"
 #include "cuda/stream.hpp"
 
@@ -27,7 +29,13 @@ void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder
 void plain_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
 extern int g_tune[16];
 
-/// For more, in a 16-bit type, if the stream has warpgroups.
+/// For quantised weights on tensor cores, in orders of their own: one for a lone row, and one for tens of rows where
+/// the stream has no warpgroups. That uses as much of `scratch` as helps.
+void quantized_gemv(Stream& stream, Rows in, const Linear& layer, Rows out);
+void mma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, std::span<std::byte> scratch);
+
+/// For more, in a 16-bit type, if the stream has warpgroups. Without `keeps_order`, the second takes only leaves that
+/// cut all of the inputs, in order and between blocks.
 void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out,
                           bool keeps_order);
@@ -62,7 +70,8 @@ bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
 /// Writes a quantised matrix in the model's type.
 void expand_weights(Stream& stream, const Matrix& from, std::byte* to);
 
-/// Applies the layer's bias, activation and gate to a finished product. `out` may be `product` if not gated.
-void linear_epilogue(Stream& stream, Rows product, const Linear& layer, Rows out);
+/// Applies the layer's bias, activation and gate to a finished product, or to the sum of its float32 parts. `out` may
+/// be `product` if not gated.
+void linear_epilogue(Stream& stream, Partials product, const Linear& layer, Rows out);
 
 }  // namespace shardwise::cuda

@@ -77,7 +77,7 @@ __device__ __forceinline__ void fill(const Fp8Inputs& in, const Matrix& matrix, 
         matrix.scales.data + (present ? matrix.scales.place(first_row + row, matrix.scales.group_of(column)) : 0),
         present);
   }
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  commit_copies();
 }
 
 __device__ __forceinline__ int first_tile() { return warp_index() % 4 * 2; }
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(Tile::kSummers, 1)
   const int first = first_fp8_slab(layer.weight);
   float sums[2][8][4] = {};
   for (int slab = 1 - kSlots; first + slab * kFp8Slab < in.width; ++slab) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kSlots - 2) : "memory");
+    wait_for_older_copies<kSlots - 2>();
     __syncthreads();
     const int ahead = slab + kSlots - 1;
     fill(in, layer.weight, corner, first + ahead * kFp8Slab, shared.slots[ahead % kSlots]);
@@ -136,11 +136,8 @@ __global__ void __launch_bounds__(Tile::kSummers, 1)
   __syncthreads();
 
 #pragma unroll
-  for (int i = 0; i < 64; ++i) {
-    const int token = first_token() + i / 4 % 8 * 8 + lane_index() % 4 * 2 + i % 2;
-    shared.end.sums[token][(first_tile() + i / 32) * kTileBlocks + i / 2 % 2 * 8 + lane_index() / 4] =
-        sums[i / 32][i / 4 % 8][i % 4];
-  }
+  for (int i = 0; i < 2; ++i)
+    store_sums<kSumStride>(sums[i], &shared.end.sums[first_token()][(first_tile() + i) * kTileBlocks]);
   if (thread_index() < Tile::kOutputs) shared.end.biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();
   finish_tile<Tile, 1>(layer, out, corner, 0, shared.end.biases, [&](int token, int row) {

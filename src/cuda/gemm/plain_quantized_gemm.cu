@@ -10,7 +10,7 @@ constexpr int kExpandingWarps = 8;
 /// A warp takes a tile.
 template <class T, WeightFormat kOwn>
 __global__ void expand_kernel(Matrix from, T* to) {
-  using Codes = WholeLaneCodes<kOwn>;
+  using Codes = LaneCodes<kOwn>;
   const int block = static_cast<int>(blockIdx.y) * kExpandingWarps + warp_index();
   const int first_row = static_cast<int>(blockIdx.x) * kTileBlocks;
   pdl_launch_dependents();

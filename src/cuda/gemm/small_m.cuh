@@ -19,9 +19,8 @@ struct Arguments {
   Linear layer;
   SumOrder order;
   Rows out;
-  bool prefetches = false;    // While it waits, a block asks L2 for all of its weights.
-  int following_each = 0;     // Bytes of the next product's weights that each of its last blocks asks for, as it ends.
-  int prefetched_blocks = 0;  // Of each leaf of a quantised matrix, which a warp asks L2 for while it waits.
+  bool prefetches = false;  // While it waits, a block asks L2 for all of its weights.
+  int following_each = 0;   // Bytes of the next product's weights that each of its last blocks asks for, as it ends.
 };
 
 /// Trades halves between lanes, so that the first product of mma_32 has a slab's first 16 columns.
@@ -126,25 +125,13 @@ struct PlainSums {
 template <class Sums>
 struct Meeting {
   static constexpr int kBand = Sums::kBand;
-  static_assert(kBand <= 2 * kWarp);  // A band wider than a warp takes only orders with all leaves.
+  static_assert(kBand <= kWarp);
 
   alignas(16) std::byte* corner;
   int tokens;
   int columns;
   float sums[kLeaves][Sums::kTokens][kBand + 4];
   float biases[kBand];
-
-  static constexpr bool kIsDynamic = sizeof(sums) >= 48 << 10;
-
-  static __device__ __forceinline__ Meeting& find() {
-    if constexpr (kIsDynamic) {
-      extern __shared__ uint4 shared_memory[];
-      return *reinterpret_cast<Meeting*>(shared_memory);
-    } else {
-      __shared__ Meeting meeting;
-      return meeting;
-    }
-  }
 
   /// Joins the leaves of result `index` of the block, if it has one, and stores it `rows_down` below its token's row.
   __device__ __forceinline__ void finish(const Arguments& arguments, Range leaves, int index, int rows_down) const {
@@ -161,19 +148,24 @@ struct Meeting {
   }
 };
 
-/// Asks L2 for a multiple of 16 bytes. For sm_90 and later.
-__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 inline constexpr int kPrefetchingBlocks = 128;
+
+/// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.
+inline int following_each(const Linear& layer) {
+  constexpr size_t kFollowingBytes = 4 << 20;
+  constexpr size_t kLineBytes = 128;
+  return static_cast<int>(min_of(kFollowingBytes, layer.following_bytes) / kPrefetchingBlocks / kLineBytes *
+                          kLineBytes);
+}
 
 /// Asks L2 for the start of the weights that are read next.
 __device__ __forceinline__ void prefetch_following([[maybe_unused]] const Arguments& arguments) {
 #if __CUDA_ARCH__ >= 900
   const unsigned place = gridDim.y - 1 - blockIdx.y;
   if (arguments.following_each == 0 || place >= kPrefetchingBlocks || blockIdx.x != 0 || thread_index() != 0) return;
-  prefetch_bulk(arguments.layer.following + place * arguments.following_each, arguments.following_each);
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(arguments.layer.following + place * arguments.following_each),
+      "r"(arguments.following_each));
 #endif
 }
 
@@ -182,7 +174,7 @@ template <class Reader, class Sums = typename Reader::Sums>
 __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kernel(const Arguments arguments) {
   using T = typename Sums::T;
   constexpr int kBand = Sums::kBand;
-  Meeting<Sums>& meeting = Meeting<Sums>::find();
+  __shared__ Meeting<Sums> meeting;
   begin_product(arguments.layer);
 
   const Linear& layer = arguments.layer;
@@ -210,7 +202,7 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kerne
 
   constexpr int kResults = Sums::kTokens * kBand;
   if (arguments.order.parts[0].size() == kLeaves) {  // The usual case, in which the compiler knows every bound.
-#pragma unroll(kBand > kWarp ? 2 : kResults)
+#pragma unroll
     for (int first = 0; first < kResults; first += kLeaves * kWarp)
       meeting.finish(arguments, {0, kLeaves}, first + thread_index(), 0);
     return;
@@ -230,9 +222,7 @@ void launch(Stream& stream, const Arguments& arguments) {
   // Blocks with the same weights are neighbours, and find them in L2.
   const dim3 grid(count_token_tiles(arguments.in.count, arguments.layer, Sums::kTokens), ceil_div(bands, layers),
                   layers);
-  stream.launch(small_m_kernel<Reader>,
-                {grid, arguments.order.leaf_count * kWarp, Meeting<Sums>::kIsDynamic ? sizeof(Meeting<Sums>) : 0},
-                arguments);
+  stream.launch(small_m_kernel<Reader>, {grid, arguments.order.leaf_count * kWarp}, arguments);
 }
 
 }  // namespace shardwise::cuda::skinny

@@ -14,7 +14,7 @@ __device__ void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] con
 #pragma unroll
   for (const Range& run : leaf.runs) {
     const int bytes = run.size() * static_cast<int>(sizeof(T));
-    if (bytes > 0) prefetch_bulk(row + run.begin, bytes);
+    if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row + run.begin), "r"(bytes));
   }
 #endif
 }
@@ -277,14 +277,6 @@ void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
     return launch<Dense<TensorCoreSums<T, 32, 16, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
   if (deep) return launch<Dense<TensorCoreSums<T, 16, 8, 8, kAsTiled>, kRegroupsEarly>>(stream, arguments);
   launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
-}
-
-/// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.
-int following_each(const Linear& layer) {
-  constexpr size_t kFollowingBytes = 4 << 20;
-  constexpr size_t kLineBytes = 128;
-  return static_cast<int>(min_of(kFollowingBytes, layer.following_bytes) / kPrefetchingBlocks / kLineBytes *
-                          kLineBytes);
 }
 
 }  // namespace

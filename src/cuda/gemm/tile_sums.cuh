@@ -20,6 +20,18 @@ __device__ __forceinline__ typename Tile::T load_bias(const Linear& layer, Corne
   return layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[output] : T(0.0F);
 }
 
+/// Where sum `i` of a warp's 16 outputs goes, from their first on.
+template <int kStride>
+__device__ __forceinline__ int place_of_sum(int i) {
+  return (i / 4 * 8 + lane_index() % 4 * 2 + i % 2) * kStride + i / 2 % 2 * 8 + lane_index() / 4;
+}
+
+template <int kStride, int kTiles>
+__device__ __forceinline__ void store_sums(const float (&sums)[kTiles][4], float* to) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) to[place_of_sum<kStride>(i)] = sums[i / 4][i % 4];
+}
+
 /// Applies the bias, activation and gate to what `sums(token, row)` gives. A thread has four columns of the result, and
 /// kBlocks blocks share the tokens out, of which this is `block`.
 template <class Tile, int kBlocks, class Sums>

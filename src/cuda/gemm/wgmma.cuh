@@ -7,10 +7,11 @@
 // few to occupy the GPU, a cluster of blocks shares one: each sums a subtree of the SumOrder, and they join their sums
 // through each other's shared memory.
 //
-// A Tile is a Tiling with what depends on the operands: kSlab, kRunsStartSlabs, copy_weights and add_slab.
+// A Tile is a Tiling with what depends on the operands: kSlab, kRunsStartSlabs, copy_weights and add_leaf.
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "cuda/gemm/tile_sums.cuh"
 #include "cuda/hopper/ring.cuh"
@@ -36,6 +37,7 @@ struct Arguments {
   int leaves_each;  // For a block of the cluster.
   int tokens_each;  // For a tile. The rest of its room holds stale data, whose sums are dropped.
   Range tiles;
+  int turns;
   Rows out;
 };
 
@@ -51,6 +53,7 @@ struct Tiling {
   static constexpr int kSummers = kGroups * kWarpgroup;
   static constexpr int kInputBytes = kTokens * kPanelRowBytes;
   static constexpr bool kScalesTokens = false;
+  static constexpr bool kJoinsLeaves = false;  // They follow each other, on the edges of slabs, and can be one run.
 
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
   // The ring is then free to run ahead, so such a block can take one tile after another.
@@ -73,9 +76,9 @@ struct Tiling {
     RingBarriers barriers;
   };
 
-  /// What the sums of a leaf lack, for each of a thread's two rows.
+  /// Stands in for LeafFactors.
   struct Factors {
-    __device__ Factors(const Linear&, Corner) {}
+    __device__ Factors(const Matrix&, int) {}
     __device__ void apply(float (&)[kTokens / 8][4]) const {}
   };
 };
@@ -110,7 +113,8 @@ __device__ __forceinline__ const Leaf& own_leaf(const Arguments& arguments, int 
 template <class Tile, class Visitor>
 __device__ __forceinline__ void for_each_slab(const Leaf& leaf, Visitor visit) {
 #pragma unroll 1
-  for (const Range& run : leaf.runs) {
+  for (int index = 0; index < (Tile::kJoinsLeaves ? 1 : 2); ++index) {
+    const Range run = leaf.runs[index];
 #pragma unroll 1
     for (int column = Tile::kRunsStartSlabs || run.size() <= 0 ? run.begin : run.begin & -Tile::kSlab; column < run.end;
          column += Tile::kSlab)
@@ -170,15 +174,9 @@ struct Sums {
   __device__ float& operator[](int i) { return at[i / 4][i % 4]; }
 
   /// Where sum `i` goes in a [token][output] tile.
-  static __device__ int place(int i) {
-    const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-    return token * Tile::kSumStride + 16 * warp_index() + i / 2 % 2 * 8 + lane_index() / 4;
-  }
+  static __device__ int place(int i) { return place_of_sum<Tile::kSumStride>(i) + 16 * warp_index(); }
 
-  __device__ void store(float* tile) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) tile[place(i)] = (*this)[i];
-  }
+  __device__ void store(float* tile) { store_sums<Tile::kSumStride>(at, tile + 16 * warp_index()); }
 
   template <class Term>
   __device__ void add(Term term) {
@@ -217,13 +215,9 @@ __device__ __forceinline__ void sum_tile(const Arguments& arguments, const std::
   Sums<Tile> sums;
   Subtrees<Tile> subtrees;
 #pragma unroll 1
-  for (int leaf = 0; leaf < arguments.leaves_each; ++leaf) {
+  for (int leaf = 0; leaf < (Tile::kJoinsLeaves ? 1 : arguments.leaves_each); ++leaf) {
     if constexpr (Tile::kTree) sums = {};
-    for_each_slab<Tile>(own_leaf(arguments, leaf), [&](int column, Range run) {
-      cursor.wait_until_filled();
-      Tile::add_slab(arguments, ring + cursor.slot() * arguments.slot_bytes, group, column, run, sums.at);
-      cursor.release();
-    });
+    Tile::add_leaf(arguments, own_leaf(arguments, leaf), ring, group, cursor, sums.at);
     if constexpr (Tile::kTree) {
       factors.apply(sums.at);
       subtrees.join(leaf, sums, tile);
@@ -294,7 +288,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     auto* tile = reinterpret_cast<float*>(memory + Tile::sums_offset(arguments));
     for_each_tile<Tile>(arguments, [&](Corner corner) {
       const auto bias = load_bias<Tile>(arguments.layer, corner);
-      const typename Tile::Factors factors(arguments.layer, corner);
+      const typename Tile::Factors factors(arguments.layer.weight,
+                                           corner.tokens.weights + corner.output + 16 * warp_index());
       pdl_wait();
       const bool has_token = Tile::kScalesTokens && thread_index() < corner.tokens.count;
       const float token_scale = has_token ? arguments.token_scales[corner.tokens.first + thread_index()] : 0;
@@ -369,6 +364,12 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
                                                      : 96;  // Or two blocks share a multiprocessor.
     arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
+    if constexpr (Tile::kJoinsLeaves) {
+      const int each = std::exchange(arguments.leaves_each, 1);
+      for (int block = 0; block < cluster; ++block)
+        arguments.leaves[block].runs[0] = {leaves[block * each].runs[0].begin,
+                                           leaves[(block + 1) * each - 1].runs[0].end};
+    }
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
     stream.launch(tiled_kernel<Tile>,
                   {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),

@@ -15,6 +15,7 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
   static constexpr int kSlab = kFp8Slab;
   static constexpr bool kRunsStartSlabs = true;
   static constexpr bool kScalesTokens = true;
+  static constexpr bool kJoinsLeaves = true;
   static constexpr int kAtOnce = (kTokens > 128 ? kTokens / 2 : kTokens) / 8;  // Registers hold no more unscaled sums.
 
   static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, int row, int column,
@@ -22,7 +23,27 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
     copy_tiles(arguments, to, row, column, kFp8TileBytes, barrier);
   }
 
-  static __device__ __forceinline__ void add_slab(const Arguments&, const std::byte* slot, int, int, Range,
+  static __device__ __forceinline__ void add_leaf(const Arguments& arguments, const Leaf& leaf, const std::byte* ring,
+                                                  int group, RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
+    const bool turns = kGroups == 2 && arguments.turns;
+    if (turns && group == 1) pass_turn(group);
+    for_each_slab<Fp8Tile>(leaf, [&](int, Range) {
+      cursor.wait_until_filled();
+      add_slab(ring + cursor.slot() * arguments.slot_bytes, group, turns, sums);
+      cursor.release();
+    });
+    if (turns && group == 0) wait_for_turn(group);
+  }
+
+  // Two warpgroups take turns at the tensor cores, so that one scales its sums while the other multiplies.
+  static __device__ __forceinline__ void wait_for_turn(int group) {
+    asm volatile("bar.sync %0, %1;" ::"r"(2 + group), "n"(2 * kWarpgroup) : "memory");
+  }
+  static __device__ __forceinline__ void pass_turn(int group) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(3 - group), "n"(2 * kWarpgroup) : "memory");
+  }
+
+  static __device__ __forceinline__ void add_slab(const std::byte* slot, int group, bool turns,
                                                   float (&sums)[kTokens / 8][4]) {
     const std::byte* tiles = slot + kTokens * kPanelRowBytes;
     const uint4* codes = reinterpret_cast<const uint4*>(tiles + warp_index() * 2 * kFp8TileBytes) +
@@ -35,9 +56,11 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
     for (int first = 0; first < kTokens / 8; first += kAtOnce) {
       const uint64_t inputs = panel_operand(shared_address(slot) + 8 * first * kPanelRowBytes);
       float unscaled[kAtOnce][4];
+      if (turns) wait_for_turn(group);
       run_products(unscaled, [&] {
 #pragma unroll
         for (int step = 0; step < 4; ++step) group_mma_fp8(unscaled, weights[step], inputs + 2 * step, step);
+        if (turns) pass_turn(group);
       });
 #pragma unroll
       for (int i = 0; i < 4 * kAtOnce; ++i) {
@@ -55,6 +78,7 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
   map_codes<Tile>(arguments, kFp8Slab / kBlockInputs);
   arguments.inputs = map_byte_panels(in.codes, in.count, in.width, arguments.tokens_each);
   arguments.token_scales = in.scales;
+  arguments.turns = g_tune[12];
   const int first = first_fp8_slab(layer.weight);
   Leaf leaves[kLeaves];
   for (int leaf = 0; leaf < kLeaves; ++leaf) {
@@ -67,16 +91,14 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
 }  // namespace
 
 void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
+  // The largest tiles pay only if they occupy the GPU.
+  const bool has_many = count_tiles<Fp8Tile<__half, 2, 256>>(in.count, layer) >= stream.multiprocessors() * 2 / 3;
+  const int each = even_share(rows_together(out, layer), g_tune[7] > 0 ? g_tune[7] : has_many ? 256 : 128);
   with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
-    with_ceiling<32, 64, 128, 192, 256>(even_share(rows_together(out, layer), g_tune[7] > 0 ? g_tune[7] : 256),
-                                        [&](auto tokens) {
-                                          constexpr int kTokens = decltype(tokens)::value;
-                                          if constexpr (kTokens <= 64) {
-                                            if (g_tune[4] == 1)
-                                              return launch_fp8<Fp8Tile<T, 1, kTokens>>(stream, in, layer, out);
-                                          }
-                                          launch_fp8<Fp8Tile<T, 2, kTokens>>(stream, in, layer, out);
-                                        });
+    with_ceiling<32, 64, 128, 192, 256>(each, [&](auto tokens) {
+      constexpr int kTokens = decltype(tokens)::value;
+      launch_fp8<Fp8Tile<T, kTokens <= 64 ? 1 : 2, kTokens>>(stream, in, layer, out);
+    });
   });
 }
 

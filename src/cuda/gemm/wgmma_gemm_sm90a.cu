@@ -17,8 +17,18 @@ struct DenseTile : Tiling<T, kGroups, kTokens, kTree, kTree && (kGroups > 1) ? 1
     copy_panel(to, arguments.weights, row, column, barrier);
   }
 
-  static __device__ __forceinline__ void add_slab(const Arguments&, const std::byte* slot, int group, int column,
-                                                  Range run, float (&sums)[kTokens / 8][4]) {
+  static __device__ __forceinline__ void add_leaf(const Arguments&, const Leaf& leaf, const std::byte* ring, int group,
+                                                  RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
+    constexpr int kSlotBytes = (kTokens + kGroups * kGroupRows) * kPanelRowBytes;
+    for_each_slab<DenseTile>(leaf, [&](int column, Range run) {
+      cursor.wait_until_filled();
+      add_slab(ring + cursor.slot() * kSlotBytes, group, column, run, sums);
+      cursor.release();
+    });
+  }
+
+  static __device__ __forceinline__ void add_slab(const std::byte* slot, int group, int column, Range run,
+                                                  float (&sums)[kTokens / 8][4]) {
     const int width = run.end - column;
     const uint64_t weights = panel_operand(shared_address(slot) + (kTokens + group * kGroupRows) * kPanelRowBytes);
     const uint64_t inputs = panel_operand(shared_address(slot));

@@ -34,13 +34,18 @@ class RingCursor {
   __device__ uint32_t filled() const { return shared_address(barriers_.filled + slot_); }
 
   __device__ void wait_until_filled() const { wait(filled(), lap_); }
-  __device__ void wait_until_free() const { wait(freed(), lap_ ^ 1); }
+  __device__ void wait_until_free() const { wait(freed(slot_), lap_ ^ 1); }
 
   /// For a whole warp that has read the slot.
   __device__ void release() {
-    __syncwarp();
-    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(freed()) : "memory");
+    release(slot_);
     advance();
+  }
+
+  /// The same for a slot that it has advanced from.
+  __device__ void release(int slot) const {
+    __syncwarp();
+    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(freed(slot)) : "memory");
   }
 
   __device__ void advance() {
@@ -50,7 +55,7 @@ class RingCursor {
   }
 
  private:
-  __device__ uint32_t freed() const { return shared_address(barriers_.freed + slot_); }
+  __device__ uint32_t freed(int slot) const { return shared_address(barriers_.freed + slot); }
 
   static __device__ void wait(uint32_t barrier, int lap) {
     asm volatile(

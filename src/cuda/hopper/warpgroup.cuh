@@ -34,18 +34,34 @@ __device__ __forceinline__ uint64_t panel_operand(uint32_t address) {
   return kSwizzled | kEightRows << 32 | 1 << 16 | (address & 0x3ffff) >> 4;
 }
 
+/// Keeps other uses of the sums from moving past this point.
+template <int kTiles>
+__device__ __forceinline__ void pin(float (&sums)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+/// Starts the products that `issue` makes, as one group.
+template <class Issue>
+__device__ __forceinline__ void start_products(Issue issue) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  issue();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Waits for all groups but the last few.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
 /// Runs the products that `issue` adds to `sums`, and waits for them.
 template <int kTiles, class Issue>
 __device__ __forceinline__ void run_products(float (&sums)[kTiles][4], Issue issue) {
-  const auto pin = [&] {  // Keeps other uses of the sums from moving in between.
-#pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
-  };
-  pin();
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  issue();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin();
+  pin(sums);
+  start_products(issue);
+  wait_for_products<0>();
+  pin(sums);
 }
 
 // clang-format off

@@ -98,14 +98,33 @@ struct BlockScales {
   }
 };
 
-/// What a leaf's sums lack, if the matrix is in Nvfp4 and an Expander has made its weights.
-inline constexpr int kNvfp4Shift = 7;
-__device__ __forceinline__ float nvfp4_factor(const Matrix& matrix, int row) {
-  return __ldg(matrix.scales.data + min(row, matrix.outputs - 1)) * (1 << kNvfp4Shift);
-}
+inline constexpr int kNvfp4Shift = 7;  // Its weights come out smaller by this power of two, which float16 needs.
+
+/// What the sums of a tile's scaled weights still lack: Nvfp4's float32 factor.
+class LeafFactors {
+ public:
+  LeafFactors() = default;
+
+  __device__ LeafFactors(const Matrix& matrix, int first_row) {
+    if (matrix.format != WeightFormat::Nvfp4 || first_row >= matrix.outputs) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) of_row_[row] = __ldg(matrix.scales.data + first_row + 8 * row + lane_index() / 4);
+    unit_ = 1 << kNvfp4Shift;
+  }
+
+  template <int kTiles>
+  __device__ void apply(float (&sums)[kTiles][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], of_row_[i / 2 % 2] * unit_);
+  }
+
+ private:
+  float of_row_[2] = {1, 1};
+  float unit_ = 1;
+};
 
 /// Makes 16-bit weights for tensor cores from the codes of a run. With kScales they are rounded once more than their
-/// scale is. Without, they are exact, and the sums of their products must be multiplied by factor().
+/// scale is. Without, they are exact, and the sums of their products must be multiplied by the scale and kFactor.
 ///
 /// An integer goes into the mantissa of a power of two, which a subtraction takes away again, with the zero point. A
 /// float's bits are moved to their places, which leaves it too small by the difference of the exponents' biases.
@@ -116,22 +135,23 @@ class Expander {
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
   static constexpr bool kIsInteger = kFormat.code == Code::Integer;
   using Two = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
-  static_assert(kScales || kOwn != WeightFormat::Nvfp4);
 
   // Codes come out too small by 2^kShift. A scale can be too small for float16 although its weights are not, so there
   // integers are divided by the largest.
   static constexpr int kShift = kIsInteger ? (kIsHalf ? kBits - 1 : 0) : (kIsHalf ? 15 : 127) - (kBits == 8 ? 7 : 1);
 
   // A product of its own makes up for that, where the scale or the sums would leave their range.
-  static constexpr bool kLifts = !kIsInteger && kOwn != WeightFormat::Nvfp4 && (!kIsHalf || (kScales && kBits == 4));
-  static constexpr float kFactor = power_of_two(kLifts ? 0 : kShift);
+  static constexpr bool kLifts =
+      !kIsInteger && (kScales ? kOwn == WeightFormat::Mxfp4 || (kBits == 8 && !kIsHalf) : !kIsHalf);
 
   static constexpr uint32_t kSign = 1 << (kBits - 1);
   static constexpr uint32_t kPower = kIsHalf ? 0x6400 - (kShift << 10) : 0x4300;  // Its last bit counts one code.
   static constexpr bool kSplitsSign = kBits == 8 && !kIsHalf;  // It does not fit, and doubles kPower.
 
  public:
-  __device__ explicit Expander(const RunScales<kOwn>& run) : run_(run) {
+  static constexpr float kFactor = power_of_two(kLifts ? 0 : kShift);
+
+  __device__ explicit Expander(const RunScales<kOwn>& run) {
     if constexpr (kIsInteger) {
       const uint32_t zeros = kFormat.has_zeros ? __byte_perm(run.entries.x, run.entries.y, 0x5410) : 0;
       zeros_ = kFormat.has_zeros ? biased(zeros) : twice(kPower | kSign);
@@ -142,11 +162,12 @@ class Expander {
     } else if constexpr (!kIsHalf && kFormat.groups() > 0) {
       scales_ = bits_as<Two>(run.own);
     } else {
-      scales_ = bits_as<Two>(pack_pair<T>(factor(0), factor(1)));
+      scales_ = bits_as<Two>(pack_pair<T>(run.scale(0) * kFactor, run.scale(1) * kFactor));
     }
   }
 
-  __device__ float factor(int row) const { return run_.scale(row) * kFactor; }
+  /// Makes all weights zero unless they are `wanted`.
+  __device__ void keep_if(bool wanted) { scales_ = bits_as<Two>(wanted ? bits_as<uint32_t>(scales_) : 0); }
 
   /// The weights whose codes are the highest bits of each half of `codes`, or for integers the lowest.
   __device__ uint32_t pair(int row, uint32_t codes) const {
@@ -223,7 +244,6 @@ class Expander {
     return bits_as<uint32_t>(kScales ? __hmul2(codes, of_row(scales_, row)) : codes);
   }
 
-  RunScales<kOwn> run_;
   Two zeros_{};
   Two scales_;
 };
