@@ -66,9 +66,10 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
     block = spec.latent_attentions[0] if spec.latent_attentions else changed(spec.attentions[0], window=0)
     spec.hidden = spec.embedding = spec.vocabulary = 16
     spec.context, spec.layers = tokens + _STEPS + 1, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
-    options = devices.engine_options(device=flags.device)
+    options = devices.engine_options(device=flags.device, kv_cache_dtype=flags.kv_cache_dtype)
     if options.devices.on_gpu:
         options.max_batched_tokens = max(batches) * tokens  # So that all prompts start to decode together.
+    element_bytes = 1 if options.cache_format == _core.CacheFormat.fp8 else 2
     gauge = Gauge(options.devices, _core.host_cores())
     with load_random(spec, options, "float16") as model:
         for batch in batches:
@@ -76,7 +77,7 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
             for _ in range(flags.repeats):
                 times.append(step_seconds(model, batch, tokens) - step_seconds(model, batch, 1))
                 gauge.sample()
-            cache = 2 * len(spec.layers) * cached_values(block) * tokens * batch
+            cache = element_bytes * len(spec.layers) * cached_values(block) * tokens * batch
             rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
             print(f"{shape}, decode at batch {batch}: {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling")
         if options.devices.on_gpu and isinstance(block, _core.AttentionSpec):
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--batch", type=int, action="append", help="may be repeated")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--kv-cache-dtype")
     flags = parser.parse_args()
     for shape in flags.shapes:
         measure(shape, flags)

@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", action="append", default=[], help="a quantised copy of the model")
     parser.add_argument("--device")
     parser.add_argument("--dtype")
+    parser.add_argument("--kv-cache-dtype", help="measure this cache, in place of quantised weights")
     flags = parser.parse_args()
     text = re.sub(r"(?<!\n)\n(?!\n)", " ", flags.text.read_text(encoding="utf-8"))
     ids = transformers.AutoTokenizer.from_pretrained(flags.model)(text, verbose=False).input_ids
@@ -71,15 +72,18 @@ def main() -> None:
         parser.error(f"{flags.text} has {len(ids)} tokens; give a text of {tokens} or more")
 
     torch.set_grad_enabled(False)
-    engines = {
-        "float32": through_transformers(flags.model),
-        "plain int4": through_transformers(flags.model, round_to_nearest),
-        "fp8 products": through_transformers(flags.model, multiply_in_fp8),
-    }
-    for quantize in ("int8", "int4", "fp8"):
-        engines[quantize] = through_shardwise(flags.model, quantize=quantize, device=flags.device, dtype=flags.dtype)
+    placed = {"device": flags.device, "dtype": flags.dtype}
+    engines = {"float32": through_transformers(flags.model)}
+    if cache := flags.kv_cache_dtype:
+        engines["usual cache"] = through_shardwise(flags.model, **placed)
+        engines[f"{cache} cache"] = through_shardwise(flags.model, kv_cache_dtype=cache, **placed)
+    else:
+        engines["plain int4"] = through_transformers(flags.model, round_to_nearest)
+        engines["fp8 products"] = through_transformers(flags.model, multiply_in_fp8)
+        for quantize in ("int8", "int4", "fp8"):
+            engines[quantize] = through_shardwise(flags.model, quantize=quantize, **placed)
     for checkpoint in flags.checkpoint:
-        engines[checkpoint] = through_shardwise(checkpoint, device=flags.device, dtype=flags.dtype)
+        engines[checkpoint] = through_shardwise(checkpoint, kv_cache_dtype=cache, **placed)
     totals = {name: torch.zeros(2, dtype=torch.float64) for name in engines}
     for window in torch.tensor(ids[:tokens]).view(flags.windows, -1):
         logs = {name: predict(window[:-1].tolist()).log_softmax(1) for name, predict in engines.items()}

@@ -21,6 +21,7 @@ struct LoadOptions {
   std::optional<std::size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
   bool reproducible = false;                  // The same bits for any rank count and batch.
   int pp = 1;  // Pipeline stages. Each takes an equal run of the devices, and splits its layers among them.
+  std::optional<std::string> kv_cache_dtype;  // "fp8" keeps keys and values in 8 bits; by default they have `dtype`.
 };
 
 /// The folder's generation_config.json is not read.

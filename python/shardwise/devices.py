@@ -13,6 +13,9 @@ from shardwise.distributed.rendezvous import join_process_group, members_of_grou
 from shardwise.errors import ConfigError
 
 QUANTIZATIONS = ("int8", "int4", "fp8")
+_CACHE_FORMATS = {"auto": _core.CacheFormat.dense} | dict.fromkeys(
+    ("fp8", "fp8_e4m3", "float8_e4m3fn"), _core.CacheFormat.fp8
+)
 _MAX_RANKS = 4096
 
 
@@ -41,6 +44,18 @@ def parse_quantization(quantize: Any) -> _core.WeightFormat:
 def quantization_name(quantization: _core.WeightFormat) -> str | None:
     """Users need not tell integers with zero points from those without."""
     return None if quantization == _core.WeightFormat.dense else quantization.name.removeprefix("affine_")
+
+
+def parse_cache_format(kv_cache_dtype: Any) -> _core.CacheFormat:
+    """Takes vLLM's spellings and the PyTorch type too."""
+    name = "auto" if kv_cache_dtype is None else str(kv_cache_dtype).removeprefix("torch.")
+    if name not in _CACHE_FORMATS:
+        raise ConfigError(f'kv_cache_dtype={kv_cache_dtype!r} is not supported; use "fp8", or omit it to keep dtype')
+    return _CACHE_FORMATS[name]
+
+
+def cache_format_name(cache_format: _core.CacheFormat) -> str | None:
+    return None if cache_format == _core.CacheFormat.dense else cache_format.name
 
 
 def describe_types(dtype: str, quantize: str | None) -> str:
@@ -118,6 +133,7 @@ def engine_options(
     prefix_cache: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
+    kv_cache_dtype: Any = None,
     timeout: float = 600,
     job: Job | None = None,
     members: Sequence[int] | None = None,
@@ -126,6 +142,7 @@ def engine_options(
     options = _core.EngineOptions()
     options.devices.reproducible = arguments.flag("reproducible", reproducible)
     options.prefix_cache = arguments.flag("prefix_cache", prefix_cache)
+    options.cache_format = parse_cache_format(kv_cache_dtype)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()
     if threads is not None:

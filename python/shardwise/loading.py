@@ -11,6 +11,7 @@ from shardwise import _core, devices, links
 from shardwise._util import arguments
 from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.checkpoints.key_biases import warn_of_large_keys
 from shardwise.checkpoints.views import Tensors
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
@@ -29,6 +30,7 @@ _OTHER_NAMES = {
     "prefix_cache": ("enable_prefix_caching",),
     "threads": ("num_threads", "n_threads"),
     "kv_cache_bytes": ("kv_cache_memory_bytes", "gpu_memory_utilization"),
+    "kv_cache_dtype": ("cache_dtype", "cache_implementation"),
     "token": ("use_auth_token", "hf_token"),
 }
 _RENAMED = {theirs: ours for ours, names in _OTHER_NAMES.items() for theirs in names}
@@ -46,6 +48,7 @@ def load(
     prefix_cache: bool = False,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
+    kv_cache_dtype: Any = None,
     timeout: float = 600,
     revision: str | None = None,
     subfolder: str | os.PathLike[str] | None = None,
@@ -70,6 +73,7 @@ def load(
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
             90% of what is free after loading.
+        kv_cache_dtype: "fp8" keeps keys and values in 8 bits, at some cost in quality. By default they have `dtype`.
         timeout: Seconds that a rank waits for another.
         revision: A branch, tag or commit of a hub model.
         subfolder: Where in the folder or the repository the model lies.
@@ -85,6 +89,7 @@ def load(
         prefix_cache=prefix_cache,
         threads=threads,
         kv_cache_bytes=kv_cache_bytes,
+        kv_cache_dtype=kv_cache_dtype,
         timeout=timeout,
         job=current_job(),
     )
@@ -116,6 +121,8 @@ def start_engine(
     spec: _core.ModelSpec, tensors: Tensors, options: _core.EngineOptions, wanted: _core.DType | None
 ) -> _core.Engine:
     options.devices.dtype = choose_dtype(tensors, wanted)
+    if options.cache_format == _core.CacheFormat.fp8:
+        warn_of_large_keys(spec, tensors)
     with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
         return _core.Engine(spec, tensors, options, observer)
 

@@ -29,11 +29,12 @@ Messages = Sequence[Mapping[str, Any]]
 def summarize(engine: _core.Engine) -> str:
     placement = engine.placement()
     ranks, devices = placement.ranks, "; ".join(dict.fromkeys(placement.descriptions))
+    cache = "; fp8 KV cache" * (placement.cache_format == _core.CacheFormat.fp8)
     if ranks == 1:
-        return f"1 rank on {devices}"
+        return f"1 rank on {devices}{cache}"
     where = "on" if len(placement.descriptions) == ranks else "as processes, this one on"
     stages = f" in {placement.stages} stages" * (placement.stages > 1)
-    return f"{ranks} ranks{stages} {where} {devices}, joined by {placement.transport.name}"
+    return f"{ranks} ranks{stages} {where} {devices}, joined by {placement.transport.name}{cache}"
 
 
 class Model:

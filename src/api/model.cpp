@@ -8,17 +8,26 @@
 namespace shardwise {
 namespace {
 
+CacheFormat cache_format_named(const std::string& name) {
+  if (name == "auto") return CacheFormat::Dense;
+  if (name == "fp8" || name == "fp8_e4m3") return CacheFormat::Fp8;
+  fail(ErrorKind::Config, "kv_cache_dtype \"", name, R"(" is not supported; use "fp8", or omit it to keep the dtype)");
+}
+
 EngineOptions engine_options(const LoadOptions& given, DType stored) {
   const std::optional<DType> dtype = given.dtype ? dtype_named(*given.dtype) : stored;
   if (!dtype) {
     fail(ErrorKind::Config, "dtype \"", *given.dtype, R"(" is not supported; use "float32", "float16" or "bfloat16")");
   }
+  // g++ 12 destroys `devices` twice if a later initialiser throws.
+  const CacheFormat cache_format = cache_format_named(given.kv_cache_dtype.value_or("auto"));
   return {.devices = {.names = given.devices,
                       .stages = given.pp,
                       .dtype = *dtype,
                       .reproducible = given.reproducible,
                       .threads = given.threads},
-          .kv_cache_bytes = given.kv_cache_bytes};
+          .kv_cache_bytes = given.kv_cache_bytes,
+          .cache_format = cache_format};
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "backend/batch.hpp"
+#include "backend/cache_format.hpp"
 #include "backend/experts.hpp"
 #include "backend/op_kinds.hpp"
 #include "backend/sum_order.hpp"
@@ -166,7 +167,8 @@ struct Attention {
   Range kv_heads;
   int group = 1;  // Query heads for each key/value head.
   int head_stride = 0;
-  DType cache_type = DType::Float32;
+  DType cache_type = DType::Float32;  // The model's, even if the cache holds codes.
+  CacheFormat cache_format = CacheFormat::Dense;
   int cache_group = 0;
   int cache_groups = 1;
   size_t layer_offset = 0;  // Bytes from the start of a page.
@@ -190,13 +192,18 @@ struct Attention {
     return (page_table + position / kPageTokens) * cache_groups + cache_group;
   }
 
-  /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride], or one slab of latents.
-  SHARDWISE_SHARED size_t slab_bytes() const { return size_of(cache_type) * kPageTokens * head_stride; }
-  SHARDWISE_SHARED size_t head_bytes() const { return (latent > 0 ? 1 : 2) * slab_bytes(); }
+  /// A layer's part of a page is [kv head][keys, values][kPageTokens * head_stride], or one slab of latents. In fp8 a
+  /// head's slabs are followed by their scales, [keys, values][kPageTokens].
+  SHARDWISE_SHARED bool has_codes() const { return cache_format == CacheFormat::Fp8; }
+  SHARDWISE_SHARED int slabs() const { return latent > 0 ? 1 : 2; }
+  SHARDWISE_SHARED size_t slab_bytes() const {
+    return (has_codes() ? 1 : size_of(cache_type)) * kPageTokens * head_stride;
+  }
+  SHARDWISE_SHARED size_t head_bytes() const { return slabs() * (slab_bytes() + (has_codes() ? kPageTokens : 0)); }
   SHARDWISE_SHARED size_t layer_bytes() const { return head_bytes() * kv_heads.size(); }
   SHARDWISE_SHARED int value_width() const { return latent > 0 ? latent : head_stride; }
   SHARDWISE_SHARED std::byte* keys(std::byte* page, int kv_head) const {
-    return page + layer_offset + 2 * slab_bytes() * kv_head;
+    return page + layer_offset + head_bytes() * kv_head;
   }
   SHARDWISE_SHARED std::byte* values(std::byte* page, int kv_head) const { return keys(page, kv_head) + slab_bytes(); }
 

@@ -104,6 +104,7 @@ void bind_planning(nb::module_& module) {
       .def(nb::init<int, DType, bool, int, int, int>(), "ranks"_a, "dtype"_a, "on_gpu"_a, "threads"_a, "batch"_a = 1,
            "length"_a = 1)
       .def_rw("cuts", &Setup::cuts)
+      .def_rw("cache_format", &Setup::cache_format)
       .def_rw("stages", &Setup::stages);
   nb::class_<FreeMemory>(module, "FreeMemory")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
@@ -118,6 +119,7 @@ void bind_planning(nb::module_& module) {
 }  // namespace
 
 void bind_devices(nb::module_& module) {
+  nb::enum_<CacheFormat>(module, "CacheFormat").value("dense", CacheFormat::Dense).value("fp8", CacheFormat::Fp8);
   bind_relay(module);
   bind_device_options(module);
   bind_planning(module);

@@ -18,6 +18,7 @@ void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
+      .def_rw("cache_format", &EngineOptions::cache_format)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("prefix_cache", &EngineOptions::prefix_cache)
       .def_rw("led", &EngineOptions::led)
@@ -67,6 +68,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
       .def_ro("ranks", &Placement::ranks)
       .def_ro("stages", &Placement::stages)
+      .def_ro("cache_format", &Placement::cache_format)
       .def_ro("descriptions", &Placement::descriptions)
       .def_ro("transport", &Placement::transport);
   nb::class_<SchedulerStats>(module, "SchedulerStats")

@@ -101,7 +101,7 @@ struct AttentionTask {
 };
 
 constexpr size_t attention_scratch(int head_stride) {
-  return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens) + size_t{kPageTokens} * head_stride;
+  return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens) + size_t{2} * kPageTokens * head_stride;
 }
 
 /// One head of a scan, for one sequence's rows.

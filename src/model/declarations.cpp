@@ -19,13 +19,14 @@ size_t Requirements::weight_bytes() const {
 }
 
 Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
-                           const Requirements* loaded)
+                           CacheFormat cache_format, const Requirements* loaded)
     : spec(spec),
       shard(shard),
       hidden(padded(spec.hidden)),
       activations(traits.activations),
       gate_group(traits.gate_group),
       dtype_(dtype),
+      cache_format_(cache_format),
       loaded_(loaded) {
   listed_.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
 }
@@ -190,6 +191,7 @@ Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows
 
 void Declarations::kv_cache(Attention& layer, int kv_heads, int distance) {
   layer.cache_type = dtype_;
+  layer.cache_format = cache_format_;
   if (distance == 0) {
     state_of_layer_[layer_] = states_.size();
     states_.push_back({.bytes = layer.layer_bytes(),

@@ -54,7 +54,7 @@ struct RotaryTable {
 class Declarations {
  public:
   Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
-               const Requirements* loaded = nullptr);
+               CacheFormat cache_format, const Requirements* loaded = nullptr);
 
   const ModelSpec& spec;
   const Shard& shard;
@@ -132,6 +132,7 @@ class Declarations {
   std::byte* constant(const std::vector<float>& values, DType dtype);
 
   DType dtype_;
+  CacheFormat cache_format_;
   const Requirements* loaded_;
   Requirements listed_;
   int layer_ = 0;

@@ -125,8 +125,9 @@ void Transformer::record(const StepContext& step, int state, Rows from, int widt
   }
 }
 
-Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits) {
-  Declarations out(spec, shard, dtype, traits);
+Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
+                             CacheFormat cache_format) {
+  Declarations out(spec, shard, dtype, traits, cache_format);
   const Transformer model(out);
   std::vector<std::vector<StateSpec>> states(shard.stages);
   std::vector<RecurrentSlots> recurrent(shard.stages);
@@ -135,7 +136,7 @@ Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dt
   Shard other = shard;
   for (other.stage = 0; other.stage < shard.stages; ++other.stage) {
     if (other.stage == shard.stage) continue;
-    Declarations theirs(spec, other, dtype, traits);
+    Declarations theirs(spec, other, dtype, traits, cache_format);
     const Transformer part(theirs);
     states[other.stage] = theirs.states();
     recurrent[other.stage] = theirs.recurrent_slots();

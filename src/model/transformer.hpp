@@ -61,6 +61,7 @@ class Transformer {
 };
 
 /// What a rank's Transformer declares.
-Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits);
+Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
+                             CacheFormat cache_format = CacheFormat::Dense);
 
 }  // namespace shardwise

@@ -93,6 +93,7 @@ Placement Engine::placement() const {
     placement.ranks = std::max(ranks.size(), ranks.process_group().size());
     placement.stages = ranks.stages();
     placement.transport = ranks.transport();
+    placement.cache_format = ranks.cache_format();
   });
   return placement;
 }

@@ -21,6 +21,7 @@ struct Placement {
   int stages = 1;
   std::vector<std::string> descriptions;  // One for each rank of this process.
   TransportInfo transport;
+  CacheFormat cache_format = CacheFormat::Dense;
 };
 
 /// A loaded model. A thread of its own loads it, runs its steps and frees it, so callers only submit

@@ -38,7 +38,7 @@ ShardPlan plan_of(const ModelSpec& spec, const Setup& setup) {
 }
 
 Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int rank, const Setup& setup) {
-  return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup));
+  return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup), setup.cache_format);
 }
 
 /// Messages wait with their receiver on a GPU, and with their sender on the CPU.
@@ -159,6 +159,9 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
   Setup narrow = setup;
   narrow.dtype = DType::Float16;
   if (setup.dtype == DType::Float32) offer("a 16-bit dtype", spec, narrow, true);
+  Setup coded = setup;
+  coded.cache_format = CacheFormat::Fp8;
+  if (setup.cache_format == CacheFormat::Dense) offer("an fp8 KV cache (kv_cache_dtype)", spec, coded, false);
 
   ModelSpec smaller = spec;
   for (const auto& [quantization, hint] :

@@ -22,6 +22,7 @@ struct Setup {
   int length = 1;   // Tokens of each, prompt and completion together.
   Cuts cuts = Cuts::Even;
   int stages = 1;
+  CacheFormat cache_format = CacheFormat::Dense;
 };
 
 /// What a rank asks of its collective and of its stage link, for steps up to `size`.

@@ -17,10 +17,11 @@ struct HandOver {
 struct EngineOptions {
   DeviceOptions devices;
   std::optional<size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
-  bool prefix_cache = false;             // Generation reuses the pages of earlier requests that began alike.
-  bool led = false;                      // In a process group, rank 0 alone submits requests, and the others follow().
-  int max_batched_tokens = 0;            // The most tokens in a step; 0 lets the back end choose.
-  int min_tokens = 1;                    // Loading fails unless a sequence of this length fits.
+  CacheFormat cache_format = CacheFormat::Dense;
+  bool prefix_cache = false;   // Generation reuses the pages of earlier requests that began alike.
+  bool led = false;            // In a process group, rank 0 alone submits requests, and the others follow().
+  int max_batched_tokens = 0;  // The most tokens in a step; 0 lets the back end choose.
+  int min_tokens = 1;          // Loading fails unless a sequence of this length fits.
   std::optional<HandOver> hand_over;
   std::map<std::string, size_t> freed_after_loading;  // Bytes, by device name, that the KV cache may count on.
 };

@@ -43,6 +43,8 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(process_group, "model configs", str_cat(Digest().add(spec_to_text(spec)).value()),
                "load one model on all");
   require_same(process_group, "dtypes", name_of(options.devices.dtype), "give all the same one");
+  require_same(process_group, "KV cache types", str_cat(static_cast<int>(options.cache_format)),
+               "give all the same kv_cache_dtype");
   require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
                "put all on GPUs, or all on the CPU");
   const Digest settings =
@@ -86,7 +88,8 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
                     .threads = devices.threads_per_rank(),
                     .length = options.min_tokens,
                     .cuts = devices.cuts(),
-                    .stages = devices.stages};
+                    .stages = devices.stages,
+                    .cache_format = options.cache_format};
   devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
   });

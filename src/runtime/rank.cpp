@@ -7,18 +7,19 @@
 
 namespace shardwise {
 
-Rank::Rank(const ModelSpec& spec, const Shard& shard, DType dtype, RankDevice device)
+Rank::Rank(const ModelSpec& spec, const Shard& shard, DType dtype, CacheFormat cache_format, RankDevice device)
     : spec_(spec),
       shard_(shard),
       dtype_(dtype),
+      cache_format_(cache_format),
       device_(std::move(device)),
-      requirements_(requirements_of(spec, shard, dtype, backend().traits())),
+      requirements_(requirements_of(spec, shard, dtype, backend().traits(), cache_format)),
       weights_(requirements_.weights, dtype, backend()) {}
 
 void Rank::finish_loading(Arithmetic arithmetic) {
   backend().finish_loading();
   arithmetic_ = arithmetic;
-  Declarations loaded(spec_, shard_, dtype_, backend().traits(), &requirements_);
+  Declarations loaded(spec_, shard_, dtype_, backend().traits(), cache_format_, &requirements_);
   model_.emplace(loaded);
 }
 

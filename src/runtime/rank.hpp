@@ -13,7 +13,7 @@ namespace shardwise {
 /// One rank of a model: its device, and all that it holds there. The spec and the shard must outlive it.
 class Rank {
  public:
-  Rank(const ModelSpec& spec, const Shard& shard, DType dtype, RankDevice device);
+  Rank(const ModelSpec& spec, const Shard& shard, DType dtype, CacheFormat cache_format, RankDevice device);
 
   const Shard& shard() const { return shard_; }
   int number() const { return shard_.number(); }
@@ -52,6 +52,7 @@ class Rank {
   const ModelSpec& spec_;
   const Shard& shard_;
   DType dtype_;
+  CacheFormat cache_format_;
   RankDevice device_;  // Before the buffers below, because it must outlive them.
   Requirements requirements_;
   RankWeights weights_;

@@ -46,13 +46,14 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
 
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
   for (RankDevice& device : devices)
-    ranks_.emplace_back(spec, plan_.shard(process_group().rank() + size()), dtype, std::move(device));
+    ranks_.emplace_back(spec, plan_.shard(process_group().rank() + size()), dtype, options_.cache_format,
+                        std::move(device));
   if (options_.devices.reproducible) require_same_arithmetic();
   const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
                                 : find_unlike(&BackendTraits::tuning) ? Arithmetic::Unlike
                                                                       : Arithmetic::Alike;
   process_group().agree([&] {
-    on_every_rank([&](Rank& rank) { self_test(rank.backend(), dtype, spec); });
+    on_every_rank([&](Rank& rank) { self_test(rank.backend(), dtype, spec, options_.cache_format); });
     load(prepared, arithmetic, observer, cancelled);
   });
 }

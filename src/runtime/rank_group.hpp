@@ -26,6 +26,7 @@ class RankGroup {
   int size() const { return static_cast<int>(ranks_.size()); }
   const BackendTraits& traits(int index) const { return ranks_[index].backend().traits(); }
   TransportInfo transport() const { return ranks_.front().transport(); }
+  CacheFormat cache_format() const { return options_.cache_format; }
   int stages() const { return plan_.stages(); }
   ProcessGroup& process_group() const { return *options_.devices.process_group; }
 

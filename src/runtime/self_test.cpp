@@ -135,11 +135,16 @@ float dot(const float* left, const float* right, int count) {
 
 class SelfTest {
  public:
-  SelfTest(Backend& backend, DType dtype, std::span<const MatrixFormat> formats, int head_stride)
+  SelfTest(Backend& backend, DType dtype, std::span<const MatrixFormat> formats, CacheFormat cache_format,
+           int head_stride)
       : backend_(backend),
         activations_(backend.traits().activations),
-        attention_{
-            .heads = {0, 1}, .kv_heads = {0, 1}, .head_stride = head_stride, .cache_type = dtype, .scale = 0.125F},
+        attention_{.heads = {0, 1},
+                   .kv_heads = {0, 1},
+                   .head_stride = head_stride,
+                   .cache_type = dtype,
+                   .cache_format = cache_format,
+                   .scale = 0.125F},
         memory_(backend.allocate(3 * area_bytes_ + attention_.layer_bytes(), Use::Workspace)) {
     const bool has_codes =
         std::ranges::any_of(formats, [](MatrixFormat one) { return one.codes != WeightFormat::Dense; });
@@ -271,8 +276,8 @@ class SelfTest {
 
   [[noreturn]] void refuse(const char* kernel, double found, double expected) const {
     fail(ErrorKind::Device, backend_.traits().description, " failed its self-test in ", name_of(attention_.cache_type),
-         ": the ", kernel, " kernel gave ", found, " for ", expected,
-         "; try another dtype or device, or update the driver and install shardwise again");
+         attention_.has_codes() ? " with an fp8 KV cache" : "", ": the ", kernel, " kernel gave ", found, " for ",
+         expected, "; try another dtype or device, or update the driver and install shardwise again");
   }
 
   Backend& backend_;
@@ -285,13 +290,13 @@ class SelfTest {
 
 }  // namespace
 
-void self_test(Backend& backend, DType dtype, const ModelSpec& spec) {
+void self_test(Backend& backend, DType dtype, const ModelSpec& spec, CacheFormat cache_format) {
   const std::vector<MatrixFormat> formats = distinct_formats(spec);
   std::set<int> head_strides;
   for (const AttentionSpec* block : spec.all<AttentionSpec>()) head_strides.insert(padded(block->head_dim));
   for (const LatentAttentionSpec* block : spec.all<LatentAttentionSpec>()) head_strides.insert(padded(block->latent));
   for (const int head_stride : head_strides) {
-    SelfTest test(backend, dtype, formats, head_stride);
+    SelfTest test(backend, dtype, formats, cache_format, head_stride);
     for (const MatrixFormat format : formats) test.check_products(format);
     test.check_norm();
     test.check_attention({0, kPrompt});

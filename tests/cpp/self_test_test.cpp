@@ -38,6 +38,7 @@ TEST(SelfTest, PassesSoundKernels) {
         spec.quantize(format);
         EXPECT_NO_THROW(self_test(backend, dtype, spec));
       }
+      EXPECT_NO_THROW(self_test(backend, dtype, spec, CacheFormat::Fp8));
     }
   }
 }
@@ -77,6 +78,9 @@ TEST(SelfTest, NamesAFaultyKernel) {
     EXPECT_TRUE(fails_with(ErrorKind::Device, "self-test in float16: the " + kernel + " kernel gave",
                            [&] { self_test(backend, DType::Float16, small_spec()); }));
   }
+  HollowBackend backend("attention");
+  EXPECT_TRUE(fails_with(ErrorKind::Device, "in float16 with an fp8 KV cache: the attention kernel gave",
+                         [&] { self_test(backend, DType::Float16, small_spec(), CacheFormat::Fp8); }));
 }
 
 }  // namespace

@@ -62,6 +62,7 @@ def recent_model(**fields):
 
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
 PASCAL = {"SHARDWISE_GPU_KERNELS": "sm_60"}
 
 # dtype, options, variables, spec
@@ -87,6 +88,10 @@ MODELS = [
     ("bfloat16", {}, {}, recent_model()),
     ("float16", {"reproducible": True, "tp": 2}, {}, recent_model(**INT8)),
     ("float32", {}, {}, recent_model()),
+    ("float16", FP8_CACHE, {}, small_model(3, 80, kind="gated", of_attention={"kv_heads": 1})),
+    ("bfloat16", FP8_CACHE, AMPERE, small_model(1, 160)),
+    ("bfloat16", FP8_CACHE | {"reproducible": True}, {}, recent_model()),
+    ("float32", FP8_CACHE, {}, small_model(2, 40, kind="gated")),
 ]
 
 

@@ -72,6 +72,7 @@ def check_process_group(device, reference, load, folder, ranks, **variables):
         for name in ("other_prompt", "other_option", "other_ids", "other_folder"):
             assert rank[name].startswith("InputError: ranks 0 and"), name
         assert "different dtypes" in rank["other_dtype"]
+        assert "give all the same kv_cache_dtype" in rank["other_cache"]
         assert "different weights" in rank["other_weights"]
         assert "different weights" in rank["unseeded"]
         assert "has no config.json" in rank["one_fails"]

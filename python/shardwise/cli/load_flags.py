@@ -35,6 +35,9 @@ class LoadFlags:
         str | None,
         _option(metavar="SIZE", help="Cap on each rank's KV cache, such as 4GB. Default: 90% of free memory."),
     ] = None
+    kv_cache_dtype: Annotated[
+        str | None, _option(help="fp8 keeps keys and values in 8 bits. Default: auto, the model's type.")
+    ] = None
     timeout: Annotated[float, _option(help="Seconds that a rank waits for another.")] = 600
     revision: Annotated[str | None, _option(help="Branch, tag or commit of a hub model.")] = None
     subfolder: Annotated[str | None, _option(help="Where in the folder or repository the model lies.")] = None

@@ -18,6 +18,7 @@ class Plan:
     model: str
     dtype: str
     quantize: str | None
+    kv_cache_dtype: str | None
     device: str  # "cpu" or "cuda".
     batch: int
     length: int
@@ -63,6 +64,7 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
     )
     setup.stages = placed.stages
+    setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
 
@@ -83,4 +85,5 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
     if placed.on_gpu and placed.ranks > 1:
         suited, advice = links.recommendation(spec, placed.ranks, None if size else links.find_topology(placed.names))
     split = links.Split(placed.stage_ranks, placed.stages)
-    return Plan(model, stored.name, quantized, kind, batch, length, split, ranks, not misfit, verdict, suited, advice)
+    types = stored.name, quantized, devices.cache_format_name(setup.cache_format)
+    return Plan(model, *types, kind, batch, length, split, ranks, not misfit, verdict, suited, advice)

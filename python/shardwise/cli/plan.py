@@ -23,12 +23,26 @@ def _print_table(result: memory_plan.Plan) -> None:
         table.add_row(*[str(stage)] * staged, f"{first}-{others[-1]}" if others else str(first), *row)
     work = f"{result.batch} sequence{'s' * (result.batch > 1)} of {result.length} tokens"
     types = devices.describe_types(result.dtype, result.quantize)
+    if result.kv_cache_dtype:
+        work += f" with an {result.kv_cache_dtype} KV cache"
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
     if result.advice:
         output.show(result.advice)
 
 
-@with_load_flags("tp", "pp", "device", "dtype", "quantize", "reproducible", "threads", "revision", "subfolder", "token")
+@with_load_flags(
+    "tp",
+    "pp",
+    "device",
+    "dtype",
+    "quantize",
+    "reproducible",
+    "threads",
+    "kv_cache_dtype",
+    "revision",
+    "subfolder",
+    "token",
+)
 def plan(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
     batch: Annotated[int, typer.Option(help="Sequences that run at once.")] = 1,

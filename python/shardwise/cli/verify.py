@@ -34,6 +34,8 @@ def _print_table(verdict: "Verdict") -> None:
     title = f"{verdict.model}, {verdict.layers} layer{'s' * (verdict.layers > 1)}: {verdict.placement}"
     if verdict.quantize:
         title += f"\nBoth sides have the same {verdict.quantize} weights."
+    if verdict.kv_cache_dtype:
+        title += f"\nBoth sides round their KV cache to {verdict.kv_cache_dtype}, and the float32 model does not."
     output.show(title, table, f"FAILED: {'; '.join(failures)}." if failures else "Passed.")
 
 

@@ -31,7 +31,7 @@ _KEYS = {
         injection_policy=injection_dict replace_method injection_policy_tuple keep_module_on_host return_tuple
         triangular_masking=tm training_mp_size config=args quant zero moe ep_size moe_experts moe_type
         ep_group=expert_group ep_mp_group=expert_mp_group checkpoint_config=ckpt_config use_triton triton_autotune
-        set_empty_params transposed_mode quantization_setting module_key timeout quantize reproducible
+        set_empty_params transposed_mode quantization_setting module_key timeout quantize reproducible kv_cache_dtype
     """,
     "tensor_parallel": "enabled tp_size tp_grain_size mpu tp_group",
     "quant": "enabled qkv weight activation",
@@ -79,6 +79,7 @@ class InferenceConfig:
     dtype: torch.dtype | None  # None keeps the model's.
     quantization: _core.WeightFormat
     reproducible: bool
+    kv_cache_dtype: str | None
     kernel_inject: bool
     tp_size: int
     members: list[int] | None  # The job's ranks that form this process's group, if the caller chose them.
@@ -96,7 +97,7 @@ class InferenceConfig:
 
     @property
     def needs_engine(self) -> bool:
-        return self.quantizes or self.reproducible
+        return self.quantizes or self.reproducible or self.kv_cache_dtype is not None
 
     @property
     def only_casts(self) -> bool:
@@ -226,6 +227,7 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         dtype=dtype,
         quantization=devices.parse_quantization(fields.get("quantize")),
         reproducible=_flag(fields, "reproducible"),
+        kv_cache_dtype=devices.cache_format_name(devices.parse_cache_format(fields.get("kv_cache_dtype"))),
         kernel_inject=_flag(fields, "replace_with_kernel_inject"),
         tp_size=tp_size,
         members=members,

@@ -77,7 +77,7 @@ def without_media(given: dict[str, Any], config: Any) -> dict[str, Any]:
         if value is not None and (name.startswith(_MEDIA) or (name in _MEDIA_MARKS and torch.as_tensor(value).any())):
             raise UnsupportedError(
                 f"{name} is not supported: the engine runs only this model's text; for images, video or audio, "
-                "call init_inference without replace_with_kernel_inject, quantisation and reproducible"
+                "call init_inference without replace_with_kernel_inject, quantisation, kv_cache_dtype and reproducible"
             )
     return {name: value for name, value in given.items() if name not in _MEDIA_MARKS}
 

@@ -14,6 +14,7 @@ from shardwise import _core, devices
 from shardwise._util import arguments
 from shardwise._util.progress import progress_bar
 from shardwise.accelerator import get_accelerator
+from shardwise.checkpoints.key_biases import examined_biases, warn_of_large_keys
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
 from shardwise.compat.checkpoint import Checkpoint, companions_of, open_checkpoint
@@ -154,6 +155,7 @@ class _Loading:
         for is_asked, what, fix in [
             (settings.quantizes, settings.quantization.name, "use a 16-bit dtype without quantize"),
             (settings.reproducible, "reproducible=True", "omit it"),
+            (settings.kv_cache_dtype, "kv_cache_dtype", "omit it"),
             (settings.save_path, "save_mp_checkpoint_path", "use save_pretrained"),
         ]:
             if is_asked:
@@ -268,6 +270,7 @@ class _Loading:
         options = devices.engine_options(
             device=self._rank_devices(),
             reproducible=settings.reproducible,
+            kv_cache_dtype=settings.kv_cache_dtype,
             timeout=settings.timeout,
             job=self._job,
             members=settings.members,
@@ -313,6 +316,8 @@ class _Loading:
         options.freed_after_loading = bytes_by_device(anatomy)
         check_size = functools.partial(check_before_reading, anatomy.spec, options, options.devices.dtype)
         checkpoint = self._open_checkpoint(anatomy, reads_towers=False, check_size=check_size)
+        if self._settings.kv_cache_dtype:
+            warn_of_large_keys(anatomy.spec, checkpoint.tensors)
         with progress_bar("Loading", shown=self._is_first) as observer:
             engine = _core.Engine(anatomy.spec, checkpoint.tensors, options, observer)
         install_head(anatomy, checkpoint.head, self._device, self._dtype)
@@ -320,6 +325,8 @@ class _Loading:
         return engine
 
     def _load_live(self, anatomy: Anatomy, watch: Watch, options: _core.EngineOptions) -> _core.Engine:
+        if self._settings.kv_cache_dtype:
+            _warn_of_large_live_keys(anatomy)
         live, parking, stuck = LiveWeights(anatomy), Parking(anatomy), stuck_parameters(anatomy)
         options.hand_over = live.hand_over(kept=stuck)
         try:
@@ -338,6 +345,15 @@ class _Loading:
             else:
                 parking.undo()
             raise
+
+
+def _warn_of_large_live_keys(anatomy: Anatomy) -> None:
+    live = LiveWeights(anatomy)
+    live.lend(examined_biases(anatomy.spec), release=False)
+    try:
+        warn_of_large_keys(anatomy.spec, live.tensors)
+    finally:
+        live.lend([], release=False)
 
 
 def _fits(spec: _core.ModelSpec, options: _core.EngineOptions) -> bool:

@@ -32,7 +32,7 @@ class Phase:
     name: str  # "prefill" or "decode"
     tokens: int
     engine: Distance | None  # None stands for NaN or infinity.
-    transformers: Distance | None  # In a 16-bit type.
+    transformers: Distance | None  # In a 16-bit type, or with an fp8 cache.
     bound: float  # On the engine's logit error.
     departs_in: str | None  # None if it passes.
 
@@ -43,6 +43,7 @@ class Verdict:
     placement: str
     dtype: str
     quantize: str | None
+    kv_cache_dtype: str | None
     transformers_dtype: str  # That sets the bound. It is bfloat16 where float16 overflows in transformers.
     layers: int
     phases: list[Phase]
@@ -121,11 +122,13 @@ def verify(
     if not np.isfinite(exact.logits).all():
         raise CheckpointError(f"{folder.name} gives NaN or infinity even in transformers' float32; restore its weights")
     narrow, yardstick = None, options.devices.dtype.name
-    if yardstick != "float32":
-        fp8_inputs = may_round_inputs(options.devices)
-        narrow = trace_reference(folder, spec, tensors, yardstick, ids, fp8_inputs=fp8_inputs)
+    # The least difference moves some key to another code, so an fp8 cache is judged as a 16-bit type is.
+    fp8_cache = options.cache_format == _core.CacheFormat.fp8
+    if yardstick != "float32" or fp8_cache:
+        roundings = {"fp8_inputs": yardstick != "float32" and may_round_inputs(options.devices), "fp8_cache": fp8_cache}
+        narrow = trace_reference(folder, spec, tensors, yardstick, ids, **roundings)
         if yardstick == "float16" and not np.isfinite(narrow.logits).all():
-            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids, fp8_inputs=fp8_inputs)
+            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids, **roundings)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
     # In 16 bits a near tie sends a token to another expert now and then, on either side, and the worst error is luck.
@@ -133,4 +136,5 @@ def verify(
     phases = [_judge(name, rows, ours, exact, narrow, typical) for name, rows in spans.items()]
     passed = not any(phase.departs_in for phase in phases)
     types = options.devices.dtype.name, devices.quantization_name(spec.quantization)
-    return Verdict(folder.name, placement, *types, yardstick, len(spec.layers), phases, passed)
+    cache = devices.cache_format_name(options.cache_format)
+    return Verdict(folder.name, placement, *types, cache, yardstick, len(spec.layers), phases, passed)

@@ -9,6 +9,7 @@
 // A page of latents has the layout of values. Its keys are transposed from there as they are needed.
 
 #include "cpu/kernels/activation.hpp"
+#include "cpu/kernels/cache_codes.hpp"
 #include "cpu/kernels/product.hpp"
 #include "cpu/kernels/twin_product.hpp"
 
@@ -48,6 +49,11 @@ inline void append(const Attention& layer, int kv_head, float* qkv, const float*
   const float* value = qkv + layer.value_column(kv_head);
   rotate_head(layer.rotary_layout, layer.rotary_pairs, angles, key);
 
+  if (layer.has_codes()) {
+    std::byte* scales = layer.values(page, kv_head) + layer.slab_bytes();
+    encode_key(key, layer.head_stride, layer.keys(page, kv_head), scales, slot);
+    return encode_value(value, layer.head_stride, layer.values(page, kv_head), scales + kPageTokens, slot);
+  }
   with_storage(layer.cache_type, [&]<class Stored>(Stored) {
     auto* keys = reinterpret_cast<Stored*>(layer.keys(page, kv_head)) +
                  ptrdiff_t{slot / kPanel} * kPanel * layer.head_stride + slot % kPanel;
@@ -62,6 +68,8 @@ inline void append(const Attention& layer, int kv_head, float* qkv, const float*
 }
 
 inline void store_latent(const Attention& layer, const float* latent, std::byte* page, int slot) {
+  if (layer.has_codes())
+    return encode_value(latent, layer.head_stride, layer.keys(page, 0), layer.keys(page, 0) + layer.slab_bytes(), slot);
   with_storage(layer.cache_type, [&]<class Stored>(Stored) {
     auto* to = reinterpret_cast<Stored*>(layer.keys(page, 0)) + ptrdiff_t{slot} * kPanel;
     for (ptrdiff_t d = 0; d < layer.head_stride; d += kPanel)
@@ -126,6 +134,7 @@ struct Queries {
   float* outputs;  // The same shape.
   float* scores;   // [query][kPageTokens]
   float* keys;     // Of a page of latents.
+  float* widened;  // A slab of codes.
   RunningSoftmax softmax[kAttentionRows];
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
@@ -230,20 +239,46 @@ void attend_latents(const Attention& layer, const std::byte* part, const std::by
            count, layer.latent / kPanel);
 }
 
+/// What attend_page or attend_latents does, for codes.
+inline void attend_codes(const Attention& layer, const std::byte* part, const std::byte* next, Range tokens,
+                         Queries& queries, Range rows) {
+  constexpr ptrdiff_t kValuePanel = ptrdiff_t{kPageTokens} * kPanel;
+  const ptrdiff_t size = layer.head_stride;
+  const ptrdiff_t slab = kPageTokens * size;
+  const std::byte* scales = part + layer.slabs() * slab;
+  for (int i = 0; i < layer.slabs(); ++i) __builtin_prefetch(next + layer.slabs() * slab + ptrdiff_t{i} * kPageTokens);
+  if (layer.latent > 0) {
+    widen_values(part, scales, layer.head_stride, tokens.size(), queries.widened);
+    const auto* latents = reinterpret_cast<const std::byte*>(queries.widened);
+    return attend_latents<float>(layer, latents, latents, tokens, queries, rows.size());
+  }
+  float* scores = queries.scores + ptrdiff_t{rows.begin} * kPageTokens;
+  widen_keys(part, scales, layer.head_stride, tokens.size(), queries.widened);
+  multiply(Product<float, 1>{queries.values + rows.begin * size, size, queries.widened, size * kPanel,
+                             layer.head_stride, scores, kPageTokens, false, Upcoming::at(next, size * kPanel)},
+           rows.size(), ceil_div(tokens.size(), kPanel));
+  weigh_scores(layer, tokens.begin, queries, rows);
+  widen_values(part + slab, scales + kPageTokens, layer.head_stride, tokens.size(), queries.widened);
+  multiply(Product<float, 1>{scores, kPageTokens, queries.widened, kValuePanel, tokens.size(),
+                             queries.outputs + rows.begin * size, size, true, Upcoming::at(next + slab, kValuePanel)},
+           rows.size(), layer.head_stride / kPanel);
+}
+
 template <class Stored>
 void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
   const Attention& layer = *task.layer;
   const Range heads = task.kv_heads;
   const int first_reader = layer.readers(heads.begin).begin;
   // Several heads mean one token. Larger groups leave no registers for a second head, and a rank can hold half a group.
-  const bool takes_pairs = layer.group <= 2 && task.queries.size() == heads.size() * layer.group;
+  const bool takes_pairs = !layer.has_codes() && layer.group <= 2 && task.queries.size() == heads.size() * layer.group;
+  const auto attend_one = layer.has_codes() ? attend_codes : attend_page<Stored>;
   const auto attend_two = layer.group == 1 ? attend_pair<Stored, 1> : attend_pair<Stored, 2>;
   for (int start = tokens.begin / kPageTokens * kPageTokens; start < tokens.end; start += kPageTokens) {
     const Range filled{start, min_of(start + kPageTokens, tokens.end)};
     const int entry = start / kPageTokens * layer.cache_groups;
     std::byte* page = task.pages[entry];
     std::byte* next_page = filled.end < tokens.end ? task.pages[entry + layer.cache_groups] : page;
-    if (layer.latent > 0) {
+    if (layer.latent > 0 && !layer.has_codes()) {
       attend_latents<Stored>(layer, layer.keys(page, 0), layer.keys(next_page, 0), filled, queries,
                              task.queries.size());
       continue;
@@ -258,7 +293,7 @@ void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
       const Range rows = heads.size() == 1 ? Range{0, task.queries.size()}
                                            : Range{readers.begin - first_reader, readers.end - first_reader};
       const std::byte* next = head + 1 < heads.end ? layer.keys(page, head + 1) : layer.keys(next_page, heads.begin);
-      attend_page<Stored>(layer, layer.keys(page, head), next, filled, queries, rows);
+      attend_one(layer, layer.keys(page, head), next, filled, queries, rows);
     }
   }
 }
@@ -280,6 +315,7 @@ inline void attend(const AttentionTask& task) {
   queries.outputs = queries.values + kAttentionRows * size;
   queries.scores = queries.outputs + kAttentionRows * size;
   queries.keys = queries.scores + ptrdiff_t{kAttentionRows} * kPageTokens;
+  queries.widened = queries.keys + kPageTokens * size;
   for (int q = 0; q < count; ++q) {
     const float* query = task.qkv.row<float>(token_of(q)) + head_of(q) * size;
     for (int d = 0; d < size; d += kLanes)

@@ -1,11 +1,25 @@
 // Rotates a step's queries and keys, and stores its keys and values in the cache. A block takes a row.
 
-#include "cuda/attention/attention.cuh"
+#include "cuda/attention/cache_codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
 
 constexpr int kAppendThreads = 256;
+
+/// A warp takes a key or a value.
+template <class T>
+__device__ void store_codes(const AttentionArguments& arguments, const BatchRow& row, const T* qkv) {
+  const Attention& layer = arguments.layer;
+  for (int i = warp_index(); i < 2 * layer.kv_heads.size(); i += kAppendThreads / kWarp) {
+    const CachedHead<CacheCode> cache(arguments, row, i / 2);
+    const CacheCode* page = cache.page(row.position);
+    const bool is_key = i % 2 == 0;
+    store_head(qkv + (is_key ? layer.key_column(i / 2) : layer.value_column(i / 2)), layer.head_stride,
+               is_key ? cache.keys(row.position) : cache.values(row.position),
+               is_key ? cache.key_scale(page, row.position) : cache.value_scale(page, row.position));
+  }
+}
 
 template <class T>
 __global__ void append_kernel(AttentionArguments arguments, int first_row) {
@@ -43,6 +57,7 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
   }
   if (!layer.appends) return;
   __syncthreads();
+  if (layer.has_codes()) return store_codes(arguments, row, qkv);
 
   using Piece = Pack<T, sizeof(uint4) / sizeof(T)>;
   const int pieces = layer.head_stride * static_cast<int>(sizeof(T)) / static_cast<int>(sizeof(Piece));

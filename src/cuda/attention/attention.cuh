@@ -76,13 +76,49 @@ class Rotation {
   float2 angle_{};
 };
 
+/// An element of an fp8 cache. Kernels take it, or the model's type, as `Stored`.
+struct CacheCode {
+  uint8_t bits;
+};
+
+template <class Stored>
+inline constexpr bool kIsCoded = std::is_same_v<Stored, CacheCode>;
+
+/// Calls `visit` with a value of the type that the layer's pages hold, if the model's is T.
+template <class T, class Visitor>
+void with_stored(const Attention& layer, Visitor visit) {
+  switch (layer.cache_format) {
+    case CacheFormat::Dense:
+      return visit(T{});
+    case CacheFormat::Fp8:
+      return visit(CacheCode{});
+  }
+}
+
+/// Calls `visit` with the size of the tensor-core kernel for the layer's heads. Codes are read 64 at a time.
+template <class Stored, class Visitor>
+void with_head_size(const Attention& layer, Visitor visit) {
+  if constexpr (kIsCoded<Stored>) {
+    with_ceiling<64, 128, kMaxUsualHeadSize>(layer.head_stride, visit);
+  } else {
+    with_ceiling<64, 96, 128, kMaxUsualHeadSize>(layer.head_stride, visit);
+  }
+}
+
+/// Decode attention multiplies keys 32 dimensions at a time, of which a lane brings eight from one of its 16-byte
+/// loads. This is the first of those, for the product that follows `done` dimensions.
+template <class Stored>
+__device__ __forceinline__ int key_piece(int done) {
+  return kIsCoded<Stored> ? done / 64 * 64 + done % 64 / 4 + lane_index() % 4 * 16 : done + lane_index() % 4 * 8;
+}
+
 /// One key/value head of one sequence in the cache.
 template <class T>
 class CachedHead {
  public:
   __device__ CachedHead(const AttentionArguments& arguments, const BatchRow& row, int kv_head)
       : pages_(arguments.step.pages + arguments.layer.page_of(row.page_table, 0)),
-        offset_(arguments.layer.layer_offset + 2 * arguments.layer.slab_bytes() * kv_head),
+        offset_(arguments.layer.layer_offset + head_bytes(arguments.layer) * kv_head),
         stride_(arguments.layer.head_stride),
         groups_(arguments.layer.cache_groups),
         to_values_(arguments.layer.latent > 0 ? stride_ - arguments.layer.latent : kPageTokens * stride_) {}
@@ -93,7 +129,23 @@ class CachedHead {
   }
   __device__ T* values(int position) const { return keys(position) + to_values_; }
 
+  /// Of codes: the scale of the key at `position`, whose page's first key is at `page`, and that of its value.
+  __device__ CacheScale* key_scale(const T* page, int position) const {
+    const int slabs = has_latents() ? 1 : 2;
+    return reinterpret_cast<CacheScale*>(const_cast<T*>(page)) + slabs * kPageTokens * stride_ + position % kPageTokens;
+  }
+  __device__ CacheScale* value_scale(const T* page, int position) const {
+    return key_scale(page, position) + (has_latents() ? 0 : kPageTokens);
+  }
+  __device__ T* page(int position) const { return keys(position / kPageTokens * kPageTokens); }
+
  private:
+  /// Latents have only one head, so this need not hold for them.
+  static __device__ size_t head_bytes(const Attention& layer) {
+    return 2 * kPageTokens * (sizeof(T) * layer.head_stride + (kIsCoded<T> ? sizeof(CacheScale) : 0));
+  }
+  __device__ bool has_latents() const { return to_values_ < stride_; }
+
   std::byte* const* pages_;
   size_t offset_;
   int stride_;

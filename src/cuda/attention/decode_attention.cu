@@ -6,38 +6,55 @@
 // makes the query is still running, and the next one's as soon as there is room.
 //
 // Within a chunk the softmax runs on from page to page, so that prefill_attention can give the same bits.
+//
+// The codes of an fp8 cache are widened in registers, on their way into each product. They take half the room, so
+// blocks have half the warps, and twice as many share a multiprocessor.
 
-#include "cuda/attention/attention.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/attention/cache_codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kDecodeThreads = kWarps * kWarp;
 constexpr int kHeads = 8;  // The narrow side of a matrix instruction.
 
-template <class T, int kSize>
+template <class Stored, int kSize>
+constexpr int kChunkWarps = kIsCoded<Stored> && kSize <= 128 ? 4 : 8;
+constexpr int kResidentWarps = 16;
+
+template <class T, class Stored, int kSize>
 struct SharedTiles {
   static constexpr int kChunk = chunk_keys(kSize);
+  static constexpr int kPiece = sizeof(uint4) / sizeof(Stored);
   // The paddings keep each access free of bank conflicts.
-  alignas(16) T values[kChunk][kSize + 8];
-  alignas(16) T queries[kHeads][kSize + 32];
+  alignas(16) Stored values[kChunk][kSize + kPiece];
+  alignas(16) T queries[kHeads][kSize + (kIsCoded<Stored> ? 8 : 32)];
   alignas(16) T new_key[kSize];
   alignas(16) T new_value[kSize];
   alignas(16) T weights[kHeads][kChunk + 8];
-  alignas(16) float largest[kWarps][kHeads];
+  alignas(16) float largest[kChunkWarps<Stored, kSize>][kHeads];
   bool is_last;
 };
 
-/// One block's work: every gridDim.y-th chunk.
 template <class T, int kSize>
+struct CodedTiles : SharedTiles<T, CacheCode, kSize> {
+  alignas(16) CacheCode new_codes[kSize];                 // Of the key.
+  alignas(16) uint16_t value_factors[chunk_keys(kSize)];  // As Widener takes them.
+};
+
+/// One block's work: every gridDim.y-th chunk.
+template <class T, class Stored, int kSize>
 class Block {
  public:
-  using Shared = SharedTiles<T, kSize>;
+  static constexpr bool kCoded = kIsCoded<Stored>;
+  using Shared = std::conditional_t<kCoded, CodedTiles<T, kSize>, SharedTiles<T, T, kSize>>;
+  static constexpr int kWarps = kChunkWarps<Stored, kSize>;
+  static constexpr int kThreads = kWarps * kWarp;
+  static constexpr int kPiece = Shared::kPiece;
   static constexpr int kChunk = Shared::kChunk;
   static constexpr int kKeyRows = kChunk / kWarps / 8;  // Keys of which a lane holds a part.
-  static constexpr int kSlabs = kSize / 32;
+  static constexpr int kSlabs = kSize / (4 * kPiece);
+  static constexpr int kScales = ceil_div(8 * kKeyRows, kWarp);  // Keys whose scales a lane holds.
+  static constexpr int kValueTiles = kCoded ? 2 : 1;             // Of 16 dimensions, that one load brings.
   static constexpr int kPages = kChunk / kPageTokens;
   static constexpr int kPageWarps = kWarps / kPages;
 
@@ -62,8 +79,8 @@ class Block {
 
   __device__ void run(ChunkScratch scratch) {
     const int leap = static_cast<int>(gridDim.y) * kChunk;
-    T* pages = look_up(start_);
-    T* next_pages = look_up(start_ + leap);
+    Stored* pages = look_up(start_);
+    Stored* next_pages = look_up(start_ + leap);
     fetch_keys(start_, pages);
     fetch_values(pages);
     pdl_wait();
@@ -72,7 +89,7 @@ class Block {
       const bool goes_on = start_ + leap <= row_.position;
       if (own_key() < kChunk) store_new_token(pages);
       pages = next_pages;
-      next_pages = look_up(start_ + 2 * leap);
+      if constexpr (!kCoded) next_pages = look_up(start_ + 2 * leap);
       float scores[kKeyRows / 2][4] = {};
       multiply_keys(scores);
       if (goes_on) fetch_keys(start_ + leap, pages);
@@ -80,6 +97,7 @@ class Block {
       sum_values(scratch.results);
       if (!goes_on) break;
       start_ += leap;
+      if constexpr (kCoded) next_pages = look_up(start_ + leap);  // Earlier, it would be spilled, and so awaited.
       __syncthreads();
       fetch_values(pages);
     }
@@ -90,37 +108,46 @@ class Block {
   __device__ bool is_cached(int position) const { return position >= first_key_ && position < row_.position; }
 
   /// Lane i gets the keys of a chunk's page i. This goes first, since a load returns only after those before it.
-  __device__ T* look_up(int start) const {
+  __device__ Stored* look_up(int start) const {
     return cache_.keys(min(start / kPageTokens + lane_index() % kPages, row_.position / kPageTokens) * kPageTokens);
   }
 
-  __device__ T* key_in(T* pages, int key) const {
+  __device__ Stored* key_in(Stored* pages, int key) const {
     const uint64_t page = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pages), key / kPageTokens);
-    return bits_as<T*>(page) + key % kPageTokens * layer_.head_stride;
+    return bits_as<Stored*>(page) + key % kPageTokens * layer_.head_stride;
   }
 
-  __device__ void fetch_keys(int start, T* pages) {
+  __device__ void fetch_keys(int start, Stored* pages) {
     const int stride = layer_.head_stride;
     const int first = start + warp_index() * 8 * kKeyRows;
-    const T* keys = key_in(pages, first - start);
+    const Stored* keys = key_in(pages, first - start);
+    if constexpr (kCoded) {
+      const CacheScale* scales = cache_.key_scale(keys - first % kPageTokens * stride, first) + lane_index();
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) {
+        const bool is_wanted = holds_scale() && is_cached(start + scaled_key(i));
+        key_scales_[i] = load_scale(scales + i * kWarp, is_wanted);
+        value_scales_[i] = load_scale(scales + kPageTokens + i * kWarp, is_wanted);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kKeyRows * kSlabs; ++i) {
       const int key = i / kSlabs * 8 + lane_index() / 4;
-      const int d = i % kSlabs * 32 + lane_index() % 4 * 8;
+      const int d = (i % kSlabs * 4 + lane_index() % 4) * kPiece;
       keys_[i / kSlabs][i % kSlabs] = load_streaming(keys + key * stride + d, is_cached(first + key) && d < stride);
     }
   }
 
-  __device__ void fetch_values(T* pages) {
+  __device__ void fetch_values(Stored* pages) {
     const int stride = layer_.head_stride;
 #pragma unroll
     for (int page = 0; page < kChunk; page += kPageTokens) {
       if (page > own_key()) break;
-      const T* values = key_in(pages, page) + kPageTokens * stride;
+      const Stored* values = key_in(pages, page) + kPageTokens * stride;
 #pragma unroll
-      for (int i = 0; i < kSlabs; ++i) {
-        const int key = (i * kDecodeThreads + thread_index()) / (kSize / 8);
-        const int d = (i * kDecodeThreads + thread_index()) % (kSize / 8) * 8;
+      for (int i = 0; i < kPageTokens * kSize / kPiece / kThreads; ++i) {
+        const int key = (i * kThreads + thread_index()) / (kSize / kPiece);
+        const int d = (i * kThreads + thread_index()) % (kSize / kPiece) * kPiece;
         if (page + key == own_key()) continue;
         copy_async(&shared_.values[page + key][d], values + key * stride + d,
                    is_cached(start_ + page + key) && d < stride);
@@ -130,14 +157,16 @@ class Block {
 
   /// Brings in the queries, and the new key and value. An earlier layer may have cached those already.
   __device__ void take_new_token() {
-    constexpr int kAtOnce = kDecodeThreads / kSize;  // Heads that the block's threads cover.
+    constexpr int kAtOnce = kThreads / kSize;  // Heads that the block's threads cover.
     const T* qkv = arguments_.qkv.template row<T>(index_);
     const int stride = layer_.head_stride;
     const int d = thread_index() % kSize;
     const int first = thread_index() / kSize;
     const Rotation rotate(layer_, index_, min(d, stride - 1));
-    const T* keys = layer_.appends ? qkv + layer_.key_column(kv_head_) : cache_.keys(row_.position);
-    const T* values = layer_.appends ? qkv + layer_.value_column(kv_head_) : keys + kPageTokens * stride;
+    const T* cached = qkv;  // Codes are left to store_new_token, and a query stands in for them.
+    if constexpr (!kCoded) cached = layer_.appends ? qkv : cache_.keys(row_.position);
+    const T* keys = layer_.appends ? qkv + layer_.key_column(kv_head_) : cached;
+    const T* values = layer_.appends ? qkv + layer_.value_column(kv_head_) : keys + (kCoded ? 0 : kPageTokens * stride);
     const T turned = rotate(keys);
     const T key = layer_.appends ? turned : keys[min(d, stride - 1)];
     const T value = values[min(d, stride - 1)];
@@ -167,10 +196,74 @@ class Block {
     key[kPageTokens * layer_.head_stride + d] = shared_.new_value[d];
   }
 
-  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4]) {
+  /// The warp that multiplies the new key encodes it, and another the value.
+  __device__ void store_new_token(CacheCode* pages) {
+    const int stride = layer_.head_stride;
+    const int owner = own_key() / (8 * kKeyRows);
+    const bool of_value = warp_index() == (owner + 1) % kWarps;
+    if (warp_index() != owner && !of_value) return;
+    CacheCode* page = key_in(pages, own_key() / kPageTokens * kPageTokens);
+    CacheCode* cached = page + (own_key() % kPageTokens + (of_value ? kPageTokens : 0)) * stride;
+    CacheScale* cached_scale = cache_.key_scale(page, own_key()) + (of_value ? kPageTokens : 0);
+    CacheCode* own = of_value ? shared_.values[own_key()] : shared_.new_codes;
+    const auto word = [](CacheCode* codes) { return reinterpret_cast<uint32_t*>(codes); };
+    uint32_t scale = 0;
+    if (layer_.appends) {
+      scale = encode_head(of_value ? shared_.new_value : shared_.new_key, kSize, [&](int d, uint32_t codes) {
+                *word(own + d) = codes;
+                if (stores_token_ && d < stride) *word(cached + d) = codes;
+              }).bits;
+      if (stores_token_ && lane_index() == 0) cached_scale->bits = scale;
+    } else {
+      scale = load_scale(cached_scale, true);
+      for (int d = 4 * lane_index(); d < kSize; d += 4 * kWarp)
+        *word(own + d) = d < stride ? __ldcg(word(cached + d)) : 0;
+    }
+    if (of_value && lane_index() == 0) shared_.value_factors[own_key()] = Widener<T>::factors(scale);
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) {
+      if (!of_value && scaled_key(i) == own_key()) key_scales_[i] = scale;
+    }
+    __syncwarp();
+  }
+
+  /// It also leaves the factors of the warp's values in shared memory.
+  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4])
+    requires kCoded
+  {
+    if (warp_index() * 8 * kKeyRows / kPageTokens > own_key() / kPageTokens) return;
+#pragma unroll
+    for (int i = 0; i < kScales; ++i) {
+      key_scales_[i] = Widener<T>::factors(key_scales_[i]);
+      if (holds_scale() && scaled_key(i) != own_key())
+        shared_.value_factors[scaled_key(i)] = Widener<T>::factors(value_scales_[i]);
+    }
+    uint32_t factors[kKeyRows];
+#pragma unroll
+    for (int i = 0; i < kKeyRows; ++i)
+      factors[i] = __shfl_sync(kAllLanes, key_scales_[i / 4], i % 4 * 8 + lane_index() / 4);
+#pragma unroll
+    for (int done = 0; done < kSize; done += 32) {
+      const int d = key_piece<Stored>(done);
+      const bool is_low = done % 64 == 0;
+      const uint4 query = *reinterpret_cast<const uint4*>(&shared_.queries[lane_index() / 4][d]);
+      const auto widened = [&](int i) {
+        uint4& codes = keys_[i][done / 64];
+        if (is_low && my_key(i) == own_key()) codes = *reinterpret_cast<const uint4*>(&shared_.new_codes[d]);
+        return Widener<T>::eight(is_low ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w}, factors[i]);
+      };
+#pragma unroll
+      for (int tile = 0; tile < kKeyRows / 2; ++tile)
+        mma_32<T>(scores[tile], widened(2 * tile), widened(2 * tile + 1), query);
+    }
+  }
+
+  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4])
+    requires(!kCoded)
+  {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const int d = slab * 32 + lane_index() % 4 * 8;
+      const int d = key_piece<Stored>(32 * slab);
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
         if (my_key(i) == own_key()) keys_[i][slab] = *reinterpret_cast<const uint4*>(&shared_.new_key[d]);
@@ -225,13 +318,32 @@ class Block {
     __syncthreads();
   }
 
-  /// Sums the weighted values, each warp for 16 dimensions at a time. A sequence's only chunk writes the output.
+  /// Adds the values of 16 keys, from dimension `d` on. A lane's sums of a tile are those of `summed`.
+  __device__ void add_values(float (&sums)[kValueTiles][4], int key, int d, uint32_t low, uint32_t high) const {
+    if constexpr (kCoded) {
+      // Codes move in pairs, so each word has two dimensions of two keys.
+      const uint4 codes = load_matrices<true>(&shared_.values[key + lane_index() % 16][d + lane_index() / 16 * 16]);
+      const auto* factors = reinterpret_cast<const uint32_t*>(shared_.value_factors + key) + lane_index() % 4;
+      const auto widened = [&](uint32_t first, uint32_t second) {
+        return uint4{
+            Widener<T>::template pair<0, 2>(first, factors[0]), Widener<T>::template pair<1, 3>(first, factors[0]),
+            Widener<T>::template pair<0, 2>(second, factors[4]), Widener<T>::template pair<1, 3>(second, factors[4])};
+      };
+      mma<T>(sums[0], widened(codes.x, codes.y), low, high);
+      mma<T>(sums[1], widened(codes.z, codes.w), low, high);
+    } else {
+      mma<T>(sums[0], load_matrices<true>(&shared_.values[key][d] + quarters_across(kSize + 8)), low, high);
+    }
+  }
+
+  static __device__ int summed(int half) { return kCoded ? lane_index() / 4 * 2 + half : lane_index() / 4 + 8 * half; }
+
+  /// Sums the weighted values, each warp for kValueTiles at a time.
   __device__ void sum_values(float* results) {
-    for (int d = 16 * warp_index(); d < layer_.head_stride; d += 16 * kWarps) {
-      float sums[4] = {};
+    for (int d = 16 * kValueTiles * warp_index(); d < layer_.head_stride; d += 16 * kValueTiles * kWarps) {
+      float sums[kValueTiles][4] = {};
       float totals[4] = {};
       const uint32_t ones = pack_pair<T>(1, 1);
-      const T* values = &shared_.values[0][d] + quarters_across(kSize + 8);
       const T* weights = &shared_.weights[lane_index() / 4][lane_index() % 4 * 2];
 #pragma unroll
       for (int page = 0; page < kPages; ++page) {
@@ -240,36 +352,43 @@ class Block {
 #pragma unroll
         for (int side = 0; side < 2 && page > 0; ++side) {
           const float shrink = fast_exp2(largest_[max(page - 1, 0)][side] - largest_[page][side]);
-          sums[side] *= shrink;
-          sums[2 + side] *= shrink;
+#pragma unroll
+          for (int i = 0; i < 2 * kValueTiles; ++i) sums[i / 2][i % 2 * 2 + side] *= shrink;
           totals[side] *= shrink;
         }
 #pragma unroll
         for (int key = first; key < first + kPageTokens; key += 16) {
           const uint32_t low = *reinterpret_cast<const uint32_t*>(weights + key);
           const uint32_t high = *reinterpret_cast<const uint32_t*>(weights + key + 8);
-          mma<T>(sums, load_matrices<true>(values + key * (kSize + 8)), low, high);
+          add_values(sums, key, d, low, high);
           mma<T>(totals, {ones, ones, ones, ones}, low, high);
         }
       }
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const int head = heads_.begin + my_head(side);
-        if (head >= heads_.end) continue;
-        const float total = totals[side];
-        const int dimension = d + lane_index() / 4;
-        if (chunks_.size() == 1) {
-          const float scale = fast_inverse(Scorer(layer_, head).with_sink(total, largest_[kPages - 1][side]));
-          output(head)[dimension] = T(sums[side] * scale);
-          output(head)[dimension + 8] = T(sums[2 + side] * scale);
-          continue;
-        }
-        float* result = result_of(results, start_ / kChunk, head);
-        result[dimension] = sums[side];
-        result[dimension + 8] = sums[2 + side];
-        if (dimension == 0)
-          *reinterpret_cast<float2*>(result + layer_.head_stride) = {largest_[kPages - 1][side], total};
+      for (int tile = 0; tile < kValueTiles; ++tile) {
+        if (tile == 0 || d + 16 * tile < layer_.head_stride) write_tile(sums[tile], totals, d + 16 * tile, results);
       }
+    }
+  }
+
+  /// A sequence's only chunk writes the output.
+  __device__ void write_tile(const float (&sums)[4], const float (&totals)[4], int d, float* results) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int head = heads_.begin + my_head(side);
+      if (head >= heads_.end) continue;
+      const float total = totals[side];
+      if (chunks_.size() == 1) {
+        const float scale = fast_inverse(Scorer(layer_, head).with_sink(total, largest_[kPages - 1][side]));
+        output(head)[d + summed(0)] = T(sums[side] * scale);
+        output(head)[d + summed(1)] = T(sums[2 + side] * scale);
+        continue;
+      }
+      float* result = result_of(results, start_ / kChunk, head);
+      result[d + summed(0)] = sums[side];
+      result[d + summed(1)] = sums[2 + side];
+      if (d + summed(0) == 0)
+        *reinterpret_cast<float2*>(result + layer_.head_stride) = {largest_[kPages - 1][side], total};
     }
   }
 
@@ -323,6 +442,8 @@ class Block {
 
   __device__ int own_key() const { return row_.position - start_; }
   static __device__ int my_key(int i) { return (warp_index() * kKeyRows + i) * 8 + lane_index() / 4; }
+  static __device__ int scaled_key(int i) { return warp_index() * 8 * kKeyRows + i * kWarp + lane_index(); }
+  static __device__ bool holds_scale() { return lane_index() < 8 * kKeyRows; }
   static __device__ int my_head(int side) { return lane_index() % 4 * 2 + side; }
   __device__ T* output(int head) const { return arguments_.out.template row<T>(index_) + head * layer_.head_stride; }
 
@@ -339,21 +460,24 @@ class Block {
   BatchRow row_;
   int kv_head_;
   bool stores_token_;
-  CachedHead<T> cache_;
+  CachedHead<Stored> cache_;
   Range heads_;
   Range chunks_;  // All that the query sees.
   int start_;     // Position of the present chunk's first key.
   int first_key_;
   uint4 keys_[kKeyRows][kSlabs];
+  uint32_t key_scales_[kScales];
+  uint32_t value_scales_[kScales];
   float largest_[kPages][2];  // Up to the end of each page.
 };
 
-template <class T, int kSize>
-__global__ void __launch_bounds__(kDecodeThreads, 2)
+template <class T, class Stored, int kSize>
+__global__ void __launch_bounds__(kChunkWarps<Stored, kSize>* kWarp, kResidentWarps / kChunkWarps<Stored, kSize>)
     decode_kernel(const AttentionArguments arguments, int head_tiles, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   pdl_launch_dependents();
-  Block<T, kSize> block(arguments, head_tiles, *reinterpret_cast<SharedTiles<T, kSize>*>(shared_memory));
+  using Work = Block<T, Stored, kSize>;
+  Work block(arguments, head_tiles, *reinterpret_cast<typename Work::Shared*>(shared_memory));
   if (block.has_work()) block.run(scratch);
 }
 
@@ -371,10 +495,13 @@ void decode_attention(Stream& stream, const AttentionArguments& arguments, Chunk
   const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.decode_rows));
   const dim3 grid(heads, min_of(chunks, sharers), arguments.step.decode_rows);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 96, 128, kMaxUsualHeadSize>(layer.head_stride, [&](auto size) {
-      constexpr int kSize = decltype(size)::value;
-      stream.launch(decode_kernel<T, kSize>, {grid, kDecodeThreads, sizeof(SharedTiles<T, kSize>)}, arguments,
-                    head_tiles, scratch);
+    with_stored<T>(layer, [&]<class Stored>(Stored) {
+      with_head_size<Stored>(layer, [&](auto size) {
+        constexpr int kSize = decltype(size)::value;
+        using Work = Block<T, Stored, kSize>;
+        stream.launch(decode_kernel<T, Stored, kSize>, {grid, Work::kThreads, sizeof(typename Work::Shared)}, arguments,
+                      head_tiles, scratch);
+      });
     });
   });
 }

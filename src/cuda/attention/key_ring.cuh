@@ -2,8 +2,7 @@
 
 // How wide attention brings tiles of the cache into shared memory.
 
-#include "cuda/attention/attention.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/attention/cache_codes.cuh"
 
 #if __CUDA_ARCH__ >= 900
 #define SHARDWISE_SM90(...) asm volatile(__VA_ARGS__)
@@ -18,7 +17,7 @@ inline constexpr int kKeys = 32;
 inline constexpr int kStride = kMaxKeySize + 8;  // This padding keeps load_matrices free of bank conflicts.
 
 /// Where there is room for four slots, there are bulk copies too, which leave the load unit to the products. Other
-/// cards have two slots.
+/// cards have two slots, and so do codes, which the thread that copied them widens.
 inline constexpr int kBulkSlots = 4;
 
 template <class T>
@@ -34,14 +33,15 @@ struct RingMemory {
 
 /// Each tile of keys is followed by its values, unless they are latents. Rows are filled up with zeros, so that the
 /// products need no branches, and a last tile with copies of its last row. The whole block makes each call.
-template <class T>
+template <class T, class Stored>
 class Ring {
  public:
-  __device__ Ring(const Attention& layer, RingMemory<T>& memory, bool is_bulk, const CachedHead<T>& cache, Range keys)
+  __device__ Ring(const Attention& layer, RingMemory<T>& memory, bool is_bulk, const CachedHead<Stored>& cache,
+                  Range keys)
       : memory_(memory),
         cache_(cache),
         keys_(keys),
-        is_bulk_(is_bulk),
+        is_bulk_(is_bulk && !kIsCoded<Stored>),
         size_(layer.head_stride),
         takes_turns_(layer.latent == 0),
         pages_(look_up()) {}
@@ -65,6 +65,11 @@ class Ring {
   /// Waits for the next tile, and for all warps to be done with the last.
   __device__ const T* next() {
     if (!is_bulk_) wait_for_copies();
+    if constexpr (kIsCoded<Stored>) {
+      const uint32_t factors = Widener<T>::factors(scale_);
+#pragma unroll 3
+      for (int d = lead(); d < size_; d += 64) Widener<T>::in_place(&memory_.slots[taken_ % 2][row()][d], factors);
+    }
     __syncthreads();
     fetch();
     const int slot = taken_ & (slots() - 1);
@@ -85,7 +90,7 @@ class Ring {
   static __device__ int lead() { return thread_index() % 8 * 8; }
 
   /// Lane i gets the keys of the next page whose number is i modulo 32, so that no tile waits for its address.
-  __device__ const T* look_up() const {
+  __device__ const Stored* look_up() const {
     const int first = keys_.begin / kPageTokens;
     const int page = first + ((lane_index() - first) & (kWarp - 1));
     return cache_.keys(min(page * kPageTokens, keys_.end - 1) / kPageTokens * kPageTokens);
@@ -97,13 +102,18 @@ class Ring {
     const int slot = fetched_++ & (slots() - 1);
     const uint64_t page = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(pages_), keys_.begin / kPageTokens);
     const int key = (of_values ? kPageTokens : 0) + (keys_.begin & (kPageTokens - 1)) + min(row(), keys_.size() - 1);
-    copy_row(bits_as<const T*>(page) + key * size_, slot);
+    if constexpr (kIsCoded<Stored>) scale_ = load_scale(cache_.key_scale(bits_as<const Stored*>(page), 0) + key, true);
+    copy_row(bits_as<const Stored*>(page) + key * size_, slot);
     if (takes_turns_ && !of_values) return;
     keys_.begin += kKeys;
     if (keys_.size() > 0 && keys_.begin % (kWarp * kPageTokens) == 0) pages_ = look_up();
   }
 
   /// Eight threads have a row.
+  __device__ void copy_row(const CacheCode* from, int slot) {
+    for (int d = lead(); d < size_; d += 64) copy_codes_async(&memory_.slots[slot][row()][d], from + d, true);
+  }
+
   __device__ void copy_row(const T* from, int slot) {
     T* to = memory_.slots[slot][row()];
     [[maybe_unused]] const int bytes = size_ * static_cast<int>(sizeof(T));
@@ -123,12 +133,13 @@ class Ring {
   }
 
   RingMemory<T>& memory_;
-  const CachedHead<T>& cache_;
+  const CachedHead<Stored>& cache_;
   Range keys_;  // Yet to be fetched.
   bool is_bulk_;
   int size_;
   bool takes_turns_;
-  const T* pages_;
+  const Stored* pages_;
+  uint32_t scale_ = 0;  // Of the row of codes that was fetched last.
   int fetched_ = 0;
   int taken_ = 0;
 };

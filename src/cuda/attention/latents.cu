@@ -1,7 +1,6 @@
 // What latent attention has around the attention itself: a token's entry in the cache, and the products for each head.
 
-#include "cuda/attention/attention.cuh"
-#include "cuda/kernels/tensor_core.cuh"
+#include "cuda/attention/cache_codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -27,7 +26,7 @@ __device__ void norm_by_block(const Norm& norm, const T* from, T* to) {
 }
 
 /// Grid x is the row. The second block of a row norms its queries.
-template <class T>
+template <class T, class Stored>
 __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
   pdl_launch_dependents();
   const Attention& layer = entry.layer;
@@ -35,10 +34,22 @@ __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
   T* own = projected.row<T>(index);
   if (blockIdx.y == 1) return norm_by_block(entry.query_norm, own + layer.head_stride, own + layer.head_stride);
   const BatchRow row = step.rows[index];
-  T* cached = CachedHead<T>({step, layer}, row, 0).keys(row.position);
+  const CachedHead<Stored> cache({step, layer}, row, 0);
+  Stored* cached = cache.keys(row.position);
   const int turned = layer.head_stride - layer.latent;
-  norm_by_block(entry.latent_norm, own + turned, cached + turned);
-  for (int d = thread_index(); d < turned; d += kEntryThreads) cached[d] = Rotation(layer, index, d)(own);
+  const auto make = [&](T* to) {
+    norm_by_block(entry.latent_norm, own + turned, to + turned);
+    for (int d = thread_index(); d < turned; d += kEntryThreads) to[d] = Rotation(layer, index, d)(own);
+  };
+  if constexpr (kIsCoded<Stored>) {
+    __shared__ Pack<T, 4> whole[kMaxKeySize / 4];
+    CacheScale* scale = cache.key_scale(cache.page(row.position), row.position);
+    make(reinterpret_cast<T*>(whole));
+    __syncthreads();
+    if (warp_index() == 0) store_head(reinterpret_cast<const T*>(whole), layer.head_stride, cached, scale);
+  } else {
+    make(cached);
+  }
 }
 
 constexpr int kHeadTokens = 64;  // That a block of a product takes.
@@ -156,8 +167,11 @@ __global__ void plain_head_product_kernel(const HeadProduct product) {
 
 void append_latents(Stream& stream, const Step& step, const LatentEntry& entry, Rows projected) {
   const dim3 grid(step.row_count, entry.query_norm.weight != nullptr ? 2 : 1);
-  with_type(projected.dtype,
-            [&]<class T>(T) { stream.launch(entry_kernel<T>, {grid, kEntryThreads}, step, entry, projected); });
+  with_type(projected.dtype, [&]<class T>(T) {
+    with_stored<T>(entry.layer, [&]<class Stored>(Stored) {
+      stream.launch(entry_kernel<T, Stored>, {grid, kEntryThreads}, step, entry, projected);
+    });
+  });
 }
 
 void multiply_heads(Stream& stream, Rows in, const HeadLinear& layer, Rows out) {

@@ -1,7 +1,7 @@
 // Attention in float32 multiply-adds, for float32 models and for cards without sm_80's matrix instructions.
 // A lane owns dimensions lane, lane + 32 and so on of a head. Neither kernel needs more than 48 KB.
 
-#include "cuda/attention/attention.cuh"
+#include "cuda/attention/cache_codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -33,6 +33,40 @@ __device__ __forceinline__ void load_head(const T* head, int size, float (&to)[k
   }
 }
 
+/// The keys, or the values, from a position to the end of its page.
+template <class Stored>
+class CachedRows {
+ public:
+  __device__ CachedRows(const CachedHead<Stored>& cache, int position, bool of_values, int stride)
+      : first_(of_values ? cache.values(position) : cache.keys(position)), stride_(stride) {
+    if constexpr (kIsCoded<Stored>) {
+      const Stored* page = cache.page(position);
+      scales_ = of_values ? cache.value_scale(page, position) : cache.key_scale(page, position);
+    }
+  }
+
+  /// With a size of 0 it reads nothing.
+  template <int kEach>
+  __device__ void load(int row, int size, float (&to)[kEach]) const {
+    const Stored* head = first_ + row * stride_;
+    if constexpr (kIsCoded<Stored>) {
+      const CacheScale scale = size > 0 ? scales_[row] : CacheScale{CacheScale::kOne};
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const int d = i * kWarp + lane_index();
+        to[i] = widen_code(d < size ? head[d] : CacheCode{}, scale);
+      }
+    } else {
+      load_head(head, size, to);
+    }
+  }
+
+ private:
+  const Stored* first_;
+  const CacheScale* scales_ = nullptr;
+  int stride_;
+};
+
 constexpr int kDecodeWarps = 16;
 
 /// How far back a key lies from `position`. One from `end` on is padding, and counts as lying ahead.
@@ -46,7 +80,7 @@ __device__ int last_of_sequence(const Step& step, int row) {
 }
 
 /// A block takes one head of one row. Its warps share the keys out, and merge at the end.
-template <class T, int kEach>
+template <class T, class Stored, int kEach>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const AttentionArguments arguments) {
   constexpr int kKeys = kEach * kWarp > kMaxUsualHeadSize ? 1 : 4;  // Loaded together.
   __shared__ float outputs[kDecodeWarps][kEach * kWarp];
@@ -57,7 +91,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
   const int size = layer.head_stride;
   const int width = layer.value_width();
   const BatchRow row = arguments.step.rows[index];
-  const CachedHead<T> cache(arguments, row, layer.kv_head_of(head));
+  const CachedHead<Stored> cache(arguments, row, layer.kv_head_of(head));
   const Scorer scorer(layer, head);
   float query[kEach];
   load_head(arguments.qkv.row<T>(index) + head * size, size, query);
@@ -71,8 +105,8 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
     float values[kKeys][kEach];
 #pragma unroll
     for (int j = 0; j < kKeys; ++j) {
-      load_head(cache.keys(first) + j * size, first + j <= last ? size : 0, keys[j]);
-      load_head(cache.values(first) + j * size, first + j <= last ? width : 0, values[j]);
+      CachedRows(cache, first, false, size).load(j, first + j <= last ? size : 0, keys[j]);
+      CachedRows(cache, first, true, size).load(j, first + j <= last ? width : 0, values[j]);
     }
 #pragma unroll
     for (int j = 0; j < kKeys; ++j) {
@@ -104,13 +138,13 @@ constexpr int kRunWarps = 4;
 constexpr int kWarpQueries = 4;
 
 /// Copies up to 32 heads into a tile, with columns scrambled so that both rows and columns read without conflicts.
-template <class T, int kSize>
-__device__ void fill_tile(const T* from, int rows, int size, float (&tile)[kWarp][kSize]) {
+template <class Stored, int kSize>
+__device__ void fill_tile(const CachedRows<Stored>& from, int rows, int size, float (&tile)[kWarp][kSize]) {
   __syncthreads();
 #pragma unroll 4
   for (int row = warp_index(); row < kWarp; row += kRunWarps) {
     float head[kSize / kWarp];
-    load_head(from + row * size, row < rows ? size : 0, head);
+    from.load(row, row < rows ? size : 0, head);
 #pragma unroll
     for (int i = 0; i < kSize / kWarp; ++i) tile[row][(i * kWarp + lane_index()) ^ row] = head[i];
   }
@@ -118,7 +152,7 @@ __device__ void fill_tile(const T* from, int rows, int size, float (&tile)[kWarp
 }
 
 /// A block takes a tile of one head's queries through the keys, 32 at a time: a key a lane for the scores.
-template <class T, int kEach>
+template <class T, class Stored, int kEach>
 __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionArguments arguments) {
   __shared__ float tile[kWarp][kEach * kWarp];
   __shared__ Float4 queries[kRunWarps][kEach * kWarp];
@@ -128,7 +162,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
   const Attention& layer = arguments.layer;
   const int head = static_cast<int>(blockIdx.x);
   const int size = layer.head_stride;
-  const CachedHead<T> cache(arguments, rows.first, layer.kv_head_of(head));
+  const CachedHead<Stored> cache(arguments, rows.first, layer.kv_head_of(head));
   const Scorer scorer(layer, head);
   const int first_query = warp_index() * kWarpQueries;
   for (int q = 0; q < kWarpQueries; ++q) {
@@ -139,7 +173,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
   RunningOutput<kEach> states[kWarpQueries];
   const int end = rows.keys(layer).end;
   for (int start = layer.first_visible(rows.first.position) / kWarp * kWarp; start < end; start += kWarp) {
-    fill_tile(cache.keys(start), end - start, size, tile);
+    fill_tile(CachedRows(cache, start, false, size), end - start, size, tile);
     float weights[kWarpQueries] = {};
 #pragma unroll 16
     for (int d = 0; d < size; ++d) {
@@ -158,7 +192,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];
     }
-    fill_tile(cache.values(start), end - start, size, tile);
+    fill_tile(CachedRows(cache, start, true, size), end - start, size, tile);
 #pragma unroll 4
     for (int key = 0; key < kWarp; ++key) {
 #pragma unroll
@@ -184,27 +218,33 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
   }
 }
 
+template <class T, class Stored>
+void launch_plain(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
+  const Step& step = arguments.step;
+  const int decode_rows = as_decoded ? step.row_count : step.decode_rows;
+  if (is_wide(arguments.layer)) {  // A tile of such keys would not fit, so each row is decoded.
+    return stream.launch(plain_decode_kernel<T, Stored, kMaxKeySize / kWarp>,
+                         {dim3(arguments.layer.heads.size(), step.row_count), kDecodeWarps * kWarp}, arguments);
+  }
+  with_ceiling<2, 4, kMaxUsualHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
+    constexpr int kEach = decltype(each)::value;
+    if (decode_rows > 0) {
+      stream.launch(plain_decode_kernel<T, Stored, kEach>,
+                    {dim3(arguments.layer.heads.size(), decode_rows), kDecodeWarps * kWarp}, arguments);
+    }
+    if (decode_rows < step.row_count) {
+      stream.launch(run_kernel<T, Stored, kEach>,
+                    {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp}, arguments);
+    }
+  });
+}
+
 }  // namespace
 
 void plain_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
-  const Step& step = arguments.step;
-  const int decode_rows = as_decoded ? step.row_count : step.decode_rows;
   with_type(arguments.layer.cache_type, [&]<class T>(T) {
-    if (is_wide(arguments.layer)) {  // A tile of such keys would not fit, so each row is decoded.
-      return stream.launch(plain_decode_kernel<T, kMaxKeySize / kWarp>,
-                           {dim3(arguments.layer.heads.size(), step.row_count), kDecodeWarps * kWarp}, arguments);
-    }
-    with_ceiling<2, 4, kMaxUsualHeadSize / kWarp>(ceil_div(arguments.layer.head_stride, kWarp), [&](auto each) {
-      constexpr int kEach = decltype(each)::value;
-      if (decode_rows > 0) {
-        stream.launch(plain_decode_kernel<T, kEach>,
-                      {dim3(arguments.layer.heads.size(), decode_rows), kDecodeWarps * kWarp}, arguments);
-      }
-      if (decode_rows < step.row_count) {
-        stream.launch(run_kernel<T, kEach>, {QueryTile::grid(arguments, kRunWarps * kWarpQueries), kRunWarps * kWarp},
-                      arguments);
-      }
-    });
+    with_stored<T>(arguments.layer,
+                   [&]<class Stored>(Stored) { launch_plain<T, Stored>(stream, arguments, as_decoded); });
   });
 }
 

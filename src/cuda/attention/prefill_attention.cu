@@ -2,6 +2,7 @@
 // memory. A block takes a tile of queries of one head, and each warp 16 of them. A page's values arrive while
 // its scores are computed, and the next page's keys while its values are summed.
 
+#include "cuda/attention/cache_codes.cuh"
 #include "cuda/attention/softmax.cuh"
 
 namespace shardwise::cuda {
@@ -31,6 +32,34 @@ struct alignas(16) Tile {
   }
 };
 
+/// Fills a tile from a page: `fetch`, wait_for_copies, `finish`, and then a barrier.
+template <class T, int kSize, class Stored>
+class TileFiller {
+ public:
+  /// `from` is the first key or value of the page, at the tile's first dimension.
+  template <class AnyTile>
+  __device__ void fetch(AnyTile& tile, const Stored* from, const CacheScale* scales, int stride, int rows, int width) {
+    if constexpr (kIsCoded<Stored>) {
+      widener_.fetch(from, scales, stride, rows, width, places(tile));
+    } else {
+      tile.fetch(from, stride, rows, width);
+    }
+  }
+
+  template <class AnyTile>
+  __device__ void finish(AnyTile& tile) const {
+    if constexpr (kIsCoded<Stored>) widener_.finish(places(tile));
+  }
+
+ private:
+  template <class AnyTile>
+  static __device__ auto places(AnyTile& tile) {
+    return [&tile](int row, int d) { return tile.at + row * AnyTile::kStride + d; };
+  }
+
+  PageWidener<T, kSize> widener_;
+};
+
 template <class T, int kSize>
 __device__ __forceinline__ void add_values(RunningSoftmax<T, kSize, kPageTokens>& state, const Tile<T, kSize>& tile) {
   constexpr int kStride = Tile<T, kSize>::kStride;
@@ -48,9 +77,11 @@ __device__ __forceinline__ void add_values(RunningSoftmax<T, kSize, kPageTokens>
 }
 
 /// A warp's 16 queries.
-template <class Element, int kSize>
+template <class Element, class Cached, int kSize>
 struct Queries {
   using T = Element;
+  using Stored = Cached;
+  static constexpr int kKeySize = kSize;
   static constexpr int kValueSize = kSize;  // A block's share of a head's output.
   static constexpr int kShares = 1;
   static constexpr int kBlocks = kSize > 128 ? 2 : 3;  // On a multiprocessor.
@@ -84,13 +115,16 @@ struct Queries {
 
 /// The same with every rounding of decode_attention: its order of dimensions, its totals and its chunks. That takes
 /// twice the registers for the output, so two blocks share the largest heads.
-template <class Element, int kSize>
+template <class Element, class Cached, int kSize>
 struct QueriesAsDecoded {
   using T = Element;
+  using Stored = Cached;
+  static constexpr int kKeySize = kSize;
   static constexpr int kValueSize = min_of(kSize, 128);
   static constexpr int kShares = kSize / kValueSize;
   static constexpr int kBlocks = kSize > 64 ? 2 : 3;
-  using KeyTile = Tile<T, kSize, kSize % 64 == 0 ? 32 : 0>;  // Two rows' slabs then cover all banks.
+  // Two rows' pieces then cover all banks.
+  using KeyTile = Tile<T, kSize, kIsCoded<Stored> ? 8 : kSize % 64 == 0 ? 32 : 0>;
   RunningSoftmax<T, kValueSize, kPageTokens> state;
   float totals[4] = {};
   float merged[kValueSize / 8][4] = {};
@@ -101,7 +135,7 @@ struct QueriesAsDecoded {
     for (int d = 0; d < kSize; d += 32) {
       const auto piece = [&](const KeyTile& tile, int row) {
         return *reinterpret_cast<const uint4*>(
-            &tile.at[(row + lane_index() / 4) * KeyTile::kStride + d + lane_index() % 4 * 8]);
+            &tile.at[(row + lane_index() / 4) * KeyTile::kStride + key_piece<Stored>(d)]);
       };
       const uint4 low = piece(queries, 16 * warp_index());
       const uint4 high = piece(queries, 16 * warp_index() + 8);
@@ -150,6 +184,7 @@ struct PrefillTiles {
 template <class Warp>
 __global__ void __launch_bounds__(kPrefillThreads, Warp::kBlocks) prefill_kernel(const AttentionArguments arguments) {
   using T = Warp::T;
+  using Stored = Warp::Stored;
   extern __shared__ uint4 shared_memory[];
   auto& shared = *reinterpret_cast<PrefillTiles<Warp>*>(shared_memory);
   begin_kernel();
@@ -160,28 +195,33 @@ __global__ void __launch_bounds__(kPrefillThreads, Warp::kBlocks) prefill_kernel
   const int size = layer.head_stride;
   const int head = static_cast<int>(blockIdx.x) / Warp::kShares;
   const int skipped = static_cast<int>(blockIdx.x) % Warp::kShares * Warp::kValueSize;  // Dimensions of the output.
-  const CachedHead<T> cache(arguments, tile.first, layer.kv_head_of(head));
+  const CachedHead<Stored> cache(arguments, tile.first, layer.kv_head_of(head));
   const Scorer scorer(layer, head);
   const auto [begin, end] = tile.keys(layer);
 
   shared.queries.fetch(arguments.qkv.row<T>(tile.rows.begin) + head * size, arguments.qkv.stride, tile.rows.size(),
                        size);
-  const T* keys = cache.keys(begin);
-  shared.keys.fetch(keys, size, end - begin, size);
+  const Stored* keys = cache.keys(begin);
+  TileFiller<T, Warp::kKeySize, Stored> key_filler;
+  TileFiller<T, Warp::kValueSize, Stored> value_filler;
+  key_filler.fetch(shared.keys, keys, cache.key_scale(keys, 0), size, end - begin, size);
   Warp warp;
   for (int start = begin; start < end; start += kPageTokens) {
     const int next = start + kPageTokens;
-    const T* values = keys + kPageTokens * size + skipped;
+    const Stored* values = keys + kPageTokens * size + skipped;
+    const CacheScale* value_scales = cache.value_scale(keys, 0);
     if (next < end) keys = cache.keys(next);
     wait_for_copies();
+    key_filler.finish(shared.keys);
     __syncthreads();
-    shared.values.fetch(values, size, end - start, size - skipped);
+    value_filler.fetch(shared.values, values, value_scales, size, end - start, size - skipped);
 #pragma unroll
     for (int i = 0; i < 4 * kKeyTiles; ++i) warp.state.scores[i / 4][i % 4] = 0;
     warp.multiply_keys(shared.queries, shared.keys);
     wait_for_copies();
+    value_filler.finish(shared.values);
     __syncthreads();
-    if (next < end) shared.keys.fetch(keys, size, end - next, size);
+    if (next < end) key_filler.fetch(shared.keys, keys, cache.key_scale(keys, 0), size, end - next, size);
     warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, tile.first.key_limit,
                   next >= end);
   }
@@ -199,9 +239,12 @@ void launch(Stream& stream, const AttentionArguments& arguments) {
 
 void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 96, 128, kMaxUsualHeadSize>(arguments.layer.head_stride, [&](auto size) {
-      constexpr int kSize = decltype(size)::value;
-      (as_decoded ? launch<QueriesAsDecoded<T, kSize>> : launch<Queries<T, kSize>>)(stream, arguments);
+    with_stored<T>(arguments.layer, [&]<class Stored>(Stored) {
+      with_head_size<Stored>(arguments.layer, [&](auto size) {
+        constexpr int kSize = decltype(size)::value;
+        (as_decoded ? launch<QueriesAsDecoded<T, Stored, kSize>> : launch<Queries<T, Stored, kSize>>)(stream,
+                                                                                                      arguments);
+      });
     });
   });
 }

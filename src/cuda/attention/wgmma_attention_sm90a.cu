@@ -1,7 +1,8 @@
 // Attention for runs of tokens, on Hopper. A block takes some queries of one head. One warpgroup copies keys and
 // values from their pages into a ring. The others have 64 queries each, and while one is at its softmax the
-// tensor cores work for another.
+// tensor cores work for another. The first also widens the codes of an fp8 cache, so the others see no difference.
 
+#include "cuda/attention/cache_codes.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/warpgroup.cuh"
@@ -32,6 +33,12 @@ struct Tile {
     return (d / kPanelWidth * kRows + row) * (kPanelWidth / 8) + d % kPanelWidth / 8;
   }
 
+  /// Finds the pieces of the rows from `first` on, which is a multiple of 8.
+  __device__ auto places(int first) {
+    return
+        [this, first](int row, int d) { return &pieces[d / kPanelWidth][first + row][d % kPanelWidth / 8 ^ row % 8]; };
+  }
+
   /// A warpgroup starts copying `rows` x `width` elements to the 64 rows from `first` on. The rest of those become
   /// zero.
   template <class T>
@@ -60,6 +67,17 @@ struct SharedTiles {
 };
 
 template <class T, int kSize>
+__device__ __forceinline__ void fetch_queries(const AttentionArguments& arguments, const QueryTile& tile,
+                                              SharedTiles<kSize>& shared) {
+  const int size = arguments.layer.head_stride;
+#pragma unroll 1
+  for (int first = 0; first < kQueries<kSize>; first += kGroupRows) {
+    const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + own_head() * size;
+    shared.queries.fetch(first, queries, static_cast<int>(arguments.qkv.stride), tile.rows.size() - first, size);
+  }
+}
+
+template <class T, int kSize>
 __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, const QueryTile& tile,
                                           SharedTiles<kSize>& shared) {
   constexpr int kPages = SharedTiles<kSize>::kKeys / kPageTokens;
@@ -67,11 +85,7 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
   const CachedHead<T> cache(arguments, tile.first, arguments.layer.kv_head_of(own_head()));
   const Range keys = tile.keys(arguments.layer);
   pdl_wait();
-#pragma unroll 1
-  for (int first = 0; first < kQueries<kSize>; first += kGroupRows) {
-    const T* queries = arguments.qkv.row<T>(tile.rows.begin + first) + own_head() * size;
-    shared.queries.fetch(first, queries, static_cast<int>(arguments.qkv.stride), tile.rows.size() - first, size);
-  }
+  fetch_queries<T>(arguments, tile, shared);
   RingCursor cursor(shared.barriers, kSlots);
   for (int start = keys.begin; start < keys.end; start += kPages * kPageTokens) {
     const T* pages[kPages];
@@ -89,6 +103,50 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cursor.filled()) : "memory");
       cursor.advance();
     }
+  }
+  wait_for_copies();
+}
+
+/// The same from codes. A slot's copies are on their way while the slot before is widened.
+template <class T, int kSize>
+__device__ __forceinline__ void fill_ring_from_codes(const AttentionArguments& arguments, const QueryTile& tile,
+                                                     SharedTiles<kSize>& shared) {
+  constexpr int kPages = SharedTiles<kSize>::kKeys / kPageTokens;
+  const int size = arguments.layer.head_stride;
+  const CachedHead<CacheCode> cache(arguments, tile.first, arguments.layer.kv_head_of(own_head()));
+  const Range keys = tile.keys(arguments.layer);
+  pdl_wait();
+  fetch_queries<T>(arguments, tile, shared);
+  RingCursor fetching(shared.barriers, kSlots);
+  const int count = 2 * ceil_div(keys.size(), kPages * kPageTokens);
+  PageWidener<T, kSize> arriving[kPages];
+#pragma unroll 1
+  for (int index = 0; index <= count; ++index) {
+    PageWidener<T, kSize> arrived[kPages];
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) arrived[i] = arriving[i];
+    if (index < count) {
+      const int start = keys.begin + index / 2 * kPages * kPageTokens;
+      const int values = index % 2 * kPageTokens;
+      const CacheCode* pages[kPages];
+#pragma unroll
+      for (int i = 0; i < kPages; ++i)
+        pages[i] = cache.keys(start + (start + i * kPageTokens < keys.end ? i * kPageTokens : 0));
+      fetching.wait_until_free();
+#pragma unroll
+      for (int i = 0; i < kPages; ++i) {
+        arriving[i].fetch(pages[i] + values * size, cache.key_scale(pages[i], 0) + values, size,
+                          keys.end - start - i * kPageTokens, size,
+                          shared.ring[fetching.slot()].places(i * kPageTokens));
+      }
+      fetching.advance();
+    }
+    asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+    if (index == 0) continue;
+    const int slot = (index - 1) % kSlots;
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) arrived[i].finish(shared.ring[slot].places(i * kPageTokens));
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(shared.barriers.filled + slot)) : "memory");
   }
   wait_for_copies();
 }
@@ -144,7 +202,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
   state.write(scorer, tile.warp_output(arguments, own_head()));
 }
 
-template <class T, int kSize>
+template <class T, class Stored, int kSize>
 __global__ void __launch_bounds__(kThreads<kSize>, 1)
     attention_kernel(const __grid_constant__ AttentionArguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -155,7 +213,11 @@ __global__ void __launch_bounds__(kThreads<kSize>, 1)
   shared.barriers.start(kWarpgroup, kGroups<kSize> * kWarpgroup / kWarp);
   if (const int group = warpgroup_index(); group == kGroups<kSize>) {
     give_registers<kGroups<kSize>>();
-    fill_ring<T>(arguments, tile, shared);
+    if constexpr (kIsCoded<Stored>) {
+      fill_ring_from_codes<T>(arguments, tile, shared);
+    } else {
+      fill_ring<T>(arguments, tile, shared);
+    }
   } else {
     take_registers<kGroups<kSize>>();
     attend<T>(arguments, tile, group, shared);
@@ -166,11 +228,13 @@ __global__ void __launch_bounds__(kThreads<kSize>, 1)
 
 void wgmma_attention(Stream& stream, const AttentionArguments& arguments) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
-    with_ceiling<64, 128, kMaxUsualHeadSize>(arguments.layer.head_stride, [&](auto size) {
-      constexpr int kSize = decltype(size)::value;
-      stream.launch(attention_kernel<T, kSize>,
-                    {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},
-                    arguments);
+    with_stored<T>(arguments.layer, [&]<class Stored>(Stored) {
+      with_ceiling<64, 128, kMaxUsualHeadSize>(arguments.layer.head_stride, [&](auto size) {
+        constexpr int kSize = decltype(size)::value;
+        stream.launch(attention_kernel<T, Stored, kSize>,
+                      {QueryTile::grid(arguments, kQueries<kSize>), kThreads<kSize>, sizeof(SharedTiles<kSize>)},
+                      arguments);
+      });
     });
   });
 }

@@ -65,7 +65,7 @@ struct Shared {
 
 /// Grid x is the tile of queries, from the last; y the key/value head and the share; z the sequence. With kMerges, a
 /// prompt's rows repeat the roundings of decode rows that take chunks.
-template <class T, bool kMerges>
+template <class T, class Stored, bool kMerges>
 class Block {
  public:
   __device__ Block(const Plan& plan, Shared<T>& shared)
@@ -89,8 +89,8 @@ class Block {
 
   __device__ void run() {
     if (queries_.size() <= 0 || keys_.size() <= 0) return;
-    const CachedHead<T> cache(plan_.arguments, first_, kv_head_);
-    Ring<T> ring(layer_, shared_.ring, plan_.is_bulk, cache, keys_);
+    const CachedHead<Stored> cache(plan_.arguments, first_, kv_head_);
+    Ring<T, Stored> ring(layer_, shared_.ring, plan_.is_bulk, cache, keys_);
     ring.start(first_.position);
     pdl_wait();
     load_queries();
@@ -298,11 +298,11 @@ class Block {
   float merged_[2][8][4] = {};
 };
 
-template <class T, bool kMerges>
+template <class T, class Stored, bool kMerges>
 __global__ void __launch_bounds__(kThreads, 1) wide_kernel(const Plan plan) {
   extern __shared__ uint4 shared_memory[];
   pdl_launch_dependents();
-  Block<T, kMerges>(plan, *reinterpret_cast<Shared<T>*>(shared_memory)).run();
+  Block<T, Stored, kMerges>(plan, *reinterpret_cast<Shared<T>*>(shared_memory)).run();
 }
 
 /// A block takes one head of one decode row, and a thread two of its dimensions.
@@ -355,23 +355,25 @@ void share_keys(const Stream& stream, int blocks, Plan& plan) {
   plan.sharers = min_of(sharers, ceil_div(plan.arguments.step.max_decode_context, plan.least_share));
 }
 
-template <class T>
+template <class T, class Stored>
 void launch(Stream& stream, Plan plan) {
   const Step& step = plan.arguments.step;
   const Attention& layer = plan.arguments.layer;
-  plan.is_bulk = stream.architecture() >= 90 && stream.shared_bytes() >= sizeof(Shared<T>);
+  plan.is_bulk = !kIsCoded<Stored> && stream.architecture() >= 90 && stream.shared_bytes() >= sizeof(Shared<T>);
   const size_t bytes = sizeof(Shared<T>) - (plan.is_bulk ? 0 : RingMemory<T>::spared_without_bulk());
   const int readers = min_of(layer.group, layer.heads.size());
   const int heads = layer.kv_heads.size();
   if (step.decode_rows < step.sequence_count) {
     const dim3 grid(ceil_div(step.max_query_len * readers, kQueries), heads, step.sequence_count - step.decode_rows);
-    stream.launch(plan.takes_chunks ? wide_kernel<T, true> : wide_kernel<T, false>, {grid, kThreads, bytes}, plan);
+    stream.launch(plan.takes_chunks ? wide_kernel<T, Stored, true> : wide_kernel<T, Stored, false>,
+                  {grid, kThreads, bytes}, plan);
   }
   if (step.decode_rows == 0) return;
   const int tiles = ceil_div(readers, kQueries);
   plan.first_sequence = 0;
   share_keys(stream, tiles * heads * step.decode_rows, plan);
-  stream.launch(wide_kernel<T, false>, {dim3(tiles, heads * plan.sharers, step.decode_rows), kThreads, bytes}, plan);
+  stream.launch(wide_kernel<T, Stored, false>, {dim3(tiles, heads * plan.sharers, step.decode_rows), kThreads, bytes},
+                plan);
   if (plan.sharers > 1)
     stream.launch(merge_kernel<T>, {dim3(layer.heads.size(), step.decode_rows), kMaxHeadSize / 2}, plan);
 }
@@ -381,12 +383,14 @@ void launch(Stream& stream, Plan plan) {
 
 void wide_attention(Stream& stream, const AttentionArguments& arguments, float* results, bool as_decoded) {
   with_16_bit_type(arguments.layer.cache_type, [&]<class T>(T) {
-    wide::launch<T>(stream, {.arguments = arguments,
-                             .results = results,
-                             .first_sequence = arguments.step.decode_rows,
-                             .sharers = 1,
-                             .least_share = chunk_keys(arguments.layer.head_stride),
-                             .takes_chunks = as_decoded});
+    with_stored<T>(arguments.layer, [&]<class Stored>(Stored) {
+      wide::launch<T, Stored>(stream, {.arguments = arguments,
+                                       .results = results,
+                                       .first_sequence = arguments.step.decode_rows,
+                                       .sharers = 1,
+                                       .least_share = chunk_keys(arguments.layer.head_stride),
+                                       .takes_chunks = as_decoded});
+    });
   });
 }
 

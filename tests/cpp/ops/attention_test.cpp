@@ -32,16 +32,39 @@ struct AttentionCase {
   std::vector<SequenceCase> sequences;
 };
 
+/// The value of each E4M3 code without its sign, up to 448.
+float cache_code_value(int code) {
+  return code < 8 ? std::ldexp(static_cast<float>(code), -9)
+                  : std::ldexp(static_cast<float>(8 + code % 8), code / 8 - 10);
+}
+
+/// What an fp8 cache keeps of a head, found by a search through all codes.
+void round_to_codes(std::span<float> head) {
+  constexpr int kLastCode = 126;
+  float largest = 0x1p-8F;
+  for (const float element : head) largest = std::max(largest, std::abs(element));
+  const float scale = std::ldexp(1.0F, std::min(std::ilogb(largest) - 7, 7));
+  static const Values codes(1, kLastCode + 1, [](int, int code) { return cache_code_value(code); });
+  for (float& element : head) {
+    const float size = std::abs(element) / scale;
+    const float* above = std::lower_bound(codes[0] + 1, codes[0] + kLastCode, size);
+    const float middle = (above[-1] + above[0]) / 2;
+    const bool goes_up = size > middle || (size == middle && (above - codes[0]) % 2 == 0);
+    element = std::copysign(scale * above[goes_up ? 0 : -1], element);
+  }
+}
+
 /// A case's inputs and answers. Every type holds the inputs exactly, before and after their rotation, so all targets
 /// share them.
 class AttentionProblem {
  public:
-  explicit AttentionProblem(const AttentionCase& given)
+  AttentionProblem(const AttentionCase& given, CacheFormat format)
       : case_(given),
         layer_{.heads = given.heads,
                .kv_heads = {given.heads.begin / given.group, ceil_div(given.heads.end, given.group)},
                .group = given.group,
                .head_stride = given.size,
+               .cache_format = format,
                .scale = given.sharpness / std::sqrt(static_cast<float>(given.size)),
                .cap = given.cap,
                .causal = given.causal,
@@ -61,10 +84,13 @@ class AttentionProblem {
         float& entry = qkv_.back()[i / given.latent][layer_.value_column(0) - 1 - i % given.latent];
         entry = entry < 0 ? -1 : 1;
       }
+      if (layer_.has_codes()) vary_scales(qkv_.back(), seed);
       // The operation takes any pair of factors for a cosine and a sine.
       angles_.emplace_back(positions.end, 2 * given.rotary_pairs,
                            [&](int row, int i) { return pick(5, seed + 1, row, i) / 2.0F - 1; });
-      const Values rotated = rotate(qkv_.back(), angles_.back());
+      Values rotated = rotate(qkv_.back(), angles_.back());
+      if (layer_.has_codes())
+        for_each_cached_head(rotated, [](int, int, std::span<float> head) { round_to_codes(head); });
       for (int position = positions.begin; position < positions.end; ++position) {
         const Range keys{given.chunked      ? position / given.window * given.window
                          : given.window > 0 ? std::max(0, position - given.window + 1)
@@ -117,6 +143,22 @@ class AttentionProblem {
     double reach;  // How far the result moves if every weight is off by all of itself.
     int keys;
   };
+
+  void for_each_cached_head(Values& qkv, FunctionRef<void(int row, int head, std::span<float>)> visit) const {
+    for (int row = 0; row < qkv.rows; ++row) {
+      for (int head = 0; head < 2 * layer_.kv_heads.size(); ++head)
+        visit(row, head, std::span(qkv[row] + layer_.key_column(head), case_.size));
+    }
+  }
+
+  /// So that a scale of another token or head gives a wrong answer. A latent's follows from its rotary key.
+  void vary_scales(Values& qkv, int seed) const {
+    for_each_cached_head(qkv, [&](int row, int index, std::span<float> head) {
+      const int exponent = pick(3, seed + 1000, row, index);
+      for (float& element : head.first(case_.size - case_.latent))
+        element = std::ldexp(element, case_.latent > 0 ? exponent : -exponent);
+    });
+  }
 
   Values rotate(Values qkv, const Values& angles) const {
     const bool halves = case_.rotary_layout == RotaryLayout::Halves;
@@ -251,8 +293,11 @@ class AttentionProblem {
 
 void check_attention(Device& device, const std::string& name, const AttentionCase& given) {
   static std::map<std::string, AttentionProblem> solved;
-  SCOPED_TRACE(name);
-  solved.try_emplace(name, given).first->second.check(device);
+  for (const CacheFormat format : {CacheFormat::Dense, CacheFormat::Fp8}) {
+    const std::string title = name + (format == CacheFormat::Fp8 ? ", in fp8" : "");
+    SCOPED_TRACE(title);
+    solved.try_emplace(title, given, format).first->second.check(device);
+  }
 }
 
 /// One new row at each of these positions, and then some longer runs.
@@ -380,6 +425,116 @@ OP_TEST(no_row_attends_to_padding_and_an_encoder_sees_ahead) {
   check_attention(device, "wide encoder",
                   {.heads = {0, 1}, .size = 272, .causal = false, .sequences = {{{0, 5}}, {{0, 40}, 33}}});
   check_attention(device, "padded decoder", {.size = 16, .sequences = step});
+}
+
+/// One head with an fp8 cache, whose rows are those of `qkv`.
+class CodedHead {
+ public:
+  CodedHead(Device& device, int size, int page_count)
+      : layer{.heads = {0, 1},
+              .kv_heads = {0, 1},
+              .head_stride = size,
+              .cache_type = device.target().dtype,
+              .cache_format = CacheFormat::Fp8},
+        device_(device) {
+    const Rows memory =
+        device.output(DType::Float32, page_count, static_cast<int>(layer.layer_bytes() / sizeof(float)), 0);
+    for (int page = 0; page < page_count; ++page) pages_.push_back(memory.at(page, 0));
+  }
+
+  Values attend(const Values& qkv, const std::vector<Run>& runs) const {
+    const Device::Scope scope(device_);
+    const Rows in = device_.input(device_.activations(), qkv);
+    const Rows out = device_.output(device_.activations(), qkv.rows, layer.head_stride);
+    device_.run(make_batch(runs), [&](const Step& step) { device_.backend().attention(step, layer, in, out); }, pages_);
+    return device_.read(out);
+  }
+
+  Attention layer;
+
+ private:
+  Device& device_;
+  std::vector<std::byte*> pages_;
+};
+
+constexpr int kCodeRows = 254;  // One for each finite code.
+
+/// Runs each row by itself, as a prompt with a window of one key and as decode rows.
+void check_rows_alone(CodedHead& head, const Values& qkv, FunctionRef<Bounded(int row, int column)> expected) {
+  head.layer.window = 1;
+  expect_close("a prompt", head.attend(qkv, {{{0, kCodeRows}, kNoKeyLimit, {0, 1, 2, 3}}}), expected);
+  std::vector<Run> runs;
+  runs.reserve(kCodeRows);
+  for (int row = 0; row < kCodeRows; ++row)
+    runs.push_back({{row % kPageTokens, row % kPageTokens + 1}, kNoKeyLimit, {row / kPageTokens}});
+  expect_close("decode rows", head.attend(qkv, runs), expected);
+}
+
+/// A code times the largest scale, and `sixteenths` of the way to the next code.
+float near_code(int index, int sixteenths) {
+  const int code = index % kCodeRows / 2;
+  const float size = cache_code_value(code) +
+                     (cache_code_value(code + 1) - cache_code_value(code)) * static_cast<float>(sixteenths) / 16;
+  return 128 * (index % 2 == 0 ? size : -size);
+}
+
+// A value alone is its own output. The rows' sizes reach from saturation to below the smallest scale.
+OP_TEST(an_fp8_cache_rounds_values_to_the_nearest_code) {
+  for (const int size : {64, 128, 256, 272}) {
+    for (const int exponent : {0, -1, -13, -22, -26}) {
+      SCOPED_TRACE(str_cat("size ", size, " and exponent ", exponent));
+      const Device::Scope scope(device);
+      Values qkv(kCodeRows, 3 * size, [&](int row, int column) {
+        const int d = column - 2 * size;
+        const float element = d < 0 ? 0 : d == row % size ? 65024 : near_code(row + d / 16 * 5, d % 16);
+        return round_to(device.activations(), std::ldexp(element, exponent));
+      });
+      Values kept(kCodeRows, size, [&](int row, int d) { return qkv[row][2 * size + d]; });
+      for (int row = 0; row < kCodeRows; ++row) round_to_codes(std::span(kept[row], size));
+      CodedHead head(device, size, 4);
+      check_rows_alone(head, qkv, [&](int row, int d) { return Bounded{kept[row][d]}; });
+    }
+  }
+}
+
+// A query picks one dimension of its key, and weighs that against a sink. A neighbouring code moves the output by 1%.
+OP_TEST(an_fp8_cache_gives_back_every_code_of_a_key) {
+  for (const int size : {64, 128, 256, 272}) {
+    SCOPED_TRACE(str_cat("size ", size));
+    const Device::Scope scope(device);
+    Values qkv(kCodeRows, 3 * size, [&](int, int column) {
+      return column < size ? 0.0F : column < 2 * size ? 32768.0F : 1.0F;
+    });
+    for (int row = 0; row < kCodeRows; ++row) {
+      const float key = qkv[row][size + row * 7 % size] = near_code(row, 0);
+      qkv[row][row * 7 % size] = key == 0 ? 1 : std::ldexp(1.0F, -std::ilogb(key));
+    }
+    CodedHead head(device, size, 4);
+    head.layer.sinks = device.array(std::vector{0.0F});
+    check_rows_alone(head, qkv, [&](int row, int) {
+      const double share = 1 / (1 + std::exp(-qkv[row][row * 7 % size] * qkv[row][size + row * 7 % size]));
+      return stored_as(device.activations(), {share, 16 * kUlp});  // The key's own weight is 1 on a GPU, and exact.
+    });
+  }
+}
+
+OP_TEST(an_fp8_cache_hides_no_nan_and_no_infinity) {
+  constexpr int kPrompt = 3;
+  for (const int size : {32, 272}) {
+    for (const float fault : {NAN, INFINITY, -INFINITY}) {
+      for (const int column : {size + 5, 2 * size + 5}) {
+        SCOPED_TRACE(str_cat(fault, " in column ", column, " at size ", size));
+        const Device::Scope scope(device);
+        const CodedHead head(device, size, 2);
+        const Values fine(2, 3 * size, [](int, int) { return 0.25F; });
+        Values qkv = repeated(fine, 1 + kPrompt);
+        qkv[0][column] = qkv[1][column] = fault;  // A decode row, and a prompt's first.
+        const auto spoilt = [](int, int) { return Bounded{NAN}; };
+        expect_close("at once", head.attend(qkv, {{{0, 1}}, {{0, kPrompt}, kNoKeyLimit, {1}}}), spoilt);
+        expect_close("later", head.attend(fine, {{{1, 2}}, {{kPrompt, kPrompt + 1}, kNoKeyLimit, {1}}}), spoilt);
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -41,6 +41,9 @@ with shardwise.load(folder / f"saved-{size}", device=device, timeout=60) as agai
 np.save(folder / f"bits-{size}-{rank}.npy", bits)
 
 report(other_dtype=failure_of(lambda: shardwise.load(theirs.folder, device=device, dtype=["float16", None][rank > 0])))
+report(
+    other_cache=failure_of(lambda: shardwise.load(theirs.folder, device=device, kv_cache_dtype=["fp8", None][rank > 0]))
+)
 report(other_weights=failure_of(lambda: shardwise.load(folder / ["llama", "retrained"][rank > 0], device=device)))
 report(one_fails=failure_of(lambda: shardwise.load(folder / ["llama", ""][rank == 1], device=device)))
 with shardwise.load(theirs.folder, device=device, kv_cache_bytes=[60_000, 10**9][rank > 0]) as small:

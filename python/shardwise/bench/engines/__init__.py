@@ -26,7 +26,7 @@ _FORMATS = {"shardwise": FORMATS, "llama.cpp": ("int8", "int4")}
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
 CHANGES = (
     "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N, pp=N, reproducible, "
-    f"{', '.join(FORMATS[2:])} (shardwise)"
+    f"kv=fp8, kv=auto, {', '.join(FORMATS[2:])} (shardwise)"
 )
 
 
@@ -54,6 +54,8 @@ class Contestant:
                 options[change] = True
             elif name == "shardwise" and change.startswith(("tp=", "pp=")) and change[3:].isdecimal():
                 options = {"tp": 1, "pp": 1} | options | {change[:2]: int(change[3:])}  # It states its whole split.
+            elif name == "shardwise" and change in ("kv=fp8", "kv=auto"):
+                options["kv_cache_dtype"] = change.removeprefix("kv=")
             else:
                 raise ConfigError(f"--peer {label} has {change!r}; give {CHANGES}")
         for package in _ENGINES[name][1]:
@@ -66,6 +68,7 @@ class Contestant:
         if self.quantization is not None or self.dtype is not None:
             set_format(family_of(task.config.model_type), spec, self.quantization)
             task = dataclasses.replace(task, has_random_codes=self.quantization in PUBLISHED)
-        changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | self.options)
+        own_types = {} if self.dtype is None else {"kv_cache_dtype": None}  # A dtype is that of the cache too.
+        changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | own_types | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)
         return engine
