@@ -71,7 +71,7 @@ def write_published(model: Any, layout: str, folder: Path) -> None:
     """The linear layers of the body are quantised. Stacked experts and the head stay as they are."""
     make, settings = LAYOUTS[layout]
     tensors: Mapping[str, torch.Tensor] = dict(model.named_parameters())
-    body, files = set(model.base_model.modules()), {}
+    body, files = set(model.base_model.modules()), Parts()
     for name, tensor in tensors.items():
         path, _, parameter = name.rpartition(".")
         module = model.get_submodule(path)

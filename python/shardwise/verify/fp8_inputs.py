@@ -25,7 +25,7 @@ def may_round_inputs(devices: _core.DeviceOptions) -> bool:
     )
 
 
-class Fp8Inputs(torch.overrides.TorchFunctionMode):
+class Fp8Inputs(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Rounds each token's inputs to E4M3 in the products with the weights that `spec` allows that for."""
 
     def __init__(self, model: torch.nn.Module, spec: _core.ModelSpec) -> None:
