@@ -30,7 +30,7 @@ from test_reproducible import outcome
 both = pytest.mark.parametrize("quantize", ["int8", "int4"])
 all_three = pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
 KERNELS = {"cpu": ("SHARDWISE_CPU_KERNELS", _core.cpu_kernel_sets())}
-KERNELS["cuda:0"] = ("SHARDWISE_GPU_KERNELS", ["sm_60", "sm_70", "sm_80", "sm_90"])
+KERNELS["cuda:0"] = ("SHARDWISE_GPU_KERNELS", ["sm_60", "sm_70", "sm_80", "sm_89", "sm_90"])
 
 
 def each_kernel_set(monkeypatch, device):
