@@ -18,7 +18,7 @@ POST_NORM = {
     "learned_positions": True,
 }
 CAPPED = {"output_norms": True, "logit_cap": 5, "token_types": 2}
-INT8, INT4 = ({"quantization": format_} for format_ in (_core.WeightFormat.int8, _core.WeightFormat.int4))
+INT8, INT4, FP8 = ({"quantization": _core.WeightFormat[name]} for name in ("int8", "int4", "fp8"))
 
 
 def small_model(heads, head_dim, *, kind="plain", width=150, bias=False, of_attention=(), **fields):
@@ -92,6 +92,9 @@ MODELS = [
     ("bfloat16", FP8_CACHE, AMPERE, small_model(1, 160)),
     ("bfloat16", FP8_CACHE | {"reproducible": True}, {}, recent_model()),
     ("float32", FP8_CACHE, {}, small_model(2, 40, kind="gated")),
+    ("float16", {"tp": 2}, {}, small_model(3, 40, kind="gated", width=1100, **FP8)),
+    ("bfloat16", {"tp": 2}, {"SHARDWISE_GPU_KERNELS": "sm_89"}, small_model(2, 24, kind="experts", **FP8)),
+    ("float16", {}, AMPERE, small_model(2, 40, kind="gated", width=2500, **INT4)),
 ]
 
 

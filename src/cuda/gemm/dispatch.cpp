@@ -6,6 +6,10 @@
 namespace shardwise::cuda {
 namespace {
 
+constexpr int kSmallM = 16;
+constexpr int kPackedRows = 256;  // With more, cuBLASLt makes up for the expanding.
+constexpr int kAdaFp8Rows = 64;   // Half of mma_fp8_gemm's tile.
+
 /// The order for a matrix that has all of its inputs: kLeaves runs of whole cache lines, in one tree.
 SumOrder whole_order(int inputs) {
   constexpr int kUnit = 64;
@@ -43,7 +47,7 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
 
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the small-M kernel's wider form has too few warps.
-  const int small_m = order.leaf_count == kLeaves && g_tune[11] == 0 ? 16 : 8;
+  const int small_m = order.leaf_count == kLeaves ? kSmallM : kSmallM / 2;
   if (has_tiles_ && rows_together(in, layer) > small_m)
     return (layer.weight.is_quantized() ? wgmma_quantized_gemm : wgmma_gemm)(stream_, in, layer, order, out,
                                                                              reproducible_);
@@ -56,13 +60,11 @@ void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, 
 bool GemmDispatch::rounds_inputs(Rows in, const Linear& layer) const {
   const Matrix& weight = layer.weight;
   return may_round_inputs_ && weight.fp8_inputs && 1 << weight.scales.shift >= kFp8Slab &&
-         rows_together(in, layer) > (g_tune[8] > 0 ? g_tune[8]
-                                     : has_tiles_  ? 16
-                                                   : 64);
+         rows_together(in, layer) > (has_tiles_ ? kSmallM : kAdaFp8Rows);
 }
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
-  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? (g_tune[10] > 0 ? g_tune[10] : 256) : kPlainSmallM;
+  const int packed_rows = has_tensor_cores(stream_, in.dtype) ? kPackedRows : kPlainSmallM;
   return weight.is_quantized() && may_expand() && in.count > packed_rows;
 }
 
@@ -99,8 +101,8 @@ void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
   if (layer.weight.is_quantized() && !reproducible_ && has_tensor_cores(stream_, in.dtype)) {
     const int rows = rows_together(in, layer);
-    if (rows == 1 && g_tune[0] > 0) return quantized_gemv(stream_, in, layer, out);
-    if (rows > (g_tune[11] > 0 ? g_tune[11] : 16) && !has_tiles_)
+    if (rows == 1) return quantized_gemv(stream_, in, layer, out);
+    if (rows > kSmallM && !has_tiles_)
       return mma_quantized_gemm(stream_, in, layer, out, {scratch_.expanded, scratch_.expanded_bytes});
   }
   if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);

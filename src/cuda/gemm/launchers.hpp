@@ -27,7 +27,6 @@ inline bool splits_floats(const Stream& stream, DType dtype, bool keeps_order) {
 void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void plain_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
-extern int g_tune[16];
 
 /// For quantised weights on tensor cores, in orders of their own: one for a lone row, and one for tens of rows where
 /// the stream has no warpgroups. That uses as much of `scratch` as helps.
@@ -39,6 +38,10 @@ void mma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, 
 void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out,
                           bool keeps_order);
+
+/// For more, where warpgroups are lacking and the matrix is not quantised. Does nothing, and returns false, if its
+/// tiles would leave most of the GPU idle.
+bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 /// A product's inputs in E4M3, each row divided by a power of two of its own. Each 32 lie in the order in which tensor
 /// cores meet a tile's codes, and the last 32 are filled up with zeros.
@@ -62,10 +65,6 @@ void mma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows
 /// Slabs count from the whole matrix's first input, so a part's first may start before the part does.
 inline constexpr int kFp8Slab = 128;
 SHARDWISE_SHARED int first_fp8_slab(const Matrix& matrix) { return -(matrix.scales.lead % kFp8Slab); }
-
-/// For more, where that is lacking and the matrix is not quantised. Does nothing, and returns false, if its tiles would
-/// leave most of the GPU idle.
-bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 
 /// Writes a quantised matrix in the model's type.
 void expand_weights(Stream& stream, const Matrix& from, std::byte* to);

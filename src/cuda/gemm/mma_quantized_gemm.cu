@@ -157,8 +157,7 @@ void launch_codes(Stream& stream, Rows in, const Linear& layer, Rows out, std::s
   dim3 grid(count_token_tiles(in.count, layer, Tile::kTokens), ceil_div(layer.outputs(), Tile::kOutputs));
   const size_t room = scratch.size() / (sizeof(float) * in.count * layer.outputs());
   const int wanted =
-      min_of((g_tune[9] > 0 ? g_tune[9] : 2) * stream.multiprocessors() / static_cast<int>(grid.x * grid.y),
-             layer.weight.width() / kLeastBlocks);
+      min_of(2 * stream.multiprocessors() / static_cast<int>(grid.x * grid.y), layer.weight.width() / kLeastBlocks);
   const int shares = layer.has_experts() ? 1 : max_of(static_cast<int>(min_of<size_t>(wanted, room)), 1);
   grid.z = shares;
 

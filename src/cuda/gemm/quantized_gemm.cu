@@ -23,8 +23,7 @@ void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
 
 void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
   if (!has_tensor_cores(stream, in.dtype)) return plain_quantized_gemm(stream, in, layer, order, out);
-  const bool ends_block = !layer.has_experts() && out.dtype != in.dtype;
-  const Arguments arguments{in, layer, order, out, false, ends_block ? following_each(layer) : 0};
+  const Arguments arguments{in, layer, order, out, false, following_each(in, layer, out)};
   with_quantized_format(layer.weight.format, [&]<WeightFormat kOwn>() {
     with_16_bit_type(in.dtype, [&]<class T>(T) {
       if (keeps_order && stream.has_warpgroups()) return launch_on_tensor_cores<T, kOwn, true>(stream, arguments);

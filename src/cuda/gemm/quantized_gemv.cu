@@ -94,15 +94,15 @@ struct Place {
   }
 };
 
-/// Leaves a warp's sums of `bands` rows of tiles in `out`. kDepth rounds are in flight.
-template <class T, WeightFormat kOwn, int kDepth>
+/// Leaves a warp's sums of `bands` rows of tiles in `out`. Eight blocks are in flight.
+template <class T, WeightFormat kOwn>
 __device__ __forceinline__ void sum_share(const Matrix& matrix, int first_row, int bands, const T* row, float* out) {
   using Own = Round<T, kOwn>;
   const int row_blocks = ceil_div(matrix.inputs, kBlockInputs);
   const Range share = even_part(row_blocks, kLeaves, warp_index());
   const int end = min(share.end * kBlockInputs, matrix.inputs);
   const typename Own::Codes::Source origin(matrix, first_row, 0);
-  Own rounds[kDepth];
+  Own rounds[8 / Own::kBlocks];
   const auto load_weights = [&](Own& round, Place place) {
     auto source = origin;
     source.advance(place.band * row_blocks + place.block);
@@ -146,8 +146,9 @@ __device__ __forceinline__ void sum_share(const Matrix& matrix, int first_row, i
   }
 }
 
-template <class T, WeightFormat kOwn, int kDepth, int kBlocks>
-__global__ void __launch_bounds__(kGemvThreads, kBlocks)
+/// Where registers allow a third block, one of the next kernel's can fetch its weights meanwhile.
+template <class T, WeightFormat kOwn>
+__global__ void __launch_bounds__(kGemvThreads, kOwn == WeightFormat::Int4 || kOwn == WeightFormat::Mxfp4 ? 3 : 2)
     gemv_kernel(const skinny::Arguments arguments, int bands_each) {
   __shared__ float sums[kLeaves][kGemvThreads];
   __shared__ float2 terms[kGemvThreads];  // Each output's factor and bias.
@@ -161,8 +162,8 @@ __global__ void __launch_bounds__(kGemvThreads, kBlocks)
   const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[own_row] : T(0.0F);
   const float factor = kOwn == WeightFormat::Nvfp4 ? layer.weight.scales.data[own_row] : 1;
 
-  sum_share<T, kOwn, kDepth>(layer.weight, tile.weights + first_output, outputs / kTileBlocks,
-                             arguments.in.row<T>(tile.first), sums[warp_index()]);
+  sum_share<T, kOwn>(layer.weight, tile.weights + first_output, outputs / kTileBlocks, arguments.in.row<T>(tile.first),
+                     sums[warp_index()]);
   skinny::prefetch_following(arguments);
   terms[thread_index()] = {factor, static_cast<float>(bias)};
   __syncthreads();
@@ -178,30 +179,18 @@ __global__ void __launch_bounds__(kGemvThreads, kBlocks)
 
 }  // namespace
 
-int g_tune[16] = {2, 4};
-
 void quantized_gemv(Stream& stream, Rows in, const Linear& layer, Rows out) {
-  const bool ends_block = out.dtype != in.dtype;
   const skinny::Arguments arguments{
-      .in = in,
-      .layer = layer,
-      .out = out,
-      .following_each = layer.has_experts()
-                            ? 0
-                            : static_cast<int>(min_of(size_t(g_tune[ends_block ? 1 : 3]) << 20, layer.following_bytes) /
-                                               16384 * 128)};
-  // Blocks come in whole waves.
+      .in = in, .layer = layer, .out = out, .following_each = skinny::following_each(in, layer, out)};
+  // Blocks come in whole waves, of two for a multiprocessor.
   const int tokens = count_token_tiles(1, layer, 1);
   const int bands = layer.outputs() / kTileBlocks;
-  const int wave = max_of(g_tune[0] * stream.multiprocessors() / tokens, 1);
+  const int wave = max_of(2 * stream.multiprocessors() / tokens, 1);
   const int bands_each = ceil_div(bands, wave * ceil_div(bands, wave * kMaxBands));
   with_quantized_format(layer.weight.format, [&]<WeightFormat kOwn>() {
     with_16_bit_type(in.dtype, [&]<class T>(T) {
-      constexpr int kRounds = 4 / Round<T, kOwn>::kBlocks;
-      constexpr bool kWide = kBlocksOf<kOwn>.bits == 8;
-      stream.launch(g_tune[2] == 0                   ? gemv_kernel < T, kOwn, 2 * kRounds,
-                    (kWide || kRounds > 1) ? 2 : 3 > : gemv_kernel < T, kOwn, kRounds, kWide ? 3 : 4 >,
-                    {dim3(tokens, ceil_div(bands, bands_each)), kGemvThreads}, arguments, bands_each);
+      stream.launch(gemv_kernel<T, kOwn>, {dim3(tokens, ceil_div(bands, bands_each)), kGemvThreads}, arguments,
+                    bands_each);
     });
   });
 }

@@ -151,7 +151,8 @@ struct Meeting {
 inline constexpr int kPrefetchingBlocks = 128;
 
 /// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.
-inline int following_each(const Linear& layer) {
+inline int following_each(Rows in, const Linear& layer, Rows out) {
+  if (layer.has_experts() || out.dtype == in.dtype) return 0;
   constexpr size_t kFollowingBytes = 4 << 20;
   constexpr size_t kLineBytes = 128;
   return static_cast<int>(min_of(kFollowingBytes, layer.following_bytes) / kPrefetchingBlocks / kLineBytes *

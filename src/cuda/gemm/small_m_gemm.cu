@@ -286,8 +286,7 @@ void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
   constexpr size_t kSmallBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
   const bool is_small = matrix.row_bytes() * matrix.outputs <= kSmallBytes;
-  const bool ends_block = !is_small && !layer.has_experts() && out.dtype != in.dtype;
-  const Arguments arguments{in, layer, order, out, is_small, ends_block ? following_each(layer) : 0};
+  const Arguments arguments{in, layer, order, out, is_small, is_small ? 0 : following_each(in, layer, out)};
   if (splits_floats(stream, in.dtype, keeps_order)) {
     if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(stream, arguments);
     return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(stream, arguments);

@@ -37,7 +37,6 @@ struct Arguments {
   int leaves_each;  // For a block of the cluster.
   int tokens_each;  // For a tile. The rest of its room holds stale data, whose sums are dropped.
   Range tiles;
-  int turns;
   Rows out;
 };
 
@@ -308,7 +307,6 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors,
   constexpr int kLeastInputs = 256;  // With fewer for each block, joining a large tile takes longer than it saves.
   int inputs = 0;
   for (const Leaf& leaf : leaves) inputs += leaf.runs[0].size() + leaf.runs[1].size();
-  if (g_tune[5] > 0) return g_tune[5];
   const auto pays = [&](int cluster) {
     // Small tiles wait on memory. Some room stays free, for the next kernel to fetch its weights.
     if (Tile::kGroups == 1) return 2 * cluster * tiles <= 3 * multiprocessors;
@@ -358,10 +356,7 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = cluster_for(tiles.size());
     const bool alone = Tile::kBlocks == 1 || (!is_quantized && Tile::kGroups > 1 && tiles.size() <= multiprocessors);
-    const int ring_kilobytes = g_tune[6] > 0         ? g_tune[6]
-                               : Tile::kTokens > 128 ? 208
-                               : alone               ? 160
-                                                     : 96;  // Or two blocks share a multiprocessor.
+    const int ring_kilobytes = Tile::kTokens > 128 ? 208 : alone ? 160 : 96;  // Or two blocks share a multiprocessor.
     arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
     if constexpr (Tile::kJoinsLeaves) {

@@ -24,27 +24,15 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
   }
 
   static __device__ __forceinline__ void add_leaf(const Arguments& arguments, const Leaf& leaf, const std::byte* ring,
-                                                  int group, RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
-    const bool turns = kGroups == 2 && arguments.turns;
-    if (turns && group == 1) pass_turn(group);
+                                                  int, RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
     for_each_slab<Fp8Tile>(leaf, [&](int, Range) {
       cursor.wait_until_filled();
-      add_slab(ring + cursor.slot() * arguments.slot_bytes, group, turns, sums);
+      add_slab(ring + cursor.slot() * arguments.slot_bytes, sums);
       cursor.release();
     });
-    if (turns && group == 0) wait_for_turn(group);
   }
 
-  // Two warpgroups take turns at the tensor cores, so that one scales its sums while the other multiplies.
-  static __device__ __forceinline__ void wait_for_turn(int group) {
-    asm volatile("bar.sync %0, %1;" ::"r"(2 + group), "n"(2 * kWarpgroup) : "memory");
-  }
-  static __device__ __forceinline__ void pass_turn(int group) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(3 - group), "n"(2 * kWarpgroup) : "memory");
-  }
-
-  static __device__ __forceinline__ void add_slab(const std::byte* slot, int group, bool turns,
-                                                  float (&sums)[kTokens / 8][4]) {
+  static __device__ __forceinline__ void add_slab(const std::byte* slot, float (&sums)[kTokens / 8][4]) {
     const std::byte* tiles = slot + kTokens * kPanelRowBytes;
     const uint4* codes = reinterpret_cast<const uint4*>(tiles + warp_index() * 2 * kFp8TileBytes) +
                          slot_of(lane_index() / 4, lane_index() % 4);
@@ -56,11 +44,9 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
     for (int first = 0; first < kTokens / 8; first += kAtOnce) {
       const uint64_t inputs = panel_operand(shared_address(slot) + 8 * first * kPanelRowBytes);
       float unscaled[kAtOnce][4];
-      if (turns) wait_for_turn(group);
       run_products(unscaled, [&] {
 #pragma unroll
         for (int step = 0; step < 4; ++step) group_mma_fp8(unscaled, weights[step], inputs + 2 * step, step);
-        if (turns) pass_turn(group);
       });
 #pragma unroll
       for (int i = 0; i < 4 * kAtOnce; ++i) {
@@ -78,7 +64,6 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
   map_codes<Tile>(arguments, kFp8Slab / kBlockInputs);
   arguments.inputs = map_byte_panels(in.codes, in.count, in.width, arguments.tokens_each);
   arguments.token_scales = in.scales;
-  arguments.turns = g_tune[12];
   const int first = first_fp8_slab(layer.weight);
   Leaf leaves[kLeaves];
   for (int leaf = 0; leaf < kLeaves; ++leaf) {
@@ -93,7 +78,7 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
 void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
   // The largest tiles pay only if they occupy the GPU.
   const bool has_many = count_tiles<Fp8Tile<__half, 2, 256>>(in.count, layer) >= stream.multiprocessors() * 2 / 3;
-  const int each = even_share(rows_together(out, layer), g_tune[7] > 0 ? g_tune[7] : has_many ? 256 : 128);
+  const int each = even_share(rows_together(out, layer), has_many ? 256 : 128);
   with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
     with_ceiling<32, 64, 128, 192, 256>(each, [&](auto tokens) {
       constexpr int kTokens = decltype(tokens)::value;

@@ -67,7 +67,7 @@ class WarpCodes {
 };
 
 template <class T, int kGroups, int kTokens, bool kTree>
-struct QuantizedTile : Tiling<T, kGroups, kTokens, kTree, (kGroups > 2 || kTokens > 64) ? 1 : 2> {
+struct QuantizedTile : Tiling<T, kGroups, kTokens, kTree, (kTokens > 64) ? 1 : 2> {
   static constexpr int kSlab = kBlockInputs;
   static constexpr bool kRunsStartSlabs = !kTree;
   static constexpr bool kJoinsLeaves = !kTree;
@@ -138,10 +138,6 @@ void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const Su
     // Expanding costs the same for any number of tokens, so tiles take as many as fit, and small ones need many warps.
     with_ceiling<32, 64, 128, 192, 224, 256>(even_share(rows_together(in, layer), 256), [&](auto tokens) {
       constexpr int kTokens = decltype(tokens)::value;
-      if constexpr (kTokens <= 64) {
-        if (g_tune[4] == 4)
-          return launch_quantized<QuantizedTile<T, 4, kTokens, false>>(stream, in, layer, leaves, sums);
-      }
       launch_quantized<QuantizedTile<T, 2, kTokens, false>>(stream, in, layer, leaves, sums);
     });
   });
