@@ -71,7 +71,7 @@ struct Tiling {
 
   struct Tail {
     alignas(16) float biases[kOutputs];
-    float token_scales[kTokens];
+    float token_scales[kParks ? 1 : kTokens];  // Parked sums leave no room for them.
     RingBarriers barriers;
   };
 
