@@ -161,7 +161,7 @@ template <int kRows, int kPanels, BlockFormat kFormat>
     inputs.begin += count;
     headers += count / (kPanel / WholeInputs::kHeaderSize);
     scales += ptrdiff_t{kPanel} * kScaleBytes;
-  } while (!(kHasBlockScales && kFormat.group == kBlockInputs) && inputs.begin != inputs.end);
+  } while ((!kHasBlockScales || kFormat.group != kBlockInputs) && inputs.begin != inputs.end);
 }
 
 template <int kRows, int kPanels, BlockFormat kFormat>

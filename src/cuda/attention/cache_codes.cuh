@@ -49,7 +49,7 @@ __device__ __forceinline__ uint32_t load_scale(const CacheScale* from, bool pres
 inline constexpr int kFloatCodeShift = 120;
 
 __device__ __forceinline__ float widen_code(CacheCode code, CacheScale scale) {
-  const auto extended = static_cast<uint32_t>(static_cast<int8_t>(code.bits));
+  const uint32_t extended = static_cast<int8_t>(code.bits);  // NOLINT(bugprone-signed-char-misuse): the sign is wanted.
   return __fmul_rn(__uint_as_float(extended << 20 & 0x87f00000), scale.shifted(kFloatCodeShift));
 }
 

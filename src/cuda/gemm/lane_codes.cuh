@@ -13,9 +13,9 @@ struct LaneCodes {
   static constexpr int kBits = kFormat.bits;
   static constexpr int kEntries = !kHasEntries || !kFormat.has_group_scales ? 0 : kFormat.has_zeros ? 2 : 1;
 
-  uint4 slots[kBits / 4] = {};
+  uint4 slots[kBits / 4];
   BlockScales<kOwn> scales;
-  uint2 entries[max_of(kEntries, 1)] = {};
+  uint2 entries[max_of(kEntries, 1)];
 
   /// Where this lane's share of a tile lies.
   struct Source {

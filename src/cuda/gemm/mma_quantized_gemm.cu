@@ -80,7 +80,7 @@ template <class Tile, WeightFormat kOwn>
 __device__ __forceinline__ void add_block(const std::byte* from, float (&sums)[2][Tile::kTokens / 8][4]) {
   using T = typename Tile::T;
   const auto& slot = *reinterpret_cast<const typename Tile::Slot*>(from);
-  TileCodes<kOwn> codes[2];
+  TileCodes<kOwn> codes[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int tile = 2 * warp_index() + i;

@@ -14,7 +14,7 @@ __global__ void expand_kernel(Matrix from, T* to) {
   const int block = static_cast<int>(blockIdx.y) * kExpandingWarps + warp_index();
   const int first_row = static_cast<int>(blockIdx.x) * kTileBlocks;
   pdl_launch_dependents();
-  Codes codes;
+  Codes codes{};
   codes.load(typename Codes::Source(from, first_row, block), 0, from.scales, block * kBlockInputs,
              block * kBlockInputs < from.inputs);
   pdl_wait();

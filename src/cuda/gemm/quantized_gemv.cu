@@ -102,7 +102,7 @@ __device__ __forceinline__ void sum_share(const Matrix& matrix, int first_row, i
   const Range share = even_part(row_blocks, kLeaves, warp_index());
   const int end = min(share.end * kBlockInputs, matrix.inputs);
   const typename Own::Codes::Source origin(matrix, first_row, 0);
-  Own rounds[8 / Own::kBlocks];
+  Own rounds[8 / Own::kBlocks] = {};
   const auto load_weights = [&](Own& round, Place place) {
     auto source = origin;
     source.advance(place.band * row_blocks + place.block);

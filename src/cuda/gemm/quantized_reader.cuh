@@ -60,7 +60,7 @@ struct Quantized {
       sizes[i] = token < arguments.in.count ? run.size() : 0;
     }
 
-    Codes codes[Sums::kDepth];
+    Codes codes[Sums::kDepth] = {};
     Inputs inputs[kInputDepth];
     const auto load_codes = [&](int block) {
       codes[block % Sums::kDepth].load(source, block, matrix.scales, input + block * kBlockInputs, block < left);

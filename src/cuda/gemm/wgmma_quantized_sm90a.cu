@@ -61,7 +61,7 @@ class WarpCodes {
 
  private:
   const uint4* slots_;
-  BlockScales<kOwn> scales_;
+  BlockScales<kOwn> scales_{};
   uint2 entries_[2] = {};
   uint2 words_[8];  // Of each 8 inputs, for both rows.
 };

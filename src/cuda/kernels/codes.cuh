@@ -85,7 +85,7 @@ struct BlockScales {
   static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
   static constexpr int kWords = kFormat.groups() * kFormat.scale_bytes() / 2;
 
-  Pack<uint32_t, max_of(kWords, 1)> words{};
+  Pack<uint32_t, max_of(kWords, 1)> words;
 
   static __device__ int place(int g) { return kFormat.tile_scales() + 4 * kWords * g; }
 
@@ -219,10 +219,12 @@ class Expander {
 
  private:
   static __device__ Two twice(uint32_t bits) { return bits_as<Two>(bits * 0x10001); }
-  static __device__ Two of_row(Two both, int row) { return row == 0 ? Two(both.x, both.x) : Two(both.y, both.y); }
+  static __device__ Two of_row(const Two& both, int row) {
+    return row == 0 ? Two(both.x, both.x) : Two(both.y, both.y);
+  }
 
   template <int kExponent>
-  static __device__ Two lifted(Two values) {
+  static __device__ Two lifted(const Two& values) {
     return __hmul2(values, twice(kIsHalf ? (15 + kExponent) << 10 : (127 + kExponent) << 7));
   }
 
@@ -239,9 +241,9 @@ class Expander {
     return masked<2 * kSign - 1, kPower | kSign>(codes);
   }
 
-  __device__ uint32_t finish(int row, Two codes) const {
-    if constexpr (kLifts) codes = lifted<kShift>(codes);
-    return bits_as<uint32_t>(kScales ? __hmul2(codes, of_row(scales_, row)) : codes);
+  __device__ uint32_t finish(int row, const Two& codes) const {
+    const Two values = kLifts ? lifted<kShift>(codes) : codes;
+    return bits_as<uint32_t>(kScales ? __hmul2(values, of_row(scales_, row)) : values);
   }
 
   Two zeros_{};
