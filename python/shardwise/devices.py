@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,16 @@ def parse_quantization(quantize: Any) -> _core.WeightFormat:
 def quantization_name(quantization: _core.WeightFormat) -> str | None:
     """Users need not tell integers with zero points from those without."""
     return None if quantization == _core.WeightFormat.dense else quantization.name.removeprefix("affine_")
+
+
+def refuse_other_width(held: Iterable[_core.WeightFormat], wanted: _core.WeightFormat, source: object) -> None:
+    """Codes are never quantised again, so `quantize` may only name what is there."""
+    names = sorted({str(quantization_name(each)) for each in held})
+    if (name := quantization_name(wanted)) and [name] != names:
+        raise ConfigError(
+            f"{source} holds {' and '.join(names)} weights, which cannot become {name}; "
+            "ask for no quantisation, or start from the unquantised model"
+        )
 
 
 def parse_cache_format(kv_cache_dtype: Any) -> _core.CacheFormat:

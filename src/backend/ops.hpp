@@ -2,6 +2,7 @@
 
 // The arguments of back-end operations. They are plain data, so that kernels can take them by value.
 
+#include <bit>
 #include <cmath>
 #include <cstddef>
 
@@ -23,6 +24,15 @@ struct GroupScales {
   int count = 0;          // For a row. They cover whole blocks.
   int shift = kWholeRow;  // A group has 2^shift inputs.
   int lead = 0;           // Inputs of the first group that lie before the part: a multiple of kBlockInputs.
+
+  /// For the part that holds these blocks of each row, without its data.
+  static GroupScales of(MatrixFormat format, Range blocks) {
+    GroupScales scales{.count = format.groups_of(blocks).size()};
+    if (format.group == 0) return scales;
+    scales.shift = std::countr_zero(static_cast<unsigned>(format.group));
+    scales.lead = blocks.begin * kBlockInputs % format.group;
+    return scales;
+  }
 
   SHARDWISE_SHARED int group_of(int input) const { return (lead + input) >> shift; }
   SHARDWISE_SHARED ptrdiff_t place(int row, int group) const {

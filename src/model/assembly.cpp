@@ -1,7 +1,6 @@
 #include "model/assembly.hpp"
 
 #include <algorithm>
-#include <bit>
 
 namespace shardwise {
 
@@ -42,14 +41,7 @@ Assembly Assembly::group_scales() const {
   return result;
 }
 
-GroupScales Assembly::groups() const {
-  const Range blocks = pieces.front().inputs.stored.span();
-  GroupScales scales{.count = format.groups_of(blocks).size()};
-  if (format.group == 0) return scales;
-  scales.shift = std::countr_zero(static_cast<unsigned>(format.group));
-  scales.lead = blocks.begin * kBlockInputs % format.group;
-  return scales;
-}
+GroupScales Assembly::groups() const { return GroupScales::of(format, pieces.front().inputs.stored.span()); }
 
 Assembly whole_matrix(const std::string& module, int outputs, int inputs, MatrixFormat format) {
   return {.outputs = padded(outputs),

@@ -40,6 +40,18 @@ float block_scale(BlockFormat format, const std::byte* scales, ptrdiff_t group) 
   return scale;
 }
 
+template <int kBits>
+void pack_words(const auto* codes, std::byte* block) {
+  constexpr int kWords = BlockFormat{.bits = kBits}.words();
+  uint32_t words[kWords] = {};
+  for (int word = 0; word < kWords; ++word) {
+#pragma GCC unroll 8
+    for (int i = 0; i < 32 / kBits; ++i)
+      words[word] |= codes[word * 32 / kBits + i] % (1U << kBits) << shift_in_word(kBits, i);
+  }
+  std::memcpy(block, words, sizeof(words));
+}
+
 template <BlockFormat kFormat>
 void encode(const float* values, const float* scales, std::byte* block) {
   constexpr int kBits = kFormat.bits;
@@ -53,14 +65,8 @@ void encode(const float* values, const float* scales, std::byte* block) {
       codes[i] = min_of<int16_t>(max_of<int16_t>(nearest, -kLimit), kLimit - 1);
     }
   }
-  uint32_t words[kFormat.words()] = {};
-  for (int word = 0; word < kFormat.words(); ++word) {
-#pragma GCC unroll 8
-    for (int i = 0; i < 32 / kBits; ++i)
-      words[word] |= codes[word * 32 / kBits + i] % (1U << kBits) << shift_in_word(kBits, i);
-  }
-  std::memcpy(block, words, sizeof(words));
-  convert(scales, DType::Float32, block + sizeof(words), DType::BFloat16, kFormat.groups());
+  pack_words<kBits>(codes, block);
+  convert(scales, DType::Float32, block + sizeof(uint32_t) * kFormat.words(), DType::BFloat16, kFormat.groups());
 }
 
 template <BlockFormat kFormat>
@@ -154,9 +160,7 @@ void encode_block(const float* values, const float* scales, WeightFormat format,
 }
 
 void pack_codes(const uint8_t* codes, int bits, std::byte* block) {
-  uint32_t words[kInt8Blocks.words()] = {};
-  for (int i = 0; i < kBlockInputs; ++i) words[i * bits / 32] |= codes[i] % (1U << bits) << shift_in_word(bits, i);
-  std::memcpy(block, words, kBlockInputs * bits / 8);
+  bits == 8 ? pack_words<8>(codes, block) : pack_words<4>(codes, block);
 }
 
 float code_value(BlockFormat format, uint32_t code) {

@@ -99,12 +99,19 @@ SHARDWISE_SHARED constexpr bool has_group_scales(WeightFormat format) {
 
 [[noreturn]] void fail_as_dense();
 
-/// Calls `visit.operator()<kFormat>()`, and throws for dense weights.
+/// Calls `visit.operator()<kFormat>()`. For dense weights it throws, and a kernel must not call it.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable  // A visitor is either host or device code.
+#endif
 template <class Visitor>
-[[gnu::always_inline]] inline void with_quantized_format(WeightFormat format, Visitor visit) {
+SHARDWISE_SHARED void with_quantized_format(WeightFormat format, Visitor visit) {
   switch (format) {
     case WeightFormat::Dense:
+#ifdef __CUDA_ARCH__
+      __builtin_unreachable();
+#else
       fail_as_dense();
+#endif
     case WeightFormat::Int8:
       return visit.template operator()<WeightFormat::Int8>();
     case WeightFormat::Int4:
@@ -201,7 +208,7 @@ void convert(const void* from, StoredType from_type, void* to, StoredType to_typ
 /// Int8 and Int4.
 void encode_block(const float* values, const float* scales, WeightFormat format, std::byte* block);
 
-/// Writes a block's words from the low bits of kBlockInputs codes.
+/// Writes a block's words from the low 4 or 8 bits of kBlockInputs codes.
 void pack_codes(const uint8_t* codes, int bits, std::byte* block);
 
 /// What a code stands for, before any zero point or scale.

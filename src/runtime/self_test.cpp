@@ -1,7 +1,6 @@
 #include "runtime/self_test.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -234,8 +233,8 @@ class SelfTest {
     }
     if (has_group_scales(format.codes)) {
       std::byte* const scales = area(2) + area_bytes_ / 2;  // Codes take little more than a quarter.
-      weight.scales = {reinterpret_cast<const float*>(scales), format.groups_of({0, weight.width()}).size()};
-      if (format.group > 0) weight.scales.shift = std::countr_zero(static_cast<unsigned>(format.group));
+      weight.scales = GroupScales::of(format, {0, weight.width()});
+      weight.scales.data = reinterpret_cast<const float*>(scales);
       const std::vector<float> values = PatternCoder(weight).group_scales(kWidth);
       backend_.upload(std::as_bytes(std::span(values)), scales);
     }

@@ -4,19 +4,14 @@ from pathlib import Path
 
 from shardwise import _core, devices
 from shardwise.checkpoints.views import Tensors
-from shardwise.errors import CheckpointError, ConfigError
+from shardwise.errors import CheckpointError
 
 
 def adopt_quantization(spec: _core.ModelSpec, saved: _core.ModelSpec, folder: object) -> None:
     """Quantised weights stay as they are."""
     if saved.quantization == _core.WeightFormat.dense:
         return
-    held, wanted = (devices.quantization_name(each.quantization) for each in (saved, spec))
-    if wanted not in (None, held):
-        raise ConfigError(
-            f"{folder} holds {held} weights, which cannot become {wanted}; "
-            "ask for no quantisation, or start from the unquantised model"
-        )
+    devices.refuse_other_width([saved.quantization], spec.quantization, folder)
     spec.copy_formats(saved)
 
 

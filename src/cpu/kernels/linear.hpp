@@ -190,24 +190,9 @@ inline void linear(const LinearTask& task) {
   for (int i = task.outputs.begin; task.layer.bias != nullptr && i < task.outputs.end; i += kPanel) {
     __builtin_prefetch(task.layer.bias + sizeof(float) * i, 0, 2);
   }
-  switch (task.layer.weight.format) {
-    case WeightFormat::Dense:
-      return dense_linear(task);
-    case WeightFormat::Int8:
-      return quantized_linear<kInt8Blocks>(task);
-    case WeightFormat::Int4:
-      return quantized_linear<kInt4Blocks>(task);
-    case WeightFormat::Fp8:
-      return quantized_linear<blocks_of(WeightFormat::Fp8)>(task);
-    case WeightFormat::AffineInt8:
-      return quantized_linear<blocks_of(WeightFormat::AffineInt8)>(task);
-    case WeightFormat::AffineInt4:
-      return quantized_linear<blocks_of(WeightFormat::AffineInt4)>(task);
-    case WeightFormat::Nvfp4:
-      return quantized_linear<blocks_of(WeightFormat::Nvfp4)>(task);
-    case WeightFormat::Mxfp4:
-      return quantized_linear<blocks_of(WeightFormat::Mxfp4)>(task);
-  }
+  const WeightFormat format = task.layer.weight.format;
+  if (format == WeightFormat::Dense) return dense_linear(task);
+  with_quantized_format(format, [&]<WeightFormat kFormat>() { quantized_linear<blocks_of(kFormat)>(task); });
 }
 
 inline void round_to_bfloat16(const float* values, int count, uint16_t* to) {

@@ -141,7 +141,8 @@ __device__ __forceinline__ void fill_ring_from_codes(const AttentionArguments& a
       }
       fetching.advance();
     }
-    asm volatile("cp.async.commit_group; cp.async.wait_group 1;" ::: "memory");
+    commit_copies();
+    wait_for_older_copies<1>();
     if (index == 0) continue;
     const int slot = (index - 1) % kSlots;
 #pragma unroll

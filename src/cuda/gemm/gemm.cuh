@@ -42,15 +42,6 @@ __device__ __forceinline__ void begin_product(const Linear& layer) {
   pdl_launch_dependents();
 }
 
-/// Ends a group of this thread's copies.
-__device__ __forceinline__ void commit_copies() { SHARDWISE_SM80("cp.async.commit_group;" :: : "memory"); }
-
-/// Waits for all groups but the last few.
-template <int kPending>
-__device__ __forceinline__ void wait_for_older_copies() {
-  SHARDWISE_SM80("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
 /// The tokens that a block takes, which may be none, and the first row of their weights.
 struct TokenTile {
   int first;

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(Tile::kSummers, 2) codes_kernel(const CodesArg
   if (corner.tokens.count <= 0) return;
 
   float sums[2][Tile::kTokens / 8][4] = {};
-  with_codes(layer.weight.format, [&]<WeightFormat kOwn>() {
+  with_quantized_format(layer.weight.format, [&]<WeightFormat kOwn>() {
     sum_share<Tile, kOwn>(arguments, corner, reinterpret_cast<std::byte*>(shared_memory), sums);
   });
   const auto bias = load_bias<Tile>(layer, corner);

@@ -81,7 +81,7 @@ struct QuantizedTile : Tiling<T, kGroups, kTokens, kTree, (kTokens > 64) ? 1 : 2
 
   static __device__ __forceinline__ void add_leaf(const Arguments& arguments, const Leaf& leaf, const std::byte* ring,
                                                   int, RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
-    with_codes(arguments.layer.weight.format, [&]<WeightFormat kOwn>() {
+    with_quantized_format(arguments.layer.weight.format, [&]<WeightFormat kOwn>() {
       int held = -1;  // The slot whose products may still be running.
       pin(sums);
       for_each_slab<QuantizedTile>(leaf, [&](int column, Range run) {

@@ -10,29 +10,6 @@ namespace shardwise::cuda {
 template <WeightFormat kOwn>
 inline constexpr BlockFormat kBlocksOf = blocks_of(kOwn);
 
-/// with_quantized_format for kernels.
-template <class Visitor>
-__device__ __forceinline__ void with_codes(WeightFormat format, Visitor visit) {
-  switch (format) {
-    case WeightFormat::Dense:
-      __builtin_unreachable();
-    case WeightFormat::Int8:
-      return visit.template operator()<WeightFormat::Int8>();
-    case WeightFormat::Int4:
-      return visit.template operator()<WeightFormat::Int4>();
-    case WeightFormat::Fp8:
-      return visit.template operator()<WeightFormat::Fp8>();
-    case WeightFormat::AffineInt8:
-      return visit.template operator()<WeightFormat::AffineInt8>();
-    case WeightFormat::AffineInt4:
-      return visit.template operator()<WeightFormat::AffineInt4>();
-    case WeightFormat::Nvfp4:
-      return visit.template operator()<WeightFormat::Nvfp4>();
-    case WeightFormat::Mxfp4:
-      return visit.template operator()<WeightFormat::Mxfp4>();
-  }
-}
-
 SHARDWISE_SHARED constexpr float power_of_two(int exponent) {
   float power = 1;
   for (int i = 0; i < exponent; ++i) power *= 2;

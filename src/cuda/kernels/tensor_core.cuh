@@ -113,6 +113,15 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool pres
 /// Waits for this thread's copies. Other threads' need a barrier too.
 __device__ __forceinline__ void wait_for_copies() { SHARDWISE_SM80("cp.async.wait_all;" :: : "memory"); }
 
+/// Ends a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() { SHARDWISE_SM80("cp.async.commit_group;" :: : "memory"); }
+
+/// Waits for all groups but the last few.
+template <int kPending>
+__device__ __forceinline__ void wait_for_older_copies() {
+  SHARDWISE_SM80("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 /// Transposes an 8 x 8 matrix of 16-bit values, of which a lane has columns 2t and 2t + 1 of row g.
 __device__ __forceinline__ uint32_t transposed(uint32_t pair) {
   SHARDWISE_SM80("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -6,7 +6,6 @@ from shardwise import _core, devices
 from shardwise.checkpoints.quantized.patterns import Patterns
 from shardwise.checkpoints.quantized.scheme import Scheme
 from shardwise.checkpoints.views import parse_canonical
-from shardwise.errors import ConfigError
 from shardwise.families.family import Family
 
 _TABLES = ("tokens", "positions", "token_types", "layer_tokens")
@@ -73,10 +72,4 @@ class Quantization:
         }
 
     def refuse_other_width(self, wanted: _core.WeightFormat, checkpoint: object) -> None:
-        """Codes are never quantised again, so `quantize` may only name what is there."""
-        held = sorted({str(devices.quantization_name(scheme.codes)) for scheme in self._schemes})
-        if (name := devices.quantization_name(wanted)) and [name] != held:
-            raise ConfigError(
-                f"{checkpoint} holds {' and '.join(held)} weights, which cannot become {name}; "
-                "ask for no quantisation, or start from the unquantised model"
-            )
+        devices.refuse_other_width((scheme.codes for scheme in self._schemes), wanted, checkpoint)
