@@ -77,7 +77,7 @@ void CudaBackend::unpack(const Matrix& from, int first, StoredRows out) {
   const int skipped = first % kTileBlocks;
   std::vector<std::byte> tiles(round_up(skipped + out.count, kTileBlocks) * row_bytes);
   download(from.data + (first - skipped) * row_bytes, tiles);
-  tile_layout(from.format).unpack(tiles.data(), skipped, out);
+  unpack_tiles(tiles.data(), skipped, out);
 }
 
 void CudaBackend::pack(RowReader read, const Matrix& to) {

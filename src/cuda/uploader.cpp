@@ -41,7 +41,7 @@ void Uploader::upload_patches(PatchReader read, const Matrix& to) {
     const Band& band = free_band(member, size_t{2} * Patches::kBytes);
     const StoredRows patch = block_rows(band.memory.data() + Patches::kBytes, to.format, rows.size(), blocks.size());
     read(rows.begin, blocks.begin, patch);
-    tile_layout(to.format).pack(patch, band.memory.data());
+    pack_tiles(patch, band.memory.data());
     const size_t run = kTileBlocks * size_of(patch.dtype) * patch.width;
     check(cudaMemcpy2DAsync(patches.place(task), patches.pitch(), band.memory.data(), run, run,
                             patch.count / kTileBlocks, cudaMemcpyHostToDevice, stream_),
@@ -64,7 +64,7 @@ void Uploader::upload(RowReader read, const Matrix& to) {
     std::vector<std::byte> blocks(to.is_quantized() ? row_bytes * count : 0);
     const StoredRows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
     read(first, rows);
-    if (to.is_quantized()) tile_layout(to.format).pack(rows, band.memory.data());
+    if (to.is_quantized()) pack_tiles(rows, band.memory.data());
     check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,
                           stream_),
           "copy weights");

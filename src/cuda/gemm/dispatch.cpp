@@ -47,7 +47,8 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
 
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // With fewer leaves, the small-M kernel's wider form has too few warps.
-  const int small_m = order.leaf_count == kLeaves ? kSmallM : kSmallM / 2;
+  const bool takes_wider = order.leaf_count == kLeaves && (reproducible_ || !layer.weight.is_quantized());
+  const int small_m = takes_wider ? kSmallM : kSmallM / 2;
   if (has_tiles_ && rows_together(in, layer) > small_m)
     return (layer.weight.is_quantized() ? wgmma_quantized_gemm : wgmma_gemm)(stream_, in, layer, order, out,
                                                                              reproducible_);
@@ -102,7 +103,7 @@ void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
   if (layer.weight.is_quantized() && !reproducible_ && has_tensor_cores(stream_, in.dtype)) {
     const int rows = rows_together(in, layer);
     if (rows == 1) return quantized_gemv(stream_, in, layer, out);
-    if (rows > kSmallM && !has_tiles_)
+    if (rows > kSmallM / 2 && !has_tiles_)
       return mma_quantized_gemm(stream_, in, layer, out, {scratch_.expanded, scratch_.expanded_bytes});
   }
   if (layer.has_experts() || layer.weight.is_quantized()) return run_own(in, layer, whole_order(in.width), out);

@@ -49,7 +49,7 @@ struct LaneCodes {
     from.advance(tile);
 #pragma unroll
     for (int i = 0; i < kBits / 4; ++i)
-      slots[i] = load_streaming(from.slots + sizeof(uint4) * i * kWarp, present, slots[i]);
+      slots[i] = load_weights<256>(from.slots + sizeof(uint4) * i * kWarp, present, slots[i]);
   }
 
   __device__ void load_scales(Source from, int tile, const GroupScales& groups, int input, bool present) {
@@ -81,8 +81,27 @@ struct LaneCodes {
     for (int half = 0; half < kEntries; ++half) entries[half] = {halves[half][g], halves[half][g + 8]};
   }
 
-  __device__ RunScales<kOwn> run(int half) const {
-    return {scales.of(half, lane_index() % 4 / 2), entries[kEntries > 1 ? half : 0]};
+  /// For a whole warp. Lane (g, t) then has inputs 8t to 8t + 7 of each half, in any format. See trade_pairs.
+  __device__ LaneCodes in_pieces() const {
+    LaneCodes pieces = *this;
+    if constexpr (kBits == 4) {
+      const bool is_odd = lane_index() % 2 == 1;
+      const uint32_t kept = is_odd ? 0xf0f0f0f0 : 0x0f0f0f0f;
+      auto words = bits_as<Pack<uint32_t, 4>>(slots[0]);
+#pragma unroll
+      for (uint32_t& word : words.at) {
+        word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), lane_index() % 4 < 2 ? 0x6240 : 0x3715);
+        const uint32_t other = __shfl_xor_sync(kAllLanes, word, 1);
+        word = (word & kept) | (__funnelshift_l(other, other, is_odd ? 28 : 4) & ~kept);
+      }
+      pieces.slots[0] = bits_as<uint4>(words);
+    }
+    return pieces;
+  }
+
+  /// For the first or second 16 inputs of a half. A piece lies within one of them.
+  __device__ RunScales<kOwn> run(int half, int sixteen = lane_index() % 4 / 2) const {
+    return {scales.of(half, sixteen), entries[kEntries > 1 ? half : 0]};
   }
 
   /// The word that holds one of the 8 inputs.
@@ -103,6 +122,22 @@ struct LaneCodes {
     }
   }
 
+  /// The same with their scales, for codes as they lie in the tile. Unless `wanted(sixteen)`, weights are zero.
+  template <class T, class Wanted>
+  __device__ void expand_scaled(int half, uint4 (&rows)[2], Wanted wanted) const {
+    uint4 sixteens[2][2];
+#pragma unroll
+    for (int sixteen = 0; sixteen < 2; ++sixteen) {
+      Expander<kOwn, T, true> expander(run(half, sixteen));
+      expander.keep_if(wanted(sixteen));
+      expand(expander, half, sixteens[sixteen]);
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      rows[row] = {sixteens[0][row].x, sixteens[0][row].y, sixteens[1][row].z, sixteens[1][row].w};
+  }
+
+  /// For codes in pieces.
   template <int kCount>
   __device__ Pack<float, kCount> floats(int half, int row, int first) const {
     Pack<float, kCount> values;
@@ -110,13 +145,6 @@ struct LaneCodes {
     for (int i = first; i < first + kCount; ++i)
       values.at[i - first] = run(half).weight(row, word(half, row, i), i % (32 / kBits));
     return values;
-  }
-
- private:
-  static __device__ void load_word(uint32_t& word, const void* from, bool present) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
-                 : "+r"(word)
-                 : "l"(from), "r"(static_cast<int>(present)));
   }
 };
 

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(Tile::kSummers, 1)
     store_sums<kSumStride>(sums[i], &shared.end.sums[first_token()][(first_tile() + i) * kTileBlocks]);
   if (thread_index() < Tile::kOutputs) shared.end.biases[thread_index()] = static_cast<float>(bias);
   __syncthreads();
-  finish_tile<Tile, 1>(layer, out, corner, 0, shared.end.biases, [&](int token, int row) {
+  finish_tile<Tile, 1>(layer, out, corner, shared.end.biases, [&](int token, int row) {
     return load_float4(&shared.end.sums[token][row]) * in.scales[corner.tokens.first + token];
   });
 }

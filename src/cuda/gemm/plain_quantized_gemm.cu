@@ -17,6 +17,7 @@ __global__ void expand_kernel(Matrix from, T* to) {
   Codes codes{};
   codes.load(typename Codes::Source(from, first_row, block), 0, from.scales, block * kBlockInputs,
              block * kBlockInputs < from.inputs);
+  codes = codes.in_pieces();
   pdl_wait();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -85,7 +85,7 @@ struct Quantized {
     for (; left > 0; left -= Sums::kDepth) {
 #pragma unroll
       for (int block = 0; block < Sums::kDepth; ++block) {
-        add(sums, codes[block], inputs[block % kInputDepth]);
+        add(sums, codes[block].in_pieces(), inputs[block % kInputDepth]);
         load_codes(block + Sums::kDepth);
         load_inputs(block + kInputDepth);
       }

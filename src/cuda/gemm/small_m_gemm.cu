@@ -19,30 +19,6 @@ __device__ void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] con
 #endif
 }
 
-/// As load_streaming. On Hopper, L2 drops these lines first, and so keeps what the small kernels need. It fetches no
-/// more than a line, since leaves start on lines: 256 bytes at a time cost GPT-Neo 2.7B 6%.
-struct WeightLoader {
-#if __CUDA_ARCH__ >= 900
-  uint64_t policy = 0;
-
-  __device__ WeightLoader() { asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); }
-
-  __device__ __forceinline__ uint4 operator()(const void* from, bool present) const {
-    uint4 out{};
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %5, 0;"
-        "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %6;}"
-        : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)
-        : "l"(from), "r"(static_cast<int>(present)), "l"(policy));
-    return out;
-  }
-#else
-  __device__ __forceinline__ uint4 operator()(const void* from, bool present) const {
-    return load_streaming(from, present);
-  }
-#endif
-};
-
 /// Four 16-bit inputs, and the four that lie 16 further on. A half that is not present is zeros.
 __device__ __forceinline__ uint4 load_halves(const void* from, bool has_first, bool has_second) {
   uint4 out{};
@@ -109,16 +85,17 @@ class WeightPieces {
     for (int slot = 0; slot < Sums::kDepth; ++slot) fetch(round, slot);
   }
 
+  /// No more than a line, since leaves start on lines: 256 bytes at a time cost GPT-Neo 2.7B 6%.
   __device__ __forceinline__ void fetch(const Round& round, int slot) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) slots[slot][i] = load_(round.piece(rows_[i], slot), round.present(slot));
+    for (int i = 0; i < kRows; ++i)
+      slots[slot][i] = load_weights<128>(round.piece(rows_[i], slot), round.present(slot));
   }
 
   uint4 slots[Sums::kDepth][kRows];
 
  private:
   const T* rows_[kRows];
-  WeightLoader load_;
 };
 
 /// kRegroupsEarly keeps shuffles off the path from the wait to the result, at the price of twice the loads of inputs.

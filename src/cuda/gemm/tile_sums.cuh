@@ -33,11 +33,11 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kTiles][4], float
 }
 
 /// Applies the bias, activation and gate to what `sums(token, row)` gives. A thread has four columns of the result, and
-/// kBlocks blocks share the tokens out, of which this is `block`.
+/// `blocks`, at most kBlocks, share the tokens out, of which this is `block`.
 template <class Tile, int kBlocks, class Sums>
-__device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corner corner, int block,
-                                            const float* biases, Sums sums) {
-  constexpr int kAtOnce = min_of(4, 8 / kBlocks);  // Tokens.
+__device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corner corner, const float* biases,
+                                            Sums sums, int block = 0, int blocks = 1) {
+  constexpr int kAtOnce = kBlocks > 2 ? 2 : 4;  // Tokens.
   const Activation activation = layer.activation;
   const int shift = layer.gated ? 1 : 0;
   const Rows out = all.rows(corner.tokens.first, corner.tokens.count);
@@ -45,11 +45,11 @@ __device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corne
   const int output = (thread_index() << shift) % kQuads * 4 >> shift;
   const int row = shift != 0 ? gate_row(output) : output;
   const int column = (corner.output >> shift) + output;
-  const int step = Tile::kSummers / kQuads * kBlocks << shift;
+  const int step = Tile::kSummers / kQuads * blocks << shift;
   if (column >= out.width) return;
 
 #pragma unroll 1
-  for (int first = (thread_index() << shift) / kQuads * kBlocks + block; first < out.count; first += kAtOnce * step) {
+  for (int first = (thread_index() << shift) / kQuads * blocks + block; first < out.count; first += kAtOnce * step) {
     const auto total = [&](int i, int at) {
       return sums(min(first + i * step, out.count - 1), at) + load_float4(biases + at);
     };

@@ -36,6 +36,7 @@ struct Arguments {
   Leaf leaves[kLeaves];
   int leaves_each;  // For a block of the cluster.
   int tokens_each;  // For a tile. The rest of its room holds stale data, whose sums are dropped.
+  bool reads_once;  // Each weight.
   Range tiles;
   Rows out;
 };
@@ -130,10 +131,21 @@ __device__ __forceinline__ void copy_panel(uint32_t to, const CUtensorMap& from,
       : "memory");
 }
 
+/// The same for weights. Where no other tile reads them, L2 drops them first, and so keeps the inputs and the code.
+__device__ __forceinline__ void copy_weight_panel(const Arguments& arguments, uint32_t to, int row, int column,
+                                                  uint32_t barrier) {
+  if (!arguments.reads_once) return copy_panel(to, arguments.weights, row, column, barrier);
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&arguments.weights), "r"(column), "r"(row), "r"(barrier), "l"(evict_first())
+      : "memory");
+}
+
 /// Brings the codes of a slab that starts at `column`, and their group scales if the slot has room for any.
 __device__ __forceinline__ void copy_tiles(const Arguments& arguments, uint32_t to, int row, int column, int tile_bytes,
                                            uint32_t barrier) {
-  copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier);
+  copy_weight_panel(arguments, to, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier);
   if (arguments.scale_bytes == 0) return;
   copy_panel(to + arguments.weight_bytes, arguments.scales, row / kTileBlocks,
              arguments.layer.weight.scales.group_of(column) * kTileBlocks, barrier);
@@ -231,16 +243,18 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// Four sums at a shared address, joined over the blocks of the cluster.
+/// Four sums at a shared address, joined over the blocks of the cluster, which has kBlocks at most.
 template <int kBlocks>
 __device__ __forceinline__ Float4 join(uint32_t address, int first_block = 0) {
   if constexpr (kBlocks > 1) {
     return join<kBlocks / 2>(address, first_block) + join<kBlocks / 2>(address, first_block + kBlocks / 2);
   } else {
-    Float4 sums;
-    asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [at];}"
-                 : "=f"(sums.at[0]), "=f"(sums.at[1]), "=f"(sums.at[2]), "=f"(sums.at[3])
-                 : "r"(address), "r"(first_block));
+    Float4 sums{};
+    asm volatile(
+        "{.reg .b32 at; .reg .pred p; setp.lt.u32 p, %5, %6; mapa.shared::cluster.u32 at, %4, %5;"
+        "@p ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [at];}"
+        : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
+        : "r"(address), "r"(first_block), "r"(gridDim.x));
     return sums;
   }
 }
@@ -248,12 +262,14 @@ __device__ __forceinline__ Float4 join(uint32_t address, int first_block = 0) {
 template <class Tile, int kBlocks>
 __device__ __forceinline__ void finish_share(const Arguments& arguments, Corner corner, const float* tile,
                                              const typename Tile::Tail& tail) {
-  finish_tile<Tile, kBlocks>(arguments.layer, arguments.out, corner, static_cast<int>(blockIdx.x), tail.biases,
-                             [&](int token, int row) {
-                               const float* at = tile + token * Tile::kSumStride + row;
-                               const Float4 sums = kBlocks == 1 ? load_float4(at) : join<kBlocks>(shared_address(at));
-                               return Tile::kScalesTokens ? sums * tail.token_scales[token] : sums;
-                             });
+  finish_tile<Tile, kBlocks>(
+      arguments.layer, arguments.out, corner, tail.biases,
+      [&](int token, int row) {
+        const float* at = tile + token * Tile::kSumStride + row;
+        const Float4 sums = kBlocks == 1 ? load_float4(at) : join<kBlocks>(shared_address(at));
+        return Tile::kScalesTokens ? sums * tail.token_scales[token] : sums;
+      },
+      static_cast<int>(blockIdx.x), kBlocks <= 2 ? kBlocks : static_cast<int>(gridDim.x));
 }
 
 template <class Tile>
@@ -261,11 +277,18 @@ __device__ __forceinline__ void finish_together(const Arguments& arguments, Corn
                                                 const typename Tile::Tail& tail) {
   const auto sync = [] { gridDim.x == 1 ? sync_consumers<Tile>() : sync_cluster(); };
   sync();
-  if (gridDim.x == 1) finish_share<Tile, 1>(arguments, corner, tile, tail);
-  if (gridDim.x == 2) finish_share<Tile, 2>(arguments, corner, tile, tail);
-  if (gridDim.x == 4) finish_share<Tile, 4>(arguments, corner, tile, tail);
-  if (gridDim.x == kMaxCluster) finish_share<Tile, kMaxCluster>(arguments, corner, tile, tail);
-  sync();  // Everyone has read this block's sums.
+  if (gridDim.x == 1) {
+    finish_share<Tile, 1>(arguments, corner, tile, tail);
+  } else if (gridDim.x == 2) {
+    finish_share<Tile, 2>(arguments, corner, tile, tail);
+  } else if (gridDim.x <= 4) {
+    finish_share<Tile, 4>(arguments, corner, tile, tail);
+  } else {
+    finish_share<Tile, kMaxCluster>(arguments, corner, tile, tail);
+  }
+  // Everyone has read this block's sums. No writes need to be seen, so none are waited for.
+  if (gridDim.x > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if (Tile::kParks) sync_consumers<Tile>();
 }
 
 template <class Tile>
@@ -310,13 +333,19 @@ int choose_cluster(int tiles, std::span<const Leaf> leaves, int multiprocessors,
   const auto pays = [&](int cluster) {
     // Small tiles wait on memory. Some room stays free, for the next kernel to fetch its weights.
     if (Tile::kGroups == 1) return 2 * cluster * tiles <= 3 * multiprocessors;
-    if (is_quantized && Tile::kBlocks == 2) return cluster * tiles <= 2 * multiprocessors;
-    const int room = cluster > 2 ? multiprocessors * 10 / 11 : multiprocessors;  // Large clusters pack less well.
+    // Large clusters pack less well: of 132 multiprocessors, threes fill 117, and fours and eights 120.
+    const int room = cluster <= 2   ? multiprocessors
+                     : cluster == 3 ? multiprocessors * 7 / 8
+                                    : multiprocessors * 10 / 11;
+    // These start while other blocks still hold places, and one cluster that has to wait doubles the time.
+    if (is_quantized && Tile::kBlocks == 2) return cluster * tiles <= (cluster <= 2 ? 2 * room : room * 7 / 4);
     return cluster * tiles <= room && inputs / cluster >= kLeastInputs;
   };
-  int cluster = 1;
-  while (cluster < std::ssize(leaves) && pays(2 * cluster)) cluster *= 2;
-  return cluster;
+  for (int cluster = static_cast<int>(leaves.size()); cluster > 1; --cluster) {
+    const bool may_be_uneven = Tile::kJoinsLeaves && (Tile::kBlocks == 2 || cluster == 3);
+    if ((may_be_uneven || leaves.size() % cluster == 0) && pays(cluster)) return cluster;
+  }
+  return 1;
 }
 
 template <class Tile>
@@ -328,7 +357,11 @@ int count_tiles(int rows, const Linear& layer) {
 /// slow at filling in rows that do not exist.
 template <class Tile>
 Arguments arguments_for(const Linear& layer, Rows out) {
-  return {.layer = layer, .tokens_each = even_share(rows_together(out, layer), Tile::kTokens), .out = out};
+  const int rows = rows_together(out, layer);
+  return {.layer = layer,
+          .tokens_each = even_share(rows, Tile::kTokens),
+          .reads_once = rows <= Tile::kTokens && !layer.has_experts(),
+          .out = out};
 }
 
 /// Maps so many blocks of a quantised matrix for a slab, and the group scales that change along a row.
@@ -360,10 +393,12 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
     arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
     if constexpr (Tile::kJoinsLeaves) {
-      const int each = std::exchange(arguments.leaves_each, 1);
-      for (int block = 0; block < cluster; ++block)
-        arguments.leaves[block].runs[0] = {leaves[block * each].runs[0].begin,
-                                           leaves[(block + 1) * each - 1].runs[0].end};
+      const Range all{leaves.front().runs[0].begin, leaves.back().runs[0].end};
+      arguments.leaves_each = 1;
+      for (int block = 0; block < cluster; ++block) {
+        const Range slabs = even_part(ceil_div(all.size(), Tile::kSlab), cluster, block);
+        arguments.leaves[block].runs[0] = {all.begin + slabs.begin * Tile::kSlab, all.begin + slabs.end * Tile::kSlab};
+      }
     }
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
     stream.launch(tiled_kernel<Tile>,

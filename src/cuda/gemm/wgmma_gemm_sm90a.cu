@@ -14,7 +14,7 @@ struct DenseTile : Tiling<T, kGroups, kTokens, kTree, kTree && (kGroups > 1) ? 1
 
   static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, int row, int column,
                                                       uint32_t barrier) {
-    copy_panel(to, arguments.weights, row, column, barrier);
+    copy_weight_panel(arguments, to, row, column, barrier);
   }
 
   static __device__ __forceinline__ void add_leaf(const Arguments&, const Leaf& leaf, const std::byte* ring, int group,

@@ -42,10 +42,12 @@ class RingCursor {
     advance();
   }
 
-  /// The same for a slot that it has advanced from.
+  /// The same for a slot that it has advanced from, or for none if that is negative.
   __device__ void release(int slot) const {
     __syncwarp();
-    if (lane_index() == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(freed(slot)) : "memory");
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(freed(slot)),
+                 "r"(static_cast<int>(lane_index() == 0 && slot >= 0))
+                 : "memory");
   }
 
   __device__ void advance() {

@@ -65,13 +65,14 @@ __device__ __forceinline__ void run_products(float (&sums)[kTiles][4], Issue iss
 }
 
 // clang-format off
-#define SHARDWISE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SHARDWISE_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SHARDWISE_NAMES_16 SHARDWISE_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define SHARDWISE_NAMES_32 SHARDWISE_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SHARDWISE_NAMES_48 SHARDWISE_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define SHARDWISE_NAMES_64 SHARDWISE_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SHARDWISE_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define SHARDWISE_SUMS_16(i) \
-  SHARDWISE_SUMS_4(i), SHARDWISE_SUMS_4((i) + 1), SHARDWISE_SUMS_4((i) + 2), SHARDWISE_SUMS_4((i) + 3)
+#define SHARDWISE_SUMS_8(i) SHARDWISE_SUMS_4(i), SHARDWISE_SUMS_4((i) + 1)
+#define SHARDWISE_SUMS_16(i) SHARDWISE_SUMS_8(i), SHARDWISE_SUMS_8((i) + 2)
 #define SHARDWISE_SUMS_32(i) SHARDWISE_SUMS_16(i), SHARDWISE_SUMS_16((i) + 4)
 #define SHARDWISE_SUMS_48(i) SHARDWISE_SUMS_32(i), SHARDWISE_SUMS_16((i) + 8)
 #define SHARDWISE_SUMS_64(i) SHARDWISE_SUMS_48(i), SHARDWISE_SUMS_16((i) + 12)
@@ -105,7 +106,9 @@ __device__ __forceinline__ void group_mma(float (&sums)[kTiles][4], uint64_t a, 
 template <class T, int kTiles>
 __device__ __forceinline__ void group_mma_from_registers(float (*sums)[4], uint4 a, uint64_t b) {
 #define SHARDWISE_OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b)
-  if constexpr (kTiles == 4) {
+  if constexpr (kTiles == 2) {
+    SHARDWISE_WGMMA(16, 8, "1", "{%8, %9, %10, %11}, %12, p, 1, 1, 0", SHARDWISE_OPERANDS);
+  } else if constexpr (kTiles == 4) {
     SHARDWISE_WGMMA(32, 16, "1", "{%16, %17, %18, %19}, %20, p, 1, 1, 0", SHARDWISE_OPERANDS);
   } else if constexpr (kTiles == 8) {
     SHARDWISE_WGMMA(64, 32, "1", "{%32, %33, %34, %35}, %36, p, 1, 1, 0", SHARDWISE_OPERANDS);

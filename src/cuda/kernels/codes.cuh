@@ -100,6 +100,9 @@ class LeafFactors {
   float unit_ = 1;
 };
 
+/// Shifts, which the compiler cannot see through. As products they leave the busy logic unit to the masks.
+static __constant__ uint32_t fp4_movers[] = {512, 256, 2, 1};
+
 /// Makes 16-bit weights for tensor cores from the codes of a run. With kScales they are rounded once more than their
 /// scale is. Without, they are exact, and the sums of their products must be multiplied by the scale and kFactor.
 ///
@@ -174,14 +177,11 @@ class Expander {
         pairs[i] = pair(row, word >> 4 * i);
         pairs[i + 1] = finish(row, __hsub2(masked<0xf0, kEight | 0x80>(word >> 4 * i), of_row(zero, row)));
       }
-    } else if constexpr (kBits == 4 && kIsHalf) {  // Codes become the high bytes of their floats, four at a time.
+    } else if constexpr (kBits == 4 && kIsHalf) {  // With a code at the exponent, a sum carries its sign to the top.
+      const uint32_t bytes[] = {word & 0x0f0f0f0f, word >> 3 & 0x1e1e1e1e};
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t codes = word << (4 - 4 * i);
-        const uint32_t bytes = (codes >> 3 & 0x0e0e0e0e) | (codes & 0x80808080);
-        pairs[i] = finish(row, bits_as<Two>(__byte_perm(bytes, 0, 0x2404)));
-        pairs[i + 2] = finish(row, bits_as<Two>(bytes & 0xff00ff00));
-      }
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = finish(row, bits_as<Two>((bytes[i % 2] * fp4_movers[i] + 0x70007000) & 0x8e008e00));
     } else if constexpr (kBits == 4 && !kIsInteger) {  // A product puts one copy at the sign and one at the exponent.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

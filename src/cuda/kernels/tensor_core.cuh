@@ -159,6 +159,35 @@ __device__ __forceinline__ uint4 load_streaming(const void* from, bool present, 
   return out;
 }
 
+/// For Hopper. Has L2 drop the lines of an access first, and so keep what the small kernels need.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// As load_streaming. On Hopper, L2 fetches kBytes around them, and drops those first.
+template <int kBytes>
+__device__ __forceinline__ uint4 load_weights(const void* from, bool present, uint4 out = {}) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0;"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::%7B.v4.u32 {%0,%1,%2,%3}, [%4], %6;}"
+      : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)
+      : "l"(from), "r"(static_cast<int>(present)), "l"(evict_first()), "n"(kBytes));
+  return out;
+#else
+  return load_streaming(from, present, out);
+#endif
+}
+
+/// Keeps the word if it is not `present`. The load stays where it is written.
+__device__ __forceinline__ void load_word(uint32_t& word, const void* from, bool present) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
+               : "+r"(word)
+               : "l"(from), "r"(static_cast<int>(present)));
+}
+
 /// 16 bytes of an earlier kernel's output, or zeros if not `present`, without a branch.
 __device__ __forceinline__ uint4 load_cached(const void* from, bool present) {
   uint4 out{};
