@@ -43,6 +43,7 @@ const TileLayout& tile_layout(WeightFormat format) {
   return *layout;
 }
 
+/// A table's format has no group scales.
 void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
   const WeightFormat format = matrix.format;
   const std::byte* tile = matrix.data + row / kPanel * kPanel * matrix.row_bytes();
@@ -50,10 +51,7 @@ void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
     std::byte block[kMaxBlockBytes];
     float values[kBlockInputs];
     tile_layout(format).unpack(tile, row % kPanel, block_rows(block, format, 1, 1));
-    float scales[kBlockInputs / kLeastGroup] = {};
-    for (int half = 0; has_group_scales(format) && half < std::ssize(scales); ++half)
-      scales[half] = matrix.scales.data[matrix.scales.place(row, matrix.scales.group_of(first + half * kLeastGroup))];
-    decode_block(block, format, scales, values);
+    decode_block(block, format, nullptr, values);
     for (int i = 0; i < std::min(kBlockInputs, matrix.inputs - first); ++i) out[first + i] += scale * values[i];
   }
 }
@@ -142,25 +140,15 @@ void CpuBackend::pack(RowReader read, const Matrix& to) {
 }
 
 void CpuBackend::pack_patches(PatchReader read, const Matrix& to) {
-  constexpr int kRowsAtOnce = 16 * kPanel;  // Their tiles stay in the cache on the way to their places.
   const Patches patches(to);
   bands_.resize(pool_.size());
   pool_.for_each(patches.count(), [&](int task, int member) {
     const Range rows = patches.rows(task);
     const Range blocks = patches.blocks(task);
-    const size_t row_bytes = size_of(to.stored()) * blocks.size();
-    const int at_once = std::min(kRowsAtOnce, rows.size());
-    bands_[member].resize(row_bytes * (rows.size() + at_once));
+    bands_[member].resize(size_of(to.stored()) * blocks.size() * rows.size());
     const StoredRows patch = block_rows(bands_[member].data(), to.format, rows.size(), blocks.size());
-    std::byte* tiles = patch.at(patch.count, 0);
     read(rows.begin, blocks.begin, patch);
-    std::byte* place = patches.place(task);
-    for (int first = 0; first < patch.count; first += at_once) {
-      const int count = std::min(at_once, patch.count - first);
-      tile_layout(to.format).pack(patch.rows(first, count), tiles);
-      for (int row = 0; row < count; row += kPanel, place += patches.pitch())
-        std::memcpy(place, tiles + row * row_bytes, kPanel * row_bytes);
-    }
+    tile_layout(to.format).pack(patch, patches.place(task), patches.pitch());
   });
 }
 

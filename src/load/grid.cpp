@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
+#include "quant/four_words.hpp"
 
 namespace shardwise {
 namespace {
@@ -12,7 +13,7 @@ constexpr int kLineBytes = 64;  // Of the processor's cache.
 template <class Unit>
 void transpose_units(const Patch& lines, int rows, int columns, const Patch& out) {
   constexpr int kAtOnce = kLineBytes / sizeof(Unit);
-  const ptrdiff_t stride = lines.row(1) - lines.row(0);
+  const ptrdiff_t stride = lines.stride();
   for (int first = 0; first < columns; first += kAtOnce) {
     const int count = std::min(kAtOnce, columns - first);
     for (int row = 0; row < rows; ++row) {
@@ -58,10 +59,13 @@ Patch Grid::read(Range some_rows, Range some_columns, size_t gap) const {
   if (!transposed) return read_lines(some_rows, some_columns, gap);
   const Patch lines = read_lines(some_columns, some_rows, gap);
   Patch upright(some_rows.size(), ptrdiff_t{unit} * some_columns.size());
-  const auto transpose = unit == 4   ? transpose_units<uint32_t>
-                         : unit == 2 ? transpose_units<uint16_t>
-                                     : transpose_units<uint8_t>;
-  transpose(lines, some_rows.size(), some_columns.size(), upright);
+  if (unit == 4) {
+    transpose_words(lines.row(0), lines.stride(), some_rows.size(), some_columns.size(), upright.row(0),
+                    upright.stride());
+  } else {
+    (unit == 2 ? transpose_units<uint16_t> : transpose_units<uint8_t>)(lines, some_rows.size(), some_columns.size(),
+                                                                       upright);
+  }
   return upright;
 }
 

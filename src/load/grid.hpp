@@ -18,6 +18,7 @@ class Patch {
       : bytes_(std::make_unique_for_overwrite<std::byte[]>(rows * stride + kSlackBytes)), stride_(stride) {}
 
   std::byte* row(int index) const { return bytes_.get() + (skipped_ + index) * stride_; }
+  ptrdiff_t stride() const { return stride_; }
   void skip_rows(int count) { skipped_ += count; }
 
   template <class T>

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/errors.hpp"
+#include "core/wide_vectors.hpp"
+#include "quant/four_words.hpp"
 #include "quant/word_order.hpp"
 
 namespace shardwise {
@@ -15,8 +17,6 @@ constexpr int kPatchBytes = 256 << 10;  // Repacked while they are in the second
 constexpr size_t kScaleGap = 1024;      // Copying this many bytes costs less than a call to read.
 constexpr int kAwqOutputs[] = {0, 2, 4, 6, 1, 3, 5, 7};
 constexpr int kAwqPlaces[] = {0, 4, 1, 5, 2, 6, 3, 7};
-
-using FourWords = uint32_t __attribute__((vector_size(16)));
 
 constexpr uint32_t in_every_code(uint32_t value, int bits) { return value * (bits == 4 ? 0x11111111 : 0x01010101); }
 
@@ -79,45 +79,53 @@ Patch read_awq_codes(const Grid& grid, Range rows, Range inputs) {
   const Range units = in_units(rows, 8);
   const int columns = ceil_div(inputs.size(), 8);
   const Patch lines = grid.read_lines(inputs, units);
-  Patch codes(8 * round_up(units.size(), 4), ptrdiff_t{4} * columns);
-  const ptrdiff_t line_stride = lines.row(1) - lines.row(0);
-  const ptrdiff_t stride = ptrdiff_t{4} * columns;
-  for (int unit = 0; unit < units.size(); unit += 4) {
-    const std::byte* from = lines.row(0) + ptrdiff_t{4} * unit;
-    std::byte* to = codes.row(8 * unit);
-    for (int column = 0; column < columns; ++column, to += 4) {
-      FourWords words[8];
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i)
-        std::memcpy(&words[i], from + std::min(8 * column + i, inputs.size() - 1) * line_stride, sizeof(FourWords));
-      transpose_nibbles(words);
-#pragma GCC unroll 32
-      for (int i = 0; i < 32; ++i) {
-        const uint32_t word = words[i % 8][i / 8];
-        std::memcpy(to + (i / 8 * 8 + kAwqOutputs[i % 8]) * stride, &word, sizeof(word));
+  Patch codes(8 * round_up(units.size(), 4), ptrdiff_t{4} * round_up(columns, 4));
+  with_wide_vectors([from = lines.row(0), line_stride = lines.stride(), last = inputs.size() - 1, count = units.size(),
+                     columns, to = codes.row(0), stride = codes.stride()] {
+    for (ptrdiff_t unit = 0; unit < count; unit += 4) {
+      for (int first = 0; first < columns; first += 4) {
+        FourWords words[4][8];  // By column and nibble. A lane is a unit.
+        for (int column = 0; column < 4; ++column) {
+          for (int i = 0; i < 8; ++i)
+            words[column][i] = load_four(from + 4 * unit + std::min(8 * (first + column) + i, last) * line_stride);
+          transpose_nibbles(words[column]);
+        }
+        for (int nibble = 0; nibble < 8; ++nibble) {
+          FourWords square[] = {words[0][nibble], words[1][nibble], words[2][nibble], words[3][nibble]};
+          transpose_four(square);
+          for (int i = 0; i < 4; ++i)
+            store_four(to + (8 * (unit + i) + kAwqOutputs[nibble]) * stride + ptrdiff_t{4} * first, square[i]);
+        }
       }
     }
-  }
+  });
   codes.skip_rows(rows.begin % 8);
   return codes;
 }
 
 /// Moves whole blocks' codes. Returns whether one is E4M3's NaN.
 template <BlockFormat kFormat>
-bool reorder_codes(const std::byte* __restrict from, int blocks, uint32_t flipped, std::byte* __restrict to) {
-  constexpr size_t kParts = kFormat.words() / 4;
-  FourWords carries{};
-  for (int block = 0; block < blocks; ++block, to += kFormat.bytes()) {
-#pragma GCC unroll 4
-    for (size_t part = 0; part < kParts; ++part, from += sizeof(FourWords)) {
-      FourWords words;
-      std::memcpy(&words, from, sizeof(words));
-      if constexpr (kFormat.code == Code::E4M3) carries |= (words & 0x7f7f7f7f) + 0x01010101;
-      words = in_block_order<kFormat.bits>(words ^ flipped);
-      std::memcpy(to + part * sizeof(words), &words, sizeof(words));
+bool reorder_codes(const std::byte* from, ptrdiff_t from_stride, uint32_t flipped, StoredRows out) {
+  return with_wide_vectors([=, to = out.data, stride = out.at(1, 0) - out.data, rows = out.count, blocks = out.width] {
+    constexpr size_t kWords = kFormat.words();
+    uint32_t carries[kWords] = {};
+    for (int row = 0; row < rows; ++row) {
+      for (ptrdiff_t block = 0; block < blocks; ++block) {
+        const std::byte* source = from + row * from_stride + block * 4 * kFormat.words();
+        std::byte* target = to + row * stride + block * kFormat.bytes();
+#pragma GCC ivdep
+#pragma GCC unroll 1
+        for (size_t i = 0; i < kWords; ++i) {
+          uint32_t word = 0;
+          std::memcpy(&word, source + 4 * i, 4);
+          if constexpr (kFormat.code == Code::E4M3) carries[i] |= (word & 0x7f7f7f7f) + 0x01010101;
+          word = in_block_order<kFormat.bits>(word ^ flipped);
+          std::memcpy(target + 4 * i, &word, 4);
+        }
+      }
     }
-  }
-  return ((carries[0] | carries[1] | carries[2] | carries[3]) & 0x80808080) != 0;
+    return std::ranges::any_of(carries, [](uint32_t carry) { return (carry & 0x80808080) != 0; });
+  });
 }
 
 }  // namespace
@@ -174,20 +182,23 @@ Patch PackedMatrix::read_scale_values(Range rows, Range groups) const {
   const Range stored_rows = in_units(rows, layout_.scale_outputs);
   const Patch stored = layout_.scales.read(stored_rows, groups, kScaleGap);
   const ptrdiff_t bytes = ptrdiff_t{sizeof(float)} * groups.size();
-  Patch values(rows.size(), bytes);
-  int spoilt = 0;
-  for (int row = 0; row < rows.size(); ++row) {
-    if (row > 0 && (rows.begin + row) % layout_.scale_outputs != 0) {
-      std::memcpy(values.row(row), values.row(row - 1), bytes);
-      continue;
-    }
-    auto* own = reinterpret_cast<float*>(values.row(row));
-    widen_scales(stored.row((rows.begin + row) / layout_.scale_outputs - stored_rows.begin), layout_.scale_type, own,
-                 groups.size());
-    for (int group = 0; group < groups.size(); ++group) spoilt |= static_cast<int>(!std::isfinite(own[group]));
+  const int count = stored_rows.size() * groups.size();
+  Patch values(stored_rows.size(), bytes);
+  auto* all = reinterpret_cast<float*>(values.row(0));
+  if (stored.stride() == ptrdiff_t{layout_.scales.unit} * groups.size()) {
+    widen_scales(stored.row(0), layout_.scale_type, all, count);
+  } else {
+    for (int row = 0; row < stored_rows.size(); ++row)
+      widen_scales(stored.row(row), layout_.scale_type, all + ptrdiff_t{row} * groups.size(), groups.size());
   }
+  int spoilt = 0;
+  for (int i = 0; i < count; ++i) spoilt |= static_cast<int>(!std::isfinite(all[i]));
   if (spoilt != 0) refuse(layout_.scales, "a value that can be no scale, such as NaN");
-  return values;
+  if (layout_.scale_outputs == 1) return values;
+  Patch repeated(rows.size(), bytes);
+  for (int row = 0; row < rows.size(); ++row)
+    std::memcpy(repeated.row(row), values.row((rows.begin + row) / layout_.scale_outputs - stored_rows.begin), bytes);
+  return repeated;
 }
 
 Patch PackedMatrix::read_zeros(Range rows, Range groups) const {
@@ -259,9 +270,9 @@ void PackedMatrix::repack(const Quantizer& quantizer, SteppedRows rows, int firs
   const Patch codes = read_codes(rows.covering(out.count), {inputs.begin - lead, inputs.end});
   const int whole = quantizer.pads_heads() ? 0 : inputs.size() / kBlockInputs;
   const uint32_t flipped = layout_.packing == Packing::Bytes ? 0 : in_every_code(1 << (kBlocks.bits - 1), kBlocks.bits);
-  for (int row = 0; row < out.count; ++row) {
-    if (reorder_codes<kBlocks>(codes.row(row * rows.step), whole, flipped, out.at(row, 0)))
-      refuse(layout_.codes, "a code that stands for NaN");
+  if (reorder_codes<kBlocks>(codes.row(0), rows.step * codes.stride(), flipped, out.columns(0, whole)))
+    refuse(layout_.codes, "a code that stands for NaN");
+  for (int row = 0; whole < out.width && row < out.count; ++row) {
     for (int block = whole; block < out.width; ++block) {
       uint8_t own[kBlockInputs] = {};
       quantizer.for_each_run(first, block, [&](Range run, int place) {
@@ -301,12 +312,20 @@ void PackedMatrix::read_scales(const Quantizer& quantizer, SteppedRows rows, int
   const Range groups{origins.front(), origins.back() + 1};
   const Patch scales = read_scale_values(rows.covering(out.count), groups);
   const Patch zeros = blocks_.has_zeros ? read_zeros(rows.covering(out.count), groups) : Patch();
+  auto* all = reinterpret_cast<float*>(scales.row(0));
+  if (blocks_.has_zeros) {
+    const auto* points = reinterpret_cast<const int8_t*>(zeros.row(0));
+    const int count = rows.covering(out.count).size() * groups.size();
+    for (int i = 0, bits = blocks_.bits; i < count; ++i) all[i] = affine_scale(all[i], points[i], bits);
+  }
   for (int row = 0; row < out.count; ++row) {
-    auto* own = reinterpret_cast<float*>(scales.row(row * rows.step));
-    for (int group = 0; blocks_.has_zeros && group < groups.size(); ++group)
-      own[group] = affine_scale(own[group], zeros.get<int8_t>(row * rows.step, group), blocks_.bits);
+    const float* own = all + ptrdiff_t{row} * rows.step * groups.size();
     float* to = out.row<float>(row);
-    for (int group = 0; group < out.width; ++group) to[group] = own[origins[group] - groups.begin];
+    if (groups.size() == out.width) {
+      std::copy_n(own, out.width, to);
+    } else {
+      for (int group = 0; group < out.width; ++group) to[group] = own[origins[group] - groups.begin];
+    }
   }
 }
 

@@ -68,7 +68,7 @@ class PackedMatrix final : public Storage {
   Patch read_codes(Range rows, Range inputs) const;
   uint8_t code_at(const Patch& codes, int row, int input) const;
 
-  /// For each row, one for each of the file's groups.
+  /// For each row, one for each of the file's groups. The rows follow each other with no gap.
   Patch read_scale_values(Range rows, Range groups) const;  // Floats.
   Patch read_zeros(Range rows, Range groups) const;         // Signed bytes.
 

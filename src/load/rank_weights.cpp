@@ -6,6 +6,7 @@
 
 #include "core/errors.hpp"
 #include "load/packed_matrix.hpp"
+#include "quant/four_words.hpp"
 
 namespace shardwise {
 namespace {
@@ -86,12 +87,12 @@ void load_scales(const DeclaredWeight& weight, const SourceTensors& sources, Bac
   const GroupScales layout{.count = assembly.inputs};
   const auto read = [&](int first, StoredRows out) {
     throw_if(cancelled);
-    std::vector<float> values(size_t{1} * out.count * out.width);
-    const Rows band = dense_rows(values.data(), DType::Float32, out.count * kTileBlocks, layout.count);
+    const auto values = std::make_unique_for_overwrite<float[]>(size_t{1} * out.count * out.width);
+    const Rows band = dense_rows(values.get(), DType::Float32, out.count * kTileBlocks, layout.count);
     assemble(assembly, sources, first * kTileBlocks, 0, band);
-    for (int row = 0; row < band.count; ++row) {
-      float* to = out.row<float>(0) + layout.place(row, 0);
-      for (int group = 0; group < band.width; ++group) to[layout.place(0, group)] = band.row<float>(row)[group];
+    for (int tile = 0; tile < out.count; ++tile) {
+      transpose_words(band.at(tile * kTileBlocks, 0), ptrdiff_t{sizeof(float)} * band.width, band.width, kTileBlocks,
+                      out.at(tile, 0), sizeof(float) * kTileBlocks);
     }
   };
   backend.fill_rows(read, {weight.data, DType::Float32, assembly.outputs / kTileBlocks, kTileBlocks * layout.count});

@@ -1,7 +1,6 @@
 #include "quant/format.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -85,17 +84,6 @@ void decode(const std::byte* block, const float* group_scales, float* values) {
   }
 }
 
-/// Returns the end of what it wrote.
-template <size_t kBytes, size_t kCount>
-std::byte* gather(const std::byte* from, const std::array<uint32_t, kCount>& offsets, std::byte* to) {
-#pragma GCC unroll 8
-  for (const uint32_t offset : offsets) {
-    std::memcpy(to, from + offset, kBytes);
-    to += kBytes;
-  }
-  return to;
-}
-
 }  // namespace
 
 const char* name_of(WeightFormat format) {
@@ -148,11 +136,6 @@ Range MatrixFormat::groups_of(Range blocks) const {
                     : Range{blocks.begin * kBlockInputs / group, ceil_div(blocks.end * kBlockInputs, group)};
 }
 
-float affine_scale(float scale, int zero, int bits) {
-  const uint32_t low = (1U << bits) - 1;
-  return std::bit_cast<float>(((std::bit_cast<uint32_t>(scale) + low / 2) & ~low) | (zero & low));
-}
-
 void encode_block(const float* values, const float* scales, WeightFormat format, std::byte* block) {
   if (format == WeightFormat::Int8) return encode<kInt8Blocks>(values, scales, block);
   if (format == WeightFormat::Int4) return encode<kInt4Blocks>(values, scales, block);
@@ -178,56 +161,6 @@ float code_value(BlockFormat format, uint32_t code) {
 void decode_block(const std::byte* block, WeightFormat format, const float* group_scales, float* values) {
   with_quantized_format(format,
                         [&]<WeightFormat kFormat>() { decode<blocks_of(kFormat)>(block, group_scales, values); });
-}
-
-TileLayout::TileLayout(WeightFormat format, Place word, Place scale) : format_(blocks_of(format)) {
-  for (int row = 0; row < kTileBlocks; ++row) {
-    for (int i = 0; i < format_.words(); ++i) words_[row][i] = 4 * word(format_, row, i);
-    for (int i = 0; i < format_.groups(); ++i)
-      scales_[row][i] = format_.tile_scales() + format_.scale_bytes() * scale(format_, row, i);
-  }
-}
-
-// Each tile is written in order, from a list of where its fields lie among the rows.
-void TileLayout::pack(StoredRows blocks, std::byte* tiles) const {
-  with_quantized_format(blocks.dtype.format, [&]<WeightFormat kFormat>() {
-    constexpr BlockFormat kBlocks = blocks_of(kFormat);
-    constexpr size_t kScaleBytes = kBlocks.scale_bytes();
-    std::array<uint32_t, size_t{kTileBlocks} * kBlocks.words()> words{};
-    std::array<uint32_t, size_t{kTileBlocks} * kBlocks.groups()> scales{};
-    for (int row = 0; row < kTileBlocks; ++row) {
-      const auto start = static_cast<uint32_t>(row * blocks.stride * kBlocks.bytes());
-      for (int i = 0; i < kBlocks.words(); ++i) words[words_[row][i] / 4] = start + 4 * i;
-      for (int i = 0; i < kBlocks.groups(); ++i)
-        scales[(scales_[row][i] - kBlocks.tile_scales()) / kScaleBytes] = start + 4 * kBlocks.words() + kScaleBytes * i;
-    }
-    std::byte* to = tiles;
-    for (int row = 0; row < blocks.count; row += kTileBlocks) {
-      const std::byte* from = blocks.at(row, 0);
-      for (int left = blocks.width; left > 0; --left, from += kBlocks.bytes()) {
-        to = gather<4>(from, words, to);
-        to = gather<kScaleBytes>(from, scales, to);
-      }
-    }
-  });
-}
-
-void TileLayout::unpack(const std::byte* tiles, int first, StoredRows blocks) const {
-  const int words = format_.words();
-  const int groups = format_.groups();
-  const bool has_wide_scales = format_.scale_bytes() == 2;
-  const ptrdiff_t tile_bytes = format_.tile_bytes();
-  for (int row = first; row < first + blocks.count; ++row) {
-    const std::byte* tile = tiles + row / kTileBlocks * tile_bytes * blocks.width;
-    std::byte* field = blocks.at(row - first, 0);
-    for (int block = 0; block < blocks.width; ++block, tile += tile_bytes) {
-      for (int i = 0; i < words; ++i, field += 4) std::memcpy(field, tile + words_[row % kTileBlocks][i], 4);
-      for (int i = 0; i < groups; ++i, field += has_wide_scales ? 2 : 1) {
-        const std::byte* scale = tile + scales_[row % kTileBlocks][i];
-        has_wide_scales ? std::memcpy(field, scale, 2) : std::memcpy(field, scale, 1);
-      }
-    }
-  }
 }
 
 }  // namespace shardwise

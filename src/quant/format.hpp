@@ -11,6 +11,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "core/rows.hpp"
 
@@ -163,7 +164,14 @@ struct MatrixFormat {
 
 /// A group scale with a zero point, which lies in its lowest `bits` bits, in two's complement. The scale is rounded to
 /// the other bits, which leaves a float16 or bfloat16 value as it is.
-float affine_scale(float scale, int zero, int bits);
+inline float affine_scale(float scale, int zero, int bits) {
+  const uint32_t low = (1U << bits) - 1;
+  uint32_t word = 0;
+  std::memcpy(&word, &scale, sizeof(word));
+  word = ((word + low / 2) & ~low) | (zero & low);
+  std::memcpy(&scale, &word, sizeof(word));
+  return scale;
+}
 
 inline bool is_narrower(WeightFormat one, WeightFormat other) {
   return one != WeightFormat::Dense && (other == WeightFormat::Dense || blocks_of(one).bits < blocks_of(other).bits);
@@ -225,16 +233,30 @@ class TileLayout {
   /// Counts in words or in scales, from the tile's first.
   using Place = int (*)(BlockFormat format, int row, int index);
 
+  /// Throws unless the words are placed by transposing or zipping aligned runs of four, which is how `pack` moves them.
   TileLayout(WeightFormat format, Place word, Place scale);
 
-  /// Writes whole rows of tiles.
-  void pack(StoredRows blocks, std::byte* tiles) const;
+  /// Writes whole rows of tiles, which lie `pitch` bytes apart, or with no gap.
+  void pack(StoredRows blocks, std::byte* tiles, size_t pitch = 0) const;
 
   /// Reads rows from `first` on.
   void unpack(const std::byte* tiles, int first, StoredRows blocks) const;
 
  private:
+  /// Four runs of four words, each of one row, and the four runs of the tile that they become.
+  struct Square {
+    uint8_t rows[4];
+    uint8_t from[4];  // In bytes, from the block's start.
+    uint16_t to[4];   // In bytes.
+  };
+
+  void find_squares();
+  template <BlockFormat kFormat, bool kZips>
+  void pack_as(StoredRows blocks, std::byte* tiles, size_t pitch) const;
+
   BlockFormat format_;
+  bool zips_ = false;  // A square's runs are zipped in pairs, and not transposed.
+  Square squares_[kBlockInputs / 4] = {};
   uint16_t words_[kTileBlocks][kBlockInputs / 4] = {};  // In bytes.
   uint16_t scales_[kTileBlocks][kMaxBlockScales] = {};
 };

@@ -5,7 +5,7 @@
 namespace shardwise::op_tests {
 namespace {
 
-void check_embed(Device& device, PartFormat format, int width, DType out_type) {
+void check_embed(Device& device, WeightFormat format, int width, DType out_type) {
   constexpr int kRows = 50;
   const Device::Scope scope(device);
   const Weights tokens(device, format, Grain::Fine, 32, width);
@@ -26,7 +26,7 @@ void check_embed(Device& device, PartFormat format, int width, DType out_type) {
     const Rows given = adds ? device.input(DType::Float32, addend) : Rows{};
     const Rows out = device.output(out_type, kRows + 2, width);
     device.run(batch, [&](const Step& step) { device.backend().embed(step, tables, given, out); });
-    expect_close(str_cat(format.name(), " to ", name_of(out_type)), device.read(out), [&](int row, int column) {
+    expect_close(str_cat(name_of(format), " to ", name_of(out_type)), device.read(out), [&](int row, int column) {
       if (row >= kRows) return Bounded{};
       const BatchRow& own = batch.rows[row];
       Sum sum;
@@ -41,9 +41,7 @@ void check_embed(Device& device, PartFormat format, int width, DType out_type) {
 }
 
 OP_TEST(embed_adds_the_rows_that_a_rank_holds) {
-  for (const PartFormat format : kFormats) {
-    // Models give their tables no other formats, so a GPU has no kernels for those.
-    if (device.target().on_gpu && format.codes != WeightFormat::Dense && format.codes != WeightFormat::Int8) continue;
+  for (const WeightFormat format : {WeightFormat::Dense, WeightFormat::Int8}) {  // Tables have no other formats.
     check_embed(device, format, device.target().on_gpu ? 1040 : 144, DType::Float32);
     check_embed(device, format, 48, device.activations());
   }
