@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import shardwise
+from shardwise.verify.fp8_inputs import round_rows
 
 Predict = Callable[[list[int]], torch.Tensor]
 
@@ -29,18 +30,11 @@ def round_to_nearest(model: Any) -> None:
         weight.copy_(((groups / step).nan_to_num().round().clamp(-8, 7) * step.half()).view(weight.shape))
 
 
-def to_fp8(values: torch.Tensor, *, by_power_of_two: bool = False) -> torch.Tensor:
-    """Each row has a scale, which makes its largest value 448, or as near below as a power of two can."""
-    scale = (values.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-30)
-    scale = scale.log2().ceil().exp2() if by_power_of_two else scale
-    return (values / scale).to(torch.float8_e4m3fn).float() * scale
-
-
 def multiply_in_fp8(model: Any) -> None:
     """As fp8 tensor cores do with quantize="fp8". The token table and the head stay exact."""
     for module, weight in matrices(model):
-        weight.copy_(torch.cat([to_fp8(group) for group in weight.split(128, dim=1)], dim=1))
-        module.register_forward_pre_hook(lambda _, inputs: (to_fp8(inputs[0], by_power_of_two=True),))
+        weight.copy_(torch.cat([round_rows(group, by_power_of_two=False) for group in weight.split(128, dim=1)], dim=1))
+        module.register_forward_pre_hook(lambda _, inputs: (round_rows(inputs[0]),))
 
 
 def through_transformers(name: str, change: Callable[[Any], None] | None = None) -> Predict:

@@ -25,6 +25,13 @@ def may_round_inputs(devices: _core.DeviceOptions) -> bool:
     )
 
 
+def round_rows(values: torch.Tensor, *, by_power_of_two: bool = True) -> torch.Tensor:
+    """To E4M3. Each row has a scale, which makes its largest value 448, or as near below as a power of two can."""
+    scale = (values.float().abs().amax(-1, keepdim=True) / _LARGEST).clamp(min=torch.finfo().tiny)
+    scale = scale.log2().ceil().exp2() if by_power_of_two else scale
+    return ((values / scale).to(torch.float8_e4m3fn).float() * scale).to(values.dtype)
+
+
 class Fp8Inputs(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Rounds each token's inputs to E4M3 in the products with the weights that `spec` allows that for."""
 
@@ -47,9 +54,5 @@ class Fp8Inputs(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         place = _PRODUCTS.get(func, len(args))
         if place + 1 < len(args) and args[place + 1].untyped_storage().data_ptr() in self._weights:
-            inputs = args[place]
-            least = (inputs.float().abs().amax(-1, keepdim=True) / _LARGEST).clamp(min=torch.finfo().tiny)
-            scale = least.log2().ceil().exp2()
-            rounded = (inputs / scale).to(torch.float8_e4m3fn).float() * scale
-            args = (*args[:place], rounded.to(inputs.dtype), *args[place + 1 :])
+            args = (*args[:place], round_rows(args[place]), *args[place + 1 :])
         return func(*args, **kwargs or {})
