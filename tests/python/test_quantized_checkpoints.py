@@ -73,13 +73,14 @@ def test_every_form_gives_the_librarys_logits(published, load, device, tmp_path,
     source = published(form)
     model = load(source, tp=ranks)
     assert_matches(model, source)
-    if form != "ct-int4-32":  # Its scales are not of the config's type.
-        planned = plan(source.folder, "--device", device, "--tp", ranks)
+    configs = shutil.copytree(source.folder, tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    for folder in [source.folder] + [configs] * (form != "ct-int4-32"):  # Its scales are not of the config's type.
+        planned = plan(folder, "--device", device, "--tp", ranks)
         assert [use["weights"] for use in planned["ranks"]] == [use.weights for use in model.memory()]
         assert planned["quantize"] == FORMS[form].held_as.removeprefix("affine_")
-    model.save(tmp_path)
-    assert_same_values(tmp_path, source)
-    assert_matches(load(tmp_path, tp=5 - ranks), source)
+    model.save(tmp_path / "saved")
+    assert_same_values(tmp_path / "saved", source)
+    assert_matches(load(tmp_path / "saved", tp=5 - ranks), source)
 
 
 def family_cases():
@@ -242,6 +243,24 @@ def test_gptq_may_give_modules_schemes_of_their_own(published, tmp_path):
         assert values_of(folder)[name] == values_of(published(form).folder)[name]
 
 
+@pytest.mark.parametrize("case", STACKED)
+@pytest.mark.parametrize(
+    ("form", "part", "shape"),
+    [("fp8-tensor", "_scale_inv", (-1, 2, 1)), ("modelopt-nvfp4", "_weight_scale_2", (-1, 2))],
+)
+def test_stacked_gates_and_up_projections_may_have_a_scale_each(published, tmp_path, case, form, part, shape):
+    def double_up(tensors):
+        for name in [name for name in tensors if name.endswith(f"gate_up_proj{part}")]:
+            tensors[name] = torch.stack([tensors[name], 2 * tensors[name]], dim=1).view(shape)
+
+    source = published(form, case)
+    ours, theirs = values_of(edited(source, tmp_path, double_up)), values_of(source.folder)
+    factors = {name: 2 if ".experts." in name and name.endswith(".up.weight") else 1 for name in theirs}
+    assert 2 in factors.values()
+    for name, factor in factors.items():
+        assert ours[name] == (factor * np.frombuffer(theirs[name], np.float32)).tobytes(), name
+
+
 def set_byte(name, value):
     return lambda tensors: tensors[name].view(-1).view(torch.uint8).__setitem__(-1, value)
 
@@ -299,6 +318,16 @@ def test_a_tensor_that_disagrees_with_its_config_is_refused(published, tmp_path,
     with pytest.raises(shardwise.Error, match=message) as refusal:
         shardwise.load(folder, device="cpu", tp=2)
     assert "\n" not in str(refusal.value)
+
+
+def test_the_plan_of_a_folder_counts_what_its_config_does_not_list_as_skipped(published, tmp_path):
+    folder = edited(published("modelopt-nvfp4"), tmp_path, unquantised(DOWN))
+    (rank,) = plan(folder, "--device", "cpu")["ranks"]
+    assert rank["weights"] == shardwise.load(folder, device="cpu").memory()[0].weights
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert (
+        plan(folder, "--device", "cpu")["ranks"] == plan(published("modelopt-nvfp4").folder, "--device", "cpu")["ranks"]
+    )
 
 
 def test_codes_without_their_config_are_refused(published, tmp_path):

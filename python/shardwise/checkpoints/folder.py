@@ -123,6 +123,13 @@ class ModelFolder:
             dtype = next((part[key] for part in parts for key in ("dtype", "torch_dtype") if part.get(key)), None)
             spec.formats = self.quantization.estimate_formats(family, spec, dtype)
 
+    def correct_formats(self, family: Family, spec: _core.ModelSpec) -> None:
+        """Replaces that estimate with what the tensors' headers say, if the folder is on disk with all of them."""
+        if self.on_hub or self.is_sharded or not self.quantization or not holds_weights(self._base):
+            return
+        if self._weights.are_complete():
+            self._weights.tensors(family, spec)
+
     def _settings_path(self) -> Path | None:
         folders = [self._own] if self._given is self._base else [self._given.path, self._own]
         return next((folder / SETTINGS_NAME for folder in folders if is_file(folder / SETTINGS_NAME)), None)

@@ -61,6 +61,10 @@ class Weights:
         self._sets = _find(repository, config)
         self.are_whole = self._sets[0].name not in _NOT_WHOLE
 
+    def are_complete(self) -> bool:
+        """Whether all of their files are there."""
+        return not self._sets[0].is_remnant()
+
     @functools.cached_property
     def stored(self) -> dict[str, StoredTensor]:
         """The tensors that have transformers' names. Of a pre-sharded folder, that is only the task head."""

@@ -1,4 +1,4 @@
-"""What a model will take of each device, from its config alone."""
+"""What a model will take of each device, without loading it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +55,7 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
     placed = devices.engine_options(tp=flags.tp, pp=flags.pp, device=device, threads=flags.threads).devices
     folder = flags.folder(model, config_only=True)
     family, spec = folder.describe(devices.parse_quantization(flags.quantize))
+    folder.correct_formats(family, spec)
     if spec.tied_head and folder.adapter_unties_head(family, spec):
         spec.tied_head = False
     wanted = devices.wanted_dtype(flags.dtype)

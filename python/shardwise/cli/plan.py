@@ -44,7 +44,7 @@ def _print_table(result: memory_plan.Plan) -> None:
     "token",
 )
 def plan(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder. Only its config is read.")],
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. No weights are downloaded or loaded.")],
     batch: Annotated[int, typer.Option(help="Sequences that run at once.")] = 1,
     length: Annotated[int | None, typer.Option(help="Tokens of each, with its prompt. Default: 2048.")] = None,
     memory: Annotated[

@@ -135,7 +135,9 @@ def _compressed_scheme(group: Settings, stored_as: str) -> Scheme:
 
 
 def _compressed_tensors(settings: Settings) -> Quantization | None:
-    settings.refuse_if_set("transform_config", "sparsity_config")
+    settings.refuse_if_set("transform_config", "moe_sparsity_config")
+    if settings.get("sparsity_config"):  # As "dense" it only reports the share of zeros.
+        settings.inner("sparsity_config").choice("format", ("dense",))
     groups = Settings(settings.get("config_groups", {}), f"{settings.path}.config_groups")
     targets: dict[str, Scheme | None] = {}
     for group in map(groups.inner, groups.fields):

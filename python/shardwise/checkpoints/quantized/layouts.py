@@ -1,7 +1,7 @@
 """Where each method keeps one matrix's codes, scales and zero points."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,10 @@ def _ceil(count: int, each: int) -> int:
     return -(-count // each)
 
 
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 @dataclass(frozen=True)
 class Place:
     """One matrix of a checkpoint."""
@@ -32,6 +36,7 @@ class Place:
     transposed: bool  # Whether an unquantised weight would be stored so.
     experts: int = 0  # That its tensors hold, if they are stacked.
     expert: int = 0
+    half: int | None = None  # Of stacked gates and up projections, the one whose rows are wanted.
 
 
 def part_name(module: str, part: str, *, stacked: bool) -> str:
@@ -79,13 +84,23 @@ class Parts:
         return tensor
 
     def _start(self, tensor: StoredTensor, shape: tuple[int, ...]) -> int:
-        """The offset of this matrix's values. Axes of one value may be left out, and stacked experts may share one."""
-        whole = ([self._place.experts] if self._place.experts else []) + list(shape)
+        """The offset of this matrix's values.
+
+        Stacked experts may share a lone value, or have one each for the gate and for the up projection.
+        """
+        place = self._place
+        whole = ([place.experts] if place.experts else []) + list(shape)
         if math.prod(tensor.shape) == math.prod(shape) == 1:
             return tensor.offset
-        if [size for size in tensor.shape if size != 1] != [size for size in whole if size != 1]:
+        if (
+            math.prod(shape) == 1
+            and place.half is not None
+            and _squeezed(tensor.shape) == _squeezed((place.experts, 2))
+        ):
+            return tensor.offset + (2 * place.expert + place.half) * ELEMENT_BYTES[tensor.type_name]
+        if _squeezed(tensor.shape) != _squeezed(whole):
             raise CheckpointError(f"{tensor} has shape {list(tensor.shape)} where the config needs {whole}; {_ADVICE}")
-        return tensor.offset + self._place.expert * math.prod(shape) * ELEMENT_BYTES[tensor.type_name]
+        return tensor.offset + place.expert * math.prod(shape) * ELEMENT_BYTES[tensor.type_name]
 
     def _grid(self, tensor: StoredTensor, size: tuple[int, int], transposed: bool, *stored_shape: int) -> _core.Grid:
         start = self._start(tensor, stored_shape or (size[::-1] if transposed else size))

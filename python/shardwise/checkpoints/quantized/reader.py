@@ -52,8 +52,11 @@ class _Reader:
         upright = dataclasses.replace(module, transposed=False)
         *experts, outputs, inputs = self._lookup.stored_shape(canonical, size, upright)
         transposed = codes.shape[-2:-1] != (outputs,) if module.transposed is None else module.transposed
-        stacking = (experts[0], int(parse_canonical(canonical)[1][1])) if experts else ()
-        place = Place(name, outputs, inputs, transposed, *stacking)
+        place = Place(name, outputs, inputs, transposed)
+        if experts:
+            half = module.parts.index(canonical.split(".")[-2]) if module.parts else None
+            expert = int(parse_canonical(canonical)[1][1])
+            place = dataclasses.replace(place, experts=experts[0], expert=expert, half=half)
         if place not in self._opened:
             self._opened[place] = Parts(place, scheme, self._stored, self.used).open()
         tensor, held = self._opened[place]
