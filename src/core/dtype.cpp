@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "core/wide_vectors.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -107,7 +109,8 @@ void convert(const void* from, DType from_type, void* to, DType to_type, size_t 
   }
   with_encoding(from_type, [&]<class From>(From) {
     with_encoding(to_type, [&]<class To>(To) {
-      convert_run<From, To>(static_cast<const std::byte*>(from), static_cast<std::byte*>(to), count);
+      with_wide_vectors(
+          [=] { convert_run<From, To>(static_cast<const std::byte*>(from), static_cast<std::byte*>(to), count); });
     });
   });
 }

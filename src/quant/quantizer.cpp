@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/wide_vectors.hpp"
 #include "quant/word_order.hpp"
 
 #ifdef __SSE__
@@ -144,7 +145,7 @@ void quantize_block(const float* values, const float* importance, WeightFormat f
 
 /// It puts a group's peak on E4M3's largest value.
 float choose_fp8_scale(const float* values, int count) {
-  const auto peak = std::bit_cast<float>(largest_size(values, count));
+  const auto peak = std::bit_cast<float>(with_wide_vectors([=] { return largest_size(values, count); }));
   return std::isfinite(peak) ? peak / 448 : NAN;
 }
 
@@ -230,7 +231,7 @@ void Quantizer::quantize(Rows values, int first, StoredRows blocks) const {
         group = deciding({block, block + 1});
         scale = group_scale(*this, values.row<float>(row), origin, group);
       }
-      encode_fp8_block(own, scale, to);
+      with_wide_vectors([&] { encode_fp8_block(own, scale, to); });
     }
   }
 }
