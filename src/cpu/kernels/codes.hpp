@@ -50,7 +50,7 @@ struct Tiles {
 };
 
 template <BlockFormat kFormat>
-Tiles<kFormat> tiles_of(const LinearTask& task) {
+SHARDWISE_SHARED Tiles<kFormat> tiles_of(const LinearTask& task) {
   const Matrix own = task.layer.weight.rows(task.outputs.begin, task.outputs.size());
   return {own.data, static_cast<ptrdiff_t>(kPanel * own.row_bytes()), 0, own.scales};
 }

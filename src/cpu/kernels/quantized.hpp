@@ -262,6 +262,10 @@ void scale_sums(const LinearTask& task, float* sums) {
 /// Sums one leaf for the task's rows and outputs, into `sums` [rows][kTaskOutputs].
 template <BlockFormat kFormat>
 void sum_leaf_of_codes(const LinearTask& task, const Leaf& leaf, float* sums) {
+  constexpr bool kHasRowScales = kFormat.has_group_scales && kFormat.groups() > 0;
+  const bool scales_rows = kHasRowScales && task.layer.weight.inputs > 0;
+  for (int i = task.outputs.begin; scales_rows && i < task.outputs.end; i += kPanel)
+    __builtin_prefetch(task.layer.weight.scales.data + i);
   std::memset(sums, 0, sizeof(float) * task.in.count * kTaskOutputs);
   for (const Range& run : leaf.runs) {
     if (task.in.count <= 3 * kTileRows) {
@@ -273,9 +277,7 @@ void sum_leaf_of_codes(const LinearTask& task, const Leaf& leaf, float* sums) {
       multiply_codes<kWideCodes>({task, widen_codes<kFormat>(task, chunk), chunk, sums});
     }
   }
-  if constexpr (kFormat.has_group_scales && kFormat.groups() > 0) {
-    if (task.layer.weight.inputs > 0) scale_sums<kFormat>(task, sums);
-  }
+  if (scales_rows) scale_sums<kFormat>(task, sums);
 }
 
 }  // namespace shardwise::cpu::SHARDWISE_ISA
