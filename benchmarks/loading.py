@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from probes import Watch, in_processes, random_model, report, show
+from probes import Figures, Watch, in_processes, random_model, report, show
 from published_files import LAYOUTS, write_published
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -39,10 +39,9 @@ def load(how: str, folder: str, device: str) -> Any:
     return model
 
 
-def worker(how: str, folder: str, device: str, repeats: int) -> None:
+def measure(watch: Watch, how: str, folder: str, device: str, repeats: int) -> Figures:
     """The first load's memory, and the best time."""
-    meta_model(folder)  # Does the imports.
-    watch, runs = Watch(device), []
+    runs = []
     for _ in range(repeats):
         model, figures = watch.measure(lambda: load(how, folder, device))
         figures["weights"] = model.get_memory_footprint() if how == "from_pretrained" else model.memory()[0].weights
@@ -51,7 +50,25 @@ def worker(how: str, folder: str, device: str, repeats: int) -> None:
         gc.collect()
         torch.cuda.empty_cache()
     seconds, files = min(run["seconds"] for run in runs), sum(path.stat().st_size for path in Path(folder).iterdir())
-    report(runs[0] | {"seconds": seconds, "files a second": files / seconds})
+    return runs[0] | {"seconds": seconds, "files a second": files / seconds}
+
+
+def worker(how: str, folder: str, device: str, repeats: int) -> None:
+    meta_model(folder)  # Does the imports.
+    report(measure(Watch(device), how, folder, device, repeats))
+
+
+def layouts_in_this_process(shape: str, device: str, repeats: int) -> dict[str, Figures]:
+    """Each folder is removed before the next is written, so none need reach the disk."""
+    model, rows = random_model(shape, torch.float16), {}
+    gc.freeze()  # Collections then skip the imported modules.
+    for files in ("safetensors", *LAYOUTS):
+        with tempfile.TemporaryDirectory() as root:
+            folder = Path(root, files)
+            write_published(model, files, folder) if files in LAYOUTS else model.save_pretrained(folder)
+            rows[f"load, {files}, 1 rank"] = measure(Watch(device), "load", str(folder), device, repeats)
+    gc.unfreeze()
+    return rows
 
 
 def upload_rate() -> float:
@@ -77,25 +94,35 @@ def write_folders(shape: str, root: Path, *, quantized: bool) -> None:
     shard(ModelFolder(root / "safetensors"), root / "pre-sharded", 2, None)
 
 
+def cases_in_jobs(shape: str, device: str, repeats: int, *, quantized: bool) -> dict[str, Figures]:
+    cases = [("from_pretrained", "safetensors", 1), *(("load", "safetensors", ranks) for ranks in (1, 2, 4))]
+    cases += [("load", ".bin", 2), ("load", "pre-sharded", 1), ("load", "pre-sharded", 2)]
+    cases += [("init_inference", "safetensors", 2)]
+    if quantized:
+        cases = [("load", files, ranks) for ranks in (1, 2) for files in ("safetensors", *LAYOUTS)]
+    rows = {}
+    with tempfile.TemporaryDirectory() as root:
+        write_folders(shape, Path(root), quantized=quantized)
+        os.sync()
+        for how, files, ranks in cases:
+            label = f"{how}, {files}, {ranks} rank{'s' * (ranks > 1)}"
+            rows[label] = in_processes(ranks, device, how, Path(root, files), device, repeats)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--repeats", type=int, default=7, help="loads to take the best time of")
     parser.add_argument("--quantized", action="store_true", help="compare published quantised layouts with float16")
+    parser.add_argument("--quick", action="store_true", help="the same in one process, whose peaks are rougher")
     flags = parser.parse_args()
-    cases = [("from_pretrained", "safetensors", 1), *(("load", "safetensors", ranks) for ranks in (1, 2, 4))]
-    cases += [("load", ".bin", 2), ("load", "pre-sharded", 1), ("load", "pre-sharded", 2)]
-    cases += [("init_inference", "safetensors", 2)]
-    if flags.quantized:
-        cases = [("load", files, ranks) for ranks in (1, 2) for files in ("safetensors", *LAYOUTS)]
-    rows = {}
-    with tempfile.TemporaryDirectory() as root:
-        write_folders(flags.shape, Path(root), quantized=flags.quantized)
-        os.sync()
-        for how, files, ranks in cases:
-            label = f"{how}, {files}, {ranks} rank{'s' * (ranks > 1)}"
-            rows[label] = in_processes(ranks, flags.device, how, Path(root, files), flags.device, flags.repeats)
+    if flags.quick:
+        os.environ["DS_ACCELERATOR"] = flags.device
+        rows = layouts_in_this_process(flags.shape, flags.device, flags.repeats)
+    else:
+        rows = cases_in_jobs(flags.shape, flags.device, flags.repeats, quantized=flags.quantized)
     show(
         f"{flags.shape} in float16 on {flags.device}",
         rows,

@@ -1,6 +1,7 @@
 """A 16-bit model's folder in the layouts of published quantised checkpoints, with random codes."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ Parts = dict[str, torch.Tensor]
 
 
 def _bytes(*shape: int, below: int = 256) -> torch.Tensor:
-    return torch.randint(below, shape, dtype=torch.uint8)
+    """One run of random numbers, repeated, which is quick to make."""
+    run, count = torch.randint(below, (100_003,), dtype=torch.uint8), math.prod(shape)
+    return run.repeat(-(-count // len(run)))[:count].view(shape)
 
 
 def _words(rows: int, columns: int) -> torch.Tensor:
