@@ -336,6 +336,17 @@ def test_codes_without_their_config_are_refused(published, tmp_path):
         shardwise.load(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("form", "case", "part"),
+    [("gptq", "llama", "qweight"), ("ct-nvfp4", "llama", "packed"), ("mxfp4", "gpt_oss", "blocks")],
+)
+def test_packed_codes_without_their_config_are_refused_by_its_key(published, tmp_path, form, case, part):
+    source = published(form, case)
+    shutil.copy(source.folder.with_name("expanded") / "config.json", edited(source, tmp_path))
+    with pytest.raises(shardwise.Error, match=f"{part} .* has no quantization_config"):
+        shardwise.load(tmp_path, device="cpu")
+
+
 def test_codes_are_never_quantised_again(published, tmp_path):
     folder = published("awq").folder
     assert ModelFolder(folder).describe(devices.parse_quantization("int4"))[1].formats

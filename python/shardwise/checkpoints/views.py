@@ -14,6 +14,7 @@ from shardwise.families.family import Axis, Family, Fusion, Module
 Tensors = dict[str, _core.TiledTensor]  # By canonical name.
 
 _OLD_NORM_NAMES = {"weight": "gamma", "bias": "beta"}
+_PACKED_ENDINGS = (".qweight", ".weight_packed", "_blocks")  # In place of a weight's, in a quantised checkpoint.
 
 
 def parse_canonical(canonical: str) -> tuple[str, list[str], str]:
@@ -82,6 +83,12 @@ class Lookup:
     def require(self, names: list[str]) -> StoredTensor:
         if tensor := self.find(names):
             return tensor
+        modules = (name.removesuffix(".weight") for name in names)
+        if codes := self.find(module + ending for module in modules for ending in _PACKED_ENDINGS):
+            raise CheckpointError(
+                f"{codes} is quantised, and config.json has no quantization_config that says how; "
+                "use the config that belongs to these weights"
+            )
         origins = list(dict.fromkeys(tensor.origin for tensor in self._stored.values())) or ["the checkpoint"]
         where = origins[0] + (f" and {len(origins) - 1} more files" if len(origins) > 1 else "")
         raise CheckpointError(
