@@ -6,6 +6,25 @@
 #include "quant/four_words.hpp"
 
 namespace shardwise {
+namespace {
+
+template <bool kZips>
+SHARDWISE_SHARED void move_square(const std::byte* from, const uint32_t* sources, std::byte* to,
+                                  const uint32_t* targets) {
+  FourWords runs[4];
+  for (size_t i = 0; i < 4; ++i) runs[i] = load_four(from + sources[i]);
+  if constexpr (kZips) {
+    for (size_t i = 0; i < 4; i += 2) {
+      store_four(to + targets[i], zip_low(runs[i], runs[i + 1]));
+      store_four(to + targets[i + 1], zip_high(runs[i], runs[i + 1]));
+    }
+  } else {
+    transpose_four(runs);
+    for (size_t i = 0; i < 4; ++i) store_four(to + targets[i], runs[i]);
+  }
+}
+
+}  // namespace
 
 TileLayout::TileLayout(WeightFormat format, Place word, Place scale) : format_(blocks_of(format)) {
   for (int row = 0; row < kTileBlocks; ++row) {
@@ -69,15 +88,8 @@ void TileLayout::pack_as(StoredRows blocks, std::byte* tiles, size_t pitch) cons
     std::byte* to = tiles;
     for (int left = blocks.width; left > 0; --left, from += kFormat.bytes(), to += kFormat.tile_bytes()) {
 #pragma GCC unroll 2
-      for (size_t first = 0; first < sources.size(); first += 4) {
-        FourWords runs[4];
-        for (size_t i = 0; i < 4; ++i) runs[i] = load_four(from + sources[first + i]);
-        if constexpr (!kZips) transpose_four(runs);
-        for (size_t i = 0; i < 4; ++i) {
-          const auto zip = i % 2 == 0 ? zip_low : zip_high;
-          store_four(to + targets[first + i], kZips ? zip(runs[i / 2 * 2], runs[i / 2 * 2 + 1]) : runs[i]);
-        }
-      }
+      for (size_t first = 0; first < sources.size(); first += 4)
+        move_square<kZips>(from, &sources[first], to, &targets[first]);
       std::byte* scale = to + kFormat.tile_scales();
 #pragma GCC unroll 8
       for (const uint32_t offset : scales) {
