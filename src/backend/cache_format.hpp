@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/arithmetic.hpp"
+#include "quant/e4m3.hpp"
 
 namespace shardwise {
 
@@ -40,17 +40,7 @@ struct CacheScale {
     return __builtin_bit_cast(float, bits == kNotFinite ? 0x7fc00000 : (bits + shift) << 23);
   }
 
-  /// To the nearest, and to even from halfway.
-  SHARDWISE_SHARED uint8_t encode(float value) const {
-    constexpr uint32_t kLargest = 0x43e00000;      // 448
-    constexpr uint32_t kLeastNormal = 0x3c800000;  // 2^-6
-    const uint32_t size = min_of(magnitude(value * shifted(2 * (kOne - bits))), kLargest);
-    const uint32_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
-    // Floats from 2^14 on are as far apart as subnormal codes.
-    const uint32_t subnormal = __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, size) + 0x1p14F) & 0xf;
-    const uint32_t sign = __builtin_bit_cast(uint32_t, value) >> 24 & 0x80;
-    return static_cast<uint8_t>(sign | (size < kLeastNormal ? subnormal : normal));
-  }
+  SHARDWISE_SHARED uint8_t encode(float value) const { return to_e4m3(value * shifted(2 * (kOne - bits))); }
 };
 
 }  // namespace shardwise

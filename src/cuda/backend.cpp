@@ -7,7 +7,7 @@
 #include "core/errors.hpp"
 #include "cuda/attention/launchers.hpp"
 #include "cuda/comm/watchdog.hpp"
-#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/tile_packing.hpp"
 #include "cuda/moe/launchers.hpp"
 #include "cuda/recurrent/launchers.hpp"
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "backend/patches.hpp"
-#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/tile_packing.hpp"
 
 namespace shardwise::cuda {
 namespace {

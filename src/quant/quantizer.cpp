@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/wide_vectors.hpp"
+#include "quant/e4m3.hpp"
 #include "quant/word_order.hpp"
 
 #ifdef __SSE__
@@ -147,18 +148,6 @@ void quantize_block(const float* values, const float* importance, WeightFormat f
 float choose_fp8_scale(const float* values, int count) {
   const auto peak = std::bit_cast<float>(with_wide_vectors([=] { return largest_size(values, count); }));
   return std::isfinite(peak) ? peak / 448 : NAN;
-}
-
-/// To the nearest even code, or else the largest. It selects rather than branches, so that loops over it vectorise.
-uint8_t to_e4m3(float value) {
-  constexpr float kSubnormalRounder = 0x1p14F;  // Floats from here on are 2^-9 apart, as subnormal codes are.
-  const int32_t size = std::bit_cast<int32_t>(value) & INT32_MAX;
-  const int32_t normal = (size - ((127 - 7) << 23) + 0x7ffff + ((size >> 20) & 1)) >> 20;
-  const int32_t subnormal = std::bit_cast<int32_t>(std::bit_cast<float>(size) + kSubnormalRounder) -
-                            std::bit_cast<int32_t>(kSubnormalRounder);
-  const int32_t is_subnormal = -static_cast<int32_t>(size < std::bit_cast<int32_t>(0x1p-6F));
-  const int32_t code = std::min((subnormal & is_subnormal) | (normal & ~is_subnormal), 0x7e);
-  return static_cast<uint8_t>(code | ((std::bit_cast<uint32_t>(value) >> 24) & 0x80));
 }
 
 void encode_fp8_block(const float* values, float scale, std::byte* block) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <random>
 
-#include "cuda/gemm/tiles.hpp"
+#include "cuda/gemm/tile_packing.hpp"
 #include "quant/four_words.hpp"
 #include "support.hpp"
 
@@ -48,6 +48,32 @@ TEST(TileLayout, PacksEachFieldWhereTheBackEndWantsIt) {
       expect_fields_in_their_places(format, cuda::place_of_word, cuda::place_of_scale, gap);
     }
   }
+}
+
+TEST(TileLayout, AGpuLaneHasItsOwnPairOfEachEightFourBitInputs) {
+  constexpr WeightFormat kFormat = WeightFormat::AffineInt4;
+  constexpr BlockFormat kBlocks = blocks_of(kFormat);
+  std::vector<std::byte> source = random_bytes(kBlocks.tile_bytes());
+  const StoredRows blocks = block_rows(source.data(), kFormat, kTileBlocks, 1);
+  std::vector<std::byte> tile(source.size());
+  cuda::pack_tiles(blocks, tile.data());
+  const auto pair_of = [](const std::byte* words, ptrdiff_t word, int pair) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, words + 4 * word, sizeof(bits));
+    return bits >> 4 * pair & 0x000f000f;
+  };
+  for (int row = 0; row < kTileBlocks; ++row) {
+    for (int eight = 0; eight < 8; ++eight) {
+      for (int t = 0; t < 4; ++t) {
+        EXPECT_EQ(pair_of(tile.data(), cuda::place_of_word(kBlocks, row, eight / 4 * 4 + t), eight % 4),
+                  pair_of(blocks.at(row, 0), eight, t));
+      }
+    }
+  }
+  constexpr int kFirst = 3;
+  std::vector<std::byte> back(size_t{kTileBlocks - kFirst} * kBlocks.bytes());
+  cuda::unpack_tiles(tile.data(), kFirst, block_rows(back.data(), kFormat, kTileBlocks - kFirst, 1));
+  EXPECT_TRUE(std::equal(back.begin(), back.end(), blocks.at(kFirst, 0)));
 }
 
 TEST(TileLayout, RefusesPlacesThatItCannotPack) {

@@ -11,8 +11,8 @@
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kGemvWarps = kLeaves;
-constexpr int kMaxBands = kGemvWarps * kWarp / kTileBlocks;  // For a block.
+constexpr int kMaxWarps = 2 * kLeaves;  // They fill a multiprocessor.
+constexpr int kMaxBands = 16;           // For a block.
 constexpr int kRoundBlocks = 4;
 
 /// So many blocks of a band. In each pass, their groups fill the eight columns once.
@@ -171,10 +171,18 @@ __device__ __forceinline__ void sum_stretch(const Matrix& matrix, int first_row,
   }
 }
 
-/// With room for a third block, those of one product would crowd onto a few multiprocessors, which takes 15% longer.
+/// With registers left for a third block of eight warps, those of one product would crowd onto some multiprocessors,
+/// which takes 15% longer.
 template <class T, WeightFormat kOwn>
-__global__ void __launch_bounds__(kGemvWarps* kWarp, 2) gemv_kernel(const skinny::Arguments arguments, int bands_each) {
-  __shared__ float parts[kGemvWarps + kMaxBands][kTileBlocks];  // Warp w has its sums of band b at w + b.
+__global__ void __launch_bounds__(kMaxWarps* kWarp, 1) gemv_kernel(const skinny::Arguments arguments, int bands_each) {
+  struct Output {
+    float factor;
+    float bias;
+    int first_warp;
+    int end_warp;
+  };
+  __shared__ Output outputs[kMaxBands * kTileBlocks];
+  __shared__ float parts[kMaxWarps + kMaxBands][kTileBlocks];  // Warp w has its sums of band b at w + b.
   const Linear& layer = arguments.layer;
   begin_product(layer);
   const TokenTile tile(layer, 1, static_cast<int>(blockIdx.x), 1, true);
@@ -183,41 +191,37 @@ __global__ void __launch_bounds__(kGemvWarps* kWarp, 2) gemv_kernel(const skinny
   const int first_row = tile.weights + first_output;
   const int bands = min(bands_each, (layer.outputs() - first_output) / kTileBlocks);
   const int row_rounds = ceil_div(layer.weight.inputs, kRoundBlocks * kBlockInputs);
-  const int rounds_each = ceil_div(bands * row_rounds, kGemvWarps);
+  const int rounds_each = ceil_div(bands * row_rounds, block_threads() / kWarp);
 
-  // Each thread will finish an output. What it needs waits here, since the loads need the registers.
-  struct Output {
-    float factor;
-    float bias;
-    int first_warp;
-    int end_warp;
-  };
-  __shared__ Output outputs[kGemvWarps * kWarp];
-  const int output = min(thread_index(), bands * kTileBlocks - 1);
-  const int band = output / kTileBlocks;
-  outputs[thread_index()].first_warp = band * row_rounds / rounds_each;
-  outputs[thread_index()].end_warp = ceil_div((band + 1) * row_rounds, rounds_each);
-  const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[first_row + output] : T(0.0F);
-  const float factor = kOwn == WeightFormat::Nvfp4 ? layer.weight.scales.data[first_row + output] : 1;
+  const bool has_output = thread_index() < bands * kTileBlocks;
+  const int own_row = first_row + (has_output ? thread_index() : 0);
+  const T bias = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[own_row] : T(0.0F);
+  const float factor = kOwn == WeightFormat::Nvfp4 ? layer.weight.scales.data[own_row] : 1;
+  if (const int band = thread_index() / kTileBlocks; has_output) {  // The divisions go before the wait.
+    outputs[thread_index()].first_warp = band * row_rounds / rounds_each;
+    outputs[thread_index()].end_warp = ceil_div((band + 1) * row_rounds, rounds_each);
+  }
 
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   const int first = warp * rounds_each;
   sum_stretch<T, kOwn>(layer.weight, first_row, first, min(rounds_each, bands * row_rounds - first),
                        settled(arguments.in.row<T>(tile.first)), parts + warp);
   skinny::prefetch_following(arguments);
-  outputs[thread_index()].factor = factor;
-  outputs[thread_index()].bias = static_cast<float>(bias);
+  if (has_output) {
+    outputs[thread_index()].factor = factor;
+    outputs[thread_index()].bias = static_cast<float>(bias);
+  }
   __syncthreads();
   if (thread_index() >= bands * (layer.gated ? kGateGroup : kTileBlocks)) return;
   const auto total = [&](int row) {
     const Output own = outputs[row];
-    float terms[kGemvWarps];
+    float terms[2][kLeaves];
 #pragma unroll
-    for (int i = 0; i < kGemvWarps; ++i) {
+    for (int i = 0; i < kMaxWarps; ++i) {
       const float part = parts[i + row / kTileBlocks][row % kTileBlocks];
-      terms[i] = own.first_warp <= i && i < own.end_warp ? part : 0;
+      terms[i / kLeaves][i % kLeaves] = own.first_warp <= i && i < own.end_warp ? part : 0;
     }
-    return fmaf(tree_sum(terms), own.factor, own.bias);
+    return fmaf(tree_sum(terms[0]) + tree_sum(terms[1]), own.factor, own.bias);
   };
   write_result<T>(layer, first_output, thread_index(), total, arguments.out.rows(tile.first, 1));
 }
@@ -227,15 +231,19 @@ __global__ void __launch_bounds__(kGemvWarps* kWarp, 2) gemv_kernel(const skinny
 void quantized_gemv(Stream& stream, Rows in, const Linear& layer, Rows out) {
   const skinny::Arguments arguments{
       .in = in, .layer = layer, .out = out, .following_each = skinny::following_each(in, layer, out)};
-  // Blocks come in whole waves, of two for a multiprocessor.
+  // Blocks come in whole waves. Two share a multiprocessor, unless one that has it alone gives more warps work.
   const int tokens = count_token_tiles(1, layer, 1);
   const int bands = layer.outputs() / kTileBlocks;
-  const int wave = max_of(2 * stream.multiprocessors() / tokens, 1);
-  const int bands_each = ceil_div(bands, wave * ceil_div(bands, wave * kMaxBands));
+  const auto bands_for = [&](int sharers) {
+    const int wave = max_of(sharers * stream.multiprocessors() / tokens, 1);
+    return ceil_div(bands, wave * ceil_div(bands, wave * kMaxBands));
+  };
+  const int sharers = bands_for(2) > 1 && bands_for(1) < 2 * bands_for(2) && 2 * bands_for(2) <= kMaxBands ? 1 : 2;
+  const int bands_each = bands_for(sharers);
   with_quantized_format(layer.weight.format, [&]<WeightFormat kOwn>() {
     with_16_bit_type(in.dtype, [&]<class T>(T) {
-      stream.launch(gemv_kernel<T, kOwn>, {dim3(tokens, ceil_div(bands, bands_each)), kGemvWarps * kWarp}, arguments,
-                    bands_each);
+      stream.launch(gemv_kernel<T, kOwn>, {dim3(tokens, ceil_div(bands, bands_each)), kMaxWarps / sharers * kWarp},
+                    arguments, bands_each);
     });
   });
 }

@@ -7,8 +7,6 @@
 // half, with pair t of each 8 inputs: just what lane (g, t) gives to tensor cores.
 // The four slots of a g are shuffled, so that reading one t of every g meets no bank conflict.
 
-#include <cstring>
-
 #include "quant/format.hpp"
 
 namespace shardwise::cuda {
@@ -25,42 +23,6 @@ SHARDWISE_SHARED constexpr int place_of_word(BlockFormat format, int row, int wo
 /// In scales, from the tile's first.
 SHARDWISE_SHARED constexpr int place_of_scale(BlockFormat format, int row, int group) {
   return 2 * (row % 8 * format.groups() + group) + row / 8;
-}
-
-/// For 4 bits: transposes the pairs of each half's four words. That makes the GPU's words from a block's, and back.
-inline void trade_pairs(BlockFormat format, std::byte* tiles, size_t count) {
-  if (format.bits != 4) return;
-  for (; count > 0; --count, tiles += format.tile_bytes()) {
-    for (int g = 0; g < 8; ++g) {
-      uint32_t slots[4][4];
-      for (int t = 0; t < 4; ++t) std::memcpy(slots[t], tiles + sizeof(slots[t]) * slot_of(g, t), sizeof(slots[t]));
-      const auto trade = [&](int low, int high, uint32_t mask) {
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t changes = (slots[low][i] >> 4 * (high - low) ^ slots[high][i]) & mask;
-          slots[low][i] ^= changes << 4 * (high - low);
-          slots[high][i] ^= changes;
-        }
-      };
-      trade(0, 2, 0x00ff00ff);
-      trade(1, 3, 0x00ff00ff);
-      trade(0, 1, 0x0f0f0f0f);
-      trade(2, 3, 0x0f0f0f0f);
-      for (int t = 0; t < 4; ++t) std::memcpy(tiles + sizeof(slots[t]) * slot_of(g, t), slots[t], sizeof(slots[t]));
-    }
-  }
-}
-
-/// As TileLayout::pack.
-inline void pack_tiles(StoredRows blocks, std::byte* tiles) {
-  TileLayout(blocks.dtype.format, place_of_word, place_of_scale).pack(blocks, tiles);
-  trade_pairs(blocks_of(blocks.dtype.format), tiles, size_t{1} * blocks.count / kTileBlocks * blocks.width);
-}
-
-/// As TileLayout::unpack, but it spoils the tiles.
-inline void unpack_tiles(std::byte* tiles, int first, StoredRows blocks) {
-  trade_pairs(blocks_of(blocks.dtype.format), tiles,
-              size_t{1} * ceil_div(first + blocks.count, kTileBlocks) * blocks.width);
-  TileLayout(blocks.dtype.format, place_of_word, place_of_scale).unpack(tiles, first, blocks);
 }
 
 }  // namespace shardwise::cuda

@@ -62,9 +62,12 @@ Values partial_sums(Device& device, Rows in, const Linear& layer, const SumOrder
 }
 
 void check_every_edge(Device& device, PartFormat format) {
-  // Quantised weights have tiles of 64, 128 and 256 outputs. This width lies between the others.
+  // Quantised weights have tiles of 64 and 128 outputs, and clusters of any size. These widths lie between the others.
   if (device.target().on_gpu && format.codes != WeightFormat::Dense) {
     check_linear(device, format, {4304, 656, {8, 9, 17, 33, 64, 65, 128, 129, 256, 257, 530}}, {}, DType::Float32);
+    for (const int outputs : {3712, 4992, 6016, 7040})  // Clusters of 7, 5, 4 and 3, and a lone row's larger blocks.
+      check_linear(device, format, {outputs, 656, {1, 16, 40}}, {}, DType::Float32);
+    check_linear(device, format, {4304, 912, {129, 256}}, {}, DType::Float32);  // Large tiles in threes.
     check_linear(device, format, {131088, 80, {1}}, {}, DType::Float32);  // A lone row's largest blocks, in two waves.
   }
   for (const ProductShape& shape : shapes_at_every_edge(device.target()))
