@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxThreads = 16;
 constexpr size_t kBandBytes = 2 << 20;
+constexpr size_t kLeastBandBytes = 128 << 10;
 
 }  // namespace
 
@@ -54,15 +55,15 @@ void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
   const int unit = to.is_quantized() ? kTileBlocks : 1;
-  const size_t most = to.is_quantized() ? kBandBytes / 4 : kBandBytes;  // Blocks are held again on their way to tiles.
+  const size_t most = to.is_quantized() ? kBandBytes / 4 : kBandBytes;  // Blocks and their tiles stay in the cache.
   const int band_rows =
-      std::max(static_cast<int>(std::clamp(share, kBandBytes / 8, most) / row_bytes) / unit, 1) * unit;
+      std::max(static_cast<int>(std::clamp(share, kLeastBandBytes, most) / row_bytes) / unit, 1) * unit;
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
-    const Band& band = free_band(member, row_bytes * count);
-    std::vector<std::byte> blocks(to.is_quantized() ? row_bytes * count : 0);
-    const StoredRows rows = to.rows_at(to.is_quantized() ? blocks.data() : band.memory.data(), count);
+    const size_t lead = to.is_quantized() ? row_bytes * count : 0;  // As for a patch.
+    const Band& band = free_band(member, lead + row_bytes * count);
+    const StoredRows rows = to.rows_at(band.memory.data() + lead, count);
     read(first, rows);
     if (to.is_quantized()) pack_tiles(rows, band.memory.data());
     check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,

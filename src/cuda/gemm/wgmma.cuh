@@ -13,7 +13,7 @@
 #include <span>
 #include <utility>
 
-#include "cuda/gemm/tile_sums.cuh"
+#include "cuda/gemm/register_sums.cuh"
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/hopper/warpgroup.cuh"
@@ -53,6 +53,7 @@ struct Tiling {
   static constexpr int kSummers = kGroups * kWarpgroup;
   static constexpr int kInputBytes = kTokens * kPanelRowBytes;
   static constexpr bool kScalesTokens = false;
+  static constexpr bool kFinishesInRegisters = false;  // It then takes one tile after another, and has no cluster.
   static constexpr bool kJoinsLeaves = false;  // They follow each other, on the edges of slabs, and can be one run.
 
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
@@ -100,7 +101,7 @@ __device__ __forceinline__ void for_each_tile(const Arguments& arguments, Visito
     const int index = tile - earlier_strips * strip_tiles;
     const TokenTile tokens(arguments.layer, arguments.out.count, first + index % width, arguments.tokens_each);
     if (tokens.count > 0) visit(Corner{tokens, index / width * Tile::kOutputs});
-    if constexpr (!Tile::kParks) return;
+    if constexpr (!Tile::kParks && !Tile::kFinishesInRegisters) return;
   }
 }
 
@@ -292,6 +293,31 @@ __device__ __forceinline__ void finish_together(const Arguments& arguments, Corn
 }
 
 template <class Tile>
+__device__ __forceinline__ void take_tile(const Arguments& arguments, Corner corner, std::byte* ring, int group,
+                                          RingCursor& cursor, typename Tile::Tail& tail) {
+  if constexpr (Tile::kFinishesInRegisters) {
+    pdl_wait();
+    const RegisterFinisher<typename Tile::T, Tile::kTokens> finisher(arguments.layer, corner, arguments.token_scales);
+    Sums<Tile> sums;
+    Tile::add_leaf(arguments, own_leaf(arguments, 0), ring, group, cursor, sums.at);
+    finisher.finish(arguments.layer, sums.at, arguments.out);
+  } else {
+    auto* tile = reinterpret_cast<float*>(ring + Tile::sums_offset(arguments));
+    const auto bias = load_bias<Tile>(arguments.layer, corner);
+    const typename Tile::Factors factors(arguments.layer.weight,
+                                         corner.tokens.weights + corner.output + 16 * warp_index());
+    pdl_wait();
+    const bool has_token = Tile::kScalesTokens && thread_index() < corner.tokens.count;
+    const float token_scale = has_token ? arguments.token_scales[corner.tokens.first + thread_index()] : 0;
+    sum_tile<Tile>(arguments, ring, group, factors, cursor, tile);
+    if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
+    if (has_token) tail.token_scales[thread_index()] = token_scale;
+
+    finish_together<Tile>(arguments, corner, tile, tail);
+  }
+}
+
+template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     tiled_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -307,20 +333,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     }
   } else {
     if constexpr (Tile::kTrades) take_registers();
-    auto* tile = reinterpret_cast<float*>(memory + Tile::sums_offset(arguments));
-    for_each_tile<Tile>(arguments, [&](Corner corner) {
-      const auto bias = load_bias<Tile>(arguments.layer, corner);
-      const typename Tile::Factors factors(arguments.layer.weight,
-                                           corner.tokens.weights + corner.output + 16 * warp_index());
-      pdl_wait();
-      const bool has_token = Tile::kScalesTokens && thread_index() < corner.tokens.count;
-      const float token_scale = has_token ? arguments.token_scales[corner.tokens.first + thread_index()] : 0;
-      sum_tile<Tile>(arguments, memory, group, factors, cursor, tile);
-      if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
-      if (has_token) tail.token_scales[thread_index()] = token_scale;
-
-      finish_together<Tile>(arguments, corner, tile, tail);
-    });
+    for_each_tile<Tile>(arguments,
+                        [&](Corner corner) { take_tile<Tile>(arguments, corner, memory, group, cursor, tail); });
   }
 }
 
@@ -384,7 +398,7 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
   std::ranges::copy(leaves, arguments.leaves);
   arguments.slot_bytes = round_up(Tile::kInputBytes + arguments.weight_bytes + arguments.scale_bytes, 1024);
   const auto cluster_for = [&](int tiles) {
-    return choose_cluster<Tile>(tiles, leaves, multiprocessors, is_quantized);
+    return Tile::kFinishesInRegisters ? 1 : choose_cluster<Tile>(tiles, leaves, multiprocessors, is_quantized);
   };
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = cluster_for(tiles.size());
@@ -401,12 +415,14 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
       }
     }
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
-    stream.launch(tiled_kernel<Tile>,
-                  {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),
-                   .threads = Tile::kThreads,
-                   .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
-                   .cluster = cluster},
-                  arguments);
+    stream.launch(
+        tiled_kernel<Tile>,
+        {.grid = dim3(cluster, Tile::kParks || Tile::kFinishesInRegisters ? min_of(tiles.size(), multiprocessors)
+                                                                          : tiles.size()),
+         .threads = Tile::kThreads,
+         .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
+         .cluster = cluster},
+        arguments);
   };
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.

@@ -10,12 +10,13 @@ using namespace tiled;
 
 constexpr int kFp8TileBytes = blocks_of(WeightFormat::Fp8).tile_bytes();
 
-template <class T, int kGroups, int kTokens>
+template <class T, int kGroups, int kTokens, bool kStaysResident = false>
 struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
   static constexpr int kSlab = kFp8Slab;
   static constexpr bool kRunsStartSlabs = true;
   static constexpr bool kScalesTokens = true;
   static constexpr bool kJoinsLeaves = true;
+  static constexpr bool kFinishesInRegisters = kStaysResident;
   static constexpr int kAtOnce = (kTokens > 128 ? kTokens / 2 : kTokens) / 8;  // Registers hold no more unscaled sums.
 
   static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, int row, int column,
@@ -77,9 +78,14 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
 
 void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
   // The largest tiles pay only if they occupy the GPU.
-  const bool has_many = count_tiles<Fp8Tile<__half, 2, 256>>(in.count, layer) >= stream.multiprocessors() * 2 / 3;
+  const int tiles = count_tiles<Fp8Tile<__half, 2, 256>>(in.count, layer);
+  const bool has_many = tiles >= stream.multiprocessors() * 2 / 3;
   const int each = even_share(rows_together(out, layer), has_many ? 256 : 128);
+  // Starting and ending a block take a fifth of such a tile's time. So blocks stay, unless a last round needs clusters.
+  const bool stays = each > 192 && !layer.has_experts() && can_finish_in_registers(layer, out) &&
+                     5 * tiles >= 4 * round_up(tiles, stream.multiprocessors());
   with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
+    if (stays) return launch_fp8<Fp8Tile<T, 2, 256, true>>(stream, in, layer, out);
     with_ceiling<32, 64, 128, 192, 256>(each, [&](auto tokens) {
       constexpr int kTokens = decltype(tokens)::value;
       launch_fp8<Fp8Tile<T, kTokens <= 64 ? 1 : 2, kTokens>>(stream, in, layer, out);

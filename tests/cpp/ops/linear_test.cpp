@@ -140,6 +140,10 @@ OP_TEST(linear_applies_bias_activation_and_gate) {
   if (!device.target().on_gpu) return;
   check_linear(device, WeightFormat::Int4, {2112, 4112, {40}}, swiglu, device.activations());
   check_linear(device, WeightFormat::AffineInt4, {2112, 4112, {40, 270}}, swiglu, device.activations());
+  // Blocks that take two fp8 tiles each, and finish them in registers.
+  check_linear(device, kFp8Inputs, {4112, 272, {801}}, swiglu, device.activations());
+  for (const DType type : {DType::Float32, device.activations()})
+    check_linear(device, kFp8Inputs, {8208, 272, {801}}, {.biased = true}, type);
 }
 
 // With inputs of zero, the biases are the activation's arguments.
