@@ -9,7 +9,7 @@ constexpr int kAppendThreads = 256;
 
 /// A warp takes a key or a value.
 template <class T>
-__device__ void store_codes(const AttentionArguments& arguments, const BatchRow& row, const T* qkv) {
+__device__ void store_codes(const AttentionArguments& arguments, const BatchRow& row, T* qkv) {
   const Attention& layer = arguments.layer;
   for (int i = warp_index(); i < 2 * layer.kv_heads.size(); i += kAppendThreads / kWarp) {
     const CachedHead<CacheCode> cache(arguments, row, i / 2);

@@ -213,12 +213,14 @@ class Scorer {
 struct QueryTile {
   Range rows;  // Empty if the sequence is too short to have this tile.
   BatchRow first;
-  int length;  // Of the sequence's run.
+  int length;   // Of the sequence's run.
+  int earlier;  // Its rows before these.
 
   __device__ QueryTile(const Step& step, int tile_rows) {
     const Range sequence = step.sequences[step.decode_rows + blockIdx.y];
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
     length = sequence.size();
+    earlier = begin - sequence.begin;
     rows = {begin, min(sequence.end, begin + tile_rows)};
     if (rows.size() > 0) first = step.rows[begin];
   }

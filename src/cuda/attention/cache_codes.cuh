@@ -7,7 +7,15 @@
 
 namespace shardwise::cuda {
 
-/// A warp encodes a head, and calls `store` with each fourth dimension and the four codes from there on.
+/// A code's bits, moved into a float or a bfloat16, stand for 2^-120 of its value.
+inline constexpr int kFloatCodeShift = 120;
+
+__device__ __forceinline__ float widen_code(CacheCode code, CacheScale scale) {
+  const uint32_t extended = static_cast<int8_t>(code.bits);  // NOLINT(bugprone-signed-char-misuse): the sign is wanted.
+  return __fmul_rn(__uint_as_float(extended << 20 & 0x87f00000), scale.shifted(kFloatCodeShift));
+}
+
+/// A warp encodes a head, and calls `store` with each fourth dimension, the four codes from there on, and the scale.
 template <class T, class Store>
 __device__ __forceinline__ CacheScale encode_head(const T* head, int size, Store store) {
   uint32_t largest = 0;
@@ -21,16 +29,21 @@ __device__ __forceinline__ CacheScale encode_head(const T* head, int size, Store
     uint32_t codes = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes |= uint32_t{scale.encode(values.at[i])} << 8 * i;
-    store(d, codes);
+    store(d, codes, scale);
   }
   return scale;
 }
 
-/// The same, into a page.
+/// The same, into a page. The head is left with the values that its codes stand for.
 template <class T>
-__device__ __forceinline__ void store_head(const T* head, int size, CacheCode* to, CacheScale* scale) {
-  const CacheScale chosen =
-      encode_head(head, size, [&](int d, uint32_t codes) { *reinterpret_cast<uint32_t*>(to + d) = codes; });
+__device__ __forceinline__ void store_head(T* head, int size, CacheCode* to, CacheScale* scale) {
+  const CacheScale chosen = encode_head(head, size, [&](int d, uint32_t codes, CacheScale own) {
+    *reinterpret_cast<uint32_t*>(to + d) = codes;
+    Float4 rounded;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rounded.at[i] = widen_code({static_cast<uint8_t>(codes >> 8 * i)}, own);
+    store_float4(head + d, rounded);
+  });
   if (lane_index() == 0) *scale = chosen;
 }
 
@@ -43,14 +56,6 @@ __device__ __forceinline__ uint32_t load_scale(const CacheScale* from, bool pres
                : "l"(from), "r"(static_cast<int>(present))
                : "memory");
   return bits;
-}
-
-/// A code's bits, moved into a float or a bfloat16, stand for 2^-120 of its value.
-inline constexpr int kFloatCodeShift = 120;
-
-__device__ __forceinline__ float widen_code(CacheCode code, CacheScale scale) {
-  const uint32_t extended = static_cast<int8_t>(code.bits);  // NOLINT(bugprone-signed-char-misuse): the sign is wanted.
-  return __fmul_rn(__uint_as_float(extended << 20 & 0x87f00000), scale.shifted(kFloatCodeShift));
 }
 
 /// Turns pairs of codes into pairs of a 16-bit type.

@@ -209,10 +209,11 @@ class Block {
     const auto word = [](CacheCode* codes) { return reinterpret_cast<uint32_t*>(codes); };
     uint32_t scale = 0;
     if (layer_.appends) {
-      scale = encode_head(of_value ? shared_.new_value : shared_.new_key, kSize, [&](int d, uint32_t codes) {
-                *word(own + d) = codes;
-                if (stores_token_ && d < stride) *word(cached + d) = codes;
-              }).bits;
+      scale =
+          encode_head(of_value ? shared_.new_value : shared_.new_key, kSize, [&](int d, uint32_t codes, CacheScale) {
+            *word(own + d) = codes;
+            if (stores_token_ && d < stride) *word(cached + d) = codes;
+          }).bits;
       if (stores_token_ && lane_index() == 0) cached_scale->bits = scale;
     } else {
       scale = load_scale(cached_scale, true);

@@ -46,7 +46,7 @@ __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
     CacheScale* scale = cache.key_scale(cache.page(row.position), row.position);
     make(reinterpret_cast<T*>(whole));
     __syncthreads();
-    if (warp_index() == 0) store_head(reinterpret_cast<const T*>(whole), layer.head_stride, cached, scale);
+    if (warp_index() == 0) store_head(reinterpret_cast<T*>(whole), layer.head_stride, cached, scale);
   } else {
     make(cached);
   }

@@ -77,6 +77,12 @@ __device__ __forceinline__ void fetch_queries(const AttentionArguments& argument
   }
 }
 
+/// The slot counts as filled once this thread's copies have arrived.
+__device__ __forceinline__ void report_copies(RingCursor& cursor) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cursor.filled()) : "memory");
+  cursor.advance();
+}
+
 template <class T, int kSize>
 __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, const QueryTile& tile,
                                           SharedTiles<kSize>& shared) {
@@ -100,14 +106,14 @@ __device__ __forceinline__ void fill_ring(const AttentionArguments& arguments, c
         shared.ring[cursor.slot()].fetch(i * kPageTokens, pages[i] + values * kPageTokens * size, size,
                                          keys.end - start - i * kPageTokens, size);
       }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cursor.filled()) : "memory");
-      cursor.advance();
+      report_copies(cursor);
     }
   }
   wait_for_copies();
 }
 
-/// The same from codes. A slot's copies are on their way while the slot before is widened.
+/// The same from codes. A slot's copies are on their way while the slot before is widened. That slows the products by a
+/// third, so tokens of this step come from `qkv`, where append_to_cache has left them rounded.
 template <class T, int kSize>
 __device__ __forceinline__ void fill_ring_from_codes(const AttentionArguments& arguments, const QueryTile& tile,
                                                      SharedTiles<kSize>& shared) {
@@ -118,14 +124,17 @@ __device__ __forceinline__ void fill_ring_from_codes(const AttentionArguments& a
   pdl_wait();
   fetch_queries<T>(arguments, tile, shared);
   RingCursor fetching(shared.barriers, kSlots);
-  const int count = 2 * ceil_div(keys.size(), kPages * kPageTokens);
+  constexpr int kKeys = kPages * kPageTokens;
+  const int count = 2 * ceil_div(keys.size(), kKeys);
+  const int old_keys = arguments.layer.appends ? tile.first.position - tile.earlier - keys.begin : keys.size();
+  const int coded = min(2 * ceil_div(max(old_keys, 0), kKeys), count);
   PageWidener<T, kSize> arriving[kPages];
 #pragma unroll 1
-  for (int index = 0; index <= count; ++index) {
+  for (int index = 0; index <= coded; ++index) {
     PageWidener<T, kSize> arrived[kPages];
 #pragma unroll
     for (int i = 0; i < kPages; ++i) arrived[i] = arriving[i];
-    if (index < count) {
+    if (index < coded) {
       const int start = keys.begin + index / 2 * kPages * kPageTokens;
       const int values = index % 2 * kPageTokens;
       const CacheCode* pages[kPages];
@@ -148,6 +157,19 @@ __device__ __forceinline__ void fill_ring_from_codes(const AttentionArguments& a
 #pragma unroll
     for (int i = 0; i < kPages; ++i) arrived[i].finish(shared.ring[slot].places(i * kPageTokens));
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(shared.barriers.filled + slot)) : "memory");
+  }
+  const int kv_head = arguments.layer.kv_head_of(own_head());
+#pragma unroll 1
+  for (int index = coded; index < count; ++index) {
+    const int start = keys.begin + index / 2 * kKeys;
+    const T* from = arguments.qkv.row<T>(tile.rows.begin + start - tile.first.position) +
+                    (index % 2 == 0 ? arguments.layer.key_column(kv_head) : arguments.layer.value_column(kv_head));
+    const auto stride = static_cast<int>(arguments.qkv.stride);
+    fetching.wait_until_free();
+#pragma unroll 1
+    for (int first = 0; first < kKeys; first += kPageTokens)
+      shared.ring[fetching.slot()].fetch(first, from + first * stride, stride, keys.end - start - first, size);
+    report_copies(fetching);
   }
   wait_for_copies();
 }
