@@ -12,7 +12,6 @@ namespace {
 constexpr int kMaxThreads = 16;
 constexpr size_t kBandBytes = 2 << 20;
 constexpr size_t kLeastBandBytes = 128 << 10;
-constexpr size_t kPassageBytes = 256 << 10;
 
 }  // namespace
 
@@ -52,28 +51,21 @@ void Uploader::upload_patches(PatchReader read, const Matrix& to) {
   });
 }
 
-// Threads take turns to queue copies, so smaller bands would be slower. Blocks pass through a band's end, some at a
-// time.
 void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
-  if (row_bytes == 0 || to.outputs == 0) return;
+  const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.
   const int unit = to.is_quantized() ? kTileBlocks : 1;
-  const auto rows_in = [&](size_t bytes) { return std::max(static_cast<int>(bytes / row_bytes) / unit, 1) * unit; };
-  const size_t passage = to.is_quantized() ? kPassageBytes : 0;
-  const int most = rows_in(kBandBytes - passage);
-  const int bands = round_up(ceil_div(to.outputs, most), pool_.size());  // So that all threads end together.
-  const int band_rows = std::max(round_up(ceil_div(to.outputs, bands), unit), rows_in(kLeastBandBytes));
-  const int at_once = to.is_quantized() ? rows_in(passage) : 0;
+  const size_t most = to.is_quantized() ? kBandBytes / 4 : kBandBytes;  // Blocks and their tiles stay in the cache.
+  const int band_rows =
+      std::max(static_cast<int>(std::clamp(share, kLeastBandBytes, most) / row_bytes) / unit, 1) * unit;
   pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int member) {
     const int first = task * band_rows;
     const int count = std::min(band_rows, to.outputs - first);
-    const Band& band = free_band(member, row_bytes * (count + at_once));
-    if (!to.is_quantized()) read(first, to.rows_at(band.memory.data(), count));
-    for (int done = 0; to.is_quantized() && done < count; done += at_once) {
-      const StoredRows blocks = to.rows_at(band.memory.data() + row_bytes * count, std::min(at_once, count - done));
-      read(first + done, blocks);
-      pack_tiles(blocks, band.memory.data() + row_bytes * done);
-    }
+    const size_t lead = to.is_quantized() ? row_bytes * count : 0;  // As for a patch.
+    const Band& band = free_band(member, lead + row_bytes * count);
+    const StoredRows rows = to.rows_at(band.memory.data() + lead, count);
+    read(first, rows);
+    if (to.is_quantized()) pack_tiles(rows, band.memory.data());
     check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,
                           stream_),
           "copy weights");
