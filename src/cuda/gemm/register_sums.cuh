@@ -56,15 +56,21 @@ class RegisterFinisher {
         if (kGated) values[0][i] = activate(Activation::Silu, values[0][i]) * values[1][i];
       }
 #pragma unroll
-      for (int row = 0; row < (kGated ? 1 : 2); ++row) {
-        if constexpr (kIsFloat) {
-          if (first < left[row]) to[8 * row] = values[row][0];
-          if (first + 1 < left[row]) to[8 * row + out.stride] = values[row][1];
-        } else {
-          const uint32_t pair = transposed(pack_pair<T>(values[row][0], values[row][1]));
-          if (first < left[row]) *reinterpret_cast<uint32_t*>(to + 8 * row) = pair;
-        }
-      }
+      for (int row = 0; row < (kGated ? 1 : 2); ++row)
+        store_two(to + 8 * row, out.stride, values[row], first, left[row]);
+    }
+  }
+
+  /// For a whole warp. This lane stores the tokens from `first` on that lie before `end`.
+  template <class Out>
+  static __device__ __forceinline__ void store_two(Out* to, ptrdiff_t stride, const float (&values)[2], int first,
+                                                   int end) {
+    if constexpr (std::is_same_v<Out, float>) {
+      if (first < end) to[0] = values[0];
+      if (first + 1 < end) to[stride] = values[1];
+    } else {
+      const uint32_t pair = transposed(pack_pair<T>(values[0], values[1]));
+      if (first < end) *reinterpret_cast<uint32_t*>(to) = pair;
     }
   }
 
