@@ -148,4 +148,8 @@ struct LaneCodes {
   }
 };
 
+/// For kernels on tensor cores, which apply Nvfp4's group scale to their sums.
+template <WeightFormat kOwn>
+using TileCodes = LaneCodes<kOwn, kOwn != WeightFormat::Nvfp4>;
+
 }  // namespace shardwise::cuda

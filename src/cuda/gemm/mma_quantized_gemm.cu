@@ -36,9 +36,6 @@ struct CodesTile {
   }
 };
 
-template <WeightFormat kOwn>
-using TileCodes = LaneCodes<kOwn, kOwn != WeightFormat::Nvfp4>;
-
 struct CodesArguments {
   Rows in;
   Linear layer;

@@ -28,7 +28,7 @@ class Round {
   using Weights = Expander<kWithoutZeros, T, false>;
 
  public:
-  using Codes = LaneCodes<kOwn, !kHasSixteens>;
+  using Codes = TileCodes<kOwn>;
 
   /// `left` counts the band's blocks from `source` on, whose first input is `input`.
   __device__ __forceinline__ void load_codes(typename Codes::Source source, const GroupScales& groups, int input,

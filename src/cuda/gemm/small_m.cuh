@@ -148,6 +148,11 @@ struct Meeting {
   }
 };
 
+/// Asks L2 for a multiple of 16 bytes. For sm_90 and later.
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 inline constexpr int kPrefetchingBlocks = 128;
 
 /// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.
@@ -164,9 +169,7 @@ __device__ __forceinline__ void prefetch_following([[maybe_unused]] const Argume
 #if __CUDA_ARCH__ >= 900
   const unsigned place = gridDim.y - 1 - blockIdx.y;
   if (arguments.following_each == 0 || place >= kPrefetchingBlocks || blockIdx.x != 0 || thread_index() != 0) return;
-  asm volatile(
-      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(arguments.layer.following + place * arguments.following_each),
-      "r"(arguments.following_each));
+  prefetch_bulk(arguments.layer.following + place * arguments.following_each, arguments.following_each);
 #endif
 }
 

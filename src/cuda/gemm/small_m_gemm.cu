@@ -14,7 +14,7 @@ __device__ void prefetch_row([[maybe_unused]] const T* row, [[maybe_unused]] con
 #pragma unroll
   for (const Range& run : leaf.runs) {
     const int bytes = run.size() * static_cast<int>(sizeof(T));
-    if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row + run.begin), "r"(bytes));
+    if (bytes > 0) prefetch_bulk(row + run.begin, bytes);
   }
 #endif
 }

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <span>
-#include <utility>
 
 #include "cuda/gemm/register_sums.cuh"
 #include "cuda/hopper/ring.cuh"
@@ -276,8 +275,7 @@ __device__ __forceinline__ void finish_share(const Arguments& arguments, Corner 
 template <class Tile>
 __device__ __forceinline__ void finish_together(const Arguments& arguments, Corner corner, const float* tile,
                                                 const typename Tile::Tail& tail) {
-  const auto sync = [] { gridDim.x == 1 ? sync_consumers<Tile>() : sync_cluster(); };
-  sync();
+  gridDim.x == 1 ? sync_consumers<Tile>() : sync_cluster();
   if (gridDim.x == 1) {
     finish_share<Tile, 1>(arguments, corner, tile, tail);
   } else if (gridDim.x == 2) {

@@ -19,7 +19,7 @@ __device__ __forceinline__ int settled(int offset) {
 template <class T, WeightFormat kOwn, int kOutputs, bool kHasOneGroup>
 class WarpCodes {
   static constexpr BlockFormat kFormat = kBlocksOf<kOwn>;
-  using Codes = LaneCodes<kOwn, kOwn != WeightFormat::Nvfp4>;
+  using Codes = TileCodes<kOwn>;
 
  public:
   /// Where a lane's share lies, in bytes from the slot's tiles.
