@@ -1,6 +1,6 @@
 """Whether two files hold the same weights, perhaps in different types."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,13 +48,13 @@ def _bands(name: str, size: tuple[int, int], sample_values: int | None) -> Itera
     return ((first, count) for first in set(firsts.tolist()))
 
 
-def _same(name: str, one: Matrix, other: Matrix, sample_values: int | None) -> bool:
+def same_bands(one: Matrix, other: Matrix, bands: Iterable[tuple[int, int]]) -> bool:
+    """Within the rounding between their types. A band is its first row and its number of rows."""
     if one.size != other.size:
         return False
     types = {one.tensor.dtype, other.tensor.dtype}
     rounding = sum(share for dtype, share in _ROUNDING.items() if dtype in types) if len(types) > 1 else 0
     bounds = {"rtol": 1.01 * rounding, "atol": _SMALLEST_FLOAT16 if rounding else 0}
-    bands = _bands(name, one.size, sample_values)
     return all(np.allclose(one.rows(*band), other.rows(*band), equal_nan=True, **bounds) for band in bands)
 
 
@@ -66,7 +66,7 @@ def first_difference(
     Those that `in_full` does not pick by name are only sampled.
     """
     sample = min(_SAMPLE_VALUES, _ALL_SAMPLES_VALUES // max(len(one), 1) + 1)
-    shared = (name for name in one if name in other)
-    return next(
-        (name for name in shared if not _same(name, one[name], other[name], None if in_full(name) else sample)), None
-    )
+    for name in (name for name in one if name in other):
+        if not same_bands(one[name], other[name], _bands(name, one[name].size, None if in_full(name) else sample)):
+            return name
+    return None

@@ -18,7 +18,7 @@ from shardwise.checkpoints.sharded import adopt_quantization
 from shardwise.checkpoints.tensors import StoredTensor
 from shardwise.checkpoints.unused import is_task_head
 from shardwise.checkpoints.views import Tensors
-from shardwise.checkpoints.weights import LISTS_OF_WEIGHTS, Weights, holds_weights
+from shardwise.checkpoints.weights import LISTS_OF_WEIGHTS, Weights, holds_weights, indexed_names
 from shardwise.errors import ConfigError, NotFoundError
 from shardwise.families import describe, family_of
 from shardwise.families.family import Family
@@ -76,14 +76,15 @@ class ModelFolder:
             )
         return base
 
-    def _config_fields(self) -> dict[str, Any]:
+    def config_fields(self) -> dict[str, Any]:
+        """As config.json has them."""
         if not is_file(self._own / "config.json"):
             raise NotFoundError(f"{self._base.name} has no config.json; give a folder that save_pretrained wrote")
         return read_json(self._own / "config.json")
 
     def whole_config(self) -> Any:
         """Of a model that may have a vision tower as well."""
-        fields = self._config_fields()
+        fields = self.config_fields()
         model_type = fields.pop("model_type", None)
         return make_config(model_type if model_type in WRAPPERS else family_of(model_type, fields).model_type, fields)
 
@@ -98,7 +99,7 @@ class ModelFolder:
         return family, spec
 
     def _own_fields(self) -> dict[str, Any]:
-        return self._config_fields() if is_file(self._own / "config.json") else {}  # init_inference brings its own.
+        return self.config_fields() if is_file(self._own / "config.json") else {}  # init_inference brings its own.
 
     @functools.cached_property
     def quantization(self) -> Quantization | None:
@@ -139,7 +140,7 @@ class ModelFolder:
         if path := self._settings_path():
             return read_json(path)
         names = from_transformers("GenerationConfig")().to_dict()
-        settings = {name: value for name, value in self._config_fields().items() if name in names}
+        settings = {name: value for name, value in self.config_fields().items() if name in names}
         return {"eos_token_id": getattr(self.config(), "eos_token_id", None), **settings}
 
     def companion_files(self) -> dict[str, bytes]:
@@ -168,6 +169,12 @@ class ModelFolder:
     def stored_tensors(self) -> dict[str, StoredTensor]:
         """By the files' own names, for the parts of a model that stay in PyTorch."""
         return self._weights.stored | (self._adapter.replacements if self._adapter_config else {})
+
+    def tensor_names(self) -> list[str] | None:
+        """The files' own names of the base model's tensors. None if only downloading the weights would tell."""
+        if (names := indexed_names(self._base)) is not None:
+            return names
+        return list(self._weights.stored) if holds_weights(self._base) else None
 
     def head_file(self, family: Family, spec: _core.ModelSpec) -> dict[str, bytes]:
         """The companion with the task head, if the weights have one."""

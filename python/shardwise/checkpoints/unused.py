@@ -11,9 +11,9 @@ from shardwise.families.family import Family
 _log = logging.getLogger("shardwise.checkpoints")
 
 # Older checkpoints store masks and rotary tables, which transformers works out from the config.
-_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask", ".inv_freq", ".position_ids")
+BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask", ".inv_freq", ".position_ids")
 _TASK_HEADS = ("classifier.", "multiple_choice_head.", "qa_outputs.", "score.")
-_MAX_PREDICTION_LAYERS = 64
+MAX_PREDICTION_LAYERS = 64
 
 
 def is_task_head(name: str, family: Family, spec: _core.ModelSpec) -> bool:
@@ -24,7 +24,7 @@ def is_task_head(name: str, family: Family, spec: _core.ModelSpec) -> bool:
 def _prediction_layers(spec: _core.ModelSpec, config: Mapping[str, Any]) -> tuple[str, ...]:
     """The prefixes of the layers after the last, which predict further tokens."""
     count = (config.get("text_config") or config).get("num_nextn_predict_layers")
-    first, count = len(spec.layers), min(count, _MAX_PREDICTION_LAYERS) if isinstance(count, int) else 0
+    first, count = len(spec.layers), min(count, MAX_PREDICTION_LAYERS) if isinstance(count, int) else 0
     return tuple(f"layers.{index}." for index in range(first, first + count))
 
 
@@ -32,7 +32,7 @@ def may_be_unused(family: Family, spec: _core.ModelSpec, config: Mapping[str, An
     """Tells the tensors that the next token's logits are known not to need."""
     starts = (*_TASK_HEADS, *_prediction_layers(spec, config))
     return lambda name: (
-        name.endswith(_BUFFERS)
+        name.endswith(BUFFERS)
         or name.rpartition(".")[0].endswith(family.leftovers)
         or family.bare_name(name).startswith(starts)
         or family.is_in_tower(name)

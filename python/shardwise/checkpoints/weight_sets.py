@@ -29,14 +29,18 @@ class WeightSet:
     def path(self) -> Path:
         return self.repository.path / self.name
 
+    def weight_map(self) -> dict[str, str]:
+        """For an index: the file of each tensor."""
+        files = read_json(self.path).get("weight_map")
+        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise CheckpointError(f"{self.path} has no weight_map of file names; save or download the model again")
+        return files
+
     def files(self) -> list[Path]:
         """For a file of tensors or an index."""
         if not self.name.endswith(INDEX):
             return [self.path]
-        files = read_json(self.path).get("weight_map")
-        if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise CheckpointError(f"{self.path} has no weight_map of file names; save or download the model again")
-        names = sorted(set(files.values()))
+        names = sorted(set(self.weight_map().values()))
         for name in names:
             require_inside(name, self.path)
         self.repository.fetch(names)

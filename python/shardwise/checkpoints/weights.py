@@ -29,6 +29,12 @@ def holds_weights(repository: Repository) -> bool:
     return any(map(repository.has, (*_FILES, *LISTS_OF_WEIGHTS)))
 
 
+def indexed_names(repository: Repository) -> list[str] | None:
+    """The tensors that the index lists, if the weights have one and no single file takes its place."""
+    found = next((name for file in _FILES for name in (file, file + INDEX) if repository.has(name)), "")
+    return list(WeightSet(repository, found).weight_map()) if found.endswith(INDEX) else None
+
+
 def _find(repository: Repository, config: Mapping[str, Any]) -> list[WeightSet]:
     """The one to load comes first."""
     formats = [[name, name + INDEX] for name in _FILES]

@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 }
 
 # Fields that many families define, and that matter only to training, to other heads or to generation.
-_IRRELEVANT_EVERYWHERE = frozenset(
+IRRELEVANT_EVERYWHERE = frozenset(
     [
         "attention_dropout",
         "attn_pdrop",
@@ -125,7 +125,7 @@ class ConfigReader:
     def unread(self, irrelevant: frozenset[str]) -> dict[str, Any]:
         """Fields that transformers defines for this family and that we have not classified, with their defaults."""
         known = (
-            self._read | irrelevant | _IRRELEVANT_EVERYWHERE | from_transformers("PretrainedConfig")().to_dict().keys()
+            self._read | irrelevant | IRRELEVANT_EVERYWHERE | from_transformers("PretrainedConfig")().to_dict().keys()
         )
         return {name: value for name, value in type(self._config)().to_dict().items() if name not in known}
 

@@ -122,6 +122,13 @@ class Tokenizer:
     def _added(self) -> dict[str, int]:
         return dict(self._tokenizer.get_added_vocab())
 
+    def first_difference(self, other: "Tokenizer") -> tuple[int, str | None, str | None] | None:
+        """The lowest id that the two spell differently, and both spellings. Added tokens are not compared."""
+        ours, theirs = ({i: token for token, i in each._tokenizer.get_vocab().items()} for each in (self, other))
+        ids = (ours.keys() | theirs.keys()) - {*self._added.values(), *other._added.values()}
+        index = min((index for index in ids if ours.get(index) != theirs.get(index)), default=None)
+        return None if index is None else (index, ours.get(index), theirs.get(index))
+
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
         """The tokens that `decode` leaves out."""

@@ -70,7 +70,7 @@ def _described(held: _core.MatrixFormat | None) -> str:
     return f"{held.codes.name}{groups}{' with fp8 activations' * held.fp8_inputs}"
 
 
-def _shared_formats(formats: _Formats) -> dict[str, _core.MatrixFormat]:
+def shared_formats(formats: _Formats) -> dict[str, _core.MatrixFormat]:
     """The engine stores a layer's experts as one matrix, and a gate with its up projection."""
     firsts: dict[str, tuple[str, str]] = {}
     for canonical, held in formats.items():
@@ -97,6 +97,26 @@ def _refuse_unapplied(
             )
 
 
+def find_quantized(
+    family: Family,
+    spec: _core.ModelSpec,
+    stored: Mapping[str, StoredTensor],
+    quantization: Quantization,
+    sizes: Mapping[str, tuple[int, int]],
+) -> tuple[dict[str, View], _Formats, dict[str, StoredTensor]]:
+    """The quantised ones among these canonical tensors, each matrix's format, and the tensors that are left."""
+    reader = _Reader(family, spec, stored, quantization)
+    views: dict[str, View] = {}
+    formats: _Formats = {}
+    for canonical, size in sizes.items():
+        if size[1] > 1:
+            formats[canonical] = None
+            if found := reader.read(canonical, size):
+                views[canonical], formats[canonical] = found
+    rest = {name: t for name, t in stored.items() if name not in reader.used and not _NOT_OF_WEIGHTS.search(name)}
+    return views, formats, rest
+
+
 def read_quantized(
     family: Family,
     spec: _core.ModelSpec,
@@ -108,16 +128,8 @@ def read_quantized(
     spec.quantization = _core.WeightFormat.dense
     if spec.causal and _Reader(family, spec, stored, quantization).find("head.weight"):
         spec.tied_head = False
-    reader = _Reader(family, spec, stored, quantization)
-    views: dict[str, View] = {}
-    formats: _Formats = {}
-    for canonical, size in spec.required_tensors().items():
-        if size[1] > 1:
-            formats[canonical] = None
-            if found := reader.read(canonical, size):
-                views[canonical], formats[canonical] = found
-    rest = {name: t for name, t in stored.items() if name not in reader.used and not _NOT_OF_WEIGHTS.search(name)}
+    views, formats, rest = find_quantized(family, spec, stored, quantization, spec.required_tensors())
     tensors = canonical_tensors(family, spec, rest, views)
     _refuse_unapplied(unused_tensors(family, spec, rest), family, spec, config)
-    spec.formats = _shared_formats(formats)
+    spec.formats = shared_formats(formats)
     return tensors, rest
