@@ -12,12 +12,14 @@ from shardwise._util import arguments
 from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.key_biases import warn_of_large_keys
+from shardwise.checkpoints.repository import Token
 from shardwise.checkpoints.views import Tensors
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import UnsupportedError
 from shardwise.generation import read_defaults
 from shardwise.model import Model
+from shardwise.speculation import OTHER_KEYWORDS, Speculate, Speculator, Target, check_speculate
 from shardwise.text import Tokenizer
 
 # Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.
@@ -28,6 +30,7 @@ _OTHER_NAMES = {
     "dtype": ("torch_dtype",),
     "quantize": ("quantization", "quantization_config", "load_in_8bit", "load_in_4bit"),
     "prefix_cache": ("enable_prefix_caching",),
+    "speculate": OTHER_KEYWORDS,
     "threads": ("num_threads", "n_threads"),
     "kv_cache_bytes": ("kv_cache_memory_bytes", "gpu_memory_utilization"),
     "kv_cache_dtype": ("cache_dtype", "cache_implementation"),
@@ -46,6 +49,7 @@ def load(
     quantize: str | None = None,
     reproducible: bool = False,
     prefix_cache: bool = False,
+    speculate: Speculate = None,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
     kv_cache_dtype: Any = None,
@@ -70,6 +74,10 @@ def load(
         quantize: "int8", "int4" or "fp8" rounds the weights to that. A checkpoint that is quantised stays as it is.
         reproducible: Gives the same bits for any `tp` up to 8, any `pp`, any threads and any batch.
         prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
+        speculate: Drafts several tokens a step and checks them in one pass, which changes no token. "lookup" drafts
+            from the request's own text, and "mtp" with the checkpoint's prediction heads. A hub name or a folder
+            names a smaller model with the same tokenizer, or EAGLE-3, DFlash or DSpark heads. True takes the
+            checkpoint's heads if it has them and they fit, else lookup.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
             90% of what is free after loading.
@@ -81,6 +89,7 @@ def load(
     """
     known = [name for name, option in inspect.signature(load).parameters.items() if option.kind is option.KEYWORD_ONLY]
     arguments.refuse_unknown("load", unknown, known, _RENAMED)
+    check_speculate(speculate)
     options = devices.engine_options(
         tp=tp,
         pp=pp,
@@ -95,7 +104,7 @@ def load(
     )
     with reporting_failures(options.devices):
         folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
-        return load_folder(folder, options, dtype, quantize, device)
+        return load_folder(folder, options, dtype, quantize, device, speculate=speculate, token=token)
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
@@ -118,9 +127,15 @@ def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dt
 
 
 def start_engine(
-    spec: _core.ModelSpec, tensors: Tensors, options: _core.EngineOptions, wanted: _core.DType | None
+    spec: _core.ModelSpec,
+    tensors: Tensors,
+    options: _core.EngineOptions,
+    wanted: _core.DType | None,
+    speculator: Speculator | None = None,
 ) -> _core.Engine:
     options.devices.dtype = choose_dtype(tensors, wanted)
+    if speculator:
+        tensors = tensors | speculator.finish(options, tensors)
     if options.cache_format == _core.CacheFormat.fp8:
         warn_of_large_keys(spec, tensors)
     with progress_bar("Loading", shown=options.devices.first_rank == 0) as observer:
@@ -128,23 +143,33 @@ def start_engine(
 
 
 def load_folder(
-    folder: ModelFolder, options: _core.EngineOptions, dtype: Any, quantize: Any = None, device: Any = None
+    folder: ModelFolder,
+    options: _core.EngineOptions,
+    dtype: Any,
+    quantize: Any = None,
+    device: Any = None,
+    *,
+    speculate: Speculate = None,
+    token: Token = None,
 ) -> Model:
     """`device` is as `load` was given it. It tells a process which devices the other ranks have."""
-    wanted = devices.wanted_dtype(dtype)
-    family, spec = folder.describe(devices.parse_quantization(quantize))
+    wanted, quantization = devices.wanted_dtype(dtype), devices.parse_quantization(quantize)
+    family, spec = folder.describe(quantization)
     require_decoder(folder.name, spec)
+    speculator = Speculator(speculate, Target.of(folder, family, spec, quantization), token)
+    speculator.configure(options)
     check_before_reading(spec, options, wanted)
+    speculator.read()
     tensors = folder.tensors(family, spec)
     defaults = read_defaults(folder.generation_config(), spec)
     tokenizer = Tokenizer.from_folder(folder.companions)
     companions = folder.companion_files() | folder.head_file(family, spec)
-    engine = start_engine(spec, tensors, options, wanted)
+    engine = start_engine(spec, tensors, options, wanted, speculator)
     if advice := links.advice(
         spec, options.devices, device, through_host=engine.placement().transport.through_host_memory
     ):
         print(advice, file=sys.stderr)
-    return Model(engine, spec, tokenizer, defaults, companions)
+    return Model(engine, spec, tokenizer, defaults, companions, speculator.summary)
 
 
 def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None, pp: int = 1) -> str:

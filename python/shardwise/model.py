@@ -47,6 +47,7 @@ class Model:
         tokenizer: Tokenizer | None,
         defaults: Mapping[str, Any],
         companions: Mapping[str, bytes],
+        summary_of_drafts: str = "",
     ) -> None:
         self._engine = engine
         self._spec = spec
@@ -55,7 +56,7 @@ class Model:
         self._defaults = defaults
         self._companions = dict(companions)
         quantized = devices.quantization_name(spec.quantization)
-        self._summary = summarize(engine) + (f"; {quantized} weights" if quantized else "")
+        self._summary = summarize(engine) + (f"; {quantized} weights" if quantized else "") + summary_of_drafts
 
     def generate(
         self,

@@ -1,6 +1,6 @@
 """What a model returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -22,6 +22,12 @@ class Completion:
 
     finish_reason: Literal["stop", "length"] | None
     """None while a stream has more to come."""
+
+    drafted_tokens: int = field(default=0, compare=False)
+    """The drafts that were checked for the request so far. It varies with the load, so `==` leaves it out."""
+
+    accepted_tokens: int = field(default=0, compare=False)
+    """Those of them that became tokens."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ _WITHOUT_EFFECT = frozenset(
     return_dict_in_generate return_legacy_cache speculation_type target_lookbehind transformers_version use_cache
     use_mtp""".split()  # noqa: SIM905 - a list would take a line for each name
 )
+_OF_DRAFTS = ("assistant_model", "prompt_lookup_num_tokens", "speculation_type", "use_mtp")
 _NEUTRAL_AT_ONE = frozenset({"num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"})
 _ONLY_IF_SAMPLING = {
     "typical_p": True,
@@ -79,6 +80,8 @@ def require_known(name: str) -> None:
     advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(NAMES)}"
     if name in _WITHOUT_EFFECT:
         advice = "it changes no token, so leave it out"
+    if name in _OF_DRAFTS:
+        advice = "leave it out, and pass speculate to load"
     raise ArgumentError(f"{name} is not a generation option of shardwise; {advice}")
 
 

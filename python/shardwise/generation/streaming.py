@@ -23,6 +23,8 @@ def completion(progress: _core.Progress, text: TextStream | None, settings: Sett
         logprobs=progress.logprobs if settings.logprobs else None,
         top_logprobs=top if settings.top_logprobs else None,
         finish_reason=_REASONS.get(progress.finish),
+        drafted_tokens=progress.drafted_tokens,
+        accepted_tokens=progress.accepted_tokens,
     )
 
 

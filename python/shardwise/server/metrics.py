@@ -39,6 +39,8 @@ class _EngineCollector(Collector):
             ("steps", "Forward passes.", stats.steps),
             ("preemptions", "Times that a sequence gave up its pages, to be resumed later.", stats.preemptions),
             ("prefix_hit_tokens", "Tokens that came from the prefix cache.", stats.prefix_hit_tokens),
+            ("drafted_tokens", "Drafts that were checked.", stats.drafted_tokens),
+            ("accepted_tokens", "Drafts that became tokens.", stats.accepted_tokens),
         ]:
             yield CounterMetricFamily(f"shardwise_{name}", meaning, value)
 
