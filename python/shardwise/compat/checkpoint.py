@@ -32,7 +32,7 @@ class Checkpoint:
 
 def _require_same_config(anatomy: Anatomy, folder: ModelFolder) -> None:
     """A config that came from these files differs only where the caller has edited it, as for a longer context."""
-    origin = _origin(anatomy.model)
+    origin = origin_of(anatomy.model)
     if anatomy.model.config.name_or_path == folder.name or (origin and origin.resolve() == folder.path.resolve()):
         return
     try:
@@ -71,17 +71,17 @@ def open_checkpoint(
     base_dir: str,
     *,
     reads_towers: bool,
-    check_size: Callable[[], None] | None = None,
+    before_reading: Callable[[ModelFolder], None] | None = None,
 ) -> Checkpoint:
     """`checkpoint` is a description, the path of one, a folder or a hub name. The model's weights stay.
 
-    `check_size` is called before a folder's weights are read, once the spec has their formats.
+    `before_reading` is called with a folder before its weights are read, once the spec has their formats.
     """
     source = _locate(checkpoint, base_dir)
     if isinstance(source, ModelFolder):
         source.estimate_formats(anatomy.family, anatomy.spec)
-        if check_size:
-            check_size()
+        if before_reading:
+            before_reading(source)
         tensors = source.tensors(anatomy.family, anatomy.spec)
     else:
         tensors = source.tensors(anatomy.family, anatomy.spec, anatomy.model.config.to_dict())
@@ -100,7 +100,7 @@ def open_checkpoint(
     return Checkpoint(tensors, head, source.folder(), lambda: read_companions(source.folder()))
 
 
-def _origin(model: Any) -> Path | None:
+def origin_of(model: Any) -> Path | None:
     """Where the model's own files lie, if that is known without the network."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -119,7 +119,7 @@ def companions_of(model: Any, checkpoint: Checkpoint | None, save_path: str, hea
     companions: dict[str, bytes] = {}
     if checkpoint and has_tokenizer(checkpoint.folder):
         companions = dict(theirs)
-    elif (origin := _origin(model)) and has_tokenizer(origin):
+    elif (origin := origin_of(model)) and has_tokenizer(origin):
         companions = read_companions(origin)
     companions.pop(HEAD_NAME, None)
     companions["config.json"] = model.config.to_json_string(use_diff=True).encode()

@@ -14,6 +14,7 @@ from shardwise import _core, devices
 from shardwise._util import arguments
 from shardwise.checkpoints.files import read_json
 from shardwise.errors import ConfigError
+from shardwise.speculation import OTHER_KEYWORDS, Speculate, check_speculate
 
 _DTYPES = {
     torch.float16: ("fp16", "float16", "half", "torch.float16"),
@@ -32,6 +33,7 @@ _KEYS = {
         triangular_masking=tm training_mp_size config=args quant zero moe ep_size moe_experts moe_type
         ep_group=expert_group ep_mp_group=expert_mp_group checkpoint_config=ckpt_config use_triton triton_autotune
         set_empty_params transposed_mode quantization_setting module_key timeout quantize reproducible kv_cache_dtype
+        speculate
     """,
     "tensor_parallel": "enabled tp_size tp_grain_size mpu tp_group",
     "quant": "enabled qkv weight activation",
@@ -80,6 +82,7 @@ class InferenceConfig:
     quantization: _core.WeightFormat
     reproducible: bool
     kv_cache_dtype: str | None
+    speculate: Speculate
     kernel_inject: bool
     tp_size: int
     members: list[int] | None  # The job's ranks that form this process's group, if the caller chose them.
@@ -97,7 +100,7 @@ class InferenceConfig:
 
     @property
     def needs_engine(self) -> bool:
-        return self.quantizes or self.reproducible or self.kv_cache_dtype is not None
+        return self.quantizes or self.reproducible or self.kv_cache_dtype is not None or self.speculate is not None
 
     @property
     def only_casts(self) -> bool:
@@ -124,6 +127,7 @@ def _flatten(section: str, given: Any, fields: dict[str, Any]) -> None:
     for spelling, value in given.items():
         if spelling not in names:
             close = difflib.get_close_matches(str(spelling), names, n=1, cutoff=0.75)
+            close = ["speculate"] if spelling in OTHER_KEYWORDS and not section else close
             advice = f"did you mean {close[0]}?" if close else "remove it"
             raise ConfigError(f"{spelling} is not an option of {section or 'init_inference'}; {advice}")
         path = f"{section}.{names[spelling]}".lstrip(".")
@@ -228,6 +232,7 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         quantization=devices.parse_quantization(fields.get("quantize")),
         reproducible=_flag(fields, "reproducible"),
         kv_cache_dtype=devices.cache_format_name(devices.parse_cache_format(fields.get("kv_cache_dtype"))),
+        speculate=check_speculate(fields.get("speculate")),
         kernel_inject=_flag(fields, "replace_with_kernel_inject"),
         tp_size=tp_size,
         members=members,

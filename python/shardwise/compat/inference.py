@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,11 +13,13 @@ from shardwise import _core, devices
 from shardwise._util import arguments
 from shardwise._util.progress import progress_bar
 from shardwise.accelerator import get_accelerator
+from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.key_biases import examined_biases, warn_of_large_keys
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
 from shardwise.compat.checkpoint import Checkpoint, companions_of, open_checkpoint
 from shardwise.compat.config import InferenceConfig, read_config
+from shardwise.compat.drafting import Drafting
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.equivalence.verdict import Different, Equivalent, examine
 from shardwise.compat.filling import fill, refuse_uninitialised_constants
@@ -37,6 +38,7 @@ from shardwise.families import FAMILIES
 from shardwise.families.wrappers import WRAPPERS
 from shardwise.loading import check_before_reading
 from shardwise.model import summarize
+from shardwise.speculation import PREFIX
 
 # What Anatomy raises for a class or a config that only shares its model_type with one of transformers'.
 _UNKNOWN_MODEL = (NotImplementedError, AttributeError, KeyError, StopIteration)
@@ -124,14 +126,14 @@ class _Loading:
         return str(self._dtype).removeprefix("torch.")
 
     def _open_checkpoint(
-        self, anatomy: Anatomy, *, reads_towers: bool, check_size: Callable[[], None] | None = None
+        self, anatomy: Anatomy, *, reads_towers: bool, before_reading: Callable[[ModelFolder], None] | None = None
     ) -> Checkpoint:
         self._checkpoint = open_checkpoint(
             anatomy,
             self._settings.checkpoint,
             self._settings.base_dir,
             reads_towers=reads_towers,
-            check_size=check_size,
+            before_reading=before_reading,
         )
         return self._checkpoint
 
@@ -156,6 +158,7 @@ class _Loading:
             (settings.quantizes, settings.quantization.name, "use a 16-bit dtype without quantize"),
             (settings.reproducible, "reproducible=True", "omit it"),
             (settings.kv_cache_dtype, "kv_cache_dtype", "omit it"),
+            (settings.speculate, "speculate", "omit it"),
             (settings.save_path, "save_mp_checkpoint_path", "use save_pretrained"),
         ]:
             if is_asked:
@@ -285,11 +288,12 @@ class _Loading:
             options.min_tokens = settings.min_tokens
             options.devices.dtype = devices.parse_dtype(self._dtype)
             padding_shift = None if settings.checkpoint else padding_shift_of(anatomy.body, self._dtype)
+            drafting = Drafting(anatomy, settings, options)
             give_back_memory()
             if settings.checkpoint:
-                engine = self._load_checkpoint(anatomy, options)
+                engine = self._load_checkpoint(anatomy, options, drafting)
             else:
-                engine = self._load_live(anatomy, watch, options)
+                engine = self._load_live(anatomy, watch, options, drafting)
         runner = Runner(engine, anatomy.spec, anatomy.family, self._device, self._dtype, self._is_multiprocess)
         runner.padding_shift, runner.separates_packed = padding_shift, verdict.separates_packed
         runner.head_reads_padding = anatomy.spec.causal and hasattr(self._model, "qa_outputs")
@@ -300,7 +304,7 @@ class _Loading:
 
         weights = _core.format_bytes(max(use.weights for use in engine.memory()))
         types = devices.describe_types(self._dtype_name(), devices.quantization_name(anatomy.spec.quantization))
-        self._say(f"{self._family} in {types}, {summarize(engine)}; {weights} of weights a rank")
+        self._say(f"{self._family} in {types}, {summarize(engine)}{drafting.summary}; {weights} of weights a rank")
         if self._is_multiprocess and not settings.checkpoint:
             self._say(
                 "every rank loaded the whole model first; to avoid that, build it under OnDevice(dtype, device='meta') "
@@ -311,34 +315,44 @@ class _Loading:
             engine.save(self._save_path, self._companions(anatomy))
         return runner
 
-    def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions) -> _core.Engine:
+    def _load_checkpoint(self, anatomy: Anatomy, options: _core.EngineOptions, drafting: Drafting) -> _core.Engine:
         """The model's own weights, if it has any, stay until the others are in."""
         options.freed_after_loading = bytes_by_device(anatomy)
-        check_size = functools.partial(check_before_reading, anatomy.spec, options, options.devices.dtype)
-        checkpoint = self._open_checkpoint(anatomy, reads_towers=False, check_size=check_size)
+
+        def before_reading(folder: ModelFolder) -> None:
+            speculator = drafting.describe(folder)
+            check_before_reading(anatomy.spec, options, options.devices.dtype)
+            speculator.read()
+
+        checkpoint = self._open_checkpoint(anatomy, reads_towers=False, before_reading=before_reading)
+        tensors = checkpoint.tensors | drafting.beside_checkpoint(checkpoint)
         if self._settings.kv_cache_dtype:
             warn_of_large_keys(anatomy.spec, checkpoint.tensors)
         with progress_bar("Loading", shown=self._is_first) as observer:
-            engine = _core.Engine(anatomy.spec, checkpoint.tensors, options, observer)
+            engine = _core.Engine(anatomy.spec, tensors, options, observer)
         install_head(anatomy, checkpoint.head, self._device, self._dtype)
         self._model.eval()
         return engine
 
-    def _load_live(self, anatomy: Anatomy, watch: Watch, options: _core.EngineOptions) -> _core.Engine:
+    def _load_live(
+        self, anatomy: Anatomy, watch: Watch, options: _core.EngineOptions, drafting: Drafting
+    ) -> _core.Engine:
         if self._settings.kv_cache_dtype:
             _warn_of_large_live_keys(anatomy)
         live, parking, stuck = LiveWeights(anatomy), Parking(anatomy), stuck_parameters(anatomy)
         options.hand_over = live.hand_over(kept=stuck)
+        drafting.prepare_for_live_model()
         try:
             if not _fits(anatomy.spec, options) and parking.park(stuck):
                 options.hand_over = live.hand_over()
+            tensors = live.tensors | drafting.beside_live_model()
             with progress_bar("Loading", shown=self._is_first) as draw:
 
                 def observer(names: Sequence[str], done: int, total: int) -> None:
-                    live.lend(names, release=True)
+                    live.lend([name for name in names if not name.startswith(PREFIX)], release=True)
                     draw(names, done, total)
 
-                return _core.Engine(anatomy.spec, live.tensors, options, observer)
+                return _core.Engine(anatomy.spec, tensors, options, observer)
         except BaseException:
             if live.has_released:
                 take_over(anatomy, None, watch, self._device, self._dtype)

@@ -97,7 +97,8 @@ class Generating(TakenOver):
         if self._runner.spec.is_recurrent:
             raise UnsupportedError(
                 "a model with recurrent layers cannot take back drafted tokens; "
-                "leave out assistant_model, prompt_lookup_num_tokens and any other assisted generation"
+                "leave out assistant_model, prompt_lookup_num_tokens and any other assisted generation, "
+                "and pass speculate to init_inference"
             )
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:

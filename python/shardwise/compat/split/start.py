@@ -27,6 +27,7 @@ def _refuse_what_needs_the_engine(model: torch.nn.Module, settings: InferenceCon
         (settings.quantizes, settings.quantization.name, "use torch.float16 or torch.bfloat16, without quantize"),
         (settings.reproducible, "reproducible=True", "omit it"),
         (settings.kv_cache_dtype, "kv_cache_dtype", "omit it"),
+        (settings.speculate, "speculate", "omit it"),
         (settings.checkpoint, "checkpoint=", f"omit it, and {load_it}"),
         (settings.save_path, "save_mp_checkpoint_path", "omit it, and call save_pretrained before init_inference"),
         (any(parameter.is_meta for parameter in model.parameters()), "a model on the meta device", load_it),
