@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwise._util import text_files
-from shardwise.cli import json_flags
+from shardwise.cli import json_flags, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.errors import InputError, OutOfMemoryError, UnsupportedError
@@ -94,6 +94,8 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     generation_config: json_flags.GenerationConfig = None,
     chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
+    speculate: speculate_flags.Speculate = None,
+    no_speculate: speculate_flags.NoSpeculate = False,
     *,
     flags: LoadFlags,
 ) -> None:
@@ -107,7 +109,8 @@ def chat(
     if temperature is not None:
         options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
 
-    with load(model, prefix_cache=True, **flags.for_load()) as loaded:
+    drafter = speculate_flags.choice(speculate, no_speculate)
+    with load(model, prefix_cache=True, speculate=drafter, **flags.for_load()) as loaded:
         conversation = Conversation(model, loaded, system, options)
         _note(f"{model}: {loaded._summary}")
         for line in _lines():

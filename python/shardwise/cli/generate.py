@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwise._util import text_files
-from shardwise.cli import json_flags
+from shardwise.cli import json_flags, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.errors import InputError
 from shardwise.loading import load
@@ -36,6 +36,8 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     generation_config: json_flags.GenerationConfig = None,
     chat_template_kwargs: json_flags.ChatTemplateKwargs = None,
+    speculate: speculate_flags.Speculate = None,
+    no_speculate: speculate_flags.NoSpeculate = False,
     *,
     flags: LoadFlags,
 ) -> None:
@@ -62,12 +64,14 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     options |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
 
-    with load(model, **flags.for_load()) as loaded:
+    with load(model, speculate=speculate_flags.choice(speculate, no_speculate), **flags.for_load()) as loaded:
         print(f"{model}: {loaded._summary}", file=sys.stderr)
-        start, tokens = time.perf_counter(), 0
+        start, tokens, drafts = time.perf_counter(), 0, ""
         for chunk in loaded.stream(**options):
             print(chunk.text, end="", flush=True)
             tokens += len(chunk.token_ids)
+            if chunk.drafted_tokens:
+                drafts = f"; {chunk.accepted_tokens} of {chunk.drafted_tokens} drafts accepted"
         seconds = time.perf_counter() - start
     print(flush=True)
-    print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second)", file=sys.stderr)
+    print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second){drafts}", file=sys.stderr)

@@ -9,6 +9,7 @@ from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli.load_flags import LoadFlags
 from shardwise.results import RankMemory
+from shardwise.speculation import Speculator, Target
 
 _USUAL_LENGTH = 2048
 
@@ -28,6 +29,7 @@ class Plan:
     verdict: str
     suited_split: links.Split | None  # For as many ranks, if they are on cards whose links are known.
     advice: str | None
+    speculate: str | None
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -48,23 +50,29 @@ def _free_memory_here(names: list[str]) -> tuple[list[_core.FreeMemory], int]:
     return [found[name] for name in names], len(set(names) - present)
 
 
-def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory: str | None) -> Plan:
+def plan(
+    model: str, flags: LoadFlags, *, batch: int, length: int | None, memory: str | None, speculate: str | None = None
+) -> Plan:
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
     size = None if memory is None else arguments.byte_count("memory", memory)
     device = flags.devices or ("cuda" if size else None)
-    placed = devices.engine_options(tp=flags.tp, pp=flags.pp, device=device, threads=flags.threads).devices
+    options = devices.engine_options(tp=flags.tp, pp=flags.pp, device=device, threads=flags.threads)
+    placed, quantization = options.devices, devices.parse_quantization(flags.quantize)
     folder = flags.folder(model, config_only=True)
-    family, spec = folder.describe(devices.parse_quantization(flags.quantize))
+    family, spec = folder.describe(quantization)
     folder.correct_formats(family, spec)
     if spec.tied_head and folder.adapter_unties_head(family, spec):
         spec.tied_head = False
+    Speculator(speculate, Target.of(folder, family, spec, quantization), flags.token, config_only=True).configure(
+        options
+    )
     wanted = devices.wanted_dtype(flags.dtype)
     stored = devices.parse_dtype(_default_dtype(folder)) if wanted is None else wanted
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
     setup = _core.Setup(
         placed.ranks, stored, placed.on_gpu, placed.threads_per_rank, arguments.integer("batch", batch), length
     )
-    setup.stages = placed.stages
+    setup.stages, setup.speculation = placed.stages, options.speculation
     setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
@@ -87,4 +95,4 @@ def plan(model: str, flags: LoadFlags, *, batch: int, length: int | None, memory
         suited, advice = links.recommendation(spec, placed.ranks, None if size else links.find_topology(placed.names))
     split = links.Split(placed.stage_ranks, placed.stages)
     types = stored.name, quantized, devices.cache_format_name(setup.cache_format)
-    return Plan(model, *types, kind, batch, length, split, ranks, not misfit, verdict, suited, advice)
+    return Plan(model, *types, kind, batch, length, split, ranks, not misfit, verdict, suited, advice, speculate)

@@ -25,6 +25,8 @@ def _print_table(result: memory_plan.Plan) -> None:
     types = devices.describe_types(result.dtype, result.quantize)
     if result.kv_cache_dtype:
         work += f" with an {result.kv_cache_dtype} KV cache"
+    if result.speculate:
+        work += f", with drafts from {result.speculate}"
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
     if result.advice:
         output.show(result.advice)
@@ -50,12 +52,15 @@ def plan(
     memory: Annotated[
         str | None, typer.Option(help="What each rank's device has free, such as 24GB. Default: ask this machine.")
     ] = None,
+    speculate: Annotated[
+        str | None, typer.Option(metavar="DRAFTER", help="Count lookup, mtp, or a drafter's hub name or folder too.")
+    ] = None,
     as_json: output.Json = False,
     *,
     flags: LoadFlags,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would; and which split suits the links."""
-    result = memory_plan.plan(model, flags, batch=batch, length=length, memory=memory)
+    result = memory_plan.plan(model, flags, batch=batch, length=length, memory=memory, speculate=speculate)
     if as_json:
         output.show_json(dataclasses.asdict(result))
     else:

@@ -12,7 +12,7 @@ import typer
 
 from shardwise import devices
 from shardwise._util import extras
-from shardwise.cli import json_flags
+from shardwise.cli import json_flags, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
@@ -74,6 +74,8 @@ def serve(
     no_prefix_cache: Annotated[
         bool, typer.Option("--no-prefix-cache", help="Do not reuse the KV cache of earlier prompts.")
     ] = False,
+    speculate: speculate_flags.Speculate = None,
+    no_speculate: speculate_flags.NoSpeculate = False,
     *,
     flags: LoadFlags,
 ) -> None:
@@ -86,12 +88,16 @@ def serve(
     if share_prefix_cache and no_prefix_cache:
         raise ConfigError("--share-prefix-cache contradicts --no-prefix-cache; leave one of them out")
     changes = json_flags.generation_options(generation_config)
+    drafter = speculate_flags.choice(speculate, no_speculate)
 
     def load() -> Model:
         options = devices.engine_options(**flags.for_engine(), prefix_cache=not no_prefix_cache, job=job)
         options.led = True
         with reporting_failures(options.devices):
-            return load_folder(flags.folder(model), options, flags.dtype, flags.quantize, flags.devices)
+            folder = flags.folder(model)
+            return load_folder(
+                folder, options, flags.dtype, flags.quantize, flags.devices, speculate=drafter, token=flags.token
+            )
 
     if job and job.rank > 0:
         with load() as loaded:
