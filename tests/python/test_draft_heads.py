@@ -1,6 +1,7 @@
 """Each kind of drafter drafts what its reference does. A wrong draft changes no token, so only these tests see it."""
 
 import functools
+import json
 import re
 
 import numpy as np
@@ -12,8 +13,10 @@ import needs
 from drafters import DEEP, HEADS, MTP_FAMILIES, DraftModel, Mtp, build_heads, build_variant
 from reference import TOLERANCE, Reference, error, require_type
 from shardwise import _core, devices
+from shardwise.bench.drafters import HEAD_SHAPES
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.loading import load_folder
+from test_cli import run
 
 DRAFTS = 3
 LOGITS = 5  # The largest of each draft's.
@@ -172,3 +175,22 @@ def test_the_dflash_reference_is_transformers(pair):
     block = target.model.get_input_embeddings()(torch.tensor([drafter.block(ids)]))
     logits = target.model.lm_head(heads(block, context, cache=cache).last_hidden_state[0, 1:])
     assert error(drafter.logits(ids, [0] * len(logits)), logits) < TOLERANCE
+
+
+def bench_rows(folder, device, *flags):
+    sizes = ["--prompt-tokens", "8", "--new-tokens", "1", "--repeats", "1"]
+    return json.loads(run("bench", str(folder), "--device", device, "--json", *sizes, *flags).stdout)
+
+
+def test_bench_drafts_only_where_it_is_asked_to(pair, device):
+    target, drafter = pair("eagle3-speculators")
+    peers = ["--peer", "shardwise:tp=2", "--peer", "shardwise:no-speculate"]
+    rows = bench_rows(target.folder, device, "--speculate", str(drafter.folder), *peers)
+    rows += bench_rows(target.folder, device)
+    assert ["drafts from" in row["description"] for row in rows] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("shape", ["mtp", *HEAD_SHAPES])
+def test_bench_gives_each_shape_of_heads_random_weights(pair, device, shape):
+    [row] = bench_rows(pair("model-dense")[0].folder, device, "--random-weights", "--speculate", shape)
+    assert row["description"].endswith(f"drafts from random weights in the shape of {shape}")

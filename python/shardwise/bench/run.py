@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise import _core, devices
 from shardwise.bench.ceilings import Ceilings, Gauge
+from shardwise.bench.drafters import Drafting
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.formats import PUBLISHED, set_format
@@ -18,6 +19,7 @@ from shardwise.checkpoints.random import random_tensors
 from shardwise.errors import InputError
 from shardwise.families import describe
 from shardwise.loading import check_before_reading, choose_dtype, require_decoder
+from shardwise.speculation import Target
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ def _measurement(
     stored.quantization = engine.quantization
     weight_bytes = engine.weight_bytes or linear_weight_bytes(stored, engine.dtype)
     operations = workload.batch * prefill_operations(spec, workload.prompt_tokens)
+    step = None if engine.speculates else timing.step
     return Measurement(
         model=name,
         engine=label,
@@ -56,7 +59,7 @@ def _measurement(
         linear_weight_bytes=weight_bytes,
         prefill_operations=operations,
         ceilings=ceilings,
-        read_share=1000 * weight_bytes / timing.step.median / ceilings.read_bytes_per_second if timing.step else None,
+        read_share=1000 * weight_bytes / step.median / ceilings.read_bytes_per_second if step else None,
         arithmetic_share=1000 * operations / timing.first_token.median / peak if peak else None,
     )
 
@@ -73,6 +76,7 @@ def benchmark(
     subfolder: str | None = None,
     token: str | None = None,
     random_weights: bool = False,
+    speculate: str | None = None,
 ) -> list[Measurement]:
     """`name` is a built-in shape, a hub name or a folder. `options` are those of `devices.engine_options`."""
     checked, wanted = devices.engine_options(**options), devices.wanted_dtype(dtype)
@@ -89,6 +93,11 @@ def benchmark(
         raise InputError(f"{length} prompt and new tokens pass {name}'s context of {spec.context}; ask for fewer")
     check_before_reading(spec, checked, wanted)
     has_random_codes = folder is None or random_weights or quantize in PUBLISHED
+    drafting = None
+    if speculate is not None:
+        files, companions = None if has_random_codes else folder, folder.companions if folder else None
+        drafting = Drafting(speculate, Target(name, family, spec, config, spec.quantization, files, companions), token)
+        drafting.check()
     if folder and not has_random_codes:
         tensors = folder.tensors(family, spec)
     else:
@@ -97,7 +106,9 @@ def benchmark(
     placed, batch = checked.devices, max(workload.batch for workload in workloads)
     threads = placed.threads or _core.host_cores()
     stored = choose_dtype(tensors, wanted)
-    task = Task(config, spec, tensors, stored, options, placed.names[0], threads, batch, length, has_random_codes)
+    task = Task(
+        config, spec, tensors, stored, options, placed.names[0], threads, batch, length, has_random_codes, drafting
+    )
     gauge = Gauge(placed, threads)
     contestants, results = [Contestant("shardwise"), *peers], []
     with contextlib.ExitStack() as stack:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardwise.bench.drafters import HEAD_SHAPES
 from shardwise.bench.engines import CHANGES, NAMES, Contestant
 from shardwise.bench.run import Measurement, benchmark
 from shardwise.bench.shapes import SHAPES
@@ -56,6 +57,14 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens to generate for each prompt.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
+    speculate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DRAFTER",
+            help="lookup, mtp, or a drafter's hub name or folder; or with random weights, a model's shape or "
+            f"{', '.join(HEAD_SHAPES)}. A step is then the time a token. Default: no drafts.",
+        ),
+    ] = None,
     peer: Annotated[
         list[str] | None,
         typer.Option(help=f"Also time {', '.join(NAMES)}. May be repeated. After a colon: {CHANGES}."),
@@ -73,8 +82,8 @@ def bench(
     Here --quantize also takes fp8-block, fp8-row, awq, gptq, nvfp4 and mxfp4, which get random codes.
     """
     if collectives:
-        if models or batch or prompt_tokens or peer or random_weights:
-            raise ConfigError("--collectives has its own models and sizes; give it no model, workload or peer")
+        if models or batch or prompt_tokens or peer or random_weights or speculate is not None:
+            raise ConfigError("--collectives has its own models and sizes; give it no model, workload, drafter or peer")
         bench_collectives(flags, as_json=as_json)
         return
     if not models:
@@ -87,7 +96,13 @@ def bench(
     for name in models:
         print(f"measuring {name}", file=sys.stderr)
         results += benchmark(
-            name, flags.for_engine(), workloads, peers, **flags.for_checkpoint(), random_weights=random_weights
+            name,
+            flags.for_engine(),
+            workloads,
+            peers,
+            **flags.for_checkpoint(),
+            random_weights=random_weights,
+            speculate=speculate,
         )
     if as_json:
         output.show_json([dataclasses.asdict(result) for result in results])

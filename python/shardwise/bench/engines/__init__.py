@@ -26,7 +26,7 @@ _FORMATS = {"shardwise": FORMATS, "llama.cpp": ("int8", "int4")}
 _SWITCHES = {("shardwise", "reproducible"), ("transformers", "compiled")}
 CHANGES = (
     "a dtype, int8 or int4 (shardwise, llama.cpp), compiled (transformers), or tp=N, pp=N, reproducible, "
-    f"kv=fp8, kv=auto, {', '.join(FORMATS[2:])} (shardwise)"
+    f"no-speculate, kv=fp8, kv=auto, {', '.join(FORMATS[2:])} (shardwise)"
 )
 
 
@@ -37,6 +37,7 @@ class Contestant:
     dtype: _core.DType | None = None
     options: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None
+    speculates: bool = True  # If the task does.
 
     @classmethod
     def read(cls, label: str) -> "Contestant":
@@ -56,11 +57,11 @@ class Contestant:
                 options = {"tp": 1, "pp": 1} | options | {change[:2]: int(change[3:])}  # It states its whole split.
             elif name == "shardwise" and change in ("kv=fp8", "kv=auto"):
                 options["kv_cache_dtype"] = change.removeprefix("kv=")
-            else:
+            elif (name, change) != ("shardwise", "no-speculate"):
                 raise ConfigError(f"--peer {label} has {change!r}; give {CHANGES}")
         for package in _ENGINES[name][1]:
             extras.require(package, package, "torch" if package == "torch" else "peers", f"--peer {name}")
-        return cls(label, name, dtype, options, quantization)
+        return cls(label, name, dtype, options, quantization, speculates="no-speculate" not in changes)
 
     def start(self, task: Task, stack: contextlib.ExitStack) -> Engine:
         """`stack` frees it."""
@@ -68,6 +69,8 @@ class Contestant:
         if self.quantization is not None or self.dtype is not None:
             set_format(family_of(task.config.model_type), spec, self.quantization)
             task = dataclasses.replace(task, has_random_codes=self.quantization in PUBLISHED)
+        if not self.speculates:
+            task = dataclasses.replace(task, drafting=None)
         own_types = {} if self.dtype is None else {"kv_cache_dtype": None}  # A dtype is that of the cache too.
         changed = dataclasses.replace(task, spec=spec, dtype=dtype, options=task.options | own_types | self.options)
         engine: Engine = importlib.import_module(f"{__name__}.{_ENGINES[self.name][0]}").start(changed, stack)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core
+from shardwise.bench.drafters import Drafting
 from shardwise.bench.timing import Generate
 from shardwise.checkpoints.views import Tensors
 
@@ -22,6 +23,7 @@ class Task:
     batch: int  # The largest.
     length: int  # The longest, with the new tokens.
     has_random_codes: bool = False  # They stand in for the tensors that `spec.formats` quantises.
+    drafting: Drafting | None = None  # Only shardwise heeds it.
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,4 @@ class Engine:
     generate: Generate
     quantization: _core.WeightFormat = _core.WeightFormat.dense
     weight_bytes: int | None = None  # That a step reads, if they are not all of that type.
+    speculates: bool = False  # Then a pass over the weights may give several tokens.

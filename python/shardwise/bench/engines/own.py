@@ -25,6 +25,15 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     options = devices.engine_options(**task.options)
     options.devices.dtype = task.dtype
     spec, codes = task.spec, random_codes(task.spec) if task.has_random_codes else {}
-    model = stack.enter_context(Model(_core.Engine(spec, task.tensors | codes, options), spec, None, {}, {}))
-    description, generate = model._summary + ", with random codes" * bool(codes), functools.partial(model_tokens, model)
-    return Engine(description, task.dtype, generate, spec.quantization, linear_weight_bytes(spec, task.dtype))
+    tensors, drafts = task.tensors | codes, ""
+    if task.drafting:
+        tensors, drafts = task.drafting.attach(options, spec, tensors)
+    model = stack.enter_context(Model(_core.Engine(spec, tensors, options), spec, None, {}, {}))
+    return Engine(
+        description=model._summary + ", with random codes" * bool(codes) + drafts,
+        dtype=task.dtype,
+        generate=functools.partial(model_tokens, model),
+        quantization=spec.quantization,
+        weight_bytes=linear_weight_bytes(spec, task.dtype),
+        speculates=task.drafting is not None,
+    )
