@@ -41,9 +41,10 @@ function(shardwise_unity target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDWISE_UNITY} UNITY_BUILD_MODE GROUP)
 endfunction()
 
-shardwise_group(base src/core src/quant src/backend src/dist src/model src/model/blocks src/cpu src/cpu/comm)
+shardwise_group(base src/core src/quant src/backend src/dist src/model src/model/blocks src/model/drafters src/cpu
+                src/cpu/comm)
 shardwise_group(load src/load)
-shardwise_group(runtime src/cache src/runtime)
+shardwise_group(runtime src/cache src/runtime src/runtime/decoding)
 add_library(shardwise_engine STATIC ${base_sources} ${load_sources} ${runtime_sources})
 shardwise_unity(shardwise_engine)
 target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)

@@ -12,6 +12,17 @@
 
 namespace shardwise {
 
+/// What a step's work costs, as the bytes of weights that could be read in that time. It decides how much to draft.
+struct CostRates {
+  float weight_row = 0;     // One row's product with one weight.
+  float quantized_row = 0;  // The same if the weight is quantised.
+  float second_row = 0;     // For each byte of quantised weights, once there is more than one row.
+  float cache_row = 0;      // For each byte of a sequence's cache, and each of its rows after the first.
+  float block = 0;          // The launches of a block, and the waits between them.
+  float checking = 0;       // For each block, once a step has drafts.
+  float host_wait = 0;      // Leaving the device idle until the host has seen a step's result.
+};
+
 struct BackendTraits {
   std::string arithmetic;   // Back ends with the same one give the same bits, in reproducible mode.
   std::string tuning;       // All that chooses the kernels. Back ends with the same one give the same bits in any mode.
@@ -21,6 +32,7 @@ struct BackendTraits {
   int max_batched_tokens = 0;  // The most tokens worth putting in one step.
   int steps_in_flight = 1;     // Steps that may be started before the first is finished.
   bool uses_host_memory = false;
+  CostRates costs;
 };
 
 /// The widths that a back end's own scratch memory depends on.
@@ -105,6 +117,15 @@ class Backend {
   /// Waits for the oldest unfinished step. The result is valid until the next step starts.
   virtual StepResult finish_step() = 0;
 
+  // A drafter's part of the present step. See Drafting.
+
+  /// Settles the drafts that the step has checked. Unless they are empty, `picked` gets the row of `states` at which
+  /// each drafting sequence stands.
+  virtual void accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) = 0;
+
+  /// Fills in a pass's rows from the slots.
+  virtual Step start_pass(const Step& step, const DraftPass& pass) = 0;
+
   // Operations.
 
   /// out[row] = the row's entries in the tables, if the step has that row, + addend[row], if there is one.
@@ -144,6 +165,12 @@ class Backend {
 
   /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
   virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;
+
+  /// Only rotates and appends. It may overwrite the queries, which need not hold anything.
+  virtual void append_keys(const Step& step, const Attention& layer, Rows qkv) = 0;
+
+  /// sums += terms, in float32.
+  virtual void add(Rows terms, Rows sums) = 0;
 
   /// out[i] = in[outputs[i].row]
   virtual void select_outputs(const Step& step, Rows in, Rows out) = 0;

@@ -185,7 +185,7 @@ struct Attention {
 
   float scale = 1;
   float cap = 0;
-  bool causal = true;  // If not, each sequence is whole in the step.
+  bool causal = true;  // If not, a row sees up to the last of its sequence in the step.
   int window = 0;
   bool chunked = false;          // The window starts at a multiple of its size.
   const float* sinks = nullptr;  // By the rank's head.

@@ -2,9 +2,9 @@
 
 // The arguments of recurrent operations, and the layout of their state.
 //
-// A step of one row a sequence may be launched twice, the first time on wrong inputs. So it overwrites nothing that it
-// reads from earlier steps: a convolution's inputs go to a ring, and a scan's change goes to a log, which the next step
-// folds into the state. A run that starts at position 0 reads no state.
+// A decode step may be launched twice, the first time on wrong inputs, and its drafts may be rejected. So it overwrites
+// nothing that it reads from earlier steps: a convolution's inputs go to a ring, and a scan's changes go to a log. The
+// next step folds those of the tokens before its own into the state. A run that starts at position 0 reads no state.
 
 #include "backend/ops.hpp"
 
@@ -12,12 +12,16 @@ namespace shardwise {
 
 inline constexpr int kTaps = 4;           // The most of a convolution. Fewer have zeros for the oldest.
 inline constexpr int kConvChannels = 64;  // In a slot of a short convolution's state.
+inline constexpr int kMaxLoggedTokens = 8;
 
 /// Where a block's recurrent state lies. A sequence's is cut into slots of one size, which fill pages of the cache.
 struct StatePlace {
   int first_slot = 0;
   int slots_per_page = 1;
   size_t slot_bytes = 0;
+  int logged = 1;  // The most tokens of a sequence that are not settled: a decode run's, and those before it.
+
+  SHARDWISE_SHARED int ring_rows() const { return kTaps - 1 + logged; }
 
   SHARDWISE_SHARED std::byte* slot(const Step& step, const BatchRow& row, int index) const {
     index += first_slot;
@@ -32,7 +36,7 @@ struct Convolution {
 };
 
 /// A row of the input has the channels, then their input gates and then their output gates. A slot of the state is
-/// [kTaps][kConvChannels], by position, in the activations' type.
+/// [ring rows][kConvChannels], by position, in the activations' type.
 struct ShortConv {
   Convolution convolution;
   StatePlace state;
@@ -44,23 +48,31 @@ struct ScanGates {
   float strength;
 };
 
-/// One head's slot. The logged token changes the matrix to decay * matrix + key delta'.
+/// A token changes a head's matrix to decay * matrix + key delta'.
+struct ScanChange {
+  float* key;
+  float* delta;
+  float* decay;
+};
+
+/// One head's slot.
 struct ScanState {
-  struct alignas(16) Tag {
-    float decay;
-    int32_t position;  // Of the logged token. It is folded in by a run that starts right after it, and by no other.
+  struct alignas(8) Tag {
+    int32_t folded;    // The matrix has the changes of the tokens before this position. The log has those from it on.
+    int32_t previous;  // What `folded` was, for blocks that read it while another writes.
   };
 
   float* matrix;  // [key_stride, value_stride]
-  float* key;
-  float* delta;
+  float* log;     // By position.
   Tag* tag;
-  std::byte* ring;  // [kTaps, channels], by position, in the activations' type. Heads that share keys have a copy each.
+  std::byte*
+      ring;  // [ring rows, channels], by position, in the activations' type. Heads that share keys have a copy each.
 };
 
 /// A rank's heads of a ScanSpec. Indices count from its first.
 struct Scan {
   static constexpr float kLengthEpsilon = 1e-6F;  // Added to the squared lengths of queries and keys.
+  static constexpr int kSpareFloats = 4;          // Hold a decay or the tag, and keep what follows aligned.
 
   ScanRule rule = ScanRule::GatedDelta;
   Range heads;
@@ -119,16 +131,29 @@ struct Scan {
     return {-rates.rate * step, is_delta() ? 1 / (1 + expf(-strength)) : step};
   }
 
+  SHARDWISE_SHARED int change_floats() const { return key_stride + value_stride + kSpareFloats; }
+
+  SHARDWISE_SHARED ScanChange change_at(const ScanState& of_head, int position) const {
+    float* key = of_head.log + ptrdiff_t{position % state.logged} * change_floats();
+    return {key, key + key_stride, key + key_stride + value_stride};
+  }
+
+  /// The logged tokens that a run from `position` on has to fold in.
+  SHARDWISE_SHARED Range pending(int folded, int position) const {
+    return {max_of(folded, position - state.logged), position};
+  }
+
   size_t slot_bytes(DType activations) const {
-    return sizeof(float) * (size_t{1} * key_stride * value_stride + key_stride + value_stride) +
-           sizeof(ScanState::Tag) + size_of(activations) * kTaps * channels();
+    return sizeof(float) *
+               (size_t{1} * key_stride * value_stride + size_t{1} * state.logged * change_floats() + kSpareFloats) +
+           size_of(activations) * state.ring_rows() * channels();
   }
 
   SHARDWISE_SHARED ScanState state_of(const Step& step, const BatchRow& row, int head) const {
     auto* matrix = reinterpret_cast<float*>(state.slot(step, row, head));
-    float* key = matrix + ptrdiff_t{key_stride} * value_stride;
-    auto* tag = reinterpret_cast<ScanState::Tag*>(key + key_stride + value_stride);
-    return {matrix, key, key + key_stride, tag, reinterpret_cast<std::byte*>(tag + 1)};
+    float* log = matrix + ptrdiff_t{key_stride} * value_stride;
+    float* tag = log + ptrdiff_t{state.logged} * change_floats();
+    return {matrix, log, reinterpret_cast<ScanState::Tag*>(tag), reinterpret_cast<std::byte*>(tag + kSpareFloats)};
   }
 };
 

@@ -102,6 +102,17 @@ SHARDWISE_SHARED uint64_t derive_key(uint64_t key, uint64_t index) {
   return mix_bits(key + (index + 1) * 0x9e3779b97f4a7c15ULL);
 }
 
+/// The noise of one position. A drafter that draws with the same tends to choose the same token.
+struct NoiseKey {
+  uint64_t key = 0;
+  const float* token_ids = nullptr;  // See Step.
+
+  SHARDWISE_SHARED uint64_t bits(int32_t column) const {
+    return derive_key(key,
+                      static_cast<uint64_t>(token_ids != nullptr ? static_cast<int32_t>(token_ids[column]) : column));
+  }
+};
+
 SHARDWISE_SHARED float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
 
 /// Where `token` stands among the rising ids `among` of the rule words, or -1.
@@ -224,8 +235,8 @@ struct Choice {
   }
 
   /// Offers `scaled` plus the token's Gumbel noise.
-  SHARDWISE_SHARED void offer_with_noise(float scaled, int32_t other_token, uint64_t noise_key) {
-    const uint64_t bits = derive_key(noise_key, static_cast<uint64_t>(other_token)) | 1;
+  SHARDWISE_SHARED void offer_with_noise(float scaled, int32_t other_token, NoiseKey noise_key) {
+    const uint64_t bits = noise_key.bits(other_token) | 1;
 #ifdef __CUDA_ARCH__
     const int zeros = __clzll(static_cast<long long>(bits));
 #else

@@ -60,7 +60,7 @@ template <class Team>
 struct ShortlistWriter {
   Team team;
   const SamplingOptions& options;
-  uint64_t noise_key;
+  NoiseKey noise_key;
   int32_t first_token;  // That of column 0.
   TopLogit best;        // Its logit is minus infinity if the rank has no token left.
   float kth;            // With top-k: the k-th largest logit, or minus infinity if there are fewer.
@@ -147,7 +147,7 @@ struct ShortlistChooser {
   const Output& output;
   Rows lists;  // One for each rank.
 
-  SHARDWISE_SHARED int32_t choose(uint64_t noise_key) const {
+  SHARDWISE_SHARED int32_t choose(NoiseKey noise_key) const {
     Choice best;
     bool is_finite = true;
     for (int rank = 0; rank < lists.count; ++rank) {

@@ -105,6 +105,7 @@ void bind_planning(nb::module_& module) {
            "length"_a = 1)
       .def_rw("cuts", &Setup::cuts)
       .def_rw("cache_format", &Setup::cache_format)
+      .def_rw("speculation", &Setup::speculation)
       .def_rw("stages", &Setup::stages);
   nb::class_<FreeMemory>(module, "FreeMemory")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)

@@ -21,6 +21,7 @@ void bind_options(nb::module_& module) {
       .def_rw("cache_format", &EngineOptions::cache_format)
       .def_rw("kv_cache_bytes", &EngineOptions::kv_cache_bytes, nb::arg().none())
       .def_rw("prefix_cache", &EngineOptions::prefix_cache)
+      .def_rw("speculation", &EngineOptions::speculation)
       .def_rw("led", &EngineOptions::led)
       .def_rw("max_batched_tokens", &EngineOptions::max_batched_tokens)
       .def_rw("min_tokens", &EngineOptions::min_tokens)
@@ -80,7 +81,9 @@ void bind_engine(nb::module_& module) {
       .def_ro("token_capacity", &SchedulerStats::token_capacity)
       .def_ro("steps", &SchedulerStats::steps)
       .def_ro("preemptions", &SchedulerStats::preemptions)
-      .def_ro("prefix_hit_tokens", &SchedulerStats::prefix_hit_tokens);
+      .def_ro("prefix_hit_tokens", &SchedulerStats::prefix_hit_tokens)
+      .def_ro("drafted_tokens", &SchedulerStats::drafted_tokens)
+      .def_ro("accepted_tokens", &SchedulerStats::accepted_tokens);
 
   module.def("require_fit",
              [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });

@@ -5,7 +5,7 @@
 #include "backend/batch.hpp"
 #include "bindings/bindings.hpp"
 #include "load/spec_json.hpp"
-#include "model/spec.hpp"
+#include "model/draft_spec.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -120,12 +120,43 @@ void bind_spec(nb::module_& module) {
       .def("required_tensors", &required_tensors);
 }
 
+auto drafter_tensors(const DraftSpec& spec, const ModelSpec& target) {
+  std::map<std::string, std::pair<int, int>> sizes;
+  for (const auto& [name, tensor] : canonical_tensors(target, {.drafter = spec})) {
+    if (!tensor.is_scales && name.starts_with(kDraftPrefix)) sizes[name] = {tensor.outputs, tensor.inputs};
+  }
+  return sizes;
+}
+
+void bind_speculation(nb::module_& module) {
+  nb::enum_<DraftKind>(module, "DraftKind")
+      .value("MODEL", DraftKind::Model)
+      .value("MTP", DraftKind::Mtp)
+      .value("EAGLE", DraftKind::Eagle)
+      .value("BLOCK", DraftKind::Block);
+  nb::enum_<TapNorm>(module, "TapNorm")
+      .value("NONE", TapNorm::None)
+      .value("EACH", TapNorm::Each)
+      .value("JOINT", TapNorm::Joint);
+  bind_fields<DraftSpec>(module, "DraftSpec")
+      .def("validate", &DraftSpec::validate)
+      .def("required_tensors", &drafter_tensors);
+  nb::class_<Speculation>(module, "Speculation")
+      .def(nb::init<>())
+      .def_rw("lookup", &Speculation::lookup)
+      .def_rw("drafter", &Speculation::drafter, nb::arg().none(), nb::rv_policy::copy)
+      .def_rw("fixed_drafts", &Speculation::fixed_drafts)
+      .def_rw("reports_drafts", &Speculation::reports_drafts)
+      .def_rw("reported_logits", &Speculation::reported_logits);
+}
+
 }  // namespace
 
 void bind_model(nb::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
   bind_enums(module);
   bind_spec(module);
+  bind_speculation(module);
 }
 
 }  // namespace shardwise::bindings

@@ -18,6 +18,15 @@ auto as_array(std::vector<float>& values) {
   return nb::ndarray<nb::numpy, float, nb::ndim<1>>(values.data(), {values.size()});
 }
 
+auto draft_logits(const DraftReport& report) {
+  std::vector<std::vector<std::pair<int32_t, float>>> all;
+  for (const std::vector<TopLogit>& top : report.logits) {
+    auto& pairs = all.emplace_back();
+    for (const TopLogit& entry : top) pairs.emplace_back(entry.token, entry.logit);
+  }
+  return all;
+}
+
 /// Keeps the table's ownership in C++, so that the engine's thread can drop it without the GIL.
 struct TokenTable {
   std::shared_ptr<TokenBytes> table = std::make_shared<TokenBytes>();
@@ -112,6 +121,7 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("logprobs", &RequestSpec::logprobs)
       .def_rw("top_logprobs", &RequestSpec::top_logprobs)
       .def_rw("keep_logits", &RequestSpec::keep_logits)
+      .def_rw("fixed_drafts", &RequestSpec::fixed_drafts)
       .def("stop_at", [](RequestSpec& spec, std::vector<std::string> strings, const TokenTable& tokens) {
         spec.stop_strings = std::move(strings);
         spec.token_bytes = tokens.table;
@@ -131,11 +141,18 @@ void bind_requests(nb::module_& module) {
   nb::class_<TokenLogprob>(module, "TokenLogprob")
       .def_ro("token", &TokenLogprob::token)
       .def_ro("logprob", &TokenLogprob::logprob);
+  nb::class_<DraftReport>(module, "DraftReport")
+      .def_ro("position", &DraftReport::position)
+      .def_ro("tokens", &DraftReport::tokens)
+      .def_prop_ro("logits", &draft_logits);
   nb::class_<Progress>(module, "Progress")
       .def_ro("tokens", &Progress::tokens)
       .def_ro("logprobs", &Progress::logprobs)
       .def_ro("top_logprobs", &Progress::top_logprobs)
       .def_ro("cached_tokens", &Progress::cached_tokens)
+      .def_ro("drafted_tokens", &Progress::drafted_tokens)
+      .def_ro("accepted_tokens", &Progress::accepted_tokens)
+      .def_ro("drafts", &Progress::drafts)
       .def_ro("finish", &Progress::finish)
       .def_prop_ro("logits", [](Progress& progress) { return as_array(progress.logits); })
       .def_prop_ro("hidden", [](Progress& progress) { return as_array(progress.hidden); });

@@ -21,7 +21,8 @@ int CacheGroups::first_needed(int group, int page) const {
 }
 
 int CacheGroups::most_held(int group) const {
-  const int step_pages = ceil_div(kPageTokens - 1 + step_tokens, kPageTokens);  // Wherever in a page it starts.
+  const int step_pages =
+      ceil_div(kPageTokens - 1 + step_tokens + lookahead, kPageTokens);  // Wherever in a page it starts.
   return windows[group] > 0 ? window_pages(windows[group]) + step_pages : INT32_MAX;
 }
 
@@ -104,7 +105,7 @@ bool CacheManager::reserve(PageTable& table, int computed, int length) {
 
   const auto taken = pool_.take(missing);
   if (!taken) return false;
-  table.pages.resize(size_t{1} * all * groups_.size(), kNoPage);
+  table.pages.resize(std::max(size_t{1} * all * groups_.size(), table.pages.size()), kNoPage);
   auto next = taken->begin();
   while (std::ssize(table.state) < groups_.state_pages) table.state.push_back(*next++);
   for (int group = 0; group < groups_.size(); ++group) {

@@ -12,13 +12,14 @@ struct CacheGroups {
   std::vector<int> windows{0};  // 0 for a group that keeps every token.
   int step_tokens = 1;          // The most that a sequence runs in a step.
   int state_pages = 0;          // Of a sequence's recurrent state.
+  int lookahead = 0;            // Positions beyond a step's that drafts may take.
 
   int size() const { return static_cast<int>(windows.size()); }
 
   /// The first of a sequence's pages that a group needs in order to go on from the start of page `page`.
   int first_needed(int group, int page) const;
 
-  /// The pages of its window and of a step.
+  /// The pages of its window, and of a step with its drafts.
   int most_held(int group) const;
 
   /// The most that a sequence of up to `length` tokens holds at once.

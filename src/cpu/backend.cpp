@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include "backend/patches.hpp"
 #include "core/errors.hpp"
@@ -103,7 +104,11 @@ void CpuBackend::activate() {
 }
 
 BackendTraits CpuBackend::usual_traits() {
-  return {.activations = DType::Float32, .gate_group = kPanel, .max_batched_tokens = kTaskRows, .steps_in_flight = 1};
+  return {.activations = DType::Float32,
+          .gate_group = kPanel,
+          .max_batched_tokens = kTaskRows,
+          .steps_in_flight = 1,
+          .costs = {.weight_row = 0.25F, .quantized_row = 0.15F, .cache_row = 0.5F, .block = 2e5F}};
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
@@ -180,9 +185,10 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   staged_inputs_ = allocate(staged_input_bytes(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
   pages_.reserve(size.pages);
-  sampled_.reserve(size.outputs);
+  draft_rows_.resize(size.draft_rows);
+  sampled_.reserve(std::max(size.outputs, size.slots));
   top_logits_.reserve(size.top_logits);
-  slots_.resize(std::max<size_t>(slots_.size(), size.outputs));
+  slots_.resize(std::max<size_t>(slots_.size(), std::max(size.outputs, size.slots)));
   attention_tasks_.reserve(static_cast<size_t>(size.rows) * (shape.kv_heads + shape.heads / kAttentionRows));
 }
 
@@ -192,10 +198,11 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
   for (BatchRow& row : rows_) static_cast<RowToken&>(row) = propose(row, slots_.data());
   pages_.clear();
   for (const int32_t page : batch.pages) pages_.push_back(page == kNoPage ? nullptr : page_addresses[page]);
-  sampled_.resize(batch.outputs.size());
+  drafting_ = &batch.drafting;
+  sampled_.resize(batch.slots());
   top_logits_.resize(batch.top_logits);
 
-  Step step = describe(batch);
+  Step step{describe(batch)};
   step.rows = rows_.data();
   step.sequences = batch.sequences.data();
   step.pages = pages_.data();
@@ -206,6 +213,31 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
 }
 
 StepResult CpuBackend::finish_step() { return {sampled_, top_logits_, copied_logits_.data<float>()}; }
+
+void CpuBackend::accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) {
+  for (int sequence = 0; sequence < acceptance.sequences; ++sequence) {
+    const int row = acceptance.settle(step, sequence, drafting_->checked[sequence], true);
+    if (!picked.empty()) std::copy_n(states.row<float>(row), picked.width, picked.row<float>(sequence));
+  }
+}
+
+Step CpuBackend::start_pass(const Step& step, const DraftPass& pass) {
+  for (int row = pass.first_row; row < pass.first_row + pass.shape.row_count; ++row)
+    draft_rows_[row] = drafting_->rows[row].placed(step.slots);
+  Step own = step;
+  static_cast<StepShape&>(own) = pass.shape;
+  own.rows = draft_rows_.data() + pass.first_row;
+  own.sequences = drafting_->sequences.data() + pass.first_sequence;
+  own.outputs = drafting_->outputs.data() + pass.first_output;
+  return own;
+}
+
+void CpuBackend::add(Rows terms, Rows sums) {
+  pool_.for_each(sums.count, [&](int row, int) {
+    float* sum = sums.row<float>(row);
+    std::transform(sum, sum + sums.width, terms.row<float>(row), sum, std::plus{});
+  });
+}
 
 void CpuBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
   pool_.for_each(out.count, [&](int index, int) {
@@ -417,8 +449,8 @@ Sampled CpuBackend::sample_row(const Step& step, const Output& output, Rows row,
 void CpuBackend::sample(const Step& step, Rows logits) {
   pool_.for_each(step.output_count, [&](int index, int member) {
     const Output& output = step.outputs[index];
-    sampled_[index] = sample_row(step, output, logits.rows(index, 1), member);
-    step.slots[index] = slot_after(sampled_[index], step.rows[output.row].position);
+    step.record(index, sample_row(step, output, logits.rows(index, 1), member), step.sampled_position(output),
+                sampled_.data());
   });
 }
 
@@ -438,10 +470,11 @@ void CpuBackend::shortlist(const Step& step, Rows logits, int first_token, Rows 
 void CpuBackend::sample_gathered(const Step& step, Rows lists, Rows whole) {
   pool_.for_each(step.output_count, [&](int index, int member) {
     const Output& output = step.outputs[index];
-    sampled_[index] = output.needs_whole_row()
-                          ? sample_row(step, output, whole.rows(whole_rows_before(step, index), 1), member)
-                          : choose_from_shortlists(step, output, lists_of_output(lists, step.output_count, index));
-    step.slots[index] = slot_after(sampled_[index], step.rows[output.row].position);
+    const Sampled sampled =
+        output.needs_whole_row()
+            ? sample_row(step, output, whole.rows(whole_rows_before(step, index), 1), member)
+            : choose_from_shortlists(step, output, lists_of_output(lists, step.output_count, index));
+    step.record(index, sampled, step.sampled_position(output), sampled_.data());
   });
 }
 

@@ -38,6 +38,8 @@ class CpuBackend : public Backend {
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                   FunctionRef<void(const Step&)> forward) override;
   StepResult finish_step() override;
+  void accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) override;
+  Step start_pass(const Step& step, const DraftPass& pass) override;
 
   void embed(const Step& step, const Tables& tables, Rows addend, Rows out) override;
   void rotary_angles(const Step& step, const Rotary& rotary, Rows out) override;
@@ -55,6 +57,8 @@ class CpuBackend : public Backend {
   void short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) override;
   void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
+  void append_keys(const Step& step, const Attention& layer, Rows qkv) override;
+  void add(Rows terms, Rows sums) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
   void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) override;
@@ -96,6 +100,8 @@ class CpuBackend : public Backend {
   Buffer staged_inputs_;
 
   std::vector<BatchRow> rows_;
+  const Drafting* drafting_ = nullptr;  // That of the present step.
+  std::vector<BatchRow> draft_rows_;
   std::vector<std::byte*> pages_;
   std::vector<AttentionTask> attention_tasks_;
   std::vector<SequenceSlot> slots_;

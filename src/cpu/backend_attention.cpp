@@ -110,15 +110,19 @@ void CpuBackend::multiply_heads(Rows in, const HeadLinear& layer, Rows out) {
   });
 }
 
-void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
-  const int kv_heads = layer.kv_heads.size();
-  pool_.for_each(layer.appends || layer.rotary_pairs > 0 ? kv_heads : 0, [&](int kv_head, int) {
+void CpuBackend::append_keys(const Step& step, const Attention& layer, Rows qkv) {
+  pool_.for_each(layer.appends || layer.rotary_pairs > 0 ? layer.kv_heads.size() : 0, [&](int kv_head, int) {
     for (int index = 0; index < step.row_count; ++index) {
       const BatchRow& row = step.rows[index];
       kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
                       step.pages[layer.page_of(row.page_table, row.position)], row.position % kPageTokens);
     }
   });
+}
+
+void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
+  append_keys(step, layer, qkv);
+  const int kv_heads = layer.kv_heads.size();
 
   // Decoding waits for memory. Neighbouring heads lie together in a page, and long reads are faster than short ones.
   const int most_heads = std::max(kAttentionRows / layer.group, 1);

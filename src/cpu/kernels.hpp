@@ -110,18 +110,22 @@ struct ScanTask {
   int head = 0;
   ScanState state;
   int first_position = 0;
+  int settled = 0;  // See Step::settled.
   Rows in;
   Rows out;
   float* scratch = nullptr;
 };
 
-inline size_t scan_scratch(const Scan& layer) { return size_t{kTaps + 2} * layer.channels(); }
+inline size_t scan_scratch(const Scan& layer) {
+  return size_t{kTaps + 2} * layer.channels() + size_t{1} * (layer.key_stride + 2) * (layer.value_stride + 1);
+}
 
 /// One slot's channels of a short convolution, for one sequence's rows.
 struct ConvTask {
   const Convolution* convolution = nullptr;
   int slot = 0;
   float* ring = nullptr;
+  int ring_rows = kTaps;
   int first_position = 0;
   Rows in;
   Rows out;

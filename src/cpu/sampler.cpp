@@ -47,7 +47,7 @@ void find_top(std::span<const float> logits, std::span<TopLogit> top) {
   }
 }
 
-int32_t draw(std::span<const float> logits, float largest, const SamplingOptions& options, uint64_t noise_key,
+int32_t draw(std::span<const float> logits, float largest, const SamplingOptions& options, NoiseKey noise_key,
              float* scratch) {
   float threshold = -INFINITY;
   if (options.top_k > 0 && options.top_k < std::ssize(logits)) {

@@ -17,7 +17,7 @@ namespace {
 constexpr int kShortContext = 256;
 constexpr int kAlwaysCapturedRows = 16;
 constexpr size_t kLandingBytes = 512 << 10;
-constexpr size_t kMaxGraphs = 64;  // Each holds memory on the GPU.
+constexpr size_t kMaxGraphs = 128;  // Each holds memory on the GPU.
 
 }  // namespace
 
@@ -117,10 +117,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(stream_, batch, page_addresses);
-  const bool encodes = is_alone_ && step.output_count == 0 && batch.hidden_states == HiddenStates::Last;
-  const bool decodes = step.decode_rows == step.row_count && batch.hidden_states == HiddenStates::None;
-  const bool capturable = (decodes || encodes) && step.row_count <= graph_rows_ && !batch.involves_host();
-  if (!capturable || !replay(step, forward)) forward(step);
+  if (!can_capture(step, batch) || !replay(step, batch.drafting, forward)) forward(step);
   slots_.end(stream_);
 }
 
@@ -133,21 +130,33 @@ StepResult CudaBackend::finish_step() {
   return slots_.wait();
 }
 
+bool CudaBackend::can_capture(const Step& step, const Batch& batch) const {
+  const auto decodes = [&](const StepShape& shape) {
+    return shape.decode_rows == shape.row_count && shape.row_count <= graph_rows_;
+  };
+  if (batch.involves_host() || !std::ranges::all_of(batch.drafting.passes, decodes, &DraftPass::shape)) return false;
+  if (batch.hidden_states == HiddenStates::None) return decodes(step);
+  return is_alone_ && step.output_count == 0 && step.row_count <= graph_rows_;
+}
+
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
-bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
-  step.max_decode_context =
-      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(step.max_decode_context, kShortContext))));
-  const GraphKey key{step.row_count,
-                     step.sequence_count,
-                     step.output_count,
-                     step.decode_rows,
-                     step.max_decode_context,
-                     step.max_query_len,
-                     is_alone_ ? 0 : step.whole_rows,
-                     !is_alone_ && step.lists_top_k ? 1 : 0};
+StepShape CudaBackend::generalized(StepShape shape) const {
+  shape.max_decode_context =
+      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(shape.max_decode_context, kShortContext))));
+  if (!is_alone_) return shape;
+  shape.whole_rows = 0;
+  shape.lists_top_k = false;
+  return shape;
+}
+
+bool CudaBackend::replay(Step step, const Drafting& drafting, FunctionRef<void(const Step&)> forward) {
+  GraphKey key{generalized(step), drafting.passes};
+  for (DraftPass& pass : key.passes) pass.shape = generalized(pass.shape);
+  step.max_decode_context = key.step.max_decode_context;
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
-  const bool is_usual = step.row_count <= kAlwaysCapturedRows && step.max_query_len == 1;
+  const bool is_usual =
+      step.row_count <= kAlwaysCapturedRows && (step.max_query_len == 1 || step.decode_sequences == 1);
   if (!is_usual && !recurs && !graphs_.contains(key)) return false;
 
   CapturedGraph& captured = graphs_[key];
@@ -158,6 +167,30 @@ bool CudaBackend::replay(Step step, FunctionRef<void(const Step&)> forward) {
     graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
   }
   return true;
+}
+
+void CudaBackend::accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) {
+  if (acceptance.sequences > 0)
+    cuda::accept_drafts(stream_, step, acceptance, slots_.drafting().checked, states, picked);
+}
+
+Step CudaBackend::start_pass(const Step& step, const DraftPass& pass) {
+  const StepSlots::DraftingView& drafting = slots_.drafting();
+  place_rows(stream_, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count,
+             step.slots);
+  Step own = step;
+  static_cast<StepShape&>(own) = pass.shape;
+  if (stream_.is_capturing()) own.max_decode_context = generalized(pass.shape).max_decode_context;
+  own.rows = drafting.placed + pass.first_row;
+  own.sequences = drafting.sequences + pass.first_sequence;
+  own.outputs = drafting.outputs + pass.first_output;
+  return own;
+}
+
+void CudaBackend::add(Rows terms, Rows sums) { cuda::add(stream_, terms, sums); }
+
+void CudaBackend::append_keys(const Step& step, const Attention& layer, Rows qkv) {
+  append_to_cache(stream_, {step, layer, qkv}, 0);
 }
 
 void CudaBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows out) {
@@ -208,11 +241,11 @@ void CudaBackend::gate(const Gating& gating, Rows factors, Rows values) {
 void CudaBackend::scan(const Step& step, const Scan& layer, Rows in, Rows out) {
   const ScanArguments arguments{step, layer, in, out};
   const bool takes_chunks = has_tensor_cores(stream_, in.dtype) && !gemm_.reproducible();
-  const int stepped = takes_chunks ? step.decode_rows : step.sequence_count;
+  const int stepped = takes_chunks ? step.decode_sequences : step.sequence_count;
   if (stepped > 0) scan_by_steps(stream_, arguments, stepped);
   if (stepped < step.sequence_count) scan_by_chunks(stream_, arguments, scan_chunks_.data());
   if (!layer.is_delta() || stepped < step.sequence_count)
-    finish_scan(stream_, arguments, layer.is_delta() ? stepped : 0);
+    finish_scan(stream_, arguments, layer.is_delta() ? step.decode_rows : 0);
 }
 
 void CudaBackend::short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) {
@@ -232,10 +265,12 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
     append_to_cache(stream_, arguments, 0);
     return wide_attention(stream_, arguments, chunk_results_.data<float>(), as_decoded);
   }
+  const bool has_drafts = step.max_decode_run > 1;
+  if (has_drafts) append_to_cache(stream_, arguments, 0);
   if (step.decode_rows > 0)
     decode_attention(stream_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
-  if (step.decode_rows < step.sequence_count) {
-    append_to_cache(stream_, arguments, step.decode_rows);
+  if (step.decode_rows < step.row_count) {
+    if (!has_drafts) append_to_cache(stream_, arguments, step.decode_rows);
     if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments);
     prefill_attention(stream_, arguments, as_decoded);
   }

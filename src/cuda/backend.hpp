@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <compare>
 #include <functional>
 #include <map>
 #include <optional>
@@ -69,6 +69,8 @@ class CudaBackend final : public Backend {
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                   FunctionRef<void(const Step&)> forward) override;
   StepResult finish_step() override;
+  void accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) override;
+  Step start_pass(const Step& step, const DraftPass& pass) override;
 
   void embed(const Step& step, const Tables& tables, Rows addend, Rows out) override;
   void rotary_angles(const Step& step, const Rotary& rotary, Rows out) override;
@@ -86,20 +88,32 @@ class CudaBackend final : public Backend {
   void short_conv(const Step& step, const ShortConv& layer, Rows in, Rows out) override;
   void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
+  void append_keys(const Step& step, const Attention& layer, Rows qkv) override;
+  void add(Rows terms, Rows sums) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
   void shortlist(const Step& step, Rows logits, int first_token, Rows lists, Rows whole) override;
   void sample_gathered(const Step& step, Rows lists, Rows whole) override;
 
  private:
-  using GraphKey = std::array<int, 8>;  // The counts of a Step.
+  struct GraphKey {
+    StepShape step;
+    std::vector<DraftPass> passes;
+
+    auto operator<=>(const GraphKey&) const = default;
+  };
   struct CapturedGraph {
     Graph graph;
     uint64_t last_step = 0;
   };
 
+  bool can_capture(const Step& step, const Batch& batch) const;
+
+  /// What is left of a shape once all steps that one graph can serve are alike.
+  StepShape generalized(StepShape shape) const;
+
   /// Returns false if the step is better launched kernel by kernel.
-  bool replay(Step step, FunctionRef<void(const Step&)> forward);
+  bool replay(Step step, const Drafting& drafting, FunctionRef<void(const Step&)> forward);
 
   int ordinal_;
   std::string gpu_id_;

@@ -19,7 +19,14 @@ inline BackendTraits usual_traits(DType dtype) {
   return {.activations = dtype,
           .gate_group = kGateGroup,
           .max_batched_tokens = kMaxBatchedTokens,
-          .steps_in_flight = kStepsInFlight};
+          .steps_in_flight = kStepsInFlight,
+          .costs = {.weight_row = dtype == DType::Float32 ? 0.2F : 0.0105F,
+                    .quantized_row = dtype == DType::Float32 ? 0.2F : 0.0125F,
+                    .second_row = 0.3F,
+                    .cache_row = 0.15F,
+                    .block = 15e6F,
+                    .checking = 5e6F,
+                    .host_wait = 200e6F}};
 }
 
 inline constexpr int kPlainSmallM = 8;  // Up to here no card uses cuBLASLt.
@@ -31,6 +38,7 @@ SHARDWISE_SHARED constexpr int chunk_keys(int head_size) { return head_size > 12
 inline constexpr int kResultTail = 2;  // A chunk's result is its output, then its largest score and its total weight.
 
 inline constexpr int kSpareResults = 132;  // For wide attention, whose few rows share their keys out more finely.
+inline constexpr int kWideQueries = 32;    // That one of its blocks takes.
 
 // What the kernels can hold in their registers.
 inline constexpr int kMaxHidden = 20480;
@@ -72,8 +80,18 @@ struct ScratchBytes {
     const bool is_wide = shape.head_inputs > 0 || shape.head_stride > kMaxUsualHeadSize;
     const size_t chunks =
         max_of(entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1, is_wide ? kSpareResults : 0);
-    chunk_results = sizeof(float) * chunks * shape.heads * (shape.head_stride + kResultTail);
-    chunk_arrivals = sizeof(int) * sequences * shape.heads;
+    const size_t results = max_of(chunks * shape.heads, size.run_pages > 0 ? results_of_runs(size, shape) : 0);
+    chunk_results = sizeof(float) * results * (shape.head_stride + kResultTail);
+    chunk_arrivals = sizeof(int) * (size.run_pages > 0 ? size.rows : sequences) * shape.heads;
+  }
+
+ private:
+  /// With drafts, each chunk has a result for every row of the longest run.
+  static size_t results_of_runs(const StepSize& size, const ScratchShape& shape) {
+    const int entries = size.run_pages / shape.cache_groups;
+    const size_t chunks = entries / (chunk_keys(shape.head_stride) / kPageTokens) +
+                          min_of(entries, kMaxDecodeRun * size.outputs) + kMaxDecodeRun;
+    return max_of<size_t>(chunks * shape.heads, size_t{kSpareResults} * kWideQueries);
   }
 };
 

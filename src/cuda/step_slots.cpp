@@ -7,14 +7,19 @@ namespace {
 
 /// Byte offsets of the sections of a step's description. Rows come first, as stage_step expects.
 struct Sections {
-  size_t sequences, header, outputs, pages, rule_words, end;
+  size_t sequences, header, outputs, checked, draft_rows, draft_sequences, draft_outputs, pages, rule_words, end;
 
-  Sections(const StepSize& size, size_t sequence_count) {
+  Sections(size_t rows, size_t sequence_count, size_t output_count, const StepSize& size) {
     const auto after = [](size_t start, size_t bytes) { return round_up<size_t>(start + bytes, 16); };
-    sequences = after(0, sizeof(BatchRow) * size.rows);
+    sequences = after(0, sizeof(BatchRow) * rows);
     header = after(sequences, sizeof(Range) * sequence_count);
     outputs = after(header, sizeof(StepHeader));
-    pages = after(outputs, sizeof(Output) * size.outputs);
+    checked = after(outputs, sizeof(Output) * output_count);
+    // A drafter has no more sequences than rows, and at most two outputs for each slot.
+    draft_rows = after(checked, sizeof(Range) * size.draft_rows);
+    draft_sequences = after(draft_rows, sizeof(DraftRow) * size.draft_rows);
+    draft_outputs = after(draft_sequences, sizeof(Range) * size.draft_rows);
+    pages = after(draft_outputs, sizeof(Output) * 2 * size.slots);
     rule_words = after(pages, sizeof(std::byte*) * size.pages);
     end = after(rule_words, sizeof(int32_t) * size.rule_words);
   }
@@ -32,7 +37,8 @@ StepSlots::StepSlots(MemoryLedger& ledger) : ledger_(ledger) {
 }
 
 void StepSlots::reserve(Stream& stream, const StepSize& size, int vocabulary) {
-  if (const size_t bytes = round_up<size_t>(sizeof(SequenceSlot) * size.outputs, 4096); bytes > sequence_bytes_) {
+  const int slot_count = std::max(size.outputs, size.slots);
+  if (const size_t bytes = round_up<size_t>(sizeof(SequenceSlot) * slot_count, 4096); bytes > sequence_bytes_) {
     Buffer grown = device_memory(bytes, Use::Workspace, ledger_);
     stream.clear(grown.data(), bytes);  // Ranks exchange them 16 bytes at a time.
     if (sequence_bytes_ > 0) {
@@ -44,9 +50,10 @@ void StepSlots::reserve(Stream& stream, const StepSize& size, int vocabulary) {
     sequences_ = std::move(grown);
     sequence_bytes_ = bytes;
   }
-  const size_t bytes = Sections(size, size.rows).end;
+  const size_t bytes = Sections(size.rows, size.rows, size.outputs, size).end;
+  placed_rows_ = device_memory(sizeof(BatchRow) * size.draft_rows, Use::Workspace, ledger_);
   description_ = device_memory(bytes, Use::Workspace, ledger_);
-  const size_t top_at = sizeof(Sampled) * size.outputs;
+  const size_t top_at = sizeof(Sampled) * slot_count;
   const size_t logits_at = round_up<size_t>(top_at + sizeof(TopLogit) * size.top_logits, 256);
   for (Slot& slot : slots_) {
     slot.description = pinned_memory(bytes);
@@ -60,10 +67,10 @@ void StepSlots::reserve(Stream& stream, const StepSize& size, int vocabulary) {
 
 Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* const> page_addresses) {
   Slot& slot = slots_[begun_ % kSlots];
-  slot.outputs = batch.outputs.size();
+  slot.outputs = batch.slots();
   slot.top_logits = batch.top_logits;
   slot.header.number = number();
-  const Sections at(batch.size(), batch.sequences.size());
+  const Sections at(batch.rows.size(), batch.sequences.size(), batch.outputs.size(), batch.size());
   const Buffer& host = slot.description;
   std::ranges::copy(batch.rows, host.data<BatchRow>());
   std::ranges::copy(batch.sequences, section<Range>(host, at.sequences));
@@ -73,14 +80,26 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   std::ranges::copy(batch.rule_words, section<int32_t>(host, at.rule_words));
   // Rule words move with the number of pages, so outputs count them from the start of the pages.
   const auto shift = static_cast<int>((at.rule_words - at.pages) / sizeof(int32_t));
-  std::ranges::transform(batch.outputs, section<Output>(host, at.outputs), [&](Output output) {
+  const auto shifted = [&](Output output) {
     for (Range* words : {&output.biased, &output.penalised, &output.banned, &output.additive}) {
       *words = {words->begin + shift, words->end + shift};
     }
     return output;
-  });
+  };
+  std::ranges::transform(batch.outputs, section<Output>(host, at.outputs), shifted);
 
-  Step step = describe(batch);
+  const Drafting& drafting = batch.drafting;
+  std::ranges::copy(drafting.checked, section<Range>(host, at.checked));
+  std::ranges::copy(drafting.rows, section<DraftRow>(host, at.draft_rows));
+  std::ranges::copy(drafting.sequences, section<Range>(host, at.draft_sequences));
+  std::ranges::transform(drafting.outputs, section<Output>(host, at.draft_outputs), shifted);
+  drafting_ = {.checked = section<Range>(description_, at.checked),
+               .rows = section<DraftRow>(description_, at.draft_rows),
+               .sequences = section<Range>(description_, at.draft_sequences),
+               .outputs = section<Output>(description_, at.draft_outputs),
+               .placed = placed_rows_.data<BatchRow>()};
+
+  Step step{describe(batch)};
   step.rows = description_.data<BatchRow>();
   step.sequences = section<Range>(description_, at.sequences);
   step.outputs = section<Output>(description_, at.outputs);

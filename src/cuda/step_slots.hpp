@@ -10,8 +10,8 @@ namespace shardwise::cuda {
 
 /// Carries batches to the GPU and results back, for two steps in flight.
 ///
-/// On the device a step's sections lie at addresses that depend only on its counts of rows, sequences and
-/// outputs, so a graph captured for one step serves all others with the same counts.
+/// On the device a step's sections lie at addresses that depend only on its shape and its drafter's
+/// passes, so a graph captured for one step serves all others with the same.
 class StepSlots {
  public:
   static constexpr int kSlots = kStepsInFlight;
@@ -35,6 +35,16 @@ class StepSlots {
   uint64_t number() const { return begun_ + 1; }
   const StepHeader* header() const { return header_; }
 
+  /// The current step's Drafting, on the device.
+  struct DraftingView {
+    const Range* checked = nullptr;
+    const DraftRow* rows = nullptr;
+    const Range* sequences = nullptr;
+    const Output* outputs = nullptr;
+    BatchRow* placed = nullptr;  // Where each of the rows goes once it is filled in.
+  };
+  const DraftingView& drafting() const { return drafting_; }
+
  private:
   struct Slot {  // All in pinned memory.
     Buffer description;
@@ -48,6 +58,8 @@ class StepSlots {
   MemoryLedger& ledger_;
   std::array<Slot, kSlots> slots_;
   Buffer description_;
+  Buffer placed_rows_;
+  DraftingView drafting_;
   Buffer sequences_;  // SequenceSlots, which outlast a step.
   size_t sequence_bytes_ = 0;
   const StepHeader* header_ = nullptr;

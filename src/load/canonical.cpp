@@ -2,14 +2,15 @@
 
 #include "core/errors.hpp"
 #include "load/packed_matrix.hpp"
-#include "model/transformer.hpp"
+#include "model/rank_model.hpp"
 
 namespace shardwise {
 namespace {
 
-void for_each_piece(const ModelSpec& spec, const Shard& shard,
+void for_each_piece(const ModelSpec& spec, const Speculation& speculation, const Shard& shard,
                     FunctionRef<void(const DeclaredWeight&, const Piece&)> visit) {
-  const Requirements needed = requirements_of(spec, shard, DType::Float32, {.gate_group = kTile});
+  const Requirements needed =
+      requirements_of(spec, shard, DType::Float32, {.gate_group = kTile}, CacheFormat::Dense, speculation);
   for (const DeclaredWeight& weight : needed.weights) {
     for (const Piece& piece : weight.assembly.pieces) visit(weight, piece);
   }
@@ -51,11 +52,22 @@ void prepare_scales(const std::string& weight, int outputs, SourceTensors& sourc
   matrix.saved_scales = saved.tiles;
 }
 
+/// `norm` names the final norm's weights.
+void weigh_tables(const ModelSpec& spec, const std::string& norm, std::span<Quantizer* const> of_tables,
+                  const SourceTensors& sources, ReadingObserver observer) {
+  if (of_tables.empty() || !spec.final_norm || !spec.norm_weight || spec.embedding != spec.hidden) return;
+  observer({.tensors = {norm}});
+  std::vector<float> weights(spec.hidden);
+  sources.at(norm).read(0, 0, dense_rows(weights.data(), DType::Float32, spec.hidden, 1));
+  for (float& weight : weights) weight += spec.norm_offset;
+  for (Quantizer* quantizer : of_tables) quantizer->weigh_by_norm(weights);
+}
+
 }  // namespace
 
-CanonicalTensors canonical_tensors(const ModelSpec& spec) {
+CanonicalTensors canonical_tensors(const ModelSpec& spec, const Speculation& speculation) {
   CanonicalTensors tensors;
-  for_each_piece(spec, ShardPlan(spec, 1).shard(0), [&](const DeclaredWeight& weight, const Piece& piece) {
+  for_each_piece(spec, speculation, ShardPlan(spec, 1).shard(0), [&](const DeclaredWeight& weight, const Piece& piece) {
     tensors[weight.assembly.tensor(piece)] = {
         .outputs = piece.outputs.whole,
         .inputs = piece.inputs.whole,
@@ -72,15 +84,17 @@ CanonicalTensors canonical_tensors(const ModelSpec& spec) {
 
 std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard) {
   std::map<std::string, Slice> slices;
-  for_each_piece(spec, shard, [&](const DeclaredWeight& weight, const Piece& piece) {
+  for_each_piece(spec, {}, shard, [&](const DeclaredWeight& weight, const Piece& piece) {
     slices[weight.assembly.tensor(piece)] = {piece.outputs.span(), piece.inputs.stored.span()};
   });
   return slices;
 }
 
-SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer) {
-  const CanonicalTensors tensors = canonical_tensors(spec);
+SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer,
+                              const Speculation& speculation) {
+  const CanonicalTensors tensors = canonical_tensors(spec, speculation);
   std::vector<Quantizer*> of_tables;  // The token table too, so that it is the same with a head and without.
+  std::vector<Quantizer*> of_draft_tables;
   for (const auto& [name, wanted] : tensors) {
     if (wanted.is_scales) continue;
     TiledTensor& tensor = source_of(name, sources);
@@ -88,7 +102,7 @@ SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, Read
     if (wanted.format.codes != WeightFormat::Dense && !tensor.quantizer) {
       tensor.quantizer = {.format = wanted.format, .inputs = wanted.inputs, .head_size = wanted.head_size};
       if (wanted.is_vocabulary && tensor.format() == WeightFormat::Dense && tensor.packed() == nullptr)
-        of_tables.push_back(&*tensor.quantizer);
+        (name.starts_with(kDraftPrefix) ? of_draft_tables : of_tables).push_back(&*tensor.quantizer);
     }
     require_format(name, tensor, wanted.format.codes);
     tensor.check(wanted.outputs, wanted.inputs);
@@ -96,13 +110,9 @@ SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, Read
   }
 
   const std::string norm = "final_norm.weight";
-  if (!of_tables.empty() && tensors.contains(norm) && spec.embedding == spec.hidden) {
-    observer({.tensors = {norm}});
-    std::vector<float> weights(spec.hidden);
-    sources.at(norm).read(0, 0, dense_rows(weights.data(), DType::Float32, spec.hidden, 1));
-    for (float& weight : weights) weight += spec.norm_offset;
-    for (Quantizer* quantizer : of_tables) quantizer->weigh_by_norm(weights);
-  }
+  weigh_tables(spec, norm, of_tables, sources, observer);
+  if (speculation.drafter)
+    weigh_tables(speculation.drafter->model, kDraftPrefix + norm, of_draft_tables, sources, observer);
   return sources;
 }
 

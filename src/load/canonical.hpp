@@ -6,6 +6,7 @@
 #include <string>
 
 #include "load/source.hpp"
+#include "model/draft_spec.hpp"
 #include "model/shard_plan.hpp"
 
 namespace shardwise {
@@ -27,8 +28,8 @@ struct CanonicalTensor {
 
 using CanonicalTensors = std::map<std::string, CanonicalTensor>;
 
-/// Every tensor that a model needs, by name.
-CanonicalTensors canonical_tensors(const ModelSpec& spec);
+/// Every tensor that a model and its drafter need, by name.
+CanonicalTensors canonical_tensors(const ModelSpec& spec, const Speculation& speculation = {});
 
 /// A rectangle of a canonical tensor, in stored elements.
 struct Slice {
@@ -43,6 +44,7 @@ std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard
 
 /// Gives a quantizer to each source that the spec quantises, and a source to its group scales. Throws if one is missing
 /// or misshapen. It may read the final norm's weights, and then tells `observer` first.
-SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer);
+SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer,
+                              const Speculation& speculation = {});
 
 }  // namespace shardwise

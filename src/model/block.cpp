@@ -4,11 +4,16 @@ namespace shardwise {
 
 // Without tables, `embed` copies its addend and zeroes the rows beyond. Unlike `clear`, it can be captured.
 BlockOutput StepContext::from_owners(Rows owned) const {
-  const Partials partials = collective.partials(row_count);
+  const Partials sums = partials();
   const int first = owned_rows(row_count, collective.ranks(), collective.rank()).begin;
-  if (first > 0) backend.embed(*this, {}, {}, partials.first.rows(0, first));
-  backend.embed(*this, {}, owned, partials.first.rows(first, partials.count * row_count - first));
-  return {partials};
+  if (first > 0) backend.embed(*this, {}, {}, sums.first.rows(0, first));
+  backend.embed(*this, {}, owned, sums.first.rows(first, sums.count * row_count - first));
+  return {sums};
+}
+
+StepContext StepContext::start_pass(const DraftPass& pass) const {
+  static const Batch kNothingForTheHost;
+  return {backend.start_pass(*this, pass), kNothingForTheHost, backend, collective, workspace, arithmetic};
 }
 
 void MixerOutput::declare(Declarations& out, const Split& split, const Assembly& matrix, bool has_bias,

@@ -32,6 +32,12 @@ struct StepContext : Step {
 
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
 
+  /// Room for partial sums of the residual. A model and its drafter may differ in its width.
+  Partials partials() const { return collective.partials(row_count).narrowed(residual.width); }
+
+  /// One of the drafter's passes in this step.
+  StepContext start_pass(const DraftPass& pass) const;
+
   ResidualUpdate update(const Norm& norm, const BlockOutput& output = {}) const {
     return {.residual = residual, .normed = normed, .norm = norm, .terms = output.terms, .scales = output.scales};
   }
@@ -41,9 +47,9 @@ struct StepContext : Step {
 
   /// A block's output product.
   BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order) const {
-    const Partials partials = collective.partials(row_count);
-    backend.linear_partials(inner, layer, order, partials);
-    return {partials};
+    const Partials sums = partials();
+    backend.linear_partials(inner, layer, order, sums);
+    return {sums};
   }
 };
 
@@ -82,6 +88,9 @@ class Block {
 
   /// From `step.normed` to this rank's partial sums. It only queues work.
   virtual BlockOutput forward(const StepContext& step) const = 0;
+
+  /// Only what forward() adds to the KV cache. That is all that draft heads need of the rows that they follow.
+  virtual void append(const StepContext& /*step*/) const {}
 
   const BlockEdges& edges() const { return edges_; }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/draft_spec.hpp"
+
 namespace shardwise {
 namespace {
 
@@ -19,27 +21,40 @@ size_t Requirements::weight_bytes() const {
 }
 
 Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
-                           CacheFormat cache_format, const Requirements* loaded)
+                           CacheFormat cache_format, const Requirements* loaded, int logged_tokens)
     : spec(spec),
       shard(shard),
       hidden(padded(spec.hidden)),
       activations(traits.activations),
       gate_group(traits.gate_group),
-      dtype_(dtype),
-      cache_format_(cache_format),
-      loaded_(loaded) {
-  listed_.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
+      attention{.causal = spec.causal},
+      all_(std::make_shared<Listing>(Listing{dtype, cache_format, loaded, logged_tokens})) {
+  all_->listed.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
+}
+
+Declarations::Declarations(const Declarations& model, const ModelSpec& spec, const Shard& shard, bool lags)
+    : spec(spec),
+      shard(shard),
+      hidden(padded(spec.hidden)),
+      activations(model.activations),
+      gate_group(model.gate_group),
+      all_(model.all_),
+      root_(kDraftPrefix),
+      has_windows_(!lags) {
+  int& vocabulary = all_->listed.scratch.vocabulary;
+  if (vocabulary > 0) vocabulary = std::max(vocabulary, spec.vocabulary);
 }
 
 void Declarations::begin(std::optional<int> layer) {
   layer_ = layer.value_or(0);
   prefix_ = layer ? "layers." + std::to_string(*layer) + "." : "";
-  used_[static_cast<size_t>(Arena::Shared)] = 0;
+  all_->used[static_cast<size_t>(Arena::Shared)] = 0;
 }
 
 std::byte* Declarations::add(DeclaredWeight weight) {
-  listed_.weights.push_back(std::move(weight));
-  return loaded_ != nullptr ? loaded_->weights[listed_.weights.size() - 1].data : nullptr;
+  for (Piece& piece : weight.assembly.pieces) piece.module.insert(0, root_);
+  all_->listed.weights.push_back(std::move(weight));
+  return all_->loaded != nullptr ? all_->loaded->weights[all_->listed.weights.size() - 1].data : nullptr;
 }
 
 MatrixFormat Declarations::format(const std::string& module, WeightFormat usual) const {
@@ -61,7 +76,8 @@ Split Declarations::split_columns(const std::string& module, WeightFormat usual,
 }
 
 Matrix Declarations::matrix(Assembly assembly) {
-  const DeclaredWeight weight{.kind = DeclaredWeight::Kind::Matrix, .dtype = dtype_, .assembly = std::move(assembly)};
+  const DeclaredWeight weight{
+      .kind = DeclaredWeight::Kind::Matrix, .dtype = all_->dtype, .assembly = std::move(assembly)};
   Matrix matrix = weight.matrix();
   matrix.data = add(weight);
   matrix.fp8_inputs = weight.assembly.format.fp8_inputs;
@@ -144,9 +160,20 @@ Norm Declarations::output_norm(const std::string& module) {
   return output;
 }
 
-void Declarations::product(Linear& layer, int rows_each) {
+void Declarations::count_work(const Linear& layer, int rows_each) {
   const Matrix& weight = layer.weight;
-  ScratchShape& shape = listed_.scratch;
+  (layer.has_experts() ? work.expert_bytes : work.bytes) += static_cast<double>(weight.row_bytes()) * weight.outputs;
+  if (layer.has_experts()) work.expert_share = std::min(1.0, 1.0 * rows_each * layer.outputs_each / weight.outputs);
+  const double weights = 1.0 * rows_each * layer.outputs() * weight.inputs;
+  const double quantized = work.quantized_share * work.weights + (weight.is_quantized() ? weights : 0);
+  work.weights += weights;
+  work.quantized_share = quantized / std::max(work.weights, 1.0);
+}
+
+void Declarations::product(Linear& layer, int rows_each) {
+  count_work(layer, rows_each);
+  const Matrix& weight = layer.weight;
+  ScratchShape& shape = all_->listed.scratch;
   shape.widest_input = std::max(shape.widest_input, weight.inputs);
   shape.slots_each = std::max(shape.slots_each, rows_each);
   if (layer.gated && !layer.has_experts()) shape.gated_outputs = std::max(shape.gated_outputs, weight.outputs);
@@ -155,11 +182,11 @@ void Declarations::product(Linear& layer, int rows_each) {
     shape.quantized_values = std::max(shape.quantized_values, size_t{1} * layer.outputs() * weight.inputs);
 
   if (weight.outputs == 0) return;
-  if (last_product_ != nullptr && !layer.has_experts()) {  // Which experts are read is not known in time.
-    last_product_->following = weight.data;
-    last_product_->following_bytes = weight.row_bytes() * weight.outputs;
+  if (all_->last_product != nullptr && !layer.has_experts()) {  // Which experts are read is not known in time.
+    all_->last_product->following = weight.data;
+    all_->last_product->following_bytes = weight.row_bytes() * weight.outputs;
   }
-  last_product_ = &layer;
+  all_->last_product = &layer;
 }
 
 Scratch Declarations::scratch(int width, int rows_each, Arena arena) {
@@ -168,9 +195,10 @@ Scratch Declarations::scratch(int width, int rows_each, Arena arena) {
 
 Scratch Declarations::scratch(DType dtype, int width, int rows_each, Arena arena) {
   const auto index = static_cast<size_t>(arena);
-  const Scratch scratch{.dtype = dtype, .width = width, .rows_each = rows_each, .arena = arena, .offset = used_[index]};
-  used_[index] += round_up(size_of(dtype) * width * rows_each, kAlignment);
-  listed_.arenas[index] = std::max(listed_.arenas[index], used_[index]);
+  const Scratch scratch{
+      .dtype = dtype, .width = width, .rows_each = rows_each, .arena = arena, .offset = all_->used[index]};
+  all_->used[index] += round_up(size_of(dtype) * width * rows_each, kAlignment);
+  all_->listed.arenas[index] = std::max(all_->listed.arenas[index], all_->used[index]);
   return scratch;
 }
 
@@ -190,42 +218,44 @@ Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows
 }
 
 void Declarations::kv_cache(Attention& layer, int kv_heads, int distance) {
-  layer.cache_type = dtype_;
-  layer.cache_format = cache_format_;
+  layer.cache_type = all_->dtype;
+  layer.cache_format = all_->cache_format;
   if (distance == 0) {
-    state_of_layer_[layer_] = states_.size();
-    states_.push_back({.bytes = layer.layer_bytes(),
-                       .whole_bytes = layer.head_bytes() * kv_heads,
-                       .window = layer.window < spec.context ? layer.window : 0,
-                       .usual_bytes = layer.head_bytes() * ceil_div(kv_heads, shard.ranks)});
+    state_of_layer_[layer_] = all_->states.size();
+    all_->states.push_back({.bytes = layer.layer_bytes(),
+                            .whole_bytes = layer.head_bytes() * kv_heads,
+                            .window = has_windows_ && layer.window < spec.context ? layer.window : 0,
+                            .usual_bytes = layer.head_bytes() * ceil_div(kv_heads, shard.ranks)});
+    if (layer.window == 0) work.cache_bytes += static_cast<double>(layer.layer_bytes()) / kPageTokens;
   }
-  if (loaded_ != nullptr) {
-    const CacheLayout::Place& place = loaded_->cache.places[state_of_layer_.at(layer_ - distance)];
+  if (all_->loaded != nullptr) {
+    const CacheLayout::Place& place = all_->loaded->cache.places[state_of_layer_.at(layer_ - distance)];
     layer.cache_group = place.group;
-    layer.cache_groups = static_cast<int>(loaded_->cache.windows.size());
+    layer.cache_groups = static_cast<int>(all_->loaded->cache.windows.size());
     layer.layer_offset = place.offset;
   }
-  ScratchShape& shape = listed_.scratch;
+  ScratchShape& shape = all_->listed.scratch;
   shape.heads = std::max(shape.heads, layer.heads.size());
   shape.kv_heads = std::max(shape.kv_heads, layer.kv_heads.size());
   shape.head_stride = std::max(shape.head_stride, layer.head_stride);
 }
 
 StatePlace Declarations::recurrent_state(size_t slot_bytes, int slots, int all_slots) {
-  StatePlace place = loaded_ != nullptr ? loaded_->cache.state : StatePlace{};
-  place.first_slot = recurrent_.own;
-  recurrent_ = {.bytes = std::max(recurrent_.bytes, round_up(slot_bytes, kAlignment)),
-                .own = recurrent_.own + slots,
-                .usual = recurrent_.usual + ceil_div(all_slots, shard.ranks)};
+  StatePlace place = all_->loaded != nullptr ? all_->loaded->cache.state : StatePlace{};
+  place.first_slot = all_->recurrent.own;
+  place.logged = logged_tokens();
+  all_->recurrent = {.bytes = std::max(all_->recurrent.bytes, round_up(slot_bytes, kAlignment)),
+                     .own = all_->recurrent.own + slots,
+                     .usual = all_->recurrent.usual + ceil_div(all_slots, shard.ranks)};
   return place;
 }
 
 void Declarations::head_product(const HeadLinear& layer) {
-  listed_.scratch.head_inputs = std::max(listed_.scratch.head_inputs, layer.weight.inputs);
+  all_->listed.scratch.head_inputs = std::max(all_->listed.scratch.head_inputs, layer.weight.inputs);
 }
 
 void Declarations::scan(const Scan& layer) {
-  Scan& largest = listed_.scratch.scan;
+  Scan& largest = all_->listed.scratch.scan;
   largest.heads.end = std::max(largest.heads.end, layer.heads.size());
   largest.key_heads.end = std::max(largest.key_heads.end, layer.key_heads.size());
   largest.key_stride = std::max(largest.key_stride, layer.key_stride);
@@ -248,9 +278,9 @@ Scratch Declarations::rotary_angles(const RotarySpec& rotary) {
 }
 
 Requirements Declarations::finish(CacheLayout cache) {
-  listed_.cache = std::move(cache);
-  listed_.scratch.cache_groups = static_cast<int>(listed_.cache.windows.size());
-  return std::move(listed_);
+  all_->listed.cache = std::move(cache);
+  all_->listed.scratch.cache_groups = static_cast<int>(all_->listed.cache.windows.size());
+  return std::move(all_->listed);
 }
 
 }  // namespace shardwise

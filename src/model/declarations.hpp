@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -31,12 +32,33 @@ struct DeclaredWeight {
   size_t bytes() const;
 };
 
+/// What a pass through some blocks reads and computes.
+struct Work {
+  double bytes = 0;            // Of the weights that every row reads.
+  double expert_bytes = 0;     // Of all routed experts.
+  double expert_share = 0;     // Of those, that one row reads.
+  double weights = 0;          // That one row multiplies.
+  double quantized_share = 0;  // Of those.
+  double cache_bytes = 0;      // For each token, in the blocks that keep all.
+  int blocks = 0;
+};
+
+/// What a drafter does to draft.
+struct DraftWork {
+  Work block;  // Once, on a block of rows for each sequence.
+  Work each;   // For each draft, on one row.
+};
+
 /// All that a rank needs. Loading, saving, planning and allocation read it.
 struct Requirements {
   std::vector<DeclaredWeight> weights;  // As many on every rank of a stage.
   ArenaSizes arenas{};
   ScratchShape scratch;  // The back end's own.
   CacheLayout cache;
+  int widest_residual = 0;  // Padded.
+  int stage_width = 0;      // Of the float32 rows that pass between pipeline stages.
+  Work work;
+  DraftWork draft_work;
 
   size_t weight_bytes() const;
 };
@@ -54,7 +76,10 @@ struct RotaryTable {
 class Declarations {
  public:
   Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
-               CacheFormat cache_format, const Requirements* loaded = nullptr);
+               CacheFormat cache_format, const Requirements* loaded = nullptr, int logged_tokens = 1);
+
+  /// For a drafter, whose needs join those of `model`. If it `lags` behind the sequence, its cache has no windows.
+  Declarations(const Declarations& model, const ModelSpec& spec, const Shard& shard, bool lags);
 
   const ModelSpec& spec;
   const Shard& shard;
@@ -62,10 +87,20 @@ class Declarations {
   const DType activations;
   const int gate_group;  // See BackendTraits.
 
+  /// What draft heads change about the next block of attention.
+  struct AttentionVariant {
+    int inputs = 0;  // Unless it is 0, the width that it reads.
+    bool causal = true;
+  } attention;
+
+  Work work;  // Of what has been declared since its owner last cleared it.
+
   /// Starts a part of the model, whose modules' names begin with its layer's, if it has one. It takes over the shared
   /// arena.
   void begin(std::optional<int> layer);
   std::string name(const std::string& module) const { return prefix_ + module; }
+
+  bool is_drafter() const { return !root_.empty(); }
 
   /// That of a module of the present part: `usual`, unless the spec names the module.
   MatrixFormat format(const std::string& module, WeightFormat usual = WeightFormat::Dense) const;
@@ -95,6 +130,9 @@ class Declarations {
   /// Its norm of what it adds, if the model has those.
   Norm output_norm(const std::string& module);
 
+  /// Starts on the logits of another head, which take the place of the last one's.
+  void begin_logits() { all_->used[static_cast<size_t>(Arena::Logits)] = 0; }
+
   /// Float32 values. Null if there are none.
   const float* constant(const std::vector<float>& values);
 
@@ -114,6 +152,7 @@ class Declarations {
 
   /// Recurrent state of `slots` on this rank, and of `all_slots` on a lone rank.
   StatePlace recurrent_state(size_t slot_bytes, int slots, int all_slots);
+  int logged_tokens() const { return all_->logged_tokens; }
 
   /// Announce operations for which a back end needs scratch of its own.
   void head_product(const HeadLinear& layer);
@@ -122,26 +161,35 @@ class Declarations {
   Scratch rotary_angles(const RotarySpec& rotary);
   const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
 
-  const std::vector<StateSpec>& states() const { return states_; }
-  const RecurrentSlots& recurrent_slots() const { return recurrent_; }
+  const std::vector<StateSpec>& states() const { return all_->states; }
+  const RecurrentSlots& recurrent_slots() const { return all_->recurrent; }
 
   Requirements finish(CacheLayout cache);
 
  private:
+  /// What a model and its drafter have in common.
+  struct Listing {
+    DType dtype;
+    CacheFormat cache_format;
+    const Requirements* loaded;
+    int logged_tokens;
+    Requirements listed;
+    ArenaSizes used{};
+    Linear* last_product = nullptr;
+    std::vector<StateSpec> states;
+    RecurrentSlots recurrent;
+  };
+
   std::byte* add(DeclaredWeight weight);
   std::byte* constant(const std::vector<float>& values, DType dtype);
+  void count_work(const Linear& layer, int rows_each);
 
-  DType dtype_;
-  CacheFormat cache_format_;
-  const Requirements* loaded_;
-  Requirements listed_;
+  std::shared_ptr<Listing> all_;
+  std::string root_;  // Comes before the names of its tensors.
+  bool has_windows_ = true;
   int layer_ = 0;
   std::string prefix_;
-  ArenaSizes used_{};
-  Linear* last_product_ = nullptr;
-  std::vector<StateSpec> states_;
   std::map<int, size_t> state_of_layer_;
-  RecurrentSlots recurrent_;
   std::vector<RotaryTable> rotary_tables_;
 
   // What blocks declare alike exists once.

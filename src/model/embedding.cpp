@@ -3,16 +3,13 @@
 #include <utility>
 
 namespace shardwise {
-namespace {
 
-Assembly table_rows(const char* module, int rows, Range taken, int width, MatrixFormat format = {}) {
+Assembly table_rows(const char* module, int rows, Range taken, int width, MatrixFormat format) {
   return {.outputs = padded(taken.size()),
           .inputs = padded(width),
           .format = format,
           .pieces = {{module, select_range(rows, taken), all_inputs(width, format)}}};
 }
-
-}  // namespace
 
 bool projects_embeddings(const ModelSpec& spec) { return spec.embedding != spec.hidden; }
 
@@ -44,7 +41,7 @@ BlockOutput Embedding::forward(const StepContext& step) const {
     given = step.scratch(given_);
     backend.upload(std::as_bytes(std::span(step.batch.embeddings)), given.data);
   }
-  const Partials partials = step.collective.partials(step.row_count);
+  const Partials partials = step.partials();
   const Rows all_parts = partials.all();
   Tables others = tables_;
   const Tables tokens{.tokens = std::exchange(others.tokens, {}), .token_scale = tables_.token_scale};

@@ -26,6 +26,9 @@ class Embedding {
 
 bool projects_embeddings(const ModelSpec& spec);
 
+/// Some of a table's `rows`.
+Assembly table_rows(const char* module, int rows, Range taken, int width, MatrixFormat format = {});
+
 /// The rank's rows of the token table or the head.
 Assembly vocabulary_rows(const char* module, const Declarations& out, MatrixFormat format);
 

@@ -16,15 +16,35 @@ OutputHead::OutputHead(Declarations& out, const Matrix* tokens)
     return tokens != nullptr ? *tokens : out.matrix(vocabulary_rows("tokens", out, spec_.token_format));
   };
   head_ = {.weight = spec_.tied_head ? tied() : out.matrix(head), .bias = out.bias(head, spec_.head_bias)};
+  declare_product(out);
+}
+
+OutputHead::OutputHead(Declarations& out, const OutputHead* lender, const std::vector<int>& token_ids)
+    : spec_(out.spec),
+      vocabulary_(out.shard.vocabulary),
+      is_split_(out.shard.ranks > 1),
+      token_ids_(out.constant({token_ids.begin(), token_ids.end()})) {
+  if (lender != nullptr) {
+    head_ = {.weight = lender->head_.weight, .bias = lender->head_.bias};
+  } else {
+    head_.weight = out.matrix(vocabulary_rows("head", out, out.format("head", spec_.head_format)));
+  }
+  declare_product(out);
+}
+
+void OutputHead::declare_product(Declarations& out) {
+  const int outputs = head_.weight.outputs;
   out.product(head_);
+  out.begin_logits();
   selected_ = out.scratch(out.hidden);
-  logits_ = out.scratch(DType::Float32, head.outputs, 1, Arena::Logits);
+  logits_ = out.scratch(DType::Float32, outputs, 1, Arena::Logits);
   if (!is_split_) {
     whole_rows_ = logits_;
     return;
   }
   const bool gathers = out.shard.rank == 0;
-  whole_rows_ = out.scratch(DType::Float32, gathers ? padded(spec_.vocabulary) : head.outputs, 1, Arena::WholeRows);
+  if (!out.is_drafter())
+    whole_rows_ = out.scratch(DType::Float32, gathers ? padded(spec_.vocabulary) : outputs, 1, Arena::WholeRows);
   shortlists_ = out.scratch(DType::Float32, shortlist_words(true), gathers ? out.shard.ranks : 1, Arena::Logits);
 }
 
@@ -35,32 +55,26 @@ Rows OutputHead::project(const StepContext& step, Rows normed) const {
   return narrow;
 }
 
-void OutputHead::compute_logits(const StepContext& step, Rows out) const {
-  Rows hidden = step.normed;
-  if (step.output_count < step.row_count) {
-    hidden = step.workspace.rows(selected_, step.output_count);
-    step.backend.select_outputs(step, step.normed, hidden);
-  }
-  const Rows own = out.columns(0, head_.weight.outputs);
+Rows OutputHead::select_outputs(const StepContext& step) const {
+  const Rows selected = step.workspace.rows(selected_, step.output_count);
+  step.backend.select_outputs(step, step.normed, selected);
+  return selected;
+}
+
+Rows OutputHead::compute_logits(const StepContext& step, Rows hidden) const {
+  const Rows logits = step.workspace.rows(takes_shortlists(step) ? logits_ : whole_rows_, hidden.count);
+  const Rows own = logits.columns(0, head_.weight.outputs);
   step.backend.linear(project(step, hidden), head_, own);
   if ((spec_.logit_cap > 0 || spec_.logit_scale != 1) && !own.empty())
     step.backend.cap_logits(own, spec_.logit_scale, spec_.logit_cap);
+  return logits;
 }
 
-void OutputHead::sample_whole_rows(const StepContext& step) const {
-  const Rows logits = step.workspace.rows(whole_rows_, step.output_count);
-  compute_logits(step, logits);
-  step.collective.gather_logits(logits);
-  if (step.collective.rank() == 0) step.backend.sample(step, logits.columns(0, spec_.vocabulary));
-}
-
-void OutputHead::sample_shortlists(const StepContext& step) const {
-  const Rows logits = step.workspace.rows(logits_, step.output_count);
+void OutputHead::sample_shortlists(const StepContext& step, Rows logits) const {
   const Rows whole = step.workspace.rows(whole_rows_, step.whole_rows);
   const Rows room = step.workspace.rows(shortlists_, step.output_count);
   const Rows lists = dense_rows(room.data, room.dtype, room.count, shortlist_words(step.lists_top_k));
   const Rows mine = lists.rows(0, step.output_count);
-  compute_logits(step, logits);
   step.backend.shortlist(step, logits.columns(0, vocabulary_.size()), vocabulary_.begin, mine, whole);
   if (step.whole_rows > 0) step.collective.gather_logits(whole);
   step.collective.gather(mine, lists);
@@ -68,14 +82,20 @@ void OutputHead::sample_shortlists(const StepContext& step) const {
 }
 
 // Rank 0 alone chooses and tells the others, so ranks cannot disagree about a token.
-void OutputHead::forward(const StepContext& step) const {
-  if (is_split_ && step.whole_rows < step.output_count) {
-    sample_shortlists(step);
+void OutputHead::sample(StepContext step, Rows logits) const {
+  step.token_ids = token_ids_;
+  if (takes_shortlists(step)) {
+    sample_shortlists(step, logits);
   } else {
-    sample_whole_rows(step);
+    step.collective.gather_logits(logits);
+    if (step.collective.rank() == 0) step.backend.sample(step, logits.columns(0, spec_.vocabulary));
   }
-  step.collective.broadcast(reinterpret_cast<int32_t*>(step.slots),
+  step.collective.broadcast(reinterpret_cast<int32_t*>(step.slots + step.first_slot),
                             step.output_count * int{sizeof(SequenceSlot) / sizeof(int32_t)});
+}
+
+void OutputHead::forward(const StepContext& step) const {
+  sample(step, compute_logits(step, step.output_count < step.row_count ? select_outputs(step) : step.normed));
 }
 
 }  // namespace shardwise

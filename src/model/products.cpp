@@ -29,8 +29,14 @@ void Projection::declare(Declarations& out, int outputs, int inputs) {
   }
 }
 
-void Projection::forward(const StepContext& step, Rows in, Rows out) const {
-  for (const Part& part : parts_) step.backend.linear(in, part.layer, out.columns(part.first, part.layer.outputs()));
+void Projection::forward(const StepContext& step, Rows in, Rows out, int first) const {
+  for (const Part& part : parts_) {
+    Linear layer = part.layer;
+    const int skipped = std::clamp(first - part.first, 0, layer.outputs());
+    layer.weight = layer.weight.rows(skipped, layer.outputs() - skipped);
+    if (layer.bias != nullptr) layer.bias += size_of(in.dtype) * skipped;
+    step.backend.linear(in, layer, out.columns(part.first + skipped, layer.outputs()));
+  }
 }
 
 void JointOutput::declare(Declarations& out, const Split& first, const Assembly& first_matrix, const Split& second,

@@ -17,8 +17,8 @@ class Projection {
   /// `outputs` includes the padding.
   void declare(Declarations& out, int outputs, int inputs);
 
-  /// Writes the first `outputs` columns of `out`.
-  void forward(const StepContext& step, Rows in, Rows out) const;
+  /// Writes the columns of `out` from `first`, a multiple of kTile, up to `outputs`.
+  void forward(const StepContext& step, Rows in, Rows out, int first = 0) const;
 
  private:
   struct Part {

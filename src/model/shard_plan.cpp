@@ -107,6 +107,15 @@ Range Shard::layers(const ModelSpec& spec) const {
   return own;
 }
 
+void Shard::take_tables(const ModelSpec& spec) {
+  const auto rows_of = [&](int count) { return Axis{count, kTile, ranks}.span({rank, rank + 1}); };
+  vocabulary = rows_of(spec.vocabulary);
+  positions = rows_of(spec.learned_positions ? spec.context : 0);
+  token_types = {0, rank == 0 ? spec.token_types : 0};
+  // Both small tables go to one rank; see Embedding::forward.
+  if (spec.token_types > 0 && spec.learned_positions) positions = {0, rank == 0 ? spec.context : 0};
+}
+
 Split Shard::split_heads(int heads, int head_dim, MatrixFormat format, int unit) const {
   return split({heads, unit, leaf_total}, leaves, head_dim, padded(head_dim), format);
 }
@@ -146,12 +155,7 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts, int stages) {
     leaves = with_heads(leaves, leaf_total, head_counts);
     Shard shard{
         .rank = rank, .ranks = ranks, .stages = stages, .leaves = leaves, .leaf_total = leaf_total, .most_ranks = most};
-    shard.vocabulary = Axis{spec.vocabulary, kTile, ranks}.span({rank, rank + 1});
-    if (spec.learned_positions) shard.positions = Axis{spec.context, kTile, ranks}.span({rank, rank + 1});
-    if (spec.token_types > 0) {  // Both small tables go to one rank; see Embedding::forward.
-      shard.token_types = {0, rank == 0 ? spec.token_types : 0};
-      if (spec.learned_positions) shard.positions = {0, rank == 0 ? spec.context : 0};
-    }
+    shard.take_tables(spec);
     const SumOrder order = subtrees(leaves);
     for (int part = 0; part < order.part_count; ++part) {
       collectives_.slots[leaves.begin + order.parts[part].begin] = {rank, part};

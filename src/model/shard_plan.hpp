@@ -55,6 +55,9 @@ struct Shard {
   bool is_last_stage() const { return stage == stages - 1; }
   Range layers(const ModelSpec& spec) const;
 
+  /// Takes its rows of a model's tables.
+  void take_tables(const ModelSpec& spec);
+
   /// `format` is that of the output matrix. Heads move in groups of `unit`.
   Split split_heads(int heads, int head_dim, MatrixFormat format, int unit = 1) const;
   Split split_columns(int columns, MatrixFormat format) const;

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "model/block_stack.hpp"
 #include "model/head.hpp"
-#include "model/stage_input.hpp"
+#include "model/taps.hpp"
 
 namespace shardwise {
 
@@ -15,7 +15,8 @@ namespace shardwise {
 /// The spec and the shard must outlive it.
 class Transformer {
  public:
-  explicit Transformer(Declarations& out);
+  /// It keeps the hidden states that `taps` lists, for draft heads.
+  explicit Transformer(Declarations& out, std::vector<int> taps = {});
   Transformer(const Transformer&) = delete;
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer() = default;
@@ -33,14 +34,13 @@ class Transformer {
   Rows sent(const Workspace& workspace, int rows) const;
   Rows received(const Workspace& workspace, int rows) const;
 
- private:
-  struct PlacedBlock {
-    std::unique_ptr<Block> block;
-    std::optional<int> layer;  // The one that it begins.
-    const float* residual_scale = nullptr;
-  };
+  // For a drafter, in the last stage.
+  const Taps& taps() const { return taps_; }
+  const OutputHead* head() const { return head_ ? &*head_ : nullptr; }
+  const Matrix* tokens() const;  // Null if this stage does not hold the table.
 
-  void declare_blocks(Declarations& out);
+ private:
+  BlockOutput receive(const StepContext& step) const;
   void keep_embeddings(StepContext& step) const;
   void find_residual(StepContext& step) const;
   void record(const StepContext& step, int state, Rows from, int width, std::span<float> hidden);
@@ -49,19 +49,14 @@ class Transformer {
   const Shard& shard_;
   Scratch residual_;
   Scratch normed_;
-  std::optional<Scratch> embedded_;        // If blocks read the embeddings.
-  std::optional<Embedding> embedding_;     // Then, and in the first stage.
-  std::optional<StageInput> stage_input_;  // In later stages.
+  Taps taps_;
+  std::optional<Scratch> embedded_;     // If blocks read the embeddings.
+  std::optional<Embedding> embedding_;  // Then, and in the first stage.
+  Scratch received_;  // In later stages: the rows that the rank owns, from its namesake in the stage before.
   std::optional<Norm> embedding_norm_;
-  std::vector<PlacedBlock> blocks_;
-  std::vector<Norm> input_norms_;   // Of each block, and then of what follows the last.
+  BlockStack blocks_;
   std::optional<OutputHead> head_;  // In the last stage.
-  std::vector<RotaryTable> rotary_tables_;
   std::vector<std::byte> downloaded_;
 };
-
-/// What a rank's Transformer declares.
-Requirements requirements_of(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
-                             CacheFormat cache_format = CacheFormat::Dense);
 
 }  // namespace shardwise

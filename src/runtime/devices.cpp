@@ -44,12 +44,14 @@ int total_threads(const DeviceOptions& options) {
   return options.threads > 0 ? options.threads : Host().cores();
 }
 
-void check_gpu_limits(const ModelSpec& spec) {
-  const auto limit = [](const char* name, int size, int most) {
-    if (size <= most) return;
-    fail(ErrorKind::Config, "the model's ", name, " is ", size, ", and the GPU kernels go up to ", most,
-         "; use device=\"cpu\"");
-  };
+void check_gpu_limit(const char* owner, const char* name, int size, int most) {
+  if (size <= most) return;
+  fail(ErrorKind::Config, "the ", owner, "'s ", name, " is ", size, ", and the GPU kernels go up to ", most,
+       "; use device=\"cpu\"");
+}
+
+void check_gpu_limits(const ModelSpec& spec, const char* owner) {
+  const auto limit = [&](const char* name, int size, int most) { check_gpu_limit(owner, name, size, most); };
   limit("hidden size", spec.hidden, cuda::kMaxHidden);
   for (const AttentionSpec* block : spec.all<AttentionSpec>()) limit("head size", block->head_dim, cuda::kMaxHeadSize);
   for (const LatentAttentionSpec* block : spec.all<LatentAttentionSpec>()) {
@@ -97,9 +99,17 @@ FreeMemory free_memory_of(const std::string& name) {
   return name == "cpu" ? FreeMemory{name, name, Host().free_bytes()} : cuda::free_memory_of_gpu(gpu_ordinal(name));
 }
 
+void check_device_limits(const DraftSpec& drafter, const ModelSpec& spec, const DeviceOptions& options) {
+  if (!options.on_gpu()) return;
+  check_gpu_limits(drafter.model, "drafter");
+  if (drafter.tap_norm == TapNorm::Joint)
+    check_gpu_limit("drafter", "norm of all its inputs", static_cast<int>(drafter.taps.size()) * spec.hidden,
+                    cuda::kMaxHidden);
+}
+
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options) {
   if (options.on_gpu()) {
-    check_gpu_limits(spec);
+    check_gpu_limits(spec, "model");
     return cuda::open_devices(plan.collectives(), {.ordinals = gpu_ordinals(options),
                                                    .process_group = options.process_group,
                                                    .stages = options.stages,

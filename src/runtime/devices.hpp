@@ -7,6 +7,7 @@
 #include "backend/device.hpp"
 #include "core/counter.hpp"
 #include "dist/process_group.hpp"
+#include "model/draft_spec.hpp"
 #include "model/shard_plan.hpp"
 #include "runtime/footprint.hpp"
 
@@ -37,6 +38,9 @@ struct DeviceOptions {
 
 /// What a device has free now. A GPU is started if need be.
 FreeMemory free_memory_of(const std::string& name);
+
+/// Throws if the devices have no kernels for the drafter of a model.
+void check_device_limits(const DraftSpec& drafter, const ModelSpec& spec, const DeviceOptions& options);
 
 /// Opens a back end for each rank of this process, and connects them with all others.
 std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& plan, const DeviceOptions& options);

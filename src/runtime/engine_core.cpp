@@ -108,7 +108,7 @@ void EngineCore::run(const SourceTensors& sources) {
   try {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
-    scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache, ranks_->stages());
+    scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache, ranks_->stages(), ranks_->make_speculator());
     publish_stats();
     {
       const std::scoped_lock lock(mutex_);
@@ -147,6 +147,7 @@ void EngineCore::serve() {
     PlannedStep& started = in_flight_.emplace_back(std::move(step));
     ranks_->pipeline().start(started.batch, started.hidden);
     if (ranks_->pipeline().is_full()) finish_oldest_step();
+    if (scheduler_->needs_results()) finish_all_steps();
   }
   finish_all_steps();
 }

@@ -7,7 +7,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/open.hpp"
 #include "cuda/sizes.hpp"
-#include "model/transformer.hpp"
+#include "model/rank_model.hpp"
 #include "runtime/scheduler.hpp"
 
 namespace shardwise {
@@ -38,7 +38,7 @@ ShardPlan plan_of(const ModelSpec& spec, const Setup& setup) {
 }
 
 Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int rank, const Setup& setup) {
-  return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup), setup.cache_format);
+  return requirements_of(spec, plan.shard(rank), setup.dtype, traits_of(setup), setup.cache_format, setup.speculation);
 }
 
 /// Messages wait with their receiver on a GPU, and with their sender on the CPU.
@@ -67,11 +67,11 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
                     .outputs = spec.causal ? running : 0,
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
   const Shard& shard = plan.shard(rank);
-  const CollectiveSize exchanged = collective_size(spec, shard, needed, size, setup.cuts == Cuts::OnLeaves);
+  const CollectiveSize exchanged = collective_size(shard, needed, size, setup.cuts == Cuts::OnLeaves);
   return {.weights = needed.weight_bytes(),
           .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
           .workspace = Workspace::bytes_for(needed.arenas, size) +
-                       stage_link_bytes(shard, stage_message_bytes(spec, shard, size), setup) +
+                       stage_link_bytes(shard, stage_message_bytes(shard, needed, size), setup) +
                        (setup.on_gpu ? cuda::bytes_for(plan.collectives(), shard.rank, size, needed.scratch, exchanged,
                                                        setup.dtype)
                                      : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
@@ -111,6 +111,13 @@ bool fits_apart(const ModelSpec& spec, const Setup& setup, size_t available) {
   return true;
 }
 
+bool splits_drafter(const Setup& setup) {
+  const std::optional<DraftSpec>& drafter = setup.speculation.drafter;
+  const int ranks = setup.ranks / setup.stages;
+  return !drafter ||
+         (ranks <= ShardPlan::most_ranks(drafter->model) && (setup.cuts == Cuts::Even || kLeaves % ranks == 0));
+}
+
 /// The fewest ranks that fit so. It changes pp first for a caller who uses stages, and otherwise tp.
 std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, size_t available) {
   const size_t whole = requirements_of(spec, ShardPlan(spec, 1, given.cuts), 0, given).weight_bytes();
@@ -127,7 +134,7 @@ std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, s
     Setup tried = given;
     tried.ranks = tp * pp;
     tried.stages = pp;
-    if (whole / tried.ranks <= available && fits_apart(spec, tried, available)) return tried;
+    if (whole / tried.ranks <= available && splits_drafter(tried) && fits_apart(spec, tried, available)) return tried;
   }
   return std::nullopt;
 }
@@ -159,6 +166,9 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
   Setup narrow = setup;
   narrow.dtype = DType::Float16;
   if (setup.dtype == DType::Float32) offer("a 16-bit dtype", spec, narrow, true);
+  Setup plain_decoding = setup;
+  plain_decoding.speculation = {};
+  if (setup.speculation.drafter) offer("no drafter (speculate)", spec, plain_decoding, false);
   Setup coded = setup;
   coded.cache_format = CacheFormat::Fp8;
   if (setup.cache_format == CacheFormat::Dense) offer("an fp8 KV cache (kv_cache_dtype)", spec, coded, false);
@@ -181,17 +191,17 @@ std::string advise(const ModelSpec& spec, const Setup& setup, const std::vector<
 
 }  // namespace
 
-CollectiveSize collective_size(const ModelSpec& spec, const Shard& shard, const Requirements& needed,
-                               const StepSize& size, bool reproducible) {
+CollectiveSize collective_size(const Shard& shard, const Requirements& needed, const StepSize& size,
+                               bool reproducible) {
   return {.rows = size.rows,
-          .hidden = padded(spec.hidden),
+          .hidden = needed.widest_residual,
           .terms = reproducible ? needed.scratch.slots_each : 1,
           .outputs = shard.is_last_stage() ? size.outputs : 0,
           .whole_rows = shard.is_last_stage() ? size.whole_rows : 0};
 }
 
-size_t stage_message_bytes(const ModelSpec& spec, const Shard& shard, const StepSize& size) {
-  return sizeof(float) * padded(spec.hidden) * ceil_div(size.rows, shard.ranks);
+size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const StepSize& size) {
+  return sizeof(float) * needed.stage_width * ceil_div(size.rows, shard.ranks);
 }
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {

@@ -10,6 +10,7 @@
 #include "core/buffer.hpp"
 #include "core/dtype.hpp"
 #include "model/declarations.hpp"
+#include "model/draft_spec.hpp"
 
 namespace shardwise {
 
@@ -23,12 +24,12 @@ struct Setup {
   Cuts cuts = Cuts::Even;
   int stages = 1;
   CacheFormat cache_format = CacheFormat::Dense;
+  Speculation speculation;
 };
 
 /// What a rank asks of its collective and of its stage link, for steps up to `size`.
-CollectiveSize collective_size(const ModelSpec& spec, const Shard& shard, const Requirements& needed,
-                               const StepSize& size, bool reproducible);
-size_t stage_message_bytes(const ModelSpec& spec, const Shard& shard, const StepSize& size);
+CollectiveSize collective_size(const Shard& shard, const Requirements& needed, const StepSize& size, bool reproducible);
+size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const StepSize& size);
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
 

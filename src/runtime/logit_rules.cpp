@@ -58,6 +58,11 @@ void LogitRules::add_generated(int32_t token) {
   if (place == seen_.end() || *place != token) seen_.insert(place, token);
 }
 
+bool LogitRules::need_tokens(int length) const {
+  return spec_.rules || spec_.sampling.repetition_penalty != 1 || spec_.sampling.counts_tokens() ||
+         length - std::ssize(spec_.prompt) < spec_.min_new_tokens;
+}
+
 std::vector<LogitRules::Ban> LogitRules::bans(std::span<const int32_t> before) const {
   std::vector<Ban> bans;
   const auto ban_all = [&](std::span<const int32_t> ids) {

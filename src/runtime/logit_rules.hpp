@@ -18,6 +18,9 @@ class LogitRules {
 
   void add_generated(int32_t token);
 
+  /// Whether they depend on the tokens of a sequence that has at least `length`.
+  bool need_tokens(int length) const;
+
   /// Appends them to a step's `rule_words`, and points `output` at them. `before` holds the tokens before the row's
   /// own.
   void append_to(Output& output, std::vector<int32_t>& rule_words, std::span<const int32_t> before, bool is_last) const;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "model/draft_spec.hpp"
 #include "runtime/devices.hpp"
 
 namespace shardwise {
@@ -22,6 +23,7 @@ struct EngineOptions {
   bool led = false;            // In a process group, rank 0 alone submits requests, and the others follow().
   int max_batched_tokens = 0;  // The most tokens in a step; 0 lets the back end choose.
   int min_tokens = 1;          // Loading fails unless a sequence of this length fits.
+  Speculation speculation;
   std::optional<HandOver> hand_over;
   std::map<std::string, size_t> freed_after_loading;  // Bytes, by device name, that the KV cache may count on.
 };

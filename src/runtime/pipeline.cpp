@@ -109,7 +109,7 @@ StepResult Pipeline::share_result(StepResult result, const Batch& batch) {
     if (process_group_.rank() == root()) words.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   }
   shared_words_ = process_group_.broadcast(words, root());
-  const std::span sampled(reinterpret_cast<const Sampled*>(shared_words_.data()), batch.outputs.size());
+  const std::span sampled(reinterpret_cast<const Sampled*>(shared_words_.data()), batch.slots());
   const std::span top_logits(reinterpret_cast<const TopLogit*>(sampled.data() + sampled.size()), batch.top_logits);
   return {sampled, top_logits, logits.data()};
 }

@@ -11,10 +11,10 @@ namespace shardwise {
 namespace {
 
 /// A few values of every tensor, which is enough to tell two trainings or two random starts apart.
-uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
+uint64_t sample_weights(const ModelSpec& spec, const Speculation& speculation, const SourceTensors& sources) {
   constexpr int kValues = 16;
   Digest digest;
-  for (const auto& [name, size] : canonical_tensors(spec)) {
+  for (const auto& [name, size] : canonical_tensors(spec, speculation)) {
     const TiledTensor& tensor = sources.at(name);
     std::byte values[kMaxBlockBytes] = {};
     static_assert(sizeof(values) >= sizeof(float) * kValues);
@@ -25,6 +25,17 @@ uint64_t sample_weights(const ModelSpec& spec, const SourceTensors& sources) {
     digest.add(values);
   }
   return digest.value();
+}
+
+uint64_t digest_of(const Speculation& speculation) {
+  Digest digest;
+  digest.add(speculation.lookup, speculation.fixed_drafts);
+  if (!speculation.drafter) return digest.value();
+  const DraftSpec& spec = *speculation.drafter;
+  return digest
+      .add(spec.kind, spec_to_text(spec.model), spec.taps, spec.tap_norm, spec.own_tokens, spec.own_head,
+           spec.token_ids, spec.block, spec.anchor_drafts, spec.markov_rank)
+      .value();
 }
 
 void require_same(ProcessGroup& process_group, const char* what, const std::string& mine, const char* advice) {
@@ -47,13 +58,16 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
                "give all the same kv_cache_dtype");
   require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
                "put all on GPUs, or all on the CPU");
+  require_same(process_group, "drafters", str_cat(digest_of(options.speculation)), "give all the same speculate");
   const Digest settings =
       Digest().add(options.devices.stages, options.devices.reproducible, options.prefix_cache, options.led,
                    options.max_batched_tokens, options.min_tokens, options.hand_over.has_value());
   require_same(process_group, "options", str_cat(settings.value()), "make the same call on all");
   std::string weights;
-  process_group.agree(
-      [&] { weights = options.hand_over ? options.hand_over->fingerprint : str_cat(sample_weights(spec, sources)); });
+  process_group.agree([&] {
+    weights = options.hand_over ? options.hand_over->fingerprint
+                                : str_cat(sample_weights(spec, options.speculation, sources));
+  });
   require_same(process_group, "weights", weights, "load one checkpoint on all, or seed random weights alike");
 }
 
@@ -89,7 +103,8 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
                     .length = options.min_tokens,
                     .cuts = devices.cuts(),
                     .stages = devices.stages,
-                    .cache_format = options.cache_format};
+                    .cache_format = options.cache_format,
+                    .speculation = options.speculation};
   devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
   });

@@ -7,28 +7,29 @@
 
 namespace shardwise {
 
-Rank::Rank(const ModelSpec& spec, const Shard& shard, DType dtype, CacheFormat cache_format, RankDevice device)
+Rank::Rank(const ModelSpec& spec, const Speculation& speculation, const Shard& shard, DType dtype,
+           CacheFormat cache_format, RankDevice device)
     : spec_(spec),
+      speculation_(speculation),
       shard_(shard),
       dtype_(dtype),
       cache_format_(cache_format),
       device_(std::move(device)),
-      requirements_(requirements_of(spec, shard, dtype, backend().traits(), cache_format)),
+      requirements_(requirements_of(spec, shard, dtype, backend().traits(), cache_format, speculation)),
       weights_(requirements_.weights, dtype, backend()) {}
 
 void Rank::finish_loading(Arithmetic arithmetic) {
   backend().finish_loading();
   arithmetic_ = arithmetic;
-  Declarations loaded(spec_, shard_, dtype_, backend().traits(), cache_format_, &requirements_);
-  model_.emplace(loaded);
+  model_.emplace(spec_, speculation_, shard_, dtype_, backend().traits(), cache_format_, &requirements_);
 }
 
 void Rank::reserve(const StepSize& size) {
   workspace_ = {};  // So that the old buffers never count together with the new.
   workspace_ = {requirements_.arenas, size, backend()};
   backend().reserve(size, requirements_.scratch);
-  collective().reserve(collective_size(spec_, shard_, requirements_, size, arithmetic_ == Arithmetic::Reproducible));
-  if (device_.stage_link) device_.stage_link->reserve(stage_message_bytes(spec_, shard_, size));
+  collective().reserve(collective_size(shard_, requirements_, size, arithmetic_ == Arithmetic::Reproducible));
+  if (device_.stage_link) device_.stage_link->reserve(stage_message_bytes(shard_, requirements_, size));
 }
 
 void Rank::connect() const {
@@ -57,13 +58,13 @@ void Rank::start_step(const Batch& batch, std::span<float> hidden) {
   if (const size_t page_bytes = requirements_.cache.page_bytes; page_bytes > 0 && !batch.page_copies.empty())
     backend().copy_pages(batch.page_copies, pages_, page_bytes);
   backend().start_step(batch, pages_, [&](const Step& step) { model_->forward(context(step, batch), hidden); });
-  if (!hidden.empty()) model_->record_last_state(context(describe(batch), batch), hidden);
+  if (!hidden.empty()) model_->transformer().record_last_state(context({describe(batch)}, batch), hidden);
 }
 
 void Rank::shift(int sent_rows, int received_rows) const {
   const auto bytes_of = [](Rows dense) { return std::span(dense.data, sizeof(float) * dense.count * dense.width); };
-  device_.stage_link->shift(bytes_of(model_->sent(workspace_, sent_rows)),
-                            bytes_of(model_->received(workspace_, received_rows)));
+  device_.stage_link->shift(bytes_of(model_->transformer().sent(workspace_, sent_rows)),
+                            bytes_of(model_->transformer().received(workspace_, received_rows)));
 }
 
 void Rank::check() const {

@@ -6,14 +6,15 @@
 
 #include "backend/device.hpp"
 #include "load/rank_weights.hpp"
-#include "model/transformer.hpp"
+#include "model/rank_model.hpp"
 
 namespace shardwise {
 
-/// One rank of a model: its device, and all that it holds there. The spec and the shard must outlive it.
+/// One rank of a model: its device, and all that it holds there. The specs and the shard must outlive it.
 class Rank {
  public:
-  Rank(const ModelSpec& spec, const Shard& shard, DType dtype, CacheFormat cache_format, RankDevice device);
+  Rank(const ModelSpec& spec, const Speculation& speculation, const Shard& shard, DType dtype, CacheFormat cache_format,
+       RankDevice device);
 
   const Shard& shard() const { return shard_; }
   int number() const { return shard_.number(); }
@@ -35,7 +36,7 @@ class Rank {
   /// Adds `count` pages of the KV cache, which lie in `slab`.
   void add_pages(Buffer slab, int count);
 
-  /// Queues a step: propose, forward and sample. `hidden` is as Transformer::forward takes it.
+  /// Queues a step: propose, forward, sample and draft. `hidden` is as Transformer::forward takes it.
   void start_step(const Batch& batch, std::span<float> hidden);
 
   /// Ends a tick of the pipeline: passes on its step of `sent_rows` tokens, and takes in the next one's. Either may be
@@ -50,13 +51,14 @@ class Rank {
   StepContext context(const Step& step, const Batch& batch) const;
 
   const ModelSpec& spec_;
+  const Speculation& speculation_;
   const Shard& shard_;
   DType dtype_;
   CacheFormat cache_format_;
   RankDevice device_;  // Before the buffers below, because it must outlive them.
   Requirements requirements_;
   RankWeights weights_;
-  std::optional<Transformer> model_;
+  std::optional<RankModel> model_;
   Arithmetic arithmetic_ = Arithmetic::Alike;
   Workspace workspace_;
   std::vector<Buffer> cache_slabs_;  // They never move, so growing disturbs no step or graph.

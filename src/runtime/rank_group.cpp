@@ -39,14 +39,18 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
       plan_(spec, options_.devices.stage_ranks(), options_.devices.cuts(), options_.devices.stages),
       threads_(static_cast<int>(options_.devices.names.size())) {
   const DType dtype = options_.devices.dtype;
+  const Speculation& speculation = options_.speculation;
+  if (speculation.reported_logits > 0 && plan_.stage_ranks() > 1)
+    fail(ErrorKind::Config, "only a lone rank reports its drafts' logits; use tp=1");
   SourceTensors prepared;
-  process_group().agree([&] { prepared = prepare_sources(spec, sources, observer); });
+  process_group().agree([&] { prepared = prepare_sources(spec, sources, observer, speculation); });
   require_same_model(spec, prepared, options_);
   require_fit(spec, options_);
 
+  if (speculation.drafter) check_device_limits(*speculation.drafter, spec, options_.devices);
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
   for (RankDevice& device : devices)
-    ranks_.emplace_back(spec, plan_.shard(process_group().rank() + size()), dtype, options_.cache_format,
+    ranks_.emplace_back(spec, speculation, plan_.shard(process_group().rank() + size()), dtype, options_.cache_format,
                         std::move(device));
   if (options_.devices.reproducible) require_same_arithmetic();
   const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
@@ -142,7 +146,8 @@ CacheManager RankGroup::make_cache() {
   CacheGroups groups{
       .windows = ranks_.front().requirements().cache.windows,
       .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens,
-      .state_pages = ranks_.front().requirements().cache.state_pages};
+      .state_pages = ranks_.front().requirements().cache.state_pages,
+      .lookahead = options_.speculation.is_on() ? Speculator::kReach : 0};
   if (const auto least = static_cast<size_t>(groups.pages_for(1)); capacity < least) {
     fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
          cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",
@@ -156,6 +161,16 @@ CacheManager RankGroup::make_cache() {
   return {std::move(groups), PagePool(
                                  static_cast<int>(capacity), PagePool::growth_limit_for(largest_page),
                                  [this](int pages) { return grow_cache(pages); }, static_cast<int>(idle_limit))};
+}
+
+std::optional<Speculator> RankGroup::make_speculator() const {
+  const Speculation& speculation = options_.speculation;
+  if (!speculation.is_on()) return std::nullopt;
+  const Requirements whole = requirements_of(spec_, ShardPlan(spec_, 1).shard(0), options_.devices.dtype, traits(0),
+                                             options_.cache_format, speculation);
+  const CostRates rates = process_group().all_gather_values<CostRates>({traits(0).costs}).front();
+  const int block_rows = speculation.drafter ? speculation.drafter->block_rows() : 0;
+  return Speculator(spec_, speculation, {whole.work, whole.draft_work, block_rows, rates, plan_.stage_ranks()});
 }
 
 bool RankGroup::grow_cache(int pages) {

@@ -9,6 +9,7 @@
 #include "cache/cache_manager.hpp"
 #include "core/thread_pool.hpp"
 #include "load/sharded_folder.hpp"
+#include "runtime/decoding/speculator.hpp"
 #include "runtime/options.hpp"
 #include "runtime/pipeline.hpp"
 #include "runtime/rank.hpp"
@@ -35,6 +36,9 @@ class RankGroup {
 
   /// A KV cache that grows on all ranks.
   CacheManager make_cache();
+
+  /// Nothing without speculation. It is the same in every process.
+  std::optional<Speculator> make_speculator() const;
 
   bool has_room_for(const StepSize& size) const { return covering(reserved_, size) == reserved_; }
 

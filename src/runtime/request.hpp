@@ -73,6 +73,7 @@ struct RequestSpec {
   bool logprobs = false;
   int top_logprobs = 0;
   bool keep_logits = false;  // Return the logits behind every new token.
+  int fixed_drafts = -1;     // For benchmarks: unless it is negative, it overrides that of Speculation, and 0 is none.
 
   bool is_pass() const { return !scored_positions.empty() || hidden_states != HiddenStates::None || keeps_cache; }
 
@@ -86,7 +87,7 @@ struct RequestSpec {
           spec.position_ids, spec.token_types, spec.rotary_length, spec.padding, spec.embeddings, spec.max_new_tokens,
           spec.min_new_tokens, spec.end_tokens, spec.stop_strings, spec.stops_span_prompt, spec.drops_first_space,
           spec.sampling, spec.also_penalised, spec.logit_bias, spec.rules, spec.cache_scope, spec.logprobs,
-          spec.top_logprobs, spec.keep_logits);
+          spec.top_logprobs, spec.keep_logits, spec.fixed_drafts);
   }
 
   /// Adds all that ranks must agree on. They take rank 0's seed, so that is left out.
@@ -100,6 +101,13 @@ struct TokenLogprob {
   float logprob;
 };
 
+/// One step's drafts. See Speculation::reports_drafts.
+struct DraftReport {
+  int position = 0;  // Of the first.
+  std::vector<int32_t> tokens;
+  std::vector<std::vector<TopLogit>> logits;  // By column of the drafter's head.
+};
+
 /// What a request has produced since it was last asked.
 struct Progress {
   std::vector<int32_t> tokens;
@@ -108,6 +116,9 @@ struct Progress {
   std::vector<float> logits;  // Whole rows, one after another.
   std::vector<float> hidden;  // As HiddenLayout describes. They come with the finish.
   int cached_tokens = 0;      // Of the prompt, found in the prefix cache. It comes with every token.
+  int drafted_tokens = 0;     // So far, as are those of them that were accepted. They come with every token too.
+  int accepted_tokens = 0;
+  std::vector<DraftReport> drafts;
   Finish finish = Finish::Running;
 };
 

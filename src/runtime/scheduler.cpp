@@ -19,13 +19,15 @@ bool slides(const RequestSpec& spec) { return !spec.keeps_cache && spec.past_len
 
 }  // namespace
 
-Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache, int stages)
+Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache, int stages,
+                     std::optional<Speculator> speculator)
     : spec_(spec),
       cache_(std::move(cache)),
       token_capacity_(cache_.groups().tokens_in(cache_.pool().capacity(), spec.context)),
       row_limit_(cache_.groups().step_tokens),
       prefix_cache_(prefix_cache),
-      stages_(stages) {
+      stages_(stages),
+      speculator_(std::move(speculator)) {
   for (const RotarySpec* rotary : spec.all<RotarySpec>()) {
     if (rotary->scaling != RotaryScaling::Fixed) scaling_ = *rotary;
   }
@@ -36,6 +38,7 @@ void Scheduler::add(std::shared_ptr<Request> request) {
   if (idle()) row_limit_ = cache_.groups().step_tokens;
   request->take_up(++last_id_, cancellations_);
   const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, scaling_, token_capacity_);
+  sequence->takes_snapshots = cache_.groups().state_pages > 0 && shares_prefixes(*sequence);
   waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
   if (sequence->request()->spec().past_length > 0) attach_past(*sequence);
   retire_if_waiting(*sequence);
@@ -87,8 +90,8 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
   }
 }
 
-std::vector<Scheduler::Choice> Scheduler::choose_rows() {
-  std::vector<Choice> chosen;
+std::vector<Turn> Scheduler::choose_rows() {
+  std::vector<Turn> chosen;
   int rows_left = rows_of_next_step();
   int bulky_left = kMaxBulkyOutputs;
   const auto choose = [&](const std::shared_ptr<Sequence>& sequence) {
@@ -100,10 +103,10 @@ std::vector<Scheduler::Choice> Scheduler::choose_rows() {
     const bool is_bulky = sequence->has_bulky_outputs();
     if (is_bulky && sequence->outputs_within(count) > bulky_left) count = std::min(count - 1, bulky_left);
     if (count <= 0) return;
-    if (takes_snapshots(*sequence)) count = rows_up_to_snapshot(*sequence, count);
+    if (sequence->takes_snapshots) count = rows_up_to_snapshot(*sequence, count);
     rows_left -= count;
     if (is_bulky) bulky_left -= sequence->outputs_within(count);
-    chosen.emplace_back(sequence, count);
+    chosen.push_back({sequence, count});
   };
   const int decode_rows = decode_rows_of_next_step();
   for (const auto& sequence : running_) {
@@ -114,6 +117,8 @@ std::vector<Scheduler::Choice> Scheduler::choose_rows() {
     if (runnable(*sequence) > 1) choose(sequence);
   }
   while (rows_left > 0 && bulky_left > 0 && admit_next()) choose(running_.back());
+  const bool lacks_memory = row_limit_ < cache_.groups().step_tokens;
+  if (speculator_) speculator_->choose(chosen, {lacks_memory ? 0 : std::max(rows_left, 0), bulky_left}, cache_);
   return chosen;
 }
 
@@ -125,17 +130,19 @@ PlannedStep Scheduler::plan() {
   }
   make_room_for_running();
 
-  std::vector<Choice> chosen = choose_rows();
-  std::ranges::stable_partition(chosen, [](const auto& entry) { return entry.second == 1; });
+  std::vector<Turn> turns = choose_rows();
+  std::ranges::stable_sort(turns, {}, [](const Turn& turn) { return turn.checked > 0 ? 0 : std::min(turn.rows, 2); });
   PlannedStep step;
-  for (auto& [sequence, count] : chosen) {
-    sequence->schedule(count, cache_, step.batch);
-    step.output_owners.resize(step.batch.outputs.size(), sequence.get());
-    step.members.push_back(std::move(sequence));
+  for (const Turn& turn : turns) {
+    turn.sequence->schedule(turn.rows, turn.checked, turn.lookahead, cache_, step.batch);
+    step.batch.checking += turn.checked > 0 ? 1 : 0;
+    step.output_owners.resize(step.batch.outputs.size(), turn.sequence.get());
+    step.members.push_back(turn.sequence);
   }
+  if (speculator_) speculator_->add_passes(turns, step);
   Batch& batch = step.batch;
   if (!batch.embeddings.empty()) batch.embeddings.resize(batch.rows.size() * padded(spec_.embedding));
-  step.hidden.resize(HiddenLayout(spec_, batch.hidden_states).floats(batch.size().rows));
+  step.hidden.resize(HiddenLayout(spec_, batch.hidden_states).floats(static_cast<int>(batch.rows.size())));
   return step;
 }
 
@@ -147,16 +154,22 @@ void Scheduler::commit(PlannedStep& step, const StepResult& result) {
     const Output& output = step.batch.outputs[index];
     OutputResult own{result.sampled[index], result.top_logits.subspan(output.top.begin, output.top.size())};
     if (output.copy_to >= 0) own.logits = {result.logits + output.copy_to * vocabulary, vocabulary};
+    Sequence& owner = *step.output_owners[index];
+    counts_.drafted_tokens -= owner.drafts.drafted;
+    counts_.accepted_tokens -= owner.drafts.accepted;
     try {
-      step.output_owners[index]->accept(own);
+      owner.accept(own);
     } catch (const std::bad_alloc&) {
-      step.output_owners[index]->fail(std::current_exception());
+      owner.fail(std::current_exception());
     }
+    counts_.drafted_tokens += owner.drafts.drafted;
+    counts_.accepted_tokens += owner.drafts.accepted;
   }
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->end_step(step.batch, step.batch.sequences[index], step.hidden);
     retire_if_waiting(*step.members[index]);  // It may have been pre-empted while the step ran.
   }
+  if (speculator_) speculator_->commit(step, result);
 }
 
 void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& error) {
@@ -164,8 +177,9 @@ void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& erro
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->unschedule(step.batch.sequences[index].size());
   }
-  if (rows == 1 || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
-  row_limit_ = rows / 2;
+  const bool is_smallest = rows == 1 && step.draft_owners.empty();
+  if (is_smallest || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
+  row_limit_ = std::max(std::min(rows, row_limit_) / 2, 1);
 }
 
 void Scheduler::fail_all(const std::exception_ptr& error) {
@@ -317,7 +331,7 @@ bool Scheduler::start(Sequence& sequence) {
   PageTable& table = sequence.table;
   while (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length())) {
     // A snapshot is held beside its copy. If no other sequence will make room for both, it does without.
-    const bool does_without = takes_snapshots(sequence) && table.indexed > 0 && running_.empty();
+    const bool does_without = sequence.takes_snapshots && table.indexed > 0 && running_.empty();
     cache_.release(table);
     if (!does_without) return false;
     table = cache_.match_prefix(sequence.root(), {});
@@ -344,7 +358,7 @@ int Scheduler::rows_up_to_snapshot(Sequence& sequence, int rows) {
 /// Whether a running prompt is on its way to a snapshot that `wanting` could go on from, or has yet to show where the
 /// two part.
 bool Scheduler::awaits_snapshot(const Sequence& wanting) const {
-  if (!takes_snapshots(wanting)) return false;
+  if (!wanting.takes_snapshots) return false;
   return std::ranges::any_of(running_, [&](const auto& other) {
     const Snapshot& taken = other->table.snapshot;
     const bool has_taken = !taken.pages.empty() && !taken.is_passing;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -9,17 +10,9 @@
 #include "backend/batch.hpp"
 #include "cache/cache_manager.hpp"
 #include "model/spec.hpp"
-#include "runtime/sequence.hpp"
+#include "runtime/decoding/speculator.hpp"
 
 namespace shardwise {
-
-/// A batch, and whom its results belong to.
-struct PlannedStep {
-  Batch batch;
-  std::vector<std::shared_ptr<Sequence>> members;
-  std::vector<Sequence*> output_owners;
-  std::vector<float> hidden;  // For the forward pass to fill, if the batch asks for hidden states.
-};
 
 /// What a scheduler holds now, and has done so far.
 struct SchedulerStats {
@@ -32,6 +25,8 @@ struct SchedulerStats {
   int64_t steps = 0;
   int64_t preemptions = 0;
   int64_t prefix_hit_tokens = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
 };
 
 /// Decides which tokens run in each step. It touches no device, and one thread drives it.
@@ -50,7 +45,8 @@ struct SchedulerStats {
 class Scheduler {
  public:
   /// A step has up to the cache's `step_tokens`.
-  Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false, int stages = 1);
+  Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cache = false, int stages = 1,
+            std::optional<Speculator> speculator = {});
 
   /// The most rows of a step that has `decode_rows`, while `pending` tokens of prompts wait. Planning uses it too.
   static int rows_in_pipeline(int64_t pending, int decode_rows, int step_tokens, int stages);
@@ -64,13 +60,16 @@ class Scheduler {
 
   bool idle() const { return running_.empty() && waiting_.empty(); }
 
+  /// Whether the steps in flight must be committed before the next is planned.
+  bool needs_results() const { return speculator_ && stages_ == 1 && speculator_->needs_results(running_); }
+
   /// The next step. Its batch is empty if nothing can run yet.
   PlannedStep plan();
 
   /// Gives a finished step's results to their requests.
   void commit(PlannedStep& step, const StepResult& result);
 
-  /// Takes back a step for which there is no memory, so that smaller ones are planned. A step of one row
+  /// Takes back a step for which there is no memory, so that smaller ones are planned. A plain step of one row
   /// fails its request with `error` instead. No other step may be in flight.
   void withdraw(const PlannedStep& step, const std::exception_ptr& error);
 
@@ -85,8 +84,6 @@ class Scheduler {
     bool continued = false;  // A pass has taken the rest of its last page.
   };
 
-  using Choice = std::pair<std::shared_ptr<Sequence>, int>;  // With its rows.
-
   void attach_past(Sequence& sequence);
   void retire(Sequence& sequence);
   void retire_finished();
@@ -98,7 +95,7 @@ class Scheduler {
   int rows_of_next_step() const;
   int decode_rows_of_next_step() const;
   int prompt_rows_of_next_step(int decode_rows) const;
-  std::vector<Choice> choose_rows();
+  std::vector<Turn> choose_rows();
   void restart(Sequence& sequence);
   void make_room_for_running();
   int64_t eventual_pages(const Sequence& sequence) const { return cache_.groups().pages_for(sequence.longest()); }
@@ -110,9 +107,6 @@ class Scheduler {
 
   bool shares_prefixes(const Sequence& sequence) const {
     return prefix_cache_ && !sequence.request()->spec().is_pass();
-  }
-  bool takes_snapshots(const Sequence& sequence) const {
-    return cache_.groups().state_pages > 0 && shares_prefixes(sequence);
   }
   int rows_up_to_snapshot(Sequence& sequence, int rows);
   bool awaits_snapshot(const Sequence& wanting) const;
@@ -126,6 +120,7 @@ class Scheduler {
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   int stages_;
+  std::optional<Speculator> speculator_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.
   std::map<uint64_t, std::shared_ptr<Sequence>> waiting_;  // By id. No step may walk it, since it has no bound.
   std::map<uint64_t, KeptCache> kept_;

@@ -56,22 +56,24 @@ int Sequence::outputs_within(int count) const {
   return static_cast<int>(std::lower_bound(first, spec_.scored_positions.end(), end) - first);
 }
 
-void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
+void Sequence::schedule(int count, int checked, int lookahead, const CacheManager& cache, Batch& batch) {
   const auto first_row = static_cast<int>(batch.rows.size());
   const int first_token = computed_ - spec_.past_length;
-  batch.sequences.push_back({first_row, first_row + count});
-  const BatchRow pages = cache.describe(table, {computed_, computed_ + count}, is_at_start(), batch);
+  batch.sequences.push_back({first_row, first_row + count + checked});
+  const BatchRow pages =
+      cache.describe(table, {computed_, latest_position() + count + checked + lookahead}, is_at_start(), batch);
   batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
   if (!spec_.embeddings.empty()) add_embeddings(count, batch);
   const int key_limit =
       spec_.padding > 0 ? spec_.past_length + static_cast<int>(spec_.prompt.size()) - spec_.padding : kNoKeyLimit;
   for (int index = first_token; index < first_token + count; ++index) {
     const int position = spec_.past_length + index;
-    batch.rows.push_back({{index < std::ssize(tokens_) ? tokens_[index] : ~last_output_, position,
-                           spec_.position_ids.empty() ? position : spec_.position_ids[index], rotary_length(position)},
-                          pages.page_table,
-                          spec_.token_types.empty() ? 0 : spec_.token_types[index],
-                          key_limit,
+    const RowToken token =
+        index < std::ssize(tokens_)
+            ? RowToken{tokens_[index], position, spec_.position_ids.empty() ? position : spec_.position_ids[index],
+                       rotary_length(position)}
+            : RowToken{.token = ~next_slot, .position = position + unsettled_drafts(), .rotary_length = first_length_};
+    batch.rows.push_back({token, pages.page_table, spec_.token_types.empty() ? 0 : spec_.token_types[index], key_limit,
                           pages.state_pages});
   }
 
@@ -81,13 +83,54 @@ void Sequence::schedule(int count, const CacheManager& cache, Batch& batch) {
       batch.outputs.push_back(scoring_output(position, batch));
       batch.outputs.back().row = first_row + position - first_token;
     } else {
-      last_output_ = static_cast<int>(batch.outputs.size());
-      batch.outputs.push_back(sampling_output(batch));
+      next_slot = static_cast<int>(batch.outputs.size());
+      batch.outputs.push_back(sampling_output(batch, logit_rules_, tokens().first(length() - 1), in_flight_ > 0));
+      schedule_drafts(checked, batch);
       ++in_flight_;
     }
   }
   computed_ += count;
-  ++open_steps_;
+  open_steps_.push_back({checked});
+  drafts.pending = {};
+}
+
+// Each row has the rules that it would have in a step of its own. Drafts in slots are for sequences whose rules do not
+// depend on their tokens.
+void Sequence::schedule_drafts(int count, Batch& batch) {
+  if (count == 0) return;
+  const bool are_known = in_flight_ == 0;
+  const size_t known = tokens_.size();
+  LogitRules rules = logit_rules_;
+  for (int draft = 0; draft < count; ++draft) {
+    BatchRow row = batch.rows.back();
+    row.token = are_known ? drafts.tokens[draft] : ~drafts.pending.at(draft);
+    row.position_id = ++row.position;
+    row.rotary_length = are_known ? rotary_length(row.position) : first_length_;
+    batch.rows.push_back(row);
+    if (are_known) rules.add_generated(row.token);
+    batch.outputs.push_back(sampling_output(batch, rules, tokens_, false));
+    if (are_known) tokens_.push_back(row.token);
+  }
+  tokens_.resize(known);
+}
+
+int32_t Sequence::next_token() const {
+  const int index = computed_ - spec_.past_length;
+  return index < std::ssize(tokens_) ? tokens_[index] : 0;
+}
+
+int Sequence::run_limit() const {
+  int limit = max_length_ - 1;
+  if (takes_snapshots) limit = std::min(limit, next_snapshot(computed_ + 1));
+  if (scaling_.scaling == RotaryScaling::Switched && first_length_ <= scaling_.threshold)
+    limit = std::min(limit, scaling_.threshold);
+  return limit;
+}
+
+void Sequence::restart() {
+  computed_ = start_ = spec_.past_length;
+  drafts.pending = {};
+  drafts.drafter_computed = 0;
 }
 
 // As in transformers, where the prompt is one pass and each new token another.
@@ -136,10 +179,12 @@ void Sequence::add_embeddings(int count, Batch& batch) const {
   }
 }
 
-void Sequence::unschedule(int count) {
-  computed_ -= count;
+void Sequence::unschedule(int rows) {
+  computed_ -= rows - unsettled_drafts();
   in_flight_ = 0;
-  open_steps_ = 0;
+  open_steps_.clear();
+  drafts.pending = {};
+  drafts.drafter_computed = 0;
   scores_started_ = scores_done_;
 }
 
@@ -153,15 +198,16 @@ bool Sequence::has_bulky_outputs() const {
   return spec_.is_pass() || copies_logits() || spec_.top_logprobs > kFewTopLogprobs;
 }
 
-Output Sequence::sampling_output(Batch& batch) const {
+Output Sequence::sampling_output(Batch& batch, const LogitRules& rules, std::span<const int32_t> before,
+                                 bool lacks_own) const {
   Output output{.row = static_cast<int>(batch.rows.size()) - 1,
                 .copy_to = copies_logits() ? batch.copies++ : -1,
                 .top = add_top_logits(spec_.top_logprobs, batch),
                 .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
                 .options = spec_.sampling,
                 .seed = request_->seed(),
-                .counts_own_token = in_flight_ > 0 && spec_.sampling.counts_tokens()};
-  logit_rules_.append_to(output, batch.rule_words, std::span(tokens_).first(length() - 1), length() + 1 == max_length_);
+                .counts_own_token = lacks_own && spec_.sampling.counts_tokens()};
+  rules.append_to(output, batch.rule_words, before, std::ssize(before) + 2 == max_length_);
   return output;
 }
 
@@ -175,6 +221,7 @@ Output Sequence::scoring_output(int position, Batch& batch) const {
 void Sequence::accept(const OutputResult& result) {
   const Sampled& sampled = result.sampled;
   if (finished_) return;  // The step was queued before the end was known.
+  if (open_steps_.front().is_over) return;
   if (sampled.token == kNoToken) {
     fail(std::make_exception_ptr(Error(ErrorKind::NonFinite,
                                        "the logits hold NaN or infinity; unless the weights are damaged, the model "
@@ -194,9 +241,25 @@ void Sequence::accept(const OutputResult& result) {
   }
 }
 
+/// Compares a token with the draft for its position, if the step has one.
+void Sequence::count_draft(OpenStep& step, int32_t token) {
+  constexpr float kKept = 0.96F;
+  if (step.taken == 0 && step.checked > 0) {
+    drafts.drafted += step.checked;
+    drafts.acceptance.age(kKept);
+  }
+  step.is_over = step.taken == step.checked || token != drafts.tokens[step.taken];
+  if (step.taken < step.checked) drafts.acceptance.add(step.is_over ? 0 : 1, 1);
+  drafts.accepted += step.is_over ? 0 : 1;
+  ++step.taken;
+}
+
 void Sequence::accept_token(const OutputResult& result) {
   const Sampled& sampled = result.sampled;
-  --in_flight_;
+  OpenStep& step = open_steps_.front();
+  if (step.taken == 0) --in_flight_;
+  if (step.taken > 0 && !is_at_start()) ++computed_;  // An accepted draft, unless it has been preempted since.
+  count_draft(step, sampled.token);
   tokens_.push_back(sampled.token);
   logit_rules_.add_generated(sampled.token);
   Finish finish = std::ssize(tokens_) >= max_length_ ? Finish::Length : Finish::Running;
@@ -225,6 +288,8 @@ void Sequence::publish_token(const OutputResult& result, Finish finish) {
     if (!top.empty()) progress.top_logprobs.push_back(std::move(top));
     if (spec_.keep_logits) progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
     progress.cached_tokens = cached_tokens_.value_or(0);
+    progress.drafted_tokens = drafts.drafted;
+    progress.accepted_tokens = drafts.accepted;
     progress.finish = finish;
   });
 }
@@ -244,10 +309,11 @@ void Sequence::collect_hidden(const Batch& batch, Range rows, std::vector<float>
 }
 
 void Sequence::end_step(const Batch& batch, Range rows, std::vector<float>& hidden) {
-  --open_steps_;
+  open_steps_.erase(open_steps_.begin());
+  drafts.tokens.clear();
   if (finished_ || !spec_.is_pass()) return;
   collect_hidden(batch, rows, hidden);
-  if (open_steps_ > 0 || computed_ < length()) return;
+  if (awaits_result() || computed_ < length()) return;
   finished_ = completed_ = true;
   request_->publish([&](Progress& progress) {
     progress.hidden = std::move(hidden_);

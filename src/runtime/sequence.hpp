@@ -8,6 +8,7 @@
 
 #include "backend/batch.hpp"
 #include "cache/cache_manager.hpp"
+#include "runtime/decoding/draft_state.hpp"
 #include "runtime/logit_rules.hpp"
 #include "runtime/request.hpp"
 #include "runtime/stop_strings.hpp"
@@ -31,7 +32,7 @@ class Sequence {
   const std::shared_ptr<Request>& request() const { return request_; }
   uint64_t id() const { return request_->id(); }
 
-  /// Tokens so far, counting its past and those that steps in flight will sample.
+  /// Tokens so far, counting its past and one for each step in flight that samples. Accepted drafts add to that.
   int length() const { return spec_.past_length + static_cast<int>(tokens_.size()) + in_flight_; }
 
   /// Tokens whose keys and values are in the cache, or on their way.
@@ -52,17 +53,18 @@ class Sequence {
   int longest() const { return spec_.is_pass() ? length() : max_length_; }
 
   bool awaits_token() const { return in_flight_ > 0; }
-  bool awaits_result() const { return open_steps_ > 0; }
+  bool awaits_result() const { return !open_steps_.empty(); }
   bool finished() const { return finished_; }
 
   /// Whether it is a pass that has succeeded, and whose pages are to stay.
   bool leaves_cache() const { return finished_ && completed_ && spec_.keeps_cache; }
 
-  /// Adds the next `count` tokens, and their outputs, to `batch`.
-  void schedule(int count, const CacheManager& cache, Batch& batch);
+  /// Adds the next `count` tokens, `checked` drafts after them, and their outputs to `batch`. Its pages there reach
+  /// `lookahead` positions further.
+  void schedule(int count, int checked, int lookahead, const CacheManager& cache, Batch& batch);
 
-  /// Takes back the last schedule(). Every earlier output must have been accepted.
-  void unschedule(int count);
+  /// Takes back the last schedule(), which added `rows`. Every earlier output must have been accepted.
+  void unschedule(int rows);
 
   /// Receives the oldest scheduled output.
   void accept(const OutputResult& result);
@@ -72,10 +74,32 @@ class Sequence {
   void end_step(const Batch& batch, Range rows, std::vector<float>& hidden);
 
   /// Forgets its own keys and values, so that its tokens will be run again.
-  void restart() { computed_ = start_ = spec_.past_length; }
+  void restart();
 
   /// True once, when it first needs the long rotary frequencies. Its keys lack them, so it must be restarted.
   bool switches_rotary();
+
+  // For speculation.
+
+  /// Those that the host knows.
+  std::span<const int32_t> tokens() const { return tokens_; }
+
+  /// The first that waits to be run, or 0 if the host does not know it.
+  int32_t next_token() const;
+
+  /// Whether it has generated a token, or is about to, and has only that to run.
+  bool decodes() const { return !spec_.is_pass() && runnable() == 1 && has_left_prompt() && !is_at_start(); }
+
+  /// The drafts that the step in flight checks.
+  int unsettled_drafts() const { return open_steps_.empty() ? 0 : open_steps_.back().checked; }
+
+  /// Where its next row lies if all of those are accepted.
+  int latest_position() const { return computed_ + unsettled_drafts(); }
+
+  /// The position before which a run of drafts must end: its limit, a snapshot, or a change of rotary frequencies.
+  int run_limit() const;
+
+  bool rules_need_tokens() const { return logit_rules_.need_tokens(length()); }
 
   // For the prefix cache.
 
@@ -106,13 +130,26 @@ class Sequence {
   PageTable table;                     // Empty while it waits.
   PageTable past;                      // Held from the start.
   bool copies_last_past_page = false;  // Somebody else may fill the rest of that page.
+  bool takes_snapshots = false;
+  DraftState drafts;
+  int next_slot = 0;  // Where its latest step leaves the token to go on from.
 
  private:
+  struct OpenStep {
+    int checked = 0;
+    int taken = 0;         // Of its outputs.
+    bool is_over = false;  // Its other outputs follow a rejected draft.
+  };
+
+  void schedule_drafts(int count, Batch& batch);
+  void count_draft(OpenStep& step, int32_t token);
   void add_embeddings(int count, Batch& batch) const;
   void collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden);
   int rotary_length(int position) const;
   bool copies_logits() const;
-  Output sampling_output(Batch& batch) const;
+
+  /// For the batch's last row. `before` holds the tokens before its own, and `rules` may lack that one.
+  Output sampling_output(Batch& batch, const LogitRules& rules, std::span<const int32_t> before, bool lacks_own) const;
   Output scoring_output(int position, Batch& batch) const;
   void accept_token(const OutputResult& result);
   void publish_token(const OutputResult& result, Finish finish);
@@ -129,11 +166,10 @@ class Sequence {
   int first_length_;  // What rotary scaling takes for the length of the prompt.
   int start_;         // Tokens that it did not have to run itself.
   int computed_;
-  int in_flight_ = 0;    // Tokens that are being sampled.
-  int last_output_ = 0;  // Where the latest of those stands among its step's outputs.
+  int in_flight_ = 0;  // Tokens that are being sampled.
   int scores_started_ = 0;
   int scores_done_ = 0;
-  int open_steps_ = 0;
+  std::vector<OpenStep> open_steps_;  // Oldest first.
   std::vector<float> hidden_;
   bool completed_ = false;
   bool finished_ = false;

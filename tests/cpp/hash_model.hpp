@@ -11,11 +11,11 @@
 namespace shardwise {
 
 /// A model whose next token is a hash of the tokens that it finds in the sequence's pages, in each group's window, and
-/// of its recurrent state: each page of that holds a hash of all tokens so far.
+/// of its recurrent state: each page of that holds hashes of all tokens up to each of the last few.
 class HashModel {
  public:
-  explicit HashModel(std::vector<int> windows = {0}, int state_pages = 0)
-      : windows_(std::move(windows)), state_pages_(state_pages) {}
+  explicit HashModel(std::vector<int> windows = {0}, int state_pages = 0, int vocabulary = 131)
+      : windows_(std::move(windows)), state_pages_(state_pages), vocabulary_(vocabulary) {}
 
   std::vector<Sampled> run(const Batch& batch) {
     const auto groups = static_cast<int>(windows_.size());
@@ -23,25 +23,33 @@ class HashModel {
       return cache_.at(
           batch.pages.at((row.page_table + position / kPageTokens) * groups + group))[position % kPageTokens];
     };
-    const auto state = [&](const BatchRow& row, int page) -> int32_t& {
-      return cache_.at(batch.pages.at(row.state_pages + page))[0];
+    const auto state = [&](const BatchRow& row, int position, int page) -> int32_t& {
+      return cache_.at(batch.pages.at(row.state_pages + page))[position % kMaxLoggedTokens];
     };
     for (const auto& [from, to] : batch.page_copies) cache_.at(to) = cache_.at(from);
-    for (const BatchRow& row : batch.rows) {
-      const int32_t token = row.token < 0 ? last_.at(~row.token).token : row.token;
-      for (int group = 0; group < groups; ++group) slot(row, row.position, group) = entry(token, group);
+    rows = batch.rows;
+    for (BatchRow& row : rows) static_cast<RowToken&>(row) = propose(row, slots.data());
+    for (const BatchRow& row : rows) {
+      for (int group = 0; group < groups; ++group) slot(row, row.position, group) = entry(row.token, group);
       for (int page = 0; page < state_pages_; ++page)
-        state(row, page) = folded(row.position > 0 ? state(row, page) : page, token);
+        state(row, row.position, page) =
+            folded(row.position > 0 ? state(row, row.position - 1, page) : page, row.token);
     }
-    last_.clear();
-    for (const Output& output : batch.outputs) {
-      const BatchRow& row = batch.rows[output.row];
-      last_.push_back({.token = next(
-                           row.position + 1, [&](int position, int group) { return slot(row, position, group); },
-                           [&](int page) { return state(row, page); })});
+    slots.assign(batch.slots(), {});
+    std::vector<Sampled> sampled(batch.slots());
+    for (size_t index = 0; index < batch.outputs.size(); ++index) {
+      const BatchRow& row = rows[batch.outputs[index].row];
+      sampled[index].token = next(
+          row.position + 1, [&](int position, int group) { return slot(row, position, group); },
+          [&](int page) { return state(row, row.position, page); });
+      slots[index] = {sampled[index].token, row.position + 1};
     }
-    return last_;
+    return sampled;
   }
+
+  // Of the last step.
+  std::vector<BatchRow> rows;
+  std::vector<SequenceSlot> slots;
 
   /// What it generates with no cache.
   std::vector<int32_t> alone(const RequestSpec& spec) const {
@@ -67,19 +75,20 @@ class HashModel {
       const int first = windows_[group] > 0 ? std::max(length - windows_[group], 0) : 0;
       for (int position = first; position < length; ++position) key = derive_key(key, read(position, group));
     }
-    return static_cast<int32_t>(key % 131);
+    return static_cast<int32_t>(key % vocabulary_);
   }
 
   std::vector<int> windows_;
   int state_pages_;
+  int vocabulary_;
   std::vector<std::array<int32_t, kPageTokens>> cache_{1024};
-  std::vector<Sampled> last_;
 };
 
 /// A cache that always grows, up to `pages`.
 inline CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2,
-                             int state_pages = 0) {
-  return {{std::move(windows), step_tokens, state_pages}, PagePool(pages, growth_limit, [](int) { return true; })};
+                             int state_pages = 0, int lookahead = 0) {
+  return {{std::move(windows), step_tokens, state_pages, lookahead},
+          PagePool(pages, growth_limit, [](int) { return true; })};
 }
 
 /// The windows of the groups for a seed: none, some or all have one.

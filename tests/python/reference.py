@@ -237,8 +237,11 @@ def assert_matches(model, reference, length=70, steps=8):
     assert decode_error(model, reference, [prompt[: length - 10], prompt[:5], prompt[:1]], steps) < TOLERANCE
 
 
-def load_with(reference, *, dtype=None, quantize=None, max_batched_tokens=0, even_cuts=False, **options):
-    """Loads with the engine's internal options."""
+def load_with(
+    reference, *, dtype=None, quantize=None, max_batched_tokens=0, even_cuts=False, speculate=None, drafts=0, **options
+):
+    """Loads with the engine's internal options. `drafts` fixes the length of every draft."""
     engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
     engine.max_batched_tokens, engine.devices.even_cuts = max_batched_tokens, even_cuts
-    return load_folder(ModelFolder(reference.folder), engine, dtype, quantize)
+    engine.speculation.fixed_drafts = drafts
+    return load_folder(ModelFolder(reference.folder), engine, dtype, quantize, speculate=speculate)

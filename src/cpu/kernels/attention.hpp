@@ -136,6 +136,7 @@ struct Queries {
   float* keys;     // Of a page of latents.
   float* widened;  // A slab of codes.
   RunningSoftmax softmax[kAttentionRows];
+  int firsts[kAttentionRows];  // The first and the last key that each sees.
   int positions[kAttentionRows];
   float slopes[kAttentionRows];
   int key_limit;
@@ -145,7 +146,7 @@ struct Queries {
 inline void weigh_scores(const Attention& layer, int start, Queries& queries, Range rows) {
   for (int q = rows.begin; q < rows.end; ++q) {
     float* own = queries.scores + ptrdiff_t{q} * kPageTokens;
-    const int first = layer.first_visible(queries.positions[q]) - start;
+    const int first = queries.firsts[q] - start;
     const int last = min_of(queries.positions[q], queries.key_limit - 1) - start;
     if (layer.bfloat16_alibi) add_bfloat16_alibi(own, start, queries.slopes[q], layer.scale);
     if (layer.cap > 0) cap_values(own, kPageTokens, layer.cap * kLog2E);
@@ -322,6 +323,7 @@ inline void attend(const AttentionTask& task) {
       store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
     queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
     if (layer.sinks != nullptr) queries.softmax[q] = {Vec{1}, layer.sinks[head_of(q)] * kLog2E};
+    queries.firsts[q] = layer.first_visible(task.first_position + token_of(q));
     queries.positions[q] = last_seen(q);
     queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
   }

@@ -12,7 +12,8 @@ namespace shardwise::cpu::SHARDWISE_ISA {
 class Convolver {
  public:
   /// `scratch` takes kTaps + 1 floats for each channel.
-  Convolver(float* ring, int channels, float* scratch) : ring_(ring), channels_(channels), weights_(scratch) {}
+  Convolver(float* ring, int ring_rows, int channels, float* scratch)
+      : ring_(ring), ring_rows_(ring_rows), channels_(channels), weights_(scratch) {}
 
   /// Takes the weights of `count` channels from `first` on, which are those of the columns from `column` on.
   void learn(const Convolution& convolution, int first, int column, int count) const {
@@ -24,21 +25,27 @@ class Convolver {
     }
   }
 
-  void forget() const { std::memset(ring_, 0, sizeof(float) * kTaps * channels_); }
+  void forget() const { std::memset(ring_, 0, sizeof(float) * ring_rows_ * channels_); }
 
-  /// Some channels' outputs for the token at `position`.
-  SHARDWISE_SHARED Vec operator()(int position, int channel, Vec input) const {
-    store(ring_ + position % kTaps * channels_ + channel, input);
+  void move_to(int position) {
+    for (int tap = 0; tap < kTaps; ++tap)
+      inputs_[tap] = ring_ + (position + ring_rows_ - (kTaps - 1) + tap) % ring_rows_ * channels_;
+  }
+
+  /// Some channels' outputs for the present token.
+  SHARDWISE_SHARED Vec operator()(int channel, Vec input) const {
+    store(inputs_[kTaps - 1] + channel, input);
     Vec sum = load(weights_ + kTaps * channels_ + channel);
 #pragma GCC unroll 4
     for (int tap = 0; tap < kTaps; ++tap)
-      sum = fma(load(ring_ + (position + 1 + tap) % kTaps * channels_ + channel),
-                load(weights_ + tap * channels_ + channel), sum);
+      sum = fma(load(inputs_[tap] + channel), load(weights_ + tap * channels_ + channel), sum);
     return sum;
   }
 
  private:
   float* ring_;
+  int ring_rows_;
+  float* inputs_[kTaps] = {};  // The rows of the ring that the present token reads, its own last.
   ptrdiff_t channels_;
   float* weights_;  // [taps and then the bias][channels]
 };
@@ -47,13 +54,14 @@ inline void convolve_channels(const ConvTask& task) {
   const int width = task.out.width;
   const int first = task.slot * kConvChannels;
   const int count = min_of(kConvChannels, width - first);
-  const Convolver convolve(task.ring, kConvChannels, task.scratch);
+  Convolver convolve(task.ring, task.ring_rows, kConvChannels, task.scratch);
   convolve.learn(*task.convolution, 0, first, count);
   if (task.first_position == 0) convolve.forget();
   for (int row = 0; row < task.in.count; ++row) {
     const float* in = task.in.row<float>(row) + first;
+    convolve.move_to(task.first_position + row);
     for (int i = 0; i < count; i += kLanes) {
-      const Vec mixed = convolve(task.first_position + row, i, load(in + i) * load(in + width + i));
+      const Vec mixed = convolve(i, load(in + i) * load(in + width + i));
       store(task.out.row<float>(row) + first + i, mixed * load(in + ptrdiff_t{2} * width + i));
     }
   }
@@ -64,6 +72,7 @@ struct ScanToken {
   float* query;
   float* key;
   float* value;
+  float* delta;  // In the log.
   float decay;
   float strength;
   float overlap;  // query . key
@@ -72,29 +81,75 @@ struct ScanToken {
   bool is_first;  // Of its run, so that the state comes from memory.
 };
 
+/// A logged change on its way into a matrix, which may move meanwhile.
+struct Folding {
+  ScanChange change;
+  const float* from;
+  float* to;
+};
+
+/// Keeps a head's matrix in its slot while the changes are settled, and from then on in scratch memory.
+class Folder {
+ public:
+  Folder(const ScanTask& task, float* scratch)
+      : task_(task), layer_(*task.layer), matrix_(task.state.matrix), scratch_(scratch) {}
+
+  Folding fold(int position) {
+    const float* from = matrix_;
+    if (position >= task_.settled) matrix_ = scratch_;
+    return {layer_.change_at(task_.state, position), from, matrix_};
+  }
+
+  /// For a token that has no logged change before it.
+  Folding fold_nothing() {
+    float* zeros = scratch_ + ptrdiff_t{layer_.key_stride} * layer_.value_stride;
+    float* one = zeros + max_of(layer_.key_stride, layer_.value_stride);
+    std::memset(zeros, 0, sizeof(float) * (one - zeros));
+    *one = 1;
+    return {{zeros, zeros, one}, matrix_, matrix_};
+  }
+
+  /// With the roundings of scan_columns.
+  void apply(const Folding& folding) const {
+    const float decay = *folding.change.decay;
+    for (ptrdiff_t i = 0, at = 0; i < layer_.key_stride; ++i) {
+      const Vec key = splat(folding.change.key[i]);
+      for (int column = 0; column < layer_.value_stride; column += kLanes, at += kLanes)
+        store(folding.to + at, fma(key, load(folding.change.delta + column), load(folding.from + at) * decay));
+    }
+  }
+
+ private:
+  const ScanTask& task_;
+  const Scan& layer_;
+  float* matrix_;
+  float* scratch_;
+};
+
 /// For the widest strips of columns that fit the registers: folds the logged token in, and reads the state for this
 /// one.
 template <int kVectors = kAccumulators >= 24 ? 8 : 4>
-void scan_columns(const Scan& layer, const ScanState& state, const ScanToken& token, Range columns, float* out) {
+void scan_columns(const Scan& layer, const Folding& folding, const ScanToken& token, Range columns, float* out) {
   constexpr ptrdiff_t kAhead = 1024;  // Floats.
-  const float logged_decay = state.tag->decay;
+  const float logged_decay = *folding.change.decay;
   for (; columns.size() >= kVectors * kLanes; columns.begin += kVectors * kLanes) {
     Vec logged[kVectors];
     Vec by_key[kVectors] = {};
     Vec by_query[kVectors] = {};
 #pragma GCC unroll 8
-    for (ptrdiff_t v = 0; v < kVectors; ++v) logged[v] = load(state.delta + columns.begin + v * kLanes);
-    float* row = state.matrix + columns.begin;
-    for (int i = 0; i < layer.key_stride; ++i, row += layer.value_stride) {
+    for (ptrdiff_t v = 0; v < kVectors; ++v) logged[v] = load(folding.change.delta + columns.begin + v * kLanes);
+    const float* row = folding.from + columns.begin;
+    float* folded = folding.to + columns.begin;
+    for (int i = 0; i < layer.key_stride; ++i, row += layer.value_stride, folded += layer.value_stride) {
       for (int line = 0; token.is_first && line < kVectors * kLanes; line += kPanel)
         __builtin_prefetch(row + kAhead + line, 1);
-      const Vec logged_key = splat(state.key[i]);
+      const Vec logged_key = splat(folding.change.key[i]);
       const Vec key = splat(token.key[i]);
       const Vec query = splat(token.query[i]);
 #pragma GCC unroll 8
       for (ptrdiff_t v = 0; v < kVectors; ++v) {
         const Vec entry = fma(logged_key, logged[v], load(row + v * kLanes) * logged_decay);
-        store(row + v * kLanes, entry);
+        store(folded + v * kLanes, entry);
         accumulate(by_key[v], entry, key);
         accumulate(by_query[v], entry, query);
       }
@@ -104,11 +159,11 @@ void scan_columns(const Scan& layer, const ScanState& state, const ScanToken& to
       const ptrdiff_t at = columns.begin + v * kLanes;
       const Vec value = load(token.value + at);
       const Vec delta = (token.is_delta ? value - by_key[v] * token.decay : value) * token.strength;
-      store(state.delta + at, delta);
+      store(token.delta + at, delta);
       store(out + at, by_query[v] * token.decay + delta * token.overlap + value * token.skip);
     }
   }
-  if constexpr (kVectors > 1) scan_columns<kVectors / 2>(layer, state, token, columns, out);
+  if constexpr (kVectors > 1) scan_columns<kVectors / 2>(layer, folding, token, columns, out);
 }
 
 inline void scale_to_length(float* values, int count, float length) {
@@ -121,17 +176,18 @@ inline void scan_head(const ScanTask& task) {
   const ScanState& state = task.state;
   const int keys = layer.key_stride;
   const Range sections[] = {{0, keys}, {keys, 2 * keys}, {2 * keys, layer.channels()}};
-  const Convolver convolve(reinterpret_cast<float*>(state.ring), layer.channels(), task.scratch + layer.channels());
+  Convolver convolve(reinterpret_cast<float*>(state.ring), layer.state.ring_rows(), layer.channels(),
+                     task.scratch + layer.channels());
   for (const Range& section : sections)
     convolve.learn(layer.convolution, section.begin, layer.column_of(task.head, section.begin), section.size());
   if (task.first_position == 0) {
     convolve.forget();
     std::memset(state.matrix, 0, sizeof(float) * keys * layer.value_stride);
   }
-  if (task.first_position == 0 || state.tag->position != task.first_position - 1) {
-    std::memset(state.key, 0, sizeof(float) * (keys + layer.value_stride));
-    state.tag->decay = 1;
-  }
+  const Range pending = layer.pending(task.first_position == 0 ? 0 : state.tag->folded, task.first_position);
+  Folder folder(task, task.scratch + ptrdiff_t{kTaps + 2} * layer.channels());
+  for (int position = pending.begin; position + 1 < pending.end; ++position) folder.apply(folder.fold(position));
+  state.tag->folded = task.settled;
 
   const Scan::Rates rates = layer.rates(task.head);
   ScanToken token{.query = task.scratch,
@@ -141,10 +197,12 @@ inline void scan_head(const ScanTask& task) {
                   .is_delta = layer.is_delta()};
   for (int row = 0; row < task.in.count; ++row) {
     const float* in = task.in.row<float>(row);
+    const int position = task.first_position + row;
+    convolve.move_to(position);
     for (const Range& section : sections) {
       const float* inputs = in + layer.column_of(task.head, section.begin) - section.begin;
       for (int i = section.begin; i < section.end; i += kLanes)
-        store(task.scratch + i, activate(Activation::Silu, convolve(task.first_position + row, i, load(inputs + i))));
+        store(task.scratch + i, activate(Activation::Silu, convolve(i, load(inputs + i))));
     }
     if (layer.is_delta()) {
       scale_to_length(token.query, keys, layer.query_scale);
@@ -157,10 +215,12 @@ inline void scan_head(const ScanTask& task) {
     token.strength = gates.strength;
     token.overlap = sum_lanes(overlap);
     token.is_first = row == 0;
-    scan_columns(layer, state, token, {0, layer.value_stride},
-                 task.out.row<float>(row) + ptrdiff_t{task.head} * layer.value_stride);
-    std::memcpy(state.key, token.key, sizeof(float) * keys);
-    *state.tag = {token.decay, task.first_position + row};
+    const ScanChange own = layer.change_at(state, position);
+    token.delta = own.delta;
+    scan_columns(layer, position > pending.begin ? folder.fold(position - 1) : folder.fold_nothing(), token,
+                 {0, layer.value_stride}, task.out.row<float>(row) + ptrdiff_t{task.head} * layer.value_stride);
+    std::memcpy(own.key, token.key, sizeof(float) * keys);
+    *own.decay = token.decay;
   }
 }
 

@@ -217,7 +217,7 @@ struct QueryTile {
   int earlier;  // Its rows before these.
 
   __device__ QueryTile(const Step& step, int tile_rows) {
-    const Range sequence = step.sequences[step.decode_rows + blockIdx.y];
+    const Range sequence = step.sequences[step.decode_sequences + blockIdx.y];
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
     length = sequence.size();
     earlier = begin - sequence.begin;
@@ -245,7 +245,7 @@ struct QueryTile {
 
   static dim3 grid(const AttentionArguments& arguments, int tile_rows) {
     const Step& step = arguments.step;
-    return dim3(arguments.layer.heads.size(), step.sequence_count - step.decode_rows,
+    return dim3(arguments.layer.heads.size(), step.sequence_count - step.decode_sequences,
                 ceil_div(step.max_query_len, tile_rows));
   }
 };

@@ -1,4 +1,5 @@
-// Attention for sequences that bring one new token, fused with its rotation and its entry into the cache.
+// Attention for sequences that decode. If each brings one token, it is fused with that token's rotation and its entry
+// into the cache.
 //
 // A block takes chunks of one key/value head, with up to eight of the query heads that read it. Chunk edges depend
 // on the position alone, and the last block to finish merges the chunks in order, so a sequence's bits do not depend
@@ -7,27 +8,33 @@
 //
 // Within a chunk the softmax runs on from page to page, so that prefill_attention can give the same bits.
 //
+// With drafts (kRuns), the step's tokens are in the cache already. The queries of all of a run's tokens then share a
+// block's keys and values, eight at a time, and each has the arithmetic that it would have alone.
+//
 // The codes of an fp8 cache are widened in registers, on their way into each product. They take half the room, so
 // blocks have half the warps, and twice as many share a multiprocessor.
+
+#include <algorithm>
 
 #include "cuda/attention/cache_codes.cuh"
 
 namespace shardwise::cuda {
 namespace {
 
-constexpr int kHeads = 8;  // The narrow side of a matrix instruction.
+constexpr int kHeads = 8;     // The narrow side of a matrix instruction.
+constexpr int kRunTiles = 4;  // The most tiles of so many queries that a block takes.
 
 template <class Stored, int kSize>
 constexpr int kChunkWarps = kIsCoded<Stored> && kSize <= 128 ? 4 : 8;
 constexpr int kResidentWarps = 16;
 
-template <class T, class Stored, int kSize>
+template <class T, class Stored, int kSize, int kQueries>
 struct SharedTiles {
   static constexpr int kChunk = chunk_keys(kSize);
   static constexpr int kPiece = sizeof(uint4) / sizeof(Stored);
   // The paddings keep each access free of bank conflicts.
   alignas(16) Stored values[kChunk][kSize + kPiece];
-  alignas(16) T queries[kHeads][kSize + (kIsCoded<Stored> ? 8 : 32)];
+  alignas(16) T queries[kQueries][kSize + (kIsCoded<Stored> ? 8 : 32)];
   alignas(16) T new_key[kSize];
   alignas(16) T new_value[kSize];
   alignas(16) T weights[kHeads][kChunk + 8];
@@ -35,18 +42,25 @@ struct SharedTiles {
   bool is_last;
 };
 
-template <class T, int kSize>
-struct CodedTiles : SharedTiles<T, CacheCode, kSize> {
+template <class T, int kSize, int kQueries>
+struct CodedTiles : SharedTiles<T, CacheCode, kSize, kQueries> {
   alignas(16) CacheCode new_codes[kSize];                 // Of the key.
   alignas(16) uint16_t value_factors[chunk_keys(kSize)];  // As Widener takes them.
 };
 
-/// One block's work: every gridDim.y-th chunk.
-template <class T, class Stored, int kSize>
+/// How the queries that read one key/value head are shared among blocks.
+struct QueryShares {
+  int blocks;
+  int each;
+};
+
+/// One block's work: every gridDim.y-th chunk. A run's queries are numbered token by token.
+template <class T, class Stored, int kSize, bool kRuns>
 class Block {
  public:
   static constexpr bool kCoded = kIsCoded<Stored>;
-  using Shared = std::conditional_t<kCoded, CodedTiles<T, kSize>, SharedTiles<T, T, kSize>>;
+  static constexpr int kQueries = kRuns ? kRunTiles * kHeads : kHeads;
+  using Shared = std::conditional_t<kCoded, CodedTiles<T, kSize, kQueries>, SharedTiles<T, T, kSize, kQueries>>;
   static constexpr int kWarps = kChunkWarps<Stored, kSize>;
   static constexpr int kThreads = kWarps * kWarp;
   static constexpr int kPiece = Shared::kPiece;
@@ -58,24 +72,26 @@ class Block {
   static constexpr int kPages = kChunk / kPageTokens;
   static constexpr int kPageWarps = kWarps / kPages;
 
-  __device__ Block(const AttentionArguments& arguments, int head_tiles, Shared& shared)
+  __device__ Block(const AttentionArguments& arguments, QueryShares shares, Shared& shared)
       : arguments_(arguments),
         layer_(arguments.layer),
         shared_(shared),
         index_(static_cast<int>(blockIdx.z)),
-        row_(arguments.step.rows[index_]),
-        kv_head_(static_cast<int>(blockIdx.x) / head_tiles),
-        stores_token_(blockIdx.x % head_tiles == 0 && layer_.appends),
-        cache_(arguments, row_, kv_head_) {
-    const Range readers = layer_.readers(kv_head_);
-    const int first_head = readers.begin + static_cast<int>(blockIdx.x) % head_tiles * kHeads;
-    heads_ = {first_head, min(first_head + kHeads, readers.end)};
+        rows_(kRuns ? arguments.step.sequences[index_] : Range{index_, index_ + 1}),
+        row_(arguments.step.rows[rows_.begin]),
+        kv_head_(static_cast<int>(blockIdx.x) / shares.blocks),
+        stores_token_(blockIdx.x % shares.blocks == 0 && layer_.appends),
+        cache_(arguments, row_, kv_head_),
+        readers_(layer_.readers(kv_head_)),
+        cached_end_(row_.position) {
+    const int first = static_cast<int>(blockIdx.x) % shares.blocks * shares.each;
+    queries_ = {first, min(first + shares.each, rows_.size() * readers_.size())};
     first_key_ = layer_.first_visible(row_.position);
-    chunks_ = {first_key_ / kChunk, row_.position / kChunk + 1};
+    chunks_ = {first_key_ / kChunk, last_position() / kChunk + 1};
     start_ = (chunks_.begin + static_cast<int>(blockIdx.y)) * kChunk;
   }
 
-  __device__ bool has_work() const { return heads_.size() > 0 && start_ <= row_.position; }
+  __device__ bool has_work() const { return queries_.size() > 0 && start_ <= last_position(); }
 
   __device__ void run(ChunkScratch scratch) {
     const int leap = static_cast<int>(gridDim.y) * kChunk;
@@ -84,17 +100,20 @@ class Block {
     fetch_keys(start_, pages);
     fetch_values(pages);
     pdl_wait();
-    take_new_token();
+    if constexpr (kRuns) {
+      take_run(pages);
+    } else {
+      take_new_token();
+    }
     for (;;) {
-      const bool goes_on = start_ + leap <= row_.position;
-      if (own_key() < kChunk) store_new_token(pages);
+      const bool goes_on = start_ + leap <= last_position();
+      if (!kRuns && own_key() < kChunk) store_new_token(pages);
       pages = next_pages;
       if constexpr (!kCoded) next_pages = look_up(start_ + 2 * leap);
-      float scores[kKeyRows / 2][4] = {};
-      multiply_keys(scores);
-      if (goes_on) fetch_keys(start_ + leap, pages);
-      weigh(scores);
-      sum_values(scratch.results);
+      if constexpr (kCoded) take_scales();
+      attend_to_chunk(scratch.results, [&] {
+        if (goes_on) fetch_keys(start_ + leap, pages);
+      });
       if (!goes_on) break;
       start_ += leap;
       if constexpr (kCoded) next_pages = look_up(start_ + leap);  // Earlier, it would be spilled, and so awaited.
@@ -105,11 +124,26 @@ class Block {
   }
 
  private:
-  __device__ bool is_cached(int position) const { return position >= first_key_ && position < row_.position; }
+  /// Calls `replace_keys` as soon as the keys have served.
+  template <class Replace>
+  __device__ __forceinline__ void attend_to_chunk(float* results, Replace replace_keys) {
+    for (int tile = 0;; tile += kHeads) {
+      const bool is_last = !kRuns || tile + kHeads >= queries_.size();
+      float scores[kKeyRows / 2][4] = {};
+      multiply_keys(scores, tile);
+      if (is_last) replace_keys();
+      weigh(scores, tile);
+      sum_values(results, tile);
+      if (is_last) break;
+    }
+  }
+
+  __device__ bool is_cached(int position) const { return position >= first_key_ && position < cached_end_; }
+  __device__ bool is_new(int position) const { return position >= cached_end_ && position <= last_position(); }
 
   /// Lane i gets the keys of a chunk's page i. This goes first, since a load returns only after those before it.
   __device__ Stored* look_up(int start) const {
-    return cache_.keys(min(start / kPageTokens + lane_index() % kPages, row_.position / kPageTokens) * kPageTokens);
+    return cache_.keys(min(start / kPageTokens + lane_index() % kPages, last_position() / kPageTokens) * kPageTokens);
   }
 
   __device__ Stored* key_in(Stored* pages, int key) const {
@@ -117,7 +151,10 @@ class Block {
     return bits_as<Stored*>(page) + key % kPageTokens * layer_.head_stride;
   }
 
+  /// With kNew it adds the run's own keys to those that it has fetched.
+  template <bool kNew = false>
   __device__ void fetch_keys(int start, Stored* pages) {
+    const auto is_wanted = [&](int position) { return kNew ? is_new(position) : is_cached(position); };
     const int stride = layer_.head_stride;
     const int first = start + warp_index() * 8 * kKeyRows;
     const Stored* keys = key_in(pages, first - start);
@@ -125,16 +162,18 @@ class Block {
       const CacheScale* scales = cache_.key_scale(keys - first % kPageTokens * stride, first) + lane_index();
 #pragma unroll
       for (int i = 0; i < kScales; ++i) {
-        const bool is_wanted = holds_scale() && is_cached(start + scaled_key(i));
-        key_scales_[i] = load_scale(scales + i * kWarp, is_wanted);
-        value_scales_[i] = load_scale(scales + kPageTokens + i * kWarp, is_wanted);
+        const bool is_loaded = holds_scale() && is_wanted(start + scaled_key(i));
+        if (kNew && !is_loaded) continue;
+        key_scales_[i] = load_scale(scales + i * kWarp, is_loaded);
+        value_scales_[i] = load_scale(scales + kPageTokens + i * kWarp, is_loaded);
       }
     }
 #pragma unroll
     for (int i = 0; i < kKeyRows * kSlabs; ++i) {
       const int key = i / kSlabs * 8 + lane_index() / 4;
       const int d = (i % kSlabs * 4 + lane_index() % 4) * kPiece;
-      keys_[i / kSlabs][i % kSlabs] = load_streaming(keys + key * stride + d, is_cached(first + key) && d < stride);
+      uint4& held = keys_[i / kSlabs][i % kSlabs];
+      held = load_streaming(keys + key * stride + d, is_wanted(first + key) && d < stride, kNew ? held : uint4{});
     }
   }
 
@@ -148,11 +187,33 @@ class Block {
       for (int i = 0; i < kPageTokens * kSize / kPiece / kThreads; ++i) {
         const int key = (i * kThreads + thread_index()) / (kSize / kPiece);
         const int d = (i * kThreads + thread_index()) % (kSize / kPiece) * kPiece;
-        if (page + key == own_key()) continue;
+        if (is_new(start_ + page + key)) continue;
         copy_async(&shared_.values[page + key][d], values + key * stride + d,
                    is_cached(start_ + page + key) && d < stride);
       }
     }
+  }
+
+  /// Brings in the queries, and what the first chunk has of the run's keys and values.
+  __device__ void take_run(Stored* pages) {
+    const int stride = layer_.head_stride;
+    const Range fresh = overlap({row_.position, last_position() + 1}, {start_, start_ + kChunk});
+    if (fresh.size() > 0) fetch_keys<true>(start_, pages);
+    for (int i = thread_index(); i < fresh.size() * (kSize / kPiece); i += kThreads) {
+      const int position = fresh.begin + i / (kSize / kPiece);
+      const int d = i % (kSize / kPiece) * kPiece;
+      copy_async(&shared_.values[position - start_][d], cache_.values(position) + d, d < stride);
+    }
+    cached_end_ = last_position() + 1;
+    constexpr int kEach = sizeof(uint4) / sizeof(T);
+    for (int i = thread_index(); i < round_up(queries_.size(), kHeads) * (kSize / kEach); i += kThreads) {
+      const int query = i / (kSize / kEach);
+      const int d = i % (kSize / kEach) * kEach;
+      const T* own = arguments_.qkv.template row<T>(rows_.begin + token_of(query)) + head_of(query) * stride;
+      *reinterpret_cast<uint4*>(&shared_.queries[query][d]) =
+          d < stride ? *reinterpret_cast<const uint4*>(own + d) : uint4{};
+    }
+    __syncthreads();
   }
 
   /// Brings in the queries, and the new key and value. An earlier layer may have cached those already.
@@ -173,7 +234,7 @@ class Block {
     T queries[kHeads / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kHeads / kAtOnce; ++i) {
-      queries[i] = rotate(qkv + min(heads_.begin + first + i * kAtOnce, heads_.end - 1) * stride);
+      queries[i] = rotate(qkv + head_of(first + i * kAtOnce) * stride);
     }
     const auto padded = [&](T element) { return d < stride ? element : T(0.0F); };
 #pragma unroll
@@ -228,17 +289,24 @@ class Block {
     __syncwarp();
   }
 
-  /// It also leaves the factors of the warp's values in shared memory.
-  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4])
-    requires kCoded
-  {
-    if (warp_index() * 8 * kKeyRows / kPageTokens > own_key() / kPageTokens) return;
+  __device__ bool has_keys() const { return warp_index() * 8 * kKeyRows / kPageTokens <= own_key() / kPageTokens; }
+
+  /// Turns the warp's scales into factors, and leaves those of its values in shared memory.
+  __device__ void take_scales() {
+    if (!has_keys()) return;
 #pragma unroll
     for (int i = 0; i < kScales; ++i) {
       key_scales_[i] = Widener<T>::factors(key_scales_[i]);
-      if (holds_scale() && scaled_key(i) != own_key())
+      if (holds_scale() && !is_in_shared(scaled_key(i)))
         shared_.value_factors[scaled_key(i)] = Widener<T>::factors(value_scales_[i]);
     }
+  }
+
+  /// `first` is the first of the block's queries that it takes, as in the functions below.
+  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4], int first)
+    requires kCoded
+  {
+    if (!has_keys()) return;
     uint32_t factors[kKeyRows];
 #pragma unroll
     for (int i = 0; i < kKeyRows; ++i)
@@ -247,10 +315,10 @@ class Block {
     for (int done = 0; done < kSize; done += 32) {
       const int d = key_piece<Stored>(done);
       const bool is_low = done % 64 == 0;
-      const uint4 query = *reinterpret_cast<const uint4*>(&shared_.queries[lane_index() / 4][d]);
+      const uint4 query = *reinterpret_cast<const uint4*>(&shared_.queries[first + lane_index() / 4][d]);
       const auto widened = [&](int i) {
         uint4& codes = keys_[i][done / 64];
-        if (is_low && my_key(i) == own_key()) codes = *reinterpret_cast<const uint4*>(&shared_.new_codes[d]);
+        if (is_low && is_in_shared(my_key(i))) codes = *reinterpret_cast<const uint4*>(&shared_.new_codes[d]);
         return Widener<T>::eight(is_low ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w}, factors[i]);
       };
 #pragma unroll
@@ -259,7 +327,7 @@ class Block {
     }
   }
 
-  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4])
+  __device__ void multiply_keys(float (&scores)[kKeyRows / 2][4], int first)
     requires(!kCoded)
   {
 #pragma unroll
@@ -267,9 +335,9 @@ class Block {
       const int d = key_piece<Stored>(32 * slab);
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
-        if (my_key(i) == own_key()) keys_[i][slab] = *reinterpret_cast<const uint4*>(&shared_.new_key[d]);
+        if (is_in_shared(my_key(i))) keys_[i][slab] = *reinterpret_cast<const uint4*>(&shared_.new_key[d]);
       }
-      const uint4 query = *reinterpret_cast<const uint4*>(&shared_.queries[lane_index() / 4][d]);
+      const uint4 query = *reinterpret_cast<const uint4*>(&shared_.queries[first + lane_index() / 4][d]);
 #pragma unroll
       for (int tile = 0; tile < kKeyRows / 2; ++tile) {
         mma_32<T>(scores[tile], keys_[2 * tile][slab], keys_[2 * tile + 1][slab], query);
@@ -278,9 +346,8 @@ class Block {
   }
 
   /// Leaves the softmax weights in shared memory, with the largest score of each warp.
-  __device__ void weigh(float (&scores)[kKeyRows / 2][4]) {
-    const Scorer scorers[2] = {{layer_, min(heads_.begin + my_head(0), heads_.end - 1)},
-                               {layer_, min(heads_.begin + my_head(1), heads_.end - 1)}};
+  __device__ void weigh(float (&scores)[kKeyRows / 2][4], int first) {
+    const Scorer scorers[2] = {{layer_, head_of(first + my_head(0))}, {layer_, head_of(first + my_head(1))}};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {  // Its branches would keep the sides below from interleaving.
       scorers[side].adjust<kKeyRows>([&](int i) -> float& { return scores[i / 2][i % 2 * 2 + side]; },
@@ -289,11 +356,12 @@ class Block {
     float tops[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
+      const Range seen = seen_by(first + my_head(side));
       float largest = kNoScore;
 #pragma unroll
       for (int i = 0; i < kKeyRows; ++i) {
         float& score = scores[i / 2][i % 2 * 2 + side];
-        score = scorers[side].masked(score, own_key() - my_key(i), row_.position - first_key_ + 1);
+        score = scorers[side].masked(score, seen.end - 1 - start_ - my_key(i), seen.size());
         largest = fmaxf(largest, score);
       }
       tops[side] = reduce_lanes<4>(largest, Max{});
@@ -340,7 +408,7 @@ class Block {
   static __device__ int summed(int half) { return kCoded ? lane_index() / 4 * 2 + half : lane_index() / 4 + 8 * half; }
 
   /// Sums the weighted values, each warp for kValueTiles at a time.
-  __device__ void sum_values(float* results) {
+  __device__ void sum_values(float* results, int first_query) {
     for (int d = 16 * kValueTiles * warp_index(); d < layer_.head_stride; d += 16 * kValueTiles * kWarps) {
       float sums[kValueTiles][4] = {};
       float totals[4] = {};
@@ -367,25 +435,26 @@ class Block {
       }
 #pragma unroll
       for (int tile = 0; tile < kValueTiles; ++tile) {
-        if (tile == 0 || d + 16 * tile < layer_.head_stride) write_tile(sums[tile], totals, d + 16 * tile, results);
+        if (tile == 0 || d + 16 * tile < layer_.head_stride)
+          write_tile(sums[tile], totals, d + 16 * tile, results, first_query);
       }
     }
   }
 
   /// A sequence's only chunk writes the output.
-  __device__ void write_tile(const float (&sums)[4], const float (&totals)[4], int d, float* results) const {
+  __device__ void write_tile(const float (&sums)[4], const float (&totals)[4], int d, float* results, int first) const {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int head = heads_.begin + my_head(side);
-      if (head >= heads_.end) continue;
+      const int query = first + my_head(side);
+      if (query >= queries_.size()) continue;
       const float total = totals[side];
       if (chunks_.size() == 1) {
-        const float scale = fast_inverse(Scorer(layer_, head).with_sink(total, largest_[kPages - 1][side]));
-        output(head)[d + summed(0)] = T(sums[side] * scale);
-        output(head)[d + summed(1)] = T(sums[2 + side] * scale);
+        const float scale = fast_inverse(Scorer(layer_, head_of(query)).with_sink(total, largest_[kPages - 1][side]));
+        output(query)[d + summed(0)] = T(sums[side] * scale);
+        output(query)[d + summed(1)] = T(sums[2 + side] * scale);
         continue;
       }
-      float* result = result_of(results, start_ / kChunk, head);
+      float* result = result_of(results, start_ / kChunk, query);
       result[d + summed(0)] = sums[side];
       result[d + summed(1)] = sums[2 + side];
       if (d + summed(0) == 0)
@@ -399,7 +468,8 @@ class Block {
     if (others == 0) return true;
     if (thread_index() == 0) {
       __threadfence();
-      auto* count = reinterpret_cast<unsigned*>(arrivals) + index_ * layer_.heads.size() + heads_.begin;
+      auto* count =
+          reinterpret_cast<unsigned*>(arrivals) + (rows_.begin + token_of(0)) * layer_.heads.size() + head_of(0);
       shared_.is_last = atomicInc(count, others) == others;  // The last one also wraps it to zero.
       __threadfence();
     }
@@ -407,18 +477,18 @@ class Block {
     return shared_.is_last;
   }
 
-  /// A warp takes 64 dimensions of a head, and loads 32 chunks before it uses any.
+  /// A warp takes 64 dimensions of a query, and loads 32 chunks before it uses any.
   __device__ void merge(float* results) {
     const int pairs = layer_.head_stride / 2;
     const int slices = ceil_div(pairs, kWarp);
-    const int pitch = layer_.heads.size() * (pairs + kResultTail / 2);
-    for (int task = warp_index(); task < heads_.size() * slices; task += kWarps) {
-      const int head = heads_.begin + task / slices;
+    const int pitch = longest_run() * layer_.heads.size() * (pairs + kResultTail / 2);
+    for (int task = warp_index(); task < queries_.size() * slices; task += kWarps) {
+      const int query = task / slices;
       const int pair = min(task % slices * kWarp + lane_index(), pairs - 1);
       ChunkMerger merger;
       float2 sum{};
       for (int first = chunks_.begin; first < chunks_.end; first += kWarp) {
-        const auto* result = reinterpret_cast<const float2*>(result_of(results, first, head));
+        const auto* result = reinterpret_cast<const float2*>(result_of(results, first, query));
         const int count = chunks_.end - first;
         const float2 tail = lane_index() < count ? __ldcg(result + lane_index() * pitch + pairs) : float2{kNoScore, 0};
         float2 parts[kWarp];
@@ -436,34 +506,55 @@ class Block {
         }
       }
       if (task % slices * kWarp + lane_index() >= pairs) continue;
-      const float scale = fast_inverse(Scorer(layer_, head).with_sink(merger.total, merger.largest));
-      reinterpret_cast<uint32_t*>(output(head))[pair] = pack_pair<T>(sum.x * scale, sum.y * scale);
+      const float scale = fast_inverse(Scorer(layer_, head_of(query)).with_sink(merger.total, merger.largest));
+      reinterpret_cast<uint32_t*>(output(query))[pair] = pack_pair<T>(sum.x * scale, sum.y * scale);
     }
   }
 
-  __device__ int own_key() const { return row_.position - start_; }
+  __device__ int last_position() const { return row_.position + (kRuns ? rows_.size() - 1 : 0); }
+  __device__ int longest_run() const { return kRuns ? arguments_.step.max_decode_run : 1; }
+  __device__ int own_key() const { return last_position() - start_; }
+  __device__ bool is_in_shared(int key) const { return !kRuns && key == own_key(); }
+
+  // Of the block's queries. Those beyond the last stand for it.
+  __device__ int number_of(int query) const { return min(queries_.begin + query, queries_.end - 1); }
+  __device__ int token_of(int query) const { return kRuns ? number_of(query) / readers_.size() : 0; }
+  __device__ int head_of(int query) const {
+    return readers_.begin + number_of(query) - token_of(query) * readers_.size();
+  }
+  __device__ Range seen_by(int query) const {
+    const int position = row_.position + token_of(query);
+    return {kRuns ? layer_.first_visible(position) : first_key_, (layer_.causal ? position : last_position()) + 1};
+  }
+
   static __device__ int my_key(int i) { return (warp_index() * kKeyRows + i) * 8 + lane_index() / 4; }
   static __device__ int scaled_key(int i) { return warp_index() * 8 * kKeyRows + i * kWarp + lane_index(); }
   static __device__ bool holds_scale() { return lane_index() < 8 * kKeyRows; }
   static __device__ int my_head(int side) { return lane_index() % 4 * 2 + side; }
-  __device__ T* output(int head) const { return arguments_.out.template row<T>(index_) + head * layer_.head_stride; }
+  __device__ T* output(int query) const {
+    return arguments_.out.template row<T>(rows_.begin + token_of(query)) + head_of(query) * layer_.head_stride;
+  }
 
   // Page tables do not overlap, so slots numbered from them do not either, given one spare for each sequence.
-  __device__ float* result_of(float* results, int chunk, int head) const {
+  __device__ float* result_of(float* results, int chunk, int query) const {
     const ptrdiff_t slot = row_.page_table / (kChunk / kPageTokens) + index_ + chunk;
-    return results + (slot * layer_.heads.size() + head) * (layer_.head_stride + kResultTail);
+    const ptrdiff_t row = slot * longest_run() + token_of(query);
+    return results + (row * layer_.heads.size() + head_of(query)) * (layer_.head_stride + kResultTail);
   }
 
   const AttentionArguments& arguments_;
   const Attention& layer_;
   Shared& shared_;
-  int index_;  // Of the sequence, and of its row.
-  BatchRow row_;
+  int index_;  // Of the sequence.
+  Range rows_;
+  BatchRow row_;  // The first.
   int kv_head_;
   bool stores_token_;
   CachedHead<Stored> cache_;
-  Range heads_;
-  Range chunks_;  // All that the query sees.
+  Range readers_;
+  int cached_end_;  // The cache may be read up to here.
+  Range queries_;
+  Range chunks_;  // All that the run sees.
   int start_;     // Position of the present chunk's first key.
   int first_key_;
   uint4 keys_[kKeyRows][kSlabs];
@@ -472,36 +563,57 @@ class Block {
   float largest_[kPages][2];  // Up to the end of each page.
 };
 
-template <class T, class Stored, int kSize>
+template <class T, class Stored, int kSize, bool kRuns>
 __global__ void __launch_bounds__(kChunkWarps<Stored, kSize>* kWarp, kResidentWarps / kChunkWarps<Stored, kSize>)
-    decode_kernel(const AttentionArguments arguments, int head_tiles, ChunkScratch scratch) {
+    decode_kernel(const AttentionArguments arguments, QueryShares shares, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   pdl_launch_dependents();
-  using Work = Block<T, Stored, kSize>;
-  Work block(arguments, head_tiles, *reinterpret_cast<typename Work::Shared*>(shared_memory));
+  using Work = Block<T, Stored, kSize, kRuns>;
+  Work block(arguments, shares, *reinterpret_cast<typename Work::Shared*>(shared_memory));
   if (block.has_work()) block.run(scratch);
+}
+
+/// A block takes several tiles of queries only if the GPU could not run a block for each at once.
+QueryShares share_queries(const Stream& stream, const AttentionArguments& arguments, int chunks) {
+  constexpr int kResidentBlocks = 2;
+  const Attention& layer = arguments.layer;
+  const Step& step = arguments.step;
+  const int tiles = ceil_div(step.max_decode_run * min_of(layer.group, layer.heads.size()), kHeads);
+  const int fitting =
+      kResidentBlocks * stream.multiprocessors() / (layer.kv_heads.size() * chunks * step.decode_sequences);
+  const int blocks = step.max_decode_run == 1 ? tiles : std::clamp(fitting, ceil_div(tiles, kRunTiles), tiles);
+  const int each = ceil_div(tiles, blocks);
+  return {ceil_div(tiles, each), each * kHeads};
+}
+
+template <class T, class Stored, int kSize, bool kRuns>
+void launch_decode(Stream& stream, dim3 grid, const AttentionArguments& arguments, QueryShares shares,
+                   ChunkScratch scratch) {
+  using Work = Block<T, Stored, kSize, kRuns>;
+  stream.launch(decode_kernel<T, Stored, kSize, kRuns>, {grid, Work::kThreads, sizeof(typename Work::Shared)},
+                arguments, shares, scratch);
 }
 
 }  // namespace
 
 void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch) {
   const Attention& layer = arguments.layer;
+  const Step& step = arguments.step;
   const int keys = chunk_keys(layer.head_stride);
-  int chunks = ceil_div(arguments.step.max_decode_context, keys);
-  if (layer.window > 0) chunks = min_of(chunks, ceil_div(layer.window - 1, keys) + 1);
-  const int head_tiles = ceil_div(min_of(layer.group, layer.heads.size()), kHeads);
+  int chunks = ceil_div(step.max_decode_context, keys);
+  if (layer.window > 0) chunks = min_of(chunks, ceil_div(layer.window + step.max_decode_run - 2, keys) + 1);
+  const QueryShares shares = share_queries(stream, arguments, chunks);
   // Enough blocks to even out sequences of unequal length, but few enough that each finds several chunks.
   constexpr int kBlocksEach = 16;  // For a multiprocessor.
-  const int heads = layer.kv_heads.size() * head_tiles;
-  const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * arguments.step.decode_rows));
-  const dim3 grid(heads, min_of(chunks, sharers), arguments.step.decode_rows);
+  const int heads = layer.kv_heads.size() * shares.blocks;
+  const int sharers = max_of(1, kBlocksEach * stream.multiprocessors() / (heads * step.decode_sequences));
+  const dim3 grid(heads, min_of(chunks, sharers), step.decode_sequences);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     with_stored<T>(layer, [&]<class Stored>(Stored) {
       with_head_size<Stored>(layer, [&](auto size) {
         constexpr int kSize = decltype(size)::value;
-        using Work = Block<T, Stored, kSize>;
-        stream.launch(decode_kernel<T, Stored, kSize>, {grid, Work::kThreads, sizeof(typename Work::Shared)}, arguments,
-                      head_tiles, scratch);
+        (step.max_decode_run > 1 ? launch_decode<T, Stored, kSize, true>
+                                 : launch_decode<T, Stored, kSize, false>)(stream, grid, arguments, shares, scratch);
       });
     });
   });

@@ -24,10 +24,10 @@ void append_to_cache(Stream& stream, const AttentionArguments& arguments, int fi
 /// Where blocks that share a sequence leave their results for the last of them to merge.
 struct ChunkScratch {
   float* results = nullptr;
-  int* arrivals = nullptr;  // [sequences, heads], zero between launches.
+  int* arrivals = nullptr;  // [rows, heads], zero between launches.
 };
 
-/// All of attention for the sequences of one row, their part of append_to_cache included.
+/// Attention for the sequences that decode. If each has one row, their part of append_to_cache is included.
 void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
 
 /// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.

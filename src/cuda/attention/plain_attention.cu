@@ -100,6 +100,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
   const int begin = layer.first_visible(row.position) / kKeys * kKeys;
   const int position = layer.causal ? row.position : last_of_sequence(arguments.step, index);
   const int last = min(position, row.key_limit - 1);
+  const int reach = position - layer.first_visible(row.position) + 1;
   for (int first = begin + warp_index() * kKeys; first <= last; first += kDecodeWarps * kKeys) {
     float keys[kKeys][kEach];
     float values[kKeys][kEach];
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
       for (int i = 0; i < kEach; ++i) product = fmaf(query[i], keys[j][i], product);
       float whole[] = {reduce_lanes(product, Sum{})};
       scorer.adjust<1>([&](int i) -> float& { return whole[i]; }, [&](int) { return first + j; });
-      const float score = scorer.masked(whole[0], distance_to(first + j, position, last + 1), scorer.reach(position));
+      const float score = scorer.masked(whole[0], distance_to(first + j, position, last + 1), reach);
       state.raise_to(score);
       const float weight = exp2f(score - state.largest);
       state.total += weight;

@@ -4,7 +4,7 @@
 // through tiles of 32 keys. Its warps share each product out by dimensions: the scores in quarters, which meet in
 // shared memory, and the values in eighths. A tile of latents serves as keys and as values, and so is read once.
 //
-// A decode row's keys are shared among blocks, whose results a second kernel merges in order.
+// A decode run's keys are shared among blocks, whose results a second kernel merges in order.
 
 #include <algorithm>
 
@@ -14,7 +14,7 @@ namespace shardwise::cuda {
 namespace wide {
 namespace {
 
-constexpr int kQueries = 32;
+constexpr int kQueries = kWideQueries;
 constexpr int kQuarters = 4;
 
 struct Plan {
@@ -27,7 +27,7 @@ struct Plan {
   bool is_bulk;       // See kBulkSlots.
 };
 
-/// How a decode row's keys are shared out.
+/// How a decode run's keys are shared out.
 struct Shares {
   int begin;
   int size;
@@ -41,17 +41,20 @@ struct Shares {
   }
 };
 
-__device__ Range keys_of(const Attention& layer, const BatchRow& first, Range positions) {
+/// What `count` rows of a run see, from its row `skipped` on.
+__device__ Range keys_of(const Attention& layer, const BatchRow& first, int skipped, int count) {
+  const Range positions{first.position + skipped, first.position + skipped + count};
   return {layer.first_visible(positions.begin) / kKeys * kKeys, min(positions.end, first.key_limit)};
 }
 
 /// Chunks are numbered as in decode_attention. Smaller shares are few, and have slots to spare for them.
-__device__ float* result_of(const Plan& plan, int sequence, const BatchRow& row, int share, int head) {
+__device__ float* result_of(const Plan& plan, int sequence, const BatchRow& row, int share, int token, int head) {
   const Attention& layer = plan.arguments.layer;
   const int chunk = chunk_keys(layer.head_stride);
   const ptrdiff_t slot =
       share + (plan.least_share < chunk ? sequence * plan.sharers : row.page_table / (chunk / kPageTokens) + sequence);
-  return plan.results + (slot * layer.heads.size() + head) * (layer.value_width() + kResultTail);
+  return plan.results + ((slot * plan.arguments.step.max_decode_run + token) * layer.heads.size() + head) *
+                            (layer.value_width() + kResultTail);
 }
 
 template <class T>
@@ -80,8 +83,9 @@ class Block {
         readers_(layer_.readers(kv_head_)) {
     const int first = static_cast<int>(gridDim.x - 1 - blockIdx.x) * kQueries;
     queries_ = {first, min(first + kQueries, rows_.size() * readers_.size())};
-    keys_ = keys_of(layer_, first_, {first_.position + token_of(0), position_of(queries_.size() - 1) + 1});
+    keys_ = keys_of(layer_, first_, token_of(0), position_of(queries_.size() - 1) + 1 - first_.position - token_of(0));
     if (plan.sharers == 1) return;
+    keys_ = keys_of(layer_, first_, 0, rows_.size());
     const Shares shares(plan, keys_);
     is_shared_ = shares.count > 1;
     keys_ = overlap(keys_, {shares.begin + share_ * shares.size, shares.begin + (share_ + 1) * shares.size});
@@ -123,6 +127,10 @@ class Block {
   }
   __device__ int position_of(int query) const {
     return first_.position + (layer_.causal ? token_of(query) : rows_.size() - 1);
+  }
+
+  __device__ float* result_for(int query) const {
+    return result_of(plan_, sequence_, first_, share_, token_of(query), head_of(query));
   }
 
   /// Eight threads share a query's softmax.
@@ -254,8 +262,7 @@ class Block {
     const float largest = kMerges ? merger_.largest : largest_;
     const float total = kMerges ? merger_.total : reduce_lanes<1, 4>(total_, Sum{});
     if (is_shared_ && thread_index() % 8 == 0 && own_query() < queries_.size())
-      *reinterpret_cast<float2*>(result_of(plan_, sequence_, first_, share_, head_of(own_query())) + width) = {largest,
-                                                                                                               total};
+      *reinterpret_cast<float2*>(result_for(own_query()) + width) = {largest, total};
     float2 scales[4];
     publish({fast_inverse(scorer.with_sink(total, largest)), 0}, scales);
     void* places[4];
@@ -263,7 +270,7 @@ class Block {
     for (int i = 0; i < 4; ++i) {
       const int head = head_of(summed_query(i));
       places[i] = plan_.arguments.out.template row<T>(rows_.begin + token_of(summed_query(i))) + head * width;
-      if (is_shared_) places[i] = result_of(plan_, sequence_, first_, share_, head);
+      if (is_shared_) places[i] = result_for(summed_query(i));
     }
     for_each_pair([&](int query, int half, int column, int at) {
       const int pair = first_value() / 2 + 4 * column + lane_index() % 4;
@@ -312,14 +319,17 @@ __global__ void merge_kernel(const Plan plan) {
   pdl_launch_dependents();
   const Attention& layer = plan.arguments.layer;
   const auto head = static_cast<int>(blockIdx.x);
-  const auto index = static_cast<int>(blockIdx.y);
-  const BatchRow row = plan.arguments.step.rows[index];
-  const int count = Shares(plan, keys_of(layer, row, {row.position, row.position + 1})).count;
+  const auto sequence = static_cast<int>(blockIdx.y);
+  const auto token = static_cast<int>(blockIdx.z);
+  const Range rows = rows_of(plan.arguments.step, sequence);
+  const int index = rows.begin + token;
+  const BatchRow row = plan.arguments.step.rows[rows.begin];
+  const int count = Shares(plan, keys_of(layer, row, 0, rows.size())).count;
   const int pairs = layer.value_width() / 2;
-  const int pitch = layer.heads.size() * (pairs + kResultTail / 2);
-  const auto* results = reinterpret_cast<const float2*>(result_of(plan, index, row, 0, head));
+  const int pitch = plan.arguments.step.max_decode_run * layer.heads.size() * (pairs + kResultTail / 2);
+  const auto* results = reinterpret_cast<const float2*>(result_of(plan, sequence, row, 0, token, head));
   pdl_wait();
-  if (count == 1 || thread_index() >= pairs) return;
+  if (count == 1 || index >= rows.end || thread_index() >= pairs) return;
   ChunkMerger merger;
   float2 sum{};
   for (int first = 0; first < count; first += kAtOnce, results += kAtOnce * pitch) {
@@ -363,19 +373,21 @@ void launch(Stream& stream, Plan plan) {
   const size_t bytes = sizeof(Shared<T>) - (plan.is_bulk ? 0 : RingMemory<T>::spared_without_bulk());
   const int readers = min_of(layer.group, layer.heads.size());
   const int heads = layer.kv_heads.size();
-  if (step.decode_rows < step.sequence_count) {
-    const dim3 grid(ceil_div(step.max_query_len * readers, kQueries), heads, step.sequence_count - step.decode_rows);
+  if (step.decode_sequences < step.sequence_count) {
+    const dim3 grid(ceil_div(step.max_query_len * readers, kQueries), heads,
+                    step.sequence_count - step.decode_sequences);
     stream.launch(plan.takes_chunks ? wide_kernel<T, Stored, true> : wide_kernel<T, Stored, false>,
                   {grid, kThreads, bytes}, plan);
   }
-  if (step.decode_rows == 0) return;
-  const int tiles = ceil_div(readers, kQueries);
+  if (step.decode_sequences == 0) return;
+  const int tiles = ceil_div(step.max_decode_run * readers, kQueries);
   plan.first_sequence = 0;
-  share_keys(stream, tiles * heads * step.decode_rows, plan);
-  stream.launch(wide_kernel<T, Stored, false>, {dim3(tiles, heads * plan.sharers, step.decode_rows), kThreads, bytes},
-                plan);
+  share_keys(stream, tiles * heads * step.decode_sequences, plan);
+  stream.launch(wide_kernel<T, Stored, false>,
+                {dim3(tiles, heads * plan.sharers, step.decode_sequences), kThreads, bytes}, plan);
   if (plan.sharers > 1)
-    stream.launch(merge_kernel<T>, {dim3(layer.heads.size(), step.decode_rows), kMaxHeadSize / 2}, plan);
+    stream.launch(merge_kernel<T>,
+                  {dim3(layer.heads.size(), step.decode_sequences, step.max_decode_run), kMaxHeadSize / 2}, plan);
 }
 
 }  // namespace
@@ -386,7 +398,7 @@ void wide_attention(Stream& stream, const AttentionArguments& arguments, float* 
     with_stored<T>(arguments.layer, [&]<class Stored>(Stored) {
       wide::launch<T, Stored>(stream, {.arguments = arguments,
                                        .results = results,
-                                       .first_sequence = arguments.step.decode_rows,
+                                       .first_sequence = arguments.step.decode_sequences,
                                        .sharers = 1,
                                        .least_share = chunk_keys(arguments.layer.head_stride),
                                        .takes_chunks = as_decoded});

@@ -103,9 +103,10 @@ __device__ T running_sum(T value) {
   return value;
 }
 
-/// A decode row is known without a load, which the kernel's next ones would wait for.
+/// A lone decode row is known without a load, which the kernel's next ones would wait for.
 __device__ __forceinline__ Range rows_of(const Step& step, int sequence) {
-  return sequence < step.decode_rows ? Range{sequence, sequence + 1} : step.sequences[sequence];
+  return sequence < step.decode_sequences && step.max_decode_run == 1 ? Range{sequence, sequence + 1}
+                                                                      : step.sequences[sequence];
 }
 
 /// Elements that move in one access.

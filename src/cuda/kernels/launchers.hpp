@@ -35,6 +35,13 @@ void cap_logits(Stream& stream, Rows logits, float scale, float cap);
 void gate(Stream& stream, const Gating& gating, Rows factors, Rows values);
 void copy_pages(Stream& stream, std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes);
 
+// drafting.cu
+
+void accept_drafts(Stream& stream, const Step& step, const Acceptance& acceptance, const Range* checked, Rows states,
+                   Rows picked);
+void place_rows(Stream& stream, const DraftRow* from, BatchRow* to, int count, const SequenceSlot* slots);
+void add(Stream& stream, Rows terms, Rows sums);
+
 // residual.cu
 
 struct Exchange;

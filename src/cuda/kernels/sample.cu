@@ -82,7 +82,7 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (options.temperature > 0) {
     const float threshold =
         fmaxf(filter(candidates, options, best.score, mine.score), min_p_threshold(options, best.score));
-    const uint64_t noise_key = step.noise_key(output);
+    const NoiseKey noise_key = step.noise_key(output);
     Choice choice;
     choice.offer_with_noise(0, best.token, noise_key);  // A good first offer spares most others their noise.
     candidates.for_each([&](float logit, int32_t token) {
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(Step step, Rows logits
   const int index = static_cast<int>(blockIdx.x);
   const Output output = step.outputs[index];
   const StepHeader results = *header;
-  const int position = step.rows[output.row].position;
+  const int position = step.sampled_position(output);
   if (kCompact && !output.needs_whole_row()) return begin_kernel();
   const int place = kCompact ? whole_rows_before(step, index) : index;
   begin_kernel();
@@ -111,9 +111,7 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(Step step, Rows logits
     for (int i = thread_index(); i < logits.width; i += kThreads) copy[i] = row[i];
   }
   const Sampled sampled = choose(step, output, row, logits.width, results.top_logits);
-  if (thread_index() != 0) return;
-  results.sampled[index] = sampled;
-  step.slots[index] = slot_after(sampled, position);
+  if (thread_index() == 0) step.record(index, sampled, position, results.sampled);
 }
 
 }  // namespace

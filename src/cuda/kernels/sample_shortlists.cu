@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
   const int index = static_cast<int>(blockIdx.x);
   const Output output = step.outputs[index];
   const int32_t own_token = step.rows[output.row].token;
-  const uint64_t noise_key = step.noise_key(output);
+  const NoiseKey noise_key = step.noise_key(output);
   const int place = output.needs_whole_row() ? whole_rows_before(step, index) : -1;
   begin_kernel();
   // Unused words travel too. The barrier after the first scan comes between this and any other write.
@@ -65,15 +65,13 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(Step step, Rows lists,
   const int index = static_cast<int>(blockIdx.x);
   const Output output = step.outputs[index];
   Sampled* results = header->sampled;
-  const int position = step.rows[output.row].position;
-  const uint64_t noise_key = step.noise_key(output);
+  const int position = step.sampled_position(output);
+  const NoiseKey noise_key = step.noise_key(output);
   const Rows own_lists = lists_of_output(lists, step.output_count, index);
   begin_kernel();
   if (output.needs_whole_row()) return;
   const Sampled sampled{ShortlistChooser<WholeBlock>{.output = output, .lists = own_lists}.choose(noise_key)};
-  if (thread_index() != 0) return;
-  results[index] = sampled;
-  step.slots[index] = slot_after(sampled, position);
+  if (thread_index() == 0) step.record(index, sampled, position, results);
 }
 
 }  // namespace

@@ -104,7 +104,7 @@ class Preparer {
         out_(out),
         shared_(shared),
         head_(static_cast<int>(blockIdx.x)) {
-    sequence_ = arguments.step.sequences[arguments.step.decode_rows + blockIdx.z];
+    sequence_ = arguments.step.sequences[arguments.step.decode_sequences + blockIdx.z];
     first_ = sequence_.begin + static_cast<int>(blockIdx.y) * kChunk;
     count_ = min(kChunk, sequence_.end - first_);
   }
@@ -165,8 +165,9 @@ class Preparer {
       for (int i = 0; i < kTaps - 1 + kRun; ++i) {
         const int row = first_ + first + i - (kTaps - 1);
         const int position = start.position + row - sequence_.begin;
-        const T* from = row >= sequence_.begin ? arguments_.in.template row<T>(row) + column
-                                               : ring + (position & (kTaps - 1)) * layer_.channels() + channel;
+        const T* from = row >= sequence_.begin
+                            ? arguments_.in.template row<T>(row) + column
+                            : ring + max(position, 0) % layer_.state.ring_rows() * layer_.channels() + channel;
         inputs[i] =
             bits_as<Pack<T, 4>>(position >= 0 && row < sequence_.end ? *reinterpret_cast<const uint2*>(from) : uint2{});
       }
@@ -350,7 +351,7 @@ class Carrier {
         layer_(arguments.layer),
         in_(in),
         head_(static_cast<int>(blockIdx.y)),
-        rows_(arguments.step.sequences[arguments.step.decode_rows + blockIdx.z]),
+        rows_(arguments.step.sequences[arguments.step.decode_sequences + blockIdx.z]),
         start_(arguments.step.rows[rows_.begin]),
         state_(layer_.state_of(arguments.step, start_, head_)),
         first_value_(static_cast<int>(blockIdx.x) * kSlice + 16 * warp_index()) {}
@@ -391,18 +392,29 @@ class Carrier {
 
   __device__ void load_state() {
     for_each_entry([&](int key, int value, float& entry) { entry = state_.matrix[key * layer_.value_stride + value]; });
-    const ScanState::Tag tag = *state_.tag;
-    if (tag.position != start_.position - 1) return;
-    for_each_entry([&](int key, int value, float& entry) {
-      entry = fmaf(state_.key[key], state_.delta[value], entry * tag.decay);
-    });
+    const Range pending = layer_.pending(folded(), start_.position);
+    for (int position = pending.begin; position < pending.end; ++position) {
+      const ScanChange change = layer_.change_at(state_, position);
+      const float decay = *change.decay;
+      for_each_entry(
+          [&](int key, int value, float& entry) { entry = fmaf(change.key[key], change.delta[value], entry * decay); });
+    }
   }
 
-  /// An old tag names a position that no run will follow again, and so can stay.
+  __device__ int end() const { return start_.position + rows_.size(); }
+  __device__ volatile uint64_t& tag_bits() const { return *reinterpret_cast<volatile uint64_t*>(state_.tag); }
+
+  /// As it was before this run, though another block of the head may have finished.
+  __device__ int folded() const {
+    const auto tag = bits_as<ScanState::Tag>(uint64_t{tag_bits()});
+    return tag.folded == end() ? tag.previous : tag.folded;
+  }
+
   __device__ void remember_inputs() const {
-    if (start_.position == 0 && thread_index() == 0) *state_.tag = {1, -1};
+    if (thread_index() == 0) tag_bits() = bits_as<uint64_t>(ScanState::Tag{end(), start_.position > 0 ? folded() : 0});
     for (int row = max(rows_.begin, rows_.end - (kTaps - 1)); row < rows_.end; ++row) {
-      T* ring = reinterpret_cast<T*>(state_.ring) + (start_.position + row - rows_.begin) % kTaps * layer_.channels();
+      T* ring = reinterpret_cast<T*>(state_.ring) +
+                (start_.position + row - rows_.begin) % layer_.state.ring_rows() * layer_.channels();
       for (int channel = thread_index(); channel < layer_.channels(); channel += kCarryThreads)
         ring[channel] = arguments_.in.template row<T>(row)[layer_.column_of(head_, channel)];
     }
@@ -524,7 +536,7 @@ template <class T, int kKeys>
 void launch(Stream& stream, const ScanArguments& arguments, std::byte* scratch) {
   const Step& step = arguments.step;
   const int heads = arguments.layer.heads.size();
-  const int sequences = step.sequence_count - step.decode_rows;
+  const int sequences = step.sequence_count - step.decode_sequences;
   const Prepared<T> prepared(arguments, scratch);
   stream.launch(
       prepare_kernel<T, kKeys>,

@@ -18,13 +18,13 @@ struct ConvChannel {
     if (convolution.bias != nullptr) bias = convolution.bias[column];
   }
 
-  /// Takes the inputs before `position` from its place in a ring, whose rows have `stride` channels.
+  /// Takes the inputs before `position` from its place in a ring of `rows`, each of `stride` channels.
   template <class T>
-  __device__ void recall(const T* ring, int stride, int position) {
+  __device__ void recall(const T* ring, int rows, int stride, int position) {
 #pragma unroll
     for (int i = 0; i < kTaps - 1; ++i) {
       const int own = position - (kTaps - 1) + i;
-      earlier[i] = own >= 0 ? static_cast<float>(ring[own % kTaps * stride]) : 0;
+      earlier[i] = own >= 0 ? static_cast<float>(ring[own % rows * stride]) : 0;
     }
   }
 

@@ -18,9 +18,10 @@ __global__ void short_conv_kernel(Step step, ShortConv layer, Rows in, Rows out)
   if (channel >= out.width || first >= rows.end) return;
   const BatchRow start = step.rows[rows.begin];
   T* ring = reinterpret_cast<T*>(layer.state.slot(step, start, channel / kConvChannels)) + channel % kConvChannels;
+  const int ring_rows = layer.state.ring_rows();
   ConvChannel convolve;
   convolve.learn(layer.convolution, channel);
-  if (blockIdx.y == 0) convolve.recall(ring, kConvChannels, start.position);
+  if (blockIdx.y == 0) convolve.recall(ring, ring_rows, kConvChannels, start.position);
   pdl_wait();
 
   const auto part = [&](int row, int index) { return static_cast<float>(in.row<T>(row)[index * out.width + channel]); };
@@ -32,8 +33,8 @@ __global__ void short_conv_kernel(Step step, ShortConv layer, Rows in, Rows out)
 #pragma unroll 4
   for (int row = first; row < min(first + kConvRows, rows.end); ++row)
     out.row<T>(row)[channel] = T(convolve(static_cast<float>(input(row))) * part(row, 2));
-  for (int row = max(rows.begin, rows.end - (kTaps - 1)); blockIdx.y == 0 && row < rows.end; ++row)
-    ring[(start.position + row - rows.begin) % kTaps * kConvChannels] = input(row);
+  for (int row = max(rows.begin, rows.end - ring_rows); blockIdx.y == 0 && row < rows.end; ++row)
+    ring[(start.position + row - rows.begin) % ring_rows * kConvChannels] = input(row);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // A scan token by token, fused with its convolution. It decodes, and takes the prompts that chunks cannot.
 //
-// A block keeps one head's state in its registers. It fetches that, and folds the logged token in, while the kernel
+// A block keeps one head's state in its registers. It fetches that, and folds the logged tokens in, while the kernel
 // that makes its inputs is still running. A run of tokens has the roundings of one token at a time.
 
 #include <bit>
@@ -42,6 +42,7 @@ class Head {
         first_row_(column_ < layer_.value_stride ? thread_index() / across * kRows : layer_.key_stride) {
     const BatchRow first = arguments.step.rows[rows_.begin];
     position_ = first.position;
+    settled_ = arguments.step.settled(static_cast<int>(blockIdx.y), position_, rows_.size());
     state_ = layer_.state_of(arguments.step, first, head_);
   }
 
@@ -51,7 +52,7 @@ class Head {
     for (int i = 0; i < kChannelsEach; ++i) {
       if (channel(i) >= layer_.channels()) break;
       channels_[i].learn(layer_.convolution, layer_.column_of(head_, channel(i)));
-      channels_[i].recall(ring() + channel(i), layer_.channels(), position_);
+      channels_[i].recall(ring() + channel(i), layer_.state.ring_rows(), layer_.channels(), position_);
     }
     const Scan::Rates rates = layer_.rates(head_);
     const float weight = layer_.is_delta() && has_value()
@@ -59,7 +60,10 @@ class Head {
                              : 0;
     pdl_wait();
     Inputs next = fetch(rows_.begin);
-    if (rows_.size() == 1) store_state();
+    if (settled_ <= position_) {
+      store_state();
+      fold_logged({max(folded_, settled_), position_});
+    }
 #pragma unroll 1
     for (int row = rows_.begin; row < rows_.end; ++row, ++position_) {
       const bool is_last = row + 1 == rows_.end;
@@ -80,13 +84,11 @@ class Head {
             weigh_by_sigmoid(out * norm_scale() * weight * static_cast<float>(own.gate), static_cast<float>(own.gate));
       if (has_value()) arguments_.out.template row<T>(row)[head_ * layer_.value_stride + thread_index()] = T(out);
       const auto key = [&](int i) { return __fmul_rn(inputs[layer_.key_stride + i], lengths.key_scale); };
-      if (is_last) {
-        log(decay, key);
-      } else {
-        fold(decay, key, shared_.delta);
-      }
+      if (position_ >= settled_) log(decay, key);
+      if (!is_last) fold(decay, key, shared_.delta);
     }
-    if (rows_.size() > 1) store_state();
+    if (settled_ > position_ - rows_.size()) store_state();
+    if (thread_index() == 0) state_.tag->folded = settled_;
   }
 
  private:
@@ -118,13 +120,24 @@ class Head {
 
   __device__ void load_state() {
     if (position_ == 0) return;
-    const ScanState::Tag tag = *state_.tag;
-    // The log is read only if the tag says so, and would then take a second trip to memory.
-    if (4 * thread_index() < layer_.key_stride + layer_.value_stride)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(state_.key + 4 * thread_index()));
+    const int folded = state_.tag->folded;
+    // The log is read only as the tag says, and would then take a second trip to memory.
+    constexpr int kLineFloats = 32;
+    for (int at = kLineFloats * thread_index(); at < layer_.state.logged * layer_.change_floats();
+         at += kLineFloats * kThreads)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(state_.log + at));
     for_each_row(
         [&](int row, Float4& own) { own = bits_as<Float4>(__ldcs(reinterpret_cast<const float4*>(place(row)))); });
-    if (tag.position == position_ - 1) fold(tag.decay, [&](int row) { return state_.key[row]; }, state_.delta);
+    folded_ = layer_.pending(folded, position_).begin;
+    fold_logged({folded_, min(settled_, position_)});
+  }
+
+  __device__ void fold_logged(Range positions) {
+#pragma unroll 1
+    for (int position = positions.begin; position < positions.end; ++position) {
+      const ScanChange change = layer_.change_at(state_, position);
+      fold(*change.decay, [&](int row) { return change.key[row]; }, change.delta);
+    }
   }
 
   __device__ void store_state() {
@@ -148,9 +161,10 @@ class Head {
 
   template <class Key>
   __device__ void log(float decay, Key key_of) const {
-    if (thread_index() < layer_.key_stride) state_.key[thread_index()] = key_of(thread_index());
-    if (has_value()) state_.delta[thread_index()] = shared_.delta[thread_index()];
-    if (thread_index() == 0) *state_.tag = {decay, position_};
+    const ScanChange change = layer_.change_at(state_, position_);
+    if (thread_index() < layer_.key_stride) change.key[thread_index()] = key_of(thread_index());
+    if (has_value()) change.delta[thread_index()] = shared_.delta[thread_index()];
+    if (thread_index() == 0) *change.decay = decay;
   }
 
   __device__ Inputs fetch(int row) const {
@@ -169,7 +183,7 @@ class Head {
 #pragma unroll
     for (int i = 0; i < kChannelsEach; ++i) {
       if (channel(i) >= layer_.channels()) break;
-      ring()[position_ % kTaps * layer_.channels() + channel(i)] = own.channels[i];
+      ring()[position_ % layer_.state.ring_rows() * layer_.channels() + channel(i)] = own.channels[i];
       to[channel(i)] = activate(Activation::Silu, channels_[i](static_cast<float>(own.channels[i])));
     }
   }
@@ -241,6 +255,8 @@ class Head {
   int column_;
   int first_row_;
   int position_;
+  int settled_;
+  int folded_ = 0;  // As the run finds it.
   ScanState state_;
   Float4 matrix_[kRows] = {};
   ConvChannel channels_[kChannelsEach];

@@ -14,6 +14,8 @@ class AttentionBlock final : public Block {
     return output_.forward(step);
   }
 
+  void append(const StepContext& step) const override { heads_.append(step); }
+
  private:
   AttentionHeads heads_;
   MixerOutput output_;
@@ -31,7 +33,7 @@ AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
       .head_stride = padded(spec.head_dim),
       .scale = spec.scale,
       .cap = spec.score_cap,
-      .causal = out.spec.causal,
+      .causal = out.attention.causal,
       .window = spec.window,
       .chunked = spec.chunked,
       .sinks = spec.sinks ? out.parameter("sinks", select_range(spec.heads, split_.own)) : nullptr,
@@ -85,7 +87,7 @@ void AttentionHeads::declare_projection(Declarations& out) {
   projected_ = out.scratch(outputs + 2 * rules_.kv_heads * attention_.head_stride);
   if (attention_.appends) add("key", spec_.kv_heads, attention_.kv_heads);
   if (attention_.appends && !spec_.values_from_keys) add("value", spec_.kv_heads, attention_.kv_heads);
-  qkv_.declare(out, outputs, out.spec.hidden);
+  qkv_.declare(out, outputs, out.attention.inputs > 0 ? out.attention.inputs : out.spec.hidden);
 }
 
 Assembly AttentionHeads::output_matrix(const Declarations& out) const {
@@ -111,15 +113,28 @@ void AttentionHeads::adjust(const StepContext& step, Rows qkv) const {
     step.backend.adjust_heads(step, rules, qkv);
 }
 
+Attention AttentionHeads::rotating(const StepContext& step) const {
+  Attention attention = attention_;
+  attention.rotary = step.scratch(angles_).row<float>(0);
+  return attention;
+}
+
+void AttentionHeads::append(const StepContext& step) const {
+  if (!attention_.appends) return;
+  const Rows projected = step.scratch(projected_);
+  const Rows qkv = projected.columns(gate_width(), projected.width - gate_width());
+  qkv_.forward(step, step.normed, projected, gate_width() + attention_.key_column(0));
+  adjust(step, qkv);
+  step.backend.append_keys(step, rotating(step), qkv);
+}
+
 void AttentionHeads::forward(const StepContext& step, Rows out) const {
   const Rows projected = step.scratch(projected_);
-  const Rows gates = projected.columns(0, spec_.gated ? split_.width : 0);
+  const Rows gates = projected.columns(0, gate_width());
   const Rows qkv = projected.columns(gates.width, projected.width - gates.width);
   qkv_.forward(step, step.normed, projected);
   adjust(step, qkv);
-  Attention attention = attention_;
-  attention.rotary = step.scratch(angles_).row<float>(0);
-  step.backend.attention(step, attention, qkv, out);
+  step.backend.attention(step, rotating(step), qkv, out);
   if (spec_.gated) step.backend.gate({.sigmoid = true}, gates, out);
 }
 

@@ -16,11 +16,14 @@ class AttentionHeads {
 
   /// `out` has the split's own columns.
   void forward(const StepContext& step, Rows out) const;
+  void append(const StepContext& step) const;
 
  private:
   void declare_rules(Declarations& out);
   void declare_projection(Declarations& out);
   void adjust(const StepContext& step, Rows qkv) const;
+  Attention rotating(const StepContext& step) const;
+  int gate_width() const { return spec_.gated ? split_.width : 0; }
 
   const AttentionSpec& spec_;
   Split split_;

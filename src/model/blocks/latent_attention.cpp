@@ -39,23 +39,28 @@ class LatentAttentionBlock final : public Block {
     output_.declare(out, split_, split_.output_matrix(out.name("attention_out"), out.spec.hidden), spec.bias, edges_);
   }
 
-  BlockOutput forward(const StepContext& step) const override {
-    Backend& backend = step.backend;
+  void append(const StepContext& step) const override {
     LatentEntry entry = entry_;
-    HeadLinear key_up = key_up_;
-    key_up.rotary = entry.layer.rotary = step.scratch(angles_).row<float>(0);
-    const Rows projected = step.scratch(projected_);
-    down_.forward(step, step.normed, projected);
-    backend.append_latents(step, entry, projected);
+    entry.layer.rotary = step.scratch(angles_).row<float>(0);
+    down_.forward(step, step.normed, step.scratch(projected_));
+    step.backend.append_latents(step, entry, step.scratch(projected_));
+  }
 
-    Rows queries = projected.columns(entry.layer.head_stride, projected.width - entry.layer.head_stride);
+  BlockOutput forward(const StepContext& step) const override {
+    append(step);
+    Backend& backend = step.backend;
+    Attention layer = entry_.layer;
+    HeadLinear key_up = key_up_;
+    key_up.rotary = layer.rotary = step.scratch(angles_).row<float>(0);
+    const Rows projected = step.scratch(projected_);
+    Rows queries = projected.columns(layer.head_stride, projected.width - layer.head_stride);
     if (spec_.query_rank > 0) {
       query_up_.forward(step, queries, step.scratch(queries_));
       queries = step.scratch(queries_);
     }
     backend.multiply_heads(queries, key_up, step.scratch(absorbed_));
-    entry.layer.rotary_pairs = 0;
-    backend.attention(step, entry.layer, step.scratch(absorbed_), step.scratch(attended_));
+    layer.rotary_pairs = 0;
+    backend.attention(step, layer, step.scratch(absorbed_), step.scratch(attended_));
     backend.multiply_heads(step.scratch(attended_), value_up_, output_.inputs(step));
     return output_.forward(step);
   }

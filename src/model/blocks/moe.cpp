@@ -136,7 +136,7 @@ class NormedApartBlock final : public Block {
                                                      .starts_residual = true,
                                                      .terms = routed.terms,
                                                      .scales = routed.scales});
-    const Partials shared = collective.partials(step.row_count);
+    const Partials shared = step.partials();
     shared_.forward(step, shared);
     collective.all_reduce_add_norm(shared, {.residual = sum, .normed = normed, .sum_norm = shared_out_norm_});
     return step.from_owners(owned_rows(sum, collective.ranks(), collective.rank()));

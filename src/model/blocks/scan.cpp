@@ -23,6 +23,7 @@ class ScanBlock final : public Block {
     scan_.heads = split.own;
     if (split.own.size() > 0) scan_.key_heads = {split.own.begin / scan_.group, ceil_div(split.own.end, scan_.group)};
     if (scan_.is_delta()) scan_.query_scale = 1 / std::sqrt(static_cast<float>(spec.key_dim));
+    scan_.state.logged = out.logged_tokens();
     scan_.state = out.recurrent_state(scan_.slot_bytes(out.activations), split.own.size(), spec.heads);
     out.scan(scan_);
     declare_projection(out);

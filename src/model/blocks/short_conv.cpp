@@ -21,7 +21,8 @@ class ShortConvBlock final : public Block {
     projected_ = out.scratch(outputs);
     conv_.convolution =
         out.convolution(split.width, {{out.name("conv"), select_range(channels, split.own)}}, spec.taps, spec.bias);
-    conv_.state = out.recurrent_state(size_of(out.activations) * kTaps * kConvChannels,
+    conv_.state.logged = out.logged_tokens();
+    conv_.state = out.recurrent_state(size_of(out.activations) * conv_.state.ring_rows() * kConvChannels,
                                       ceil_div(split.width, kConvChannels), ceil_div(channels, kConvChannels));
     output_.declare(out, split, split.output_matrix(out.name("conv_out"), channels), spec.bias, edges_);
   }

@@ -10,6 +10,7 @@ namespace {
 struct SequenceCase {
   Range positions;
   int key_limit = kNoKeyLimit;
+  bool has_drafts = false;
 };
 
 enum class Alibi : uint8_t { None, Float32, BFloat16 };
@@ -77,7 +78,7 @@ class AttentionProblem {
     for (int head = 0; head < given.heads.end; ++head) slopes_.push_back(0.3F / static_cast<float>(1 + 3 * head));
     for (int head = 0; head < given.heads.size(); ++head) sinks_.push_back(static_cast<float>(head % 3 * 3 - 1));
     const int width = (given.heads.size() + 2 * layer_.kv_heads.size()) * given.size;
-    for (const auto& [positions, key_limit] : given.sequences) {
+    for (const auto& [positions, key_limit, has_drafts] : given.sequences) {
       const int seed = 100 + 2 * static_cast<int>(qkv_.size());
       qkv_.emplace_back(positions.end, width, [&](int row, int i) { return pick(33, seed, row, i) / 16.0F - 1; });
       for (int i = 0; i < positions.end * given.latent; ++i) {  // These keep their values under a norm.
@@ -237,8 +238,8 @@ class AttentionProblem {
     for (const SequenceCase& sequence : case_.sequences) count += ceil_div(sequence.positions.end, kPageTokens);
     const Rows memory = device.output(DType::Float32, count, static_cast<int>(page_bytes / sizeof(float)), 0);
     std::vector<std::byte*> pages;
-    for (const auto& [positions, key_limit] : case_.sequences) {
-      Run& run = runs.emplace_back(Run{positions, key_limit, {}});
+    for (const auto& [positions, key_limit, has_drafts] : case_.sequences) {
+      Run& run = runs.emplace_back(Run{positions, key_limit, {}, has_drafts});
       for (int first = 0; first < positions.end; first += kPageTokens) {
         const auto index = static_cast<int>(pages.size());
         run.pages.push_back(count - 1 - index);
@@ -257,7 +258,10 @@ class AttentionProblem {
     for (size_t index = 0; index < sequences.size(); ++index) {
       const Range positions = select(sequences[index]);
       if (positions.size() == 0) continue;
-      runs.push_back({positions, sequences[index].key_limit, sequences[index].pages});
+      const Run& whole = sequences[index];
+      runs.push_back(
+          {positions, whole.key_limit, whole.pages,
+           whole.has_drafts && positions.begin == whole.positions.begin && positions.size() <= kMaxDecodeRun});
       qkv.rows += positions.size();
       qkv.cells.insert(qkv.cells.end(), qkv_[index][positions.begin], qkv_[index][positions.end]);
       angles.insert(angles.end(), angles_[index][positions.begin], angles_[index][positions.end]);
@@ -321,6 +325,44 @@ OP_TEST(attention_is_right_at_the_edges_of_pages_and_chunks) {
   positions[7] = 8500;
   check_attention(device, "long",
                   {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = step_of(positions, {})});
+}
+
+/// Runs of a token and its drafts, and then a lone token and a prompt.
+std::vector<SequenceCase> drafts_of(const std::vector<Range>& runs, bool has_others = true) {
+  std::vector<SequenceCase> sequences = step_of({}, runs);
+  for (SequenceCase& sequence : sequences) sequence.has_drafts = true;
+  if (has_others) std::ranges::copy(step_of({70}, {{60, 80}}), std::back_inserter(sequences));
+  return sequences;
+}
+
+// A GPU block takes one to four tiles of eight queries, by how many blocks there are.
+OP_TEST(a_token_and_its_drafts_attend_together) {
+  const std::vector<Range> edges{{1, 3}, {60, 68}, {250, 266}, {255, 257}, {256, 259}, {510, 515}};
+  check_attention(device, "drafts", {.heads = {0, 8}, .group = 4, .rotary_pairs = 16, .sequences = drafts_of(edges)});
+  check_attention(device, "drafts, cut groups",
+                  {.heads = {2, 7}, .group = 3, .size = 80, .sinks = true, .sequences = drafts_of(edges)});
+  check_attention(device, "drafts, window",
+                  {.window = 9, .cap = 2, .alibi = Alibi::Float32, .sequences = drafts_of(edges)});
+  check_attention(device, "drafts, chunked", {.window = 64, .chunked = true, .sequences = drafts_of(edges)});
+  check_attention(device, "drafts, shared keys",
+                  {.group = 2, .is_shared = true, .rotary_pairs = 8, .sequences = drafts_of(edges)});
+  check_attention(
+      device, "drafts, latents",
+      {.heads = {0, 5}, .group = 5, .size = 48, .latent = 32, .rotary_pairs = 8, .sequences = drafts_of(edges)});
+  for (const int window : {0, 40}) {
+    check_attention(device, str_cat("a block, window ", window),
+                    {.group = 2, .window = window, .causal = false, .sequences = drafts_of(edges, false)});
+  }
+  if (!device.target().on_gpu) return;
+  for (const int size : {128, 256, 512}) {
+    check_attention(
+        device, str_cat("drafts, size ", size),
+        {.group = 2, .size = size, .window = size == 512 ? 130 : 0, .sequences = drafts_of({{120, 136}, {380, 388}})});
+  }
+  std::vector<Range> crowd(40, {3, 12});
+  crowd[7] = {4090, 4101};
+  check_attention(device, "drafts in a crowd",
+                  {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = drafts_of(crowd)});
 }
 
 // A GPU has kernels for up to 64, 96, 128, 256 and 512. Above 128 its chunks have 128 keys.

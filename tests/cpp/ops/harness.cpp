@@ -71,7 +71,8 @@ void reserve_for_operations(Backend& backend, bool on_gpu) {
                    .copies = 2,
                    .top_logits = 1 << 15,
                    .pages = 256,
-                   .rule_words = 1 << 14},
+                   .rule_words = 1 << 14,
+                   .run_pages = 256},
                   {.heads = 32,
                    .kv_heads = 32,
                    .head_stride = 576,
@@ -135,6 +136,7 @@ Batch make_batch(const std::vector<Run>& runs) {
   batch.hidden_states = HiddenStates::All;
   for (const Run& run : runs) {
     const auto first = static_cast<int>(batch.rows.size());
+    batch.checking += run.has_drafts ? 1 : 0;
     batch.sequences.push_back({first, first + run.positions.size()});
     for (int position = run.positions.begin; position < run.positions.end; ++position) {
       BatchRow& row = batch.rows.emplace_back();

@@ -57,6 +57,7 @@ struct Run {
   Range positions;
   int key_limit = kNoKeyLimit;
   std::vector<int32_t> pages = {0};
+  bool has_drafts = false;  // Such runs come first.
 };
 
 /// A step that is never captured in a graph, so that its operations are those just issued.

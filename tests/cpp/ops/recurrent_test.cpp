@@ -46,18 +46,19 @@ class Stepper {
   using Operation = FunctionRef<void(const Step&, Rows in, Rows out)>;
 
   /// The block's slots come after another's, and two fill a page.
-  static StatePlace place(size_t slot_bytes) {
-    return {.first_slot = 1, .slots_per_page = 2, .slot_bytes = round_up<size_t>(slot_bytes, 256)};
+  static StatePlace place(size_t slot_bytes, int logged) {
+    return {.first_slot = 1, .slots_per_page = 2, .slot_bytes = round_up<size_t>(slot_bytes, 256), .logged = logged};
   }
 
   Stepper(Device& device, const std::vector<Values>& inputs, const StatePlace& place, int slots, int width)
-      : device_(device), inputs_(inputs), width_(width), pages_each_(ceil_div(1 + slots, 2)) {
+      : device_(device), inputs_(inputs), width_(width), logged_(place.logged), pages_each_(ceil_div(1 + slots, 2)) {
     const int count = pages_each_ * static_cast<int>(inputs.size());
     const Rows memory = device.output(DType::Float32, count, static_cast<int>(2 * place.slot_bytes / sizeof(float)), 0);
     for (int page = count - 1; page >= 0; --page) pages_.push_back(memory.at(page, 0));
   }
 
   /// Each sequence's outputs. A step of decode rows alone first runs on wrong inputs, as a stuck launch does.
+  /// Every run that the log can hold decodes, and is followed by wrong drafts until it fills that.
   std::vector<Values> run(const Schedule& schedule, Operation operation) const {
     std::vector<Values> outputs(schedule.size(), Values(0, width_));
     for (size_t step = 0; step < std::ranges::max(schedule, {}, &std::vector<int>::size).size(); ++step) {
@@ -68,8 +69,7 @@ class Stepper {
       const auto positions = [&](int index) {
         return Range{step > 0 ? schedule[index][step - 1] : 0, schedule[index][step]};
       };
-      const auto prompts =
-          std::ranges::stable_partition(members, [&](int index) { return positions(index).size() == 1; });
+      const auto prompts = std::ranges::stable_partition(members, [&](int index) { return decodes(positions(index)); });
       launch({members.begin(), prompts.begin()}, positions, operation, true);
       const Values found = launch(members, positions, operation, false);
       const float* next = found.cells.data();
@@ -77,13 +77,16 @@ class Stepper {
         const ptrdiff_t count = ptrdiff_t{positions(index).size()} * width_;
         outputs[index].rows += positions(index).size();
         outputs[index].cells.insert(outputs[index].cells.end(), next, next + count);
-        next += count;
+        next += ptrdiff_t{rows_of(positions(index))} * width_;
       }
     }
     return outputs;
   }
 
  private:
+  bool decodes(Range positions) const { return positions.size() <= logged_; }
+  int rows_of(Range positions) const { return std::max(positions.size(), logged_); }
+
   Values launch(std::span<const int> members, FunctionRef<Range(int)> positions, Operation operation,
                 bool is_spoilt) const {
     if (members.empty()) return {};
@@ -92,8 +95,11 @@ class Stepper {
     for (const int index : members) {
       Run& run = runs.emplace_back(Run{.positions = positions(index), .pages = std::vector<int32_t>(pages_each_)});
       std::iota(run.pages.begin(), run.pages.end(), index * pages_each_);
-      in.rows += run.positions.size();
       in.cells.insert(in.cells.end(), inputs_[index][run.positions.begin], inputs_[index][run.positions.end]);
+      run.has_drafts = decodes(run.positions);
+      run.positions.end = run.positions.begin + rows_of(run.positions);
+      in.rows += run.positions.size();
+      in.cells.resize(size_t{1} * in.rows * in.columns, NAN);
     }
     if (is_spoilt) std::ranges::fill(in.cells, NAN);
     const Device::Scope scope(device_);
@@ -106,17 +112,19 @@ class Stepper {
   Device& device_;
   const std::vector<Values>& inputs_;
   int width_;
+  int logged_;
   int pages_each_;
   std::vector<std::byte*> pages_;
 };
 
-OP_TEST(a_short_convolution_goes_on_from_step_to_step) {
+void check_short_convolution(Device& device, int logged) {
   constexpr int kChannels = 144;  // Three slots, and two blocks of a GPU.
   const ConvolutionValues convolution(kChannels);
   const DType dtype = device.activations();
   std::vector<Values> inputs;
   for (const auto& ends : kMixedSteps) inputs.push_back(coarse_values(ends.back(), ends.back(), 3 * kChannels));
-  const ShortConv layer{convolution.upload(device), Stepper::place(size_of(dtype) * kTaps * kConvChannels)};
+  const ShortConv layer{convolution.upload(device),
+                        Stepper::place(size_of(dtype) * (kTaps - 1 + logged) * kConvChannels, logged)};
   const auto found =
       Stepper(device, inputs, layer.state, 3, kChannels).run(kMixedSteps, [&](const Step& step, Rows in, Rows out) {
         device.backend().short_conv(step, layer, in, out);
@@ -128,6 +136,10 @@ OP_TEST(a_short_convolution_goes_on_from_step_to_step) {
       return stored_as(dtype, {convolution.at(row, i, gated) * x[row][2 * kChannels + i]});
     });
   }
+}
+
+OP_TEST(a_short_convolution_goes_on_from_step_to_step_and_forgets_rejected_drafts) {
+  for (const int logged : {1, kMaxLoggedTokens}) check_short_convolution(device, logged);
 }
 
 /// A scan's inputs and answers, which all targets share.
@@ -149,14 +161,15 @@ class ScanProblem {
     }
   }
 
-  void check(Device& device) const {
+  void check(Device& device, int logged) const {
     const Device::Scope scope(device);
     Scan layer = layer_;
     layer.convolution = convolution_.upload(device);
     layer.log_rates = device.array(log_rates_);
     layer.step_biases = layer.skips = device.array(by_head_);
     layer.norm.weight = device.vector(norm_weights_);
-    layer.state = Stepper::place(layer.slot_bytes(device.activations()));
+    layer.state.logged = logged;
+    layer.state = Stepper::place(layer.slot_bytes(device.activations()), logged);
     const Stepper stepper(device, inputs_, layer.state, layer.heads.size(), width());
     const auto operation = [&](const Step& step, Rows in, Rows out) { device.backend().scan(step, layer, in, out); };
     const std::vector<Values> mixed = stepper.run(kMixedSteps, operation);
@@ -259,7 +272,7 @@ void check_scan(Device& device, Scan shape) {
       str_cat(shape.is_delta() ? "delta rule, " : "Mamba2, ", shape.key_stride, " x ", shape.value_stride);
   SCOPED_TRACE(name);
   shape.key_heads = {shape.heads.begin / shape.group, ceil_div(shape.heads.end, shape.group)};
-  solved.try_emplace(name, shape).first->second.check(device);
+  for (const int logged : {1, kMaxLoggedTokens}) solved.try_emplace(name, shape).first->second.check(device, logged);
 }
 
 // A GPU thread holds 8 or 16 rows of the state. Chunks take keys of up to 128 or 256, and values in slices of 64.

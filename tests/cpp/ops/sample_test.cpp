@@ -207,7 +207,7 @@ Outcome outcome_of(Device& device, const Batch& batch, int vocabulary, FunctionR
 /// Plays one rank after another. Rank r holds the tokens from `edges[r]` to `edges[r + 1]`.
 Outcome sample_split(Device& device, const Batch& batch, const Values& logits, const std::vector<int>& edges) {
   const Device::Scope scope(device);
-  const Step counts = describe(batch);
+  const StepShape counts = describe(batch);
   const auto ranks = static_cast<int>(edges.size()) - 1;
   const Rows all = device.input(DType::Float32, logits);
   const Rows whole = device.output(DType::Float32, counts.whole_rows, logits.columns);

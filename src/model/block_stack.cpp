@@ -1,0 +1,54 @@
+#include "model/block_stack.hpp"
+
+#include <algorithm>
+
+#include "model/blocks/attention.hpp"
+#include "model/blocks/latent_attention.hpp"
+#include "model/blocks/layer_input.hpp"
+#include "model/blocks/mlp.hpp"
+#include "model/blocks/moe.hpp"
+#include "model/blocks/parallel.hpp"
+#include "model/blocks/scan.hpp"
+#include "model/blocks/short_conv.hpp"
+
+namespace shardwise {
+
+void BlockStack::declare_layer(Declarations& out, int layer) {
+  const ModelSpec& spec = out.spec;
+  // A norm after a block is run as the norm before whatever comes next. The first block then has none.
+  if (blocks_.empty() && spec.norm_placement == NormPlacement::After) input_norms_.emplace_back();
+  for (const BlockSpec& block : spec.layers[layer]) {
+    out.begin(layer);
+    blocks_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
+                       &block == &spec.layers[layer].front() ? std::optional(layer) : std::nullopt});
+    input_norms_.push_back(blocks_.back().block->edges().norm);
+    ++out.work.blocks;
+  }
+  if (spec.layer_scales) blocks_.back().residual_scale = out.parameter("scale", select_all(1));
+}
+
+void BlockStack::declare_end(Declarations& out, bool has_final_norm) {
+  const ModelSpec& spec = out.spec;
+  out.begin(std::nullopt);
+  if (spec.norm_placement != NormPlacement::After)
+    input_norms_.push_back(has_final_norm ? out.norm("final_norm", spec.hidden) : Norm{});
+  if (has_final_norm && !spec.offsets_final_norm) input_norms_.back().offset = 0;
+  branch_scale_ = spec.branch_scale;
+  rotary_tables_ = out.rotary_tables();
+}
+
+void BlockStack::prepare(const StepContext& step) const {
+  for (const auto& [rotary, angles] : rotary_tables_) step.backend.rotary_angles(step, rotary, step.scratch(angles));
+}
+
+ResidualUpdate BlockStack::update_after(size_t index, const StepContext& step, const BlockOutput& output) const {
+  const BlockEdges& edges = block(index).edges();
+  ResidualUpdate update = step.update(input_norms_[index + 1], output);
+  std::ranges::copy(edges.biases, update.biases);
+  update.sum_norm = edges.output_norm;
+  update.branch_scale = branch_scale_;
+  update.residual_scale = blocks_[index].residual_scale;
+  return update;
+}
+
+}  // namespace shardwise

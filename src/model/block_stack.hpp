@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "model/block.hpp"
+
+namespace shardwise {
+
+/// The blocks of some layers, and what the all-reduces between them apply.
+class BlockStack {
+ public:
+  /// Adds the layer's blocks.
+  void declare_layer(Declarations& out, int layer);
+
+  /// Follows the last layer, and declares the final norm if `has_final_norm`.
+  void declare_end(Declarations& out, bool has_final_norm);
+
+  size_t size() const { return blocks_.size(); }
+  const Block& block(size_t index) const { return *blocks_[index].block; }
+
+  /// The layer that a block begins, if any.
+  std::optional<int> layer(size_t index) const { return blocks_[index].layer; }
+
+  /// The norm of a block's input. After the last block, it is the final norm.
+  Norm& input_norm(size_t index) { return input_norms_[index]; }
+  const Norm& input_norm(size_t index) const { return input_norms_[index]; }
+
+  /// Fills the tables of angles, before any block runs.
+  void prepare(const StepContext& step) const;
+
+  /// What adds a block's output to the residual, and norms that for the next.
+  ResidualUpdate update_after(size_t index, const StepContext& step, const BlockOutput& output) const;
+
+ private:
+  struct PlacedBlock {
+    std::unique_ptr<Block> block;
+    std::optional<int> layer;
+    const float* residual_scale = nullptr;
+  };
+
+  std::vector<PlacedBlock> blocks_;
+  std::vector<Norm> input_norms_;
+  float branch_scale_ = 1;
+  std::vector<RotaryTable> rotary_tables_;
+};
+
+}  // namespace shardwise
