@@ -12,16 +12,7 @@
 
 namespace shardwise {
 
-/// What a step's work costs, as the bytes of weights that could be read in that time. It decides how much to draft.
-struct CostRates {
-  float weight_row = 0;     // One row's product with one weight.
-  float quantized_row = 0;  // The same if the weight is quantised.
-  float second_row = 0;     // For each byte of quantised weights, once there is more than one row.
-  float cache_row = 0;      // For each byte of a sequence's cache, and each of its rows after the first.
-  float block = 0;          // The launches of a block, and the waits between them.
-  float checking = 0;       // For each block, once a step has drafts.
-  float host_wait = 0;      // Leaving the device idle until the host has seen a step's result.
-};
+struct CostRates;
 
 struct BackendTraits {
   std::string arithmetic;   // Back ends with the same one give the same bits, in reproducible mode.
@@ -32,7 +23,6 @@ struct BackendTraits {
   int max_batched_tokens = 0;  // The most tokens worth putting in one step.
   int steps_in_flight = 1;     // Steps that may be started before the first is finished.
   bool uses_host_memory = false;
-  CostRates costs;
 };
 
 /// The widths that a back end's own scratch memory depends on.
@@ -67,6 +57,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const BackendTraits& traits() const = 0;
+  virtual CostRates cost_rates(DType dtype) const = 0;
   MemoryUse memory() const { return ledger_.totals(); }
 
   /// Makes this the calling thread's device.

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 
+#include "backend/cost_rates.hpp"
 #include "backend/patches.hpp"
 #include "core/errors.hpp"
 #include "cpu/experts.hpp"
@@ -104,11 +105,19 @@ void CpuBackend::activate() {
 }
 
 BackendTraits CpuBackend::usual_traits() {
-  return {.activations = DType::Float32,
-          .gate_group = kPanel,
-          .max_batched_tokens = kTaskRows,
-          .steps_in_flight = 1,
-          .costs = {.weight_row = 0.25F, .quantized_row = 0.15F, .cache_row = 0.5F, .block = 2e5F}};
+  return {.activations = DType::Float32, .gate_group = kPanel, .max_batched_tokens = kTaskRows, .steps_in_flight = 1};
+}
+
+// Those of two Zen 5 cores. More threads add arithmetic sooner than bandwidth.
+CostRates CpuBackend::cost_rates(DType dtype) const {
+  constexpr float kSixteenLanes = 0.4F;
+  const float row = kSixteenLanes * 16 / static_cast<float>(kernels_.lanes) *
+                    std::sqrt(2 / static_cast<float>(std::max(pool_.size(), 2)));
+  return {.weight_row = kernels_.takes_pairs(dtype) ? row / 2 : row,
+          .quantized_row = 0.6F * row,
+          .overlap = 3,
+          .cache_row = 0.5F,
+          .block = 2e5F};
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {

@@ -21,6 +21,7 @@ class CpuBackend : public Backend {
   static size_t bytes_for(const StepSize& size, const ScratchShape& shape, int threads);
 
   const BackendTraits& traits() const override { return traits_; }
+  CostRates cost_rates(DType dtype) const override;
   void activate() override;
 
   Buffer allocate(size_t bytes, Use use) override;

@@ -139,6 +139,7 @@ struct RowSummary {
 
 struct Kernels {
   const char* name;
+  int lanes;  // Floats in a vector.
   void (*linear)(const LinearTask& task);
 
   /// Null unless the set has bfloat16 products. `count` is a multiple of kPanel.

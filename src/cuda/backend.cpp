@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "backend/cost_rates.hpp"
 #include "core/errors.hpp"
 #include "cuda/attention/launchers.hpp"
 #include "cuda/comm/watchdog.hpp"
@@ -45,6 +46,18 @@ CudaBackend::~CudaBackend() {
 void CudaBackend::be_watched(std::shared_ptr<Watchdog> watchdog) {
   watchdog_ = std::move(watchdog);
   if (watchdog_->watches_threads()) stream_.set_waiter([this] { watchdog_->wait_for(stream_); });
+}
+
+// Those of an H100. Other cards with tensor cores do about as much arithmetic for a byte, or half.
+CostRates CudaBackend::cost_rates(DType dtype) const {
+  const bool is_fast = has_tensor_cores(stream_, dtype);
+  return {.weight_row = is_fast ? 0.0105F : 0.2F,
+          .quantized_row = is_fast ? 0.0125F : 0.2F,
+          .second_row = gemm_.reproducible() ? 0 : 0.3F,
+          .cache_row = is_fast ? 0.15F : 0.5F,
+          .block = 15e6F,
+          .checking = 4e6F,
+          .host_wait = 250e6F};
 }
 
 void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }

@@ -53,6 +53,7 @@ class CudaBackend final : public Backend {
   void be_watched(std::shared_ptr<Watchdog> watchdog);
 
   const BackendTraits& traits() const override { return traits_; }
+  CostRates cost_rates(DType dtype) const override;
   void activate() override;
 
   Buffer allocate(size_t bytes, Use use) override;

@@ -19,14 +19,7 @@ inline BackendTraits usual_traits(DType dtype) {
   return {.activations = dtype,
           .gate_group = kGateGroup,
           .max_batched_tokens = kMaxBatchedTokens,
-          .steps_in_flight = kStepsInFlight,
-          .costs = {.weight_row = dtype == DType::Float32 ? 0.2F : 0.0105F,
-                    .quantized_row = dtype == DType::Float32 ? 0.2F : 0.0125F,
-                    .second_row = 0.3F,
-                    .cache_row = 0.15F,
-                    .block = 15e6F,
-                    .checking = 5e6F,
-                    .host_wait = 200e6F}};
+          .steps_in_flight = kStepsInFlight};
 }
 
 inline constexpr int kPlainSmallM = 8;  // Up to here no card uses cuBLASLt.
@@ -82,7 +75,7 @@ struct ScratchBytes {
         max_of(entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1, is_wide ? kSpareResults : 0);
     const size_t results = max_of(chunks * shape.heads, size.run_pages > 0 ? results_of_runs(size, shape) : 0);
     chunk_results = sizeof(float) * results * (shape.head_stride + kResultTail);
-    chunk_arrivals = sizeof(int) * (size.run_pages > 0 ? size.rows : sequences) * shape.heads;
+    chunk_arrivals = sizeof(int) * sequences * shape.heads;
   }
 
  private:

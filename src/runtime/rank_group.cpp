@@ -168,7 +168,10 @@ std::optional<Speculator> RankGroup::make_speculator() const {
   if (!speculation.is_on()) return std::nullopt;
   const Requirements whole = requirements_of(spec_, ShardPlan(spec_, 1).shard(0), options_.devices.dtype, traits(0),
                                              options_.cache_format, speculation);
-  const CostRates rates = process_group().all_gather_values<CostRates>({traits(0).costs}).front();
+  const CostRates rates =
+      process_group()
+          .all_gather_values<CostRates>({ranks_.front().backend().cost_rates(options_.devices.dtype)})
+          .front();
   const int block_rows = speculation.drafter ? speculation.drafter->block_rows() : 0;
   return Speculator(spec_, speculation, {whole.work, whole.draft_work, block_rows, rates, plan_.stage_ranks()});
 }

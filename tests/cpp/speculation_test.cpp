@@ -1,7 +1,6 @@
 #include <deque>
 #include <map>
 
-#include "cuda/sizes.hpp"
 #include "hash_model.hpp"
 #include "support.hpp"
 
@@ -15,7 +14,11 @@ constexpr Work kLlamaWork{.bytes = 15e9, .weights = 7.5e9, .cache_bytes = 131072
 constexpr DraftWork kEagleWork{.each = {.bytes = 750e6, .weights = 375e6, .blocks = 2}};
 
 DraftPolicy gpu_policy(const Work& model = kLlamaWork, const DraftWork& drafter = {}) {
-  return {model, drafter, 0, cuda::usual_traits(DType::Float16).costs, 1};
+  return {model,
+          drafter,
+          0,
+          {.weight_row = 0.01F, .cache_row = 0.15F, .block = 15e6F, .checking = 4e6F, .host_wait = 250e6F},
+          1};
 }
 
 /// Stands in for a drafter. It knows the answers, and gives a wrong token now and then. Its cache holds the tokens that

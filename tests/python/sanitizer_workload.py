@@ -5,9 +5,11 @@ With no arguments it lists the models. With a tool's name and a model's number i
 
 import os
 import sys
+import types
 
 from shardwise import _core, devices
 from shardwise.bench.engines.own import load_random
+from shardwise.checkpoints.random import random_tensors
 from shardwise.families.blocks import attention, changed, make_spec, mlp, moe, parallel
 
 ROTARY = changed(_core.RotarySpec(), frequencies=[1.0, 0.1, 0.01])
@@ -98,6 +100,42 @@ MODELS = [
 ]
 
 
+def heads(kind, **fields):
+    """For DRAFTED, with a vocabulary of their own."""
+    model = small_model(4, 20, kind="gated", of_attention={"kv_heads": 2}, hidden=80, vocabulary=301)
+    own = {"model": model, "taps": [0, 1, 2], "own_head": True, "token_ids": list(range(5, 306))}
+    return changed(_core.DraftSpec(), kind=_core.DraftKind[kind], **own | fields)
+
+
+DRAFTED = small_model(6, 80, kind="gated", of_attention={"kv_heads": 2}, hidden=80)
+DSPARK = {"block": 5, "anchor_drafts": True, "markov_rank": 16, "causal_layers": [False, True]}
+
+# dtype, options, spec, drafter
+SPECULATING = [
+    ("float16", {}, DRAFTED, heads("EAGLE", tap_norm=_core.TapNorm.JOINT)),
+    ("bfloat16", FP8_CACHE | {"tp": 2}, DRAFTED, heads("BLOCK", **DSPARK)),
+    ("bfloat16", {}, recent_model(), changed(_core.DraftSpec(), model=recent_model())),
+]
+
+
+def speculate(tool, dtype, changes, spec, drafter):
+    options = devices.engine_options(device="cuda:0", timeout=60, **changes)
+    options.devices.dtype, options.max_batched_tokens = devices.parse_dtype(dtype), 32 if tool == "initcheck" else 256
+    options.speculation.drafter, options.speculation.fixed_drafts = drafter, 3
+    both = types.SimpleNamespace(
+        required_tensors=lambda: spec.required_tensors() | drafter.required_tensors(spec),
+        norm_offset=0,
+        offsets_final_norm=True,
+    )
+    engine = _core.Engine(spec, random_tensors(both, options.devices.dtype), options)
+    requests = [_core.RequestSpec() for _ in range(2)]
+    for request, length in zip(requests, (252, 1), strict=True):
+        request.prompt, request.max_new_tokens, request.sampling.temperature = list(range(length)), 7, 1
+    assert all(ticket.result().drafted_tokens > 0 for ticket in engine.submit(requests))
+    engine.close()
+    print(dtype, drafter.kind, flush=True)
+
+
 def main(tool, index):
     dtype, changes, variables, spec = MODELS[index]
     os.environ.update(variables)
@@ -124,6 +162,8 @@ def main(tool, index):
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
-        print(*range(len(MODELS)))
+        print(*range(len(MODELS) + len(SPECULATING)))
+    elif (number := int(sys.argv[2])) < len(MODELS):
+        main(sys.argv[1], number)
     else:
-        main(sys.argv[1], int(sys.argv[2]))
+        speculate(sys.argv[1], *SPECULATING[number - len(MODELS)])

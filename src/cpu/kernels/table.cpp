@@ -50,6 +50,7 @@ constexpr auto kAttend = attend;
 
 extern const Kernels kKernels;
 const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
+                       .lanes = kLanes,
                        .linear = kLinear,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .make_whole = make_whole,

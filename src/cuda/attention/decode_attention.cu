@@ -9,7 +9,8 @@
 // Within a chunk the softmax runs on from page to page, so that prefill_attention can give the same bits.
 //
 // With drafts (kRuns), the step's tokens are in the cache already. The queries of all of a run's tokens then share a
-// block's keys and values, eight at a time, and each has the arithmetic that it would have alone.
+// block's keys and values, eight at a time, and each has the arithmetic that it would have alone. A second kernel
+// merges their chunks.
 //
 // The codes of an fp8 cache are widened in registers, on their way into each product. They take half the room, so
 // blocks have half the warps, and twice as many share a multiprocessor.
@@ -120,7 +121,13 @@ class Block {
       __syncthreads();
       fetch_values(pages);
     }
-    if (chunks_.size() > 1 && arrives_last(scratch.arrivals)) merge(scratch.results);
+    if (!kRuns && chunks_.size() > 1 && arrives_last(scratch.arrivals)) merge(scratch.results);
+  }
+
+  /// A run has too many queries for the last block alone.
+  __device__ void merge_run(float* results) {
+    pdl_wait();
+    if (queries_.size() > 0 && chunks_.size() > 1) merge(results);
   }
 
  private:
@@ -468,8 +475,7 @@ class Block {
     if (others == 0) return true;
     if (thread_index() == 0) {
       __threadfence();
-      auto* count =
-          reinterpret_cast<unsigned*>(arrivals) + (rows_.begin + token_of(0)) * layer_.heads.size() + head_of(0);
+      auto* count = reinterpret_cast<unsigned*>(arrivals) + index_ * layer_.heads.size() + head_of(0);
       shared_.is_last = atomicInc(count, others) == others;  // The last one also wraps it to zero.
       __threadfence();
     }
@@ -573,6 +579,28 @@ __global__ void __launch_bounds__(kChunkWarps<Stored, kSize>* kWarp, kResidentWa
   if (block.has_work()) block.run(scratch);
 }
 
+/// It touches neither the cache nor shared memory, so only the size of a chunk matters.
+template <class T, int kSize>
+__global__ void merge_runs_kernel(const AttentionArguments arguments, QueryShares shares, float* results) {
+  extern __shared__ uint4 shared_memory[];
+  pdl_launch_dependents();
+  using Work = Block<T, T, kSize, true>;
+  Work(arguments, shares, *reinterpret_cast<typename Work::Shared*>(shared_memory)).merge_run(results);
+}
+
+template <class T>
+void merge_runs(Stream& stream, const AttentionArguments& arguments, float* results) {
+  constexpr int kEach = 4;
+  constexpr int kNarrow = 128;
+  static_assert(chunk_keys(kNarrow) != chunk_keys(kNarrow + 1));
+  const Attention& layer = arguments.layer;
+  const QueryShares shares{ceil_div(arguments.step.max_decode_run * min_of(layer.group, layer.heads.size()), kEach),
+                           kEach};
+  const dim3 grid(layer.kv_heads.size() * shares.blocks, 1, arguments.step.decode_sequences);
+  stream.launch(layer.head_stride <= kNarrow ? merge_runs_kernel<T, kNarrow> : merge_runs_kernel<T, kMaxUsualHeadSize>,
+                {grid, kChunkWarps<T, kNarrow> * kWarp}, arguments, shares, results);
+}
+
 /// A block takes several tiles of queries only if the GPU could not run a block for each at once.
 QueryShares share_queries(const Stream& stream, const AttentionArguments& arguments, int chunks) {
   constexpr int kResidentBlocks = 2;
@@ -616,6 +644,7 @@ void decode_attention(Stream& stream, const AttentionArguments& arguments, Chunk
                                  : launch_decode<T, Stored, kSize, false>)(stream, grid, arguments, shares, scratch);
       });
     });
+    if (step.max_decode_run > 1 && chunks > 1) merge_runs<T>(stream, arguments, scratch.results);
   });
 }
 

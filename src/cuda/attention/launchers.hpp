@@ -24,7 +24,7 @@ void append_to_cache(Stream& stream, const AttentionArguments& arguments, int fi
 /// Where blocks that share a sequence leave their results for the last of them to merge.
 struct ChunkScratch {
   float* results = nullptr;
-  int* arrivals = nullptr;  // [rows, heads], zero between launches.
+  int* arrivals = nullptr;  // [sequences, heads], zero between launches.
 };
 
 /// Attention for the sequences that decode. If each has one row, their part of append_to_cache is included.

@@ -29,10 +29,19 @@ double DraftPolicy::row_cost(const Work& work) const {
   return work.weights * std::lerp(rates_.weight_row, rates_.quantized_row, work.quantized_share);
 }
 
+/// Of reading the weights that `read_rows` need, and of multiplying `rows` with theirs.
+double DraftPolicy::product_cost(const Work& work, double read_rows, double rows) const {
+  const double experts =
+      work.expert_bytes > 0 ? work.expert_bytes * (1 - std::pow(1 - work.expert_share, read_rows)) : 0;
+  const double reading = work.bytes + experts;
+  const double arithmetic = rows * row_cost(work);
+  if (rates_.overlap == 1) return reading + arithmetic;
+  return std::pow(std::pow(reading, rates_.overlap) + std::pow(arithmetic, rates_.overlap), 1 / rates_.overlap);
+}
+
 double DraftPolicy::pass_cost(const Work& work, double rows) const {
-  const double experts = work.expert_bytes > 0 ? work.expert_bytes * (1 - std::pow(1 - work.expert_share, rows)) : 0;
   const double second_row = rows > 1 ? rates_.second_row * work.quantized_share * work.bytes : 0;
-  return work.bytes + experts + second_row + rows * row_cost(work) + 1.0 * rates_.block * work.blocks;
+  return product_cost(work, rows, rows) + second_row + 1.0 * rates_.block * work.blocks;
 }
 
 double DraftPolicy::drafting_cost(int sequences, int passes) const {
@@ -65,11 +74,12 @@ std::vector<int> DraftPolicy::choose(std::span<const DraftCandidate> candidates,
   constexpr double kLeastChance = 0.04;
   const double plain_rate =
       load.rows / (pass_cost(model_, load.rows) + model_.cache_bytes * static_cast<double>(load.context));
+  const double next_row = product_cost(model_, load.rows, load.rows + 1) - product_cost(model_, load.rows, load.rows);
   std::vector<Offer> offers;
   for (int index = 0; index < std::ssize(candidates); ++index) {
     const DraftCandidate& candidate = candidates[index];
     const double cache = rates_.cache_row * model_.cache_bytes * candidate.context;
-    const double least = std::max(kLeastChance, plain_rate * (row_cost(model_) + cache));
+    const double least = std::max(kLeastChance, plain_rate * (next_row + cache));
     for (int draft = 0; draft < candidate.most && candidate.chances[draft] > least; ++draft) {
       offers.push_back({candidate.chances[draft], index, draft,
                         cache + (draft == 0 ? candidate.catching_up * row_cost(drafter_.each) : 0)});

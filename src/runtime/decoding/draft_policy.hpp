@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/cost_rates.hpp"
 #include "model/declarations.hpp"
 #include "runtime/decoding/chances.hpp"
 
@@ -39,6 +40,7 @@ class DraftPolicy {
   struct Offer;
   struct Plan;
 
+  double product_cost(const Work& work, double read_rows, double rows) const;
   double pass_cost(const Work& work, double rows) const;
   double row_cost(const Work& work) const;
   double drafting_cost(int sequences, int passes) const;

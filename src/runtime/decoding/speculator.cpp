@@ -209,9 +209,8 @@ void Speculator::commit(const PlannedStep& step, const StepResult& result) const
       state.tokens.push_back(std::max(result.sampled[slots.at(draft)].token, 0));
     state.drafter_computed = static_cast<int>(sequence->tokens().size()) - 1;
     if (!options_.reports_drafts) continue;
-    sequence->request()->publish([round = report(*sequence, slots, step.batch, result)](Progress& progress) {
-      progress.drafts.push_back(round);
-    });
+    const DraftReport round = report(*sequence, slots, step.batch, result);
+    sequence->request()->publish([&](Progress& progress) { progress.drafts.push_back(round); });
   }
 }
 

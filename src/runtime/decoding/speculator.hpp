@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "model/draft_spec.hpp"
 #include "runtime/decoding/draft_policy.hpp"
 #include "runtime/planned_step.hpp"
 
