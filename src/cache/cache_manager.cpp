@@ -22,7 +22,7 @@ int CacheGroups::first_needed(int group, int page) const {
 
 int CacheGroups::most_held(int group) const {
   const int step_pages =
-      ceil_div(kPageTokens - 1 + step_tokens + lookahead, kPageTokens);  // Wherever in a page it starts.
+      ceil_div(kPageTokens - 1 + std::max(step_tokens, draft_reach), kPageTokens);  // Wherever in a page it starts.
   return windows[group] > 0 ? window_pages(windows[group]) + step_pages : INT32_MAX;
 }
 

@@ -12,7 +12,7 @@ struct CacheGroups {
   std::vector<int> windows{0};  // 0 for a group that keeps every token.
   int step_tokens = 1;          // The most that a sequence runs in a step.
   int state_pages = 0;          // Of a sequence's recurrent state.
-  int lookahead = 0;            // Positions beyond a step's that drafts may take.
+  int draft_reach = 0;          // The most positions that a decoding sequence needs in a step, if it has drafts.
 
   int size() const { return static_cast<int>(windows.size()); }
 

@@ -147,7 +147,7 @@ CacheManager RankGroup::make_cache() {
       .windows = ranks_.front().requirements().cache.windows,
       .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens,
       .state_pages = ranks_.front().requirements().cache.state_pages,
-      .lookahead = options_.speculation.is_on() ? Speculator::kReach : 0};
+      .draft_reach = options_.speculation.is_on() ? Speculator::kReach : 0};
   if (const auto least = static_cast<size_t>(groups.pages_for(1)); capacity < least) {
     fail(cap ? ErrorKind::Config : ErrorKind::OutOfMemory,
          cap ? str_cat("kv_cache_bytes=", *cap) : "the memory left after loading",

@@ -393,9 +393,10 @@ void Scheduler::fail_for_lack_of_pages(Sequence& sequence) {
   std::string reason = "the device has no memory left for it to grow; free some";
   if (!kept_.empty()) reason = "the caches of earlier calls fill it; drop some";
   if (sequence.length() > capacity) reason = str_cat("it is capped at ", capacity, " tokens; raise kv_cache_bytes");
-  sequence.fail(std::make_exception_ptr(
-      Error(ErrorKind::OutOfMemory, str_cat("the KV cache cannot hold a sequence of ", sequence.length(),
-                                            " tokens: ", reason, ", use more ranks, or shorten the request"))));
+  sequence.fail(std::make_exception_ptr(Error(
+      ErrorKind::OutOfMemory,
+      str_cat("the KV cache cannot hold a sequence of ", sequence.length(), " tokens: ", reason, ", use more ranks, ",
+              speculator_ ? "do without speculation (--no-speculate), " : "", "or shorten the request"))));
 }
 
 }  // namespace shardwise

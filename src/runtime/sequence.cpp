@@ -114,6 +114,12 @@ void Sequence::schedule_drafts(int count, Batch& batch) {
   tokens_.resize(known);
 }
 
+// One that is run again after a preemption may have a single token left while a chunk is in flight.
+bool Sequence::decodes() const {
+  return !spec_.is_pass() && runnable() == 1 && has_left_prompt() && !is_at_start() &&
+         awaits_result() == awaits_token();
+}
+
 int32_t Sequence::next_token() const {
   const int index = computed_ - spec_.past_length;
   return index < std::ssize(tokens_) ? tokens_[index] : 0;

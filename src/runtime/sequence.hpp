@@ -88,7 +88,7 @@ class Sequence {
   int32_t next_token() const;
 
   /// Whether it has generated a token, or is about to, and has only that to run.
-  bool decodes() const { return !spec_.is_pass() && runnable() == 1 && has_left_prompt() && !is_at_start(); }
+  bool decodes() const;
 
   /// The drafts that the step in flight checks.
   int unsettled_drafts() const { return open_steps_.empty() ? 0 : open_steps_.back().checked; }

@@ -86,8 +86,8 @@ class HashModel {
 
 /// A cache that always grows, up to `pages`.
 inline CacheManager cache_of(int step_tokens, int pages, std::vector<int> windows = {0}, int growth_limit = 2,
-                             int state_pages = 0, int lookahead = 0) {
-  return {{std::move(windows), step_tokens, state_pages, lookahead},
+                             int state_pages = 0, int draft_reach = 0) {
+  return {{std::move(windows), step_tokens, state_pages, draft_reach},
           PagePool(pages, growth_limit, [](int) { return true; })};
 }
 

@@ -152,6 +152,12 @@ TEST(Speculation, EveryRequestGetsItsOwnTokensUnderAnyPressure) {
   }
 }
 
+TEST(Speculation, AWindowNeedsNoMorePages) {
+  const CacheGroups plain{.windows = {64}, .step_tokens = 256};
+  const CacheGroups drafting{.windows = {64}, .step_tokens = 256, .draft_reach = Speculator::kReach};
+  EXPECT_EQ(drafting.pages_for(3000), plain.pages_for(3000));
+}
+
 /// One request of 500 tokens.
 SchedulerStats run_alone(bool is_often_right) {
   const ModelSpec spec = small_spec();

@@ -37,6 +37,11 @@ __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
   const CachedHead<Stored> cache({step, layer}, row, 0);
   Stored* cached = cache.keys(row.position);
   const int turned = layer.head_stride - layer.latent;
+  if (step.max_decode_run > 1) {
+    pdl_wait();
+    clear_nans_of_drafts(step, index, own, layer.head_stride);
+    __syncthreads();
+  }
   const auto make = [&](T* to) {
     norm_by_block(entry.latent_norm, own + turned, to + turned);
     for (int d = thread_index(); d < turned; d += kEntryThreads) to[d] = Rotation(layer, index, d)(own);

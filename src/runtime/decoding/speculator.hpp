@@ -20,7 +20,7 @@ class Speculator {
   /// The model's spec and the options must outlive it.
   Speculator(const ModelSpec& model, const Speculation& options, const DraftPolicy& policy);
 
-  /// The most positions that a sequence may need beyond the last that is certain.
+  /// The most positions that a sequence needs in a step: for the run in flight, its own, and the drafter's.
   static constexpr int kReach = 3 * kMaxDecodeRun;
 
   /// Whether the next step can only be planned once the host has the results of the one in flight.

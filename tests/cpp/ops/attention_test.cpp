@@ -29,7 +29,8 @@ struct AttentionCase {
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;
   bool causal = true;
-  float sharpness = 4;  // The scale, times the root of the size. Scores then have a deviation of a third of this.
+  bool overflows = false;  // Each run of drafts ends in one more, which is all NaN.
+  float sharpness = 4;     // The scale, times the root of the size. Scores then have a deviation of a third of this.
   std::vector<SequenceCase> sequences;
 };
 
@@ -255,6 +256,7 @@ class AttentionProblem {
     std::vector<Run> runs;
     Values qkv(0, qkv_.front().columns);
     std::vector<float> angles;
+    std::vector<int> overflowing;  // Rows.
     for (size_t index = 0; index < sequences.size(); ++index) {
       const Range positions = select(sequences[index]);
       if (positions.size() == 0) continue;
@@ -265,6 +267,11 @@ class AttentionProblem {
       qkv.rows += positions.size();
       qkv.cells.insert(qkv.cells.end(), qkv_[index][positions.begin], qkv_[index][positions.end]);
       angles.insert(angles.end(), angles_[index][positions.begin], angles_[index][positions.end]);
+      if (!case_.overflows || !runs.back().has_drafts) continue;
+      ++runs.back().positions.end;
+      overflowing.push_back(qkv.rows++);
+      qkv.cells.resize(qkv.cells.size() + qkv.columns, NAN);
+      angles.resize(angles.size() + angles_[index].columns);
     }
     if (runs.empty()) return {};
     const Device::Scope scope(device);
@@ -283,7 +290,12 @@ class AttentionProblem {
       device.backend().attention(step, layer, in.columns(0, layer.appends ? in.width : layer.key_column(0)), out);
     };
     device.run(make_batch(runs), forward, pages);
-    return device.read(out);
+    Values found = device.read(out);
+    for (; !overflowing.empty(); overflowing.pop_back(), --found.rows) {
+      const auto row = found.cells.begin() + ptrdiff_t{overflowing.back()} * found.columns;
+      found.cells.erase(row, row + found.columns);
+    }
+    return found;
   }
 
   AttentionCase case_;
@@ -359,6 +371,11 @@ OP_TEST(a_token_and_its_drafts_attend_together) {
         device, str_cat("drafts, size ", size),
         {.group = 2, .size = size, .window = size == 512 ? 130 : 0, .sequences = drafts_of({{120, 136}, {380, 388}})});
   }
+  // Only a GPU's activations can overflow so.
+  const auto spoilt = drafts_of({{3, 9}, {250, 259}});
+  check_attention(device, "drafts that overflow", {.rotary_pairs = 8, .overflows = true, .sequences = spoilt});
+  check_attention(device, "latents that overflow",
+                  {.group = 2, .size = 48, .latent = 32, .rotary_pairs = 8, .overflows = true, .sequences = spoilt});
   std::vector<Range> crowd(40, {3, 12});
   crowd[7] = {4090, 4101};
   check_attention(device, "drafts in a crowd",
