@@ -51,6 +51,7 @@ bench() {
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b glm-4.7-flash-half --device cuda --tokens 8192 \
       --batch 1 --batch 16 &&
+    python benchmarks/round_cost.py llama-3-8b lookup eagle3 dflash dspark llama-3.2-1b --dtype float16 &&
     python benchmarks/sampling.py llama-3-8b --device cuda &&
     python benchmarks/slices.py llama-3-8b
 }

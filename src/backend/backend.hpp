@@ -157,7 +157,7 @@ class Backend {
   /// Rotates queries and keys, appends keys and values to the cache, and attends. May overwrite `qkv`.
   virtual void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) = 0;
 
-  /// Only rotates and appends. It may overwrite the queries, which need not hold anything.
+  /// Only rotates and appends. The layer may have no query heads, and then has a `group` of 0.
   virtual void append_keys(const Step& step, const Attention& layer, Rows qkv) = 0;
 
   /// sums += terms, in float32.

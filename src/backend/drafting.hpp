@@ -2,9 +2,11 @@
 
 // What a drafter does in a step, after the model has sampled.
 //
-// The host lists the rows of its passes before it knows what was accepted. So they take their tokens and positions from
-// slots, and the step writes those as it goes: first the outputs' own, then two for each sequence that drafts, and then
-// its drafts.
+// The host lists the rows of its passes before it knows what was accepted. So they take their tokens from slots, which
+// the step writes as it goes: first the outputs' own, then two for each sequence that drafts, and then its drafts.
+//
+// A launch that is stuck half-way runs on whatever a broadcast has left in the slots. Positions decide where keys are
+// written, so they never come from a slot that ranks exchange.
 
 #include <vector>
 
@@ -12,17 +14,22 @@
 
 namespace shardwise {
 
-inline constexpr int32_t kNoSlot = -1;
-
 struct DraftRow {
-  int32_t token = 0;       // An id, or ~i for that of slot i.
-  int32_t slot = kNoSlot;  // The one from whose position `offset` counts.
+  /// What `offset` counts from: 0, the position of one of the model's rows, or that of one of Acceptance's slots.
+  enum class Base : int32_t { Start, Row, Slot };
+
+  int32_t token = 0;  // An id, or ~i for that of slot i.
+  Base base = Base::Start;
+  int32_t index = 0;  // Of that row or slot.
   int32_t offset = 0;
   int32_t page_table = 0;
   int32_t state_pages = 0;
 
-  SHARDWISE_SHARED BatchRow placed(const SequenceSlot* slots) const {
-    const int32_t position = offset + (slot == kNoSlot ? 0 : slots[slot].position);
+  SHARDWISE_SHARED BatchRow placed(const Step& step) const {
+    const SequenceSlot* slots = step.slots;
+    int32_t position = offset;
+    if (base == Base::Row) position += step.rows[index].position;
+    if (base == Base::Slot) position += slots[index].position;
     return {{token >= 0 ? token : slots[~token].token, position, position, position + 1},
             page_table,
             0,
@@ -56,7 +63,7 @@ struct Acceptance {
     const int row = step.outputs[last].row;
     if (writes) {
       step.slots[last_row_slot + sequence] = {step.rows[row].token, step.rows[row].position};
-      step.slots[token_slot + sequence] = step.slots[last];
+      step.slots[token_slot + sequence] = {step.slots[last].token, step.rows[row].position + 1};
     }
     return row;
   }

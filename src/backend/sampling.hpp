@@ -102,14 +102,24 @@ SHARDWISE_SHARED uint64_t derive_key(uint64_t key, uint64_t index) {
   return mix_bits(key + (index + 1) * 0x9e3779b97f4a7c15ULL);
 }
 
+/// The token of each column of logits. Only a drafter's head may lack some.
+struct TokenMap {
+  const float* ids = nullptr;
+  uint32_t count = 0;
+
+  /// A launch that is stuck half-way may bring any column.
+  SHARDWISE_SHARED int32_t operator()(int32_t column) const {
+    return ids == nullptr ? column : static_cast<int32_t>(ids[min_of(static_cast<uint32_t>(column), count - 1)]);
+  }
+};
+
 /// The noise of one position. A drafter that draws with the same tends to choose the same token.
 struct NoiseKey {
   uint64_t key = 0;
-  const float* token_ids = nullptr;  // See Step.
+  TokenMap token_of;
 
   SHARDWISE_SHARED uint64_t bits(int32_t column) const {
-    return derive_key(key,
-                      static_cast<uint64_t>(token_ids != nullptr ? static_cast<int32_t>(token_ids[column]) : column));
+    return derive_key(key, static_cast<uint64_t>(token_of(column)));
   }
 };
 

@@ -75,18 +75,18 @@ struct Step : StepShape {
   const Output* outputs = nullptr;
   const int32_t* rule_words = nullptr;
   SequenceSlot* slots = nullptr;
-  const float* token_ids = nullptr;  // By column of the logits, if a drafter's head has only some tokens.
+  TokenMap token_of;
 
   SHARDWISE_SHARED int sampled_position(const Output& output) const { return rows[output.row].position + lead; }
 
   SHARDWISE_SHARED NoiseKey noise_key(const Output& output) const {
-    return {derive_key(output.seed, sampled_position(output)), token_ids};
+    return {derive_key(output.seed, sampled_position(output)), token_of};
   }
 
   /// Gives an output's token, which is for `position`, to its slot and to the host's `results`. The next step may be
   /// queued already, and needs a valid id in any case.
   SHARDWISE_SHARED void record(int output, Sampled sampled, int position, Sampled* results) const {
-    if (token_ids != nullptr && sampled.token >= 0) sampled.token = static_cast<int32_t>(token_ids[sampled.token]);
+    if (sampled.token >= 0) sampled.token = token_of(sampled.token);
     results[first_slot + output] = sampled;
     slots[first_slot + output] = {max_of(sampled.token, 0), position};
   }

@@ -232,7 +232,7 @@ void CpuBackend::accept_drafts(const Step& step, const Acceptance& acceptance, R
 
 Step CpuBackend::start_pass(const Step& step, const DraftPass& pass) {
   for (int row = pass.first_row; row < pass.first_row + pass.shape.row_count; ++row)
-    draft_rows_[row] = drafting_->rows[row].placed(step.slots);
+    draft_rows_[row] = drafting_->rows[row].placed(step);
   Step own = step;
   static_cast<StepShape&>(own) = pass.shape;
   own.rows = draft_rows_.data() + pass.first_row;

@@ -189,8 +189,7 @@ void CudaBackend::accept_drafts(const Step& step, const Acceptance& acceptance, 
 
 Step CudaBackend::start_pass(const Step& step, const DraftPass& pass) {
   const StepSlots::DraftingView& drafting = slots_.drafting();
-  place_rows(stream_, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count,
-             step.slots);
+  place_rows(stream_, step, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count);
   Step own = step;
   static_cast<StepShape&>(own) = pass.shape;
   if (stream_.is_capturing()) own.max_decode_context = generalized(pass.shape).max_decode_context;

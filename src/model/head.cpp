@@ -23,7 +23,7 @@ OutputHead::OutputHead(Declarations& out, const OutputHead* lender, const std::v
     : spec_(out.spec),
       vocabulary_(out.shard.vocabulary),
       is_split_(out.shard.ranks > 1),
-      token_ids_(out.constant({token_ids.begin(), token_ids.end()})) {
+      token_of_{out.constant({token_ids.begin(), token_ids.end()}), static_cast<uint32_t>(token_ids.size())} {
   if (lender != nullptr) {
     head_ = {.weight = lender->head_.weight, .bias = lender->head_.bias};
   } else {
@@ -83,7 +83,7 @@ void OutputHead::sample_shortlists(const StepContext& step, Rows logits) const {
 
 // Rank 0 alone chooses and tells the others, so ranks cannot disagree about a token.
 void OutputHead::sample(StepContext step, Rows logits) const {
-  step.token_ids = token_ids_;
+  step.token_of = token_of_;
   if (takes_shortlists(step)) {
     sample_shortlists(step, logits);
   } else {

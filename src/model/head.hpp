@@ -39,7 +39,7 @@ class OutputHead {
   bool is_split_;
   Linear project_out_;
   Linear head_;
-  const float* token_ids_ = nullptr;
+  TokenMap token_of_;
   Scratch selected_;
   Scratch narrow_;
   Scratch logits_;      // This rank's columns.

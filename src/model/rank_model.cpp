@@ -36,7 +36,7 @@ RankModel::RankModel(const ModelSpec& spec, const Speculation& speculation, cons
     : speculation_(speculation),
       declared_(spec, shard, dtype, traits, cache_format, loaded,
                 std::min(speculation.most_drafts(spec) + 1, kMaxLoggedTokens)),
-      transformer_(declared_, speculation.drafter ? speculation.drafter->taps : std::vector<int>()) {
+      transformer_(declared_, speculation.drafter ? &*speculation.drafter : nullptr) {
   if (!speculation.drafter) return;
   require_heads(*speculation.drafter, shard);
   if (shard.is_last_stage()) drafter_ = make_drafter(*speculation.drafter, declared_, transformer_);

@@ -1,19 +1,21 @@
 #include "model/taps.hpp"
 
 #include <algorithm>
-#include <utility>
 
 namespace shardwise {
 
-Taps::Taps(Declarations& out, std::vector<int> states)
+Taps::Taps(Declarations& out, const DraftSpec* drafter)
     : shard_(out.shard),
-      states_(std::move(states)),
+      states_(drafter != nullptr ? drafter->taps : std::vector<int>()),
       first_layer_(out.shard.layers(out.spec).begin),
       hidden_(out.hidden) {
   Shard last = shard_;
   last.stage = last.stages - 1;
   if (!states_.empty() && std::ranges::min(states_) < last.layers(out.spec).begin) lead_ = hidden_;
-  kept_ = out.scratch(DType::Float32, lead_ + static_cast<int>(states_.size()) * hidden_, 1, Arena::Kept);
+  const bool are_inputs =
+      drafter != nullptr && drafter->kind != DraftKind::Mtp && drafter->tap_norm == TapNorm::None && lead_ == 0;
+  kept_ = out.scratch(are_inputs ? out.activations : DType::Float32, lead_ + static_cast<int>(states_.size()) * hidden_,
+                      1, Arena::Kept);
 }
 
 bool Taps::has(int state) const { return std::ranges::count(states_, state) > 0; }

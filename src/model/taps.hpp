@@ -3,15 +3,16 @@
 #include <vector>
 
 #include "model/block.hpp"
+#include "model/draft_spec.hpp"
 
 namespace shardwise {
 
-/// The hidden states that draft heads read, side by side in float32. Every rank has all of their rows. Those of a
+/// The hidden states that draft heads read, side by side. Every rank has all of their rows. Those of a
 /// pipeline's earlier stages travel on beside the residual.
 class Taps {
  public:
-  /// See DraftSpec::taps.
-  Taps(Declarations& out, std::vector<int> states);
+  /// None without a drafter. They are in float32, unless they go to a product as they are.
+  Taps(Declarations& out, const DraftSpec* drafter);
 
   bool has(int state) const;
 

@@ -1,17 +1,15 @@
 #include "model/transformer.hpp"
 
-#include <utility>
-
 #include "model/hidden_layout.hpp"
 
 namespace shardwise {
 
-Transformer::Transformer(Declarations& out, std::vector<int> taps)
+Transformer::Transformer(Declarations& out, const DraftSpec* drafter)
     : spec_(out.spec),
       shard_(out.shard),
       residual_(out.scratch(DType::Float32, out.hidden, 1, Arena::Kept)),
       normed_(out.scratch(out.hidden, 1, Arena::Kept)),
-      taps_(out, std::move(taps)) {
+      taps_(out, drafter) {
   if (!spec_.all<LayerInputSpec>().empty()) embedded_ = out.scratch(out.hidden, 1, Arena::Kept);
   if (shard_.is_first_stage() || embedded_) embedding_.emplace(out);
   if (!shard_.is_first_stage()) {

@@ -15,8 +15,8 @@ namespace shardwise {
 /// The spec and the shard must outlive it.
 class Transformer {
  public:
-  /// It keeps the hidden states that `taps` lists, for draft heads.
-  explicit Transformer(Declarations& out, std::vector<int> taps = {});
+  /// It keeps the hidden states that `drafter` reads.
+  explicit Transformer(Declarations& out, const DraftSpec* drafter = nullptr);
   Transformer(const Transformer&) = delete;
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer() = default;

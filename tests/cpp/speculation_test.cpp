@@ -35,12 +35,13 @@ class Oracle {
     Step step{describe(batch), model.rows.data()};
     step.outputs = batch.outputs.data();
     step.slots = model.slots.data();
+    for (int slot = 0; slot < step.output_count; ++slot) step.slots[slot].position = -1;  // See backend/drafting.hpp.
     for (int index = 0; index < drafting.acceptance.sequences; ++index)
       drafting.acceptance.settle(step, index, drafting.checked.at(index), true);
     for (const DraftPass& pass : drafting.passes) {
       std::vector<BatchRow> rows;
       for (const DraftRow& planned : std::span(drafting.rows).subspan(pass.first_row, pass.shape.row_count)) {
-        const BatchRow& row = rows.emplace_back(planned.placed(step.slots));
+        const BatchRow& row = rows.emplace_back(planned.placed(step));
         for (int group = 0; group < groups_; ++group) held(batch, row, row.position, group) = row.token;
       }
       Step own{pass.shape, rows.data()};
@@ -48,6 +49,8 @@ class Oracle {
       for (int index = 0; index < own.output_count; ++index)
         draft(batch, own, drafting.outputs.at(pass.first_output + index), index, sampled);
     }
+    for (size_t slot = 0; slot < batch.outputs.size(); ++slot)
+      step.slots[slot].position = step.sampled_position(batch.outputs[slot]);
   }
 
  private:

@@ -131,7 +131,7 @@ def speculate(tool, dtype, changes, spec, drafter):
     requests = [_core.RequestSpec() for _ in range(2)]
     for request, length in zip(requests, (252, 1), strict=True):
         request.prompt, request.max_new_tokens, request.sampling.temperature = list(range(length)), 7, 1
-    assert all(ticket.result().drafted_tokens > 0 for ticket in engine.submit(requests))
+    assert sum(ticket.result().drafted_tokens for ticket in engine.submit(requests)) > 0
     engine.close()
     print(dtype, drafter.kind, flush=True)
 

@@ -72,8 +72,8 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
   T* qkv = arguments.qkv.row<T>(index);
   pdl_wait();
   if (layer.appends)
-    clear_nans_of_drafts(arguments.step, index, qkv + layer.value_column(kv_heads.begin),
-                         kv_heads.size() * layer.head_stride);
+    replace_nans_of_drafts(arguments.step, index, qkv + layer.value_column(kv_heads.begin),
+                           kv_heads.size() * layer.head_stride);
   rotate_heads(layer, index, kv_heads, qkv);
   if (!layer.appends) return;
   __syncthreads();

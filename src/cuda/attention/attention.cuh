@@ -76,13 +76,13 @@ class Rotation {
   float2 angle_{};
 };
 
-/// A draft that overflows must not spoil the tokens before it, which weigh its values by zero. So a block clears the
+/// A draft that overflows must not spoil the tokens before it, which weigh its values by zero. So a block replaces the
 /// NaNs among a row's `values` if the step has drafts. They came from its residual, so its own logits still show them.
 template <class T>
-__device__ void clear_nans_of_drafts(const Step& step, int row, T* values, int count) {
+__device__ void replace_nans_of_drafts(const Step& step, int row, T* values, int count) {
   if (step.max_decode_run <= 1 || row >= step.decode_rows) return;
   for (int i = thread_index(); i < count; i += block_threads()) {
-    if (isnan(static_cast<float>(values[i]))) values[i] = T(0.0F);
+    if (isnan(static_cast<float>(values[i]))) values[i] = T(1.0F);
   }
 }
 

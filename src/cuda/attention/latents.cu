@@ -39,7 +39,7 @@ __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
   const int turned = layer.head_stride - layer.latent;
   if (step.max_decode_run > 1) {
     pdl_wait();
-    clear_nans_of_drafts(step, index, own, layer.head_stride);
+    replace_nans_of_drafts(step, index, own, layer.head_stride);
     __syncthreads();
   }
   const auto make = [&](T* to) {

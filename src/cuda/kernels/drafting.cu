@@ -17,11 +17,11 @@ __global__ void accept_kernel(Step step, Acceptance acceptance, const Range* che
   if (!picked.empty()) copy_row(states.rows(row, 1), picked.rows(sequence, 1));
 }
 
-__global__ void place_kernel(const DraftRow* from, BatchRow* to, int count, const SequenceSlot* slots) {
+__global__ void place_kernel(Step step, const DraftRow* from, BatchRow* to, int count) {
   const int index = static_cast<int>(blockIdx.x) * kThreads + thread_index();
   const DraftRow row = from[min(index, count - 1)];
   begin_kernel();
-  if (index < count) to[index] = row.placed(slots);
+  if (index < count) to[index] = row.placed(step);
 }
 
 __global__ void add_kernel(Rows terms, Rows sums) {
@@ -39,8 +39,8 @@ void accept_drafts(Stream& stream, const Step& step, const Acceptance& acceptanc
   stream.launch(accept_kernel, {dim3(acceptance.sequences), kThreads}, step, acceptance, checked, states, picked);
 }
 
-void place_rows(Stream& stream, const DraftRow* from, BatchRow* to, int count, const SequenceSlot* slots) {
-  stream.launch(place_kernel, {dim3(ceil_div(count, kThreads)), kThreads}, from, to, count, slots);
+void place_rows(Stream& stream, const Step& step, const DraftRow* from, BatchRow* to, int count) {
+  stream.launch(place_kernel, {dim3(ceil_div(count, kThreads)), kThreads}, step, from, to, count);
   stream.fence();  // Kernels read the rows, and older keys and values, before they wait for their inputs.
 }
 

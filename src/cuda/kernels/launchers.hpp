@@ -39,7 +39,7 @@ void copy_pages(Stream& stream, std::span<const PageCopy> copies, std::span<std:
 
 void accept_drafts(Stream& stream, const Step& step, const Acceptance& acceptance, const Range* checked, Rows states,
                    Rows picked);
-void place_rows(Stream& stream, const DraftRow* from, BatchRow* to, int count, const SequenceSlot* slots);
+void place_rows(Stream& stream, const Step& step, const DraftRow* from, BatchRow* to, int count);
 void add(Stream& stream, Rows terms, Rows sums);
 
 // residual.cu

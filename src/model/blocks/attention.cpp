@@ -95,8 +95,7 @@ Assembly AttentionHeads::output_matrix(const Declarations& out) const {
 }
 
 // One rank gives each column of the squares, and the others zeros. So their all-reduce is a gather, and exact.
-void AttentionHeads::adjust(const StepContext& step, Rows qkv) const {
-  HeadRules rules = rules_;
+void AttentionHeads::adjust(const StepContext& step, HeadRules rules, Rows qkv) const {
   if (rules.spans()) {
     const Rows squares = rules.spanning.squares = step.scratch(squares_[1]);
     if (step.collective.ranks() == 1) {
@@ -122,10 +121,15 @@ Attention AttentionHeads::rotating(const StepContext& step) const {
 void AttentionHeads::append(const StepContext& step) const {
   if (!attention_.appends) return;
   const Rows projected = step.scratch(projected_);
-  const Rows qkv = projected.columns(gate_width(), projected.width - gate_width());
-  qkv_.forward(step, step.normed, projected, gate_width() + attention_.key_column(0));
-  adjust(step, qkv);
-  step.backend.append_keys(step, rotating(step), qkv);
+  const int first_key = gate_width() + attention_.key_column(0);
+  const Rows keys_and_values = projected.columns(first_key, projected.width - first_key);
+  qkv_.forward(step, step.normed, projected, first_key);
+  HeadRules rules = rules_;
+  Attention attention = rotating(step);
+  rules.heads = attention.group = 0;
+  attention.heads = {};
+  adjust(step, rules, keys_and_values);
+  step.backend.append_keys(step, attention, keys_and_values);
 }
 
 void AttentionHeads::forward(const StepContext& step, Rows out) const {
@@ -133,7 +137,7 @@ void AttentionHeads::forward(const StepContext& step, Rows out) const {
   const Rows gates = projected.columns(0, gate_width());
   const Rows qkv = projected.columns(gates.width, projected.width - gates.width);
   qkv_.forward(step, step.normed, projected);
-  adjust(step, qkv);
+  adjust(step, rules_, qkv);
   step.backend.attention(step, rotating(step), qkv, out);
   if (spec_.gated) step.backend.gate({.sigmoid = true}, gates, out);
 }

@@ -21,7 +21,7 @@ class AttentionHeads {
  private:
   void declare_rules(Declarations& out);
   void declare_projection(Declarations& out);
-  void adjust(const StepContext& step, Rows qkv) const;
+  void adjust(const StepContext& step, HeadRules rules, Rows qkv) const;
   Attention rotating(const StepContext& step) const;
   int gate_width() const { return spec_.gated ? split_.width : 0; }
 

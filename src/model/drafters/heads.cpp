@@ -73,6 +73,7 @@ void DraftHeads::embed(const StepContext& pass, const Tables& tables, ResidualUp
 Rows DraftHeads::join_taps(const StepContext& step) const {
   const Rows taps = model_.taps().all(step);
   const Rows joined = step.scratch(joined_taps_);
+  if (spec_.tap_norm == TapNorm::None && taps.dtype == joined.dtype) return taps;
   const int width = taps.width / static_cast<int>(tap_norms_.size());
   for (int index = 0; index < std::ssize(tap_norms_); ++index) {
     step.backend.normalize({.residual = taps.columns(index * width, width),

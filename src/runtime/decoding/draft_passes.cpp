@@ -25,20 +25,18 @@ void DraftPasses::follow_rows(std::span<const int32_t> next_tokens) {
     for (int index = rows.begin; index < rows.end; ++index) {
       const BatchRow& row = batch_.rows[index];
       const int32_t next = index + 1 < rows.end ? batch_.rows[index + 1].token : next_tokens[sequence];
-      out_.rows.push_back({next, kNoSlot, row.position, row.page_table, row.state_pages});
+      out_.rows.push_back({next, DraftRow::Base::Row, index, 0, row.page_table, row.state_pages});
     }
   }
-  for (int slot = 0; slot < std::ssize(batch_.outputs); ++slot) {
-    DraftRow& row = out_.rows[batch_.outputs[slot].row];
-    row = {~slot, slot, -1, row.page_table, row.state_pages};
-  }
+  for (int slot = 0; slot < std::ssize(batch_.outputs); ++slot) out_.rows[batch_.outputs[slot].row].token = ~slot;
 }
 
 void DraftPasses::catch_up(const BatchRow& own, int position, std::span<const int32_t> tokens) {
   if (out_.passes.empty()) begin_pass();
   StepShape& shape = out_.passes.back().shape;
   const auto count = static_cast<int>(tokens.size());
-  for (const int32_t token : tokens) out_.rows.push_back({token, kNoSlot, position++, own.page_table, own.state_pages});
+  for (const int32_t token : tokens)
+    out_.rows.push_back({token, DraftRow::Base::Start, 0, position++, own.page_table, own.state_pages});
   out_.sequences.push_back({shape.row_count, shape.row_count + count});
   shape.row_count += count;
   ++shape.sequence_count;
@@ -47,7 +45,7 @@ void DraftPasses::catch_up(const BatchRow& own, int position, std::span<const in
 
 DraftRow DraftPasses::row_of(const Member& member, int32_t token, int slot, int offset) const {
   const BatchRow& own = batch_.rows[batch_.outputs[member.outputs.begin].row];
-  return {token, slot, offset, own.page_table, own.state_pages};
+  return {token, DraftRow::Base::Slot, slot, offset, own.page_table, own.state_pages};
 }
 
 void DraftPasses::add_run(std::span<const DraftRow> rows, const Member& member) {
@@ -92,7 +90,8 @@ void DraftPasses::add_next(std::span<const Member> members, const DraftSlots& sl
     const Member& member = members[index];
     const int before = out_.acceptance.last_row_slot + index;
     const int slot = slots.at(draft - 1) + index;
-    const DraftRow rows[] = {row_of(member, ~before, before, 0), row_of(member, ~slot, slot, reads_state ? -1 : 0)};
+    const DraftRow rows[] = {row_of(member, ~before, before, 0),
+                             row_of(member, ~slot, before, draft + (reads_state ? 0 : 1))};
     add_run(std::span(rows).last(reads_two ? 2 : 1), member);
     add_output(shape.row_count - 1, member);
   }
