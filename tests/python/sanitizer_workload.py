@@ -130,7 +130,7 @@ def speculate(tool, dtype, changes, spec, drafter):
     engine = _core.Engine(spec, random_tensors(both, options.devices.dtype), options)
     requests = [_core.RequestSpec() for _ in range(2)]
     for request, length in zip(requests, (252, 1), strict=True):
-        request.prompt, request.max_new_tokens, request.sampling.temperature = list(range(length)), 7, 1
+        request.prompt, request.max_new_tokens, request.sampling.temperature = list(range(length)), 14, 1
     assert sum(ticket.result().drafted_tokens for ticket in engine.submit(requests)) > 0
     engine.close()
     print(dtype, drafter.kind, flush=True)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -91,7 +92,9 @@ def test_a_model_that_drafts_for_itself_is_always_right(reference, device, case)
     source = reference(case)
     with load_with(source, device=device, reproducible=True, speculate=source.folder, drafts=5) as model:
         drafted, accepted = totals(generate(model, crowd(source), 70, **OPTIONS["filtered"]))
-        assert (model._engine.stats().drafted_tokens, model._engine.stats().accepted_tokens) == (drafted, accepted)
+        while (stats := model._engine.stats()).running:  # They are published after the last tokens.
+            time.sleep(0.001)
+    assert (stats.drafted_tokens, stats.accepted_tokens) == (drafted, accepted)
     assert accepted == drafted > 4 * 50
 
 
