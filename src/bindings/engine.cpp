@@ -85,6 +85,7 @@ void bind_engine(nb::module_& module) {
       .def_ro("drafted_tokens", &SchedulerStats::drafted_tokens)
       .def_ro("accepted_tokens", &SchedulerStats::accepted_tokens);
 
+  module.def("setup_of", &setup_of);
   module.def("require_fit",
              [](const ModelSpec& spec, const EngineOptions& options) { aside([&] { require_fit(spec, options); }); });
   nb::class_<Engine>(module, "Engine")

@@ -60,13 +60,15 @@ std::vector<Part> copy_parts(const ModelSpec& spec) {
   return parts;
 }
 
-auto required_tensors(const ModelSpec& spec) {
+auto sizes_of(const CanonicalTensors& tensors, std::string_view prefix) {
   std::map<std::string, std::pair<int, int>> sizes;
-  for (const auto& [name, tensor] : canonical_tensors(spec)) {
-    if (!tensor.is_scales) sizes[name] = {tensor.outputs, tensor.inputs};
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.is_scales && name.starts_with(prefix)) sizes[name] = {tensor.outputs, tensor.inputs};
   }
   return sizes;
 }
+
+auto required_tensors(const ModelSpec& spec) { return sizes_of(canonical_tensors(spec), ""); }
 
 /// The outputs, and the blocks or groups of a row, of what is quantised. Group scales count as dense.
 auto quantized_tensors(const ModelSpec& spec) {
@@ -121,11 +123,7 @@ void bind_spec(nb::module_& module) {
 }
 
 auto drafter_tensors(const DraftSpec& spec, const ModelSpec& target) {
-  std::map<std::string, std::pair<int, int>> sizes;
-  for (const auto& [name, tensor] : canonical_tensors(target, {.drafter = spec})) {
-    if (!tensor.is_scales && name.starts_with(kDraftPrefix)) sizes[name] = {tensor.outputs, tensor.inputs};
-  }
-  return sizes;
+  return sizes_of(canonical_tensors(target, {.drafter = spec}), kDraftPrefix);
 }
 
 void bind_speculation(nb::module_& module) {

@@ -93,19 +93,23 @@ std::vector<FreeMemory> gather_free_memory(const EngineOptions& options) {
   return memories;
 }
 
-void require_fit(const ModelSpec& spec, const EngineOptions& options) {
+Setup setup_of(const EngineOptions& options, int length) {
   const DeviceOptions& devices = options.devices;
+  return {.ranks = devices.ranks(),
+          .dtype = devices.dtype,
+          .on_gpu = devices.on_gpu(),
+          .threads = devices.threads_per_rank(),
+          .length = length,
+          .cuts = devices.cuts(),
+          .stages = devices.stages,
+          .cache_format = options.cache_format,
+          .speculation = options.speculation};
+}
+
+void require_fit(const ModelSpec& spec, const EngineOptions& options) {
   const std::vector<FreeMemory> memories = gather_free_memory(options);
-  const Setup setup{.ranks = devices.ranks(),
-                    .dtype = devices.dtype,
-                    .on_gpu = devices.on_gpu(),
-                    .threads = devices.threads_per_rank(),
-                    .length = options.min_tokens,
-                    .cuts = devices.cuts(),
-                    .stages = devices.stages,
-                    .cache_format = options.cache_format,
-                    .speculation = options.speculation};
-  devices.process_group->agree([&] {
+  const Setup setup = setup_of(options, options.min_tokens);
+  options.devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
   });
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "load/source.hpp"
+#include "runtime/footprint.hpp"
 #include "runtime/options.hpp"
 
 namespace shardwise {
@@ -15,6 +16,9 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
 
 /// The device of every rank of the model.
 std::vector<FreeMemory> gather_free_memory(const EngineOptions& options);
+
+/// For one sequence of `length` tokens.
+Setup setup_of(const EngineOptions& options, int length);
 
 /// Throws, saying what would fit, unless the model can run one short sequence.
 void require_fit(const ModelSpec& spec, const EngineOptions& options);

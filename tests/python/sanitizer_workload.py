@@ -5,7 +5,6 @@ With no arguments it lists the models. With a tool's name and a model's number i
 
 import os
 import sys
-import types
 
 from shardwise import _core, devices
 from shardwise.bench.engines.own import load_random
@@ -122,12 +121,8 @@ def speculate(tool, dtype, changes, spec, drafter):
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
     options.devices.dtype, options.max_batched_tokens = devices.parse_dtype(dtype), 32 if tool == "initcheck" else 256
     options.speculation.drafter, options.speculation.fixed_drafts = drafter, 3
-    both = types.SimpleNamespace(
-        required_tensors=lambda: spec.required_tensors() | drafter.required_tensors(spec),
-        norm_offset=0,
-        offsets_final_norm=True,
-    )
-    engine = _core.Engine(spec, random_tensors(both, options.devices.dtype), options)
+    shapes = spec.required_tensors() | drafter.required_tensors(spec)
+    engine = _core.Engine(spec, random_tensors(spec, options.devices.dtype, shapes), options)
     requests = [_core.RequestSpec() for _ in range(2)]
     for request, length in zip(requests, (252, 1), strict=True):
         request.prompt, request.max_new_tokens, request.sampling.temperature = list(range(length)), 14, 1

@@ -1,10 +1,9 @@
 """What drafts in a benchmark: a real drafter, or the shape of a published one with random weights."""
 
 import dataclasses
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from shardwise import _core
 from shardwise.bench.shapes import SHAPES
@@ -67,16 +66,6 @@ def _whole_model(shape: str) -> _core.DraftSpec:
     return spec
 
 
-def _random_tensors(drafter: _core.DraftSpec, target: _core.ModelSpec, dtype: _core.DType) -> Tensors:
-    """A drafter has more tensors than its layers' spec names, and their norms are of the same kind."""
-    whole = types.SimpleNamespace(
-        required_tensors=lambda: drafter.required_tensors(target),
-        norm_offset=drafter.model.norm_offset,
-        offsets_final_norm=drafter.model.offsets_final_norm,
-    )
-    return random_tensors(cast(_core.ModelSpec, whole), dtype)
-
-
 @dataclass(frozen=True)
 class Drafting:
     """`value` is one of `load`'s for `speculate`, of HEAD_SHAPES or of SHAPES.
@@ -115,5 +104,5 @@ class Drafting:
             speculator = Speculator(self.value, target, self.token)
             return tensors | speculator.finish(options, tensors), speculator.summary
         options.speculation.drafter = drafter
-        own = _random_tensors(drafter, spec, options.devices.dtype)
+        own = random_tensors(drafter.model, options.devices.dtype, drafter.required_tensors(spec))
         return tensors | own, f"; drafts from random weights in the shape of {self.value}"

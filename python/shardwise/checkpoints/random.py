@@ -31,8 +31,11 @@ def _constant(name: str, spec: _core.ModelSpec) -> float | None:
     return 1 - (spec.norm_offset if role != "final_norm" or spec.offsets_final_norm else 0)
 
 
-def random_tensors(spec: _core.ModelSpec, dtype: _core.DType) -> dict[str, _core.TiledTensor]:
-    shapes = spec.required_tensors()
+def random_tensors(
+    spec: _core.ModelSpec, dtype: _core.DType, shapes: dict[str, tuple[int, int]] | None = None
+) -> dict[str, _core.TiledTensor]:
+    """`shapes` is for a drafter, which has more tensors than the spec of its layers names."""
+    shapes = shapes or spec.required_tensors()
     length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
     filled = functools.cache(lambda value, count: _storage(np.full(count, value), dtype))

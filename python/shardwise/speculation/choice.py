@@ -161,11 +161,8 @@ class Speculator:
 def _is_within_cache_cap(spec: _core.ModelSpec, options: _core.EngineOptions, tokens: int) -> bool:
     if options.kv_cache_bytes is None:
         return True
-    placed = options.devices
-    setup = _core.Setup(placed.ranks, placed.dtype, placed.on_gpu, placed.threads_per_rank, 1, tokens)
-    setup.stages, setup.cache_format, setup.speculation = placed.stages, options.cache_format, options.speculation
-    setup.cuts = _core.Cuts.ON_LEAVES if placed.reproducible else _core.Cuts.EVEN
-    return all(use.kv_cache <= options.kv_cache_bytes for use in _core.estimate_memory(spec, setup))
+    uses = _core.estimate_memory(spec, _core.setup_of(options, tokens))
+    return all(use.kv_cache <= options.kv_cache_bytes for use in uses)
 
 
 def _all_agree(mine: bool, devices: _core.DeviceOptions, members: Sequence[int] | None) -> bool:

@@ -15,6 +15,7 @@ from shardwise.checkpoints.views import Lookup, Tensors, whole_tensors
 from shardwise.errors import CheckpointError
 from shardwise.families.family import Family, Modules
 from shardwise.speculation.drafter import PREFIX, Drafter, Target
+from shardwise.speculation.head_config import RETRAIN
 
 _ALWAYS_DENSE = ("fc", "markov_tokens", "markov_head")  # Codes of these are decoded as they load.
 _OFFSET_TYPES = {"I32": "<i4", "I64": "<i8"}
@@ -49,7 +50,7 @@ def _token_ids(offsets: StoredTensor, rows: int, vocabulary: int) -> list[int]:
     if (outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
         raise CheckpointError(
             f"{offsets} maps row {outside[0]} to token {ids[outside[0]]}, and the model has {vocabulary} tokens; "
-            "use heads that were trained for this model"
+            f"{RETRAIN}"
         )
     return list(ids.tolist())
 

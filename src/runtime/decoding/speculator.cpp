@@ -41,10 +41,13 @@ int Speculator::fixed_drafts(const Sequence& sequence) const {
   return own >= 0 || options_.fixed_drafts == 0 ? own : options_.fixed_drafts;
 }
 
-int Speculator::most_checked(const Sequence& sequence) const {
+int Speculator::longest_draft(const Sequence& sequence) const {
   const int fixed = fixed_drafts(sequence);
-  return std::clamp(sequence.run_limit() - 1 - sequence.latest_position(), 0,
-                    fixed >= 0 ? std::min(fixed, most_drafts_) : most_drafts_);
+  return fixed >= 0 ? std::min(fixed, most_drafts_) : most_drafts_;
+}
+
+int Speculator::most_checked(const Sequence& sequence) const {
+  return std::clamp(sequence.run_limit() - 1 - sequence.latest_position(), 0, longest_draft(sequence));
 }
 
 /// The tokens that a draft model must run before it can draft.
@@ -114,8 +117,7 @@ DraftCandidate Speculator::drafter_candidate(const Turn& turn) const {
   sequence.drafts.acceptance.age(kKept);
   const int left = sequence.longest() - sequence.length();
   const int generated = sequence.length() - static_cast<int>(sequence.request()->spec().prompt.size());
-  const int fixed = fixed_drafts(sequence);
-  DraftCandidate candidate{.most = std::clamp(std::min(left - 2, fixed >= 0 ? fixed : most_drafts_), 0, most_drafts_),
+  DraftCandidate candidate{.most = std::clamp(left - 2, 0, longest_draft(sequence)),
                            .context = sequence.length(),
                            .catching_up = static_cast<float>(lag(sequence)) /
                                           static_cast<float>(std::min(left, std::max(generated, kLeastHorizon)))};

@@ -17,7 +17,7 @@ namespace shardwise {
 /// them.
 class Speculator {
  public:
-  /// The model's spec and the options must outlive it.
+  /// The options must outlive it.
   Speculator(const ModelSpec& model, const Speculation& options, const DraftPolicy& policy);
 
   /// The most positions that a sequence needs in a step: for the run in flight, its own, and the drafter's.
@@ -42,6 +42,7 @@ class Speculator {
 
  private:
   int fixed_drafts(const Sequence& sequence) const;
+  int longest_draft(const Sequence& sequence) const;
   int most_checked(const Sequence& sequence) const;
   int lag(const Sequence& sequence) const;
   DraftCandidate drafter_candidate(const Turn& turn) const;
