@@ -47,7 +47,8 @@ shardwise_group(load src/load)
 shardwise_group(runtime src/cache src/runtime src/runtime/decoding)
 add_library(shardwise_engine STATIC ${base_sources} ${load_sources} ${runtime_sources})
 shardwise_unity(shardwise_engine)
-target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json)
+target_link_libraries(shardwise_engine PUBLIC shardwise_flags Threads::Threads nlohmann_json::nlohmann_json
+                      ${CMAKE_DL_LIBS})
 
 # The CPU kernels are one source file, compiled once for each instruction set.
 function(shardwise_cpu_kernels name)

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
+#include "backend/adapters.hpp"
 #include "backend/batch.hpp"
 #include "backend/heads.hpp"
 #include "backend/ops.hpp"
 #include "backend/recurrent.hpp"
+#include "backend/strided_copy.hpp"
 #include "core/buffer.hpp"
+#include "core/errors.hpp"
 #include "core/function_ref.hpp"
 
 namespace shardwise {
@@ -80,6 +84,13 @@ class Backend {
   /// Waits for earlier work, and copies to the host.
   virtual void download(const std::byte* from, std::span<std::byte> to) = 0;
 
+  /// The same for megabytes at a time. It may use what finish_loading() frees.
+  virtual void download_bulk(const std::byte* from, std::span<std::byte> to) { download(from, to); }
+
+  /// The GPU whose memory copy_strided() can read, if any. Such a back end stores dense matrices row by row.
+  virtual std::optional<int> gpu() const { return {}; }
+  virtual void copy_strided(const StridedCopy&) { fail(ErrorKind::State, "only a GPU copies from a GPU's memory"); }
+
   /// Fills a matrix in this back end's layout, reading a band of rows at a time.
   virtual void pack(RowReader read, const Matrix& to) = 0;
 
@@ -104,6 +115,10 @@ class Backend {
   /// them and replay them for later steps with the same counts. `page_addresses` translates the batch's page numbers.
   virtual void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                           FunctionRef<void(const Step&)> forward) = 0;
+
+  /// Gives the newest step its masks, and adds the operations of `rest` to it. Older steps may have been finished
+  /// since it started.
+  virtual void resume_step(std::span<const uint32_t> masks, FunctionRef<void(const Step&)> rest) = 0;
 
   /// Waits for the oldest unfinished step. The result is valid until the next step starts.
   virtual StepResult finish_step() = 0;
@@ -132,6 +147,10 @@ class Backend {
 
   /// The product of a matrix whose inputs are split between ranks, left as partial sums.
   virtual void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) = 0;
+
+  /// The two thin products of LoRA adapters. See AdaptedProduct.
+  virtual void shrink(const Shrinking& job) = 0;
+  virtual void expand(const Expansion& job) = 0;
 
   /// Fills in the routing's choices, and copies each row of `in` to its slots in `sorted`.
   virtual ExpertTiles route(const Routing& routing, Rows in, Rows sorted) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace shardwise {
 
@@ -9,6 +10,25 @@ int Batch::whole_rows() const {
   const auto needed = static_cast<size_t>(
       std::ranges::count_if(outputs, [](const Output& output) { return output.needs_whole_row(); }));
   return needed == 0 ? 0 : static_cast<int>(std::min(std::bit_ceil(needed), outputs.size()));
+}
+
+std::vector<AdapterTile> Batch::adapter_tiles() const {
+  constexpr size_t kRounding = 4;
+  if (adapted.empty()) return {};
+  std::vector<std::pair<int32_t, int32_t>> sorted(rows.size());  // Adapters and rows.
+  for (int row = 0; row < std::ssize(rows); ++row) sorted[row] = {kNoAdapter, row};
+  for (const auto& [range, adapter] : adapted) {
+    for (int row = range.begin; row < range.end; ++row) sorted[row].first = adapter;
+  }
+  std::ranges::sort(sorted);
+  std::vector<AdapterTile> tiles;
+  for (const auto& [adapter, row] : sorted) {
+    if (tiles.empty() || tiles.back().adapter != adapter || tiles.back().count == AdapterTile::kRows)
+      tiles.push_back({.adapter = adapter});
+    tiles.back().rows[tiles.back().count++] = row;
+  }
+  tiles.resize(std::min(round_up(tiles.size(), kRounding), rows.size()));
+  return tiles;
 }
 
 StepSize Batch::size() const {
@@ -19,9 +39,11 @@ StepSize Batch::size() const {
                 .top_logits = top_logits,
                 .pages = static_cast<int>(pages.size()),
                 .rule_words = static_cast<int>(rule_words.size()),
+                .mask_words = mask_words,
                 .embedded = embeddings.empty() ? 0 : static_cast<int>(rows.size()),
                 .slots = drafting.slots,
-                .draft_rows = static_cast<int>(drafting.rows.size())};
+                .draft_rows = static_cast<int>(drafting.rows.size()),
+                .adapter_tiles = static_cast<int>(adapter_tiles().size())};
   int longest_run = 1;
   for (const Range& run : std::span(sequences).first(checking)) longest_run = std::max(longest_run, run.size());
   for (const DraftPass& pass : drafting.passes) {
@@ -37,7 +59,9 @@ StepShape describe(const Batch& batch) {
   StepShape step{.row_count = static_cast<int>(batch.rows.size()),
                  .sequence_count = static_cast<int>(batch.sequences.size()),
                  .output_count = static_cast<int>(batch.outputs.size()),
-                 .whole_rows = batch.whole_rows()};
+                 .whole_rows = batch.whole_rows(),
+                 .has_masks = batch.mask_words > 0,
+                 .adapter_tile_count = static_cast<int>(batch.adapter_tiles().size())};
   step.lists_top_k =
       step.whole_rows < step.output_count &&
       std::ranges::any_of(

@@ -20,10 +20,12 @@ struct StepSize {
   int top_logits = 0;
   int pages = 0;
   int rule_words = 0;
+  int mask_words = 0;
   int embedded = 0;    // Rows, if the step brings embeddings.
   int slots = 0;       // If there are more than outputs.
   int draft_rows = 0;  // Of all of a drafter's passes together.
   int run_pages = 0;   // The pages times the longest decode run, if that has several rows.
+  int adapter_tiles = 0;
 
   bool operator==(const StepSize&) const = default;
 };
@@ -34,6 +36,11 @@ enum class HiddenStates : uint8_t { None, Last, All };
 struct PageCopy {
   int32_t from = 0;
   int32_t to = 0;
+};
+
+struct AdaptedRows {
+  Range rows;
+  int32_t adapter = 0;
 };
 
 /// The work of one step: runs of tokens from any number of sequences, packed with no padding.
@@ -47,7 +54,10 @@ struct Batch {
   std::vector<int32_t> rule_words;  // The lists of the outputs' biases, penalties and bans.
   int copies = 0;
   int top_logits = 0;
+  int mask_words = 0;
+  std::vector<uint32_t> masks;  // Those words, which may be filled in after the step has started.
   Drafting drafting;
+  std::vector<AdaptedRows> adapted;  // The rows that have an adapter.
 
   std::vector<PageCopy> page_copies;  // Made before the step.
   std::vector<float> embeddings;      // Added to the token table's: [rows, padded embedding width], or none.
@@ -59,6 +69,16 @@ struct Batch {
   /// How many rows of logits several ranks gather whole. The count is rounded up to a power of two, so that few graphs
   /// serve every mix of outputs. If that reaches the number of outputs, all are gathered and none has shortlists.
   int whole_rows() const;
+
+  /// Groups the rows by adapter, unless none has one. Empty tiles round the count up, so that few graphs serve every
+  /// mix.
+  std::vector<AdapterTile> adapter_tiles() const;
+
+  /// Claims room in the step's result.
+  Range add_top_logits(int count) {
+    top_logits += count;
+    return {top_logits - count, top_logits};
+  }
 
   int slots() const { return max_of(static_cast<int>(outputs.size()), drafting.slots); }
   StepSize size() const;

@@ -46,6 +46,15 @@ struct DraftPass {
   int first_output = 0;
 
   auto operator<=>(const DraftPass&) const = default;
+
+  /// The pass as a step within `step`, given where a back end keeps the lists of all passes.
+  Step within(Step step, const BatchRow* rows, const Range* sequences, const Output* outputs) const {
+    static_cast<StepShape&>(step) = shape;
+    step.rows = rows + first_row;
+    step.sequences = sequences + first_sequence;
+    step.outputs = outputs + first_output;
+    return step;
+  }
 };
 
 /// Where each drafting sequence stands, once the drafts that the step has checked are accepted or rejected.
@@ -53,8 +62,6 @@ struct Acceptance {
   int sequences = 0;
   int last_row_slot = 0;  // The first of their slots for the last row that holds.
   int token_slot = 0;     // The first of those for the token that was sampled after it.
-
-  auto operator<=>(const Acceptance&) const = default;
 
   /// Fills in both for a sequence with these `outputs`, and returns that row. Only with `writes` does it write.
   SHARDWISE_SHARED int settle(const Step& step, int sequence, Range outputs, bool writes) const {

@@ -3,15 +3,16 @@
 // What a sampler does, and the arithmetic that the CPU's and the GPU's share.
 //
 // In order: sequence bias, repetition penalty, additive terms (logit bias, frequency and presence penalties), banned
-// tokens, temperature, top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal logits are
-// kept or dropped together. The token is the survivor with the largest logit plus Gumbel noise. The noise is a hash of
-// the seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of the
-// search.
+// and masked tokens, temperature, top-k, top-p, min-p. Each filter comes down to a threshold on the logit, so equal
+// logits are kept or dropped together. The token is the survivor with the largest logit plus Gumbel noise. The noise is
+// a hash of the seed, the position and the token id, so a draw does not depend on the batch, the ranks or the order of
+// the search.
 
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #include "core/arithmetic.hpp"
 
@@ -44,6 +45,14 @@ SHARDWISE_SHARED int32_t failure_of(float largest) { return largest < 0 ? kAllBa
 inline constexpr int32_t kAnyToken = -1;  // As the token to follow.
 inline constexpr int32_t kOwnToken = -1;  // As the token to ban.
 
+// A mask has a bit for each token of the vocabulary, which is set if the token may be chosen.
+inline constexpr int kMaskBits = 32;  // In each of its words.
+inline constexpr int kNoMask = -1;
+SHARDWISE_SHARED uint32_t mask_bit(int32_t token) { return 1U << static_cast<uint32_t>(token) % kMaskBits; }
+SHARDWISE_SHARED bool mask_allows(const uint32_t* mask, int32_t token) {
+  return (mask[static_cast<uint32_t>(token) / kMaskBits] & mask_bit(token)) != 0;
+}
+
 /// A row of the batch whose logits are wanted, and what to do with them.
 struct Output {
   int row = 0;
@@ -59,10 +68,11 @@ struct Output {
   Range additive;                  // Rising ids. As many counts of them follow, and then the bits of as many biases.
   bool counts_own_token = false;   // The row's own token was generated, and is not in those counts yet.
   int32_t given_token = kNoToken;  // Is scored, in place of choosing one.
+  int mask = kNoMask;              // Where its mask starts among the words of the step's.
 
   SHARDWISE_SHARED bool changes_logits() const {
     return options.repetition_penalty != 1 || biased.size() > 0 || banned.size() > 0 || additive.size() > 0 ||
-           counts_own_token;
+           counts_own_token || mask != kNoMask;
   }
 
   /// Whether ranks must gather its logits, because their shortlists would not be enough.
@@ -77,7 +87,7 @@ struct Output {
 struct Sampled {
   int32_t token = kNoToken;  // That is, the logits held NaN or infinity.
   // The rest holds only if the output wants a logprob.
-  float logit = 0;    // The token's, before any penalty or logit bias, but with its sequence bias.
+  float logit = 0;    // The token's, before any penalty or bias.
   float log_sum = 0;  // log(sum(exp(logits)))
 };
 
@@ -134,10 +144,12 @@ SHARDWISE_SHARED int find_token(Range among, const int32_t* rule_words, int32_t 
   return among.size() == 1 && rule_words[among.begin] == token ? among.begin : -1;
 }
 
-/// An output's penalties and biases.
+/// An output's penalties, biases, bans and mask.
 struct LogitProcessor {
   const Output& output;
   const int32_t* rule_words;
+  float* raw_logits;  // Scratch, with an entry for each rule word.
+  const uint32_t* masks;
   int32_t own_token;  // That of the output's row.
 
   /// Applies them to the logits of `tokens`. Worker `worker` of `workers` does its share, and calls `sync` between
@@ -172,7 +184,22 @@ struct LogitProcessor {
       const int32_t token = rule_words[i] == kOwnToken ? own_token : rule_words[i];
       if (applies(output.banned, i) && tokens.contains(token)) logits[token - tokens.begin] = -INFINITY;
     }
+    if (output.mask != kNoMask) apply_mask(logits, tokens, worker, workers);
     sync();
+  }
+
+  SHARDWISE_SHARED void apply_mask(float* logits, Range tokens, int worker, int workers) const {
+    constexpr int kAhead = 8;  // Loads in flight on a GPU, which would not move them before a store.
+    for (int first = worker; first < tokens.size(); first += kAhead * workers) {
+      bool is_masked[kAhead];
+      for (int i = 0; i < kAhead; ++i) {
+        const int column = first + i * workers;
+        is_masked[i] = column < tokens.size() && !mask_allows(masks + output.mask, tokens.begin + column);
+      }
+      for (int i = 0; i < kAhead; ++i) {
+        if (is_masked[i]) logits[first + i * workers] = -INFINITY;
+      }
+    }
   }
 
   /// Whether an entry of `biased` or `banned` holds after the row's own token.
@@ -196,11 +223,21 @@ struct LogitProcessor {
     return value;
   }
 
-  /// The logit that `token` had before the penalty and the additive terms.
-  SHARDWISE_SHARED float undo(float logit, int32_t token) const {
-    logit -= additive_term(token, find_token(output.additive, rule_words, token));
-    const bool was_penalised = token == own_token || find_token(output.penalised, rule_words, token) >= 0;
-    return was_penalised ? penalise(logit, 1 / output.options.repetition_penalty) : logit;
+  /// Before apply(), on a whole row: keeps the logits that it will raise or lower, since taking a penalty off again
+  /// would round. Returns that of the row's own token. All workers must be done before any goes on.
+  SHARDWISE_SHARED float keep_raw(const float* logits, int worker, int workers) const {
+    for (const Range list : {output.biased, output.penalised, output.additive}) {
+      for (int i = list.begin + worker; i < list.end; i += workers) raw_logits[i] = logits[rule_words[i]];
+    }
+    return logits[own_token];
+  }
+
+  /// The logit that a token had then, given what keep_raw() returned and the one that it has now.
+  SHARDWISE_SHARED float raw_logit(int32_t token, float own_raw, float changed) const {
+    for (const Range list : {output.biased, output.penalised, output.additive}) {
+      if (const int place = find_token(list, rule_words, token); place >= 0) return raw_logits[place];
+    }
+    return token == own_token ? own_raw : changed;
   }
 
   /// `place` is as find_token gives it.

@@ -44,6 +44,23 @@ struct BatchRow : RowToken {
   int32_t state_pages = 0;          // Where the pages of its sequence's recurrent state start in the step's list.
 };
 
+inline constexpr int32_t kNoAdapter = -1;
+
+/// Rows of a step that have the same LoRA adapter, or none.
+struct AdapterTile {
+  static constexpr int kRows = 16;
+
+  int32_t adapter = kNoAdapter;
+  int32_t count = 0;
+  int32_t rows[kRows] = {};
+};
+
+/// Each of a step's rows is in one. The last may be empty.
+struct AdapterTiles {
+  const AdapterTile* tiles = nullptr;
+  int count = 0;
+};
+
 /// All that a step's launches depend on.
 struct StepShape {
   int row_count = 0;
@@ -51,6 +68,7 @@ struct StepShape {
   int output_count = 0;
   int whole_rows = 0;        // See Batch::whole_rows.
   bool lists_top_k = false;  // Whether shortlists need room for top-k.
+  bool has_masks = false;    // If so, sampling and drafting are left to Backend::resume_step.
 
   /// The leading sequences that decode. Each runs a token and the drafts after it, which may yet be rejected.
   int decode_sequences = 0;
@@ -58,6 +76,8 @@ struct StepShape {
   int max_decode_run = 0;      // Rows of the longest of them.
   int max_decode_context = 0;  // No decode row sees more keys than this.
   int max_query_len = 0;       // Rows of the longest sequence.
+
+  int adapter_tile_count = 0;  // Zero if no row has an adapter.
 
   // For a drafter's pass.
   int first_slot = 0;  // That of its first output.
@@ -74,8 +94,17 @@ struct Step : StepShape {
   std::byte* const* pages = nullptr;
   const Output* outputs = nullptr;
   const int32_t* rule_words = nullptr;
+  float* raw_logits = nullptr;  // See LogitProcessor.
+  const uint32_t* masks = nullptr;
   SequenceSlot* slots = nullptr;
   TokenMap token_of;
+  const AdapterTile* adapter_tiles = nullptr;
+
+  AdapterTiles adapted() const { return {adapter_tiles, adapter_tile_count}; }
+
+  SHARDWISE_SHARED LogitProcessor logit_processor(const Output& output) const {
+    return {output, rule_words, raw_logits, masks, rows[output.row].token};
+  }
 
   SHARDWISE_SHARED int sampled_position(const Output& output) const { return rows[output.row].position + lead; }
 

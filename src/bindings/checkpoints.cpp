@@ -1,10 +1,13 @@
 // Tensors in files and in memory, and our pre-sharded folders.
 
+#include <bit>
+
 #include "bindings/bindings.hpp"
 #include "bindings/gil.hpp"
 #include "core/errors.hpp"
 #include "load/canonical.hpp"
 #include "load/packed_matrix.hpp"
+#include "runtime/gpu_storage.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -34,7 +37,13 @@ void bind_sources(nb::module_& module) {
           "open_file", [](const std::filesystem::path& path) { return open_file(path); }, "path"_a)
       .def_static(
           "borrow", [](const HostArray& array) { return borrow_memory(array.data(), array.nbytes()); },
-          "array"_a.noconvert(), nb::keep_alive<0, 1>());
+          "array"_a.noconvert(), nb::keep_alive<0, 1>())
+      .def_static(
+          "borrow_from_gpu",
+          [](nb::handle, std::string name, int gpu, uintptr_t address, size_t bytes) -> std::shared_ptr<Storage> {
+            return std::make_shared<GpuStorage>(std::move(name), gpu, std::bit_cast<const std::byte*>(address), bytes);
+          },
+          "owner"_a, "name"_a, "gpu"_a, "address"_a, "bytes"_a, nb::keep_alive<0, 1>());
   nb::class_<LentMemory, Storage>(module, "LentMemory")
       .def(nb::init<std::string, size_t>())
       .def(

@@ -103,6 +103,10 @@ void bind_engine(nb::module_& module) {
            [](Engine& engine, const std::filesystem::path& folder, const std::map<std::string, nb::bytes>& companions) {
              waiting(engine, &Engine::save, save_request(folder, companions));
            })
+      .def("update_weights",
+           [](Engine& engine, const SourceTensors& sources) { waiting(engine, &Engine::update_weights, sources); })
+      .def("sleep", [](Engine& engine, bool keeps_weights) { waiting(engine, &Engine::sleep, keeps_weights); })
+      .def("wake", [](Engine& engine) { waiting(engine, &Engine::wake); })
       .def("memory", &Engine::memory)
       .def("placement", &Engine::placement)
       .def("stats", &Engine::stats)

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/variant.h>
 
+#include <algorithm>
+
 #include "backend/batch.hpp"
 #include "bindings/bindings.hpp"
 #include "load/spec_json.hpp"
@@ -68,7 +70,21 @@ auto sizes_of(const CanonicalTensors& tensors, std::string_view prefix) {
   return sizes;
 }
 
-auto required_tensors(const ModelSpec& spec) { return sizes_of(canonical_tensors(spec), ""); }
+/// Those of the model itself.
+auto required_tensors(ModelSpec spec) {
+  spec.adapters.clear();
+  return sizes_of(canonical_tensors(spec), "");
+}
+
+auto adapter_tensors(const ModelSpec& spec) {
+  return sizes_of(spec.adapters.empty() ? CanonicalTensors() : canonical_tensors(spec), kAdapterPrefix);
+}
+
+std::vector<std::string> adapter_names(const ModelSpec& spec) {
+  std::vector<std::string> names(spec.adapters.size());
+  std::ranges::transform(spec.adapters, names.begin(), &AdapterSpec::name);
+  return names;
+}
 
 /// The outputs, and the blocks or groups of a row, of what is quantised. Group scales count as dense.
 auto quantized_tensors(const ModelSpec& spec) {
@@ -100,7 +116,12 @@ void bind_spec(nb::module_& module) {
   bind_fields<RouterSpec>(module, "RouterSpec");
   bind_fields<MoeSpec>(module, "MoeSpec");
   bind_fields<ParallelSpec>(module, "ParallelSpec");
+  nb::class_<LowRankSpec>(module, "LowRankSpec").def(nb::init<int, float>(), nb::arg("rank"), nb::arg("scale"));
+  nb::class_<AdapterSpec>(module, "AdapterSpec")
+      .def(nb::init<std::string, std::map<std::string, LowRankSpec>>(), nb::arg("name"), nb::arg("modules"));
   bind_fields<ModelSpec>(module, "ModelSpec")
+      .def_rw("adapters", &ModelSpec::adapters, nb::rv_policy::copy)
+      .def_prop_ro("adapter_names", &adapter_names)
       .def_prop_ro("attentions", &copy_parts<AttentionSpec>)
       .def_prop_ro("latent_attentions", &copy_parts<LatentAttentionSpec>)
       .def_prop_ro("scans", &copy_parts<ScanSpec>)
@@ -119,7 +140,8 @@ void bind_spec(nb::module_& module) {
           [](const ModelSpec& spec, int tp, int pp) { return ShardPlan(spec, tp, Cuts::Even, pp).ranks(); },
           nb::arg("tp"), nb::arg("pp") = 1)
       .def("first_difference", &first_difference)
-      .def("required_tensors", &required_tensors);
+      .def("required_tensors", &required_tensors)
+      .def("adapter_tensors", &adapter_tensors);
 }
 
 auto drafter_tensors(const DraftSpec& spec, const ModelSpec& target) {

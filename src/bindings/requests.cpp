@@ -3,6 +3,7 @@
 #include "bindings/bindings.hpp"
 #include "bindings/gil.hpp"
 #include "bindings/ticket.hpp"
+#include "runtime/decoding/grammar.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -46,6 +47,29 @@ struct SharedRules {
   std::shared_ptr<const TokenRules> rules;
 };
 
+/// Likewise.
+struct SharedGrammar {
+  std::shared_ptr<const Grammar> grammar;
+};
+
+struct GrammarCompiler {
+  std::shared_ptr<const GrammarVocabulary> vocabulary;
+};
+
+void bind_grammars(nb::module_& module) {
+  const nb::class_<SharedGrammar> grammar(module, "Grammar");
+  nb::class_<GrammarCompiler>(module, "GrammarCompiler")
+      .def("__init__",
+           [](GrammarCompiler* self, const std::string& library, const TokenTable& tokens) {
+             const WithoutGil released;
+             new (self) GrammarCompiler{std::make_shared<const GrammarVocabulary>(library, *tokens.table)};
+           })
+      .def("compile", [](const GrammarCompiler& compiler, const std::string& lark) {
+        const WithoutGil released;
+        return SharedGrammar{std::make_shared<const Grammar>(compiler.vocabulary, lark)};
+      });
+}
+
 void bind_token_rules(nb::module_& module) {
   using Ids = std::vector<int32_t>;
   nb::class_<SharedRules>(module, "TokenRules")
@@ -84,8 +108,16 @@ void bind_request_spec(nb::module_& module) {
       .value("NONE", HiddenStates::None)
       .value("LAST", HiddenStates::Last)
       .value("ALL", HiddenStates::All);
+  nb::enum_<Pooling>(module, "Pooling")
+      .value("NONE", Pooling::None)
+      .value("MEAN", Pooling::Mean)
+      .value("MAX", Pooling::Max)
+      .value("FIRST", Pooling::First)
+      .value("LAST", Pooling::Last)
+      .value("WEIGHTED_MEAN", Pooling::WeightedMean);
   nb::class_<RequestSpec>(module, "RequestSpec")
       .def(nb::init<>())
+      .def("validate", &RequestSpec::validate)
       .def_rw("prompt", &RequestSpec::prompt)
       .def_prop_rw(
           "notifier",
@@ -97,6 +129,8 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("padding", &RequestSpec::padding)
       .def_rw("scored_positions", &RequestSpec::scored_positions)
       .def_rw("hidden_states", &RequestSpec::hidden_states)
+      .def_rw("pooling", &RequestSpec::pooling)
+      .def_rw("pooled_from", &RequestSpec::pooled_from)
       .def_rw("keeps_cache", &RequestSpec::keeps_cache)
       .def_rw("past", &RequestSpec::past)
       .def_rw("past_length", &RequestSpec::past_length)
@@ -115,6 +149,12 @@ void bind_request_spec(nb::module_& module) {
       .def_rw("end_tokens", &RequestSpec::end_tokens)
       .def_rw("sampling", &RequestSpec::sampling)
       .def("follow", [](RequestSpec& spec, const SharedRules& shared) { spec.rules = shared.rules; })
+      .def("constrain",
+           [](RequestSpec& spec, const SharedGrammar& shared) {
+             spec.grammar = shared.grammar;
+             spec.grammar_digest = shared.grammar->digest();
+           })
+      .def_rw("adapter", &RequestSpec::adapter)
       .def_rw("cache_scope", &RequestSpec::cache_scope)
       .def_rw("seed", &RequestSpec::seed)
       .def_rw("draw", &RequestSpec::draw)
@@ -132,6 +172,7 @@ void bind_request_spec(nb::module_& module) {
 
 void bind_requests(nb::module_& module) {
   bind_token_rules(module);
+  bind_grammars(module);
   bind_request_spec(module);
   nb::enum_<Finish>(module, "Finish")
       .value("RUNNING", Finish::Running)

@@ -98,6 +98,9 @@ class CacheManager {
 
   void release(PageTable& table);
 
+  /// As PagePool::clear.
+  void clear(bool forgets_pages) { pool_.clear(forgets_pages); }
+
   /// Adds the table's pages for a step that runs `positions`, and gives a row that points to them. A first step copies
   /// the table's sources.
   BatchRow describe(const PageTable& table, Range positions, bool is_first, Batch& batch) const;

@@ -58,6 +58,14 @@ void PagePool::discard(std::span<const int32_t> pages) {
   }
 }
 
+void PagePool::clear(bool forgets_pages) {
+  evict(cached());
+  if (!forgets_pages) return;
+  holds_.clear();
+  free_.clear();
+  cached_at_.clear();
+}
+
 bool PagePool::find_free(int missing) {
   const int needed = missing - cached();  // New pages without which it fails.
   if (needed > capacity_ - size()) return false;

@@ -42,6 +42,9 @@ class PagePool {
   /// Takes pages out of the prefix index, which must have them.
   void discard(std::span<const int32_t> pages);
 
+  /// Empties the prefix index. With `forgets_pages`, the cache then grows again from nothing. No page may be held.
+  void clear(bool forgets_pages);
+
   /// Only pages that are held may be added to it.
   PrefixIndex& prefixes() { return prefixes_; }
 

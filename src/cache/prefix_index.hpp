@@ -18,10 +18,11 @@ namespace shardwise {
 class PrefixIndex {
  public:
   /// Names a run of whole pages from the start of a sequence. The index gives positive numbers, and none twice. The
-  /// other numbers, and the scope, are the caller's, for empty prefixes that must not be mixed.
+  /// other numbers, the scope and the adapter are the caller's, for empty prefixes that must not be mixed.
   struct Name {
     int64_t number = 0;
     std::string scope;
+    int32_t adapter = kNoAdapter;
 
     auto operator<=>(const Name&) const = default;
   };

@@ -197,6 +197,7 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   draft_rows_.resize(size.draft_rows);
   sampled_.reserve(std::max(size.outputs, size.slots));
   top_logits_.reserve(size.top_logits);
+  raw_logits_.resize(size.rule_words);
   slots_.resize(std::max<size_t>(slots_.size(), std::max(size.outputs, size.slots)));
   attention_tasks_.reserve(static_cast<size_t>(size.rows) * (shape.kv_heads + shape.heads / kAttentionRows));
 }
@@ -211,14 +212,22 @@ void CpuBackend::start_step(const Batch& batch, std::span<std::byte* const> page
   sampled_.resize(batch.slots());
   top_logits_.resize(batch.top_logits);
 
-  Step step{describe(batch)};
-  step.rows = rows_.data();
-  step.sequences = batch.sequences.data();
-  step.pages = pages_.data();
-  step.outputs = batch.outputs.data();
-  step.rule_words = batch.rule_words.data();
-  step.slots = slots_.data();
-  forward(step);
+  step_ = {describe(batch)};
+  step_.rows = rows_.data();
+  step_.sequences = batch.sequences.data();
+  step_.pages = pages_.data();
+  step_.outputs = batch.outputs.data();
+  step_.rule_words = batch.rule_words.data();
+  step_.raw_logits = raw_logits_.data();
+  step_.slots = slots_.data();
+  adapter_tiles_ = batch.adapter_tiles();
+  step_.adapter_tiles = adapter_tiles_.data();
+  forward(step_);
+}
+
+void CpuBackend::resume_step(std::span<const uint32_t> masks, FunctionRef<void(const Step&)> rest) {
+  step_.masks = masks.data();
+  rest(step_);
 }
 
 StepResult CpuBackend::finish_step() { return {sampled_, top_logits_, copied_logits_.data<float>()}; }
@@ -233,12 +242,7 @@ void CpuBackend::accept_drafts(const Step& step, const Acceptance& acceptance, R
 Step CpuBackend::start_pass(const Step& step, const DraftPass& pass) {
   for (int row = pass.first_row; row < pass.first_row + pass.shape.row_count; ++row)
     draft_rows_[row] = drafting_->rows[row].placed(step);
-  Step own = step;
-  static_cast<StepShape&>(own) = pass.shape;
-  own.rows = draft_rows_.data() + pass.first_row;
-  own.sequences = drafting_->sequences.data() + pass.first_sequence;
-  own.outputs = drafting_->outputs.data() + pass.first_output;
-  return own;
+  return pass.within(step, draft_rows_.data(), drafting_->sequences.data(), drafting_->outputs.data());
 }
 
 void CpuBackend::add(Rows terms, Rows sums) {

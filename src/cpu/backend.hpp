@@ -38,6 +38,7 @@ class CpuBackend : public Backend {
 
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                   FunctionRef<void(const Step&)> forward) override;
+  void resume_step(std::span<const uint32_t> masks, FunctionRef<void(const Step&)> rest) override;
   StepResult finish_step() override;
   void accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) override;
   Step start_pass(const Step& step, const DraftPass& pass) override;
@@ -47,6 +48,8 @@ class CpuBackend : public Backend {
   void normalize(const ResidualUpdate& update) override { sum_and_normalize({}, update); }
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
+  void shrink(const Shrinking& job) override;
+  void expand(const Expansion& job) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
   void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) override;
   void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) override;
@@ -100,14 +103,17 @@ class CpuBackend : public Backend {
   Buffer copied_logits_;
   Buffer staged_inputs_;
 
+  Step step_;  // The present one.
   std::vector<BatchRow> rows_;
   const Drafting* drafting_ = nullptr;  // That of the present step.
   std::vector<BatchRow> draft_rows_;
+  std::vector<AdapterTile> adapter_tiles_;
   std::vector<std::byte*> pages_;
   std::vector<AttentionTask> attention_tasks_;
   std::vector<SequenceSlot> slots_;
   std::vector<Sampled> sampled_;
   std::vector<TopLogit> top_logits_;
+  std::vector<float> raw_logits_;
 };
 
 }  // namespace shardwise::cpu

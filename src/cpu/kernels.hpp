@@ -132,6 +132,15 @@ struct ConvTask {
   float* scratch = nullptr;
 };
 
+/// out[row] += in[row] x panel^T over some inputs, for the rows of a tile. The panel is dense.
+struct PanelTask {
+  Matrix panel;
+  Range inputs;
+  const AdapterTile* tile = nullptr;
+  Rows in;
+  Rows out;
+};
+
 struct RowSummary {
   float largest;
   bool finite;
@@ -141,6 +150,11 @@ struct Kernels {
   const char* name;
   int lanes;  // Floats in a vector.
   void (*linear)(const LinearTask& task);
+
+  /// What `linear` does with the sums in the task's scratch: the bias, the activation and the gate. A lone row may have
+  /// any number of outputs.
+  void (*write_outputs)(const LinearTask& task, ptrdiff_t offset);
+  void (*add_panel)(const PanelTask& task);
 
   /// Null unless the set has bfloat16 products. `count` is a multiple of kPanel.
   void (*round_to_bfloat16)(const float* values, int count, uint16_t* to);

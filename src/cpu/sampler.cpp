@@ -95,7 +95,9 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   if (output.top.size() > 0) find_top(logits, top_logits.subspan(output.top.begin, output.top.size()));
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
-  const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
+  const LogitProcessor processor = step.logit_processor(output);
+  const bool keeps_raw = output.wants_logprob && output.changes_logits();
+  const float own_raw = keeps_raw ? processor.keep_raw(logits.data(), 0, 1) : 0;
   if (output.changes_logits()) {
     processor.apply(logits.data(), {0, count}, 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
@@ -104,7 +106,8 @@ Sampled sample_output(const Kernels& kernels, const Step& step, const Output& ou
   sampled.token = output.options.temperature > 0
                       ? draw(logits, largest, output.options, step.noise_key(output), scratch)
                       : static_cast<int32_t>(std::ranges::find(logits, largest) - logits.begin());
-  sampled.logit = processor.undo(logits[sampled.token], sampled.token);
+  sampled.logit = logits[sampled.token];
+  if (keeps_raw) sampled.logit = processor.raw_logit(sampled.token, own_raw, sampled.logit);
   return sampled;
 }
 
@@ -119,7 +122,7 @@ void write_shortlist(const Kernels& kernels, const Step& step, const Output& out
     return;
   }
   if (output.changes_logits()) {
-    const LogitProcessor processor{output, step.rule_words, step.rows[output.row].token};
+    const LogitProcessor processor = step.logit_processor(output);
     processor.apply(logits.data(), {first_token, first_token + count}, 0, 1, [] {});
     largest = kernels.summarize(logits.data(), count).largest;
   }

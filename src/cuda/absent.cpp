@@ -18,6 +18,8 @@ std::string describe_build() { return ""; }
 
 FreeMemory free_memory_of_gpu(int) { refuse(); }
 
+void read_from_gpu(int, const std::byte*, std::span<std::byte>) { refuse(); }
+
 GpuFacts describe_gpu(int) { refuse(); }
 
 LinkKind link_between(int, int) { refuse(); }

@@ -6,6 +6,7 @@
 
 #include "backend/cost_rates.hpp"
 #include "core/errors.hpp"
+#include "cuda/adapters/launchers.hpp"
 #include "cuda/attention/launchers.hpp"
 #include "cuda/comm/watchdog.hpp"
 #include "cuda/gemm/tile_packing.hpp"
@@ -93,18 +94,19 @@ void CudaBackend::unpack(const Matrix& from, int first, StoredRows out) {
   unpack_tiles(tiles.data(), skipped, out);
 }
 
-void CudaBackend::pack(RowReader read, const Matrix& to) {
-  if (!uploader_) uploader_.emplace(ordinal_, stream_.handle(), threads_);
-  uploader_->upload(read, to);
+Uploader& CudaBackend::uploader() {
+  return uploader_ ? *uploader_ : uploader_.emplace(ordinal_, stream_.handle(), threads_);
 }
 
-void CudaBackend::pack_patches(PatchReader read, const Matrix& to) {
-  if (!uploader_) uploader_.emplace(ordinal_, stream_.handle(), threads_);
-  uploader_->upload_patches(read, to);
-}
+void CudaBackend::download_bulk(const std::byte* from, std::span<std::byte> to) { uploader().download(from, to); }
+
+void CudaBackend::pack(RowReader read, const Matrix& to) { uploader().upload(read, to); }
+
+void CudaBackend::pack_patches(PatchReader read, const Matrix& to) { uploader().upload_patches(read, to); }
 
 void CudaBackend::finish_loading() {
   stream_.synchronize();
+  stream_.fence();
   uploader_.reset();
 }
 
@@ -131,6 +133,12 @@ void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> pag
                              FunctionRef<void(const Step&)> forward) {
   const Step step = slots_.begin(stream_, batch, page_addresses);
   if (!can_capture(step, batch) || !replay(step, batch.drafting, forward)) forward(step);
+  slots_.end(stream_);
+}
+
+// The forward pass is still running, so these few launches need no graph. Nor could one be launched twice.
+void CudaBackend::resume_step(std::span<const uint32_t> masks, FunctionRef<void(const Step&)> rest) {
+  rest(slots_.resume(stream_, masks));
   slots_.end(stream_);
 }
 
@@ -190,12 +198,8 @@ void CudaBackend::accept_drafts(const Step& step, const Acceptance& acceptance, 
 Step CudaBackend::start_pass(const Step& step, const DraftPass& pass) {
   const StepSlots::DraftingView& drafting = slots_.drafting();
   place_rows(stream_, step, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count);
-  Step own = step;
-  static_cast<StepShape&>(own) = pass.shape;
+  Step own = pass.within(step, drafting.placed, drafting.sequences, drafting.outputs);
   if (stream_.is_capturing()) own.max_decode_context = generalized(pass.shape).max_decode_context;
-  own.rows = drafting.placed + pass.first_row;
-  own.sequences = drafting.sequences + pass.first_sequence;
-  own.outputs = drafting.outputs + pass.first_output;
   return own;
 }
 
@@ -220,6 +224,10 @@ void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { gemm_.linear(
 void CudaBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
   gemm_.linear_partials(in, layer, order, out);
 }
+
+void CudaBackend::shrink(const Shrinking& job) { shrink_adapters(stream_, job); }
+
+void CudaBackend::expand(const Expansion& job) { expand_adapters(stream_, job); }
 
 ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
   return cuda::route(stream_, routing, in, sorted);

@@ -61,6 +61,9 @@ class CudaBackend final : public Backend {
   void copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) override;
   void clear(std::byte* data, size_t bytes) override { stream_.clear(data, bytes); }
   void download(const std::byte* from, std::span<std::byte> to) override;
+  void download_bulk(const std::byte* from, std::span<std::byte> to) override;
+  std::optional<int> gpu() const override { return ordinal_; }
+  void copy_strided(const StridedCopy& copy) override { cuda::copy_strided(stream_, copy); }
   void pack(RowReader read, const Matrix& to) override;
   void pack_patches(PatchReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, StoredRows out) override;
@@ -69,6 +72,7 @@ class CudaBackend final : public Backend {
 
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                   FunctionRef<void(const Step&)> forward) override;
+  void resume_step(std::span<const uint32_t> masks, FunctionRef<void(const Step&)> rest) override;
   StepResult finish_step() override;
   void accept_drafts(const Step& step, const Acceptance& acceptance, Rows states, Rows picked) override;
   Step start_pass(const Step& step, const DraftPass& pass) override;
@@ -78,6 +82,8 @@ class CudaBackend final : public Backend {
   void normalize(const ResidualUpdate& update) override;
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
+  void shrink(const Shrinking& job) override;
+  void expand(const Expansion& job) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
   void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) override;
   void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) override;
@@ -108,6 +114,7 @@ class CudaBackend final : public Backend {
     uint64_t last_step = 0;
   };
 
+  Uploader& uploader();
   bool can_capture(const Step& step, const Batch& batch) const;
 
   /// What is left of a shape once all steps that one graph can serve are alike.

@@ -76,6 +76,16 @@ FreeMemory free_memory_of_gpu(int ordinal) {
   return {str_cat("cuda:", ordinal), gpu.id, free_memory()};
 }
 
+void read_from_gpu(int ordinal, const std::byte* from, std::span<std::byte> to) {
+  int current = 0;
+  check(cudaGetDevice(&current), "name the current GPU");
+  check(cudaSetDevice(ordinal), "select the GPU");
+  cudaError_t status = cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, cudaStreamPerThread);
+  if (status == cudaSuccess) status = cudaStreamSynchronize(cudaStreamPerThread);
+  cudaSetDevice(current);
+  check(status, "read a tensor on the GPU");
+}
+
 GpuFacts describe_gpu(int ordinal) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");

@@ -3,6 +3,7 @@
 // All that the rest of the engine knows of CUDA. A build without it links absent.cpp instead.
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,9 @@ GpuFacts describe_gpu(int ordinal);
 std::string describe_build();
 
 FreeMemory free_memory_of_gpu(int ordinal);
+
+/// Copies to the host without waiting for other work. Any thread may call it, and keeps its current GPU.
+void read_from_gpu(int ordinal, const std::byte* from, std::span<std::byte> to);
 
 /// What would carry data between two GPUs, as the driver reports it. Ranks test that when they load.
 enum class LinkKind : uint8_t { SameCard, NvLink, PciePeer, HostMemory };

@@ -7,7 +7,8 @@ namespace {
 
 /// Byte offsets of the sections of a step's description. Rows come first, as stage_step expects.
 struct Sections {
-  size_t sequences, header, outputs, checked, draft_rows, draft_sequences, draft_outputs, pages, rule_words, end;
+  size_t sequences, header, outputs, checked, draft_rows, draft_sequences, draft_outputs, adapter_tiles, pages,
+      rule_words, end;
 
   Sections(size_t rows, size_t sequence_count, size_t output_count, const StepSize& size) {
     const auto after = [](size_t start, size_t bytes) { return round_up<size_t>(start + bytes, 16); };
@@ -19,7 +20,8 @@ struct Sections {
     draft_rows = after(checked, sizeof(Range) * size.draft_rows);
     draft_sequences = after(draft_rows, sizeof(DraftRow) * size.draft_rows);
     draft_outputs = after(draft_sequences, sizeof(Range) * size.draft_rows);
-    pages = after(draft_outputs, sizeof(Output) * 2 * size.slots);
+    adapter_tiles = after(draft_outputs, sizeof(Output) * 2 * size.slots);
+    pages = after(adapter_tiles, sizeof(AdapterTile) * size.adapter_tiles);
     rule_words = after(pages, sizeof(std::byte*) * size.pages);
     end = after(rule_words, sizeof(int32_t) * size.rule_words);
   }
@@ -50,13 +52,18 @@ void StepSlots::reserve(Stream& stream, const StepSize& size, int vocabulary) {
     sequences_ = std::move(grown);
     sequence_bytes_ = bytes;
   }
-  const size_t bytes = Sections(size.rows, size.rows, size.outputs, size).end;
+  const Sections largest(size.rows, size.rows, size.outputs, size);
+  const size_t bytes = largest.end;
+  raw_logits_ = device_memory(largest.end - largest.pages, Use::Workspace, ledger_);
   placed_rows_ = device_memory(sizeof(BatchRow) * size.draft_rows, Use::Workspace, ledger_);
   description_ = device_memory(bytes, Use::Workspace, ledger_);
+  const size_t mask_bytes = sizeof(uint32_t) * size.mask_words;
+  masks_ = device_memory(mask_bytes, Use::Workspace, ledger_);
   const size_t top_at = sizeof(Sampled) * slot_count;
   const size_t logits_at = round_up<size_t>(top_at + sizeof(TopLogit) * size.top_logits, 256);
   for (Slot& slot : slots_) {
     slot.description = pinned_memory(bytes);
+    slot.masks = pinned_memory(mask_bytes);
     slot.results = {};
     slot.results = pinned_memory(logits_at + sizeof(float) * size.copies * vocabulary);
     slot.header = {.sampled = slot.results.data<Sampled>(),
@@ -78,6 +85,7 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   std::ranges::transform(batch.pages, section<std::byte*>(host, at.pages),
                          [&](int32_t page) { return page == kNoPage ? nullptr : page_addresses[page]; });
   std::ranges::copy(batch.rule_words, section<int32_t>(host, at.rule_words));
+  std::ranges::copy(batch.adapter_tiles(), section<AdapterTile>(host, at.adapter_tiles));
   // Rule words move with the number of pages, so outputs count them from the start of the pages.
   const auto shift = static_cast<int>((at.rule_words - at.pages) / sizeof(int32_t));
   const auto shifted = [&](Output output) {
@@ -105,10 +113,22 @@ Step StepSlots::begin(Stream& stream, const Batch& batch, std::span<std::byte* c
   step.outputs = section<Output>(description_, at.outputs);
   step.pages = section<std::byte*>(description_, at.pages);
   step.rule_words = section<int32_t>(description_, at.pages);
+  step.raw_logits = raw_logits_.data<float>();
+  step.adapter_tiles = section<AdapterTile>(description_, at.adapter_tiles);
+  step.masks = masks_.data<uint32_t>();
   step.slots = sequences_.data<SequenceSlot>();
   header_ = section<StepHeader>(description_, at.header);
   stage_step(stream, host.data(), description_.data(), at.end, step.row_count, step.slots);
-  return step;
+  return step_ = step;
+}
+
+const Step& StepSlots::resume(Stream& stream, std::span<const uint32_t> masks) {
+  const Buffer& host = slots_[--begun_ % kSlots].masks;
+  std::ranges::copy(masks, host.data<uint32_t>());
+  check(cudaMemcpyAsync(masks_.data(), host.data(), masks.size_bytes(), cudaMemcpyHostToDevice, stream.handle()),
+        "copy to the GPU");
+  stream.fence();
+  return step_;
 }
 
 void StepSlots::end(Stream& stream) {

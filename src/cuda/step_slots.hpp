@@ -24,6 +24,9 @@ class StepSlots {
   /// Queues the copy of a batch, and returns its device view.
   Step begin(Stream& stream, const Batch& batch, std::span<std::byte* const> page_addresses);
 
+  /// Opens the step that ended last again, and queues the copy of its masks.
+  const Step& resume(Stream& stream, std::span<const uint32_t> masks);
+
   /// Marks the end of the step's work in the stream.
   void end(Stream& stream);
 
@@ -48,6 +51,7 @@ class StepSlots {
  private:
   struct Slot {  // All in pinned memory.
     Buffer description;
+    Buffer masks;
     Buffer results;
     StepHeader header;  // Points into the results.
     Event done;
@@ -58,6 +62,9 @@ class StepSlots {
   MemoryLedger& ledger_;
   std::array<Slot, kSlots> slots_;
   Buffer description_;
+  Buffer raw_logits_;
+  Buffer masks_;
+  Step step_;  // The current one.
   Buffer placed_rows_;
   DraftingView drafting_;
   Buffer sequences_;  // SequenceSlots, which outlast a step.

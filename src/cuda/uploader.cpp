@@ -51,6 +51,19 @@ void Uploader::upload_patches(PatchReader read, const Matrix& to) {
   });
 }
 
+// Most of the time goes to faulting in the pages of `to`, which the threads do side by side.
+void Uploader::download(const std::byte* from, std::span<std::byte> to) {
+  pool_.for_each(static_cast<int>(ceil_div(to.size(), kBandBytes)), [&](int task, int member) {
+    const size_t first = task * kBandBytes;
+    const size_t bytes = std::min(kBandBytes, to.size() - first);
+    const Band& band = free_band(member, bytes);
+    check(cudaMemcpyAsync(band.memory.data(), from + first, bytes, cudaMemcpyDeviceToHost, stream_), "copy weights");
+    check(cudaEventRecord(band.copied.get(), stream_), "copy weights");
+    check(cudaEventSynchronize(band.copied.get()), "copy weights");
+    std::copy_n(band.memory.data(), bytes, to.data() + first);
+  });
+}
+
 void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.

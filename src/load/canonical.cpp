@@ -7,6 +7,8 @@
 namespace shardwise {
 namespace {
 
+constexpr const char* kFinalNorm = "final_norm.weight";
+
 void for_each_piece(const ModelSpec& spec, const Speculation& speculation, const Shard& shard,
                     FunctionRef<void(const DeclaredWeight&, const Piece&)> visit) {
   const Requirements needed =
@@ -39,9 +41,11 @@ void require_format(const std::string& name, const TiledTensor& tensor, WeightFo
        "; omit quantize, or start from the unquantised model");
 }
 
+std::string scales_name(const std::string& weight) { return weight.substr(0, weight.rfind('.')) + ".scales"; }
+
 /// Blocks come with their group scales. Otherwise those are made from the same source as the blocks.
 void prepare_scales(const std::string& weight, int outputs, SourceTensors& sources) {
-  const std::string name = weight.substr(0, weight.rfind('.')) + ".scales";
+  const std::string name = scales_name(weight);
   TiledTensor& matrix = sources.at(weight);
   if (matrix.format() == WeightFormat::Dense) {
     sources[name] = matrix.as_scales();
@@ -52,15 +56,44 @@ void prepare_scales(const std::string& weight, int outputs, SourceTensors& sourc
   matrix.saved_scales = saved.tiles;
 }
 
+bool weighs_tables(const ModelSpec& spec) {
+  return spec.final_norm && spec.norm_weight && spec.embedding == spec.hidden;
+}
+
 /// `norm` names the final norm's weights.
 void weigh_tables(const ModelSpec& spec, const std::string& norm, std::span<Quantizer* const> of_tables,
                   const SourceTensors& sources, ReadingObserver observer) {
-  if (of_tables.empty() || !spec.final_norm || !spec.norm_weight || spec.embedding != spec.hidden) return;
+  if (of_tables.empty() || !weighs_tables(spec)) return;
   observer({.tensors = {norm}});
   std::vector<float> weights(spec.hidden);
   sources.at(norm).read(0, 0, dense_rows(weights.data(), DType::Float32, spec.hidden, 1));
   for (float& weight : weights) weight += spec.norm_offset;
   for (Quantizer* quantizer : of_tables) quantizer->weigh_by_norm(weights);
+}
+
+SourceTensors prepare_each(const ModelSpec& spec, const CanonicalTensors& tensors, SourceTensors sources,
+                           ReadingObserver observer, const Speculation& speculation) {
+  std::vector<Quantizer*> of_tables;  // The token table too, so that it is the same with a head and without.
+  std::vector<Quantizer*> of_draft_tables;
+  for (const auto& [name, wanted] : tensors) {
+    if (wanted.is_scales) continue;
+    TiledTensor& tensor = source_of(name, sources);
+    if (tensor.tiles.empty()) tensor.check(wanted.outputs, wanted.inputs);
+    if (wanted.format.codes != WeightFormat::Dense && !tensor.quantizer) {
+      tensor.quantizer = {.format = wanted.format, .inputs = wanted.inputs, .head_size = wanted.head_size};
+      if (wanted.is_vocabulary && tensor.format() == WeightFormat::Dense && tensor.packed() == nullptr)
+        (name.starts_with(kDraftPrefix) ? of_draft_tables : of_tables).push_back(&*tensor.quantizer);
+    }
+    require_format(name, tensor, wanted.format.codes);
+    tensor.check(wanted.outputs, wanted.inputs);
+    if (has_group_scales(wanted.format.codes)) prepare_scales(name, wanted.outputs, sources);
+  }
+
+  const std::string norm = kFinalNorm;
+  weigh_tables(spec, norm, of_tables, sources, observer);
+  if (speculation.drafter)
+    weigh_tables(speculation.drafter->model, kDraftPrefix + norm, of_draft_tables, sources, observer);
+  return sources;
 }
 
 }  // namespace
@@ -92,28 +125,28 @@ std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard
 
 SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer,
                               const Speculation& speculation) {
-  const CanonicalTensors tensors = canonical_tensors(spec, speculation);
-  std::vector<Quantizer*> of_tables;  // The token table too, so that it is the same with a head and without.
-  std::vector<Quantizer*> of_draft_tables;
-  for (const auto& [name, wanted] : tensors) {
-    if (wanted.is_scales) continue;
-    TiledTensor& tensor = source_of(name, sources);
-    if (tensor.tiles.empty()) tensor.check(wanted.outputs, wanted.inputs);
-    if (wanted.format.codes != WeightFormat::Dense && !tensor.quantizer) {
-      tensor.quantizer = {.format = wanted.format, .inputs = wanted.inputs, .head_size = wanted.head_size};
-      if (wanted.is_vocabulary && tensor.format() == WeightFormat::Dense && tensor.packed() == nullptr)
-        (name.starts_with(kDraftPrefix) ? of_draft_tables : of_tables).push_back(&*tensor.quantizer);
-    }
-    require_format(name, tensor, wanted.format.codes);
-    tensor.check(wanted.outputs, wanted.inputs);
-    if (has_group_scales(wanted.format.codes)) prepare_scales(name, wanted.outputs, sources);
-  }
+  return prepare_each(spec, canonical_tensors(spec, speculation), std::move(sources), observer, speculation);
+}
 
-  const std::string norm = "final_norm.weight";
-  weigh_tables(spec, norm, of_tables, sources, observer);
-  if (speculation.drafter)
-    weigh_tables(speculation.drafter->model, kDraftPrefix + norm, of_draft_tables, sources, observer);
-  return sources;
+CanonicalTensors updated_tensors(const ModelSpec& spec, const CanonicalTensors& all, const SourceTensors& sources) {
+  CanonicalTensors updated;
+  for (const auto& [name, source] : sources) {
+    const auto found = all.find(name);
+    if (found == all.end()) fail(ErrorKind::Input, "the model has no tensor ", name, "; leave it out");
+    updated.insert(*found);
+    if (has_group_scales(found->second.format.codes)) updated.insert(*all.find(scales_name(name)));
+  }
+  for (const auto& [name, tensor] : all) {
+    if (!tensor.is_vocabulary || tensor.format.codes == WeightFormat::Dense || !weighs_tables(spec)) continue;
+    if (updated.contains(name) == updated.contains(kFinalNorm)) continue;
+    fail(ErrorKind::Input, "quantize rounds the token table and the head by the final norm's weights, so ", name,
+         " and ", kFinalNorm, " must come in one update; pass them together");
+  }
+  return updated;
+}
+
+SourceTensors prepare_update(const ModelSpec& spec, const CanonicalTensors& updated, SourceTensors sources) {
+  return prepare_each(spec, updated, std::move(sources), [](const ReadingNotice&) {}, {});
 }
 
 }  // namespace shardwise

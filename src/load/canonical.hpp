@@ -47,4 +47,10 @@ std::map<std::string, Slice> slices_of(const ModelSpec& spec, const Shard& shard
 SourceTensors prepare_sources(const ModelSpec& spec, SourceTensors sources, ReadingObserver observer,
                               const Speculation& speculation = {});
 
+/// Those of `all` that `sources` replace, with their group scales. Throws if they cannot be replaced without others.
+CanonicalTensors updated_tensors(const ModelSpec& spec, const CanonicalTensors& all, const SourceTensors& sources);
+
+/// As prepare_sources, for only those.
+SourceTensors prepare_update(const ModelSpec& spec, const CanonicalTensors& updated, SourceTensors sources);
+
 }  // namespace shardwise

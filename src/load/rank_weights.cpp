@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
+#include <set>
 #include <utility>
 
 #include "core/errors.hpp"
@@ -32,15 +34,8 @@ void read_row_runs(const TiledTensor& source, const std::vector<Run>& runs, int 
     copy_rows(all.rows(rows.from.begin - span.begin, rows.from.size()), out.rows(rows.to, rows.from.size()));
 }
 
-/// Fills `out` with the stored matrix from (`first`, `column`) on.
-void assemble(const Assembly& assembly, const SourceTensors& sources, int first, int column, StoredRows out) {
-  int64_t covered = 0;
-  for (const Piece& piece : assembly.pieces)
-    covered += int64_t{piece.outputs.span().size()} * piece.inputs.stored.span().size();
-  if (covered < int64_t{assembly.outputs} * stored_width(assembly.inputs, assembly.format.codes)) {
-    for (int row = 0; row < out.count; ++row) std::memset(out.at(row, 0), 0, size_of(out.dtype) * out.width);
-  }
-
+/// Writes the pieces into `out`, which is the stored matrix from (`first`, `column`) on.
+void overlay(const Assembly& assembly, const SourceTensors& sources, int first, int column, StoredRows out) {
   for (const Piece& piece : assembly.pieces) {
     const std::vector<Run>& runs = piece.outputs.runs;
     if (runs.empty()) continue;
@@ -60,17 +55,23 @@ void assemble(const Assembly& assembly, const SourceTensors& sources, int first,
   }
 }
 
+/// Fills `out` with the stored matrix from (`first`, `column`) on.
+void assemble(const Assembly& assembly, const SourceTensors& sources, int first, int column, StoredRows out) {
+  int64_t covered = 0;
+  for (const Piece& piece : assembly.pieces)
+    covered += int64_t{piece.outputs.span().size()} * piece.inputs.stored.span().size();
+  if (covered < int64_t{assembly.outputs} * stored_width(assembly.inputs, assembly.format.codes)) {
+    for (int row = 0; row < out.count; ++row) std::memset(out.at(row, 0), 0, size_of(out.dtype) * out.width);
+  }
+  overlay(assembly, sources, first, column, out);
+}
+
 void throw_if(const std::atomic<bool>& cancelled) {
   if (cancelled) fail(ErrorKind::State, "loading was cancelled");
 }
 
-void load_matrix(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend,
-                 const std::atomic<bool>& cancelled) {
+void store_matrix(const DeclaredWeight& weight, const SourceTensors& sources, PatchReader fill, Backend& backend) {
   const Matrix matrix = weight.matrix();
-  const auto fill = [&](int first, int column, StoredRows out) {
-    throw_if(cancelled);
-    assemble(weight.assembly, sources, first, column, out);
-  };
   const auto is_transposed = [&](const Piece& piece) {
     const PackedMatrix* packed = sources.at(weight.assembly.tensor(piece)).packed();
     return packed != nullptr && packed->is_transposed();
@@ -81,15 +82,13 @@ void load_matrix(const DeclaredWeight& weight, const SourceTensors& sources, Bac
 }
 
 // The back end takes each row of tiles as one long row.
-void load_scales(const DeclaredWeight& weight, const SourceTensors& sources, Backend& backend,
-                 const std::atomic<bool>& cancelled) {
+void store_scales(const DeclaredWeight& weight, PatchReader fill, Backend& backend) {
   const Assembly& assembly = weight.assembly;
   const GroupScales layout{.count = assembly.inputs};
   const auto read = [&](int first, StoredRows out) {
-    throw_if(cancelled);
     const auto values = std::make_unique_for_overwrite<float[]>(size_t{1} * out.count * out.width);
     const Rows band = dense_rows(values.get(), DType::Float32, out.count * kTileBlocks, layout.count);
-    assemble(assembly, sources, first * kTileBlocks, 0, band);
+    fill(first * kTileBlocks, 0, band);
     for (int tile = 0; tile < out.count; ++tile) {
       transpose_words(band.at(tile * kTileBlocks, 0), ptrdiff_t{sizeof(float)} * band.width, band.width, kTileBlocks,
                       out.at(tile, 0), sizeof(float) * kTileBlocks);
@@ -108,6 +107,96 @@ void read_scales(const DeclaredWeight& weight, Backend& backend, int first, Rows
     for (int group = 0; group < out.width; ++group)
       out.row<float>(row)[group] = tiles[layout.place(skipped + row, group)];
   }
+}
+
+/// Writes a whole weight. `fill` gives its values as they are assembled. `dtype` is the model's.
+void store(const DeclaredWeight& weight, DType dtype, const SourceTensors& sources, PatchReader fill,
+           Backend& backend) {
+  const int length = weight.assembly.outputs;
+  const auto upload = [&](const void* values, DType type) {
+    std::vector<std::byte> stored(size_of(weight.dtype) * length);
+    convert(values, type, stored.data(), weight.dtype, length);
+    backend.upload(stored, weight.data);
+  };
+  switch (weight.kind) {
+    case DeclaredWeight::Kind::Matrix:
+      return store_matrix(weight, sources, fill, backend);
+    case DeclaredWeight::Kind::Vector: {
+      // Through the model's type, so that it holds the same values on every back end.
+      std::vector<std::byte> values(size_of(dtype) * length);
+      fill(0, 0, dense_rows(values.data(), dtype, length, 1));
+      return upload(values.data(), dtype);
+    }
+    case DeclaredWeight::Kind::Parameter: {
+      std::vector<float> values(size_t{1} * length * weight.assembly.inputs);
+      fill(0, 0, dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
+      return backend.upload(std::as_bytes(std::span(values)), weight.data);
+    }
+    case DeclaredWeight::Kind::Scales:
+      return store_scales(weight, fill, backend);
+    case DeclaredWeight::Kind::Constant:
+      return upload(weight.constant.data(), DType::Float32);
+  }
+}
+
+// The next three write the `given` pieces of a weight, and keep the rest.
+
+/// Returns false, and writes nothing, unless the weight is a dense matrix and all given pieces lie on its GPU.
+bool copy_within_gpu(const DeclaredWeight& weight, const Assembly& given, const SourceTensors& sources,
+                     Backend& backend) {
+  const Matrix matrix = weight.matrix();
+  const std::optional<int> gpu = backend.gpu();
+  if (!gpu || weight.kind != DeclaredWeight::Kind::Matrix || matrix.is_quantized()) return false;
+  const Rows to = dense_rows(matrix.data, matrix.dtype, matrix.outputs, matrix.inputs);
+  std::vector<StridedCopy> copies;
+  for (const Piece& piece : given.pieces) {
+    const std::optional<StridedMatrix> from = sources.at(given.tensor(piece)).on_gpu(*gpu);
+    if (!from) return false;
+    for (const Stripes& rows : piece.outputs.stripes()) {
+      for (const Stripes& columns : piece.inputs.stored.stripes()) copies.push_back({*from, rows, columns, to});
+    }
+  }
+  for (const StridedCopy& copy : copies) backend.copy_strided(copy);
+  return true;
+}
+
+/// Reads back and rewrites only the bands that the pieces reach, so one expert does not cost as much as all.
+void patch_matrix(const Matrix& matrix, const Assembly& given, const SourceTensors& sources, Backend& backend) {
+  constexpr size_t kPatchedBytes = 8 << 20;
+  const int band_rows = padded(static_cast<int>(ceil_div(kPatchedBytes, matrix.row_bytes())));
+  std::set<int> bands;
+  for (const Piece& piece : given.pieces) {
+    for (const Run& run : piece.outputs.runs) {
+      for (int band = run.to / band_rows; band * band_rows < run.to + run.from.size(); ++band) bands.insert(band);
+    }
+  }
+  std::vector<std::byte> old;
+  for (const int band : bands) {
+    const int start = band * band_rows;
+    const Matrix part = matrix.rows(start, std::min(band_rows, matrix.outputs - start));
+    old.resize(part.row_bytes() * part.outputs);
+    const StoredRows before = part.rows_at(old.data(), part.outputs);
+    backend.unpack(part, 0, before);
+    const auto read = [&](int first, StoredRows out) {
+      copy_rows(before.rows(first, out.count), out);
+      overlay(given, sources, start + first, 0, out);
+    };
+    backend.pack(read, part);
+  }
+}
+
+/// For the small weights, which are no Matrix. Their values survive the way through the model's type and back.
+void patch_numbers(const DeclaredWeight& weight, DType dtype, const Assembly& given, const SourceTensors& sources,
+                   Backend& backend) {
+  std::vector<std::byte> old(weight.matrix().row_bytes() * given.outputs);
+  const Rows before = dense_rows(old.data(), weight.dtype, given.outputs, given.inputs);
+  weight.kind == DeclaredWeight::Kind::Scales ? read_scales(weight, backend, 0, before)
+                                              : backend.download(weight.data, old);
+  const auto fill = [&](int first, int, StoredRows out) {
+    convert(before.at(first, 0), before.dtype, out.data, out.dtype.number, size_t{1} * out.count * out.width);
+    overlay(given, sources, first, 0, out);
+  };
+  store(weight, dtype, sources, fill, backend);
 }
 
 }  // namespace
@@ -130,32 +219,88 @@ void RankWeights::load_next(const SourceTensors& sources, size_t slab_bytes, con
   weight.data = take(slab_bytes);
   ++loaded_;
   if (weight.data == nullptr) return;
-  const int length = weight.assembly.outputs;
-  const auto upload = [&](const void* values, DType dtype) {
-    std::vector<std::byte> stored(size_of(weight.dtype) * length);
-    convert(values, dtype, stored.data(), weight.dtype, length);
-    backend_.upload(stored, weight.data);
+  const auto fill = [&](int first, int column, StoredRows out) {
+    throw_if(cancelled);
+    assemble(weight.assembly, sources, first, column, out);
   };
-  switch (weight.kind) {
-    case DeclaredWeight::Kind::Matrix:
-      return load_matrix(weight, sources, backend_, cancelled);
-    case DeclaredWeight::Kind::Vector: {
-      // Through the model's type, so that it holds the same values on every back end.
-      std::vector<std::byte> values(size_of(dtype_) * length);
-      assemble(weight.assembly, sources, 0, 0, dense_rows(values.data(), dtype_, length, 1));
-      return upload(values.data(), dtype_);
+  store(weight, dtype_, sources, fill, backend_);
+}
+
+void RankWeights::update(const SourceTensors& sources) {
+  for (const DeclaredWeight& weight : weights_) {
+    const Assembly& whole = weight.assembly;
+    Assembly given{.outputs = whole.outputs, .inputs = whole.inputs, .format = whole.format, .suffix = whole.suffix};
+    std::ranges::copy_if(whole.pieces, std::back_inserter(given.pieces),
+                         [&](const Piece& piece) { return sources.contains(whole.tensor(piece)); });
+    if (weight.data == nullptr || given.pieces.empty() || copy_within_gpu(weight, given, sources, backend_)) continue;
+    if (given.pieces.size() == whole.pieces.size()) {
+      const auto fill = [&](int first, int column, StoredRows out) { assemble(whole, sources, first, column, out); };
+      store(weight, dtype_, sources, fill, backend_);
+    } else if (weight.kind == DeclaredWeight::Kind::Matrix) {
+      patch_matrix(weight.matrix(), given, sources, backend_);
+    } else {
+      patch_numbers(weight, dtype_, given, sources, backend_);
     }
-    case DeclaredWeight::Kind::Parameter: {
-      std::vector<float> values(size_t{1} * length * weight.assembly.inputs);
-      assemble(weight.assembly, sources, 0, 0,
-               dense_rows(values.data(), DType::Float32, length, weight.assembly.inputs));
-      return backend_.upload(std::as_bytes(std::span(values)), weight.data);
-    }
-    case DeclaredWeight::Kind::Scales:
-      return load_scales(weight, sources, backend_, cancelled);
-    case DeclaredWeight::Kind::Constant:
-      return upload(weight.constant.data(), DType::Float32);
   }
+  backend_.finish_loading();
+}
+
+size_t RankWeights::bytes_to_park(Choice dropped) const {
+  size_t bytes = 0;
+  for (const DeclaredWeight& weight : weights_) bytes += weight.data == nullptr || dropped(weight) ? 0 : weight.bytes();
+  return bytes;
+}
+
+RankWeights::Parked RankWeights::copy_to_host(Choice dropped) const {
+  Parked copies(weights_.size());
+  for (size_t index = 0; index < weights_.size(); ++index) {
+    const DeclaredWeight& weight = weights_[index];
+    if (weight.data == nullptr || dropped(weight)) continue;
+    copies[index] = std::make_unique_for_overwrite<std::byte[]>(weight.bytes());
+    backend_.download_bulk(weight.data, {copies[index].get(), weight.bytes()});
+  }
+  backend_.finish_loading();
+  return copies;
+}
+
+void RankWeights::park(Parked copies, Choice dropped) {
+  if (!is_parked()) parked_ = std::move(copies);
+  for (size_t index = 0; index < weights_.size(); ++index) {
+    if (dropped(weights_[index])) parked_[index].reset();
+  }
+  free_device_memory();
+}
+
+void RankWeights::restore(Choice skipped) {
+  constexpr int kRowFloats = 64;  // Every weight's size is a multiple of such a row.
+  for (; loaded_ < weights_.size(); ++loaded_) {
+    DeclaredWeight& weight = weights_[loaded_];
+    weight.data = take(SIZE_MAX);
+    if (weight.data == nullptr) continue;
+    const std::byte* parked = parked_[loaded_].get();
+    if (parked == nullptr || skipped(weight)) {
+      backend_.clear(weight.data, weight.bytes());
+      continue;
+    }
+    const Matrix words{weight.data, DType::Float32, static_cast<int>(weight.bytes() / sizeof(float) / kRowFloats),
+                       kRowFloats};
+    const auto read = [&](int first, StoredRows out) {
+      std::memcpy(out.data, parked + first * words.row_bytes(), out.count * words.row_bytes());
+    };
+    backend_.fill_rows(read, words);
+  }
+}
+
+void RankWeights::undo_restore() {
+  if (is_parked()) free_device_memory();
+}
+
+void RankWeights::free_device_memory() {
+  backend_.finish_loading();
+  for (DeclaredWeight& weight : weights_) weight.data = nullptr;
+  slabs_.clear();
+  unused_ = {};
+  loaded_ = 0;
 }
 
 void RankWeights::read(const std::string& tensor, int output, int input, StoredRows out) const {

@@ -344,6 +344,20 @@ void TiledTensor::read(int output, int input, StoredRows out) const {
   quantizer->dequantize(blocks, scales, as_numbers(out));
 }
 
+std::optional<StridedMatrix> TiledTensor::on_gpu(int gpu) const {
+  if (tiles.size() != 1 || quantizer || update || format() != WeightFormat::Dense) return {};
+  const SourceTensor& view = tiles.front().view;
+  const std::byte* data = view.storage->address_on(gpu);
+  if (data == nullptr) return {};
+  const ViewLayout layout = layout_of(view);
+  return StridedMatrix{.data = data + view.offset,
+                       .dtype = view.dtype.number,
+                       .group_size = static_cast<int>(layout.group_size),
+                       .group_stride = layout.group_stride,
+                       .row_stride = layout.output_stride,
+                       .column_stride = layout.input_stride};
+}
+
 TiledTensor TiledTensor::as_scales() const {
   TiledTensor scales = *this;
   scales.reads_as_scales = true;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/strided_copy.hpp"
 #include "core/function_ref.hpp"
 #include "quant/quantizer.hpp"
 
@@ -29,6 +30,9 @@ class Storage {
   virtual const std::string& name() const = 0;
   virtual size_t size() const = 0;
   virtual void read(size_t offset, size_t bytes, std::byte* to) const = 0;
+
+  /// Where it starts in that GPU's memory. Null if it lies anywhere else.
+  virtual const std::byte* address_on([[maybe_unused]] int gpu) const { return nullptr; }
 
   std::string read_text(size_t offset, size_t bytes) const {
     std::string text(bytes, '\0');
@@ -127,6 +131,9 @@ struct TiledTensor {
   void read(int output, int input, StoredRows out) const;
 
   TiledTensor as_scales() const;
+
+  /// Nothing unless its values lie on that GPU, in one piece and just as they are to be used.
+  std::optional<StridedMatrix> on_gpu(int gpu) const;
 };
 
 /// Finds tensors by their canonical names, which docs/architecture.md lists.

@@ -4,6 +4,24 @@
 
 namespace shardwise {
 
+std::vector<Stripes> Selection::stripes() const {
+  std::vector<Stripes> all;
+  for (const Run& run : runs) {
+    const int size = run.from.size();
+    if (size <= 0) continue;
+    if (!all.empty()) {
+      Stripes& last = all.back();
+      if (last.count == last.group) last.stride = run.to - last.to;
+      if (last.count % last.group == 0 && size <= last.group && last.place(last.count) == run.to) {
+        last.count += size;
+        continue;
+      }
+    }
+    all.push_back({.from = run.from.begin, .count = size, .to = run.to, .group = size});
+  }
+  return all;
+}
+
 Selection select_groups(int whole, Range range, int group, int stride, int to) {
   if (group == stride) return select_range(whole, range, to);
   Selection selection{whole, {}};

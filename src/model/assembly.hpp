@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/ops.hpp"
+#include "backend/strided_copy.hpp"
 
 namespace shardwise {
 
@@ -29,6 +30,9 @@ struct Selection {
   std::vector<Run> runs;
 
   Range span() const { return runs.empty() ? Range{} : Range{runs.front().from.begin, runs.back().from.end}; }
+
+  /// The same indices and places. Runs that lie evenly apart become one entry.
+  std::vector<Stripes> stripes() const;
 };
 
 /// Indices `range` in one piece.

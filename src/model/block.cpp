@@ -25,6 +25,7 @@ void MixerOutput::declare(Declarations& out, const Split& split, const Assembly&
            .output_norm = out.output_norm("attention_out_norm")};
   layer_.weight = out.matrix(matrix);
   out.product(layer_);
+  adapters_ = {out, matrix};
 }
 
 }  // namespace shardwise

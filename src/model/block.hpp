@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/collective.hpp"
+#include "model/adapter_term.hpp"
 #include "model/declarations.hpp"
 
 namespace shardwise {
@@ -46,9 +47,9 @@ struct StepContext : Step {
   BlockOutput from_owners(Rows owned) const;
 
   /// A block's output product.
-  BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order) const {
+  BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters = {}) const {
     const Partials sums = partials();
-    backend.linear_partials(inner, layer, order, sums);
+    adapters.linear_partials(*this, inner, layer, order, sums);
     return {sums};
   }
 };
@@ -69,13 +70,14 @@ class MixerOutput {
   /// Where the rank's own heads or channels go.
   Rows inputs(const StepContext& step) const { return step.scratch(inner_).columns(split_.lead, split_.width); }
   BlockOutput forward(const StepContext& step) const {
-    return step.project(step.scratch(inner_), layer_, split_.order);
+    return step.project(step.scratch(inner_), layer_, split_.order, adapters_);
   }
 
  private:
   Split split_;
   Scratch inner_;
   Linear layer_;
+  AdapterTerm adapters_;
 };
 
 /// One rank's part of a block. Its constructor declares its weights, their split, its scratch and its state.

@@ -49,6 +49,7 @@ void Declarations::begin(std::optional<int> layer) {
   layer_ = layer.value_or(0);
   prefix_ = layer ? "layers." + std::to_string(*layer) + "." : "";
   all_->used[static_cast<size_t>(Arena::Shared)] = 0;
+  transient_ = {};
 }
 
 std::byte* Declarations::add(DeclaredWeight weight) {
@@ -97,13 +98,18 @@ Vector Declarations::bias(const Assembly& weight, bool is_present) {
 std::byte* Declarations::constant(const std::vector<float>& values, DType dtype) {
   if (values.empty()) return nullptr;
   const auto [known, is_new] = constants_.try_emplace({dtype, values});
-  if (is_new) {
-    known->second = add({.kind = DeclaredWeight::Kind::Constant,
-                         .dtype = dtype,
-                         .assembly = {.outputs = static_cast<int>(values.size()), .inputs = 1},
-                         .constant = values});
-  }
+  if (is_new) known->second = add_constant(values, dtype);
   return known->second;
+}
+
+std::byte* Declarations::add_constant(std::vector<float> values, DType dtype) {
+  const Assembly shape{.outputs = static_cast<int>(values.size()), .inputs = 1};
+  return add(
+      {.kind = DeclaredWeight::Kind::Constant, .dtype = dtype, .assembly = shape, .constant = std::move(values)});
+}
+
+const float* Declarations::own_constant(std::vector<float> values) {
+  return reinterpret_cast<const float*>(add_constant(std::move(values), DType::Float32));
 }
 
 const float* Declarations::constant(const std::vector<float>& values) {
@@ -200,6 +206,11 @@ Scratch Declarations::scratch(DType dtype, int width, int rows_each, Arena arena
   all_->used[index] += round_up(size_of(dtype) * width * rows_each, kAlignment);
   all_->listed.arenas[index] = std::max(all_->listed.arenas[index], all_->used[index]);
   return scratch;
+}
+
+Scratch Declarations::transient(int width) {
+  if (width > transient_.width) transient_ = scratch(DType::Float32, width);
+  return transient_;
 }
 
 Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows_each) {

@@ -136,12 +136,18 @@ class Declarations {
   /// Float32 values. Null if there are none.
   const float* constant(const std::vector<float>& values);
 
+  /// The same, but never shared with equal values, which only some ranks might have.
+  const float* own_constant(std::vector<float> values);
+
   /// Announces a product, which must not move. Each prefetches the weights of the one that is announced next.
   void product(Linear& layer, int rows_each = 1);
 
   /// Rows of the activations' type, or of another.
   Scratch scratch(int width, int rows_each = 1, Arena arena = Arena::Shared);
   Scratch scratch(DType dtype, int width, int rows_each = 1, Arena arena = Arena::Shared);
+
+  /// Float32 rows that one operation uses and leaves, so that the present part's operations can share them.
+  Scratch transient(int width);
 
   /// The inputs of an output product, side by side. Those that the rank holds but does not own stay zero.
   Scratch inner(std::initializer_list<const Split*> splits, int rows_each = 1);
@@ -182,6 +188,7 @@ class Declarations {
 
   std::byte* add(DeclaredWeight weight);
   std::byte* constant(const std::vector<float>& values, DType dtype);
+  std::byte* add_constant(std::vector<float> values, DType dtype);
   void count_work(const Linear& layer, int rows_each);
 
   std::shared_ptr<Listing> all_;
@@ -189,6 +196,7 @@ class Declarations {
   bool has_windows_ = true;
   int layer_ = 0;
   std::string prefix_;
+  Scratch transient_;
   std::map<int, size_t> state_of_layer_;
   std::vector<RotaryTable> rotary_tables_;
 

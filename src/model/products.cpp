@@ -24,8 +24,9 @@ void Projection::declare(Declarations& out, int outputs, int inputs) {
     weight.outputs = biased.outputs = (index + 1 < parts_.size() ? parts_[index + 1].first : outputs) - part.first;
     weight.inputs = padded(inputs);
     for (Piece& piece : weight.pieces) piece.inputs = all_inputs(inputs, weight.format);
-    part.layer = {.weight = out.matrix(std::move(weight)), .bias = out.bias(biased, !biased.pieces.empty())};
+    part.layer = {.weight = out.matrix(weight), .bias = out.bias(biased, !biased.pieces.empty())};
     out.product(part.layer);
+    part.adapters = {out, weight, part.layer};
   }
 }
 
@@ -35,30 +36,33 @@ void Projection::forward(const StepContext& step, Rows in, Rows out, int first) 
     const int skipped = std::clamp(first - part.first, 0, layer.outputs());
     layer.weight = layer.weight.rows(skipped, layer.outputs() - skipped);
     if (layer.bias != nullptr) layer.bias += size_of(in.dtype) * skipped;
-    step.backend.linear(in, layer, out.columns(part.first + skipped, layer.outputs()));
+    part.adapters.linear(step, in, layer, out.columns(part.first + skipped, layer.outputs()));
   }
 }
 
 void JointOutput::declare(Declarations& out, const Split& first, const Assembly& first_matrix, const Split& second,
                           const Assembly& second_matrix) {
   const bool joins = first.format == second.format && !has_group_scales(first.format.codes);
-  first_.weight = out.matrix(joins ? side_by_side(first_matrix, second_matrix) : first_matrix);
+  const Assembly matrix = joins ? side_by_side(first_matrix, second_matrix) : first_matrix;
+  first_.weight = out.matrix(matrix);
   first_order_ = joins ? first.order_with(second) : first.order;
   out.product(first_);
+  first_adapters_ = {out, matrix};
   if (joins) return;
   out.product(second_.emplace(Linear{.weight = out.matrix(second_matrix)}));
   second_order_ = second.order;
+  second_adapters_ = {out, second_matrix};
   branch_scale_ = out.spec.branch_scale;
 }
 
 BlockOutput JointOutput::forward(const StepContext& step, Rows inner) const {
   const int width = first_.weight.inputs;
-  const BlockOutput first = step.project(inner.columns(0, width), first_, first_order_);
+  const BlockOutput first = step.project(inner.columns(0, width), first_, first_order_, first_adapters_);
   if (!second_) return first;
   ResidualUpdate update = step.update({});
   update.branch_scale = branch_scale_;
   step.collective.all_reduce_add_norm(first.partials, update);
-  return step.project(inner.columns(width, inner.width - width), *second_, second_order_);
+  return step.project(inner.columns(width, inner.width - width), *second_, second_order_, second_adapters_);
 }
 
 }  // namespace shardwise

@@ -17,7 +17,8 @@ class Projection {
   /// `outputs` includes the padding.
   void declare(Declarations& out, int outputs, int inputs);
 
-  /// Writes the columns of `out` from `first`, a multiple of kTile, up to `outputs`.
+  /// Writes the columns of `out` from `first`, a multiple of kTile, up to `outputs`. Only a drafter, which has no
+  /// adapters, skips any.
   void forward(const StepContext& step, Rows in, Rows out, int first = 0) const;
 
  private:
@@ -26,6 +27,7 @@ class Projection {
     Assembly weight;
     Assembly biased;  // The pieces that have a bias.
     Linear layer;
+    AdapterTerm adapters;
   };
 
   std::deque<Part> parts_;
@@ -45,8 +47,10 @@ class JointOutput {
  private:
   Linear first_;
   SumOrder first_order_;
+  AdapterTerm first_adapters_;
   std::optional<Linear> second_;
   SumOrder second_order_;
+  AdapterTerm second_adapters_;
   float branch_scale_ = 1;
 };
 

@@ -44,6 +44,11 @@ RankModel::RankModel(const ModelSpec& spec, const Speculation& speculation, cons
 
 void RankModel::forward(const StepContext& step, std::span<float> hidden) {
   transformer_.forward(step, hidden);
+  if (!step.has_masks) sample_and_draft(step);
+}
+
+void RankModel::sample_and_draft(const StepContext& step) {
+  transformer_.sample(step);
   if (drafter_ && !step.batch.drafting.passes.empty()) drafter_->forward(step);
 }
 

@@ -17,8 +17,9 @@ class RankModel {
   Transformer& transformer() { return transformer_; }
   const Transformer& transformer() const { return transformer_; }
 
-  /// Transformer::forward, and then the drafter's passes.
+  /// Transformer::forward, and then sample_and_draft(), unless that must wait for the step's masks.
   void forward(const StepContext& step, std::span<float> hidden);
+  void sample_and_draft(const StepContext& step);
 
   const Declarations& declared() const { return declared_; }
   Requirements finish(CacheLayout cache);

@@ -16,6 +16,27 @@ enum class NormPlacement : uint8_t {
   After,       // norm(x + f(x))
 };
 
+/// What a LoRA adapter adds to a module's product: `scale` times the product of two factors of this rank.
+struct LowRankSpec {
+  int rank = 0;
+  float scale = 1;
+
+  bool operator==(const LowRankSpec&) const = default;
+};
+
+/// A LoRA adapter that requests may choose. The factors of adapter N are the tensors "adapters.N.MODULE.lora_a" and
+/// "adapters.N.MODULE.lora_b". A module that no block adapts asks for neither.
+struct AdapterSpec {
+  std::string name;
+  std::map<std::string, LowRankSpec> modules;  // By canonical name.
+
+  bool operator==(const AdapterSpec&) const = default;
+};
+
+inline constexpr const char* kAdapterPrefix = "adapters.";
+inline constexpr int kMaxAdapterRank = 1024;
+inline constexpr int kMaxAdapters = 1024;
+
 /// Everything that decides a model's arithmetic. The forward pass knows nothing else about a family.
 struct ModelSpec {
   int vocabulary = 0;
@@ -59,6 +80,9 @@ struct ModelSpec {
   /// the place of the formats above and in the blocks. Matrices that have no such format stay dense, as does one with
   /// groups whose inputs are padded heads.
   std::map<std::string, MatrixFormat> formats;
+
+  /// They are no part of a saved model, and so not among the fields.
+  std::vector<AdapterSpec> adapters;
 
   bool operator==(const ModelSpec&) const = default;
 

@@ -88,7 +88,12 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
   step.collective.all_reduce_add_norm(output.partials, update);
   if (!head_) return taps_.pack(step);
   taps_.capture(step, static_cast<int>(spec_.layers.size()));
-  if (step.output_count > 0) head_->forward(step);
+}
+
+void Transformer::sample(StepContext step) const {
+  if (!head_ || step.output_count == 0) return;
+  find_residual(step);
+  head_->forward(step);
 }
 
 void Transformer::record_last_state(StepContext step, std::span<float> hidden) {

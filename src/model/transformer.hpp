@@ -21,10 +21,12 @@ class Transformer {
   Transformer& operator=(const Transformer&) = delete;
   ~Transformer() = default;
 
-  /// Runs the step's tokens through the model, and samples for its outputs, as OutputHead does. Every rank
-  /// must call it. A rank that is given `hidden` fills it with its stage's part of the states that the batch asks for,
-  /// as HiddenLayout describes.
+  /// Runs the step's tokens through the model's blocks. Every rank must call it. A rank that is given `hidden` fills it
+  /// with its stage's part of the states that the batch asks for, as HiddenLayout describes.
   void forward(StepContext step, std::span<float> hidden);
+
+  /// Then samples for the step's outputs, as OutputHead does, if this stage has the head.
+  void sample(StepContext step) const;
 
   /// After the step: waits for it, and fills in the last state. That is kept out of forward(), which may be captured.
   void record_last_state(StepContext step, std::span<float> hidden);

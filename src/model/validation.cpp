@@ -204,6 +204,26 @@ void validate_layer(const ModelSpec& model, int index) {
   });
 }
 
+// The limit on all ranks together keeps every count of rows far within an int.
+void validate_adapters(const std::vector<AdapterSpec>& adapters) {
+  constexpr int kMaxRankSum = 1 << 13;
+  if (std::ssize(adapters) > kMaxAdapters)
+    fail(ErrorKind::Config, adapters.size(), " adapters are too many; load at most ", kMaxAdapters);
+  std::map<std::string, int> rank_sums;
+  for (const AdapterSpec& adapter : adapters) {
+    for (const auto& [module, factors] : adapter.modules) {
+      if (factors.rank < 1 || factors.rank > kMaxAdapterRank || !std::isfinite(factors.scale)) {
+        fail(ErrorKind::Config, "adapter ", adapter.name, " gives ", module, " a rank of ", factors.rank,
+             " and a scale of ", factors.scale, "; use a rank from 1 to ", kMaxAdapterRank, " and a finite scale");
+      }
+      rank_sums[module] += factors.rank;
+      if (rank_sums[module] > kMaxRankSum)
+        fail(ErrorKind::Config, "the adapters' ranks for ", module, " add up to more than ", kMaxRankSum,
+             "; load fewer");
+    }
+  }
+}
+
 }  // namespace
 
 void ModelSpec::validate() const {
@@ -235,6 +255,7 @@ void ModelSpec::validate() const {
     fail(ErrorKind::Config, module, " has ", name_of(format.codes), " weights in groups of ", format.group,
          format.fp8_inputs ? " with fp8 inputs" : "", ", which no kernel takes; use another checkpoint");
   }
+  validate_adapters(adapters);
   require_cap(logit_cap);
   require_cap(output_norm_epsilon);
   require(std::isfinite(logit_scale) && std::isfinite(branch_scale), "scales its logits or its blocks by no number");

@@ -57,10 +57,12 @@ StepSize covering(const StepSize& held, const StepSize& needed) {
           .top_logits = grown(&StepSize::top_logits, 256),
           .pages = grown(&StepSize::pages, 256),
           .rule_words = grown(&StepSize::rule_words, 4096),
+          .mask_words = grown(&StepSize::mask_words, 0),
           .embedded = grown(&StepSize::embedded, 16),
           .slots = grown(&StepSize::slots, 64),
           .draft_rows = grown(&StepSize::draft_rows, 64),
-          .run_pages = grown(&StepSize::run_pages, 1024)};
+          .run_pages = grown(&StepSize::run_pages, 1024),
+          .adapter_tiles = grown(&StepSize::adapter_tiles, 256)};
 }
 
 }  // namespace shardwise

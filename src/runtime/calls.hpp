@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <exception>
 #include <functional>
@@ -11,6 +12,7 @@
 #include "dist/process_group.hpp"
 #include "runtime/rank_group.hpp"
 #include "runtime/request.hpp"
+#include "runtime/scheduler.hpp"
 
 namespace shardwise {
 
@@ -18,7 +20,11 @@ namespace shardwise {
 struct Call {
   uint64_t digest = 0;  // The same in every process that makes the same call.
   std::vector<std::shared_ptr<Request>> requests;
-  std::function<void(RankGroup&)> task;
+  std::function<void(RankGroup&, Scheduler&)> task;
+
+  /// Only a task that changes the model has this. It waits for all earlier requests to end, and holds up later calls.
+  /// The task sets the flag as it starts, unless its caller has given up and set it first.
+  std::shared_ptr<std::atomic<bool>> claimed;
   std::promise<void> task_done;
 
   void fail(const std::exception_ptr& error);

@@ -9,6 +9,13 @@
 #include "runtime/engine_core.hpp"
 
 namespace shardwise {
+namespace {
+
+void wait_polling(const std::future<void>& done, Engine::Poll poll) {
+  while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) poll();
+}
+
+}  // namespace
 
 Engine::Engine(ModelSpec spec, const SourceTensors& sources, const EngineOptions& options, ReadingObserver observer,
                Poll poll)
@@ -47,12 +54,52 @@ template <class Result>
 Result Engine::run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll) {
   const auto result = std::make_shared<Result>();
   Call call{.digest = digest.value(),
-            .task = [result, task = std::move(task)](RankGroup& ranks) { *result = task(ranks); }};
+            .task = [result, task = std::move(task)](RankGroup& ranks, Scheduler&) { *result = task(ranks); }};
   std::future<void> done = call.task_done.get_future();
   core().enqueue(std::move(call));
-  while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) poll();
+  wait_polling(done, poll);
   done.get();
   return std::move(*result);
+}
+
+void Engine::change_model(const Digest& digest, FunctionRef<void(RankGroup&, Scheduler&)> change, Poll poll) {
+  const auto claimed = std::make_shared<std::atomic<bool>>(false);
+  const auto task = [claimed, change](RankGroup& ranks, Scheduler& scheduler) {
+    ranks.process_group().agree([&] {
+      if (claimed->exchange(true)) fail(ErrorKind::Input, "the call was interrupted, and changed nothing; repeat it");
+    });
+    change(ranks, scheduler);
+  };
+  Call call{.digest = digest.value(), .task = task, .claimed = claimed};
+  std::future<void> done = call.task_done.get_future();
+  core().enqueue(std::move(call));
+  try {
+    wait_polling(done, poll);
+  } catch (...) {
+    if (claimed->exchange(true)) done.wait();
+    throw;
+  }
+  done.get();
+}
+
+void Engine::update_weights(const SourceTensors& sources, Poll poll) {
+  Digest digest = Digest().add("update weights");
+  for (const auto& [name, tensor] : sources) digest.add(name);
+  const auto change = [&](RankGroup& ranks, Scheduler& scheduler) {
+    ranks.update(sources, [&] { scheduler.clear_cache(false); });
+  };
+  change_model(digest, change, poll);
+}
+
+void Engine::sleep(bool keeps_weights, Poll poll) {
+  const auto change = [&](RankGroup& ranks, Scheduler& scheduler) {
+    ranks.sleep(keeps_weights, [&] { scheduler.clear_cache(true); });
+  };
+  change_model(Digest().add("sleep", keeps_weights), change, poll);
+}
+
+void Engine::wake(Poll poll) {
+  change_model(Digest().add("wake"), [](RankGroup& ranks, Scheduler&) { ranks.wake(); }, poll);
 }
 
 std::vector<float> Engine::look_up(std::vector<int32_t> ids, Poll poll) {
@@ -64,6 +111,11 @@ std::vector<float> Engine::look_up(std::vector<int32_t> ids, Poll poll) {
 }
 
 void Engine::save(SaveRequest request, Poll poll) {
+  if (!spec().adapters.empty()) {
+    fail(ErrorKind::Config,
+         "a saved folder holds no adapters, and this model has some; save it from a load without lora, and give lora "
+         "when you load the folder");
+  }
   const Digest digest = Digest().add("save", request.folder.native());
   const auto task = [request = std::move(request)](RankGroup& ranks) {
     ranks.save(request);

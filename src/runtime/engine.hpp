@@ -55,6 +55,20 @@ class Engine {
   /// Writes a pre-sharded folder.
   void save(SaveRequest request, Poll poll);
 
+  // The next three wait for the requests that were submitted before them, and later ones wait for them. If `poll`
+  // throws, the call has either done nothing or is complete.
+
+  /// Replaces some or all of the model's canonical tensors, clears the prefix cache, and wakes the model if it sleeps.
+  /// Nothing changes if the tensors are refused. If writing fails, requests fail until they have been replaced.
+  void update_weights(const SourceTensors& sources, Poll poll);
+
+  /// Frees the KV cache, the workspace and the device's weights. Those that are not kept must come in updates. A
+  /// drafter's are always kept. Requests then fail.
+  void sleep(bool keeps_weights, Poll poll);
+
+  /// If it throws, the model sleeps on.
+  void wake(Poll poll);
+
   /// Every process's message on a topic, by rank. A message holds at most ProcessGroup::kMaxMessage bytes.
   std::vector<std::string> exchange(const std::string& topic, std::string message, Poll poll);
 
@@ -73,6 +87,9 @@ class Engine {
   /// `task` must own what it uses, since it still runs if the caller gives up.
   template <class Result>
   Result run_task(const Digest& digest, std::function<Result(RankGroup&)> task, Poll poll);
+
+  /// `change` is not used once this has returned or thrown.
+  void change_model(const Digest& digest, FunctionRef<void(RankGroup&, Scheduler&)> change, Poll poll);
 
   std::unique_ptr<EngineCore> core_;
   OwningProcess owner_;

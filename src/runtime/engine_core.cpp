@@ -109,6 +109,7 @@ void EngineCore::run(const SourceTensors& sources) {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
     scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache, ranks_->stages(), ranks_->make_speculator());
+    masks_.emplace(ranks_->process_group(), options_.devices.threads_per_rank() * ranks_->size());
     publish_stats();
     {
       const std::scoped_lock lock(mutex_);
@@ -144,12 +145,23 @@ void EngineCore::serve() {
       continue;
     }
     if (!ranks_->has_room_for(step.batch.size()) && !make_room_for(step)) continue;
-    PlannedStep& started = in_flight_.emplace_back(std::move(step));
-    ranks_->pipeline().start(started.batch, started.hidden);
+    start_step(in_flight_.emplace_back(std::move(step)));
     if (ranks_->pipeline().is_full()) finish_oldest_step();
     if (scheduler_->needs_results()) finish_all_steps();
   }
   finish_all_steps();
+}
+
+// Masks depend on the last step's tokens, so they are built while the forward pass runs. With several stages those
+// tokens are known already, and earlier steps keep the devices busy.
+void EngineCore::start_step(PlannedStep& step) {
+  const bool has_masks = step.batch.mask_words > 0;
+  if (has_masks && ranks_->stages() > 1) masks_->build(step);
+  ranks_->pipeline().start(step.batch, step.hidden);
+  if (!has_masks || ranks_->stages() > 1) return;
+  while (in_flight_.size() > 1) finish_oldest_step();
+  masks_->build(step);
+  ranks_->pipeline().resume();
 }
 
 void EngineCore::finish_oldest_step() {
@@ -191,6 +203,7 @@ bool EngineCore::take_calls() {
     Call& call = inbox_.front();  // It stays there for now, for end() to find.
     lock.unlock();
     if (dissenter == 0) {
+      if (must_wait(call)) break;
       carry_out(call);
     } else {
       call.fail(error_of(ErrorKind::Input, str_cat("ranks 0 and ", dissenter,
@@ -219,13 +232,24 @@ void EngineCore::broadcast_calls(size_t count) {
   inbox_ = std::move(calls);
 }
 
+// Other processes cannot see that a caller has given up, so there such a call waits all the same.
+bool EngineCore::must_wait(const Call& call) const {
+  return call.claimed && !scheduler_->idle() && !(is_alone() && *call.claimed);
+}
+
 void EngineCore::carry_out(Call& call) {
+  try {
+    if (!call.task) ranks_->require_weights();
+  } catch (const Error&) {
+    return call.fail(std::current_exception());
+  }
   share_seeds(ranks_->process_group(), call);
   for (const auto& request : call.requests) scheduler_->add(request);
   if (!call.task) return;
   finish_all_steps();
   try {
-    call.task(*ranks_);
+    call.task(*ranks_, *scheduler_);
+    publish_stats();
     call.task_done.set_value();
   } catch (const std::exception&) {
     call.fail(std::current_exception());

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "runtime/calls.hpp"
+#include "runtime/decoding/mask_builder.hpp"
 #include "runtime/scheduler.hpp"
 
 namespace shardwise {
@@ -52,8 +53,10 @@ class EngineCore {
   void wait_for_calls();
   bool take_calls();
   void broadcast_calls(size_t count);
+  bool must_wait(const Call& call) const;
   void carry_out(Call& call);
   bool make_room_for(const PlannedStep& step);
+  void start_step(PlannedStep& step);
   void finish_oldest_step();
   void finish_all_steps();
   void end(const std::exception_ptr& for_running, const std::exception_ptr& for_later);
@@ -64,6 +67,7 @@ class EngineCore {
   std::unique_ptr<RankGroup> ranks_;
   std::optional<Scheduler> scheduler_;
   std::deque<PlannedStep> in_flight_;
+  std::optional<MaskBuilder> masks_;
   CallCodec codec_;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_calls_{false};  // A hint, for spinning.

@@ -30,6 +30,10 @@ void Pipeline::start(const Batch& batch, std::span<float> hidden) {
   tick();
 }
 
+void Pipeline::resume() {
+  threads_.run_or_abort([&](int index) { ranks_[index].resume_step(*jobs_.back().batch); }, [&] { abort(); });
+}
+
 bool Pipeline::is_full() const {
   return std::ranges::count(jobs_, plan_.stages(), &Job::next_stage) >= steps_in_flight();
 }
@@ -54,6 +58,7 @@ void Pipeline::tick_rank(int index) {
   if (const Job* job = running_[shard.stage]) {
     const bool records = shard.rank == 0 || !process_group_.is_alone();
     rank.start_step(*job->batch, records ? job->hidden : std::span<float>());
+    if (!job->batch->masks.empty() && shard.is_last_stage()) rank.resume_step(*job->batch);
     ++counts.started;
   }
   if (shard.stages == 1) return;

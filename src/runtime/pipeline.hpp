@@ -29,6 +29,10 @@ class Pipeline {
   /// in place until the step is finished.
   void start(const Batch& batch, std::span<float> hidden);
 
+  /// Lets the newest step sample, if it started before its masks were filled in. That takes a single stage, and must
+  /// come before the next step starts.
+  void resume();
+
   /// Whether the last stage has as many steps as its back end can hold, so that finish() must come before start().
   bool is_full() const;
 

@@ -11,10 +11,10 @@ namespace shardwise {
 namespace {
 
 /// A few values of every tensor, which is enough to tell two trainings or two random starts apart.
-uint64_t sample_weights(const ModelSpec& spec, const Speculation& speculation, const SourceTensors& sources) {
+uint64_t sample_weights(const CanonicalTensors& tensors, const SourceTensors& sources) {
   constexpr int kValues = 16;
   Digest digest;
-  for (const auto& [name, size] : canonical_tensors(spec, speculation)) {
+  for (const auto& [name, size] : tensors) {
     const TiledTensor& tensor = sources.at(name);
     std::byte values[kMaxBlockBytes] = {};
     static_assert(sizeof(values) >= sizeof(float) * kValues);
@@ -38,6 +38,15 @@ uint64_t digest_of(const Speculation& speculation) {
       .value();
 }
 
+uint64_t digest_of(const std::vector<AdapterSpec>& adapters) {
+  Digest digest;
+  for (const AdapterSpec& adapter : adapters) {
+    digest.add(adapter.name, adapter.modules.size());
+    for (const auto& [module, factors] : adapter.modules) digest.add(module, factors.rank, factors.scale);
+  }
+  return digest.value();
+}
+
 void require_same(ProcessGroup& process_group, const char* what, const std::string& mine, const char* advice) {
   const std::vector<std::string> all = process_group.all_gather(mine);
   const auto other = std::ranges::find_if(all, [&](const std::string& theirs) { return theirs != all.front(); });
@@ -59,6 +68,7 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   require_same(process_group, "kinds of device", str_cat(options.devices.on_gpu()),
                "put all on GPUs, or all on the CPU");
   require_same(process_group, "drafters", str_cat(digest_of(options.speculation)), "give all the same speculate");
+  require_same(process_group, "adapters", str_cat(digest_of(spec.adapters)), "give all the same lora, in one order");
   const Digest settings =
       Digest().add(options.devices.stages, options.devices.reproducible, options.prefix_cache, options.led,
                    options.max_batched_tokens, options.min_tokens, options.hand_over.has_value());
@@ -66,9 +76,16 @@ void require_same_model(const ModelSpec& spec, const SourceTensors& sources, con
   std::string weights;
   process_group.agree([&] {
     weights = options.hand_over ? options.hand_over->fingerprint
-                                : str_cat(sample_weights(spec, options.speculation, sources));
+                                : str_cat(sample_weights(canonical_tensors(spec, options.speculation), sources));
   });
   require_same(process_group, "weights", weights, "load one checkpoint on all, or seed random weights alike");
+}
+
+void require_same_update(ProcessGroup& process_group, const CanonicalTensors& tensors, const SourceTensors& sources) {
+  if (process_group.is_alone()) return;
+  std::string weights;
+  process_group.agree([&] { weights = str_cat(sample_weights(tensors, sources)); });
+  require_same(process_group, "new weights", weights, "pass the same whole tensors on every rank");
 }
 
 std::vector<FreeMemory> gather_free_memory(const EngineOptions& options) {

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "load/source.hpp"
+#include "load/canonical.hpp"
 #include "runtime/footprint.hpp"
 #include "runtime/options.hpp"
 
@@ -13,6 +13,9 @@ namespace shardwise {
 
 /// Throws unless all processes load the same model in the same way. The sources must have been checked.
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options);
+
+/// Likewise for the tensors of an update.
+void require_same_update(ProcessGroup& process_group, const CanonicalTensors& tensors, const SourceTensors& sources);
 
 /// The device of every rank of the model.
 std::vector<FreeMemory> gather_free_memory(const EngineOptions& options);

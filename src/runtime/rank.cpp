@@ -28,8 +28,27 @@ void Rank::reserve(const StepSize& size) {
   workspace_ = {};  // So that the old buffers never count together with the new.
   workspace_ = {requirements_.arenas, size, backend()};
   backend().reserve(size, requirements_.scratch);
+  reserve_links(size);
+}
+
+void Rank::reserve_links(const StepSize& size) {
   collective().reserve(collective_size(shard_, requirements_, size, arithmetic_ == Arithmetic::Reproducible));
   if (device_.stage_link) device_.stage_link->reserve(stage_message_bytes(shard_, requirements_, size));
+}
+
+void Rank::free_working_memory() {
+  backend().finish_loading();  // An earlier stage's last step may still be running.
+  pages_.clear();
+  cache_slabs_.clear();
+  workspace_ = {};
+  backend().reserve({}, {});
+  reserve_links(covering({}, {.rows = 1, .outputs = 1}));
+}
+
+void Rank::restore_weights(RankWeights::Choice skipped) {
+  if (!weights_.is_parked()) return;
+  weights_.restore(skipped);
+  finish_loading(arithmetic_);
 }
 
 void Rank::connect() const {
@@ -59,6 +78,10 @@ void Rank::start_step(const Batch& batch, std::span<float> hidden) {
     backend().copy_pages(batch.page_copies, pages_, page_bytes);
   backend().start_step(batch, pages_, [&](const Step& step) { model_->forward(context(step, batch), hidden); });
   if (!hidden.empty()) model_->transformer().record_last_state(context({describe(batch)}, batch), hidden);
+}
+
+void Rank::resume_step(const Batch& batch) {
+  backend().resume_step(batch.masks, [&](const Step& step) { model_->sample_and_draft(context(step, batch)); });
 }
 
 void Rank::shift(int sent_rows, int received_rows) const {

@@ -30,6 +30,12 @@ class Rank {
   /// Sizes the workspace and the back end's scratch for steps up to `size`.
   void reserve(const StepSize& size);
 
+  /// Frees the KV cache and all but the least workspace. reserve() and connect() must come before the next step.
+  void free_working_memory();
+
+  /// As RankWeights::restore, if the weights are parked.
+  void restore_weights(RankWeights::Choice skipped);
+
   /// Finds the other ranks' buffers, once reserve() has succeeded on all.
   void connect() const;
 
@@ -38,6 +44,9 @@ class Rank {
 
   /// Queues a step: propose, forward, sample and draft. `hidden` is as Transformer::forward takes it.
   void start_step(const Batch& batch, std::span<float> hidden);
+
+  /// Queues the last two for a step that has masks, once those are filled in. start_step() has left them out.
+  void resume_step(const Batch& batch);
 
   /// Ends a tick of the pipeline: passes on its step of `sent_rows` tokens, and takes in the next one's. Either may be
   /// 0.
@@ -48,6 +57,7 @@ class Rank {
   void abort() const noexcept;
 
  private:
+  void reserve_links(const StepSize& size);
   StepContext context(const Step& step, const Batch& batch) const;
 
   const ModelSpec& spec_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
-#include "load/canonical.hpp"
 #include "runtime/preflight.hpp"
 #include "runtime/self_test.hpp"
 
@@ -213,6 +212,7 @@ void RankGroup::read_token(Rank& rank, int id, Rows out) const {
 }
 
 std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
+  require_weights();
   std::vector<float> rows(ids.size() * spec_.embedding);
   const bool shares = !process_group().is_alone() && !process_group().spans_hosts();
   const SharedBlock shared = shares ? process_group().share(sizeof(float) * rows.size()) : SharedBlock();
@@ -240,6 +240,7 @@ std::vector<float> RankGroup::look_up(std::span<const int32_t> ids) {
 }
 
 void RankGroup::save(const SaveRequest& request) {
+  require_weights();
   save_ranks(request, spec_, options_.devices.dtype, plan_, process_group(),
              [&](int number, const std::string& tensor, int output, int input, StoredRows out) {
                Rank& rank = ranks_[number - process_group().rank()];

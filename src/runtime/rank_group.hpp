@@ -3,11 +3,13 @@
 #include <atomic>
 #include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
 #include "cache/cache_manager.hpp"
 #include "core/thread_pool.hpp"
+#include "load/canonical.hpp"
 #include "load/sharded_folder.hpp"
 #include "runtime/decoding/speculator.hpp"
 #include "runtime/options.hpp"
@@ -55,6 +57,14 @@ class RankGroup {
 
   void save(const SaveRequest& request);
 
+  /// Throws if the model is asleep, or lacks some of its weights.
+  void require_weights() const;
+
+  /// As those of Engine. The callbacks run once nothing can be refused any more.
+  void update(const SourceTensors& sources, FunctionRef<void()> before_writing);
+  void sleep(bool keeps_weights, FunctionRef<void()> before_freeing);
+  void wake();
+
  private:
   /// Two values of a trait that differ between ranks, in any process.
   std::optional<std::pair<std::string, std::string>> find_unlike(std::string BackendTraits::* trait) const;
@@ -64,6 +74,10 @@ class RankGroup {
             const std::atomic<bool>& cancelled);
   void read_token(Rank& rank, int id, Rows out) const;
   bool grow_cache(int pages);
+  void wake_without(RankWeights::Choice overwritten);
+
+  /// Those that an update may replace, which a drafter's are not.
+  const CanonicalTensors& own_tensors();
 
   const ModelSpec& spec_;
   const EngineOptions options_;
@@ -71,6 +85,9 @@ class RankGroup {
   std::deque<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
+  bool is_asleep_ = false;
+  CanonicalTensors own_tensors_;
+  std::set<std::string> missing_;  // Of those, the ones that were dropped or are half written.
   Pipeline pipeline_{spec_, plan_, ranks_, threads_, process_group()};
 };
 

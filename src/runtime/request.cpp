@@ -43,6 +43,9 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
                 "scored positions must rise, from 0 to at most ", length - 1);
   require_input(!pass.logprobs || scored.empty() || (scored.back() < length - 1 && pass.embeddings.empty()),
                 "a position has a logprob only if a token follows it");
+  require_input(pass.pooling == Pooling::None ||
+                    (pass.hidden_states == HiddenStates::Last && pass.pooled_from >= 0 && pass.pooled_from < length),
+                "pooling needs the last hidden state of at least one token");
   require_input(pass.past_length >= 0 && (pass.past != 0 || pass.past_length == 0), "a past length needs a past");
   const auto outlasts = [&](const AttentionSpec* block) {
     return block->window > 0 && (block->chunked || pass.padding >= block->window);
@@ -69,6 +72,16 @@ void validate_pass(const RequestSpec& pass, const ModelSpec& model) {
                 "the embeddings do not have the model's width of ", model.embedding);
 }
 
+void validate_constrained(const RequestSpec& spec) {
+  require_input(!spec.end_tokens.empty(), "a constrained reply needs an end token; give an eos_token_id");
+  require_input(spec.min_new_tokens == 0, "min_new_tokens=", spec.min_new_tokens,
+                " could outlast a constrained reply; put the least length in the constraint");
+  const TokenRules* rules = spec.rules.get();
+  require_input(
+      rules == nullptr || (rules->forced_first.empty() && rules->forced_last.empty()),
+      "a forced token could break the constraint; pass forced_bos_token_id=None and forced_eos_token_id=None");
+}
+
 }  // namespace
 
 void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary) {
@@ -85,9 +98,11 @@ void RequestSpec::validate(const ModelSpec& model) const {
                 " tokens, but the model's context holds ", model.context, "; shorten it");
   validate_ids(prompt, "token", model.vocabulary + (embeddings.empty() ? 0 : 1));
   require_input(model.causal || (hidden_states != HiddenStates::None && scored_positions.empty() && past == 0),
-                "the model is an encoder, and gives only hidden states; run it through init_inference");
+                "the model is an encoder, and gives only hidden states; use embed or rerank");
   require_input(top_logprobs >= 0 && top_logprobs <= model.vocabulary, "top_logprobs=", top_logprobs,
                 " is out of range; use 0 to ", model.vocabulary);
+  require_input(adapter >= kNoAdapter && adapter < std::ssize(model.adapters), "adapter ", adapter,
+                " is unknown; the model has ", model.adapters.size(), ", counted from 0");
   if (is_pass()) return validate_pass(*this, model);
 
   require_input(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
@@ -115,6 +130,7 @@ void RequestSpec::validate(const ModelSpec& model) const {
     require_input(token_bytes != nullptr, "stop strings need a tokenizer; use end tokens instead");
   }
   validate_sampling(sampling);
+  if (grammar_digest != 0) validate_constrained(*this);
 }
 
 void RequestSpec::add_to(Digest& digest) const {
@@ -127,7 +143,8 @@ Request::Request(RequestSpec spec, const ModelSpec& model, bool spins)
     : spec_(std::move(spec)), spins_(spins && spec_.is_pass()) {
   spec_.validate(model);
   const size_t logits = spec_.logprobs ? 0 : spec_.scored_positions.size() * model.vocabulary;
-  const size_t hidden = HiddenLayout(model, spec_.hidden_states).floats(static_cast<int>(spec_.prompt.size()));
+  const int hidden_rows = spec_.pooling == Pooling::None ? static_cast<int>(spec_.prompt.size()) : 1;
+  const size_t hidden = HiddenLayout(model, spec_.hidden_states).floats(hidden_rows);
   try {
     if (!Host().has_room_for(sizeof(float) * (logits + hidden))) throw std::bad_alloc();
     progress_.logits.reserve(logits);

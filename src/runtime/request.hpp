@@ -19,10 +19,13 @@
 #include "model/spec.hpp"
 #include "runtime/cancellations.hpp"
 #include "runtime/notifier.hpp"
+#include "runtime/pooler.hpp"
 #include "runtime/stop_strings.hpp"
 #include "runtime/token_rules.hpp"
 
 namespace shardwise {
+
+class Grammar;
 
 /// Throws if an id is outside the vocabulary. `what` says which kind of token it is.
 void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabulary);
@@ -31,6 +34,7 @@ void validate_ids(const std::vector<int32_t>& ids, const char* what, int vocabul
 struct RequestSpec {
   std::vector<int32_t> prompt;
   std::shared_ptr<Notifier> notifier;  // Rung whenever there is news. Steps stay short while such a request decodes.
+  int32_t adapter = kNoAdapter;        // Its place among the model's.
 
   // A forward pass. A request that asks for logits, hidden states or a cache generates nothing.
 
@@ -38,8 +42,10 @@ struct RequestSpec {
   /// follows each in the prompt, as if that had been generated.
   std::vector<int32_t> scored_positions;
   HiddenStates hidden_states = HiddenStates::None;
-  bool keeps_cache = false;  // Its keys and values stay, for later passes to go on from, until it is cancelled.
-  uint64_t past = 0;         // The id of such a request. The prompt follows its first `past_length` tokens.
+  Pooling pooling = Pooling::None;  // Makes one row of the last hidden states.
+  int pooled_from = 0;              // Tokens at the prompt's start that pooling leaves out.
+  bool keeps_cache = false;         // Its keys and values stay, for later passes to go on from, until it is cancelled.
+  uint64_t past = 0;                // The id of such a request. The prompt follows its first `past_length` tokens.
   int past_length = 0;
   std::vector<int32_t> position_ids;  // One a token; by default its place in the sequence.
   std::vector<int32_t> token_types;   // One a token; by default 0.
@@ -66,6 +72,8 @@ struct RequestSpec {
   std::vector<int32_t> also_penalised;  // Ids that the repetition penalty treats as seen.
   std::map<int32_t, float> logit_bias;
   std::shared_ptr<const TokenRules> rules;  // Normalised, or null.
+  uint64_t grammar_digest = 0;              // Unless it is 0, the new tokens follow a grammar.
+  std::shared_ptr<const Grammar> grammar;   // That grammar, which only process 0 needs.
   uint64_t seed = 0;
   uint32_t draw = 0;        // Tells apart the completions that share a seed.
   std::string cache_scope;  // Only requests with the same one share cached prefixes.
@@ -83,11 +91,12 @@ struct RequestSpec {
   /// Calls `visit` with the plain fields that ranks must agree on.
   template <class Self, class Visit>
   static void visit_fields(Self& spec, Visit& visit) {
-    visit(spec.prompt, spec.scored_positions, spec.hidden_states, spec.keeps_cache, spec.past, spec.past_length,
-          spec.position_ids, spec.token_types, spec.rotary_length, spec.padding, spec.embeddings, spec.max_new_tokens,
-          spec.min_new_tokens, spec.end_tokens, spec.stop_strings, spec.stops_span_prompt, spec.drops_first_space,
-          spec.sampling, spec.also_penalised, spec.logit_bias, spec.rules, spec.cache_scope, spec.logprobs,
-          spec.top_logprobs, spec.keep_logits, spec.fixed_drafts);
+    visit(spec.prompt, spec.adapter, spec.scored_positions, spec.hidden_states, spec.pooling, spec.pooled_from,
+          spec.keeps_cache, spec.past, spec.past_length, spec.position_ids, spec.token_types, spec.rotary_length,
+          spec.padding, spec.embeddings, spec.max_new_tokens, spec.min_new_tokens, spec.end_tokens, spec.stop_strings,
+          spec.stops_span_prompt, spec.drops_first_space, spec.sampling, spec.also_penalised, spec.logit_bias,
+          spec.rules, spec.grammar_digest, spec.cache_scope, spec.logprobs, spec.top_logprobs, spec.keep_logits,
+          spec.fixed_drafts);
   }
 
   /// Adds all that ranks must agree on. They take rank 0's seed, so that is left out.
@@ -114,7 +123,7 @@ struct Progress {
   std::vector<float> logprobs;
   std::vector<std::vector<TokenLogprob>> top_logprobs;
   std::vector<float> logits;  // Whole rows, one after another.
-  std::vector<float> hidden;  // As HiddenLayout describes. They come with the finish.
+  std::vector<float> hidden;  // As HiddenLayout describes, or pooled. They come with the finish.
   int cached_tokens = 0;      // Of the prompt, found in the prefix cache. It comes with every token.
   int drafted_tokens = 0;     // So far, as are those of them that were accepted. They come with every token too.
   int accepted_tokens = 0;

@@ -191,6 +191,11 @@ void Scheduler::fail_all(const std::exception_ptr& error) {
   retire_finished();
 }
 
+void Scheduler::clear_cache(bool forgets_pages) {
+  for (auto& [id, kept] : std::exchange(kept_, {})) cache_.release(kept.table);
+  cache_.clear(forgets_pages);
+}
+
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = counts_;
   stats.running = static_cast<int>(running_.size());

@@ -75,6 +75,9 @@ class Scheduler {
 
   void fail_all(const std::exception_ptr& error);
 
+  /// Forgets all keys and values, and with `forgets_pages` their memory too. The scheduler must be idle.
+  void clear_cache(bool forgets_pages);
+
   SchedulerStats stats() const;
 
  private:

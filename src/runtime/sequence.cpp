@@ -8,12 +8,6 @@
 namespace shardwise {
 namespace {
 
-/// Claims room in the step's result.
-Range add_top_logits(int count, Batch& batch) {
-  batch.top_logits += count;
-  return {batch.top_logits - count, batch.top_logits};
-}
-
 /// The context shortens any request. The cache's cap shortens only one that set no limit of its own; the others
 /// get an error when they reach it. The last token is never run, so it needs no room in the cache.
 int max_length(const RequestSpec& spec, int context, int64_t cache_tokens) {
@@ -34,6 +28,7 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, con
                     std::span(spec_.prompt).first(spec_.stops_span_prompt ? spec_.prompt.size() : 0),
                     spec_.drops_first_space),
       logit_rules_(spec_),
+      pooler_(spec_.pooling, spec_.pooled_from),
       tokens_(spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
       first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
@@ -60,6 +55,7 @@ void Sequence::schedule(int count, int checked, int lookahead, const CacheManage
   const auto first_row = static_cast<int>(batch.rows.size());
   const int first_token = computed_ - spec_.past_length;
   batch.sequences.push_back({first_row, first_row + count + checked});
+  if (spec_.adapter != kNoAdapter) batch.adapted.push_back({batch.sequences.back(), spec_.adapter});
   const BatchRow pages =
       cache.describe(table, {computed_, latest_position() + count + checked + lookahead}, is_at_start(), batch);
   batch.hidden_states = std::max(batch.hidden_states, spec_.hidden_states);
@@ -156,7 +152,7 @@ bool Sequence::switches_rotary() {
 PrefixIndex::Name Sequence::root() const {
   const bool is_scaled = scaling_.scaling != RotaryScaling::Fixed && first_length_ > scaling_.threshold;
   const int scaled = scaling_.scaling == RotaryScaling::Switched ? -1 : -first_length_;
-  return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope};
+  return {.number = is_scaled ? scaled : 0, .scope = spec_.cache_scope, .adapter = spec_.adapter};
 }
 
 int Sequence::next_snapshot(int from) const {
@@ -194,32 +190,42 @@ void Sequence::unschedule(int rows) {
   scores_started_ = scores_done_;
 }
 
-// A sequence bias can be too large to take off again, so the logprob then comes from a copy of the logits.
-bool Sequence::copies_logits() const {
-  return spec_.keep_logits || (spec_.logprobs && spec_.rules && spec_.rules->raises_or_lowers());
-}
-
 bool Sequence::has_bulky_outputs() const {
   constexpr int kFewTopLogprobs = 256;
-  return spec_.is_pass() || copies_logits() || spec_.top_logprobs > kFewTopLogprobs;
+  return spec_.is_pass() || spec_.keep_logits || spec_.top_logprobs > kFewTopLogprobs;
 }
 
 Output Sequence::sampling_output(Batch& batch, const LogitRules& rules, std::span<const int32_t> before,
                                  bool lacks_own) const {
   Output output{.row = static_cast<int>(batch.rows.size()) - 1,
-                .copy_to = copies_logits() ? batch.copies++ : -1,
-                .top = add_top_logits(spec_.top_logprobs, batch),
+                .copy_to = spec_.keep_logits ? batch.copies++ : -1,
+                .top = batch.add_top_logits(spec_.top_logprobs),
                 .wants_logprob = spec_.logprobs || spec_.top_logprobs > 0,
                 .options = spec_.sampling,
                 .seed = request_->seed(),
                 .counts_own_token = lacks_own && spec_.sampling.counts_tokens()};
   rules.append_to(output, batch.rule_words, before, std::ssize(before) + 2 == max_length_);
+  if (spec_.grammar_digest != 0) output.mask = std::exchange(batch.mask_words, batch.mask_words + mask_words());
   return output;
+}
+
+void Sequence::write_masks(int outputs, std::span<uint32_t> masks) {
+  if (finished_) return;
+  grammar_.write_masks(*spec_.grammar, spec_.end_tokens, tokens().subspan(spec_.prompt.size()),
+                       std::span(drafts.tokens).first(outputs - 1), masks.first(size_t{1} * outputs * mask_words()));
+}
+
+std::string Sequence::why_all_are_banned() const {
+  const std::string where = str_cat(" after ", tokens_.size(), " tokens");
+  if (const std::string reason = grammar_.failure(); !reason.empty())
+    return str_cat("the constraint cannot be enforced", where, ": ", reason, "; simplify it");
+  return str_cat("every token", spec_.grammar_digest != 0 ? " that the constraint allows" : "", " is banned", where,
+                 "; ban fewer with suppress_tokens, bad_words_ids or no_repeat_ngram_size");
 }
 
 Output Sequence::scoring_output(int position, Batch& batch) const {
   if (!spec_.logprobs) return {.copy_to = batch.copies++};
-  return {.top = add_top_logits(spec_.top_logprobs, batch),
+  return {.top = batch.add_top_logits(spec_.top_logprobs),
           .wants_logprob = true,
           .given_token = spec_.prompt[position + 1]};
 }
@@ -233,9 +239,7 @@ void Sequence::accept(const OutputResult& result) {
                                        "the logits hold NaN or infinity; unless the weights are damaged, the model "
                                        "overflows its type: load it with dtype=\"bfloat16\" or \"float32\"")));
   } else if (sampled.token == kAllBanned) {
-    fail(std::make_exception_ptr(Error(
-        ErrorKind::Input, str_cat("every token is banned after ", tokens_.size(),
-                                  " tokens; ban fewer with suppress_tokens, bad_words_ids or no_repeat_ngram_size"))));
+    fail(std::make_exception_ptr(Error(ErrorKind::Input, why_all_are_banned())));
   } else if (spec_.is_pass()) {
     ++scores_done_;
     if (spec_.logprobs) return publish_token(result, Finish::Running);
@@ -279,18 +283,14 @@ void Sequence::accept_token(const OutputResult& result) {
 void Sequence::publish_token(const OutputResult& result, Finish finish) {
   const Sampled& sampled = result.sampled;
   const std::span<const float> logits = result.logits;
-  float logit = logits.empty() ? sampled.logit : logits[sampled.token];
   std::vector<TopLogit> sorted(result.top.begin(), result.top.end());
   std::ranges::sort(sorted, &TopLogit::precedes);
   std::vector<TokenLogprob> top;
   top.reserve(sorted.size());
-  for (const TopLogit& entry : sorted) {
-    top.push_back({entry.token, entry.logit - sampled.log_sum});
-    if (entry.token == sampled.token) logit = entry.logit;  // Taking a penalty off again may have rounded.
-  }
+  for (const TopLogit& entry : sorted) top.push_back({entry.token, entry.logit - sampled.log_sum});
   request_->publish([&](Progress& progress) {
     progress.tokens.push_back(sampled.token);
-    if (spec_.logprobs) progress.logprobs.push_back(logit - sampled.log_sum);
+    if (spec_.logprobs) progress.logprobs.push_back(sampled.logit - sampled.log_sum);
     if (!top.empty()) progress.top_logprobs.push_back(std::move(top));
     if (spec_.keep_logits) progress.logits.insert(progress.logits.end(), logits.begin(), logits.end());
     progress.cached_tokens = cached_tokens_.value_or(0);
@@ -304,6 +304,13 @@ void Sequence::collect_hidden(const Batch& batch, Range rows, std::vector<float>
   const HiddenLayout given(model_, batch.hidden_states);
   const HiddenLayout wanted(model_, spec_.hidden_states);
   const auto tokens = static_cast<int>(tokens_.size());
+  if (spec_.pooling != Pooling::None) {
+    for (int row = rows.begin; row < rows.end; ++row) {
+      const size_t from = given.offset(given.states - 1, row, static_cast<int>(batch.rows.size()));
+      pooler_.add(batch.rows[row].position - spec_.past_length, std::span(hidden).subspan(from, model_.embedding));
+    }
+    return;
+  }
   if (batch.sequences.size() == 1 && rows.size() == tokens) return hidden_.swap(hidden);
   hidden_.resize(wanted.floats(tokens));
   for (int state = 0; state < wanted.states; ++state) {
@@ -322,7 +329,7 @@ void Sequence::end_step(const Batch& batch, Range rows, std::vector<float>& hidd
   if (awaits_result() || computed_ < length()) return;
   finished_ = completed_ = true;
   request_->publish([&](Progress& progress) {
-    progress.hidden = std::move(hidden_);
+    progress.hidden = spec_.pooling == Pooling::None ? std::move(hidden_) : pooler_.result();
     progress.finish = Finish::Length;
   });
 }

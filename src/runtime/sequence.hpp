@@ -9,6 +9,7 @@
 #include "backend/batch.hpp"
 #include "cache/cache_manager.hpp"
 #include "runtime/decoding/draft_state.hpp"
+#include "runtime/decoding/grammar_cursor.hpp"
 #include "runtime/logit_rules.hpp"
 #include "runtime/request.hpp"
 #include "runtime/stop_strings.hpp"
@@ -65,6 +66,9 @@ class Sequence {
 
   /// Takes back the last schedule(), which added `rows`. Every earlier output must have been accepted.
   void unschedule(int rows);
+
+  /// Writes the masks of its `outputs` at the start of `masks`. Their step must be the only one that it is in.
+  void write_masks(int outputs, std::span<uint32_t> masks);
 
   /// Receives the oldest scheduled output.
   void accept(const OutputResult& result);
@@ -146,7 +150,8 @@ class Sequence {
   void add_embeddings(int count, Batch& batch) const;
   void collect_hidden(const Batch& batch, Range rows, std::vector<float>& hidden);
   int rotary_length(int position) const;
-  bool copies_logits() const;
+  int mask_words() const { return ceil_div(model_.vocabulary, kMaskBits); }
+  std::string why_all_are_banned() const;
 
   /// For the batch's last row. `before` holds the tokens before its own, and `rules` may lack that one.
   Output sampling_output(Batch& batch, const LogitRules& rules, std::span<const int32_t> before, bool lacks_own) const;
@@ -160,6 +165,8 @@ class Sequence {
   const RotarySpec& scaling_;
   StopStrings stop_strings_;
   LogitRules logit_rules_;
+  GrammarCursor grammar_;
+  Pooler pooler_;
   std::vector<int32_t> tokens_;  // After the past.
   std::optional<int> cached_tokens_;
   int max_length_;

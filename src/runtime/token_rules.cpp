@@ -19,10 +19,6 @@ void TokenRules::normalize() {
   std::ranges::sort(forced_last);
 }
 
-bool TokenRules::raises_or_lowers() const {
-  return std::ranges::any_of(sequence_bias, [](const SequenceBias& entry) { return std::isfinite(entry.bias); });
-}
-
 void TokenRules::validate(int vocabulary) const {
   for (const SequenceBias& entry : sequence_bias) validate_ids(entry.tokens, "biased token", vocabulary);
   for (const auto* ids : {&suppressed, &begin_suppressed}) validate_ids(*ids, "suppressed token", vocabulary);

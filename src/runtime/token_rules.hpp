@@ -31,9 +31,6 @@ struct TokenRules {
   /// Puts the lists in the order that sampling needs, and makes an infinite bias a large one.
   void normalize();
 
-  /// Whether any bias is other than a ban.
-  bool raises_or_lowers() const;
-
   /// Throws if an id is outside the vocabulary.
   void validate(int vocabulary) const;
 

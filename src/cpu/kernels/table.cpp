@@ -7,6 +7,7 @@
 #include "cpu/kernels/ceilings.hpp"
 #include "cpu/kernels/linear.hpp"
 #include "cpu/kernels/norm.hpp"
+#include "cpu/kernels/panel.hpp"
 #include "cpu/kernels/recurrent.hpp"
 #include "cpu/kernels/scan.hpp"
 
@@ -52,6 +53,8 @@ extern const Kernels kKernels;
 const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .lanes = kLanes,
                        .linear = kLinear,
+                       .write_outputs = write_outputs,
+                       .add_panel = add_panel,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .make_whole = make_whole,
                        .has_tiles = kHasTiles,

@@ -4,6 +4,7 @@
 // what it describes.
 
 #include "backend/ops.hpp"
+#include "backend/strided_copy.hpp"
 #include "cuda/stream.hpp"
 
 namespace shardwise::cuda {
@@ -34,6 +35,10 @@ void select_outputs(Stream& stream, const Step& step, Rows in, Rows out);
 void cap_logits(Stream& stream, Rows logits, float scale, float cap);
 void gate(Stream& stream, const Gating& gating, Rows factors, Rows values);
 void copy_pages(Stream& stream, std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes);
+
+// strided_copy.cu
+
+void copy_strided(Stream& stream, const StridedCopy& copy);
 
 // drafting.cu
 

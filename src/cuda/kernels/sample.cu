@@ -70,9 +70,15 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
   if (output.given_token != kNoToken) return {output.given_token, logits[output.given_token], sampled.log_sum};
 
   const SamplingOptions& options = output.options;
-  const auto processor = [&] { return LogitProcessor{output, step.rule_words, step.rows[output.row].token}; };
+  const bool keeps_raw = output.wants_logprob && output.changes_logits();
+  __shared__ float own_raw;
+  if (keeps_raw) {
+    const float own = step.logit_processor(output).keep_raw(logits, thread_index(), kThreads);
+    if (thread_index() == 0) own_raw = own;
+    __syncthreads();
+  }
   if (output.changes_logits()) {
-    processor().apply(logits, {0, count}, thread_index(), kThreads, [] { __syncthreads(); });
+    step.logit_processor(output).apply(logits, {0, count}, thread_index(), kThreads, [] { __syncthreads(); });
     mine = scan(candidates, poison);
     best = best_in_block(mine);
     if (!can_choose(best.score)) return {failure_of(best.score)};
@@ -91,7 +97,7 @@ __device__ Sampled choose(const Step& step, const Output& output, float* logits,
     sampled.token = best_in_block(choice).token;
     sampled.logit = logits[sampled.token];
   }
-  if (output.wants_logprob) sampled.logit = processor().undo(sampled.logit, sampled.token);
+  if (keeps_raw) sampled.logit = step.logit_processor(output).raw_logit(sampled.token, own_raw, sampled.logit);
   return sampled;
 }
 

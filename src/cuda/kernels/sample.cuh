@@ -116,7 +116,7 @@ inline __device__ float top_k_threshold(Candidates& candidates, int k, float lar
   float threshold = -INFINITY;
   if (k <= kThreads) {  // If k threads hold a logit this large, so does the row.
     threshold = bisect(threshold, largest, [&](float x) { return __syncthreads_count(thread_largest >= x) >= k; });
-    candidates = narrow(candidates, threshold);
+    candidates = narrow(candidates, fmaxf(threshold, -FLT_MAX));  // A mask may leave fewer than k tokens.
   }
   return bisect(threshold, largest, [&](float x) {
     if (candidates.tokens != nullptr && candidates.count <= kThreads)

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ ShortlistDraft draft;
   const int index = static_cast<int>(blockIdx.x);
   const Output output = step.outputs[index];
-  const int32_t own_token = step.rows[output.row].token;
+  const LogitProcessor processor = step.logit_processor(output);
   const NoiseKey noise_key = step.noise_key(output);
   const int place = output.needs_whole_row() ? whole_rows_before(step, index) : -1;
   begin_kernel();
@@ -44,7 +44,6 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
   if (output.changes_logits()) {
-    const LogitProcessor processor{output, step.rule_words, own_token};
     processor.apply(row, {first_token, first_token + logits.width}, thread_index(), kThreads, [] { __syncthreads(); });
     mine = scan(candidates, poison);
   }

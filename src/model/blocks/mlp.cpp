@@ -16,17 +16,19 @@ class MlpBlock final : public Block {
               .output_norm = out.output_norm("down_norm")};
     down_.weight = out.matrix(matrix);
     out.product(down_);
+    adapters_ = {out, matrix};
   }
 
   BlockOutput forward(const StepContext& step) const override {
     columns_.forward(step, step.normed, step.scratch(inner_));
-    return step.project(step.scratch(inner_), down_, columns_.split().order);
+    return step.project(step.scratch(inner_), down_, columns_.split().order, adapters_);
   }
 
  private:
   MlpColumns columns_;
   Scratch inner_;
   Linear down_;
+  AdapterTerm adapters_;
 };
 
 }  // namespace
@@ -60,6 +62,7 @@ MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, const Options& op
          .gate_limit = spec.gate_limit,
          .outputs_each = experts > 0 ? outputs_each : 0};
   out.product(up_, options.rows_each);
+  adapters_ = {out, up, up_};
 }
 
 std::string MlpColumns::role(const char* module) const {
@@ -80,7 +83,7 @@ Assembly MlpColumns::down_matrix(const Declarations& out) const {
 void MlpColumns::forward(const StepContext& step, Rows in, Rows inner, ExpertTiles tiles) const {
   Linear up = up_;
   up.tiles = tiles;
-  step.backend.linear(in, up, inner.columns(split_.lead, split_.width));
+  adapters_.linear(step, in, up, inner.columns(split_.lead, split_.width));
 }
 
 std::unique_ptr<Block> make_block(const MlpSpec& spec, Declarations& out) {

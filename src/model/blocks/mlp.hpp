@@ -35,6 +35,7 @@ class MlpColumns {
   Options options_;
   Split split_;
   Linear up_;
+  AdapterTerm adapters_;
 };
 
 std::unique_ptr<Block> make_block(const MlpSpec& spec, Declarations& out);

@@ -11,21 +11,24 @@ class SharedExpert {
  public:
   SharedExpert(const MoeSpec& spec, Declarations& out)
       : columns_(shared_expert(spec, out)), inner_(out.inner({&columns_.split()})) {
-    down_.weight = out.matrix(columns_.down_matrix(out));
+    const Assembly matrix = columns_.down_matrix(out);
+    down_.weight = out.matrix(matrix);
     out.product(down_);
+    adapters_ = {out, matrix};
   }
 
   int parts() const { return columns_.split().order.part_count; }
 
   void forward(const StepContext& step, Partials out) const {
     columns_.forward(step, step.normed, step.scratch(inner_));
-    step.backend.linear_partials(step.scratch(inner_), down_, columns_.split().order, out);
+    adapters_.linear_partials(step, step.scratch(inner_), down_, columns_.split().order, out);
   }
 
  private:
   MlpColumns columns_;
   Scratch inner_;
   Linear down_;
+  AdapterTerm adapters_;
 };
 
 /// A shared expert is one more term of the routed ones' sum.
@@ -63,9 +66,11 @@ class LatentMoeBlock final : public Block {
         split_(out.split_columns("experts_out", spec.expert.down_format, spec.latent)),
         inner_(out.inner({&shared_.split(), &split_})) {
     edges_ = {.norm = out.block_norm("mlp_norm")};
-    in_.weight =
-        out.matrix(whole_matrix(out.name("experts_in"), spec.latent, out.spec.hidden, out.format("experts_in")));
+    const Assembly narrowing =
+        whole_matrix(out.name("experts_in"), spec.latent, out.spec.hidden, out.format("experts_in"));
+    in_.weight = out.matrix(narrowing);
     out.product(in_);
+    in_adapters_ = {out, narrowing, in_};
     routed_.emplace(spec, out, false);
     output_.declare(out, shared_.split(), shared_.down_matrix(out), split_,
                     split_.output_matrix(out.name("experts_out"), out.spec.hidden));
@@ -78,7 +83,7 @@ class LatentMoeBlock final : public Block {
     const Rows sums = step.scratch(sums_[1]);
     const Routing routing = router_.forward(step, step.normed);
     shared_.forward(step, step.normed, inner);
-    step.backend.linear(step.normed, in_, step.scratch(narrow_));
+    in_adapters_.linear(step, step.normed, in_, step.scratch(narrow_));
     routed_->forward(step, routing, step.scratch(narrow_));
     const BlockOutput routed = routed_->combine(step);
     step.collective.all_reduce_add_norm(routed.partials, {.residual = step.scratch(sums_[0]),
@@ -99,6 +104,7 @@ class LatentMoeBlock final : public Block {
   Split split_;
   Scratch inner_;
   Linear in_;
+  AdapterTerm in_adapters_;
   std::optional<RoutedExperts> routed_;
   JointOutput output_;
   Scratch narrow_;

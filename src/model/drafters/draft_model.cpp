@@ -16,7 +16,11 @@ class DraftModel final : public Drafter {
   void forward(const StepContext& step) override {
     const Drafting& drafting = step.batch.drafting;
     step.backend.accept_drafts(step, drafting.acceptance, {}, {});
-    for (const DraftPass& pass : drafting.passes) model_->forward(step.start_pass(pass), {});
+    for (const DraftPass& planned : drafting.passes) {
+      const StepContext pass = step.start_pass(planned);
+      model_->forward(pass, {});
+      model_->sample(pass);
+    }
   }
 
  private:

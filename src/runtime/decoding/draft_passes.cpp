@@ -71,8 +71,7 @@ void DraftPasses::add_output(int row, const Member& member) {
     output.options.repetition_penalty = 1;
   }
   if (output.needs_whole_row()) output.options.top_k = kMaxShortlistTopK;
-  batch_.top_logits += reported_logits_;
-  output.top = {batch_.top_logits - reported_logits_, batch_.top_logits};
+  output.top = batch_.add_top_logits(reported_logits_);
   out_.outputs.push_back(output);
   StepShape& shape = out_.passes.back().shape;
   ++shape.output_count;

@@ -72,6 +72,7 @@ void reserve_for_operations(Backend& backend, bool on_gpu) {
                    .top_logits = 1 << 15,
                    .pages = 256,
                    .rule_words = 1 << 14,
+                   .mask_words = 1 << 16,
                    .run_pages = 256},
                   {.heads = 32,
                    .kv_heads = 32,
@@ -236,7 +237,10 @@ Values Device::read(Rows rows) {
 
 StepResult Device::run(const Batch& batch, FunctionRef<void(const Step&)> forward, std::span<std::byte* const> pages) {
   std::byte* const no_page = nullptr;
-  backend().start_step(batch, pages.empty() ? std::span(&no_page, 1) : pages, forward);
+  backend().start_step(batch, pages.empty() ? std::span(&no_page, 1) : pages, [&](const Step& step) {
+    if (!step.has_masks) forward(step);
+  });
+  if (batch.mask_words > 0) backend().resume_step(batch.masks, forward);
   return backend().finish_step();
 }
 

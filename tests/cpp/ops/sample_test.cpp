@@ -47,6 +47,47 @@ OP_TEST(greedy_sampling_takes_the_lowest_id_among_the_largest) {
   }
 }
 
+/// Gives an output of `batch` the mask that `allows` describes.
+void add_mask(Batch& batch, Output& output, int vocabulary, FunctionRef<bool(int32_t)> allows) {
+  output.mask = batch.mask_words;
+  batch.masks.resize(batch.mask_words += ceil_div(vocabulary, kMaskBits));
+  for (int32_t token = 0; token < vocabulary; ++token) {
+    if (allows(token)) batch.masks[output.mask + token / kMaskBits] |= mask_bit(token);
+  }
+}
+
+OP_TEST(a_mask_draws_as_if_the_other_logits_were_far_lower) {
+  const SamplingOptions kinds[] = {
+      {}, {.temperature = 1}, {.temperature = 1, .top_k = 20}, {.temperature = 1, .top_p = 0.9F}};
+  for (const int count : {5, 33, 8193, 50021}) {  // A GPU block masks 8,192 at a time.
+    SCOPED_TRACE(str_cat(count, " tokens"));
+    const int spacings[] = {1, 2, 31, 1000, count};  // Between the tokens that are allowed.
+    const auto allows = [&](int row, int token) { return (count - 1 - token) % spacings[row / std::size(kinds)] == 0; };
+    const auto logit = [](int row, int token) { return pick(4096, 30, row, token) / 512.0F; };
+    const Values logits(std::size(spacings) * std::size(kinds), count, logit);
+    const Values lowered(logits.rows, count,
+                         [&](int row, int token) { return allows(row, token) ? logit(row, token) : -1e4F; });
+    std::vector<Output> outputs(logits.rows);
+    for (int row = 0; row < logits.rows; ++row)
+      outputs[row] = {.options = kinds[row % std::size(kinds)], .seed = mix_bits(row)};
+    std::vector<int32_t> expected;
+    for (const Sampled& sampled : sample(device, lowered, outputs).sampled) expected.push_back(sampled.token);
+
+    Batch batch = make_sampling_batch(outputs);
+    for (Output& output : batch.outputs) {
+      output.wants_logprob = true;
+      add_mask(batch, output, count, [&](int32_t token) { return allows(output.row, token); });
+    }
+    const Device::Scope scope(device);
+    const Rows rows = device.input(DType::Float32, logits);
+    const StepResult result = device.run(batch, [&](const Step& step) { device.backend().sample(step, rows); });
+    for (int row = 0; row < logits.rows; ++row) {
+      EXPECT_EQ(result.sampled[row].token, expected[row]) << "row " << row;
+      check_log_sum(logits[row], count, result.sampled[row].log_sum);
+    }
+  }
+}
+
 OP_TEST(logits_that_are_not_finite_give_no_token) {
   constexpr int kCount = 4099;
   Values logits(4, kCount);
@@ -258,6 +299,8 @@ class RandomStep {
       batch.rows[output.row].position = below(kPageTokens);
       choose_options(output, has_top_k);
       if (below(2) == 0) add_rules(output);
+      if (const int share = one_of({0, 0, 0, 2, 50, 3000}); share > 0 && seed % 2 == 0)
+        add_mask(batch, output, vocabulary, [&](int32_t) { return below(share) == 0; });
       if (output.row % 5 == 1 && seed % 3 != 0) ask_for_whole_row(output);
     }
   }
