@@ -8,7 +8,7 @@ from shardwise._util import extras
 from shardwise.errors import Error
 from shardwise.loading import load
 from shardwise.model import Model
-from shardwise.results import Completion, RankMemory
+from shardwise.results import Completion, RankMemory, Score
 
 if TYPE_CHECKING:
     from shardwise.accelerator import get_accelerator as get_accelerator
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardwise.compat.inference import init_inference as init_inference
     from shardwise.compat.on_device import OnDevice as OnDevice
 
-__all__ = ["Completion", "Error", "Model", "RankMemory", "load"]
+__all__ = ["Completion", "Error", "Model", "RankMemory", "Score", "load"]
 
 # DeepSpeed's names. They need PyTorch, so they are imported when first used.
 _HOMES = {

@@ -13,14 +13,18 @@ from shardwise._util.progress import progress_bar
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.key_biases import warn_of_large_keys
 from shardwise.checkpoints.repository import Token
+from shardwise.checkpoints.unmerged import Lora, UnmergedAdapters, check_lora
 from shardwise.checkpoints.views import Tensors
 from shardwise.distributed.job import current_job
 from shardwise.distributed.rendezvous import reporting_failures
-from shardwise.errors import UnsupportedError
+from shardwise.embedding import Recipe, make_task, read_recipe, refuse_nested_model
+from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.families.family import Family
 from shardwise.generation import read_defaults
 from shardwise.model import Model
 from shardwise.speculation import OTHER_KEYWORDS, Speculate, Speculator, Target, check_speculate
 from shardwise.text import Tokenizer
+from shardwise.training import Updater
 
 # Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.
 _OTHER_NAMES = {
@@ -31,6 +35,7 @@ _OTHER_NAMES = {
     "quantize": ("quantization", "quantization_config", "load_in_8bit", "load_in_4bit"),
     "prefix_cache": ("enable_prefix_caching",),
     "speculate": OTHER_KEYWORDS,
+    "lora": ("enable_lora", "lora_modules", "adapters", "adapter"),
     "threads": ("num_threads", "n_threads"),
     "kv_cache_bytes": ("kv_cache_memory_bytes", "gpu_memory_utilization"),
     "kv_cache_dtype": ("cache_dtype", "cache_implementation"),
@@ -50,6 +55,7 @@ def load(
     reproducible: bool = False,
     prefix_cache: bool = False,
     speculate: Speculate = None,
+    lora: Lora = None,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
     kv_cache_dtype: Any = None,
@@ -63,7 +69,7 @@ def load(
 
     Args:
         model: A hub name, a Hugging Face folder or a pre-sharded folder, quantised or not. A LoRA adapter is merged
-            as it loads.
+            as it loads. An encoder or a sentence-transformers folder embeds or reranks, and does not generate.
         tp: The ranks that split each layer, from 1 to the number of attention heads. By default the length of
             `device`, else the number of processes that a launcher started, each divided by `pp`; else 1. Under a
             launcher each process is one rank.
@@ -78,6 +84,8 @@ def load(
             from the request's own text, and "mtp" with the checkpoint's prediction heads. A hub name or a folder
             names a smaller model with the same tokenizer, or EAGLE-3, DFlash or DSpark heads. True takes the
             checkpoint's heads if it has them and they fit, else lookup.
+        lora: LoRA adapters by name, each a hub name or a folder. They stay apart from the weights, and each request
+            chooses one, or none, with `adapter`.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
             90% of what is free after loading.
@@ -90,6 +98,7 @@ def load(
     known = [name for name, option in inspect.signature(load).parameters.items() if option.kind is option.KEYWORD_ONLY]
     arguments.refuse_unknown("load", unknown, known, _RENAMED)
     check_speculate(speculate)
+    check_lora(lora)
     options = devices.engine_options(
         tp=tp,
         pp=pp,
@@ -104,7 +113,7 @@ def load(
     )
     with reporting_failures(options.devices):
         folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
-        return load_folder(folder, options, dtype, quantize, device, speculate=speculate, token=token)
+        return load_folder(folder, options, dtype, quantize, device, speculate=speculate, lora=lora, token=token)
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
@@ -116,7 +125,9 @@ def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
 
 def require_decoder(name: str, spec: _core.ModelSpec) -> None:
     if not spec.causal:
-        raise UnsupportedError(f"{name} is an encoder, and predicts no next token; run it through init_inference")
+        raise UnsupportedError(
+            f"{name} is an encoder, and predicts no next token; run it through load or init_inference"
+        )
 
 
 def check_before_reading(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: _core.DType | None) -> None:
@@ -142,6 +153,18 @@ def start_engine(
         return _core.Engine(spec, tensors, options, observer)
 
 
+def _tensors(folder: ModelFolder, family: Family, spec: _core.ModelSpec, recipe: Recipe | None) -> Tensors:
+    tensors = folder.tensors(family, spec)
+    if recipe is None or recipe.needs_head:
+        return tensors
+    recipe.drop_head(spec)  # Again, since a checkpoint that has a head of its own unties the spec's.
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("head.")}
+
+
+def _companions(folder: ModelFolder, family: Family, spec: _core.ModelSpec, recipe: Recipe | None) -> dict[str, bytes]:
+    return folder.companion_files() | folder.head_file(family, spec) | (recipe.companions if recipe else {})
+
+
 def load_folder(
     folder: ModelFolder,
     options: _core.EngineOptions,
@@ -150,36 +173,55 @@ def load_folder(
     device: Any = None,
     *,
     speculate: Speculate = None,
+    lora: Lora = None,
     token: Token = None,
 ) -> Model:
     """`device` is as `load` was given it. It tells a process which devices the other ranks have."""
     wanted, quantization = devices.wanted_dtype(dtype), devices.parse_quantization(quantize)
+    refuse_nested_model(folder)
     family, spec = folder.describe(quantization)
-    require_decoder(folder.name, spec)
+    if recipe := read_recipe(folder, spec):
+        if not isinstance(speculate, bool | None):
+            raise ConfigError(f"speculate={speculate!r} drafts tokens, and {folder.name} generates none; omit it")
+        if lora:
+            raise ConfigError(
+                f"only a model that generates can switch adapters, and {folder.name} does not; omit lora, and load "
+                "the adapter itself as the model"
+            )
+        recipe.drop_head(spec)
+        speculate, options.prefix_cache = None, False
     speculator = Speculator(speculate, Target.of(folder, family, spec, quantization), token)
     speculator.configure(options)
-    check_before_reading(spec, options, wanted)
+    adapters = UnmergedAdapters(lora, family, spec, token)
+    check_before_reading(adapters.added_to(spec), options, wanted)
     speculator.read()
-    tensors = folder.tensors(family, spec)
-    defaults = read_defaults(folder.generation_config(), spec)
-    tokenizer = Tokenizer.from_folder(folder.companions)
-    companions = folder.companion_files() | folder.head_file(family, spec)
-    engine = start_engine(spec, tensors, options, wanted, speculator)
+    tensors = _tensors(folder, family, spec, recipe)
+    task = make_task(recipe, folder, family, spec) if recipe else None
+    defaults = {} if task else read_defaults(folder.generation_config(), spec)
+    tokenizer = task.reader.tokenizer if task else Tokenizer.from_folder(folder.companions)
+    companions = _companions(folder, family, spec, recipe)
+    spec.adapters = adapters.specs
+    engine = start_engine(spec, tensors | adapters.tensors, options, wanted, speculator)
     if advice := links.advice(
         spec, options.devices, device, through_host=engine.placement().transport.through_host_memory
     ):
         print(advice, file=sys.stderr)
-    return Model(engine, spec, tokenizer, defaults, companions, speculator.summary)
+    updater = Updater(family, spec, folder.config_fields(), options.devices.names, task.name if task else "generate")
+    return Model(engine, spec, tokenizer, defaults, companions, speculator.summary, task, updater)
 
 
 def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None, pp: int = 1) -> str:
     """Writes a pre-sharded folder without holding the model. Returns its types, in words."""
     wanted = devices.wanted_dtype(dtype)
+    refuse_nested_model(folder)
     family, spec = folder.describe(devices.parse_quantization(quantize))
+    # Without modules there is nothing more to save, and a classifier that `load` refuses can still be sharded.
+    if recipe := read_recipe(folder, spec) if folder.module_files() or spec.causal else None:
+        recipe.drop_head(spec)
     spec.check_ranks(devices.check_rank_count("tp", tp), devices.check_stage_count(pp))
-    tensors = folder.tensors(family, spec)
+    tensors = _tensors(folder, family, spec, recipe)
     saved = choose_dtype(tensors, wanted)
-    companions = folder.companion_files() | folder.head_file(family, spec)
+    companions = _companions(folder, family, spec, recipe)
     with progress_bar("Writing") as observer:
         _core.save_tensors(out, companions, spec, saved, tp, tensors, observer, pp)
     return devices.describe_types(saved.name, devices.quantization_name(spec.quantization))

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from shardwise import _core, devices
 from shardwise._util import arguments
-from shardwise.errors import ArgumentError, InputError
-from shardwise.generation import Options, Settings, blaming_defaults
-from shardwise.generation.padding import Padding
-from shardwise.generation.prompts import PromptReader, Prompts
-from shardwise.generation.streaming import Stream, completion
-from shardwise.results import RankMemory
+from shardwise.errors import InputError, UnsupportedError
+from shardwise.generation import Options
+from shardwise.generation.adapters import adapter_number
+from shardwise.generation.batch import Decoder
+from shardwise.generation.generating import Generation
+from shardwise.generation.prompts import Given
+from shardwise.generation.scoring import ScoreOptions, Scoring
+from shardwise.generation.streaming import Stream
+from shardwise.results import Completion, RankMemory
 from shardwise.text import Tokenizer
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+    from shardwise.embedding import Embedder, Reranker
+    from shardwise.training import Updater
+
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
+Prompts = Prompt | Messages | Iterable[Prompt | Messages] | Mapping[str, Any]
+TaskName = Literal["generate", "embed", "rerank"]
+
+_MODELS_OF_TASK = {
+    "generate": "a language model",
+    "embed": "an encoder, or a folder with sentence-transformers' modules.json",
+    "rerank": "a cross-encoder",
+}
 
 
 def summarize(engine: _core.Engine) -> str:
@@ -48,58 +62,59 @@ class Model:
         defaults: Mapping[str, Any],
         companions: Mapping[str, bytes],
         summary_of_drafts: str = "",
+        task: Embedder | Reranker | None = None,
+        updater: Updater | None = None,
     ) -> None:
         self._engine = engine
         self._spec = spec
         self._tokenizer = tokenizer
-        self._reader = PromptReader(tokenizer, spec.context)
         self._defaults = defaults
+        self._task = task
+        self._updater = updater
         self._companions = dict(companions)
         quantized = devices.quantization_name(spec.quantization)
         self._summary = summarize(engine) + (f"; {quantized} weights" if quantized else "") + summary_of_drafts
+        if count := len(spec.adapter_names):
+            self._summary += f"; {count} adapter{'s' * (count > 1)}"
+
+    @property
+    def task(self) -> TaskName:
+        """The method that this model is for. Its files decide that."""
+        return self._task.name if self._task else "generate"
 
     def generate(
         self,
-        prompt: Prompt | Sequence[Prompt] | Mapping[str, Any] | None = None,
+        prompt: Prompts | None = None,
         *,
         attention_mask: npt.ArrayLike | None = None,
-        messages: Messages | None = None,
+        messages: Messages | Iterable[Messages] | None = None,
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        prompt_options: Iterable[Mapping[str, Any] | None] | None = None,
+        progress: bool = True,
         **options: Unpack[Options],
     ) -> Any:
-        """Continues a prompt (text or ids), each of a list of prompts, what a tokenizer returned, or a chat.
+        """Continues a prompt (text, ids or a chat), each of any iterable of prompts, or what a tokenizer returned.
 
         Returns a `Completion` for each prompt; with `num_return_sequences` above 1, a list in place of each.
         Options have transformers' names and meanings. Their defaults come from the model's
         generation_config.json, and beyond that are greedy decoding up to an end token or the context limit.
+        All prompts are checked before the first runs, and an error names its prompt's index.
 
         Args:
             attention_mask: Zeros mark the ids that are padding. By default the pad token does, at either end.
-            messages: A chat. What it holds stays text, even where it spells a control token.
+            messages: A chat, or an iterable of chats. What they hold stays text, even where it spells a control token.
             continue_final_message: Whether to go on with the last message. By default, if it is the assistant's.
             chat_template_kwargs: Arguments for the chat template, such as {"enable_thinking": False}.
+            prompt_options: A dict for each prompt, of options and chat arguments that replace the keywords for it.
+            progress: Whether a batch that takes a while shows a bar, on a terminal or in a notebook.
         """
-        with blaming_defaults(self._defaults, options):
-            settings = Settings(self._defaults, options, self._spec)
-            prompts = self._read(
-                options, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
-            )
-            tickets = self._submit(prompts, settings)
-        try:
-            outputs = [ticket.result() for ticket in tickets]
-        finally:
-            for ticket in tickets:
-                ticket.cancel()
-
-        count, text_stream = settings.sequences, self._reader.text_stream
-        flat = [completion(out, text_stream(prompts, i // count), settings) for i, out in enumerate(outputs)]
-        results = flat if count == 1 else [flat[first : first + count] for first in range(0, len(flat), count)]
-        return results if prompts.batched else results[0]
+        given = Given.of(prompt, attention_mask, messages, continue_final_message, chat_template_kwargs)
+        return Generation(self._decoder(), given, options, prompt_options, progress=progress).results()
 
     def stream(
         self,
-        prompt: Prompt | Mapping[str, Any] | None = None,
+        prompt: Prompt | Messages | Mapping[str, Any] | None = None,
         *,
         attention_mask: npt.ArrayLike | None = None,
         messages: Messages | None = None,
@@ -108,21 +123,33 @@ class Model:
         **options: Unpack[Options],
     ) -> Stream:
         """Like `generate` for one completion, yielding tokens as they come. Closing the iterator cancels."""
-        with blaming_defaults(self._defaults, options):
-            settings = Settings(self._defaults, options, self._spec)
-            prompts = self._read(
-                options, prompt, attention_mask, messages, continue_final_message, chat_template_kwargs
-            )
-            if len(prompts.ids) > 1:
-                raise InputError(f"stream follows one prompt, and got a list of {len(prompts.ids)}; use generate")
-            if settings.sequences > 1:
-                raise InputError(f"num_return_sequences={settings.sequences} cannot be streamed; use generate")
-            (ticket,) = self._submit(prompts, settings)
-        return Stream(self._engine, ticket, self._reader.text_stream(prompts, 0), settings)
+        given = Given.of(prompt, attention_mask, messages, continue_final_message, chat_template_kwargs)
+        return Generation(self._decoder(), given, options, None, progress=False).stream()
 
-    def logits(self, prompt: Prompt, *, positions: Sequence[int] | None = None) -> npt.NDArray[np.float32]:
+    def score(
+        self,
+        prompt: Prompts,
+        completions: Prompt | Completion | Iterable[Any],
+        *,
+        attention_mask: npt.ArrayLike | None = None,
+        continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+        **options: Unpack[ScoreOptions],
+    ) -> Any:
+        """The log-probability of each token of each prompt's completion. Prompts are read as `generate` reads them.
+
+        A completion is text, ids or a `Completion`, and gets a `Score`. A list in place of one gets a list. So what
+        `generate` returned may be passed as it is, and under `reproducible` its logprobs come back bit for bit.
+        """
+        given = Given.of(prompt, attention_mask, None, continue_final_message, chat_template_kwargs)
+        return Scoring(self._decoder(), given, completions, options, progress=progress).results()
+
+    def logits(
+        self, prompt: Prompt, *, positions: Sequence[int] | None = None, adapter: str | None = None
+    ) -> npt.NDArray[np.float32]:
         """The logits after each token of a prompt, as [tokens, vocabulary]. `positions` picks rows, as in NumPy."""
-        ids = self._reader.ids(prompt)
+        ids = self._decoder().reader.ids(prompt)
         rows = list(range(len(ids))) if positions is None else arguments.integers("positions", positions)
         for row in rows:
             if ids and not -len(ids) <= row < len(ids):
@@ -131,13 +158,90 @@ class Model:
         rising = sorted(set(rows)) or [0]
 
         request = _core.RequestSpec()
-        request.prompt, request.scored_positions = ids, rising
+        request.prompt, request.scored_positions, request.adapter = ids, rising, adapter_number(self._spec, adapter)
         (ticket,) = self._engine.submit([request])
         try:
             logits: npt.NDArray[np.float32] = ticket.result().logits.reshape(len(rising), self._spec.vocabulary)
         finally:
             ticket.cancel()
         return logits if rows == rising else logits[np.searchsorted(rising, rows)]
+
+    def embed(
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        truncation: bool | None = None,
+    ) -> npt.NDArray[np.float32]:
+        """A vector for a text (or token ids), or a row for each of many, as sentence-transformers' `encode` gives.
+
+        Args:
+            prompt: Goes before each text. By default the model's default prompt, if it has one.
+            prompt_name: Picks one of the model's prompts, such as "query".
+            normalize_embeddings: Scales the results to length 1, after `truncate_dim`.
+            truncate_dim: Keeps only this many leading dimensions. By default the model's setting.
+            truncation: True cuts a text that passes the model's limit, and False refuses it. By default it is cut,
+                with a warning.
+        """
+        self._require("embed")
+        return cast("Embedder", self._task).embed(
+            self._engine,
+            texts,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            normalize_embeddings=normalize_embeddings,
+            truncate_dim=truncate_dim,
+            truncation=truncation,
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_k: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncation: bool | None = None,
+    ) -> list[dict[str, Any]]:
+        """{"corpus_id": index, "score": score} for the `top_k` best documents, as sentence-transformers' `rank` gives.
+
+        The other options are those of `embed`. The prompt goes before the query.
+        """
+        self._require("rerank")
+        return cast("Reranker", self._task).rerank(
+            self._engine, query, documents, top_k=top_k, prompt=prompt, prompt_name=prompt_name, truncation=truncation
+        )
+
+    def update_weights(self, source: Any) -> None:
+        """Replaces weights in place, so that the model gives the bits of a fresh load of them. It wakes the model.
+
+        Requests that were submitted earlier finish on the old weights, and later ones wait for the new. The prefix
+        cache is cleared. An update that is refused changes nothing. Under a launcher every rank must call this, with
+        the same whole tensors.
+
+        Args:
+            source: A transformers model, or all or some of its tensors as a mapping or as (name, tensor) pairs. They
+                are PyTorch tensors or NumPy arrays of any floating-point type, on the CPU or a GPU.
+        """
+        self._require_updater().update(self._engine, source)
+
+    def sleep(self, *, keep_weights: bool = True) -> None:
+        """Lets running requests finish, and frees the device. New requests fail until `wake` or `update_weights`.
+
+        Args:
+            keep_weights: Whether the weights wait in host memory. If not, `update_weights` must bring all of them.
+        """
+        if not arguments.flag("keep_weights", keep_weights):
+            self._require_updater().require_updatable()
+        self._engine.sleep(bool(keep_weights))
+
+    def wake(self) -> None:
+        """Ends `sleep`. If the device has no room, it raises `OutOfMemoryError` and the model sleeps on."""
+        self._engine.wake()
 
     def memory(self) -> list[RankMemory]:
         """What each rank of this process holds now."""
@@ -147,6 +251,7 @@ class Model:
         """Writes a pre-sharded folder, which loads at any `tp` and `pp`. Under a launcher every rank must call this.
 
         A model that the folder holds is replaced, at once and only if the new one is whole. Other files stay.
+        A folder holds no adapters, so a model that was loaded with `lora` is refused.
         """
         self._engine.save(arguments.folder("folder", folder), self._companions)
 
@@ -163,18 +268,15 @@ class Model:
     def __repr__(self) -> str:
         return f"<shardwise.Model: {self._summary}>"
 
-    def _read(
-        self, options: Mapping[str, Any], prompt: Any, mask: Any, messages: Any, continued: bool | None, variables: Any
-    ) -> Prompts:
-        if (prompt is None) == (messages is None):
-            raise ArgumentError("give either a prompt or messages")
-        if messages is None:
-            if continued is not None or variables is not None:
-                raise ArgumentError("continue_final_message and chat_template_kwargs apply to messages; omit them")
-            return self._reader.prompts(prompt, mask, Padding.of(self._defaults, options, self._tokenizer))
-        if mask is not None:
-            raise ArgumentError("attention_mask applies to token ids, and not to messages; omit it")
-        return self._reader.chat(messages, continued, variables)
+    def _require_updater(self) -> Updater:
+        if self._updater is None:
+            raise UnsupportedError("this model's tensors have no names, so it cannot be updated; use shardwise.load")
+        return self._updater
 
-    def _submit(self, prompts: Prompts, settings: Settings) -> list[_core.Ticket]:
-        return self._engine.submit(settings.requests(prompts.ids, self._tokenizer, extra_end_tokens=prompts.end_tokens))
+    def _require(self, task: TaskName) -> None:
+        if task != self.task:
+            raise UnsupportedError(f"this model is made to {self.task}; to {task}, load {_MODELS_OF_TASK[task]}")
+
+    def _decoder(self) -> Decoder:
+        self._require("generate")
+        return Decoder(self._engine, self._spec, self._tokenizer, self._defaults)

@@ -29,6 +29,23 @@ class Completion:
     accepted_tokens: int = field(default=0, compare=False)
     """Those of them that became tokens."""
 
+    reasoning: str | None = None
+    """What a model that reasons wrote before a chat's constrained reply. Any other reply has it in `text`."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a completion is after its prompt, from `score`."""
+
+    token_ids: list[int]
+    """The completion's."""
+
+    logprobs: list[float]
+    """Of each token, given the prompt and the tokens before it."""
+
+    top_logprobs: list[dict[int, float]] | None
+    """The likeliest ids in each token's place, likeliest first. Needs `top_logprobs=K`."""
+
 
 @dataclass(frozen=True)
 class RankMemory:

@@ -1,11 +1,13 @@
 """Type checks for what crosses into C++, so that mistakes get our errors. The engine checks the ranges."""
 
 import difflib
+import inspect
 import numbers
 import operator
 import os
 import re
 import reprlib
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,14 @@ from shardwise.errors import ArgumentError, ConfigError, Error, InputError
 
 def wrong_type(name: str, value: object, wanted: str) -> ArgumentError:
     return ArgumentError(f"{name}={reprlib.repr(value)} is a {type(value).__name__}; give {wanted}")
+
+
+def warn(message: str) -> None:
+    """Warns of an argument at the caller's own line, however deep inside the package it was read."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("shardwise."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def refuse_unknown(call: str, given: Iterable[str], known: Collection[str], renamed: Mapping[str, str]) -> None:

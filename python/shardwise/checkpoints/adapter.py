@@ -1,6 +1,6 @@
-"""A LoRA adapter's tensors. This says what each changes, and the engine merges them as it reads a rank's slices."""
+"""A LoRA adapter's tensors. This says what each changes. The engine merges them as it reads, or keeps them apart."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,30 @@ def _read(repository: Repository) -> dict[str, StoredTensor]:
     if not (stored := read_tensors(sets[0].files())):
         raise CheckpointError(f"{sets[0].path} holds no tensors; save the adapter again")
     return stored
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Of one canonical tensor, to which they add `scale` times their product."""
+
+    left: View  # [outputs, rank]
+    right: View  # [rank, inputs]
+    scale: float
+    is_flipped: bool
+
+    @property
+    def spec(self) -> _core.LowRankSpec:
+        return _core.LowRankSpec(self.right.size[0], self.scale)
+
+
+def _merged(tensor: _core.TiledTensor, factors: Factors) -> _core.TiledTensor:
+    left, right, scale = factors.left, factors.right, factors.scale
+    if factors.is_flipped:
+        return _merged_flipped(tensor, left, right, scale)
+    if left.tensor.name.endswith(".weight"):
+        return tensor.updated(left.source(), right.source(), scale)
+    one = _core.SourceTensor(left.tensor.name, _core.Storage.borrow(_ONE), _core.DType.float32, 0, [1], [1])
+    return tensor.updated(left.source(), one, scale)
 
 
 def _merged_flipped(tensor: _core.TiledTensor, left: View, right: View, scale: float) -> _core.TiledTensor:
@@ -84,7 +108,7 @@ class Adapter:
 
     def merge(self, family: Family, spec: _core.ModelSpec, base: Tensors) -> Tensors:
         """It may untie the spec's head."""
-        replacements, factors = Lookup(family, spec, self.replacements), Lookup(family, spec, self._left)
+        replacements = Lookup(family, spec, self.replacements)
         tensors = dict(base)
         if spec.tied_head:
             size = spec.required_tensors()[_TOKENS]
@@ -93,13 +117,20 @@ class Adapter:
                     tensors[_TOKENS] = table
             if self.unties_head(family, spec):
                 spec.tied_head, tensors[_HEAD] = False, tensors[_TOKENS]
-        self._refuse_unused(family, spec)
+        factors = self.factors(family, spec)
         for canonical, size in spec.required_tensors().items():
             if whole := self._replacement(canonical, size, replacements):
                 tensors[canonical] = whole
-            if left := factors.find(factors.names(canonical)):
-                tensors[canonical] = self._updated(tensors[canonical], canonical, left, factors)
+            if canonical in factors:
+                tensors[canonical] = _merged(tensors[canonical], factors[canonical])
         return tensors
+
+    def factors(self, family: Family, spec: _core.ModelSpec) -> dict[str, Factors]:
+        """By canonical tensor. A tied head is listed too."""
+        self._refuse_unused(family, spec)
+        lookup = Lookup(family, spec, self._left)
+        found = ((name, lookup.find(lookup.names(name))) for name in {**spec.required_tensors(), _HEAD: None})
+        return {canonical: self._factors(canonical, left, lookup) for canonical, left in found if left}
 
     @staticmethod
     def _replacement(canonical: str, size: tuple[int, int], lookup: Lookup) -> _core.TiledTensor | None:
@@ -133,17 +164,9 @@ class Adapter:
                     "or merge it with PEFT's merge_and_unload and save the model"
                 )
 
-    def _updated(
-        self, tensor: _core.TiledTensor, canonical: str, left: StoredTensor, lookup: Lookup
-    ) -> _core.TiledTensor:
-        module, _, parameter = left.name.rpartition(".")
+    def _factors(self, canonical: str, left: StoredTensor, lookup: Lookup) -> Factors:
+        module = left.name.rpartition(".")[0]
         listed = lookup.module(canonical, left)
         right = lookup.own_columns(canonical, listed, self._right[f"{module}.weight"].matrix())
         rows = lookup.own_rows(canonical, listed, left.matrix())
-        scale = self._config.scale(module, right.size[0])
-        if is_flipped(canonical, listed):
-            return _merged_flipped(tensor, rows, right, scale)
-        if parameter == "weight":
-            return tensor.updated(rows.source(), right.source(), scale)
-        one = _core.SourceTensor(left.name, _core.Storage.borrow(_ONE), _core.DType.float32, 0, [1], [1])
-        return tensor.updated(rows.source(), one, scale)
+        return Factors(rows, right, self._config.scale(module, right.size[0]), is_flipped(canonical, listed))

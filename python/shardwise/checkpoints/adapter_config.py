@@ -30,7 +30,7 @@ class AdapterConfig:
     def __init__(self, path: Path) -> None:
         self._path, self._fields = path, read_json(path)
         if self._fields.get("peft_type") != "LORA":
-            raise self._refusal("peft_type", f"shardwise merges only LORA adapters, so {_MERGE_FIRST}")
+            raise self._refusal("peft_type", f"shardwise runs only LORA adapters, so {_MERGE_FIRST}")
         if self._fields.get("init_lora_weights", True) not in _PLAIN_STARTS:
             raise self._refusal("init_lora_weights", f"that may change the base weights too, so {_MERGE_FIRST}")
         for name, value in self._fields.items():

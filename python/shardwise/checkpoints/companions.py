@@ -12,7 +12,7 @@ from shardwise.checkpoints.tensors import StoredTensor
 
 HEAD_NAME = "head.safetensors"  # In a pre-sharded folder: a task head or a pooler, which the engine does not run.
 SETTINGS_NAME = "generation_config.json"
-VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"]
 _TOKENIZER_FILES = [
     *VOCABULARIES,
     "added_tokens.json",

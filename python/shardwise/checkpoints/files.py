@@ -17,14 +17,17 @@ def is_file(path: str | Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises on odd names
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(path: Path) -> Any:
     try:
-        content = json.loads(read_text(path, CheckpointError))
+        return json.loads(read_text(path, CheckpointError))
     except CheckpointError:
         raise
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path}: {error}; correct the file or download it again") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := parse_json(path), dict):
         raise CheckpointError(f"{path} does not hold a JSON object; correct the file or download it again")
     return content
 

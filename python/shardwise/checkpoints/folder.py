@@ -11,6 +11,7 @@ from shardwise.checkpoints.adapter import Adapter
 from shardwise.checkpoints.adapter_config import AdapterConfig
 from shardwise.checkpoints.companions import COMPANIONS, SETTINGS_NAME, VOCABULARIES, pack_head, read_companions
 from shardwise.checkpoints.files import is_file, read_json
+from shardwise.checkpoints.module_files import LIST_NAME, MODULE_FILES, ModuleFiles
 from shardwise.checkpoints.quantized.config import MODELOPT_NAME, read_quantization
 from shardwise.checkpoints.quantized.quantization import Quantization
 from shardwise.checkpoints.repository import Repository, Token
@@ -40,7 +41,8 @@ class ModelFolder:
         token: Token = None,
         config_only: bool = False,
     ) -> None:
-        self._first = [MODELOPT_NAME, *([_core.MANIFEST_NAME] if config_only else [*COMPANIONS, *LISTS_OF_WEIGHTS])]
+        small = [_core.MANIFEST_NAME] if config_only else [*COMPANIONS, *MODULE_FILES, *LISTS_OF_WEIGHTS]
+        self._first = [MODELOPT_NAME, *small]
         self._given = self._base = Repository(model, revision, subfolder, token, first=self._first)
         self.name = self._given.name
         self._adapter_config: AdapterConfig | None = None
@@ -109,7 +111,7 @@ class ModelFolder:
         if quantization and self._adapter_config:
             raise ConfigError(
                 f"{self.name} is an adapter, which cannot be merged into the quantised weights of {self._base.name}; "
-                "use the unquantised base model, and quantize as it loads"
+                "use the unquantised base model and quantize as it loads, or load the base and give the adapter as lora"
             )
         return quantization
 
@@ -147,6 +149,12 @@ class ModelFolder:
         """The small files to save with the weights, by name."""
         files, settings = read_companions(self._own, self.companions), self._settings_path()
         return files | ({SETTINGS_NAME: settings.read_bytes()} if settings else {})
+
+    def module_files(self) -> ModuleFiles | None:
+        """sentence-transformers' files, if there are any. An adapter without them has its base model's."""
+        if self._given is not self._base and self._given.has(LIST_NAME):
+            return ModuleFiles(self._given, self._given.path, is_flat=False)
+        return ModuleFiles(self._base, self._own, is_flat=self.is_sharded) if is_file(self._own / LIST_NAME) else None
 
     @functools.cached_property
     def _weights(self) -> Weights:

@@ -1,6 +1,7 @@
 """Random weights of any size, for measuring speed without a download."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,11 +32,20 @@ def _constant(name: str, spec: _core.ModelSpec) -> float | None:
     return 1 - (spec.norm_offset if role != "final_norm" or spec.offsets_final_norm else 0)
 
 
+def add_random_adapters(spec: _core.ModelSpec, ranks: Sequence[int]) -> None:
+    """One of each rank, named "a0", "a1" and so on, on every module that can have one. `random_tensors` fills them."""
+    modules = [name.removesuffix(".weight") for name in spec.required_tensors() if name.endswith(".weight")]
+    spec.adapters = [
+        _core.AdapterSpec(f"a{number}", dict.fromkeys(modules, _core.LowRankSpec(rank, 1)))
+        for number, rank in enumerate(ranks)
+    ]
+
+
 def random_tensors(
     spec: _core.ModelSpec, dtype: _core.DType, shapes: dict[str, tuple[int, int]] | None = None
 ) -> dict[str, _core.TiledTensor]:
     """`shapes` is for a drafter, which has more tensors than the spec of its layers names."""
-    shapes = shapes or spec.required_tensors()
+    shapes = shapes or spec.required_tensors() | spec.adapter_tensors()
     length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
     filled = functools.cache(lambda value, count: _storage(np.full(count, value), dtype))

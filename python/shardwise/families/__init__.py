@@ -15,7 +15,7 @@ _FILES = """
     bert bloom codegen deepseek_v3 distilbert falcon gemma2 gemma3 gemma4 gemma4_unified glm4_moe glm4_moe_lite gpt2
     gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite lfm2 lfm2_moe llama llama4 minimax_m2 ministral3 mistral mixtral
     mpt muse_glimmer nemotron_h olmo2 olmo3 opt phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe
-    qwen3_next qwen3_vl qwen3_vl_moe roberta smollm3 starcoder2
+    qwen3_next qwen3_vl qwen3_vl_moe roberta smollm3 starcoder2 xlm_roberta
 """
 _DEFINED = (importlib.import_module(f"{__name__}.{name}").FAMILY for name in _FILES.split())
 FAMILIES: dict[str, Family] = {family.model_type: family for family in _DEFINED}
@@ -30,6 +30,8 @@ def _way_forward(model_type: object, fields: Mapping[str, Any]) -> str:
     in_pytorch = "and pass it to init_inference, which runs and splits it inside PyTorch"
     if not isinstance(model_type, str):
         return "set model_type in config.json"
+    if model_type == "mpnet":
+        return "its attention adds relative position biases, which the engine lacks, so use sentence-transformers"
     if model_type in from_transformers("CONFIG_MAPPING"):
         return f"load it with transformers, {in_pytorch}"
     if fields.get("auto_map"):

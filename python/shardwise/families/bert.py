@@ -53,4 +53,5 @@ FAMILY = Family(
         "mlp_norm": "encoder.layer.{}.output.LayerNorm",
     },
     irrelevant=frozenset({"attention_probs_dropout_prob", "hidden_dropout_prob", "tie_word_embeddings"}),
+    classifier=(("pooler.dense", "Tanh"), ("classifier", "Identity")),
 )

@@ -42,4 +42,5 @@ FAMILY = Family(
     irrelevant=frozenset(
         {"dropout", "qa_dropout", "seq_classif_dropout", "sinusoidal_pos_embds", "tie_word_embeddings"}
     ),
+    classifier=(("pre_classifier", "ReLU"), ("classifier", "Identity")),
 )

@@ -77,6 +77,8 @@ class Family:
     towers: tuple[str, ...] = ()  # Modules that the next token's logits do not pass through.
     leftovers: tuple[str, ...] = ()  # The ends of modules that published files hold even where no layer has them.
     varying: frozenset[str] = frozenset()  # The config fields that may differ between layers.
+    # The linear layers of a sequence classifier, each with PyTorch's name for the activation after it.
+    classifier: tuple[tuple[str, str], ...] = (("score", "Identity"),)
 
     @property
     def prefixes(self) -> tuple[str, ...]:

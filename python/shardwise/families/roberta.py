@@ -4,4 +4,10 @@ import dataclasses
 
 from shardwise.families import bert
 
-FAMILY = dataclasses.replace(bert.FAMILY, model_type="roberta", prefix="roberta.", positions_follow_pad_id=True)
+FAMILY = dataclasses.replace(
+    bert.FAMILY,
+    model_type="roberta",
+    prefix="roberta.",
+    positions_follow_pad_id=True,
+    classifier=(("classifier.dense", "Tanh"), ("classifier.out_proj", "Identity")),
+)

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise import _core
 from shardwise.errors import ArgumentError, InputError
-from shardwise.generation.options import NAMES, is_lacking, is_switched_off, require_known, token_ids
+from shardwise.generation.options import NAMES, OF_A_CALL, is_lacking, is_switched_off, require_known, token_ids
 
 
 def read_defaults(settings: Mapping[str, Any], spec: _core.ModelSpec) -> dict[str, Any]:
@@ -14,7 +14,9 @@ def read_defaults(settings: Mapping[str, Any], spec: _core.ModelSpec) -> dict[st
     defaults = {
         name: value
         for name, value in settings.items()
-        if value is not None and (name in NAMES or (not is_switched_off(name, value) and is_lacking(name)))
+        if value is not None
+        and name not in OF_A_CALL
+        and (name in NAMES or (not is_switched_off(name, value) and is_lacking(name)))
     }
     if "eos_token_id" in defaults:  # An id that the model lacks can never be sampled.
         ends = token_ids("eos_token_id", defaults["eos_token_id"])
@@ -26,6 +28,8 @@ def overridden(defaults: Mapping[str, Any], changes: Mapping[str, Any], spec: _c
     """The defaults as if the model's file held these changes."""
     for name in changes:
         require_known(name)
+        if name in OF_A_CALL:
+            raise ArgumentError(f"{name} is no setting of a model; give it with each request")
     return read_defaults({**defaults, **changes}, spec)
 
 

@@ -36,9 +36,16 @@ class Options(TypedDict, total=False):
     seed: int | Sequence[int] | None
     logprobs: bool | None
     top_logprobs: int | None
+    json_schema: Mapping[str, Any] | type | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    adapter: str | None
 
 
 NAMES = tuple(Options.__annotations__)
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
+OF_A_CALL = (*CONSTRAINTS, "adapter")  # Never from a model's files.
 
 # Settings for speed, for the form of the result, for assisted decoding, or for a beam search alone.
 _WITHOUT_EFFECT = frozenset(

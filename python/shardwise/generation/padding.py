@@ -38,30 +38,28 @@ class Padding:
         boundaries = {*own, *(tokenizer.boundary_tokens if tokenizer else ()), *(end for end in chosen if end == token)}
         return cls(token, boundaries)
 
-    def removed(self, prompts: list[list[int]]) -> list[list[int]]:
-        """Raises where padding cannot be told from text."""
-        if len({len(ids) for ids in prompts}) == 1:  # A ragged list has not been padded.
-            for token in self.boundaries:
-                self._refuse_doubtful(prompts, token)
-        if self.token is None or self.token in self.boundaries:
-            return prompts
-        return [_stripped(ids, self.token) for ids in prompts]
+    def kept(self, ids: Sequence[int], first_row: Sequence[int] | None) -> slice:
+        """The part that is no padding. Raises where padding cannot be told from text.
 
-    def _refuse_doubtful(self, prompts: list[list[int]], token: int) -> None:
-        ends = {_ends(ids, token) for ids in prompts}
-        if max(map(max, ends)) > 1 or (token == self.token and len(ends) > 1 and len(prompts[0]) > 1):
+        `first_row` is that of the prompt's batch, or None if the batch is ragged, and so has not been padded.
+        """
+        if first_row is not None:
+            for token in self.boundaries:
+                self._refuse_doubtful(ids, first_row, token)
+        if self.token is None or self.token in self.boundaries or len(ids) <= 1:
+            return slice(None)
+        before, after = _ends(ids, self.token)
+        if before == len(ids):
+            raise InputError(
+                f"the prompt holds only the pad token {self.token}; "
+                "add other tokens, or pass pad_token_id=None to read it"
+            )
+        return slice(before, len(ids) - after)
+
+    def _refuse_doubtful(self, ids: Sequence[int], first_row: Sequence[int], token: int) -> None:
+        ends = _ends(ids, token)
+        if max(ends) > 1 or (token == self.token and ends != _ends(first_row, token) and len(ids) > 1):
             raise InputError(
                 f"a prompt begins or ends with id {token}, which may be padding, or the start or end of a text; "
                 "pass an attention_mask, or pad_token_id=None to have every id read"
             )
-
-
-def _stripped(ids: list[int], token: int) -> list[int]:
-    before, after = _ends(ids, token)
-    if len(ids) <= 1 or before == after == 0:
-        return ids
-    if before == len(ids):
-        raise InputError(
-            f"the prompt holds only the pad token {token}; add other tokens, or pass pad_token_id=None to read it"
-        )
-    return ids[before : len(ids) - after]

@@ -1,21 +1,52 @@
 """What a caller may give as a prompt, as the ids that the engine reads."""
 
-from collections.abc import Mapping, Sequence
+import array
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise._util import arguments
 from shardwise.errors import ArgumentError, InputError
-from shardwise.generation.padding import Padding
+from shardwise.generation import columns
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
+
+CHAT_ARGUMENTS = ("continue_final_message", "chat_template_kwargs")
+
+
+@dataclass(slots=True)
+class Prompt:
+    ids: "array.array[int]"  # 4 bytes a token, where a list takes up to 40.
+    may_be_padded: bool = False  # It was given as ids, without a mask.
+    is_chat: bool = False
+    opens_turn: bool = False  # Whether the new tokens begin a text of their own.
 
 
 @dataclass(frozen=True)
-class Prompts:
-    ids: list[list[int]]
-    batched: bool = False  # Whether the caller gave a list of prompts.
-    end_tokens: Sequence[int] = ()  # Besides the model's.
-    opens_turn: bool = False  # Whether the new tokens begin a text of their own.
+class Given:
+    """A call's prompts, before they are read."""
+
+    entries: Iterable[Any]
+    masks: Any
+    batched: bool  # Whether the caller gave a column of prompts, and so expects a list.
+    are_chats: bool
+    chat_arguments: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, prompt: Any, mask: Any, messages: Any, continued: Any, variables: Any) -> "Given":
+        if (prompt is None) == (messages is None):
+            raise ArgumentError("give either a prompt or messages")
+        if isinstance(prompt, Mapping):
+            prompt, mask = _unpacked(prompt, mask)
+        are_chats = messages is not None
+        value, batched = messages if are_chats else prompt, False
+        if columns.is_column(value):
+            # An empty list or array is one empty prompt. An empty generator, Series or dataset holds no prompts.
+            is_sequence = isinstance(value, list | tuple | range) or hasattr(value, "__dlpack__")
+            first, value = columns.peek(value)
+            batched = not _is_part_of_prompt(first[0]) if first else not is_sequence
+        entries, masks = (value, mask) if batched else ([value], [mask])
+        return cls(entries, masks, batched, are_chats, dict(zip(CHAT_ARGUMENTS, (continued, variables), strict=True)))
 
 
 class PromptReader:
@@ -28,10 +59,27 @@ class PromptReader:
             return require_tokenizer(self._tokenizer, "a text prompt", "token ids").encode(prompt, limit=self._context)
         return arguments.integers("prompt", prompt)
 
-    def chat(self, messages: Any, continue_final_message: bool | None, template_arguments: Any) -> Prompts:
+    def read(self, entry: Any, mask: Any, chat_arguments: Mapping[str, Any], *, is_chat: bool) -> Prompt:
+        """Text, ids, what a tokenizer returned, or a chat."""
+        if isinstance(entry, Mapping) and not is_chat:
+            entry, mask = _unpacked(entry, mask)
+        entry = columns.listed(entry)
+        if is_chat or (isinstance(entry, list | tuple) and entry and isinstance(entry[0], Mapping)):
+            if mask is not None:
+                raise ArgumentError("attention_mask applies to token ids, and not to messages; omit it")
+            return self._chat(entry, *(chat_arguments[name] for name in CHAT_ARGUMENTS))
+        if not isinstance(entry, str | list | tuple | range):
+            raise arguments.wrong_type("prompt", entry, "text, token ids or a chat, or one column of those")
+        if mask is None and not isinstance(entry, str):  # Whether it fits is known once its padding is gone.
+            return Prompt(array.array("i", self.ids(entry)), may_be_padded=True)
+        return Prompt(array.array("i", self.fitting(self.ids(entry) if mask is None else _attended(entry, mask))))
+
+    def _chat(self, messages: Any, continue_final_message: bool | None, template_arguments: Any) -> Prompt:
         tokenizer = require_tokenizer(self._tokenizer, "messages", "token ids")
+        if isinstance(messages, list | tuple):
+            messages = [_with_lists(message) for message in messages]
         if continue_final_message is None:  # As in transformers' pipeline.
-            final = messages[-1] if isinstance(messages, list | tuple) and messages else None
+            final = messages[-1] if isinstance(messages, list) and messages else None
             continue_final_message = isinstance(final, Mapping) and final.get("role") == "assistant"
         ids = tokenizer.encode_chat(
             messages,
@@ -39,28 +87,9 @@ class PromptReader:
             template_arguments=template_arguments,
             limit=self._context,
         )
-        return Prompts(
-            [self._fitting(ids)], end_tokens=tokenizer.chat_end_tokens, opens_turn=not continue_final_message
-        )
+        return Prompt(array.array("i", self.fitting(ids)), is_chat=True, opens_turn=not continue_final_message)
 
-    def prompts(self, prompt: Any, mask: Any, padding: Padding) -> Prompts:
-        """One prompt or a list. Ids lose their padding, which `mask` marks, or else `padding` finds."""
-        if isinstance(prompt, Mapping):
-            prompt, mask = _unpacked(prompt, mask)
-        prompt = arguments.plain(prompt)
-        is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
-        batched = is_list and isinstance(arguments.plain(prompt[0]), str | list | tuple | range)
-        entries = prompt if batched else [prompt]
-        if mask is None:
-            return Prompts(self._unmasked(entries, padding), batched)
-        rows = arguments.plain(mask) if batched else [mask]
-        if not isinstance(rows, list | tuple):
-            raise arguments.wrong_type("attention_mask", mask, "ones and zeros in the shape of the ids")
-        if len(rows) != len(entries):
-            raise InputError(f"attention_mask has {len(rows)} rows for {len(entries)} prompts; give one for each")
-        return Prompts([self._fitting(_attended(*pair)) for pair in zip(entries, rows, strict=True)], batched)
-
-    def _fitting(self, ids: list[int]) -> list[int]:
+    def fitting(self, ids: Sequence[int]) -> Sequence[int]:
         """Before later prompts are read, and before this one is copied for each of its completions."""
         if len(ids) > self._context:
             raise InputError(
@@ -68,14 +97,23 @@ class PromptReader:
             )
         return ids
 
-    def _unmasked(self, entries: Sequence[Any], padding: Padding) -> list[list[int]]:
-        given = iter(padding.removed([self.ids(entry) for entry in entries if not isinstance(entry, str)]))
-        return [self._fitting(self.ids(entry) if isinstance(entry, str) else next(given)) for entry in entries]
-
-    def text_stream(self, prompts: Prompts, index: int) -> TextStream | None:
+    def text_stream(self, prompt: Prompt) -> TextStream | None:
         if self._tokenizer is None:
             return None
-        return TextStream(self._tokenizer, () if prompts.opens_turn else prompts.ids[index])
+        return TextStream(self._tokenizer, () if prompt.opens_turn else prompt.ids)
+
+
+def _is_part_of_prompt(entry: Any) -> bool:
+    """An id or a message. NaN is neither: it is how pandas marks a missing text."""
+    entry = arguments.plain(entry)
+    if isinstance(entry, Mapping):
+        return "role" in entry or "content" in entry
+    return isinstance(entry, numbers.Real) and entry == entry
+
+
+def _with_lists(message: Any) -> Any:
+    """pandas reads a Parquet file's lists, such as a message's parts, as arrays."""
+    return {name: arguments.plain(value) for name, value in message.items()} if isinstance(message, dict) else message
 
 
 def _unpacked(encoding: Mapping[str, Any], mask: Any) -> tuple[Any, Any]:
@@ -83,7 +121,7 @@ def _unpacked(encoding: Mapping[str, Any], mask: Any) -> tuple[Any, Any]:
     if "input_ids" not in encoding or encoding.keys() - {"input_ids", "attention_mask"}:
         raise ArgumentError(
             f"the prompt has the keys {list(encoding)}; give input_ids and at most an attention_mask, "
-            "or pass a chat as messages"
+            "or one column of a dataset, or pass a chat as messages"
         )
     return encoding["input_ids"], encoding.get("attention_mask") if mask is None else mask
 
@@ -91,7 +129,7 @@ def _unpacked(encoding: Mapping[str, Any], mask: Any) -> tuple[Any, Any]:
 def _attended(prompt: Any, mask: Any) -> list[int]:
     if isinstance(prompt, str):
         raise ArgumentError("attention_mask applies to token ids, and the prompt is text; omit it")
-    ids, mask = arguments.integers("prompt", prompt), arguments.plain(mask)
+    ids, mask = arguments.integers("prompt", prompt), columns.listed(mask)
     if not isinstance(mask, list | tuple) or not all(entry in (0, 1) for entry in mask):
         raise arguments.wrong_type("attention_mask", mask, "ones and zeros in the shape of the ids")
     if len(mask) != len(ids):

@@ -1,15 +1,15 @@
 """A call's options on top of the model's defaults, as requests to the engine."""
 
-import secrets
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise import _core
 from shardwise._util import arguments
 from shardwise.errors import InputError
+from shardwise.generation.adapters import adapter_number
 from shardwise.generation.options import NAMES, refuse_if_in_effect, require_known, token_ids
 from shardwise.generation.rules import read_rules
+from shardwise.generation.seeds import random_streams
 from shardwise.text import Tokenizer, require_tokenizer
 
 _SAMPLING_ONLY = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
@@ -37,11 +37,12 @@ class Settings:
             raise InputError(f"num_return_sequences={self.sequences} would repeat one answer; add do_sample=True")
         unused = [name for name, neutral in _SAMPLING_ONLY.items() if given.get(name) not in (None, neutral)]
         if unused and not self.samples:
-            warnings.warn(f"{', '.join(unused)} has no effect without do_sample=True", stacklevel=3)
+            arguments.warn(f"{', '.join(unused)} has no effect without do_sample=True")
 
         self._end_tokens = token_ids("eos_token_id", self._values.get("eos_token_id", []))
         self._caller_chose_end = "eos_token_id" in given
         self._vocabulary = spec.vocabulary
+        self._adapter = adapter_number(spec, self._values.get("adapter"))
 
     def _integer(self, name: str, default: int) -> int:
         return arguments.integer(name, self._values.get(name, default))
@@ -68,30 +69,21 @@ class Settings:
         sampling, stops = self._sampling(), self._stop_strings()
         table = require_tokenizer(tokenizer, "stop_strings", "eos_token_id").token_table if stops else None
         requests = []
-        for prompt, (seed, first_draw) in zip(prompts, self._random_streams(len(prompts), count), strict=True):
+        streams = random_streams(self._values.get("seed"), [count] * len(prompts))
+        for prompt, (seed, first_draw) in zip(prompts, streams, strict=True):
             lengths = self._lengths(len(prompt))
             for draw in range(first_draw, first_draw + count):
                 request = _core.RequestSpec()
                 request.prompt, request.seed, request.draw = prompt, seed, draw
                 request.max_new_tokens, request.min_new_tokens = lengths
                 request.logprobs, request.top_logprobs = self.logprobs, self.top_logprobs
-                request.end_tokens, request.sampling = end_tokens, sampling
+                request.end_tokens, request.sampling, request.adapter = end_tokens, sampling, self._adapter
                 if table is not None:
                     request.stop_at(stops, table)
                 if rules is not None:
                     request.follow(rules)
                 requests.append(request)
         return requests
-
-    def _random_streams(self, prompts: int, count: int) -> list[tuple[int, int]]:
-        """Each prompt's seed and first draw. Prompts that share a seed count their draws on from the one before."""
-        seed = arguments.plain(self._values.get("seed", secrets.randbits(64)))
-        if not isinstance(seed, list | tuple | range):
-            shared = _seed("seed", seed)
-            return [(shared, index * count) for index in range(prompts)]
-        if len(seed) != prompts:
-            raise InputError(f"seed holds {len(seed)} seeds for {prompts} prompts; give one for each, or one number")
-        return [(_seed(f"seed[{index}]", value), 0) for index, value in enumerate(seed)]
 
     def _lengths(self, prompt_length: int) -> tuple[int | None, int]:
         """The most and the fewest new tokens."""
@@ -125,7 +117,3 @@ class Settings:
         sampling.top_p = self._real("top_p", 1)
         sampling.min_p = self._real("min_p", 0)
         return sampling
-
-
-def _seed(name: str, value: Any) -> int:
-    return arguments.integer(name, value, bits=65) % (1 << 64)

@@ -6,6 +6,7 @@ template's own, and any other is encoded as text.
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +16,14 @@ import jinja2
 
 from shardwise._util import arguments
 from shardwise.errors import InputError, UnsupportedError
+from shardwise.text.conventions import Conventions
 from shardwise.text.markers import Marker, Markers
-from shardwise.text.masking import ROLES, Mask, blanked
+from shardwise.text.masking import ROLES, Mask, blanked, inert_test, told_apart
+from shardwise.text.messages import adapted
+from shardwise.text.supplements import supplemented
 
 _MEDIA = ("image", "image_url", "images", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
+_CALL_FIELDS = ("tool_calls", "tool_call_id", "name")
 _TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 
 
@@ -26,6 +31,7 @@ _TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assista
 class Chat:
     messages: Sequence[Mapping[str, Any]]
     continue_final_message: bool
+    add_generation_prompt: bool
     variables: Mapping[str, Any]
 
 
@@ -48,7 +54,7 @@ def _lines_up(text: str, masked: str, own: Sequence[Marker]) -> bool:
 def _refuse_media(messages: Sequence[Mapping[str, Any]]) -> None:
     """A template would write such a part's placeholder, and the model would answer without having seen it."""
     for index, message in enumerate(messages):
-        parts = message["content"] if isinstance(message["content"], list | tuple) else ()
+        parts = message["content"] if isinstance(message.get("content"), list | tuple) else ()
         for part in (message, *(part for part in parts if isinstance(part, Mapping))):
             if kind := next((kind for kind in _MEDIA if part.get("type") == kind or part.get(kind) is not None), None):
                 raise UnsupportedError(
@@ -63,20 +69,26 @@ class ChatTemplate:
     def __init__(self, pretrained: Any, special: Collection[int]) -> None:
         self._pretrained = pretrained
         templates = pretrained.chat_template
-        sources = list(templates.values()) if isinstance(templates, Mapping) else [templates]
+        published = templates.values() if isinstance(templates, Mapping) else [templates]
+        self._sources = {source: supplemented(source) for source in published}
+        sources = list(self._sources.values())
         literals = {literal for source in sources for literal in _string_literals(source)}
         written, turns = "\n".join([*sources, *literals]), self._render_plain(_TURNS) or self._render_plain(_TURNS[1:])
+        self.written = written
+        self.conventions = Conventions(self._apply, literals)
         markup = {
             index: name
             for index, token in pretrained.added_tokens_decoder.items()
             if len(name := token.content.strip()) > 1 and not name.isalnum() and (name in written or name in turns)
         }
-        self._markers = Markers(pretrained, {*special, *markup})
+        self.control_tokens = frozenset({*special, *markup})
+        self._markers = Markers(pretrained, self.control_tokens)
         # Tags such as <think> are in the text of the model's replies, and are tokens again when a reply comes back.
         self._tags = {name: index for index, name in markup.items() if index not in special}
         self._reply_tags = {name for name in self._tags if turns and not self._marks_turns(name, turns)}
 
         names = [name.lower() for name in self._markers.names.values()]
+        self._is_inert = inert_test(names)
         starts = tuple({name[:length] for name in names for length in range(1, len(name) + 1)})
 
         def is_risky(literal: str) -> bool:
@@ -98,16 +110,30 @@ class ChatTemplate:
             return tag in turns
         return tag in self._render_plain([{"role": "user", "content": "x"}])
 
+    def _apply(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Any:
+        """A tokenizer may have a template of its own for chats with tools."""
+        source = self._sources[self._pretrained.get_chat_template(tools=options.get("tools"))]
+        return self._pretrained.apply_chat_template(messages, chat_template=source, **options)
+
     def _render_plain(self, messages: list[dict[str, str]]) -> str:
         with contextlib.suppress(Exception):  # Some templates refuse a system message.
             return str(self._pretrained.apply_chat_template(messages, tokenize=False))
         return ""
 
-    def chat(self, messages: Any, continue_final_message: Any, variables: Any) -> Chat:
-        """Checks a caller's arguments."""
+    def chat(
+        self,
+        messages: Any,
+        continue_final_message: Any,
+        variables: Any,
+        *,
+        add_generation_prompt: bool | None,
+        tools: Sequence[Mapping[str, Any]] | None,
+        reasoning_effort: str | None,
+    ) -> Chat:
+        """Checks a caller's arguments, and puts them as the template wants them."""
         if not isinstance(messages, list | tuple) or not all(isinstance(entry, Mapping) for entry in messages):
             raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
-        if not messages or not all("role" in entry and "content" in entry for entry in messages):
+        if not messages or not all("role" in m and ("content" in m or m.get("tool_calls")) for m in messages):
             raise InputError('messages must hold at least one message, each with a "role" and a "content"')
         _refuse_media(messages)
         variables = {} if variables is None else variables
@@ -116,14 +142,23 @@ class ChatTemplate:
         if reserved := sorted(self._reserved.intersection(variables)):
             raise InputError(f"chat_template_kwargs cannot set {reserved[0]}, which is not the template's; omit it")
         continued = arguments.flag("continue_final_message", continue_final_message)
-        return Chat([dict(message) for message in messages], continued, variables)
+        if reasoning_effort is not None:
+            variables = {**self.conventions.effort_variables(reasoning_effort), **variables}
+        if tools:
+            if "tools" in variables:
+                raise InputError("tools is given in chat_template_kwargs too; omit it there")
+            if not self.conventions.shows_tools:
+                raise InputError("the model's chat template ignores tools; use a model that was tuned for them")
+            variables = {**variables, "tools": list(tools)}
+        opens_turn = not continued if add_generation_prompt is None else add_generation_prompt
+        return Chat(adapted(messages, self.conventions), continued, opens_turn, variables)
 
     def render(self, chat: Chat) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
         try:
-            text = self._pretrained.apply_chat_template(
+            text = self._apply(
                 chat.messages,
-                add_generation_prompt=not chat.continue_final_message,
+                add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,
                 **chat.variables,
@@ -172,10 +207,20 @@ class ChatTemplate:
 
     def _render_masked(self, chat: Chat, in_replies: set[str], elsewhere: set[str]) -> tuple[str, list[Marker]] | None:
         """None if the template refuses the blanks."""
-        replies, others = Mask(in_replies | self._reply_tags, self._safe_values), Mask(elsewhere, self._safe_values)
+        mask = functools.partial(Mask, values=self._safe_values)
+        replies, others = mask(in_replies | self._reply_tags), mask(elsewhere)
+        tools = mask(elsewhere, is_inert=self._is_inert)
+
+        def masked(message: Mapping[str, Any]) -> dict[str, Any]:
+            """Only a reply's content may hold tags. Its reasoning and its calls are text throughout."""
+            fields = {name: tools.value(message[name]) for name in _CALL_FIELDS if name in message}
+            if message["role"] == "assistant":
+                fields["content"] = replies.value(message["content"])
+            return others.message({**message, **dict.fromkeys(fields)}) | fields
+
         try:
-            messages = [(replies if m["role"] == "assistant" else others).message(m) for m in chat.messages]
-            variables = {name: others.value(value) for name, value in chat.variables.items()}
+            messages = told_apart([masked(message) for message in chat.messages], chat.messages)
+            variables = {n: (tools if n == "tools" else others).value(value) for n, value in chat.variables.items()}
             text = self.render(replace(chat, messages=messages, variables=variables))
         except (InputError, RecursionError):
             return None

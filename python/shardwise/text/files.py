@@ -6,10 +6,10 @@ from typing import Any
 
 from shardwise._util.extras import from_transformers
 from shardwise._util.text_files import read_text
+from shardwise.checkpoints.companions import VOCABULARIES
 from shardwise.checkpoints.files import read_json
 from shardwise.errors import CheckpointError
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PROCESSOR_TEMPLATE = "chat_template.json"  # Where some models with a vision tower keep their only one.
 _TEXT_FILES = (
     "added_tokens.json",
@@ -20,11 +20,12 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "tokenizer*.json",
     "vocab.json",
+    "vocab.txt",
 )
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    return any((folder / name).is_file() for name in VOCABULARIES)
 
 
 def _mirror(folder: Path, mirror: Path) -> None:

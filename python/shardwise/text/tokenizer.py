@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardwise import _core
 from shardwise._util import arguments
 from shardwise.errors import InputError
+from shardwise.grammar import Compiler
 from shardwise.text.files import has_tokenizer, load_pretrained
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class Tokenizer:
         self._tokenizer = tokenizer
         self._size = len(tokenizer)
         self._spellings: dict[int, bytes] = {}
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
         tokenizer.encode("")  # The first call switches off the file's padding and truncation, and must not be shared.
 
     @classmethod
@@ -72,26 +76,36 @@ class Tokenizer:
         """The start and the end token."""
         return [token for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id) if token is not None]
 
-    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+    def encode(self, text: str, *, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
         """A prompt is the caller's own markup, so it may spell special tokens.
 
         A text that is far beyond `limit` tokens is refused early. One that is near it is encoded.
         """
         self._refuse_if_long(arguments.text("the prompt", text), limit)
-        return list(self._tokenizer.encode(text, verbose=False))
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_chat(
         self,
         messages: Any,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        reasoning_effort: str | None = None,
         continue_final_message: bool = False,
+        add_generation_prompt: bool | None = None,
         template_arguments: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> list[int]:
-        """What the messages and the template's arguments hold stays text."""
+        """Messages and tools are in OpenAI's shape. What they and the template's arguments hold stays text."""
         if not self.has_chat_template:
             raise InputError("messages needs a chat template, and this model has none; pass a prompt instead")
-        chat = self._template.chat(messages, continue_final_message, template_arguments)
+        chat = self._template.chat(
+            messages,
+            continue_final_message,
+            template_arguments,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools,
+            reasoning_effort=reasoning_effort,
+        )
         text = self._template.render(chat)
         self._refuse_if_long(text, limit)
         return self._template.encode(chat, text)
@@ -103,6 +117,34 @@ class Tokenizer:
         added = self._tokenizer.added_tokens_decoder
         named = added.keys() & self._tokenizer.all_special_ids
         return ChatTemplate(self._tokenizer, named | {index for index, token in added.items() if token.special})
+
+    @functools.cached_property
+    def control_tokens(self) -> frozenset[int]:
+        """The special tokens, and the other added tokens that the chat template writes as markup, such as <think>."""
+        return self._special_ids | (self._template.control_tokens if self.has_chat_template else frozenset())
+
+    @property
+    def template_text(self) -> str:
+        """The chat template and the strings in it."""
+        return self._template.written if self.has_chat_template else ""
+
+    @property
+    def tool_sample(self) -> str:
+        """What the chat template makes of a tool and a call to it. Empty if it ignores tools."""
+        return (
+            self._template.conventions.sample if self.template_text and self._template.conventions.shows_tools else ""
+        )
+
+    def compile_grammar(self, lark: str) -> "_core.Grammar":
+        """No pattern in it matches a control token. The first call indexes the vocabulary."""
+        with self._compiler_lock:
+            if self._compiler is None:
+                self._compiler = Compiler(self.token_bytes(), self.control_tokens)
+        return self._compiler.compile(lark)
+
+    def token_names(self, ids: Sequence[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return list(self._tokenizer.convert_ids_to_tokens(list(ids)))
 
     def _refuse_if_long(self, text: str, limit: int | None) -> None:
         """Counts a piece at a time, so that a refusal takes little memory, and time in proportion to the limit."""
