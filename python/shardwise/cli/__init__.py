@@ -8,6 +8,7 @@ import warnings
 import typer
 
 from shardwise._util.extras import hide_torch
+from shardwise.cli.batch import batch
 from shardwise.cli.bench import bench
 from shardwise.cli.chat import chat
 from shardwise.cli.generate import generate
@@ -28,6 +29,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(batch)
 app.command()(plan)
 app.command()(shard)
 app.command()(verify)
@@ -50,7 +52,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def main() -> None:
     if sys.argv[1:2] != ["launch"]:  # A launched script keeps its own environment.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
-    if {"chat", "generate", "plan", "serve", "shard"}.intersection(sys.argv[1:2]):
+    if {"batch", "chat", "generate", "plan", "serve", "shard"}.intersection(sys.argv[1:2]):
         hide_torch()
     warnings.showwarning = _show_warning
     if isinstance(sys.stdout, io.TextIOWrapper):

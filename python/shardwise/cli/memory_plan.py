@@ -7,6 +7,7 @@ from shardwise import _core, devices, links
 from shardwise._util import arguments
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
+from shardwise.checkpoints.unmerged import Lora, UnmergedAdapters
 from shardwise.cli.load_flags import LoadFlags
 from shardwise.results import RankMemory
 from shardwise.speculation import Speculator, Target
@@ -30,6 +31,7 @@ class Plan:
     suited_split: links.Split | None  # For as many ranks, if they are on cards whose links are known.
     advice: str | None
     speculate: str | None
+    adapters: list[str]
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -51,7 +53,14 @@ def _free_memory_here(names: list[str]) -> tuple[list[_core.FreeMemory], int]:
 
 
 def plan(
-    model: str, flags: LoadFlags, *, batch: int, length: int | None, memory: str | None, speculate: str | None = None
+    model: str,
+    flags: LoadFlags,
+    *,
+    batch: int,
+    length: int | None,
+    memory: str | None,
+    speculate: str | None = None,
+    lora: Lora = None,
 ) -> Plan:
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
     size = None if memory is None else arguments.byte_count("memory", memory)
@@ -66,6 +75,7 @@ def plan(
     Speculator(speculate, Target.of(folder, family, spec, quantization), flags.token, config_only=True).configure(
         options
     )
+    spec.adapters = UnmergedAdapters(lora, family, spec, flags.token).specs
     wanted = devices.wanted_dtype(flags.dtype)
     stored = devices.parse_dtype(_default_dtype(folder)) if wanted is None else wanted
     length = min(spec.context, _USUAL_LENGTH) if length is None else arguments.integer("length", length)
@@ -95,4 +105,18 @@ def plan(
         suited, advice = links.recommendation(spec, placed.ranks, None if size else links.find_topology(placed.names))
     split = links.Split(placed.stage_ranks, placed.stages)
     types = stored.name, quantized, devices.cache_format_name(setup.cache_format)
-    return Plan(model, *types, kind, batch, length, split, ranks, not misfit, verdict, suited, advice, speculate)
+    return Plan(
+        model,
+        *types,
+        kind,
+        batch,
+        length,
+        split,
+        ranks,
+        not misfit,
+        verdict,
+        suited,
+        advice,
+        speculate,
+        spec.adapter_names,
+    )

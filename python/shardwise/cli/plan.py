@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardwise import _core, devices
-from shardwise.cli import memory_plan, output
+from shardwise.cli import lora_flags, memory_plan, output
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 
 
@@ -27,6 +27,8 @@ def _print_table(result: memory_plan.Plan) -> None:
         work += f" with an {result.kv_cache_dtype} KV cache"
     if result.speculate:
         work += f", with drafts from {result.speculate}"
+    if result.adapters:
+        work += f", with the adapters {', '.join(result.adapters)}"
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
     if result.advice:
         output.show(result.advice)
@@ -55,12 +57,15 @@ def plan(
     speculate: Annotated[
         str | None, typer.Option(metavar="DRAFTER", help="Count lookup, mtp, or a drafter's hub name or folder too.")
     ] = None,
+    lora: lora_flags.Lora = None,
     as_json: output.Json = False,
     *,
     flags: LoadFlags,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would; and which split suits the links."""
-    result = memory_plan.plan(model, flags, batch=batch, length=length, memory=memory, speculate=speculate)
+    result = memory_plan.plan(
+        model, flags, batch=batch, length=length, memory=memory, speculate=speculate, lora=lora_flags.adapters(lora)
+    )
     if as_json:
         output.show_json(dataclasses.asdict(result))
     else:

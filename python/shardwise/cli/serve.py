@@ -1,28 +1,22 @@
 """`shardwise serve`."""
 
+import functools
 import logging
 import os
 import re
-import signal
 import sys
 import warnings
 from typing import Annotated
 
 import typer
 
-from shardwise import devices
-from shardwise._util import extras
-from shardwise.cli import json_flags, speculate_flags
+from shardwise.cli import json_flags, lora_flags, serving, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
-from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import ConfigError
-from shardwise.loading import load_folder
-from shardwise.model import Model
 from shardwise.server.limits import Limits
 
 _KEY_VARIABLE = "SHARDWISE_API_KEY"
-_PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:
@@ -37,19 +31,21 @@ def _api_keys(flags: list[str] | None) -> list[str]:
     return keys
 
 
+def _origins(flags: list[str] | None) -> list[str]:
+    """A browser's `Origin` is compared as text, so another spelling would never match."""
+    origins = [origin.lower().removesuffix("/") for origin in flags or []]
+    for origin in origins:
+        if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+            raise ConfigError(f"--allowed-origin {origin!r} is no origin; give one such as http://localhost:3000, or *")
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
+
+
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for name, level in {"shardwise.server": logging.INFO, "uvicorn": logging.WARNING}.items():
         logging.getLogger(name).setLevel(level)
         logging.getLogger(name).addHandler(handler)
-
-
-def _follow(model: Model) -> None:
-    """A signal is rank 0's to obey, which needs the others to finish its requests."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    model._engine.follow()
 
 
 @with_load_flags()
@@ -64,6 +60,11 @@ def serve(
         ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model. Default: MODEL.")] = None,
+    allowed_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web page's origin that browsers may let call the server. Repeat it for several."),
+    ] = None,
+    max_model_len: serving.MaxModelLen = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Choices that may run or wait at once.")] = Limits.queue,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Limits.body_bytes,
     max_reply_bytes: Annotated[int, typer.Option(min=1, help="The largest reply.")] = Limits.reply_bytes,
@@ -76,36 +77,24 @@ def serve(
     ] = False,
     speculate: speculate_flags.Speculate = None,
     no_speculate: speculate_flags.NoSpeculate = False,
+    lora: lora_flags.Lora = None,
     *,
     flags: LoadFlags,
 ) -> None:
-    """Serve a model over OpenAI's HTTP interface."""
-    job = current_job()
-    if job and job.size > 1 and flags.tp is not None and flags.tp * flags.pp != job.size:
-        split = f"--tp {flags.tp}" + f" times --pp {flags.pp}" * (flags.pp != 1)
-        raise ConfigError(f"{split} differs from the {job.size} ranks that the launcher started; leave --tp out")
-
+    """Serve a model over OpenAI's and Anthropic's HTTP interfaces."""
     if share_prefix_cache and no_prefix_cache:
         raise ConfigError("--share-prefix-cache contradicts --no-prefix-cache; leave one of them out")
     changes = json_flags.generation_options(generation_config)
     drafter = speculate_flags.choice(speculate, no_speculate)
+    adapters = lora_flags.adapters(lora, name or model)
 
-    def load() -> Model:
-        options = devices.engine_options(**flags.for_engine(), prefix_cache=not no_prefix_cache, job=job)
-        options.led = True
-        with reporting_failures(options.devices):
-            folder = flags.folder(model)
-            return load_folder(
-                folder, options, flags.dtype, flags.quantize, flags.devices, speculate=drafter, token=flags.token
-            )
-
-    if job and job.rank > 0:
+    load = functools.partial(serving.loaded_model, model, flags, drafter, adapters, prefix_cache=not no_prefix_cache)
+    if (job := current_job()) and job.rank > 0:
         with load() as loaded:
-            _follow(loaded)
+            serving.follow(loaded)
         return
-    keys = _api_keys(api_key)
-    for module, package in _PACKAGES.items():
-        extras.require(module, package, "serve", "shardwise serve")
+    keys, origins = _api_keys(api_key), _origins(allowed_origin)
+    serving.require_packages("shardwise serve")
     from shardwise.server import running
     from shardwise.server.access import Access
     from shardwise.server.served import ServedModel
@@ -115,9 +104,10 @@ def serve(
             warnings.warn(f"anyone who can reach {host} can use the model; set {_KEY_VARIABLE}", stacklevel=1)
         with load() as loaded:
             print(f"{model}: {loaded._summary}", file=sys.stderr)
-            served = ServedModel(loaded, name or model, changes)
+            served = ServedModel(loaded, name or model, changes, max_context=max_model_len)
             limits = Limits(body_bytes=max_body_bytes, queue=max_queue, reply_bytes=max_reply_bytes)
-            server = running.Server(served, listener, limits, Access(keys, share_prefixes=share_prefix_cache))
+            access = Access(keys, share_prefixes=share_prefix_cache, origins=origins)
+            server = running.Server(served, listener, limits, access)
             _log_to_stderr()
             running.tune_process()
             server.serve_until_stopped()

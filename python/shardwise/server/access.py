@@ -19,24 +19,28 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _credentials(scope: Scope) -> tuple[str, str]:
-    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-    return scheme.lower(), token.strip()
+def _credentials(scope: Scope) -> tuple[str, str, str]:
+    """The scheme and the token of `Authorization`, and the key that Anthropic's clients send."""
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return scheme.lower(), token.strip(), headers.get("x-api-key", "")
 
 
 class Access:
-    def __init__(self, keys: Sequence[str] = (), *, share_prefixes: bool = False) -> None:
+    def __init__(self, keys: Sequence[str] = (), *, share_prefixes: bool = False, origins: Sequence[str] = ()) -> None:
+        """`origins` are those of the web pages that a browser may let use the server."""
+        self.origins = origins
         self._keys = [_digest(key) for key in keys]
         self._share_prefixes = share_prefixes
 
     def check_key(self, scope: Scope, route: str) -> None:
         if not self._keys or route == "/health":
             return
-        scheme, token = _credentials(scope)
-        digest = _digest(token)
-        matches = [hmac.compare_digest(digest, key) for key in self._keys]
-        if not (any(matches) and scheme == "bearer"):
-            message = "the API key is wrong or missing; send it in the header Authorization: Bearer KEY"
+        scheme, token, plain_key = _credentials(scope)
+        bearer, plain = _digest(token if scheme == "bearer" else ""), _digest(plain_key)
+        matches = [hmac.compare_digest(bearer, key) | hmac.compare_digest(plain, key) for key in self._keys]
+        if not any(matches):
+            message = "the API key is wrong or missing; send the header Authorization: Bearer KEY, or x-api-key: KEY"
             raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
         if route == "/metrics" and not matches[0]:
             message = "the metrics tell of every client's requests; ask for them with the server's first API key"

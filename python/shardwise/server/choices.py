@@ -4,35 +4,32 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shardwise import _core
-from shardwise.server.formats import Entry, Format, Piece, Usage, merged
+from shardwise.server.formats import Entry, Format, Piece, merged
 from shardwise.server.orders import Order, Prompt
-from shardwise.server.relay import HELPING, Relay
-from shardwise.server.replies import Reply
+from shardwise.server.relay import HELPING
+from shardwise.server.replies import EventStream, Reply, WholeReply
+from shardwise.server.routes import Context, Exchange
 from shardwise.server.served import ServedModel
-from shardwise.server.transcript import Cursor, Transcript, continues_character
+from shardwise.server.transcript import Cursor, StopFinder, Transcript, continues_character
+from shardwise.tools import Content, Delta, Reasoning
 
 _REASONS = {_core.Finish.STOP: "stop", _core.Finish.LENGTH: "length"}
 _ECHO_SLICE = 2**16  # Characters of an echoed prompt, or of its logprobs, in one piece.
-
-
-@dataclass
-class Tally:
-    """What one request has come to so far. Times are those of `time.monotonic`."""
-
-    arrived: float = field(default_factory=time.monotonic)
-    id: str | None = None
-    usage: Usage = field(default_factory=Usage)
-    first_token: float | None = None
-    longest_choice: int = 0
 
 
 def _entries(form: Format, progress: _core.Progress, offsets: list[int]) -> Iterator[Entry]:
     """Each is written only when it is asked for."""
     tops = progress.top_logprobs or [[]] * len(offsets)
     return itertools.starmap(form.entry, zip(progress.tokens, progress.logprobs, tops, offsets, strict=True))
+
+
+def _piece(index: int, delta: Delta) -> Piece:
+    if isinstance(delta, Content):
+        return Piece(index, delta.text)
+    return Piece(index, reasoning=delta.text) if isinstance(delta, Reasoning) else Piece(index, call=delta)
 
 
 class _Choice:
@@ -42,21 +39,46 @@ class _Choice:
         self._form = form
         self._model = model
         self._prompt = prompt = order.prompts[index // order.n]
+        self._parser = order.parsers[index] if order.parsers else None
         self._transcript = Transcript(order.stops)
+        self._stops = StopFinder(order.stops) if order.stops else None
+        self._stop_tokens = order.stop_tokens
         self._cursor = None if order.top_logprobs is None else Cursor(len(prompt.echo or ""))
         self._has_text = False
         if prompt.echo is not None:
             self._resume_character()
 
-    def add(self, tokens: list[int], progress: _core.Progress) -> Piece:
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens if self._parser else 0
+
+    def add(self, tokens: list[int], progress: _core.Progress) -> list[Piece]:
+        """The last piece has the tokens' logprobs."""
         self.tokens += len(tokens)
         texts, reason = [self._model.token_texts[token] for token in tokens], _REASONS.get(progress.finish)
+        shown = tokens
+        if reason and tokens and tokens[-1] in self._stop_tokens:
+            texts[-1], shown = b"", tokens[:-1]
         if not self._has_text and any(texts):
             self._begin_text(tokens, texts)
-        entries = None
+        data, last = b"".join(texts), reason is not None
+        if self._parser:
+            pieces = [_piece(self._index, delta) for delta in self._parser.push(shown, last=last)]
+        else:
+            pieces = [Piece(self._index, self._transcript.push(data, last=last))]
+        pieces = pieces or [Piece(self._index)]
         if self._cursor:
-            entries = list(_entries(self._form, progress, [self._cursor.advance(text) for text in texts]))
-        return Piece(self._index, self._transcript.push(b"".join(texts), last=reason is not None), entries, reason)
+            pieces[-1].logprobs = list(_entries(self._form, progress, [self._cursor.advance(text) for text in texts]))
+        if self._stops:
+            self._stops.push(data)
+        if reason:
+            self._finish(pieces[-1], reason, tokens)
+        return pieces
+
+    def _finish(self, piece: Piece, reason: str, tokens: list[int]) -> None:
+        piece.finish_reason = "tool_calls" if reason == "stop" and self._parser and self._parser.calls else reason
+        if piece.finish_reason == "stop" and self._stops and tokens:
+            piece.stop = self._stops.found(self._model.token_names[tokens[-1]])
 
     def _begin_text(self, tokens: list[int], texts: list[bytes]) -> None:
         """A character that the prompt left broken is marked only in an echo, since it is no new text."""
@@ -104,13 +126,34 @@ class _Scores:
             await asyncio.sleep(0)
 
 
-class Producer:
-    def __init__(self, model: ServedModel, relay: Relay, order: Order, form: Format, tally: Tally) -> None:
+@dataclass(frozen=True)
+class Generation:
+    """The work of a route that generates."""
+
+    context: Context
+    order: Order
+    form: Format
+
+    @property
+    def places(self) -> int:
+        return self.order.choices
+
+    async def run(self, exchange: Exchange) -> None:
+        if self.order.add_grammar:
+            await exchange.compile(self.context.identity, self.order.add_grammar)
+        reply: Reply = WholeReply(exchange, self.form, self.context.limits.reply_bytes)
+        if self.order.stream:
+            reply = EventStream(exchange, self.form)
+        await _Producer(self.context.model, exchange, self.order, self.form).run(reply)
+
+
+class _Producer:
+    def __init__(self, model: ServedModel, exchange: Exchange, order: Order, form: Format) -> None:
         self._model = model
-        self._relay = relay
+        self._relay = exchange.relay
         self._order = order
         self._form = form
-        self._tally = tally
+        self._tally = exchange.tally
 
     async def run(self, reply: Reply) -> None:
         order, tally = self._order, self._tally
@@ -119,7 +162,7 @@ class Producer:
             await self._open(reply)
         if order.requests:
             await self._generate(reply)
-        await reply.finish(tally.usage)
+        await reply.finish()
 
     async def _open(self, reply: Reply) -> None:
         order = self._order
@@ -154,6 +197,7 @@ class Producer:
                         tally.first_token = tally.first_token or time.monotonic()
                         usage.cached_tokens += progress.cached_tokens if index % order.n == 0 else 0
                     usage.completion_tokens += len(tokens)
-                    pieces.append(choice.add(tokens, progress))
+                    pieces += choice.add(tokens, progress)
                 await reply.add(pieces)
+        usage.reasoning_tokens = sum(choice.reasoning_tokens for choice in choices)
         tally.longest_choice = max(choice.tokens for choice in choices)

@@ -1,8 +1,7 @@
-"""A route that generates. It is plain ASGI, so that nothing stands between a token and its socket."""
+"""A route that takes a body. It is plain ASGI, so that nothing stands between a token and its socket."""
 
 import asyncio
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -10,14 +9,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from shardwise.server.access import Identity
-from shardwise.server.choices import Producer, Tally
 from shardwise.server.errors import ApiError, quoted
-from shardwise.server.formats import Format
 from shardwise.server.limits import Limits
-from shardwise.server.orders import Order
 from shardwise.server.queue import Queue
 from shardwise.server.relay import Relay
-from shardwise.server.replies import EventStream, Reply, WholeReply
+from shardwise.server.routes import Context, Exchange, Route, Tally, Work
 from shardwise.server.schema import SomeBody
 from shardwise.server.served import ServedModel
 from shardwise.server.workers import Workers
@@ -25,9 +21,7 @@ from shardwise.server.workers import Workers
 
 @dataclass
 class Endpoint(Generic[SomeBody]):
-    body_kind: type[SomeBody]
-    make_order: Callable[[ServedModel, int, Identity, SomeBody], Order]
-    make_format: Callable[[ServedModel], Format]
+    route: Route[SomeBody]
     model: ServedModel
     limits: Limits
     queue: Queue
@@ -49,15 +43,17 @@ class Endpoint(Generic[SomeBody]):
         answer.result()
 
     async def _answer(self, content: bytes, send: Send, identity: Identity, tally: Tally) -> None:
-        make_order = functools.partial(self.make_order, self.model, self.limits.reply_bytes, identity)
+        if self.route.generates:
+            self.model.check_generates()
+        prepare = functools.partial(self._prepare, identity)
         with self.queue.places(1):
-            order = await self.workers.prepare(self.body_kind, content, make_order)
-        form = self.make_format(self.model)
-        reply: Reply = WholeReply(send, form, self.limits.reply_bytes)
-        if order.stream:
-            reply = EventStream(send, form, order.choices, with_usage=order.stream_usage)
-        with self.queue.places(order.choices):
-            await Producer(self.model, self.relay, order, form, tally).run(reply)
+            work = await self.workers.prepare(self.route.body, content, prepare)
+        with self.queue.places(work.places):
+            await work.run(Exchange(send, self.relay, tally, self.workers.compile))
+
+    def _prepare(self, identity: Identity, body: SomeBody) -> Work:
+        model = self.model.chosen_by(getattr(body, "model", None))
+        return self.route.prepare(Context(model, self.limits, identity), body)
 
 
 async def _departure(receive: Receive) -> None:

@@ -1,7 +1,8 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors for clients, by default in the shape that OpenAI's clients expect."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from starlette.responses import Response
@@ -41,13 +42,18 @@ class ApiError(Exception):
             return cls(503, str(error), code="out_of_memory")
         return cls(503 if isinstance(error, StateError | RankTimeoutError) else 500, str(error), code="engine_error")
 
-    def json(self) -> str:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
 
-    def response(self) -> Response:
-        return Response(self.json(), self.status, self.headers, "application/json")
+ErrorBody = Callable[[ApiError], dict[str, Any]]
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: ApiError, error_body: ErrorBody = openai_error) -> Response:
+    return Response(json.dumps(error_body(error)), error.status, error.headers, "application/json")
 
 
 def shortened(text: str, length: int = _LONGEST_QUOTE) -> str:
@@ -61,3 +67,14 @@ def quoted(value: Any) -> str:
     if isinstance(value, dict) and value:
         return "{...}"
     return shortened(json.dumps(shortened(value) if isinstance(value, str) else value, ensure_ascii=False))
+
+
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Names the field behind input that the library refuses."""
+    try:
+        yield
+    except (ArgumentError, InputError) as error:
+        message = shortened(str(error), _LONGEST_MESSAGE)
+        message = message if param in message else f"{param}: {message}"
+        raise ApiError(400, message, param=param, code="invalid_value") from None

@@ -3,28 +3,29 @@
 import logging
 import time
 import traceback
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Mapping
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.errors import Error
 from shardwise.server.access import Access
-from shardwise.server.choices import Tally
-from shardwise.server.errors import ApiError
+from shardwise.server.errors import ApiError, ErrorBody, error_response, openai_error
 from shardwise.server.metrics import Metrics
-from shardwise.server.replies import break_off
+from shardwise.server.routes import Tally
 
 log = logging.getLogger("shardwise.server")
 
 _CLIENT_LEFT = 499  # nginx's number.
 _PROBES = ("/health", "/metrics")
+ONE_MODEL = "/v1/models/{id}"
 
 
 class Gate:
     """Nothing that a client wrote reaches the log or a label: no body, no path, and no message that may quote one."""
 
-    def __init__(self, app: ASGIApp, *, routes: Collection[str], access: Access, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, *, routes: Mapping[str, ErrorBody], access: Access, metrics: Metrics) -> None:
+        """`routes` has the shape of the errors at each path."""
         self._app = app
         self._routes = routes
         self._access = access
@@ -33,7 +34,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        route = scope["path"] if scope["path"] in self._routes else "other"
+        path = ONE_MODEL if scope["path"].startswith(ONE_MODEL.removesuffix("{id}")) else scope["path"]
+        route = path if path in self._routes else "other"
         tally = scope.setdefault("state", {})["tally"] = Tally()
         status = 0
 
@@ -51,7 +53,10 @@ class Gate:
         except Exception as cause:
             error, started = _public(cause), status != 0
             status = error.status
-            await (break_off(send, error) if started else error.response()(scope, receive, send))
+            if not started:
+                await error_response(error, self._routes.get(route, openai_error))(scope, receive, send)
+            elif tally.failure_event:
+                await send({"type": "http.response.body", "body": tally.failure_event(error).encode()})
             # A future that holds an error is also held by its traceback. That cycle would keep the body in memory.
             traceback.clear_frames(cause.__traceback__)
         finally:

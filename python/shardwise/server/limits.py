@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 MAX_CHOICES = 128  # Prompts times `n`.
 MAX_MESSAGES = 8192  # Also the parts of one message.
+MAX_CONTAINERS = 2**18  # Objects and arrays in a body.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 64
+MAX_TOOLS = 1024  # Also the calls of one message.
+MAX_COUNTED_TOKENS = 2**18  # For tokenizing alone, unless the context is longer.
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_TEMPLATE_ARGUMENT_BYTES = 2**16  # As JSON.

@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from shardwise import _core
 from shardwise.errors import Error
-from shardwise.server.choices import Tally
 from shardwise.server.queue import Queue
+from shardwise.server.routes import Tally
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 

@@ -1,17 +1,22 @@
 """From a request's fields to work for the engine. This takes time, so it runs beside the event loop."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise import _core
 from shardwise.generation import Settings, blaming_defaults
+from shardwise.generation.adapters import adapter_number
+from shardwise.generation.scoring import scoring_request
 from shardwise.server import limits
-from shardwise.server.access import Identity, cache_scope
-from shardwise.server.errors import ApiError, quoted
-from shardwise.server.prompts import chat_ids, check_ids, completion_ids
-from shardwise.server.schema import Body, ChatBody, CompletionBody
+from shardwise.server.constraints import constrain, constraint_of
+from shardwise.server.errors import ApiError
+from shardwise.server.prompts import check_ids, completion_ids
+from shardwise.server.routes import Context
+from shardwise.server.schema import CompletionBody, Sampling
 from shardwise.server.served import ServedModel
 from shardwise.server.transcript import Cursor, token_offsets, unfinished_character
+from shardwise.tools import ReplyParser
 
 _COLDEST = 1e-5  # Lower temperatures are greedy, before float32 rounds them to zero.
 
@@ -34,7 +39,9 @@ class Order:
     stops: list[bytes]
     top_logprobs: int | None  # None for no logprobs at all.
     stream: bool
-    stream_usage: bool
+    stop_tokens: Sequence[int]  # The client's end tokens that have text, which is left out.
+    parsers: Sequence[ReplyParser | None] = ()  # For each choice of a chat, where it can hold more than text.
+    add_grammar: Callable[[], None] | None = None  # Compiles one, and gives it to the requests.
 
     @property
     def choices(self) -> int:
@@ -45,8 +52,8 @@ class Order:
         return max(len(prompt.ids) for prompt in self.prompts)
 
 
-def completion_order(model: ServedModel, reply_limit: int, identity: Identity, body: CompletionBody) -> Order:
-    _check_model(model, body)
+def completion_order(context: Context, body: CompletionBody) -> Order:
+    model = context.model
     prompts = [Prompt(completion_ids(model, given, body.max_tokens)) for given in body.prompt]
     # A token's own logprob is written twice: in its list, and among the alternatives.
     logprob_bytes = 0 if body.logprobs is None else (2 + body.logprobs) * limits.COMPLETION_LOGPROB_BYTES
@@ -56,9 +63,9 @@ def completion_order(model: ServedModel, reply_limit: int, identity: Identity, b
         size += text + tokens * logprob_bytes
         if logprob_bytes:
             size += 2 * max(0, text - tokens * limits.TOKEN_BYTES)
-    _check_reply(body.n * size, reply_limit, "logprobs, n, max_tokens or the number of prompts")
+    check_reply(body.n * size, context.limits.reply_bytes, "logprobs, n, max_tokens or the number of prompts")
 
-    scope = cache_scope(identity, body)
+    scope = context.cache_scope(body)
     for given, prompt in zip(body.prompt, prompts, strict=True):
         prompt.opens_text = all(model.tokenizer.text_bytes(token) is None for token in prompt.ids)
         if body.max_tokens:
@@ -66,31 +73,15 @@ def completion_order(model: ServedModel, reply_limit: int, identity: Identity, b
         if body.echo:
             _add_echo(model, prompt, given, with_offsets=body.logprobs is not None)
         if len(prompt.offsets) > 1:
-            prompt.scoring = _scoring(prompt.ids, min(body.logprobs or 0, model.vocabulary), scope)
-    return _order(model, body, prompts, body.max_tokens, body.logprobs, scope)
+            prompt.scoring = _scoring(model, prompt.ids, min(body.logprobs or 0, model.vocabulary), scope)
+    order = make_order(context, body, prompts, body.max_tokens, body.logprobs)
+    if constraint := constraint_of(body):
+        requests = order.requests
+        order.add_grammar = lambda: constrain(model, body, requests, f"start: {constraint.rule()}", constraint.param)
+    return order
 
 
-def chat_order(model: ServedModel, reply_limit: int, identity: Identity, body: ChatBody) -> Order:
-    _check_model(model, body)
-    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    ids = chat_ids(model, body, 1 if max_tokens is None else max_tokens)
-    logprob_bytes = (1 + body.top_logprobs) * limits.CHAT_LOGPROB_BYTES if body.logprobs else 0
-    step_bytes = body.n * (limits.TOKEN_BYTES + logprob_bytes)
-    if max_tokens is None:
-        max_tokens = max(1, min(model.context - len(ids), reply_limit // step_bytes))
-    _check_reply(max_tokens * step_bytes, reply_limit, "top_logprobs, n or max_tokens")
-    prompts = [Prompt(ids, opens_text=not body.continue_final_message)]
-    top_logprobs = body.top_logprobs if body.logprobs else None
-    return _order(model, body, prompts, max_tokens, top_logprobs, cache_scope(identity, body))
-
-
-def _check_model(model: ServedModel, body: Body) -> None:
-    if body.model not in (None, model.name):
-        message = f"the model {quoted(body.model)} is not served here; ask for {model.name}"
-        raise ApiError(404, message, param="model", code="model_not_found")
-
-
-def _check_reply(size: int, limit: int, fields: str) -> None:
+def check_reply(size: int, limit: int, fields: str) -> None:
     if size > limit:
         message = f"the reply could take {size} bytes, and the server's limit is {limit}; lower {fields}"
         raise ApiError(400, message, code="reply_too_large")
@@ -113,33 +104,44 @@ def _add_echo(model: ServedModel, prompt: Prompt, given: str | list[int], *, wit
     prompt.offsets = [cursor.advance(name) for name in names] if with_offsets else []
 
 
-def _scoring(ids: list[int], top_logprobs: int, scope: str) -> _core.RequestSpec:
-    spec = _core.RequestSpec()
-    spec.prompt, spec.scored_positions = ids, list(range(len(ids) - 1))
-    spec.logprobs, spec.top_logprobs, spec.cache_scope = True, top_logprobs, scope
+def _scoring(model: ServedModel, ids: list[int], top_logprobs: int, scope: str) -> _core.RequestSpec:
+    spec = scoring_request(ids, 1, top_logprobs, adapter_number(model.spec, model.adapter))
+    spec.cache_scope = scope
     return spec
 
 
-def _options(model: ServedModel, body: Body, max_tokens: int, top_logprobs: int | None) -> dict[str, Any]:
+def _options(model: ServedModel, body: Sampling, max_tokens: int, top_logprobs: int | None) -> dict[str, Any]:
     """In the terms of `Model.generate`."""
     temperature = model.defaults.get("temperature", 1) if body.temperature is None else body.temperature
-    options = {"max_new_tokens": max_tokens, "seed": body.seed, "repetition_penalty": body.repetition_penalty}
+    options: dict[str, Any] = {"adapter": model.adapter}
+    options |= {"max_new_tokens": max_tokens, "seed": body.seed, "repetition_penalty": body.repetition_penalty}
     options |= {"logprobs": top_logprobs is not None, "top_logprobs": top_logprobs, "do_sample": False}
+    options |= {"min_new_tokens": body.min_tokens, "eos_token_id": [] if body.ignore_eos else None}
     if temperature >= _COLDEST:
         options |= {"do_sample": True, "temperature": temperature}
-        options |= {"top_k": body.top_k, "top_p": body.top_p, "min_p": body.min_p}
+        options |= {"top_k": body.top_k and max(0, body.top_k), "top_p": body.top_p, "min_p": body.min_p}
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _order(
-    model: ServedModel, body: Body, prompts: list[Prompt], max_tokens: int, top_logprobs: int | None, scope: str
+def make_order(
+    context: Context,
+    body: Sampling,
+    prompts: list[Prompt],
+    max_tokens: int,
+    top_logprobs: int | None,
+    *,
+    turn_ends: Sequence[int] = (),
 ) -> Order:
+    model, scope = context.model, context.cache_scope(body)
     check_ids(model, list(body.logit_bias), "logit_bias")
+    check_ids(model, body.stop_token_ids, "stop_token_ids")
+    if body.min_tokens > max_tokens:
+        message = f"min_tokens={body.min_tokens} is more than the {max_tokens} tokens that the reply may have; lower it"
+        raise ApiError(400, message, param="min_tokens", code="invalid_value")
     top_logprobs = top_logprobs and min(top_logprobs, model.vocabulary)
     stops = model.default_stops if body.stop is None else body.stop
     # Special tokens are not in the text, so a stop string that names one can only mean the token.
     end_tokens = [model.special_tokens[stop] for stop in stops if stop in model.special_tokens]
-    turn_ends = model.tokenizer.chat_end_tokens if isinstance(body, ChatBody) else []
     options = _options(model, body, max_tokens, top_logprobs)
 
     with blaming_defaults(model.defaults, options):
@@ -148,7 +150,7 @@ def _order(
         requests = settings.requests(ids, model.tokenizer, extra_end_tokens=turn_ends, count=count)
     for index, spec in enumerate(requests):
         spec.cache_scope = scope
-        spec.end_tokens += end_tokens
+        spec.end_tokens += end_tokens + body.stop_token_ids
         spec.stop_at(stops, model.token_table)
         spec.stops_span_prompt = False
         spec.drops_first_space = model.drops_first_space and prompts[index // body.n].opens_text
@@ -156,4 +158,5 @@ def _order(
         spec.sampling.frequency_penalty = body.frequency_penalty
         spec.logit_bias = body.logit_bias
     stop_bytes = [stop.encode() for stop in stops]
-    return Order(prompts, body.n, requests, stop_bytes, top_logprobs, body.stream, body.stream_options.include_usage)
+    stop_tokens = [token for token in body.stop_token_ids if model.token_texts[token]]
+    return Order(prompts, body.n, requests, stop_bytes, top_logprobs, body.stream, stop_tokens)

@@ -4,30 +4,14 @@ import contextlib
 from collections.abc import Iterator
 
 from shardwise.server.errors import ApiError, quoted
-from shardwise.server.schema import ChatBody
 from shardwise.server.served import ServedModel
 from shardwise.text import PromptTooLongError
 
 
 def completion_ids(model: ServedModel, prompt: str | list[int], max_tokens: int) -> list[int]:
-    with _within_context(model, "prompt"):
+    with within_context(model, "prompt"):
         ids = model.tokenizer.encode(prompt, limit=model.context) if isinstance(prompt, str) else prompt
-    _check_prompt(model, ids, max_tokens, "prompt")
-    return ids
-
-
-def chat_ids(model: ServedModel, body: ChatBody, max_tokens: int) -> list[int]:
-    if not model.tokenizer.has_chat_template:
-        message = f"{model.name} has no chat template; use /v1/completions, or serve a model that was tuned for chat"
-        raise ApiError(400, message, param="messages")
-    with _within_context(model, "messages"):
-        ids = model.tokenizer.encode_chat(
-            [message.for_template() for message in body.messages],
-            continue_final_message=body.continue_final_message,
-            template_arguments=body.chat_template_kwargs,
-            limit=model.context,
-        )
-    _check_prompt(model, ids, max_tokens, "messages")
+    check_prompt(model, ids, max_tokens, "prompt")
     return ids
 
 
@@ -39,24 +23,24 @@ def check_ids(model: ServedModel, ids: list[int], param: str) -> None:
 
 
 def _too_long(model: ServedModel, param: str, asked: str) -> ApiError:
-    capped = " (all that the server's KV cache holds)" if model.context < model.model_context else ""
-    message = f"the maximum context length is {model.context} tokens{capped}, and {asked}"
+    message = f"the maximum context length is {model.context} tokens{model.context_note}, and {asked}"
     return ApiError(400, message, param=param, code="context_length_exceeded")
 
 
 @contextlib.contextmanager
-def _within_context(model: ServedModel, param: str) -> Iterator[None]:
+def within_context(model: ServedModel, param: str) -> Iterator[None]:
     try:
         yield
     except PromptTooLongError as error:
         raise _too_long(model, param, f"the prompt's {error.characters} characters make more; shorten it") from None
 
 
-def _check_prompt(model: ServedModel, ids: list[int], max_tokens: int, param: str) -> None:
+def check_prompt(model: ServedModel, ids: list[int], max_tokens: int, param: str, limit: str = "max_tokens") -> None:
+    """`param` and `limit` are the route's names for the prompt and for `max_tokens`."""
     if not ids:
         raise ApiError(400, "the prompt is empty; give at least one token", param=param, code="invalid_value")
     if len(ids) + max_tokens > model.context:
         room = model.context - len(ids)
-        advice = f"shorten it, or set max_tokens to {room} or less" if room > 0 else "shorten it"
+        advice = f"shorten it, or set {limit} to {room} or less" if room > 0 else "shorten it"
         raise _too_long(model, param, f"the prompt has {len(ids)} and needs room for {max_tokens} more; {advice}")
     check_ids(model, ids, param)

@@ -3,6 +3,8 @@
 from codecs import utf_8_decode
 from collections.abc import Sequence
 
+from shardwise.text.stops import stop_free_length
+
 _DROPPED = 16  # Bytes, such as white space, that a tokenizer may have dropped before a token.
 
 
@@ -33,22 +35,28 @@ class Transcript:
 
     def push(self, data: bytes, *, last: bool) -> str:
         data = self._held + data
-        end = len(data)
-        for stop in self._stops:
-            start = data.find(stop) if last else _start_of_unfinished(stop, data)
-            if 0 <= start < end:
-                end = start
+        end = stop_free_length(self._stops, data, last=last)
         data, self._held = self._unfinished + data[:end], data[end:]
         text, used = utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
         return text
 
 
-def _start_of_unfinished(stop: bytes, data: bytes) -> int:
-    start = data.find(stop[0], max(0, len(data) - len(stop)))
-    while start >= 0 and not stop.startswith(data[start:]):
-        start = data.find(stop[0], start + 1)
-    return start
+class StopFinder:
+    """Tells which stop string ended a text. It keeps only as much of the text as one can span."""
+
+    def __init__(self, stops: Sequence[bytes]) -> None:
+        self._stops = stops
+        self._longest = max(map(len, stops))
+        self._tail = b""
+
+    def push(self, data: bytes) -> None:
+        self._tail = self._tail[-self._longest :] + data
+
+    def found(self, last_token: bytes) -> str | None:
+        """A stop string may also be the name of the last token, which then has no text."""
+        stops = [stop for stop in self._stops if stop in self._tail or stop == last_token]
+        return min(stops, key=self._tail.find).decode() if stops else None
 
 
 class Cursor:

@@ -1,0 +1,1 @@
+"""Anthropic's Messages interface. `schema` is its body, `route` translates that, and `reply` answers."""
