@@ -8,7 +8,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 tests() {
-  local pytest=(python -m pytest -q --exhaustive --may-lack "hub samples transformers writers")
+  local pytest=(python -m pytest -q --exhaustive --may-lack "datasets embedders hub samples transformers writers")
   "${pytest[@]}" -k cuda -m "not whole_gpu" && PYTEST_ADDOPTS= "${pytest[@]}" -m whole_gpu
 }
 

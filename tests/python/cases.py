@@ -376,7 +376,7 @@ SPECIAL = {
 # For the worst error in 16 bits. A choice among experts would make that a matter of luck; test_experts.py covers it.
 SMOOTH_FAMILIES = [*(name for name in FAMILIES if name not in ("mixtral", "qwen3_moe")), "mixtral-all_chosen"]
 
-PLAIN = FAMILIES | RECENT | HEADLESS | ENCODERS
+PLAIN = FAMILIES | RECENT | HEADLESS | ENCODERS | {"xlm-roberta": ("xlm-roberta", ENCODERS["roberta"][1])}
 
 
 def fields_of(case):

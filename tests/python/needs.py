@@ -5,7 +5,9 @@ import re
 import pytest
 
 NEEDS = {
+    "datasets": "Hugging Face's datasets package",
     "digests": "a kind of processor whose reproducible results are stored",
+    "embedders": "sentence-transformers, the reference for embeddings",
     "gpu": "an NVIDIA GPU",
     "hosts": "root, iproute2, OpenSSH, pdsh and Open MPI",
     "hub": "models from the Hugging Face hub",

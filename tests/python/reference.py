@@ -20,6 +20,7 @@ from shardwise.compat.anatomy import Anatomy
 from shardwise.compat.classes import build_decoder
 from shardwise.compat.filling import fill
 from shardwise.families import describe
+from shardwise.generation.adapters import adapter_number
 from shardwise.loading import load_folder
 
 # Of the largest logit. Reordered float32 sums differ by about 1e-6; a misplaced weight by 1e-2 or more.
@@ -208,11 +209,12 @@ def error(actual, expected):
     return np.abs(actual - expected).max() / np.abs(expected).max()
 
 
-def decode(model, prompts, steps):
+def decode(model, prompts, steps, adapters=None):
     """Greedy tokens for a batch of prompts, each with the logits [steps, vocabulary] that they came from."""
     requests = [_core.RequestSpec() for _ in prompts]
-    for request, prompt in zip(requests, prompts, strict=True):
+    for request, prompt, adapter in zip(requests, prompts, adapters or [None] * len(prompts), strict=True):
         request.prompt, request.max_new_tokens, request.keep_logits = prompt, steps, True
+        request.adapter = adapter_number(model._spec, adapter)
     results = [ticket.result() for ticket in model._engine.submit(requests)]
     return [(result.tokens, result.logits.reshape(steps, -1)) for result in results]
 
@@ -238,10 +240,19 @@ def assert_matches(model, reference, length=70, steps=8):
 
 
 def load_with(
-    reference, *, dtype=None, quantize=None, max_batched_tokens=0, even_cuts=False, speculate=None, drafts=0, **options
+    reference,
+    *,
+    dtype=None,
+    quantize=None,
+    max_batched_tokens=0,
+    even_cuts=False,
+    speculate=None,
+    drafts=0,
+    lora=None,
+    **options,
 ):
     """Loads with the engine's internal options. `drafts` fixes the length of every draft."""
     engine = devices.engine_options(**{"threads": 2, "timeout": 60, **options})
     engine.max_batched_tokens, engine.devices.even_cuts = max_batched_tokens, even_cuts
     engine.speculation.fixed_drafts = drafts
-    return load_folder(ModelFolder(reference.folder), engine, dtype, quantize, speculate=speculate)
+    return load_folder(ModelFolder(reference.folder), engine, dtype, quantize, speculate=speculate, lora=lora)

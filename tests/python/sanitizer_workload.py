@@ -6,9 +6,9 @@ With no arguments it lists the models. With a tool's name and a model's number i
 import os
 import sys
 
-from shardwise import _core, devices
+from shardwise import _core, devices, grammar
 from shardwise.bench.engines.own import load_random
-from shardwise.checkpoints.random import random_tensors
+from shardwise.checkpoints.random import add_random_adapters, random_tensors
 from shardwise.families.blocks import attention, changed, make_spec, mlp, moe, parallel
 
 ROTARY = changed(_core.RotarySpec(), frequencies=[1.0, 0.1, 0.01])
@@ -61,6 +61,12 @@ def recent_model(**fields):
     return make_spec(layers=layers, norm=_core.NormKind.RMS, norm_bias=False, **sizes | fields)
 
 
+def adapted(spec):
+    """With LoRA adapters of one chunk and of two."""
+    add_random_adapters(spec, [5, 20])
+    return spec
+
+
 HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
@@ -96,6 +102,9 @@ MODELS = [
     ("float16", {"tp": 2}, {}, small_model(3, 40, kind="gated", width=1100, **FP8)),
     ("bfloat16", {"tp": 2}, {"SHARDWISE_GPU_KERNELS": "sm_89"}, small_model(2, 24, kind="experts", **FP8)),
     ("float16", {}, AMPERE, small_model(2, 40, kind="gated", width=2500, **INT4)),
+    ("float16", {"tp": 2}, {}, adapted(small_model(3, 40, kind="gated", width=1100, **INT4))),
+    ("bfloat16", {"reproducible": True}, {}, adapted(small_model(2, 24, kind="parallel", bias=True))),
+    ("float32", {}, {}, adapted(recent_model())),
 ]
 
 
@@ -146,12 +155,21 @@ def main(tool, index):
             model.generate([[7]] * batch, max_new_tokens=2)
         for filters in ({"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2}, {"top_p": 0.5}) if index == 0 else ():
             model.generate([3, 4], max_new_tokens=1, do_sample=True, **filters)
+        for length in (1, 40) if spec.adapter_names else ():
+            own = [{"adapter": name} for name in (*spec.adapter_names, None)]
+            model.generate([range(length)] * len(own), prompt_options=own, max_new_tokens=2)
         shifted, scored = _core.RequestSpec(), _core.RequestSpec()
         shifted.prompt, shifted.max_new_tokens, shifted.logprobs, shifted.logit_bias = [3], 4, True, {3: 9, 5002: 1}
         shifted.sampling.frequency_penalty = 1
         scored.prompt, scored.scored_positions, scored.logprobs = [3, 5002], [0], True
         for ticket in model._engine.submit([shifted, scored]) if index == 0 else ():
             ticket.result()
+        masked = _core.RequestSpec()
+        masked.prompt, masked.max_new_tokens, masked.end_tokens = [3], 3, [5002]
+        masked.sampling.temperature, masked.sampling.top_k = 1, 20
+        masked.constrain(grammar.Compiler([b"%d" % token for token in range(5003)], []).compile('start: "50"'))
+        for ticket in model._engine.submit([masked]) if index < 2 else ():
+            assert ticket.result().tokens[-1] == 5002
         print(dtype, model, flush=True)
 
 

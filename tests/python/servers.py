@@ -129,12 +129,13 @@ def events(content):
 
 
 @contextlib.contextmanager
-def serving(folder, *, keys=(), share_prefixes=False, limits=None, changes=None, **options):
+def serving(folder, *, keys=(), share_prefixes=False, origins=(), limits=None, changes=None, **options):
     """A server in this process. The client's `model` is the one behind it."""
     options = {"device": "cpu", "threads": 1, "prefix_cache": True, "reproducible": True, "timeout": 60, **options}
     with shardwise.load(folder, **options) as model:
         served = ServedModel(model, NAME, changes)
-        with in_background(served, limits or Limits(), Access(keys, share_prefixes=share_prefixes)) as server:
+        access = Access(keys, share_prefixes=share_prefixes, origins=origins)
+        with in_background(served, limits or Limits(), access) as server:
             client = Client(server.port, *keys[:1])
             client.model, client.served = model, served
             try:

@@ -65,7 +65,7 @@ def test_steps_of_one_shape_keep_their_own_tokens(wrap, dtype):
 
 
 @pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering", "MultipleChoice"])
-@pytest.mark.parametrize("case", ENCODERS)
+@pytest.mark.parametrize("case", [*ENCODERS, "xlm-roberta"])
 @torch.no_grad()
 def test_heads_and_poolers_stay_in_pytorch(wrap, case, task):
     theirs = build_model(case, task)
@@ -151,11 +151,8 @@ def test_quantised_and_saved(wrap, tmp_path):
     assert torch.equal(engines[0](**batch).logits, engines[1](**batch).logits)
 
 
-def test_refusals(wrap, tmp_path):
+def test_refusals(wrap):
     theirs = build_model("bert", "MaskedLM")
-    theirs.save_pretrained(tmp_path)
-    with pytest.raises(shardwise.Error, match=r"is an encoder.*init_inference"):
-        shardwise.load(tmp_path, device="cpu")
     with pytest.raises(shardwise.Error, match="int8 contradicts quantize='int4'"):
         wrap(theirs, dtype=torch.int8, quantize="int4")
     engine, ids = wrap(theirs), torch.ones(1, 4, dtype=torch.long)

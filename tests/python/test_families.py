@@ -114,7 +114,7 @@ def test_the_docs_and_the_report_list_every_family():
     table = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
     table = re.sub(r"### Rotary.*?\n## ", "", table, flags=re.DOTALL)
     cells = re.findall(r"^\| (`.*?`) \| (?!Models)", table, re.MULTILINE)
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == known
+    assert sorted(re.findall(r"`([\w-]+)`", " ".join(cells))) == known
     assert json.loads(CliRunner().invoke(app, ["report", "--json"]).stdout)["families"] == known
 
 

@@ -65,6 +65,7 @@ def served(tiny, tmp_path, hosts, launched):
 def test_rank_0_serves_and_drains(tiny, served, launched):
     def ask(client, seed):
         fields = {"seed": seed, "max_tokens": 40, "stop": ["e", "ab"], "presence_penalty": 0.5, "logprobs": 2, "n": 2}
+        fields["extra_body"] = {"structured_outputs": {"regex": "[0-9]{20}"}} if seed % 3 == 0 else {}
         return client.complete(prompt="x" * (70 + seed), echo=seed % 2 == 0, **fields).choices
 
     ranks, client = served

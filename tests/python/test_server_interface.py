@@ -11,7 +11,7 @@ from openai import types
 from openai.types import chat
 
 from servers import CONTEXT, JSON, NAME, VOCABULARY, events, serving
-from shardwise.server import schema
+from shardwise.server import chat_schema, schema
 
 pytest_plugins = ["server_fixtures"]
 
@@ -87,10 +87,14 @@ def test_models_and_health(server):
     ("ours", "described"),
     [
         (schema.CompletionBody, [types.completion_create_params.CompletionCreateParamsStreaming]),
-        (schema.ChatBody, [chat.completion_create_params.CompletionCreateParamsStreaming]),
+        (chat_schema.ChatBody, [chat.completion_create_params.CompletionCreateParamsStreaming]),
         (schema.StreamOptions, [chat.ChatCompletionStreamOptionsParam]),
-        (schema.Message, typing.get_args(chat.ChatCompletionMessageParam)),
-        (schema.TextPart, typing.get_args(chat.ChatCompletionContentPartParam)),
+        (chat_schema.Message, typing.get_args(chat.ChatCompletionMessageParam)),
+        (chat_schema.FunctionTool, typing.get_args(chat.ChatCompletionToolUnionParam)),
+        (chat_schema.Function, [types.shared_params.FunctionDefinition]),
+        (chat_schema.Call, typing.get_args(chat.ChatCompletionMessageToolCallUnionParam)),
+        (chat_schema.ToolChoice, typing.get_args(chat.ChatCompletionToolChoiceOptionParam)[1:]),
+        (chat_schema.TextPart, typing.get_args(chat.ChatCompletionContentPartParam)),
     ],
 )
 def test_every_described_field_is_honoured_ignored_or_refused(ours, described):
@@ -116,22 +120,40 @@ def user(**fields):
 
 
 UNSUPPORTED, INVALID, TOO_LONG = "unsupported_parameter", "invalid_value", "context_length_exceeded"
-TOO_LARGE = "reply_too_large"
+TOO_LARGE, MISSING = "reply_too_large", "missing_required_parameter"
+TOOL, ONE_A = {"type": "function", "function": {"name": "f"}}, {"structured_outputs": {"regex": "a"}}
 REFUSALS = [
     (TEXT, {"suffix": "end"}, "suffix", UNSUPPORTED, "leave it out"),
     (TEXT, {"best_of": 3}, "best_of", UNSUPPORTED, "equals n"),
-    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", UNSUPPORTED, "give []"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice", UNSUPPORTED, '"none"'),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", UNSUPPORTED, '"text"'),
-    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", UNSUPPORTED, "leave it out"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].custom", UNSUPPORTED, "leave it out"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function", MISSING, "add it"),
+    (CHAT, {"tools": [TOOL, TOOL]}, "tools", INVALID, "f"),
+    (CHAT, {"tools": [TOOL]}, None, None, "template"),
+    (CHAT, {"tools": [TOOL] * 1025}, "tools", INVALID, "at most 1024"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice", INVALID, "tool"),
+    (CHAT, {"tool_choice": "any"}, "tool_choice", INVALID, '"required"'),
+    (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function", MISSING, "add it"),
+    (CHAT, {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "other"}}}, "tool_choice", INVALID, "other"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", MISSING, "add it"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type", INVALID, "json_object"),
+    (TEXT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", INVALID, "exactly one"),
+    (TEXT, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", INVALID, "EOF"),
+    (TEXT, {"response_format": {"type": "json_object"}} | ONE_A, "structured_outputs", INVALID, "only one"),
+    (TEXT, ONE_A | {"ignore_eos": True}, "ignore_eos", INVALID, "contradicts structured_outputs.regex"),
+    (CHAT, ONE_A | {"min_tokens": 1}, "min_tokens", INVALID, "contradicts structured_outputs.regex"),
+    (CHAT, ONE_A | {"continue_final_message": True}, "structured_outputs.regex", INVALID, "cannot continue"),
+    (CHAT, {"reasoning_effort": "some"}, "reasoning_effort", INVALID, "'low'"),
+    (CHAT, {"min_tokens": 6}, "min_tokens", INVALID, "more than the 5"),
+    (TEXT, {"stop_token_ids": [VOCABULARY]}, "stop_token_ids", INVALID, "use ids from 0"),
+    (TEXT, {"top_k": -2}, "top_k", INVALID, "-1"),
     (CHAT, {"web_search_options": {}}, "web_search_options", UNSUPPORTED, "leave it out"),
-    (CHAT, user(tool_calls=[{}]), "messages[0].tool_calls", UNSUPPORTED, "leave it out"),
+    (CHAT, user(tool_calls=[TOOL | {"id": "a"}]), "messages[0].tool_calls", INVALID, 'role "assistant"'),
     (CHAT, user(content=[{"type": "file", "file": {}}]), "messages[0].content[0].file", UNSUPPORTED, "leave it out"),
     (TEXT, {"temprature": 1}, "temprature", "unknown_parameter", "did you mean temperature?"),
     (CHAT, {"echo": True}, "echo", "unknown_parameter", "leave it out"),
     (CHAT, {"stream_options": {"x": 1}}, "stream_options.x", "unknown_parameter", "leave it out"),
-    (TEXT, {"prompt": None}, "prompt", "missing_required_parameter", "add it"),
-    (CHAT, user(content=None), "messages[0].content", "missing_required_parameter", "add it"),
+    (TEXT, {"prompt": None}, "prompt", MISSING, "add it"),
+    (CHAT, user(content=None), "messages[0].content", MISSING, "add it"),
     (TEXT, {"prompt": ""}, "prompt", INVALID, "empty"),
     (TEXT, {"prompt": [[1], []]}, "prompt", INVALID, "empty"),
     (TEXT, {"prompt": [1, True]}, "prompt", INVALID, "token ids"),
@@ -160,7 +182,8 @@ REFUSALS = [
     (CHAT, {"messages": []}, "messages", INVALID, "at least 1"),
     (CHAT, {"messages": HI * 8193}, "messages", INVALID, "at most 8192"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]", INVALID, "give an object"),
-    (CHAT, user(role="tool"), "messages[0].role", INVALID, "'assistant'"),
+    (CHAT, user(role="tool"), "messages[0].tool_call_id", MISSING, "add it"),
+    (CHAT, user(role="function"), "messages[0].role", INVALID, "'assistant'"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", INVALID, "set logprobs"),
     (CHAT, {"max_completion_tokens": 6}, "max_tokens", INVALID, "only one"),
     (TEXT, {"cache_salt": 1}, "cache_salt", INVALID, "string"),
@@ -193,6 +216,11 @@ def test_a_refusal_names_the_field_and_the_fix(server, path, fields, param, code
 )
 def test_a_body_that_is_no_json_object(server, body):
     assert error_of(server.ask("POST", TEXT, body), 400)["message"].startswith("the body")
+
+
+@pytest.mark.parametrize("path", ["/sleep", "/wake_up", "/update_weights", "/v1/load_lora_adapter"])
+def test_no_route_changes_the_model(server, path):
+    assert error_of(server.ask("POST", path, {}), 404)["code"] == "unknown_url"
 
 
 def test_errors_of_http_have_the_same_shape(server):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from servers import JSON, NEVER_ENDS, events, only, serving
-from shardwise.server import choices, relay, replies, workers
+from shardwise.server import choices, relay, routes, workers
 from shardwise.server.errors import ApiError
 from shardwise.server.limits import Limits
 from shardwise.server.orders import completion_order
@@ -38,7 +38,7 @@ def strict(tiny):
 
 def test_an_evaluation_harness_may_score_a_full_batch(server):
     body = CompletionBody(prompt=[[5] * 4096] * 128, echo=True, logprobs=1, max_tokens=1, temperature=0.0, seed=1234)
-    assert len(completion_order(server.served, Limits.reply_bytes, (), body).requests) == 128
+    assert len(completion_order(routes.Context(server.served, Limits()), body).requests) == 128
 
 
 def test_a_chat_without_a_length_ends_at_the_limit_which_is_near_its_real_size(strict):
@@ -77,7 +77,7 @@ def test_a_reply_is_the_same_however_finely_its_work_is_cut(server, monkeypatch)
     fields = {"prompt": ['é"\0😀' * 40, "q"], "echo": True, "logprobs": 2, "n": 2, "seed": 0, "max_tokens": 90}
     wanted = json.loads(server.ask("POST", TEXT, fields)[1])["choices"]
     monkeypatch.setattr(choices, "_ECHO_SLICE", 7)
-    monkeypatch.setattr(replies, "_WRITE_BYTES", 100)
+    monkeypatch.setattr(routes, "_WRITE_BYTES", 100)
     monkeypatch.setattr(relay, "_SUBMITTED_IDS", 1)
     monkeypatch.setattr(relay, "_BACKLOG", 1)
     assert json.loads(server.ask("POST", TEXT, fields)[1])["choices"] == wanted
@@ -102,6 +102,12 @@ def test_a_large_body_is_parsed_in_another_process_to_the_same_effect(server, mo
     wanted = answers(json.dumps)
     monkeypatch.delattr(workers, "parse")
     assert answers(padded) == wanted
+
+
+def test_a_body_of_too_many_lists_is_refused_and_brackets_in_text_do_not_count(server):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"enum": [[]] * 2**18}}}
+    assert b"more than 262144 objects and arrays" in server.ask("POST", CHAT, {"messages": HI, "tools": [tool]})[1]
+    assert server.ask("POST", TEXT, {"prompt": "a", "user": "[" * 2**19})[0].status == 200
 
 
 def test_the_parser_starts_again_and_imports_nothing_from_the_working_directory(tmp_path, monkeypatch):

@@ -149,6 +149,8 @@ def test_mistakes_show_before_the_model_loads(monkeypatch):
     assert "SHARDWISE_API_KEY is empty" in failure("model", SHARDWISE_API_KEY="")
     assert "--api-key holds a space" in failure("model", "--api-key", "a b", SHARDWISE_API_KEY="fine")
     assert "--api-key is empty" in failure("model", "--api-key", "fine", "--api-key", "")
+    assert "is no origin" in failure("model", "--allowed-origin", "localhost:3000")
+    assert "is no origin" in failure("model", "--allowed-origin", "https://example.com/app")
     assert "contradicts" in failure("model", "--share-prefix-cache", "--no-prefix-cache")
     with socket.create_server(("127.0.0.1", 0)) as listening, running.bind("127.0.0.1", 0) as loading:
         for taken in (listening, loading):
@@ -181,6 +183,7 @@ def test_flags_reach_the_server_and_a_lacking_setting_stops_it_until_switched_of
 
     def stop_before_serving(served, _, limits, access):
         assert (served.defaults, limits.reply_bytes) == ({"top_k": 3, "top_p": 0.5}, 99)
+        assert (served.context, access.origins) == (50, ["https://example.com", "http://localhost:3000"])
         for key in (b"one", b"two"):
             scope = {"headers": [(b"authorization", b"Bearer " + key)], "client": ("127.0.0.1", 1)}
             access.check_key(scope, "/v1/models")
@@ -189,20 +192,26 @@ def test_flags_reach_the_server_and_a_lacking_setting_stops_it_until_switched_of
 
     monkeypatch.setattr(running, "Server", stop_before_serving)
     flags += ["--generation-config", '{"num_beams": 1, "top_p": 0.5}', "--max-reply-bytes", 99, "--share-prefix-cache"]
+    flags += ["--allowed-origin", "https://Example.com:443/", "--allowed-origin", "http://localhost:3000"]
+    flags += ["--max-model-len", 50]
     assert failure(*flags, "--api-key", "one", "--api-key", "two") == "all arrived"
 
 
 def test_other_commands_do_not_import_the_servers_packages():
-    check = "import sys, shardwise.cli; assert not {'fastapi', 'uvicorn', 'starlette', 'pydantic'} & set(sys.modules)"
+    slow = {"fastapi", "uvicorn", "starlette", "pydantic", "llguidance"}
+    check = f"import sys, shardwise.cli; assert not {slow} & set(sys.modules)"
     assert run([sys.executable, "-c", check]).returncode == 0
 
 
-def test_the_benchmark_runs_a_shape_with_random_weights():
+@pytest.mark.parametrize(
+    ("more", "figures"),
+    [([], ["between_tokens_ms: median", "cached_tokens 992"]), (["--schema"], ["schema_cost_percent"])],
+)
+def test_the_benchmark_runs_a_shape_with_random_weights(more, figures):
     script = "import sys; sys.modules['torch'] = None; import serving; serving.SHAPES['small'] = {}; serving.main()"
     sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
-    flags = ["small", "--threads", 1, "--clients", 4, "--new-tokens", 50, "--repeats", 1]
+    flags = ["small", "--threads", 1, "--clients", 4, "--new-tokens", 50, "--repeats", 1, *more]
     command = [sys.executable, "-c", script.format(("llama", sizes | {"vocab_size": 2000})), *flags]
     result = run(command, cwd=Path(__file__).parents[2] / "benchmarks")
     assert result.returncode == 0, result.stderr
-    assert "between_tokens_ms: median" in result.stdout
-    assert "cached_tokens 992" in result.stdout
+    assert all(figure in result.stdout for figure in figures)
