@@ -1,4 +1,4 @@
-"""The server under load, beside `generate` on the same work, and what a shared prefix saves."""
+"""The server under load, beside `generate` on the same work, and what prefixes, schemas and adapters do to it."""
 
 import argparse
 import itertools
@@ -7,49 +7,51 @@ import logging
 import os
 import random
 import re
-import string
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-import tokenizers
+from serving_tokenizer import synthetic_tokenizer
 
 from shardwise import _core, devices, load
-from shardwise._util.extras import from_transformers
 from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
-from shardwise.checkpoints.random import random_tensors
+from shardwise.checkpoints.random import add_random_adapters, random_tensors
 from shardwise.families import describe
 from shardwise.model import Model
 from shardwise.server import running
 from shardwise.server.gate import log
 from shardwise.server.limits import Limits
 from shardwise.server.served import ServedModel
-from shardwise.text import Tokenizer
 
 _OWN_TOKENS = 8  # What follows the shared prefix.
 
 
-def synthetic_tokenizer(size: int) -> Tokenizer:
-    """Byte-level, like Llama 3's: every byte, and then words of five bytes or so, one in eight with an accent."""
-    split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    space, accent = (split.pre_tokenize_str(text)[0][0] for text in " é")
-    stems = ("".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
-    words = (space + stem + accent * (index % 8 == 0) for index, stem in enumerate(stems))
-    tokens = itertools.islice(itertools.chain(sorted(split.alphabet()), words), size)
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
-    tokenizer.pre_tokenizer, tokenizer.decoder = split, tokenizers.decoders.ByteLevel()
-    return Tokenizer(from_transformers("PreTrainedTokenizerFast")(tokenizer_object=tokenizer))
+def _record(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def random_model(config: Any, options: _core.EngineOptions, dtype: str) -> Model:
+# Random weights seldom close a string or a number, so each is bounded. The list is too long for a reply to end.
+_PERSON = _record(
+    name={"type": "string", "maxLength": 40},
+    age={"type": "integer", "minimum": 0, "maximum": 120},
+    role={"enum": ["engineer", "manager", "designer"]},
+    active={"type": "boolean"},
+    summary={"type": "string", "maxLength": 200},
+    tags={"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+)
+_SCHEMA = _record(people={"type": "array", "items": _PERSON, "minItems": 200})
+
+
+def random_model(config: Any, options: _core.EngineOptions, dtype: str, ranks: Sequence[int] = ()) -> Model:
     _, spec = describe(config)
+    add_random_adapters(spec, ranks)
     options.devices.dtype = devices.parse_dtype(dtype)
     engine = _core.Engine(spec, random_tensors(spec, options.devices.dtype), options)
     return Model(engine, spec, synthetic_tokenizer(spec.vocabulary), {}, {})
@@ -61,7 +63,12 @@ def open_model(flags: argparse.Namespace) -> Model:
         model = load(flags.model, dtype=flags.dtype, **options)
         model._defaults = {}  # No end token, so that every request has the same length.
         return model
-    return random_model(make_config(*SHAPES[flags.model]), devices.engine_options(**options), flags.dtype or "float16")
+    return random_model(
+        make_config(*SHAPES[flags.model]),
+        devices.engine_options(**options),
+        flags.dtype or "float16",
+        [flags.lora_rank] * flags.lora,
+    )
 
 
 class Bench:
@@ -71,6 +78,7 @@ class Bench:
         self._model = model
         self._port = port
         self._flags = flags
+        self._end_tokens = served.tokenizer.chat_end_tokens
         self._random = random.Random(0)
         words = [text.decode() for text in served.token_texts if re.fullmatch(b" [a-z]+", text)][:4000]
         added = len(served.tokenizer.encode(words[0] * 2)) - 2
@@ -80,8 +88,14 @@ class Bench:
     def _text(self, tokens: int) -> str:
         return "".join(self._random.choices(self._words, k=tokens))
 
-    def _ask(self, prompts: list[list[str]], new_tokens: int) -> Any:
-        work = [[{"prompt": text, "max_tokens": new_tokens, "temperature": 0} for text in mine] for mine in prompts]
+    def _ask(self, prompts: list[list[str]], new_tokens: int, schema: Any = None, adapters: Sequence[str] = ()) -> Any:
+        fields: dict[str, Any] = {"max_tokens": new_tokens, "temperature": 0}
+        if schema is not None:
+            fields |= {"structured_outputs": {"json": schema}, "stop_token_ids": self._end_tokens}
+        models = itertools.cycle([{"model": name} for name in adapters] or [{}])
+        work = [
+            [{"prompt": text, **fields, **model} for text in mine] for mine, model in zip(prompts, models, strict=False)
+        ]
         command = [sys.executable, str(Path(__file__).with_name("serving_clients.py"))]
         orders = json.dumps({"port": self._port, "work": work})
         return json.loads(subprocess.run(command, input=orders, stdout=subprocess.PIPE, text=True, check=True).stdout)
@@ -94,12 +108,16 @@ class Bench:
         results = [out for batch in batches for out in self._model.generate(batch, max_new_tokens=flags.new_tokens)]
         return sum(len(out.token_ids) for out in results) / (time.perf_counter() - start)
 
-    def online(self) -> tuple[float, list[list[float]]]:
-        """Tokens a second, and the seconds from each request to each of its tokens."""
+    def online(self, schema: Any = None, adapters: Sequence[str] = ()) -> tuple[float, list[list[float]]]:
+        """Tokens a second, and the seconds from each request to each of its tokens. Clients share out the adapters."""
         flags = self._flags
         prompts = [[self._text(flags.prompt_tokens) for _ in range(flags.rounds)] for _ in range(flags.clients)]
-        result = self._ask(prompts, flags.new_tokens)
+        result = self._ask(prompts, flags.new_tokens, schema, adapters)
         tokens = sum(reply["usage"]["completion_tokens"] for reply in result["replies"])
+        if tokens != self.tokens:
+            raise SystemExit(
+                f"the replies had {tokens} tokens in place of {self.tokens}; give a schema that ends later"
+            )
         return tokens / result["seconds"], [reply["arrivals"] for reply in result["replies"]]
 
     def shared_prefix(self) -> dict[str, float]:
@@ -143,6 +161,21 @@ def under_load(bench: Bench, repeats: int) -> dict[str, Any]:
     }
 
 
+def cost_of(feature: str, bench: Bench, repeats: int, **options: Any) -> dict[str, Any]:
+    """The same number of tokens with and without a feature on every request, in turns. The first turn warms up."""
+    turns = []
+    for turn in range(repeats + 1):
+        (free, _), (costly, _) = bench.online(), bench.online(**options)
+        turns.append((free, costly))
+        print(f"turn {turn}: {free:,.1f} tokens a second free, {costly:,.1f} with the {feature}", file=sys.stderr)
+    free, costly = map(median, zip(*turns[1:], strict=True))
+    return {
+        "free_tokens_per_second": free,
+        f"{feature}_tokens_per_second": costly,
+        f"{feature}_cost_percent": 100 * (1 - costly / free),
+    }
+
+
 def show(figures: dict[str, Any]) -> None:
     for name, value in figures.items():
         parts = value.items() if isinstance(value, dict) else [("", value)]
@@ -162,7 +195,19 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--prefix-tokens", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--schema",
+        nargs="?",
+        const=_SCHEMA,
+        type=lambda path: json.loads(Path(path).read_bytes()),
+        metavar="FILE",
+        help="Measure only what a JSON schema on every request costs. Default: a long list of people",
+    )
+    parser.add_argument("--lora", type=int, default=0, metavar="N", help="Measure only what N random adapters cost")
+    parser.add_argument("--lora-rank", type=int, default=16)
     flags = parser.parse_args()
+    if flags.lora and (flags.model not in SHAPES or flags.schema is not None):
+        parser.error("--lora needs a shape, and no --schema")
     if min(flags.clients, flags.rounds, flags.prompt_tokens, flags.new_tokens - 1, flags.repeats) < 1:
         parser.error("--new-tokens must be 2 or more, and the other counts 1 or more")
 
@@ -175,6 +220,12 @@ def main() -> None:
             running.tune_process()
             work = f"{flags.clients} clients, {flags.prompt_tokens} tokens in and {flags.new_tokens} out"
             print(f"{flags.model}: {model._summary}; {work}", flush=True)
+            if flags.schema is not None:
+                show(cost_of("schema", bench, flags.repeats, schema=flags.schema))
+                return
+            if flags.lora:
+                show(cost_of("adapters", bench, flags.repeats, adapters=served.names[1:]))
+                return
             show(under_load(bench, flags.repeats))
             show({"shared_prefix": bench.shared_prefix()})
 

@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from serving import random_model
 
@@ -27,6 +28,12 @@ _SIZES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "n
 _CONTEXT = 2**17
 _PATH, _JSON = "/v1/completions", {"content-type": "application/json"}
 _SCORED = {"echo": True, "max_tokens": 0}
+
+
+def _with_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"prompt": "a", "max_tokens": 1, "stop_token_ids": [0], "structured_outputs": {"json": schema}}
+
+
 _REQUESTS = {
     "4 KB, echo, 20 logprobs, n=128": {"prompt": "." * 4000, "logprobs": 20, "n": 128, **_SCORED},
     "The same with 700 tokens": {"prompt": "." * 700, "logprobs": 20, "n": 128, **_SCORED},
@@ -34,6 +41,10 @@ _REQUESTS = {
     "4 MB of text": {"prompt": " aaab" * 800_000},
     "4 MB of ids": {"prompt": [[300] * 8000] * 128, "max_tokens": 0},
     "4 MB of empty lists": {"prompt": "a", "user": [[]] * 1_300_000},
+    "A schema of 4 MB": _with_schema({"enum": [[]] * 1_300_000}),
+    "A schema of 5,000 properties": _with_schema({"properties": {f"p{i}": {"maxLength": i} for i in range(5000)}}),
+    "A schema of 20,000 names": _with_schema({"enum": [f"{i * 7919:x}" for i in range(20_000)]}),
+    "A schema of 12 patterns at once": _with_schema({"allOf": [{"pattern": f"{c}.{{9}}$"} for c in "abcdefghijkl"]}),
 }
 
 
