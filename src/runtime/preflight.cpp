@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <type_traits>
 
 #include "core/checksum.hpp"
 #include "core/errors.hpp"
@@ -32,10 +33,16 @@ uint64_t digest_of(const Speculation& speculation) {
   digest.add(speculation.lookup, speculation.fixed_drafts);
   if (!speculation.drafter) return digest.value();
   const DraftSpec& spec = *speculation.drafter;
-  return digest
-      .add(spec.kind, spec_to_text(spec.model), spec.taps, spec.tap_norm, spec.own_tokens, spec.own_head,
-           spec.token_ids, spec.block, spec.anchor_drafts, spec.markov_rank)
-      .value();
+  DraftSpec::fields([&]<class Value>(const char*, Value DraftSpec::* field) {
+    if constexpr (std::is_same_v<Value, ModelSpec>) {
+      digest.add(spec_to_text(spec.*field));
+    } else if constexpr (std::is_same_v<Value, std::vector<bool>>) {
+      for (const bool flag : spec.*field) digest.add(flag);
+    } else {
+      digest.add(spec.*field);
+    }
+  });
+  return digest.value();
 }
 
 uint64_t digest_of(const std::vector<AdapterSpec>& adapters) {

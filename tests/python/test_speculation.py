@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import json
 import random
+import shutil
 import time
 
 import numpy as np
@@ -250,3 +252,22 @@ def test_processes_draft_alike(reference, twin, device, pp):
     for report in reports(run_ranks(device, 2, SCRIPTS / "speculate.py", source.folder, twin("llama"), device, pp)[0]):
         assert report["lookup"]["tokens"] == report["twin"]["tokens"] == expected
         assert report["twin"]["accepted"] > 0
+
+
+def test_processes_with_unlike_heads_are_refused(device, tmp_path):
+    """The heads have the same weights, and differ in one field of their configs."""
+    source = Reference.saved(build_variant("llama", **DEEP), tmp_path / "model")
+    changes = {
+        "norm_before_residual": ("eagle3-speculators", False),
+        "norm_output": ("eagle3-speculators", True),
+        "mask_token_id": ("dflash-deepspec", 3),
+        "is_causal": ("dflash-z_lab", True),
+    }
+    for field, (name, value) in changes.items():
+        build_heads(name, source, tmp_path / field / "0")
+        config = shutil.copytree(tmp_path / field / "0", tmp_path / field / "1") / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {field: value}))
+    script, folders = SCRIPTS / "unlike_drafters.py", [tmp_path / field for field in changes]
+    found = reports(run_ranks(device, 2, script, source.folder, device, *folders)[0])
+    refusal = "ConfigError: ranks 0 and 1 have different drafters; give all the same speculate"
+    assert found == [dict.fromkeys(changes, refusal)] * 2
