@@ -8,6 +8,8 @@ PROMPT ?= The best way to split a large model across two devices is
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDA ?= $(if $(HAS_GPU),AUTO,OFF)
 WERROR ?= OFF
+# OFF compiles the kernels in a third of the time, for a build that never runs them.
+OPTIMISE_CUDA ?= ON
 NVCC_12 ?= $(CURDIR)/.venv/cuda12/bin/nvcc
 # glibc 2.35 and its libstdc++, the first with all that g++ 12 uses. `make wheel` fails on a system that needs more.
 WHEEL_PLATFORM ?= manylinux_2_35_$(shell uname -m)
@@ -20,6 +22,8 @@ MAY_LACK ?= $(if $(HAS_GPU),,gpu) hosts hub peers port samples simd transformers
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 PYTEST = pytest -q -n $(JOBS) --maxprocesses 8 --dist loadfile --may-lack "$(MAY_LACK)"
+# The flag with which the given nvcc optimises least. Older ones have none.
+unoptimised = $$($(1) --help | grep -qe -Ofc && echo -Ofc=max)
 NATIVE_SOURCES = $(shell find src include examples tests/cpp -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.cuh')
 # transformers 4 cannot build the opt-bare case, nor import GPT-BigCode beside a current PyTorch.
 OLDEST_TESTS ?= --each-value -k "(compat or families or test_encoders.py or init_inference or unedited or installed_too \
@@ -66,7 +70,7 @@ gpu: build .venv/.test
 # Compiles the CUDA code for sm_61, which takes CUDA 12. Nothing runs the result, so it is not optimised.
 pascal: .venv/.base $(NVCC_12)
 	CUDACXX=$(NVCC_12) CUDAARCHS=61-real cmake -S . -B build/pascal -G Ninja --log-level=WARNING \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CUDA_FLAGS="$$($(NVCC_12) --help | grep -qe -Ofc && echo -Ofc=max)" \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CUDA_FLAGS="$(call unoptimised,$(NVCC_12))" \
 	  -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_CUDA=ON -DSHARDWISE_WERROR=$(WERROR)
 	cmake --build build/pascal --parallel $(JOBS) --target shardwise_cuda
 
@@ -95,7 +99,8 @@ format: .venv/.lint
 	clang-format -i $(NATIVE_SOURCES)
 
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSHARDWISE_PYTHON=ON \
-  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR)
+  -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)" -DSHARDWISE_CUDA=$(CUDA) -DSHARDWISE_WERROR=$(WERROR) \
+  -DCMAKE_CUDA_FLAGS="$(CUDAFLAGS)$(if $(filter OFF,$(OPTIMISE_CUDA)), $(call unoptimised,$(or $(CUDACXX),nvcc)))"
 
 # Builds the extension into python/shardwise, where the editable install finds it.
 build: .venv/.base
