@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -43,6 +44,15 @@ struct AdaptedRows {
   int32_t adapter = 0;
 };
 
+/// Rows that a vision tower has made. Its first plane takes the place of their embeddings, and plane n + 1 is added to
+/// the result of layer n.
+struct ImageRows {
+  Range rows;
+  int planes = 1;
+  std::shared_ptr<const float> features;  // The first row's, in the first plane. Rows have the padded hidden size.
+  size_t plane_floats = 0;                // From one plane to the next.
+};
+
 /// The work of one step: runs of tokens from any number of sequences, packed with no padding.
 struct Batch {
   std::vector<BatchRow> rows;
@@ -61,10 +71,11 @@ struct Batch {
 
   std::vector<PageCopy> page_copies;  // Made before the step.
   std::vector<float> embeddings;      // Added to the token table's: [rows, padded embedding width], or none.
+  std::vector<ImageRows> images;
   HiddenStates hidden_states = HiddenStates::None;
 
   /// Whether the host takes part in the middle of the step, which therefore cannot be captured.
-  bool involves_host() const { return !embeddings.empty() || hidden_states == HiddenStates::All; }
+  bool involves_host() const { return !embeddings.empty() || !images.empty() || hidden_states == HiddenStates::All; }
 
   /// How many rows of logits several ranks gather whole. The count is rounded up to a power of two, so that few graphs
   /// serve every mix of outputs. If that reaches the number of outputs, all are gathered and none has shortlists.

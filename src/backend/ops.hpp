@@ -111,6 +111,12 @@ struct Rotary {
   int threshold = 0;
   float factor = 1;
   const float* long_frequencies = nullptr;
+  const float* axes = nullptr;  // Of M-RoPE, by pair. Without them, all follow the first.
+
+  SHARDWISE_SHARED float angle(const BatchRow& row, int pair, int pairs) const {
+    const int position = row.position_id + row.rotary_offsets[axes != nullptr ? static_cast<int>(axes[pair]) : 0];
+    return static_cast<float>(position) * frequency(pair, pairs, row.rotary_length);
+  }
 
   SHARDWISE_SHARED float frequency(int pair, int pairs, int length) const {
     if (scaling == RotaryScaling::Fixed || length <= threshold) return frequencies[pair];
@@ -185,7 +191,8 @@ struct Attention {
 
   float scale = 1;
   float cap = 0;
-  bool causal = true;  // If not, a row sees up to the last of its sequence in the step.
+  bool causal = true;              // If not, a row sees up to the last of its sequence in the step.
+  bool sees_whole_images = false;  // A row of an image sees the later rows of that image too.
   int window = 0;
   bool chunked = false;          // The window starts at a multiple of its size.
   const float* sinks = nullptr;  // By the rank's head.
@@ -228,6 +235,9 @@ struct Attention {
   }
   SHARDWISE_SHARED Range readers(Range some) const { return {readers(some.begin).begin, readers(some.end - 1).end}; }
   SHARDWISE_SHARED int kv_head_of(int head) const { return (heads.begin + head) / group - kv_heads.begin; }
+
+  /// The keys after its own that a row of a causal layer sees.
+  SHARDWISE_SHARED int keys_ahead(const BatchRow& row) const { return sees_whole_images ? row.rest_of_image : 0; }
 
   SHARDWISE_SHARED int first_visible(int position) const {
     if (window == 0) return 0;

@@ -13,6 +13,7 @@ namespace shardwise {
 inline constexpr int kPageTokens = 64;
 inline constexpr int32_t kNoKeyLimit = INT32_MAX;
 inline constexpr int kMaxDecodeRun = 16;  // A token and the drafts after it.
+inline constexpr int kRotaryAxes = 3;
 
 /// A token that a step has sampled or drafted. Slots stay on the device, so that the next step can be queued before the
 /// host has seen this one's result.
@@ -42,6 +43,11 @@ struct BatchRow : RowToken {
   int32_t token_type = 0;
   int32_t key_limit = kNoKeyLimit;  // Positions from here on are padding, which no row of the sequence attends to.
   int32_t state_pages = 0;          // Where the pages of its sequence's recurrent state start in the step's list.
+
+  /// What M-RoPE adds to `position_id` on each of its axes: time, height and width. They are zero up to the first
+  /// image.
+  int32_t rotary_offsets[kRotaryAxes] = {};
+  int32_t rest_of_image = 0;  // The rows of its image that follow it. They are in the same step.
 };
 
 inline constexpr int32_t kNoAdapter = -1;

@@ -41,6 +41,10 @@ void bind_enums(nb::module_& module) {
       .value("SOFTMAX", RouterScore::Softmax)
       .value("SIGMOID", RouterScore::Sigmoid);
   nb::enum_<ScanRule>(module, "ScanRule").value("GATED_DELTA", ScanRule::GatedDelta).value("MAMBA2", ScanRule::Mamba2);
+  nb::enum_<TwoWayLayers>(module, "TwoWayLayers")
+      .value("NONE", TwoWayLayers::None)
+      .value("WINDOWED", TwoWayLayers::Windowed)
+      .value("ALL", TwoWayLayers::All);
   nb::enum_<RotaryLayout>(module, "RotaryLayout")
       .value("HALVES", RotaryLayout::Halves)
       .value("INTERLEAVED", RotaryLayout::Interleaved);
@@ -119,7 +123,9 @@ void bind_spec(nb::module_& module) {
   nb::class_<LowRankSpec>(module, "LowRankSpec").def(nb::init<int, float>(), nb::arg("rank"), nb::arg("scale"));
   nb::class_<AdapterSpec>(module, "AdapterSpec")
       .def(nb::init<std::string, std::map<std::string, LowRankSpec>>(), nb::arg("name"), nb::arg("modules"));
+  bind_fields<ImageSpec>(module, "ImageSpec");
   bind_fields<ModelSpec>(module, "ModelSpec")
+      .def_rw("images", &ModelSpec::images, nb::rv_policy::copy)
       .def_rw("adapters", &ModelSpec::adapters, nb::rv_policy::copy)
       .def_prop_ro("adapter_names", &adapter_names)
       .def_prop_ro("attentions", &copy_parts<AttentionSpec>)

@@ -90,7 +90,37 @@ void bind_token_rules(nb::module_& module) {
           nb::arg("begin_suppressed"), nb::arg("forced_first"), nb::arg("forced_last"));
 }
 
+using Features = nb::ndarray<const float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
+
+Image image_of(const nb::bytes& digest, const Features& given, int columns) {
+  Image image{.digest = {digest.c_str(), digest.size()},
+              .tokens = static_cast<int>(given.shape(1)),
+              .columns = columns,
+              .planes = static_cast<int>(given.shape(0))};
+  const WithoutGil released;
+  const size_t rows = given.shape(0) * given.shape(1);
+  const size_t width = given.shape(2);
+  const size_t stride = padded(static_cast<int>(width));
+  std::vector<float> features(rows * stride);
+  for (size_t row = 0; row < rows; ++row) std::copy_n(given.data() + row * width, width, &features[row * stride]);
+  image.features = std::make_shared<const std::vector<float>>(std::move(features));
+  return image;
+}
+
+void bind_images(nb::module_& module) {
+  nb::class_<Image>(module, "Image")
+      .def(
+          "__init__",
+          [](Image* self, const nb::bytes& digest, const Features& features, int columns) {
+            new (self) Image(image_of(digest, features, columns));
+          },
+          nb::arg("digest"), nb::arg("features"), nb::arg("columns") = 0)
+      .def_ro("tokens", &Image::tokens)
+      .def_prop_ro("nbytes", [](const Image& image) { return sizeof(float) * image.features->size(); });
+}
+
 void bind_request_spec(nb::module_& module) {
+  bind_images(module);
   nb::class_<SharedNotifier>(module, "Notifier")
       .def(nb::init<>())
       .def("fileno", [](const SharedNotifier& shared) { return shared.notifier->descriptor(); })
@@ -140,6 +170,7 @@ void bind_request_spec(nb::module_& module) {
            [](RequestSpec& spec, const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& values) {
              spec.embeddings.assign(values.data(), values.data() + values.size());
            })
+      .def("add_image", [](RequestSpec& spec, int first, const Image& image) { spec.images.push_back({first, image}); })
       .def_rw("also_penalised", &RequestSpec::also_penalised)
       .def_rw("logit_bias", &RequestSpec::logit_bias)
       .def_rw("stops_span_prompt", &RequestSpec::stops_span_prompt)

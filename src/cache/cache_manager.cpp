@@ -20,9 +20,9 @@ int CacheGroups::first_needed(int group, int page) const {
   return windows[group] > 0 ? std::max(page - window_pages(windows[group]), 0) : 0;
 }
 
-int CacheGroups::most_held(int group) const {
-  const int step_pages =
-      ceil_div(kPageTokens - 1 + std::max(step_tokens, draft_reach), kPageTokens);  // Wherever in a page it starts.
+int CacheGroups::most_held(int group, int uncut) const {
+  const int step_pages = ceil_div(kPageTokens - 1 + std::max({step_tokens, draft_reach, uncut}),
+                                  kPageTokens);  // Wherever in a page it starts.
   return windows[group] > 0 ? window_pages(windows[group]) + step_pages : INT32_MAX;
 }
 
@@ -92,12 +92,12 @@ int CacheManager::match_part(PageTable& table, Tokens tokens) {
   return part.tokens;
 }
 
-bool CacheManager::reserve(PageTable& table, int computed, int length) {
+bool CacheManager::reserve(PageTable& table, int computed, int length, int uncut) {
   const int all = ceil_div(length, kPageTokens);
   const auto end_of = [&](int group) {
     if (!table.slides) return all;
     const int first = groups_.first_needed(group, computed / kPageTokens);
-    return first + std::min(all - first, groups_.most_held(group));
+    return first + std::min(all - first, groups_.most_held(group, uncut));
   };
   int missing = table.state.empty() ? groups_.state_pages : 0;
   for (int group = 0; group < groups_.size(); ++group) missing += std::max(end_of(group) - table.held[group].end, 0);

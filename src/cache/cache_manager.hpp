@@ -19,8 +19,8 @@ struct CacheGroups {
   /// The first of a sequence's pages that a group needs in order to go on from the start of page `page`.
   int first_needed(int group, int page) const;
 
-  /// The pages of its window, and of a step with its drafts.
-  int most_held(int group) const;
+  /// The pages of its window, and of a step with its drafts, or of a longer run that cannot be cut.
+  int most_held(int group, int uncut = 0) const;
 
   /// The most that a sequence of up to `length` tokens holds at once.
   int64_t pages_for(int length) const;
@@ -84,7 +84,7 @@ class CacheManager {
 
   /// Adds what a sequence needs to get from `computed` tokens to `length`: in all groups, or in none. A windowed group
   /// takes its most at once, and later only as many as it frees. So a prompt that starts does not run out by itself.
-  bool reserve(PageTable& table, int computed, int length);
+  bool reserve(PageTable& table, int computed, int length, int uncut = 0);
 
   /// Offers the pages that hold `written` to later sequences. With `is_final`, also the last one that is not full.
   void index(PageTable& table, Tokens written, bool is_final);

@@ -275,8 +275,7 @@ void CpuBackend::embed(const Step& step, const Tables& tables, Rows addend, Rows
 void CpuBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out) {
   pool_.for_each(out.count, [&](int row, int) {
     for (int column = 0; column < out.width; column += 2) {
-      const float angle = static_cast<float>(step.rows[row].position_id) *
-                          rotary.frequency(column / 2, out.width / 2, step.rows[row].rotary_length);
+      const float angle = rotary.angle(step.rows[row], column / 2, out.width / 2);
       out.row<float>(row)[column] = rotary.gain * std::cos(angle);
       out.row<float>(row)[column + 1] = rotary.gain * std::sin(angle);
     }

@@ -140,8 +140,7 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
         attention_tasks_.push_back({.layer = &layer,
                                     .kv_heads = heads,
                                     .queries = {first, std::min(first + each, queries)},
-                                    .first_position = step.rows[rows.begin].position,
-                                    .key_limit = step.rows[rows.begin].key_limit,
+                                    .rows = step.rows + rows.begin,
                                     .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
                                     .qkv = qkv.rows(rows.begin, rows.size()),
                                     .out = out.rows(rows.begin, rows.size())});

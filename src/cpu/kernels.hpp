@@ -92,8 +92,7 @@ struct AttentionTask {
   const Attention* layer = nullptr;
   Range kv_heads;
   Range queries;
-  int first_position = 0;
-  int key_limit = kNoKeyLimit;
+  const BatchRow* rows = nullptr;     // The sequence's.
   std::byte* const* pages = nullptr;  // The sequence's, `layer->cache_groups` apart.
   Rows qkv;                           // The sequence's rows.
   Rows out;

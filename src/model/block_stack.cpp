@@ -24,6 +24,7 @@ void BlockStack::declare_layer(Declarations& out, int layer) {
     input_norms_.push_back(blocks_.back().block->edges().norm);
     ++out.work.blocks;
   }
+  blocks_.back().ended_layer = layer;
   if (spec.layer_scales) blocks_.back().residual_scale = out.parameter("scale", select_all(1));
 }
 

@@ -23,6 +23,9 @@ class BlockStack {
   /// The layer that a block begins, if any.
   std::optional<int> layer(size_t index) const { return blocks_[index].layer; }
 
+  /// The layer that a block ends, if any.
+  std::optional<int> ended_layer(size_t index) const { return blocks_[index].ended_layer; }
+
   /// The norm of a block's input. After the last block, it is the final norm.
   Norm& input_norm(size_t index) { return input_norms_[index]; }
   const Norm& input_norm(size_t index) const { return input_norms_[index]; }
@@ -37,6 +40,7 @@ class BlockStack {
   struct PlacedBlock {
     std::unique_ptr<Block> block;
     std::optional<int> layer;
+    std::optional<int> ended_layer;
     const float* residual_scale = nullptr;
   };
 

@@ -283,7 +283,8 @@ Scratch Declarations::rotary_angles(const RotarySpec& rotary) {
                              .scaling = rotary.scaling,
                              .threshold = rotary.threshold,
                              .factor = rotary.factor,
-                             .long_frequencies = constant(rotary.long_frequencies)},
+                             .long_frequencies = constant(rotary.long_frequencies),
+                             .axes = constant(spec.images.rotary_axes)},
                             scratch(DType::Float32, 2 * static_cast<int>(rotary.frequencies.size()), 1, Arena::Kept)});
   return rotary_tables_.back().angles;
 }

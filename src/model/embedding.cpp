@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "model/images.hpp"
+
 namespace shardwise {
 
 Assembly table_rows(const char* module, int rows, Range taken, int width, MatrixFormat format) {
@@ -56,6 +58,7 @@ BlockOutput Embedding::forward(const StepContext& step) const {
   } else {
     backend.embed(step, tables_, given, all_parts);
   }
+  place_images(step, partials);
   return {partials};
 }
 

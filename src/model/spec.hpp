@@ -37,6 +37,24 @@ inline constexpr const char* kAdapterPrefix = "adapters.";
 inline constexpr int kMaxAdapterRank = 1024;
 inline constexpr int kMaxAdapters = 1024;
 
+/// The layers in which the tokens of an image see each other both ways.
+enum class TwoWayLayers : uint8_t { None, Windowed, All };
+
+/// How a decoder takes the rows of a vision tower. Text gives the same results with any.
+struct ImageSpec {
+  std::vector<float> rotary_axes;  // Of M-RoPE, by rotated pair: 0 for time, 1 for height and 2 for width.
+  TwoWayLayers two_way = TwoWayLayers::None;
+  int table_token = -1;  // Unless it is negative, the id that the layers' own tables read for an image's rows.
+
+  bool operator==(const ImageSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("rotary_axes", &ImageSpec::rotary_axes);
+    visit("two_way", &ImageSpec::two_way);
+    visit("table_token", &ImageSpec::table_token);
+  }
+};
+
 /// Everything that decides a model's arithmetic. The forward pass knows nothing else about a family.
 struct ModelSpec {
   int vocabulary = 0;
@@ -83,6 +101,7 @@ struct ModelSpec {
 
   /// They are no part of a saved model, and so not among the fields.
   std::vector<AdapterSpec> adapters;
+  ImageSpec images;
 
   bool operator==(const ModelSpec&) const = default;
 

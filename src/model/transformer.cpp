@@ -1,6 +1,9 @@
 #include "model/transformer.hpp"
 
+#include <utility>
+
 #include "model/hidden_layout.hpp"
+#include "model/images.hpp"
 
 namespace shardwise {
 
@@ -84,6 +87,12 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
 
     output = blocks_.block(index).forward(step);
     update = blocks_.update_after(index, step, output);
+    if (const std::optional<int> ended = blocks_.ended_layer(index); ended && images_add_to(step.batch, *ended)) {
+      const Norm next = std::exchange(update.norm, {});
+      step.collective.all_reduce_add_norm(output.partials, update);
+      output = image_features(step, *ended);
+      update = step.update(next);
+    }
   }
   step.collective.all_reduce_add_norm(output.partials, update);
   if (!head_) return taps_.pack(step);

@@ -224,6 +224,19 @@ void validate_adapters(const std::vector<AdapterSpec>& adapters) {
   }
 }
 
+void validate_images(const ModelSpec& model) {
+  const std::vector<float>& axes = model.images.rotary_axes;
+  require(std::ranges::all_of(axes, [](float axis) { return axis == 0 || axis == 1 || axis == 2; }),
+          "has a rotary axis other than time, height and width");
+  for (const RotarySpec* rotary : model.all<RotarySpec>()) {
+    require(axes.empty() || rotary->frequencies.empty() || rotary->frequencies.size() == axes.size(),
+            "has M-RoPE sections that do not add up to its rotary pairs");
+  }
+  require(model.images.table_token < model.vocabulary, "pads images with a token that it lacks");
+  require(model.images.two_way == TwoWayLayers::None || !model.is_recurrent(),
+          "is recurrent, and so cannot see an image both ways");
+}
+
 }  // namespace
 
 void ModelSpec::validate() const {
@@ -256,6 +269,7 @@ void ModelSpec::validate() const {
          format.fp8_inputs ? " with fp8 inputs" : "", ", which no kernel takes; use another checkpoint");
   }
   validate_adapters(adapters);
+  validate_images(*this);
   require_cap(logit_cap);
   require_cap(output_norm_epsilon);
   require(std::isfinite(logit_scale) && std::isfinite(branch_scale), "scales its logits or its blocks by no number");

@@ -60,7 +60,7 @@ void share_seeds(ProcessGroup& process_group, const Call& call) {
   for (const auto& request : call.requests) request->set_seed(wire.next<uint64_t>());
 }
 
-std::string CallCodec::encode(std::span<const Call* const> calls) {
+std::string CallCodec::encode(std::span<const Call* const> calls, bool to_later_stages) {
   WireWriter wire;
   wire(calls.size());
   for (const Call* call : calls) {
@@ -68,6 +68,7 @@ std::string CallCodec::encode(std::span<const Call* const> calls) {
     for (const auto& request : call->requests) {
       const RequestSpec& spec = request->spec();
       RequestSpec::visit_fields(spec, wire);
+      for (const PlacedImage& placed : spec.images) wire(to_later_stages ? placed.image.features : nullptr);
       const bool has_new_table = spec.token_bytes != nullptr && spec.token_bytes != token_bytes_;
       wire(spec.notifier != nullptr, has_new_table);
       if (!has_new_table) continue;
@@ -86,6 +87,7 @@ std::deque<Call> CallCodec::decode(const std::string& message, const ModelSpec& 
     for (auto& request : call.requests) {
       RequestSpec spec;
       RequestSpec::visit_fields(spec, wire);
+      for (PlacedImage& placed : spec.images) wire(placed.image.features);
       if (wire.next<bool>()) spec.notifier = notifier_ = notifier_ ? notifier_ : std::make_shared<Notifier>();
       if (wire.next<bool>())
         token_bytes_ = std::make_shared<TokenBytes>(TokenBytes{wire.next<std::vector<std::string>>()});

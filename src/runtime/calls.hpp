@@ -52,7 +52,8 @@ void share_seeds(ProcessGroup& process_group, const Call& call);
 /// Turns rank 0's calls into a message for the ranks that follow it. They hold only requests.
 class CallCodec {
  public:
-  std::string encode(std::span<const Call* const> calls);
+  /// Only the first rank of a stage reads an image's features, so they travel only `to_later_stages`.
+  std::string encode(std::span<const Call* const> calls, bool to_later_stages);
   std::deque<Call> decode(const std::string& message, const ModelSpec& model);
 
  private:

@@ -225,7 +225,7 @@ void EngineCore::broadcast_calls(size_t count) {
     const std::scoped_lock lock(mutex_);
     for (size_t index = 0; index < count; ++index) oldest.push_back(&inbox_[index]);
   }
-  const std::string text = ranks_->process_group().broadcast(codec_.encode(oldest));
+  const std::string text = ranks_->process_group().broadcast(codec_.encode(oldest, ranks_->stages() > 1));
   if (!follows()) return;
   std::deque<Call> calls = codec_.decode(text, spec_);
   const std::scoped_lock lock(mutex_);

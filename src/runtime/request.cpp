@@ -103,11 +103,13 @@ void RequestSpec::validate(const ModelSpec& model) const {
                 " is out of range; use 0 to ", model.vocabulary);
   require_input(adapter >= kNoAdapter && adapter < std::ssize(model.adapters), "adapter ", adapter,
                 " is unknown; the model has ", model.adapters.size(), ", counted from 0");
+  require_input(!is_pass() || images.empty(), "images are for generation alone; send only text");
   if (is_pass()) return validate_pass(*this, model);
 
   require_input(past == 0 && past_length == 0 && position_ids.empty() && token_types.empty() && embeddings.empty(),
                 "a past, position ids, token types and embeddings are for forward passes alone");
   require_input(rotary_length == 0 && padding == 0, "a rotary length and padding are for forward passes alone");
+  validate_images(images, static_cast<int>(length), model);
   validate_ids(also_penalised, "token", model.vocabulary);
   require_input(length < model.context, "the prompt fills the model's context of ", model.context,
                 " tokens and leaves no room for a new one; shorten it");

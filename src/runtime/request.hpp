@@ -18,6 +18,7 @@
 #include "model/hidden_layout.hpp"
 #include "model/spec.hpp"
 #include "runtime/cancellations.hpp"
+#include "runtime/images.hpp"
 #include "runtime/notifier.hpp"
 #include "runtime/pooler.hpp"
 #include "runtime/stop_strings.hpp"
@@ -60,6 +61,7 @@ struct RequestSpec {
 
   // Generation.
 
+  std::vector<PlacedImage> images;
   std::optional<int> max_new_tokens;  // Without it: up to an end token, or all that context and cache hold.
   int min_new_tokens = 0;             // End tokens are banned until then.
   std::vector<int32_t> end_tokens;
@@ -93,10 +95,10 @@ struct RequestSpec {
   static void visit_fields(Self& spec, Visit& visit) {
     visit(spec.prompt, spec.adapter, spec.scored_positions, spec.hidden_states, spec.pooling, spec.pooled_from,
           spec.keeps_cache, spec.past, spec.past_length, spec.position_ids, spec.token_types, spec.rotary_length,
-          spec.padding, spec.embeddings, spec.max_new_tokens, spec.min_new_tokens, spec.end_tokens, spec.stop_strings,
-          spec.stops_span_prompt, spec.drops_first_space, spec.sampling, spec.also_penalised, spec.logit_bias,
-          spec.rules, spec.grammar_digest, spec.cache_scope, spec.logprobs, spec.top_logprobs, spec.keep_logits,
-          spec.fixed_drafts);
+          spec.padding, spec.embeddings, spec.images, spec.max_new_tokens, spec.min_new_tokens, spec.end_tokens,
+          spec.stop_strings, spec.stops_span_prompt, spec.drops_first_space, spec.sampling, spec.also_penalised,
+          spec.logit_bias, spec.rules, spec.grammar_digest, spec.cache_scope, spec.logprobs, spec.top_logprobs,
+          spec.keep_logits, spec.fixed_drafts);
   }
 
   /// Adds all that ranks must agree on. They take rank 0's seed, so that is left out.

@@ -37,7 +37,7 @@ void Scheduler::add(std::shared_ptr<Request> request) {
   retire_finished();
   if (idle()) row_limit_ = cache_.groups().step_tokens;
   request->take_up(++last_id_, cancellations_);
-  const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, scaling_, token_capacity_);
+  const auto sequence = std::make_shared<Sequence>(std::move(request), spec_, scaling_, token_capacity_, image_ids_);
   sequence->takes_snapshots = cache_.groups().state_pages > 0 && shares_prefixes(*sequence);
   waiting_.emplace_hint(waiting_.end(), last_id_, sequence);
   if (sequence->request()->spec().past_length > 0) attach_past(*sequence);
@@ -98,6 +98,13 @@ std::vector<Turn> Scheduler::choose_rows() {
     int count = std::min(sequence->runnable(), rows_left);
     if (!spec_.causal && count < sequence->runnable()) {  // It cannot be cut, so it waits or has the step to itself.
       count = chosen.empty() ? sequence->runnable() : 0;
+      rows_left = count;
+    }
+    if (const Range image = sequence->images().uncut_at(sequence->computed() + count); count > 0 && image.size() > 0) {
+      // The step ends before the image. If it starts there, the image waits or is the step's only part of a prompt.
+      const bool is_first = std::ranges::all_of(chosen, [](const Turn& turn) { return turn.rows == 1; });
+      const int end = image.begin > sequence->computed() || !is_first ? image.begin : image.end;
+      count = std::max(end - sequence->computed(), 0);
       rows_left = count;
     }
     const bool is_bulky = sequence->has_bulky_outputs();
@@ -177,7 +184,7 @@ void Scheduler::withdraw(const PlannedStep& step, const std::exception_ptr& erro
   for (size_t index = 0; index < step.members.size(); ++index) {
     step.members[index]->unschedule(step.batch.sequences[index].size());
   }
-  const bool is_smallest = rows == 1 && step.draft_owners.empty();
+  const bool is_smallest = (rows == 1 || (row_limit_ == 1 && step.members.size() == 1)) && step.draft_owners.empty();
   if (is_smallest || (!spec_.causal && step.members.size() == 1)) return step.members.front()->fail(error);
   row_limit_ = std::max(std::min(rows, row_limit_) / 2, 1);
 }
@@ -313,7 +320,8 @@ bool Scheduler::admit_next() {
 }
 
 bool Scheduler::give_pages(Sequence& sequence) {
-  if (!sequence.table.held.empty()) return cache_.reserve(sequence.table, sequence.computed(), sequence.length());
+  if (!sequence.table.held.empty())
+    return cache_.reserve(sequence.table, sequence.computed(), sequence.length(), sequence.images().longest_uncut());
   share_start(sequence);
   return start(sequence);
 }
@@ -334,7 +342,8 @@ void Scheduler::share_start(Sequence& sequence) {
 /// Adds its own pages, or else gives back the shared ones. It borrows last, so that this cannot keep it from starting.
 bool Scheduler::start(Sequence& sequence) {
   PageTable& table = sequence.table;
-  while (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length())) {
+  while (!cache_.reserve(table, std::max(sequence.computed(), table.indexed * kPageTokens), sequence.length(),
+                         sequence.images().longest_uncut())) {
     // A snapshot is held beside its copy. If no other sequence will make room for both, it does without.
     const bool does_without = sequence.takes_snapshots && table.indexed > 0 && running_.empty();
     cache_.release(table);

@@ -119,6 +119,7 @@ class Scheduler {
   const ModelSpec& spec_;
   RotarySpec scaling_;
   CacheManager cache_;
+  ImageIds image_ids_;
   int token_capacity_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;

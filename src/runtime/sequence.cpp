@@ -19,7 +19,7 @@ int max_length(const RequestSpec& spec, int context, int64_t cache_tokens) {
 }  // namespace
 
 Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, const RotarySpec& scaling,
-                   int cache_tokens)
+                   int cache_tokens, ImageIds& image_ids)
     : request_(std::move(request)),
       spec_(request_->spec()),
       model_(model),
@@ -29,12 +29,14 @@ Sequence::Sequence(std::shared_ptr<Request> request, const ModelSpec& model, con
                     spec_.drops_first_space),
       logit_rules_(spec_),
       pooler_(spec_.pooling, spec_.pooled_from),
+      images_(spec_.images, model),
       tokens_(spec_.prompt),
       max_length_(max_length(spec_, model.context, cache_tokens)),
       first_length_(spec_.position_ids.empty() ? spec_.past_length + static_cast<int>(spec_.prompt.size())
                                                : std::ranges::max(spec_.position_ids) + 1),
       start_(spec_.past_length),
       computed_(start_) {
+  if (!images_.empty()) named_ = images_.named(tokens_, image_ids);
   if (spec_.is_pass() && !spec_.keeps_cache && spec_.hidden_states == HiddenStates::None) {
     tokens_.resize(spec_.scored_positions.back() + 1);
   }
@@ -73,6 +75,7 @@ void Sequence::schedule(int count, int checked, int lookahead, const CacheManage
                           pages.state_pages});
   }
 
+  images_.add_to(batch, {computed_, computed_ + count});
   for (int left = outputs_within(count); left > 0; --left) {
     if (spec_.is_pass()) {
       const int position = spec_.scored_positions[scores_started_++];
@@ -271,6 +274,7 @@ void Sequence::accept_token(const OutputResult& result) {
   if (step.taken > 0 && !is_at_start()) ++computed_;  // An accepted draft, unless it has been preempted since.
   count_draft(step, sampled.token);
   tokens_.push_back(sampled.token);
+  if (!images_.empty()) named_.push_back(sampled.token);
   logit_rules_.add_generated(sampled.token);
   Finish finish = std::ssize(tokens_) >= max_length_ ? Finish::Length : Finish::Running;
   if (stop_strings_.push(sampled.token) || std::ranges::count(spec_.end_tokens, sampled.token) > 0) {

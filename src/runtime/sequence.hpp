@@ -28,7 +28,8 @@ class Sequence {
  public:
   /// `cache_tokens` is the most that the KV cache can ever hold. `scaling` is the model's rotary that follows a
   /// sequence's length, or else a fixed one. Both must outlive the sequence.
-  Sequence(std::shared_ptr<Request> request, const ModelSpec& model, const RotarySpec& scaling, int cache_tokens);
+  Sequence(std::shared_ptr<Request> request, const ModelSpec& model, const RotarySpec& scaling, int cache_tokens,
+           ImageIds& image_ids);
 
   const std::shared_ptr<Request>& request() const { return request_; }
   uint64_t id() const { return request_->id(); }
@@ -43,6 +44,8 @@ class Sequence {
 
   /// Tokens that wait to be run. Zero while nothing more can be asked of the model.
   int runnable() const;
+
+  const PromptImages& images() const { return images_; }
 
   /// Outputs that running `count` more tokens would produce.
   int outputs_within(int count) const;
@@ -112,10 +115,10 @@ class Sequence {
   PrefixIndex::Name root() const;
 
   /// Its first tokens that are written, or will be by steps in flight.
-  CacheManager::Tokens written() const { return std::span(tokens_).first(std::min<size_t>(computed_, tokens_.size())); }
+  CacheManager::Tokens written() const { return named().first(std::min<size_t>(computed_, tokens_.size())); }
 
   /// Its first tokens that need not be run. The last token always is, for its logits.
-  CacheManager::Tokens skippable() const { return std::span(tokens_).first(tokens_.size() - 1); }
+  CacheManager::Tokens skippable() const { return named().first(tokens_.size() - 1); }
 
   /// The first position from `from` on at which its recurrent state is worth keeping: where it parts from a known
   /// prompt, near the end of its own, and then at each page's edge.
@@ -145,6 +148,7 @@ class Sequence {
     bool is_over = false;  // Its other outputs follow a rejected draft.
   };
 
+  CacheManager::Tokens named() const { return images_.empty() ? tokens_ : named_; }
   void schedule_drafts(int count, Batch& batch);
   void count_draft(OpenStep& step, int32_t token);
   void add_embeddings(int count, Batch& batch) const;
@@ -167,7 +171,9 @@ class Sequence {
   LogitRules logit_rules_;
   GrammarCursor grammar_;
   Pooler pooler_;
+  PromptImages images_;
   std::vector<int32_t> tokens_;  // After the past.
+  std::vector<int32_t> named_;   // The same with ImageIds, if it has images.
   std::optional<int> cached_tokens_;
   int max_length_;
   int first_length_;  // What rotary scaling takes for the length of the prompt.

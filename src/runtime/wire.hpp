@@ -25,7 +25,10 @@ class WireWriter {
  private:
   template <class T>
   void put(const T& value) {
-    if constexpr (std::ranges::range<T>) {
+    if constexpr (std::is_same_v<T, std::vector<float>>) {
+      put(value.size());
+      text.append(reinterpret_cast<const char*>(value.data()), sizeof(float) * value.size());
+    } else if constexpr (std::ranges::range<T>) {
       put(value.size());
       for (const auto& element : value) put(element);
     } else if constexpr (requires { T::visit_fields(value, *this); }) {
@@ -72,7 +75,10 @@ class WireReader {
  private:
   template <class T>
   void take(T& value) {
-    if constexpr (std::ranges::range<T>) {
+    if constexpr (std::is_same_v<T, std::vector<float>>) {
+      value.resize(next<size_t>());
+      text_.remove_prefix(text_.copy(reinterpret_cast<char*>(value.data()), sizeof(float) * value.size()));
+    } else if constexpr (std::ranges::range<T>) {
       value.resize(next<size_t>());
       for (auto& element : value) take(element);
     } else if constexpr (requires { T::visit_fields(value, *this); }) {

@@ -18,6 +18,9 @@ WRAPPERS = (
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "qwen4",
+    "qwen4_exp",
+    "qwen4_moe",
 )
 _WITH_THE_DECODERS_HEAD = ("llama4",)  # The others have a head of their own, and their config says if it is tied.
 _UNCAPPED = ("gemma3",)  # Their head ignores the decoder's cap on the logits.

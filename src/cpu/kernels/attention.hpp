@@ -304,14 +304,16 @@ inline void attend(const AttentionTask& task) {
   const ptrdiff_t size = layer.head_stride;
   const Range readers = layer.readers(task.kv_heads);
   const int count = task.queries.size();
+  const BatchRow& first = task.rows[0];
   const auto token_of = [&](int query) { return (task.queries.begin + query) / readers.size(); };
   const auto head_of = [&](int query) { return readers.begin + (task.queries.begin + query) % readers.size(); };
   const auto last_seen = [&](int query) {
-    return task.first_position + (layer.causal ? token_of(query) : task.qkv.count - 1);
+    const int token = token_of(query);
+    return first.position + (layer.causal ? token + layer.keys_ahead(task.rows[token]) : task.qkv.count - 1);
   };
 
   Queries queries;
-  queries.key_limit = task.key_limit;
+  queries.key_limit = first.key_limit;
   queries.values = task.scratch;
   queries.outputs = queries.values + kAttentionRows * size;
   queries.scores = queries.outputs + kAttentionRows * size;
@@ -323,14 +325,14 @@ inline void attend(const AttentionTask& task) {
       store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
     queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
     if (layer.sinks != nullptr) queries.softmax[q] = {Vec{1}, layer.sinks[head_of(q)] * kLog2E};
-    queries.firsts[q] = layer.first_visible(task.first_position + token_of(q));
+    queries.firsts[q] = layer.first_visible(first.position + token_of(q));
     queries.positions[q] = last_seen(q);
     queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
   }
   std::memset(queries.outputs, 0, sizeof(float) * count * size);
 
-  const Range seen{layer.first_visible(task.first_position + token_of(0)),
-                   min_of(last_seen(count - 1) + 1, task.key_limit)};
+  const Range seen{layer.first_visible(first.position + token_of(0)),
+                   min_of(last_seen(count - 1) + 1, first.key_limit)};
   with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
 
   for (int q = 0; q < count; ++q) {

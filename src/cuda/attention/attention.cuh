@@ -14,6 +14,9 @@ inline constexpr float kLog2E = 1.44269504F;
 /// Stands for the largest score before any key is seen. It is finite, so that masked scores weigh zero.
 inline constexpr float kNoScore = -FLT_MAX;
 
+/// As the distance to a key that no query sees.
+inline constexpr int kUnseen = INT32_MIN;
+
 __device__ __forceinline__ float fast_exp2(float x) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -195,8 +198,8 @@ class Scorer {
   __device__ float visible(float product, int distance) const {
     return fmaf(product, scale_, -slope_ * static_cast<float>(distance));
   }
-  __device__ float masked(float product, int distance, int reach) const {
-    return distance >= 0 && distance < reach ? visible(product, distance) : -INFINITY;
+  __device__ float masked(float product, int distance, int reach, int ahead = 0) const {
+    return distance >= -ahead && distance < reach ? visible(product, distance) : -INFINITY;
   }
 
   /// The query at `position` sees keys at distances below this.
@@ -223,10 +226,11 @@ class Scorer {
 struct QueryTile {
   Range rows;  // Empty if the sequence is too short to have this tile.
   BatchRow first;
-  int length;   // Of the sequence's run.
-  int earlier;  // Its rows before these.
+  int length;           // Of the sequence's run.
+  int earlier;          // Its rows before these.
+  const BatchRow* all;  // The step's.
 
-  __device__ QueryTile(const Step& step, int tile_rows) {
+  __device__ QueryTile(const Step& step, int tile_rows) : all(step.rows) {
     const Range sequence = step.sequences[step.decode_sequences + blockIdx.y];
     const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
     length = sequence.size();
@@ -235,7 +239,11 @@ struct QueryTile {
     if (rows.size() > 0) first = step.rows[begin];
   }
 
-  /// The last position that a row of the tile sees.
+  __device__ int ahead(const Attention& layer, int row) const {
+    return layer.keys_ahead(all[min(rows.begin + row, rows.end - 1)]);
+  }
+
+  /// The last position that a row of the tile sees, without the keys ahead of it.
   __device__ int reach(const Attention& layer, int row) const {
     return layer.causal ? first.position + row : length - 1;
   }
@@ -243,7 +251,7 @@ struct QueryTile {
   /// The positions that any of the rows sees, from the start of a page on.
   __device__ Range keys(const Attention& layer) const {
     return {layer.first_visible(first.position) / kPageTokens * kPageTokens,
-            min(reach(layer, rows.size() - 1) + 1, first.key_limit)};
+            min(reach(layer, rows.size() - 1) + ahead(layer, rows.size() - 1) + 1, first.key_limit)};
   }
 
   /// A head's output from this warp's first row on, if each warp has 16.

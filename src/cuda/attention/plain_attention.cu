@@ -69,8 +69,8 @@ class CachedRows {
 
 constexpr int kDecodeWarps = 16;
 
-/// How far back a key lies from `position`. One from `end` on is padding, and counts as lying ahead.
-__device__ int distance_to(int key, int position, int end) { return key < end ? position - key : -1; }
+/// How far back a key lies from `position`. One from `end` on is padding, and is not seen.
+__device__ int distance_to(int key, int position, int end) { return key < end ? position - key : kUnseen; }
 
 /// The last position of a row's sequence in the step.
 __device__ int last_of_sequence(const Step& step, int row) {
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp) plain_decode_kernel(const
 
   RunningOutput<kEach> state;
   const int begin = layer.first_visible(row.position) / kKeys * kKeys;
-  const int position = layer.causal ? row.position : last_of_sequence(arguments.step, index);
+  const int position = layer.causal ? row.position + layer.keys_ahead(row) : last_of_sequence(arguments.step, index);
   const int last = min(position, row.key_limit - 1);
   const int reach = position - layer.first_visible(row.position) + 1;
   for (int first = begin + warp_index() * kKeys; first <= last; first += kDecodeWarps * kKeys) {
@@ -188,7 +188,8 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) run_kernel(const AttentionAr
     for (int q = 0; q < kWarpQueries; ++q) {
       const int key = start + lane_index();
       const int position = rows.reach(layer, first_query + q);
-      const float score = scorer.masked(weights[q], distance_to(key, position, end), scorer.reach(position));
+      const float score = scorer.masked(weights[q], distance_to(key, position, end), scorer.reach(position),
+                                        rows.ahead(layer, first_query + q));
       states[q].raise_to(reduce_lanes(score, Max{}));
       weights[q] = exp2f(score - states[q].largest);
       states[q].total += weights[q];

@@ -104,9 +104,9 @@ struct Queries {
     }
   }
 
-  __device__ void add_page(const Tile<T, kSize>& values, const Attention& layer, const Scorer& scorer, int position,
-                           int start, int key_limit, bool /*is_last*/) {
-    state.weigh(layer, scorer, position, start, key_limit);
+  __device__ void add_page(const Tile<T, kSize>& values, const Attention& layer, const Scorer& scorer,
+                           const QueryTile& queries, int start, bool /*is_last*/) {
+    state.weigh(layer, scorer, queries, start);
     add_values(state, values);
   }
 
@@ -145,8 +145,8 @@ struct QueriesAsDecoded {
   }
 
   __device__ void add_page(const Tile<T, kValueSize>& values, const Attention& layer, const Scorer& scorer,
-                           int position, int start, int key_limit, bool is_last) {
-    const float2 shrink = state.template weigh<true>(layer, scorer, position, start, key_limit);
+                           const QueryTile& queries, int start, bool is_last) {
+    const float2 shrink = state.template weigh<true>(layer, scorer, queries, start);
     totals[0] *= shrink.x;
     totals[2] *= shrink.y;
     const uint32_t ones = pack_pair<T>(1, 1);
@@ -222,8 +222,7 @@ __global__ void __launch_bounds__(kPrefillThreads, Warp::kBlocks) prefill_kernel
     value_filler.finish(shared.values);
     __syncthreads();
     if (next < end) key_filler.fetch(shared.keys, keys, cache.key_scale(keys, 0), size, end - next, size);
-    warp.add_page(shared.values, layer, scorer, tile.reach(layer, 16 * warp_index()), start, tile.first.key_limit,
-                  next >= end);
+    warp.add_page(shared.values, layer, scorer, tile, start, next >= end);
   }
   warp.write(scorer, tile.warp_output(arguments, head).columns(skipped, size - skipped));
 }

@@ -17,10 +17,11 @@ struct RunningSoftmax {
   float total[2] = {};  // Of this lane's keys.
 
   /// Turns the products for the keys from `start` on into weights, and returns by how much each side's older weights
-  /// shrink. The first query sees up to `position`, and none sees keys from `key_limit` on. kAsDecoded rounds as
-  /// decode_attention does.
+  /// shrink. The queries are the warp's of `tile`. kAsDecoded rounds as decode_attention does.
   template <bool kAsDecoded = false>
-  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, int position, int start, int key_limit) {
+  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, const QueryTile& tile, int start) {
+    const int position = tile.reach(layer, 16 * warp_index());
+    const int key_limit = tile.first.key_limit;
     const auto key = [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; };
     scorer.adjust<4 * kKeyTiles>([&](int i) -> float& { return scores[i / 4][i % 4]; }, key);
     const bool is_cut = start + kKeys > key_limit;
@@ -36,10 +37,13 @@ struct RunningSoftmax {
       const int down = layer.causal ? 1 : 0;
       const int distance = position - start + down * (lane_index() / 4) - lane_index() % 4 * 2;
       const int reach[] = {scorer.reach(position + lane_index() / 4), scorer.reach(position + lane_index() / 4 + 8)};
+      const int row = 16 * warp_index() + lane_index() / 4;
+      const int ahead[] = {tile.ahead(layer, row), tile.ahead(layer, row + 8)};
 #pragma unroll
       for (int i = 0; i < 4 * kKeyTiles; ++i) {
-        scores[i / 4][i % 4] = scorer.masked(scores[i / 4][i % 4],
-                                             distance + down * (i / 2 % 2 * 8) - i / 4 * 8 - i % 2, reach[i / 2 % 2]);
+        scores[i / 4][i % 4] =
+            scorer.masked(scores[i / 4][i % 4], distance + down * (i / 2 % 2 * 8) - i / 4 * 8 - i % 2, reach[i / 2 % 2],
+                          ahead[i / 2 % 2]);
       }
     } else if constexpr (kAsDecoded) {
 #pragma unroll

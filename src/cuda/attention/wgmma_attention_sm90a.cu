@@ -202,7 +202,7 @@ __device__ __forceinline__ void attend(const AttentionArguments& arguments, cons
     });
     cursor.release();
 
-    state.weigh(layer, scorer, tile.reach(layer, 16 * warp_index()), start, tile.first.key_limit);
+    state.weigh(layer, scorer, tile, start);
     uint4 weights[kKeys / 16];
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {

@@ -83,7 +83,9 @@ class Block {
         readers_(layer_.readers(kv_head_)) {
     const int first = static_cast<int>(gridDim.x - 1 - blockIdx.x) * kQueries;
     queries_ = {first, min(first + kQueries, rows_.size() * readers_.size())};
-    keys_ = keys_of(layer_, first_, token_of(0), position_of(queries_.size() - 1) + 1 - first_.position - token_of(0));
+    keys_ =
+        keys_of(layer_, first_, token_of(0),
+                position_of(queries_.size() - 1) + ahead_of(queries_.size() - 1) + 1 - first_.position - token_of(0));
     if (plan.sharers == 1) return;
     keys_ = keys_of(layer_, first_, 0, rows_.size());
     const Shares shares(plan, keys_);
@@ -101,11 +103,12 @@ class Block {
     const Scorer scorer(layer_, head_of(own_query()));
     const int position = position_of(own_query());
     const int reach = scorer.reach(position);
+    const int ahead = ahead_of(own_query());
     for (int start = keys_.begin; start < keys_.end; start += kKeys) {
       const T* tile = ring.next();
       multiply_keys(tile);
       __syncthreads();
-      weigh(scorer, position, reach, start);
+      weigh(scorer, position, reach, ahead, start);
       if (layer_.latent > 0) {
         __syncthreads();
         add_values(tile + layer_.head_stride - layer_.latent);
@@ -129,6 +132,9 @@ class Block {
     return first_.position + (layer_.causal ? token_of(query) : rows_.size() - 1);
   }
 
+  __device__ int ahead_of(int query) const {
+    return layer_.keys_ahead(plan_.arguments.step.rows[rows_.begin + token_of(query)]);
+  }
   __device__ float* result_for(int query) const {
     return result_of(plan_, sequence_, first_, share_, token_of(query), head_of(query));
   }
@@ -177,7 +183,7 @@ class Block {
     }
   }
 
-  __device__ void weigh(const Scorer& scorer, int position, int reach, int start) {
+  __device__ void weigh(const Scorer& scorer, int position, int reach, int ahead, int start) {
     const int lead = thread_index() % 8 * 4;
     const auto part = [&](int quarter) { return load_float4(&shared_.scores[quarter][own_query()][lead]); };
     Float4 scores = (part(0) + part(1)) + (part(2) + part(3));
@@ -186,7 +192,7 @@ class Block {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = start + lead + i;
-      scores.at[i] = scorer.masked(scores.at[i], key < keys_.end ? position - key : -1, reach);
+      scores.at[i] = scorer.masked(scores.at[i], key < keys_.end ? position - key : kUnseen, reach, ahead);
       top = fmaxf(top, scores.at[i]);
     }
     top = reduce_lanes<1, 4>(top, Max{});

@@ -11,11 +11,12 @@ constexpr int kThreads = 256;
 
 /// A thread copies 16 bytes.
 __global__ void stage_kernel(const int4* from, int4* to, int count, int row_count, const SequenceSlot* slots) {
-  static_assert(sizeof(RowToken) == sizeof(int4) && sizeof(BatchRow) == 2 * sizeof(int4));
+  static_assert(sizeof(RowToken) == sizeof(int4) && sizeof(BatchRow) % sizeof(int4) == 0);
+  constexpr int kRowPieces = sizeof(BatchRow) / sizeof(int4);
   const int index = static_cast<int>(blockIdx.x) * kThreads + thread_index();
   if (index >= count) return;
   const int4 words = __ldcv(from + index);
-  const bool starts_row = index < 2 * row_count && index % 2 == 0;
+  const bool starts_row = index < kRowPieces * row_count && index % kRowPieces == 0;
   to[index] = starts_row ? bits_as<int4>(propose(bits_as<RowToken>(words), slots)) : words;
 }
 
@@ -52,9 +53,7 @@ __global__ void angles_kernel(Step step, Rotary rotary, Rows out) {
   const int row = static_cast<int>(blockIdx.x);
   for (int pair = thread_index(); 2 * pair < out.width; pair += block_threads()) {
     float2 angle;
-    sincosf(static_cast<float>(step.rows[row].position_id) *
-                rotary.frequency(pair, out.width / 2, step.rows[row].rotary_length),
-            &angle.y, &angle.x);
+    sincosf(rotary.angle(step.rows[row], pair, out.width / 2), &angle.y, &angle.x);
     reinterpret_cast<float2*>(out.row<float>(row))[pair] = {rotary.gain * angle.x, rotary.gain * angle.y};
   }
 }

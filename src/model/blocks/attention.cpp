@@ -26,6 +26,7 @@ class AttentionBlock final : public Block {
 AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
     : spec_(spec), split_(out.split_heads("attention_out", spec.out_format, spec.heads, spec.head_dim)) {
   const int group = spec.heads / spec.kv_heads;
+  const TwoWayLayers two_way = out.spec.images.two_way;
   attention_ = {
       .heads = split_.own,
       .kv_heads = {split_.own.begin / group, ceil_div(split_.own.end, group)},  // A cut group's is held twice.
@@ -34,6 +35,7 @@ AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
       .scale = spec.scale,
       .cap = spec.score_cap,
       .causal = out.attention.causal,
+      .sees_whole_images = two_way == TwoWayLayers::All || (two_way == TwoWayLayers::Windowed && spec.window > 0),
       .window = spec.window,
       .chunked = spec.chunked,
       .sinks = spec.sinks ? out.parameter("sinks", select_range(spec.heads, split_.own)) : nullptr,
