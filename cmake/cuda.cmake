@@ -60,6 +60,7 @@ if(SHARDWISE_UNITY)
   shardwise_kernel_group(attention "attention/[^/]+")
   shardwise_kernel_group(gemm "gemm/(blocked_gemm|epilogue|fp8_inputs|small_m_gemm)|moe/[^/]+")
   shardwise_kernel_group(recurrent "recurrent/[^/]+")
+  shardwise_kernel_group(sparse "(sparse|streams)/[^/]+")
   shardwise_kernel_group(rows "comm/[^/]+|kernels/(probe|residual|step|strided_copy)")
 endif()
 

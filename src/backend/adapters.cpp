@@ -42,7 +42,8 @@ void AdaptedProduct::linear(Rows in, const Linear& layer, Rows out) const {
                 .out = out,
                 .activation = layer.activation,
                 .gated = layer.gated,
-                .gate_limit = layer.gate_limit};
+                .gate_limit = layer.gate_limit,
+                .up_offset = layer.up_offset};
   // In float32, a row without an adapter gets the bits that the fused activation would give it.
   if (job.activates())
     job.sums = dense_rows(sums, reproducible ? DType::Float32 : out.dtype, in.count, layer.outputs());

@@ -71,6 +71,7 @@ struct Expansion {
   Activation activation = Activation::None;
   bool gated = false;
   float gate_limit = 0;
+  float up_offset = 1;
 
   SHARDWISE_SHARED bool activates() const { return gated || activation != Activation::None; }
 };

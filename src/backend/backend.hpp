@@ -7,8 +7,11 @@
 #include "backend/adapters.hpp"
 #include "backend/batch.hpp"
 #include "backend/heads.hpp"
+#include "backend/ngrams.hpp"
 #include "backend/ops.hpp"
 #include "backend/recurrent.hpp"
+#include "backend/sparse.hpp"
+#include "backend/streams.hpp"
 #include "backend/strided_copy.hpp"
 #include "core/buffer.hpp"
 #include "core/errors.hpp"
@@ -43,6 +46,10 @@ struct ScratchShape {
   Scan scan;                    // Its head counts and strides are the largest of any.
   size_t quantized_values = 0;  // No quantised matrix has more.
   int widest_fp8_input = 0;     // Of the layers whose inputs may be rounded to fp8.
+  int choice_ratio = 0;         // The fewest tokens of a group that a KeyChoice scores, or 0 without one.
+  size_t sparse_bytes = 0;      // Of the pages that the SparseKeys of one row and one key/value head would fill.
+  bool has_latents = false;
+  bool gates_streams = false;
 };
 
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
@@ -70,6 +77,10 @@ class Backend {
   // Memory. Nothing is allocated inside a step.
 
   virtual Buffer allocate(size_t bytes, Use use) = 0;
+
+  /// Host memory that its kernels can read, for a table of which they need few rows.
+  virtual Buffer allocate_on_host(size_t bytes) { return allocate(bytes, Use::Weights); }
+
   virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
   virtual void clear(std::byte* data, size_t bytes) = 0;
 
@@ -99,6 +110,9 @@ class Backend {
 
   /// The same for a dense matrix that is to keep its rows as they are read, as a GPU's do anyway.
   virtual void fill_rows(RowReader read, const Matrix& to) { pack(read, to); }
+
+  /// The same in memory from allocate_on_host().
+  virtual void fill_host_rows(RowReader read, const Matrix& to) { fill_rows(read, to); }
 
   /// Reads a packed matrix's rows, from `first` on, back into dense host rows of its stored type.
   virtual void unpack(const Matrix& from, int first, StoredRows out) = 0;
@@ -178,6 +192,29 @@ class Backend {
 
   /// Only rotates and appends. The layer may have no query heads, and then has a `group` of 0.
   virtual void append_keys(const Step& step, const Attention& layer, Rows qkv) = 0;
+
+  /// Norms and rotates each head of the rows, in place.
+  virtual void turn_heads(const HeadTurn& turn, Rows heads) = 0;
+
+  virtual void pool_keys(const Step& step, const KeyPool& pool, Rows in) = 0;
+  virtual void choose_keys(const Step& step, const KeyChoice& choice) = 0;
+
+  /// As `attention`, to only some keys. The layer has no ALiBi and no cap.
+  virtual void sparse_attention(const Step& step, const Attention& layer, const SparseKeys& keys, Rows qkv,
+                                Rows out) = 0;
+
+  virtual void write_streams(const StreamWrite& job) = 0;
+  virtual void collapse_streams(const StreamCollapse& job) = 0;
+
+  /// out = the sum over the streams of sigmoid(gates) * normed. It may overwrite `normed`.
+  virtual void sum_gated_streams(Rows gates, Rows normed, Rows out) = 0;
+
+  /// Does all of it, if it has a faster way than those operations and `linear`. If not, it returns false.
+  virtual bool gate_streams(const StreamGate& /*job*/) { return false; }
+
+  /// out[row] = each head's row of the table, in float32. Rows that the step or the rank lacks give zeros.
+  virtual void embed_ngrams(const Step& step, const NgramTable& table, Rows out) = 0;
+  virtual void inject_ngrams(const Step& step, const NgramInjection& job) = 0;
 
   /// sums += terms, in float32.
   virtual void add(Rows terms, Rows sums) = 0;

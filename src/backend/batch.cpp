@@ -69,6 +69,7 @@ StepShape describe(const Batch& batch) {
   bool leads = true;
   for (const Range& sequence : batch.sequences) {
     step.max_query_len = std::max(step.max_query_len, sequence.size());
+    step.max_context = std::max(step.max_context, batch.rows[sequence.end - 1].position + 1);
     // The decode kernel always lets a token attend to itself.
     leads = leads && (step.decode_sequences < batch.checking ||
                       (sequence.size() == 1 && batch.rows[sequence.begin].key_limit == kNoKeyLimit));

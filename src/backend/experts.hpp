@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "backend/op_kinds.hpp"
+#include "backend/step.hpp"
 #include "core/rows.hpp"
 
 namespace shardwise {
@@ -59,14 +60,23 @@ struct Router {
   float scale = 1;
   const float* expert_scales = nullptr;
   bool weighs_inputs = false;
-  bool gates_shared = false;  // Its logit follows the experts'.
+  bool gates_shared = false;             // Its logit follows the experts'.
+  const float* token_experts = nullptr;  // [vocabulary, top_k], if a token's id decides its choices.
 
   SHARDWISE_SHARED static float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+
+  /// The score of a router that is no softmax.
+  SHARDWISE_SHARED float own_score(float logit) const {
+    constexpr float kLinearFrom = 20;  // Where softplus equals its argument in float32.
+    return score == RouterScore::SqrtSoftplus ? sqrtf(logit > kLinearFrom ? logit : log1pf(expf(logit)))
+                                              : sigmoid(logit);
+  }
+
   SHARDWISE_SHARED bool limits_groups() const { return top_groups < groups; }
 
   /// A score before it is divided by the total. `largest` is the favourite's logit.
   SHARDWISE_SHARED float raw_score(float logit, float largest) const {
-    return score == RouterScore::Softmax ? expf((logit - largest) * logit_scale) : sigmoid(logit);
+    return score == RouterScore::Softmax ? expf((logit - largest) * logit_scale) : own_score(logit);
   }
 
   SHARDWISE_SHARED float weight(float raw, float total, int expert) const {
@@ -79,7 +89,14 @@ struct Routing {
   bool normalizes = false;
   Router router;
   Choices choices;
-  ExpertTile* tiles = nullptr;  // Room for one a slot.
+  ExpertTile* tiles = nullptr;     // Room for one a slot.
+  const BatchRow* rows = nullptr;  // The step's.
+
+  /// Under Router::token_experts.
+  SHARDWISE_SHARED int32_t fixed_choice(int token, int choice) const {
+    const float expert = router.token_experts[ptrdiff_t{rows[token].token} * choices.top_k + choice];
+    return expert > 0 ? static_cast<int32_t>(fminf(expert, static_cast<float>(logits.width - 1))) : 0;
+  }
 
   SHARDWISE_SHARED float extra_weight(int token) const {
     return router.gates_shared ? Router::sigmoid(logits.row<float>(token)[logits.width]) : 1;

@@ -59,8 +59,8 @@ struct HeadRules {
   }
 };
 
-/// Makes a token's entry in a latent cache: its rotary key, turned, and its latent, normed. The row has those two, and
-/// then the queries' low-rank projection, which is normed in place if there is a `query_norm`.
+/// Makes a token's entry in a latent cache: its rotary key, turned, and its latent, normed if there is a norm. The row
+/// has those two, and then the queries' low-rank projection, which is normed in place if there is a `query_norm`.
 struct LatentEntry {
   Attention layer;
   Norm latent_norm;

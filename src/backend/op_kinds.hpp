@@ -23,7 +23,14 @@ enum class RotaryScaling : uint8_t {
   Switched,  // Others take over, and a sequence that is being generated is run again with those.
 };
 
-enum class RouterScore : uint8_t { Softmax, Sigmoid };
+enum class RouterScore : uint8_t { Softmax, Sigmoid, SqrtSoftplus };
+
+/// How the keys of a group of tokens become one.
+enum class KeyPooling : uint8_t {
+  Mean,
+  Gated,        // Each dimension is weighed by a softmax, over the group, of a gate and a learned bias.
+  Overlapping,  // The same over the group before too. A token has one key and gate for either group, the later's first.
+};
 
 /// How a token changes a head's state S, which has first decayed.
 enum class ScanRule : uint8_t {

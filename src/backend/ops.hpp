@@ -78,7 +78,9 @@ struct Linear {
   Vector bias = nullptr;
   Activation activation = Activation::None;
   bool gated = false;
-  float gate_limit = 0;  // Unless it is 0, a gated weight gives activation(min(gate, limit)) * (clamp(up, limit) + 1).
+  float gate_limit =
+      0;  // Unless it is 0, a gated weight gives activation(min(gate, limit)) * (clamp(up, limit) + offset).
+  float up_offset = 1;
   int outputs_each = 0;  // If the matrix is several experts', one below the other.
   ExpertTiles tiles;     // Which rows of the input then go to which.
 

@@ -52,7 +52,7 @@ struct ScanGates {
 struct ScanChange {
   float* key;
   float* delta;
-  float* decay;
+  float* decay;  // One, or one for each row of the matrix.
 };
 
 /// One head's slot.
@@ -80,6 +80,8 @@ struct Scan {
   int group = 1;  // Heads for each key head.
   int key_stride = 0;
   int value_stride = 0;
+  bool decays_by_channel = false;  // Each dimension of the keys has a time step of its own.
+  bool sigmoid_gate = false;       // In place of SiLU.
   float query_scale = 1;
   float min_step = 0;
   float max_step = INFINITY;
@@ -93,6 +95,9 @@ struct Scan {
   SHARDWISE_SHARED bool is_delta() const { return rule == ScanRule::GatedDelta; }
   SHARDWISE_SHARED int key_head_of(int head) const { return (heads.begin + head) / group - key_heads.begin; }
 
+  /// The time steps of a head, and its biases of them.
+  SHARDWISE_SHARED int steps_each() const { return decays_by_channel ? key_stride : 1; }
+
   /// Heads under one norm.
   SHARDWISE_SHARED int normed_together() const { return is_delta() ? 1 : group; }
 
@@ -101,8 +106,8 @@ struct Scan {
   SHARDWISE_SHARED int key_column(int key_head) const { return query_column(key_heads.size() + key_head); }
   SHARDWISE_SHARED int value_column(int head) const { return key_column(key_heads.size()) + head * value_stride; }
   SHARDWISE_SHARED int gate_column(int head) const { return value_column(heads.size() + head); }
-  SHARDWISE_SHARED int step_column(int head) const { return gate_column(heads.size()) + head; }
-  SHARDWISE_SHARED int strength_column(int head) const { return step_column(is_delta() ? heads.size() + head : head); }
+  SHARDWISE_SHARED int step_column(int head) const { return gate_column(heads.size()) + head * steps_each(); }
+  SHARDWISE_SHARED int strength_column(int head) const { return step_column(is_delta() ? heads.size() : 0) + head; }
 
   /// A head convolves its query, its key and its value.
   SHARDWISE_SHARED int channels() const { return 2 * key_stride + value_stride; }
@@ -118,8 +123,8 @@ struct Scan {
     float step_bias;
     float skip;
   };
-  SHARDWISE_SHARED Rates rates(int head) const {
-    return {expf(log_rates[head]), step_biases[head], is_delta() ? 0 : skips[head]};
+  SHARDWISE_SHARED Rates rates(int head, int channel = 0) const {
+    return {expf(log_rates[head]), step_biases[head * steps_each() + channel], is_delta() ? 0 : skips[head]};
   }
 
   /// From the inputs in a head's step and strength columns.
@@ -131,7 +136,7 @@ struct Scan {
     return {-rates.rate * step, is_delta() ? 1 / (1 + expf(-strength)) : step};
   }
 
-  SHARDWISE_SHARED int change_floats() const { return key_stride + value_stride + kSpareFloats; }
+  SHARDWISE_SHARED int change_floats() const { return key_stride + value_stride + max_of(steps_each(), +kSpareFloats); }
 
   SHARDWISE_SHARED ScanChange change_at(const ScanState& of_head, int position) const {
     float* key = of_head.log + ptrdiff_t{position % state.logged} * change_floats();

@@ -98,6 +98,7 @@ void bind_device_options(nb::module_& module) {
 void bind_planning(nb::module_& module) {
   nb::class_<MemoryUse>(module, "MemoryUse")
       .def_ro("weights", &MemoryUse::weights)
+      .def_ro("host_weights", &MemoryUse::host_weights)
       .def_ro("kv_cache", &MemoryUse::kv_cache)
       .def_ro("workspace", &MemoryUse::workspace);
   nb::class_<Setup>(module, "Setup")

@@ -39,7 +39,15 @@ void bind_enums(nb::module_& module) {
       .value("SWITCHED", RotaryScaling::Switched);
   nb::enum_<RouterScore>(module, "RouterScore")
       .value("SOFTMAX", RouterScore::Softmax)
-      .value("SIGMOID", RouterScore::Sigmoid);
+      .value("SIGMOID", RouterScore::Sigmoid)
+      .value("SQRT_SOFTPLUS", RouterScore::SqrtSoftplus);
+  nb::enum_<KeyPooling>(module, "KeyPooling")
+      .value("MEAN", KeyPooling::Mean)
+      .value("GATED", KeyPooling::Gated)
+      .value("OVERLAPPING", KeyPooling::Overlapping);
+  nb::enum_<StreamMixing>(module, "StreamMixing")
+      .value("GATED", StreamMixing::Gated)
+      .value("SINKHORN", StreamMixing::Sinkhorn);
   nb::enum_<ScanRule>(module, "ScanRule").value("GATED_DELTA", ScanRule::GatedDelta).value("MAMBA2", ScanRule::Mamba2);
   nb::enum_<TwoWayLayers>(module, "TwoWayLayers")
       .value("NONE", TwoWayLayers::None)
@@ -111,9 +119,13 @@ void bind_spec(nb::module_& module) {
       .def(nb::init<WeightFormat, int, bool>(), nb::arg("codes"), nb::arg("group") = 0, nb::arg("fp8_inputs") = false);
   bind_fields<RotarySpec>(module, "RotarySpec");
   bind_fields<TemperatureSpec>(module, "TemperatureSpec");
+  bind_fields<IndexerSpec>(module, "IndexerSpec");
   bind_fields<AttentionSpec>(module, "AttentionSpec");
   bind_fields<MlpSpec>(module, "MlpSpec");
   bind_fields<LatentAttentionSpec>(module, "LatentAttentionSpec");
+  bind_fields<CompressedAttentionSpec>(module, "CompressedAttentionSpec");
+  bind_fields<NgramSpec>(module, "NgramSpec");
+  bind_fields<StreamsSpec>(module, "StreamsSpec");
   bind_fields<ScanSpec>(module, "ScanSpec");
   bind_fields<ShortConvSpec>(module, "ShortConvSpec");
   bind_fields<LayerInputSpec>(module, "LayerInputSpec");
@@ -130,6 +142,10 @@ void bind_spec(nb::module_& module) {
       .def_prop_ro("adapter_names", &adapter_names)
       .def_prop_ro("attentions", &copy_parts<AttentionSpec>)
       .def_prop_ro("latent_attentions", &copy_parts<LatentAttentionSpec>)
+      .def_prop_ro("compressed_attentions", &copy_parts<CompressedAttentionSpec>)
+      .def_prop_ro("indexers", &copy_parts<IndexerSpec>)
+      .def_prop_ro("ngrams", &copy_parts<NgramSpec>)
+      .def_prop_ro("head_counts", &ModelSpec::head_counts)
       .def_prop_ro("scans", &copy_parts<ScanSpec>)
       .def_prop_ro("rotaries", &copy_parts<RotarySpec>)
       .def_prop_ro("is_recurrent", &ModelSpec::is_recurrent)

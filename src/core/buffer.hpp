@@ -10,12 +10,13 @@
 namespace shardwise {
 
 /// What an allocation is for, as `Model.memory()` reports it.
-enum class Use : uint8_t { Weights, KvCache, Workspace };
+enum class Use : uint8_t { Weights, KvCache, Workspace, HostWeights };
 
 struct MemoryUse {
   size_t weights = 0;
   size_t kv_cache = 0;
   size_t workspace = 0;
+  size_t host_weights = 0;  // A GPU's that stay in the host's memory.
 };
 
 /// Owns one allocation of host or device memory.
@@ -48,10 +49,10 @@ class MemoryLedger {
             }};
   }
 
-  MemoryUse totals() const { return {totals_[0], totals_[1], totals_[2]}; }
+  MemoryUse totals() const { return {totals_[0], totals_[1], totals_[2], totals_[3]}; }
 
  private:
-  std::array<std::atomic<size_t>, 3> totals_{};
+  std::array<std::atomic<size_t>, 4> totals_{};
 };
 
 }  // namespace shardwise

@@ -93,7 +93,6 @@ CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
       traits_(usual_traits()) {
   traits_.arithmetic = str_cat(kernels_.name, " kernels");
   traits_.tuning = traits_.arithmetic;
-  traits_.uses_host_memory = true;
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
   if (site_) traits_.description += " on " + site_->describe();
 }
@@ -105,7 +104,11 @@ void CpuBackend::activate() {
 }
 
 BackendTraits CpuBackend::usual_traits() {
-  return {.activations = DType::Float32, .gate_group = kPanel, .max_batched_tokens = kTaskRows, .steps_in_flight = 1};
+  return {.activations = DType::Float32,
+          .gate_group = kPanel,
+          .max_batched_tokens = kTaskRows,
+          .steps_in_flight = 1,
+          .uses_host_memory = true};
 }
 
 // Those of two Zen 5 cores. More threads add arithmetic sooner than bandwidth.
@@ -121,8 +124,9 @@ CostRates CpuBackend::cost_rates(DType dtype) const {
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
-  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape)) +
-         staged_input_bytes(size, shape);
+  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape) +
+                          score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio)) +
+         shape.sparse_bytes * threads + staged_input_bytes(size, shape);
 }
 
 Buffer CpuBackend::allocate(size_t bytes, Use use) { return map_memory(bytes, use, ledger_); }
@@ -188,6 +192,12 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scratch_ = {};
   copied_logits_ = {};
   staged_inputs_ = {};
+  key_scores_ = {};
+  gathered_keys_ = {};
+  score_floats_ = score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio);
+  gathered_bytes_ = shape.sparse_bytes;
+  key_scores_ = allocate(sizeof(float) * score_floats_, Use::Workspace);
+  gathered_keys_ = allocate(gathered_bytes_ * pool_.size(), Use::Workspace);
   scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
   copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);

@@ -62,6 +62,15 @@ class CpuBackend : public Backend {
   void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void append_keys(const Step& step, const Attention& layer, Rows qkv) override;
+  void turn_heads(const HeadTurn& turn, Rows heads) override;
+  void pool_keys(const Step& step, const KeyPool& pool, Rows in) override;
+  void choose_keys(const Step& step, const KeyChoice& choice) override;
+  void sparse_attention(const Step& step, const Attention& layer, const SparseKeys& keys, Rows qkv, Rows out) override;
+  void write_streams(const StreamWrite& job) override;
+  void collapse_streams(const StreamCollapse& job) override;
+  void sum_gated_streams(Rows gates, Rows normed, Rows out) override;
+  void embed_ngrams(const Step& step, const NgramTable& table, Rows out) override;
+  void inject_ngrams(const Step& step, const NgramInjection& job) override;
   void add(Rows terms, Rows sums) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
@@ -81,6 +90,11 @@ class CpuBackend : public Backend {
   bool packs_words(DType dtype) const { return dtype == DType::Float32 || kernels_.takes_pairs(dtype); }
   void norm_spanning_heads(const HeadRules& rules, Rows qkv, int row) const;
   void norm_each_head(const HeadRules& rules, Rows qkv, int row) const;
+
+  /// Lists the tasks for these rows of a sequence, which see all their keys. The next runs them.
+  void add_attention_tasks(const Step& step, const Attention& layer, Range rows, Rows qkv, Rows out);
+  void run_attention_tasks();
+
   Rows round_inputs(Rows in);
   Rows block_inputs(Rows in);
   Rows split_inputs(Rows in);
@@ -102,6 +116,11 @@ class CpuBackend : public Backend {
   size_t scratch_floats_ = 0;  // For each thread.
   Buffer copied_logits_;
   Buffer staged_inputs_;
+  Buffer key_scores_;
+  size_t score_floats_ = 0;
+  Buffer gathered_keys_;
+  size_t gathered_bytes_ = 0;  // For each thread.
+  std::vector<int> sparse_rows_;
 
   Step step_;  // The present one.
   std::vector<BatchRow> rows_;

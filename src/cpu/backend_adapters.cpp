@@ -42,7 +42,10 @@ void add_to_panel(const Kernels& kernels, const Expansion& job, const AdapterTil
 
 void activate_row(const Kernels& kernels, const Expansion& job, int row, Range outputs) {
   LinearTask task{.in = job.sums.rows(row, 1),
-                  .layer = {.activation = job.activation, .gated = job.gated, .gate_limit = job.gate_limit},
+                  .layer = {.activation = job.activation,
+                            .gated = job.gated,
+                            .gate_limit = job.gate_limit,
+                            .up_offset = job.up_offset},
                   .outputs = outputs,
                   .out = job.out.rows(row, 1),
                   .scratch = job.sums.row<float>(row) + outputs.begin};

@@ -122,31 +122,37 @@ void CpuBackend::append_keys(const Step& step, const Attention& layer, Rows qkv)
 
 void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, Rows out) {
   append_keys(step, layer, qkv);
+  for (const Range& rows : std::span(step.sequences, step.sequence_count))
+    add_attention_tasks(step, layer, rows, qkv, out);
+  run_attention_tasks();
+}
+
+void CpuBackend::add_attention_tasks(const Step& step, const Attention& layer, Range rows, Rows qkv, Rows out) {
   const int kv_heads = layer.kv_heads.size();
 
   // Decoding waits for memory. Neighbouring heads lie together in a page, and long reads are faster than short ones.
   const int most_heads = std::max(kAttentionRows / layer.group, 1);
   const int decoding_runs = std::clamp(pool_.size(), ceil_div(kv_heads, most_heads), kv_heads);
-  attention_tasks_.clear();
-  for (const Range& rows : std::span(step.sequences, step.sequence_count)) {
-    const int runs = rows.size() == 1 ? decoding_runs : kv_heads;
-    for (int run = 0; run < runs; ++run) {
-      const Range heads = even_part(kv_heads, runs, run);
-      const int queries = rows.size() * layer.readers(heads).size();
-      // Latents are one head, whose arithmetic takes longer than its reading. So threads share its queries.
-      const int sharers = layer.latent > 0 ? ceil_div(pool_.size(), step.sequence_count) : 1;
-      const int each = std::min(kAttentionRows, ceil_div(queries, sharers));
-      for (int first = 0; first < queries; first += each) {
-        attention_tasks_.push_back({.layer = &layer,
-                                    .kv_heads = heads,
-                                    .queries = {first, std::min(first + each, queries)},
-                                    .rows = step.rows + rows.begin,
-                                    .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
-                                    .qkv = qkv.rows(rows.begin, rows.size()),
-                                    .out = out.rows(rows.begin, rows.size())});
-      }
+  const int runs = rows.size() == 1 ? decoding_runs : kv_heads;
+  for (int run = 0; run < runs; ++run) {
+    const Range heads = even_part(kv_heads, runs, run);
+    const int queries = rows.size() * layer.readers(heads).size();
+    // Latents are one head, whose arithmetic takes longer than its reading. So threads share its queries.
+    const int sharers = layer.latent > 0 ? ceil_div(pool_.size(), step.sequence_count) : 1;
+    const int each = std::min(kAttentionRows, ceil_div(queries, sharers));
+    for (int first = 0; first < queries; first += each) {
+      attention_tasks_.push_back({.layer = &layer,
+                                  .kv_heads = heads,
+                                  .queries = {first, std::min(first + each, queries)},
+                                  .rows = step.rows + rows.begin,
+                                  .pages = step.pages + layer.page_of(step.rows[rows.begin].page_table, 0),
+                                  .qkv = qkv.rows(rows.begin, rows.size()),
+                                  .out = out.rows(rows.begin, rows.size())});
     }
   }
+}
+
+void CpuBackend::run_attention_tasks() {
   // Backwards, because later queries see more keys and long tasks should start first.
   const auto count = static_cast<int>(attention_tasks_.size());
   pool_.for_each(count, [&](int index, int member) {
@@ -154,6 +160,7 @@ void CpuBackend::attention(const Step& step, const Attention& layer, Rows qkv, R
     task.scratch = scratch(member);
     kernels_.attend(task);
   });
+  attention_tasks_.clear();
 }
 
 }  // namespace shardwise::cpu

@@ -22,8 +22,8 @@ float best_two(const float* values, int count) {
 
 /// What experts and groups are chosen by.
 float preference(const Router& router, float logit, int expert) {
-  if (router.choice_bias != nullptr) return Router::sigmoid(logit) + router.choice_bias[expert];
-  return router.limits_groups() ? Router::sigmoid(logit) : logit;
+  if (router.choice_bias != nullptr) return router.own_score(logit) + router.choice_bias[expert];
+  return router.limits_groups() ? router.own_score(logit) : logit;
 }
 
 /// Leaves the experts of all but the best groups no chance.
@@ -62,6 +62,8 @@ void choose_experts(const Routing& routing, int token, float* scratch) {
     choice = expert_of(best);
   }
 
+  for (int i = 0; router.token_experts != nullptr && i < choices.top_k; ++i)
+    experts[i] = routing.fixed_choice(token, i);
   const auto score = [&](int expert) { return router.raw_score(logits[expert], logits[experts.front()]); };
   float total = router.epsilon;
   if (routing.normalizes) {

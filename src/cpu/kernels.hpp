@@ -20,6 +20,7 @@
 
 #include "backend/ops.hpp"
 #include "backend/recurrent.hpp"
+#include "backend/sparse.hpp"
 
 namespace shardwise::cpu {
 
@@ -116,7 +117,8 @@ struct ScanTask {
 };
 
 inline size_t scan_scratch(const Scan& layer) {
-  return size_t{kTaps + 2} * layer.channels() + size_t{1} * (layer.key_stride + 2) * (layer.value_stride + 1);
+  return size_t{kTaps + 2} * layer.channels() + size_t{1} * (layer.key_stride + 2) * (layer.value_stride + 1) +
+         size_t{2} * layer.key_stride;
 }
 
 /// One slot's channels of a short convolution, for one sequence's rows.
@@ -171,6 +173,9 @@ struct Kernels {
   void (*attend)(const AttentionTask& task);
   void (*rotate_head)(RotaryLayout layout, int pairs, const float* angles, float* head);
   void (*store_latent)(const Attention& layer, const float* latent, std::byte* page, int slot);
+
+  /// scores[i] = the KeyChoice's score of group groups.begin + i, for the step's row `row`.
+  void (*score_keys)(const Step& step, const KeyChoice& choice, int row, Range groups, float* scores);
 
   /// The first leaves a head's outputs as the state gives them. The second gates and norms a row of all heads' in
   /// place.

@@ -12,6 +12,8 @@
 #include "cuda/gemm/tile_packing.hpp"
 #include "cuda/moe/launchers.hpp"
 #include "cuda/recurrent/launchers.hpp"
+#include "cuda/sparse/launchers.hpp"
+#include "cuda/streams/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -65,6 +67,8 @@ void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU");
 
 Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes, use, ledger_); }
 
+Buffer CudaBackend::allocate_on_host(size_t bytes) { return pinned_memory(bytes, Use::HostWeights, ledger_); }
+
 void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
   check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream_.handle()), "copy to the GPU");
   stream_.fence();
@@ -78,7 +82,7 @@ void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
   // A copy to pageable memory blocks. Waiting beforehand keeps that short, while other ranks still have to launch.
   const bool lands = to.size() <= kLandingBytes;
   if (!lands) stream_.synchronize();
-  check(cudaMemcpyAsync(lands ? landing_.data() : to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream_.handle()),
+  check(cudaMemcpyAsync(lands ? landing_.data() : to.data(), from, to.size(), cudaMemcpyDefault, stream_.handle()),
         "copy from the GPU");
   stream_.synchronize();
   stream_.fence();
@@ -104,6 +108,11 @@ void CudaBackend::pack(RowReader read, const Matrix& to) { uploader().upload(rea
 
 void CudaBackend::pack_patches(PatchReader read, const Matrix& to) { uploader().upload_patches(read, to); }
 
+void CudaBackend::fill_host_rows(RowReader read, const Matrix& to) {
+  stream_.synchronize();
+  uploader().fill_host_rows(read, to);
+}
+
 void CudaBackend::finish_loading() {
   stream_.synchronize();
   stream_.fence();
@@ -117,6 +126,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   fp8_inputs_ = {};
   chunk_results_ = {};
   scan_chunks_ = {};
+  key_scores_ = {};
   slots_.reserve(stream_, size, shape.vocabulary);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
@@ -126,6 +136,10 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
   scan_chunks_ = allocate(gemm_.reproducible() ? 0 : bytes.scan_chunks, Use::Workspace);
+  key_scores_ = allocate(bytes.key_scores, Use::Workspace);
+  score_floats_ = bytes.key_scores / sizeof(float);
+  sparse_results_ = allocate(bytes.sparse_results, Use::Workspace);
+  stream_sums_ = allocate(bytes.stream_sums, Use::Workspace);
   if (bytes.chunk_arrivals > 0) stream_.clear(chunk_arrivals_.data(), bytes.chunk_arrivals);
 }
 
@@ -162,8 +176,8 @@ bool CudaBackend::can_capture(const Step& step, const Batch& batch) const {
 
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
 StepShape CudaBackend::generalized(StepShape shape) const {
-  shape.max_decode_context =
-      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(shape.max_decode_context, kShortContext))));
+  for (int* context : {&shape.max_decode_context, &shape.max_context})
+    *context = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(*context, kShortContext))));
   if (!is_alone_) return shape;
   shape.whole_rows = 0;
   shape.lists_top_k = false;
@@ -174,6 +188,7 @@ bool CudaBackend::replay(Step step, const Drafting& drafting, FunctionRef<void(c
   GraphKey key{generalized(step), drafting.passes};
   for (DraftPass& pass : key.passes) pass.shape = generalized(pass.shape);
   step.max_decode_context = key.step.max_decode_context;
+  step.max_context = key.step.max_context;
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
   const bool recurs = std::exchange(last_key_, key) == key;
   const bool is_usual =
@@ -199,7 +214,10 @@ Step CudaBackend::start_pass(const Step& step, const DraftPass& pass) {
   const StepSlots::DraftingView& drafting = slots_.drafting();
   place_rows(stream_, step, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count);
   Step own = pass.within(step, drafting.placed, drafting.sequences, drafting.outputs);
-  if (stream_.is_capturing()) own.max_decode_context = generalized(pass.shape).max_decode_context;
+  if (stream_.is_capturing()) {
+    own.max_decode_context = generalized(pass.shape).max_decode_context;
+    own.max_context = generalized(pass.shape).max_context;
+  }
   return own;
 }
 
@@ -260,7 +278,7 @@ void CudaBackend::gate(const Gating& gating, Rows factors, Rows values) {
 // Chunks round otherwise than steps, so reproducible prefill steps too.
 void CudaBackend::scan(const Step& step, const Scan& layer, Rows in, Rows out) {
   const ScanArguments arguments{step, layer, in, out};
-  const bool takes_chunks = has_tensor_cores(stream_, in.dtype) && !gemm_.reproducible();
+  const bool takes_chunks = has_tensor_cores(stream_, in.dtype) && !gemm_.reproducible() && !layer.decays_by_channel;
   const int stepped = takes_chunks ? step.decode_sequences : step.sequence_count;
   if (stepped > 0) scan_by_steps(stream_, arguments, stepped);
   if (stepped < step.sequence_count) scan_by_chunks(stream_, arguments, scan_chunks_.data());
@@ -294,6 +312,45 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
     if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments);
     prefill_attention(stream_, arguments, as_decoded);
   }
+}
+
+void CudaBackend::turn_heads(const HeadTurn& turn, Rows heads) { cuda::turn_heads(stream_, turn, heads); }
+
+void CudaBackend::pool_keys(const Step& step, const KeyPool& pool, Rows in) {
+  cuda::pool_keys(stream_, step, pool, in);
+}
+
+void CudaBackend::choose_keys(const Step& step, const KeyChoice& choice) {
+  cuda::choose_keys(stream_, step, choice, {key_scores_.data<float>(), score_floats_});
+}
+
+// The dense kernels round otherwise, and whether they may run depends on the batch.
+void CudaBackend::sparse_attention(const Step& step, const Attention& layer, const SparseKeys& keys, Rows qkv,
+                                   Rows out) {
+  if (keys.are_all(step.max_context) && !gemm_.reproducible()) return attention(step, layer, qkv, out);
+  const AttentionArguments arguments{step, layer, qkv, out};
+  append_to_cache(stream_, arguments, 0);
+  cuda::sparse_attention(stream_, arguments, keys, gemm_.reproducible() ? nullptr : sparse_results_.data<float>());
+}
+
+void CudaBackend::write_streams(const StreamWrite& job) { cuda::write_streams(stream_, job, traits_.activations); }
+
+void CudaBackend::collapse_streams(const StreamCollapse& job) { cuda::collapse_streams(stream_, job); }
+
+void CudaBackend::sum_gated_streams(Rows gates, Rows normed, Rows out) {
+  cuda::sum_gated_streams(stream_, gates, normed, out);
+}
+
+bool CudaBackend::gate_streams(const StreamGate& job) {
+  return !gemm_.reproducible() && gate_few_rows(stream_, job, stream_sums_.data<float>());
+}
+
+void CudaBackend::embed_ngrams(const Step& step, const NgramTable& table, Rows out) {
+  cuda::embed_ngrams(stream_, step, table, out);
+}
+
+void CudaBackend::inject_ngrams(const Step& step, const NgramInjection& job) {
+  cuda::inject_ngrams(stream_, step, job);
 }
 
 void CudaBackend::select_outputs(const Step& step, Rows in, Rows out) { cuda::select_outputs(stream_, step, in, out); }

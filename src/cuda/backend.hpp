@@ -57,6 +57,7 @@ class CudaBackend final : public Backend {
   void activate() override;
 
   Buffer allocate(size_t bytes, Use use) override;
+  Buffer allocate_on_host(size_t bytes) override;
   void upload(std::span<const std::byte> bytes, std::byte* to) override;
   void copy_pages(std::span<const PageCopy> copies, std::span<std::byte* const> addresses, size_t bytes) override;
   void clear(std::byte* data, size_t bytes) override { stream_.clear(data, bytes); }
@@ -67,6 +68,7 @@ class CudaBackend final : public Backend {
   void pack(RowReader read, const Matrix& to) override;
   void pack_patches(PatchReader read, const Matrix& to) override;
   void unpack(const Matrix& from, int first, StoredRows out) override;
+  void fill_host_rows(RowReader read, const Matrix& to) override;
   void finish_loading() override;
   void reserve(const StepSize& size, const ScratchShape& shape) override;
 
@@ -96,6 +98,16 @@ class CudaBackend final : public Backend {
   void cap_logits(Rows logits, float scale, float cap) override;
   void attention(const Step& step, const Attention& layer, Rows qkv, Rows out) override;
   void append_keys(const Step& step, const Attention& layer, Rows qkv) override;
+  void turn_heads(const HeadTurn& turn, Rows heads) override;
+  void pool_keys(const Step& step, const KeyPool& pool, Rows in) override;
+  void choose_keys(const Step& step, const KeyChoice& choice) override;
+  void sparse_attention(const Step& step, const Attention& layer, const SparseKeys& keys, Rows qkv, Rows out) override;
+  void write_streams(const StreamWrite& job) override;
+  void collapse_streams(const StreamCollapse& job) override;
+  void sum_gated_streams(Rows gates, Rows normed, Rows out) override;
+  void embed_ngrams(const Step& step, const NgramTable& table, Rows out) override;
+  void inject_ngrams(const Step& step, const NgramInjection& job) override;
+  bool gate_streams(const StreamGate& job) override;
   void add(Rows terms, Rows sums) override;
   void select_outputs(const Step& step, Rows in, Rows out) override;
   void sample(const Step& step, Rows logits) override;
@@ -138,6 +150,10 @@ class CudaBackend final : public Backend {
   Buffer chunk_results_;
   Buffer chunk_arrivals_;
   Buffer scan_chunks_;
+  Buffer key_scores_;
+  size_t score_floats_ = 0;
+  Buffer sparse_results_;
+  Buffer stream_sums_;
   std::shared_ptr<Watchdog> watchdog_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;

@@ -62,13 +62,20 @@ Buffer device_memory(size_t bytes) {
   return {data, cudaFree};
 }
 
-Buffer pinned_memory(size_t bytes) {
-  if (bytes == 0) return {};
+static void* pin(size_t bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
         str_cat("pin ", format_bytes(bytes), " on the host").c_str());
-  std::memset(data, 0, bytes);
-  return {data, cudaFreeHost};
+  return data;
+}
+
+Buffer pinned_memory(size_t bytes) {
+  if (bytes == 0) return {};
+  return {std::memset(pin(bytes), 0, bytes), cudaFreeHost};
+}
+
+Buffer pinned_memory(size_t bytes, Use use, MemoryLedger& ledger) {
+  return bytes == 0 ? Buffer{} : ledger.track(pin(bytes), bytes, use, cudaFreeHost);
 }
 
 }  // namespace shardwise::cuda

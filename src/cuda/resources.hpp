@@ -43,4 +43,7 @@ Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger);
 /// Zeroed page-locked host memory that kernels on any device can address.
 Buffer pinned_memory(size_t bytes);
 
+/// The same as the system gives it, for gigabytes that are about to be filled.
+Buffer pinned_memory(size_t bytes, Use use, MemoryLedger& ledger);
+
 }  // namespace shardwise::cuda

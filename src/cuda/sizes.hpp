@@ -41,6 +41,16 @@ inline constexpr int kMaxKeySize = 576;   // A latent with its rotary key.
 inline constexpr int kMaxScanSize = 256;  // Of a recurrent head's keys, and of its values.
 inline constexpr int kMaxScanState = 16384;
 
+inline constexpr int kMaxIndexHeadSize = 256;
+
+inline constexpr int kSparseBlocks = 264;  // Few rows of sparse attention share their keys out among so many.
+inline constexpr int kSparseHeads = 16;    // That one of those takes.
+
+// What the fused StreamGate takes.
+inline constexpr int kGatedRows = 4;
+inline constexpr int kGatedSlices = 16;    // Of the streams' columns.
+inline constexpr int kGatedOutputs = 528;  // The gate's rank, the write weights and a sum of squares.
+
 inline constexpr int kScanChunk = 64;  // Tokens.
 
 /// What a chunked scan keeps of a token: its convolved inputs, and for each head two rows of weights and four factors.
@@ -56,6 +66,9 @@ struct ScratchBytes {
   size_t chunk_results = 0;
   size_t chunk_arrivals = 0;
   size_t scan_chunks = 0;
+  size_t key_scores = 0;
+  size_t sparse_results = 0;
+  size_t stream_sums = 0;
 
   ScratchBytes(const StepSize& size, const ScratchShape& shape, DType dtype, bool tensor_cores) {
     if (size.rows > kPlainSmallM) {
@@ -64,13 +77,17 @@ struct ScratchBytes {
       expanded =
           size_of(dtype) * min_of(shape.quantized_values, max_of(kExpandedValues, size_t{kTile} * shape.widest_input));
     }
+    key_scores = sizeof(float) * score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio);
+    if (shape.gates_streams) stream_sums = sizeof(float) * kGatedRows * kGatedSlices * kGatedOutputs;
     if (!tensor_cores) return;
+    if (shape.sparse_bytes > 0)
+      sparse_results = sizeof(float) * kSparseBlocks * kSparseHeads * (shape.head_stride + kResultTail);
     if (shape.widest_fp8_input > 0)
       fp8_inputs = (round_up(shape.widest_fp8_input, 32) + sizeof(float)) * size.rows * shape.slots_each;
     scan_chunks = scan_chunk_bytes(shape.scan) * size.rows;
     const int entries = size.pages / shape.cache_groups;
     const int sequences = min_of(size.rows, entries);
-    const bool is_wide = shape.head_inputs > 0 || shape.head_stride > kMaxUsualHeadSize;
+    const bool is_wide = shape.has_latents || shape.head_stride > kMaxUsualHeadSize;
     const size_t chunks =
         max_of(entries / (chunk_keys(shape.head_stride) / kPageTokens) + sequences + 1, is_wide ? kSpareResults : 0);
     const size_t results = max_of(chunks * shape.heads, size.run_pages > 0 ? results_of_runs(size, shape) : 0);
@@ -93,7 +110,8 @@ inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& si
                         const CollectiveSize& exchanged, DType dtype) {
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.fp8_inputs + scratch.chunk_results +
-         scratch.chunk_arrivals + scratch.scan_chunks +
+         scratch.chunk_arrivals + scratch.scan_chunks + scratch.key_scores + scratch.sparse_results +
+         scratch.stream_sums +
          (plan.ranks() > 1 ? SymmetricLayout::of(plan, exchanged, Medium::PeerMemory).bytes
                            : plan.shares[rank].partials_bytes(exchanged.rows * exchanged.terms, exchanged.hidden));
 }

@@ -64,6 +64,14 @@ void Uploader::download(const std::byte* from, std::span<std::byte> to) {
   });
 }
 
+void Uploader::fill_host_rows(RowReader read, const Matrix& to) {
+  const auto band_rows = static_cast<int>(ceil_div(kBandBytes, to.row_bytes()));
+  pool_.for_each(ceil_div(to.outputs, band_rows), [&](int task, int) {
+    const int first = task * band_rows;
+    read(first, to.rows_at(to.data + first * to.row_bytes(), std::min(band_rows, to.outputs - first)));
+  });
+}
+
 void Uploader::upload(RowReader read, const Matrix& to) {
   const size_t row_bytes = to.row_bytes();
   const size_t share = row_bytes * ceil_div(to.outputs, pool_.size());  // So that a small matrix has work for all.

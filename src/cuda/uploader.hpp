@@ -22,6 +22,9 @@ class Uploader {
   void upload(RowReader read, const Matrix& to);
   void upload_patches(PatchReader read, const Matrix& to);
 
+  /// For a matrix in the host's memory, which needs no band.
+  void fill_host_rows(RowReader read, const Matrix& to);
+
   /// The way back, through the same bands. It returns once `to` is filled.
   void download(const std::byte* from, std::span<std::byte> to);
 

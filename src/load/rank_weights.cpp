@@ -134,6 +134,10 @@ void store(const DeclaredWeight& weight, DType dtype, const SourceTensors& sourc
     }
     case DeclaredWeight::Kind::Scales:
       return store_scales(weight, fill, backend);
+    case DeclaredWeight::Kind::Table: {
+      const auto read = [&](int first, StoredRows out) { fill(first, 0, out); };
+      return weight.on_host ? backend.fill_host_rows(read, weight.matrix()) : backend.fill_rows(read, weight.matrix());
+    }
     case DeclaredWeight::Kind::Constant:
       return upload(weight.constant.data(), DType::Float32);
   }
@@ -205,10 +209,12 @@ void patch_numbers(const DeclaredWeight& weight, DType dtype, const Assembly& gi
 std::byte* RankWeights::take(size_t slab_bytes) {
   const size_t needed = weights_[loaded_].bytes();
   if (needed == 0) return nullptr;
+  if (weights_[loaded_].on_host) return host_tables_.emplace_back(backend_.allocate_on_host(needed)).data();
   if (unused_.empty()) {
     size_t size = needed;
-    for (size_t next = loaded_ + 1; next < weights_.size() && size + weights_[next].bytes() <= slab_bytes; ++next)
-      size += weights_[next].bytes();
+    const auto bytes_of = [&](size_t index) { return weights_[index].on_host ? 0 : weights_[index].bytes(); };
+    for (size_t next = loaded_ + 1; next < weights_.size() && size + bytes_of(next) <= slab_bytes; ++next)
+      size += bytes_of(next);
     unused_ = {slabs_.emplace_back(backend_.allocate(size, Use::Weights)).data(), size};
   }
   return std::exchange(unused_, unused_.subspan(needed)).data();
@@ -247,7 +253,8 @@ void RankWeights::update(const SourceTensors& sources) {
 
 size_t RankWeights::bytes_to_park(Choice dropped) const {
   size_t bytes = 0;
-  for (const DeclaredWeight& weight : weights_) bytes += weight.data == nullptr || dropped(weight) ? 0 : weight.bytes();
+  for (const DeclaredWeight& weight : weights_)
+    bytes += weight.data == nullptr || weight.on_host || dropped(weight) ? 0 : weight.bytes();
   return bytes;
 }
 
@@ -255,7 +262,7 @@ RankWeights::Parked RankWeights::copy_to_host(Choice dropped) const {
   Parked copies(weights_.size());
   for (size_t index = 0; index < weights_.size(); ++index) {
     const DeclaredWeight& weight = weights_[index];
-    if (weight.data == nullptr || dropped(weight)) continue;
+    if (weight.data == nullptr || weight.on_host || dropped(weight)) continue;
     copies[index] = std::make_unique_for_overwrite<std::byte[]>(weight.bytes());
     backend_.download_bulk(weight.data, {copies[index].get(), weight.bytes()});
   }
@@ -275,6 +282,7 @@ void RankWeights::restore(Choice skipped) {
   constexpr int kRowFloats = 64;  // Every weight's size is a multiple of such a row.
   for (; loaded_ < weights_.size(); ++loaded_) {
     DeclaredWeight& weight = weights_[loaded_];
+    if (weight.on_host) continue;
     weight.data = take(SIZE_MAX);
     if (weight.data == nullptr) continue;
     const std::byte* parked = parked_[loaded_].get();
@@ -297,7 +305,7 @@ void RankWeights::undo_restore() {
 
 void RankWeights::free_device_memory() {
   backend_.finish_loading();
-  for (DeclaredWeight& weight : weights_) weight.data = nullptr;
+  for (DeclaredWeight& weight : weights_) weight.data = weight.on_host ? weight.data : nullptr;
   slabs_.clear();
   unused_ = {};
   loaded_ = 0;

@@ -55,7 +55,8 @@ class RankWeights {
   Backend& backend_;
   size_t loaded_ = 0;
   std::vector<Buffer> slabs_;
-  std::span<std::byte> unused_;  // Of the last slab.
+  std::vector<Buffer> host_tables_;  // They stay through sleep.
+  std::span<std::byte> unused_;      // Of the last slab.
   Parked parked_;
 };
 

@@ -18,7 +18,9 @@ constexpr auto names_of(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names_of(NormPlacement) { return std::array{"before", "before_kept", "after"}; }
 constexpr auto names_of(RotaryLayout) { return std::array{"halves", "interleaved"}; }
 constexpr auto names_of(RotaryScaling) { return std::array{"fixed", "dynamic", "switched"}; }
-constexpr auto names_of(RouterScore) { return std::array{"softmax", "sigmoid"}; }
+constexpr auto names_of(RouterScore) { return std::array{"softmax", "sigmoid", "sqrt_softplus"}; }
+constexpr auto names_of(KeyPooling) { return std::array{"mean", "gated", "overlapping"}; }
+constexpr auto names_of(StreamMixing) { return std::array{"gated", "sinkhorn"}; }
 constexpr auto names_of(ScanRule) { return std::array{"gated_delta", "mamba2"}; }
 constexpr auto names_of(WeightFormat) {
   return std::array{"dense", "int8", "int4", "fp8", "affine_int8", "affine_int4", "nvfp4", "mxfp4"};
@@ -70,6 +72,8 @@ void read(const Json& json, T& value) {
     value = static_cast<T>(found - names.begin());
   } else if constexpr (std::is_same_v<T, int>) {
     value = static_cast<int>(integer_from_json(json, 0, INT32_MAX));
+  } else if constexpr (std::is_same_v<T, int64_t>) {
+    value = integer_from_json(json, 0, INT64_MAX);
   } else if constexpr (std::is_same_v<T, float>) {
     if (!(std::abs(json.get<double>()) <= __FLT_MAX__)) fail(ErrorKind::Checkpoint, json.dump(), " is out of range");
     value = json.get<float>();

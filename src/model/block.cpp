@@ -11,6 +11,14 @@ BlockOutput StepContext::from_owners(Rows owned) const {
   return {sums};
 }
 
+void StepContext::agree_on(Rows dense) const {
+  if (arithmetic != Arithmetic::Unlike) return;
+  const int total = dense.count * dense.width;
+  const int most = residual.count * residual.width;
+  for (int first = 0; first < total; first += most)
+    collective.broadcast(dense.row<int32_t>(0) + first, min_of(most, total - first));
+}
+
 StepContext StepContext::start_pass(const DraftPass& pass) const {
   static const Batch kNothingForTheHost;
   return {backend.start_pass(*this, pass), kNothingForTheHost, backend, collective, workspace, arithmetic};

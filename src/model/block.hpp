@@ -29,6 +29,7 @@ struct StepContext : Step {
   Arithmetic arithmetic;
   Rows residual;  // float32
   Rows normed;    // The input of the present block.
+  Rows streams;   // Those of the residual, if it has several. `residual` then only serves all-reduces.
   Rows embedded;  // The tokens' embeddings, if a block needs them.
 
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
@@ -45,6 +46,9 @@ struct StepContext : Step {
 
   /// Partial sums whose all-reduce restores `rows` exactly, given those of them that the rank owns.
   BlockOutput from_owners(Rows owned) const;
+
+  /// Gives all ranks rank 0's words, where a near tie could otherwise make them choose differently.
+  void agree_on(Rows dense) const;
 
   /// A block's output product.
   BlockOutput project(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters = {}) const {
@@ -88,7 +92,8 @@ class Block {
   Block& operator=(const Block&) = delete;
   virtual ~Block() = default;
 
-  /// From `step.normed` to this rank's partial sums. It only queues work.
+  /// From `step.normed` to this rank's partial sums. It only queues work. An NgramSpec's adds to `step.streams`
+  /// instead.
   virtual BlockOutput forward(const StepContext& step) const = 0;
 
   /// Only what forward() adds to the KV cache. That is all that draft heads need of the rows that they follow.

@@ -48,6 +48,38 @@ struct TemperatureSpec {
   }
 };
 
+/// Chooses the keys that each row of a block attends to. It has one key for each group of `ratio` tokens, and rotates
+/// by the block's angles. It is never quantised at load, since its errors would change the choices.
+struct IndexerSpec {
+  int top_k = 0;  // Groups. With 0 there is no indexer.
+  int ratio = 1;
+  bool reuses_choice = false;  // It has no weights, and takes the choice of the indexer before it.
+  int heads = 0;
+  int head_dim = 0;
+  KeyPooling pooling = KeyPooling::Mean;
+  float layer_norm_epsilon = 0;  // Unless it is 0, keys get a layer norm with a bias, and not the model's norm.
+  bool norms_queries = false;
+  bool weighs_heads = false;
+  RotaryLayout rotary_layout = RotaryLayout::Halves;
+  bool rotates_last = false;  // Of a head's dimensions.
+
+  bool operator==(const IndexerSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("top_k", &IndexerSpec::top_k);
+    visit("ratio", &IndexerSpec::ratio);
+    visit("reuses_choice", &IndexerSpec::reuses_choice);
+    visit("heads", &IndexerSpec::heads);
+    visit("head_dim", &IndexerSpec::head_dim);
+    visit("pooling", &IndexerSpec::pooling);
+    visit("layer_norm_epsilon", &IndexerSpec::layer_norm_epsilon);
+    visit("norms_queries", &IndexerSpec::norms_queries);
+    visit("weighs_heads", &IndexerSpec::weighs_heads);
+    visit("rotary_layout", &IndexerSpec::rotary_layout);
+    visit("rotates_last", &IndexerSpec::rotates_last);
+  }
+};
+
 struct AttentionSpec {
   static constexpr const char* kKind = "attention";
 
@@ -71,6 +103,7 @@ struct AttentionSpec {
   bool sinks = false;             // Each head has a logit that joins the softmax's denominator.
   bool gated = false;             // The heads' outputs are multiplied by the sigmoid of a gate.
   TemperatureSpec temperature;
+  IndexerSpec indexer;
   bool qkv_bias = false;
   bool out_bias = false;
   WeightFormat qkv_format = WeightFormat::Dense;
@@ -99,6 +132,7 @@ struct AttentionSpec {
     visit("sinks", &AttentionSpec::sinks);
     visit("gated", &AttentionSpec::gated);
     visit("temperature", &AttentionSpec::temperature);
+    visit("indexer", &AttentionSpec::indexer);
     visit("qkv_bias", &AttentionSpec::qkv_bias);
     visit("out_bias", &AttentionSpec::out_bias);
     visit("qkv_format", &AttentionSpec::qkv_format);
@@ -117,6 +151,7 @@ struct LatentAttentionSpec {
   int value_dim = 0;
   float scale = 1;
   RotarySpec rotary;
+  IndexerSpec indexer;                           // Its queries come from the normed projection.
   float norm_epsilon = 1e-6F;                    // Of the two inner norms.
   bool bias = false;                             // On the projections down, and on the output.
   WeightFormat in_format = WeightFormat::Dense;  // The latent's expansion is never quantised.
@@ -132,10 +167,50 @@ struct LatentAttentionSpec {
     visit("value_dim", &LatentAttentionSpec::value_dim);
     visit("scale", &LatentAttentionSpec::scale);
     visit("rotary", &LatentAttentionSpec::rotary);
+    visit("indexer", &LatentAttentionSpec::indexer);
     visit("norm_epsilon", &LatentAttentionSpec::norm_epsilon);
     visit("bias", &LatentAttentionSpec::bias);
     visit("in_format", &LatentAttentionSpec::in_format);
     visit("out_format", &LatentAttentionSpec::out_format);
+  }
+};
+
+/// Attention with one head as key and value, to a window of tokens and to pooled keys of all before. The rotary
+/// embedding turns the last dimensions of a head, and is undone on its output. Groups of heads share a first output
+/// product.
+struct CompressedAttentionSpec {
+  static constexpr const char* kKind = "compressed_attention";
+
+  int heads = 0;
+  int head_dim = 0;
+  int query_rank = 0;
+  int groups = 0;
+  int group_rank = 0;  // Outputs of a group's product.
+  int window = 0;
+  float scale = 1;
+  RotarySpec rotary;
+  int ratio = 0;  // Tokens of a pooled key. With 0 there are none.
+  KeyPooling pooling = KeyPooling::Gated;
+  IndexerSpec indexer;  // Without one, a row sees all pooled keys.
+  WeightFormat in_format = WeightFormat::Dense;
+  WeightFormat out_format = WeightFormat::Dense;
+
+  bool operator==(const CompressedAttentionSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("heads", &CompressedAttentionSpec::heads);
+    visit("head_dim", &CompressedAttentionSpec::head_dim);
+    visit("query_rank", &CompressedAttentionSpec::query_rank);
+    visit("groups", &CompressedAttentionSpec::groups);
+    visit("group_rank", &CompressedAttentionSpec::group_rank);
+    visit("window", &CompressedAttentionSpec::window);
+    visit("scale", &CompressedAttentionSpec::scale);
+    visit("rotary", &CompressedAttentionSpec::rotary);
+    visit("ratio", &CompressedAttentionSpec::ratio);
+    visit("pooling", &CompressedAttentionSpec::pooling);
+    visit("indexer", &CompressedAttentionSpec::indexer);
+    visit("in_format", &CompressedAttentionSpec::in_format);
+    visit("out_format", &CompressedAttentionSpec::out_format);
   }
 };
 
@@ -154,6 +229,12 @@ struct ScanSpec {
   bool bias = false;   // On both projections.
   float min_step = 0;  // Time steps are clamped to these. A maximum of 0 is none.
   float max_step = 0;
+  bool sigmoid_gate = false;  // In place of SiLU, under the delta rule.
+
+  /// Unless it is 0, this is Kimi's delta attention. Each dimension of the keys has a time step of its own, and the
+  /// steps and the gate each come through a projection of this width.
+  int gate_rank = 0;
+
   WeightFormat in_format = WeightFormat::Dense;
   WeightFormat out_format = WeightFormat::Dense;
 
@@ -170,6 +251,8 @@ struct ScanSpec {
     visit("bias", &ScanSpec::bias);
     visit("min_step", &ScanSpec::min_step);
     visit("max_step", &ScanSpec::max_step);
+    visit("sigmoid_gate", &ScanSpec::sigmoid_gate);
+    visit("gate_rank", &ScanSpec::gate_rank);
     visit("in_format", &ScanSpec::in_format);
     visit("out_format", &ScanSpec::out_format);
   }
@@ -214,6 +297,32 @@ struct LayerInputSpec {
   }
 };
 
+/// Embeddings of hashed n-grams, which go straight into the residual's streams. Each length from 2 on has as many
+/// heads. A head's hash is the XOR of the last tokens times their multipliers, modulo its size.
+struct NgramSpec {
+  static constexpr const char* kKind = "ngrams";
+
+  std::vector<int64_t> multipliers;  // The newest token's first.
+  std::vector<int> sizes;            // Rows of each head's part of the table.
+  int table_rows = 0;                // With any padding after the last.
+  int head_dim = 0;
+  int separator = 0;  // The token that stands for all before the sequence, and for all before itself.
+  int taps = 0;       // Of a convolution whose dilation is the longest n-gram.
+  WeightFormat format = WeightFormat::Dense;  // Of the projections. The table is never quantised.
+
+  bool operator==(const NgramSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("multipliers", &NgramSpec::multipliers);
+    visit("sizes", &NgramSpec::sizes);
+    visit("table_rows", &NgramSpec::table_rows);
+    visit("head_dim", &NgramSpec::head_dim);
+    visit("separator", &NgramSpec::separator);
+    visit("taps", &NgramSpec::taps);
+    visit("format", &NgramSpec::format);
+  }
+};
+
 struct MlpSpec {
   static constexpr const char* kKind = "mlp";
 
@@ -221,6 +330,7 @@ struct MlpSpec {
   Activation activation = Activation::None;
   bool gated = false;    // activation(gate(x)) * up(x)
   float gate_limit = 0;  // See Linear.
+  float up_offset = 1;
   bool bias = false;
   WeightFormat up_format = WeightFormat::Dense;  // The gate's too.
   WeightFormat down_format = WeightFormat::Dense;
@@ -232,6 +342,7 @@ struct MlpSpec {
     visit("activation", &MlpSpec::activation);
     visit("gated", &MlpSpec::gated);
     visit("gate_limit", &MlpSpec::gate_limit);
+    visit("up_offset", &MlpSpec::up_offset);
     visit("bias", &MlpSpec::bias);
     visit("up_format", &MlpSpec::up_format);
     visit("down_format", &MlpSpec::down_format);
@@ -248,6 +359,7 @@ struct RouterSpec {
   float scale = 1;             // Of the weights.
   bool expert_scales = false;  // Each expert's weight has a learned factor too.
   bool weighs_inputs = false;  // The weights multiply the experts' inputs, and not their outputs.
+  bool by_token = false;       // A table gives each token id its experts, and the scores only weigh them.
 
   bool operator==(const RouterSpec&) const = default;
 
@@ -261,6 +373,7 @@ struct RouterSpec {
     visit("scale", &RouterSpec::scale);
     visit("expert_scales", &RouterSpec::expert_scales);
     visit("weighs_inputs", &RouterSpec::weighs_inputs);
+    visit("by_token", &RouterSpec::by_token);
   }
 };
 
@@ -314,7 +427,7 @@ struct ParallelSpec {
 };
 
 using BlockSpec = std::variant<AttentionSpec, MlpSpec, MoeSpec, ParallelSpec, LatentAttentionSpec, ScanSpec,
-                               ShortConvSpec, LayerInputSpec>;
+                               ShortConvSpec, LayerInputSpec, CompressedAttentionSpec, NgramSpec>;
 
 /// A struct that lists its fields.
 template <class T>

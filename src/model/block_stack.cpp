@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "model/blocks/attention.hpp"
+#include "model/blocks/compressed_attention.hpp"
 #include "model/blocks/latent_attention.hpp"
 #include "model/blocks/layer_input.hpp"
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/moe.hpp"
+#include "model/blocks/ngrams.hpp"
 #include "model/blocks/parallel.hpp"
 #include "model/blocks/scan.hpp"
 #include "model/blocks/short_conv.hpp"
@@ -19,6 +21,11 @@ void BlockStack::declare_layer(Declarations& out, int layer) {
   if (blocks_.empty() && spec.norm_placement == NormPlacement::After) input_norms_.emplace_back();
   for (const BlockSpec& block : spec.layers[layer]) {
     out.begin(layer);
+    const bool is_feed = std::holds_alternative<MlpSpec>(block) || std::holds_alternative<MoeSpec>(block);
+    const bool has_mixer = spec.has_streams() && !std::holds_alternative<NgramSpec>(block);
+    mixers_.push_back(has_mixer ? make_stream_mixer(out, is_feed ? "mlp_streams_" : "attention_streams_", true)
+                                : nullptr);
+    out.begin(layer);
     blocks_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
                        &block == &spec.layers[layer].front() ? std::optional(layer) : std::nullopt});
     input_norms_.push_back(blocks_.back().block->edges().norm);
@@ -28,8 +35,11 @@ void BlockStack::declare_layer(Declarations& out, int layer) {
   if (spec.layer_scales) blocks_.back().residual_scale = out.parameter("scale", select_all(1));
 }
 
-void BlockStack::declare_end(Declarations& out, bool has_final_norm) {
+void BlockStack::declare_end(Declarations& out, bool feeds_head) {
   const ModelSpec& spec = out.spec;
+  const bool has_final_norm = feeds_head && spec.final_norm;
+  out.begin(std::nullopt);
+  mixers_.push_back(feeds_head && spec.has_streams() ? make_stream_mixer(out, "final_streams_", false) : nullptr);
   out.begin(std::nullopt);
   if (spec.norm_placement != NormPlacement::After)
     input_norms_.push_back(has_final_norm ? out.norm("final_norm", spec.hidden) : Norm{});

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "model/block.hpp"
+#include "model/stream_mixer.hpp"
 
 namespace shardwise {
 
@@ -14,8 +14,8 @@ class BlockStack {
   /// Adds the layer's blocks.
   void declare_layer(Declarations& out, int layer);
 
-  /// Follows the last layer, and declares the final norm if `has_final_norm`.
-  void declare_end(Declarations& out, bool has_final_norm);
+  /// Follows the last layer. If it `feeds_head`, it declares the model's final norm and mixer.
+  void declare_end(Declarations& out, bool feeds_head);
 
   size_t size() const { return blocks_.size(); }
   const Block& block(size_t index) const { return *blocks_[index].block; }
@@ -29,6 +29,9 @@ class BlockStack {
   /// The norm of a block's input. After the last block, it is the final norm.
   Norm& input_norm(size_t index) { return input_norms_[index]; }
   const Norm& input_norm(size_t index) const { return input_norms_[index]; }
+
+  /// Likewise, what reads the streams for it. Null for a block that works on them itself.
+  const StreamMixer* mixer(size_t index) const { return mixers_[index].get(); }
 
   /// Fills the tables of angles, before any block runs.
   void prepare(const StepContext& step) const;
@@ -46,6 +49,7 @@ class BlockStack {
 
   std::vector<PlacedBlock> blocks_;
   std::vector<Norm> input_norms_;
+  std::vector<std::unique_ptr<StreamMixer>> mixers_;
   float branch_scale_ = 1;
   std::vector<RotaryTable> rotary_tables_;
 };

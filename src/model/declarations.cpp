@@ -20,6 +20,12 @@ size_t Requirements::weight_bytes() const {
   return total;
 }
 
+size_t Requirements::host_bytes() const {
+  size_t total = 0;
+  for (const DeclaredWeight& weight : weights) total += weight.on_host ? weight.bytes() : 0;
+  return total;
+}
+
 Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtype, const BackendTraits& traits,
                            CacheFormat cache_format, const Requirements* loaded, int logged_tokens)
     : spec(spec),
@@ -28,7 +34,7 @@ Declarations::Declarations(const ModelSpec& spec, const Shard& shard, DType dtyp
       activations(traits.activations),
       gate_group(traits.gate_group),
       attention{.causal = spec.causal},
-      all_(std::make_shared<Listing>(Listing{dtype, cache_format, loaded, logged_tokens})) {
+      all_(std::make_shared<Listing>(Listing{dtype, cache_format, loaded, logged_tokens, !traits.uses_host_memory})) {
   all_->listed.scratch.vocabulary = shard.rank == 0 && shard.is_last_stage() ? spec.vocabulary : 0;
 }
 
@@ -87,6 +93,16 @@ Matrix Declarations::matrix(Assembly assembly) {
     matrix.scales.data = reinterpret_cast<const float*>(
         add({.kind = DeclaredWeight::Kind::Scales, .assembly = weight.assembly.group_scales()}));
   }
+  return matrix;
+}
+
+Matrix Declarations::table(Assembly assembly) {
+  const DeclaredWeight weight{.kind = DeclaredWeight::Kind::Table,
+                              .dtype = all_->dtype,
+                              .assembly = std::move(assembly),
+                              .on_host = all_->has_own_memory};
+  Matrix matrix = weight.matrix();
+  matrix.data = add(weight);
   return matrix;
 }
 
@@ -153,6 +169,21 @@ Norm Declarations::norm(const std::string& module, int width, bool replaces_resi
   Norm whole = norm(module, select_all(width), padded(width), width);
   whole.replaces_residual = replaces_residual;
   return whole;
+}
+
+Norm Declarations::layer_norm(const std::string& module, int width, float epsilon) {
+  const Assembly weight{
+      .outputs = padded(width), .inputs = 1, .pieces = {{name(module), select_all(width), all_inputs(1)}}};
+  return {.weight = add({.kind = DeclaredWeight::Kind::Vector, .dtype = activations, .assembly = weight}),
+          .bias = bias(weight, true),
+          .kind = NormKind::Layer,
+          .epsilon = epsilon,
+          .width = width};
+}
+
+Norm Declarations::streams_norm(const std::string& module) {
+  const int all = spec.streams.count * hidden;
+  return norm(module, select_all(all), all, hidden);
 }
 
 Norm Declarations::block_norm(const std::string& module) {
@@ -228,27 +259,71 @@ Scratch Declarations::inner(std::initializer_list<const Split*> splits, int rows
   return known->second;
 }
 
+size_t Declarations::add_state(StateSpec state) {
+  if (state.window == 0) work.cache_bytes += static_cast<double>(state.bytes) / kPageTokens;
+  if (!has_windows_ || state.window >= spec.context) state.window = 0;
+  all_->states.push_back(state);
+  return all_->states.size() - 1;
+}
+
+CacheLayout::Place Declarations::place_of(size_t state) const {
+  return all_->loaded != nullptr ? all_->loaded->cache.places[state] : CacheLayout::Place{};
+}
+
+int Declarations::cache_groups() const {
+  return all_->loaded != nullptr ? static_cast<int>(all_->loaded->cache.windows.size()) : 1;
+}
+
 void Declarations::kv_cache(Attention& layer, int kv_heads, int distance) {
   layer.cache_type = all_->dtype;
   layer.cache_format = all_->cache_format;
   if (distance == 0) {
-    state_of_layer_[layer_] = all_->states.size();
-    all_->states.push_back({.bytes = layer.layer_bytes(),
-                            .whole_bytes = layer.head_bytes() * kv_heads,
-                            .window = has_windows_ && layer.window < spec.context ? layer.window : 0,
-                            .usual_bytes = layer.head_bytes() * ceil_div(kv_heads, shard.ranks)});
-    if (layer.window == 0) work.cache_bytes += static_cast<double>(layer.layer_bytes()) / kPageTokens;
+    state_of_layer_[layer_] = add_state({.bytes = layer.layer_bytes(),
+                                         .whole_bytes = layer.head_bytes() * kv_heads,
+                                         .window = layer.window,
+                                         .usual_bytes = layer.head_bytes() * ceil_div(kv_heads, shard.ranks)});
   }
-  if (all_->loaded != nullptr) {
-    const CacheLayout::Place& place = all_->loaded->cache.places[state_of_layer_.at(layer_ - distance)];
-    layer.cache_group = place.group;
-    layer.cache_groups = static_cast<int>(all_->loaded->cache.windows.size());
-    layer.layer_offset = place.offset;
-  }
+  const CacheLayout::Place place = place_of(state_of_layer_.at(layer_ - distance));
+  layer.cache_group = place.group;
+  layer.cache_groups = cache_groups();
+  layer.layer_offset = place.offset;
   ScratchShape& shape = all_->listed.scratch;
+  shape.has_latents = shape.has_latents || layer.latent > 0;
   shape.heads = std::max(shape.heads, layer.heads.size());
   shape.kv_heads = std::max(shape.kv_heads, layer.kv_heads.size());
   shape.head_stride = std::max(shape.head_stride, layer.head_stride);
+}
+
+PagedRows Declarations::paged_rows(size_t row_bytes, int ratio, int window) {
+  PagedRows rows{.row_bytes = row_bytes, .ratio = ratio, .cache_groups = cache_groups()};
+  const size_t bytes = rows.page_bytes();
+  const CacheLayout::Place place =
+      place_of(add_state({.bytes = bytes, .whole_bytes = bytes, .window = window, .usual_bytes = bytes}));
+  rows.cache_group = place.group;
+  rows.offset = place.offset;
+  return rows;
+}
+
+PooledKeys Declarations::pooled_keys(int head_stride, int ratio, bool are_attended) {
+  PooledKeys keys{.head_stride = head_stride,
+                  .dtype = all_->dtype,
+                  .format = are_attended ? all_->cache_format : CacheFormat::Dense};
+  keys.rows = paged_rows(keys.row_bytes(), ratio, 0);
+  all_->listed.scratch.head_stride = std::max(all_->listed.scratch.head_stride, head_stride);
+  return keys;
+}
+
+Scratch Declarations::chosen_keys(const IndexerSpec& indexer) {
+  int& ratio = all_->listed.scratch.choice_ratio;
+  ratio = ratio == 0 ? indexer.ratio : std::min(ratio, indexer.ratio);
+  const auto [known, is_new] = chosen_keys_.try_emplace(indexer.top_k);
+  if (is_new) known->second = scratch(DType::Float32, indexer.top_k, 1, Arena::Kept);
+  return known->second;
+}
+
+void Declarations::sparse_attention(const Attention& layer, const SparseKeys& keys) {
+  size_t& bytes = all_->listed.scratch.sparse_bytes;
+  bytes = std::max(bytes, layer.head_bytes() * ceil_div(keys.most(layer, spec.context), kPageTokens));
 }
 
 StatePlace Declarations::recurrent_state(size_t slot_bytes, int slots, int all_slots) {

@@ -20,12 +20,14 @@ struct DeclaredWeight {
     Parameter,  // A few values that stay in float32, row by row.
     Scales,     // Float32 GroupScales of the matrix that was declared before.
     Constant,   // From the spec, and not from the checkpoint.
+    Table,      // Row by row, in the model's type. A step reads few of its rows.
   };
 
   Kind kind = Kind::Matrix;
   DType dtype = DType::Float32;  // Unless it is quantised.
   Assembly assembly;
   std::vector<float> constant;
+  bool on_host = false;       // Beside a GPU.
   std::byte* data = nullptr;  // Set by the loader.
 
   Matrix matrix() const { return {data, dtype, assembly.outputs, assembly.inputs, assembly.format.codes}; }
@@ -61,6 +63,7 @@ struct Requirements {
   DraftWork draft_work;
 
   size_t weight_bytes() const;
+  size_t host_bytes() const;  // Of those.
 };
 
 /// A table of angles that is filled once a step, for all blocks that rotate alike.
@@ -110,12 +113,19 @@ class Declarations {
   Split split_columns(const std::string& module, WeightFormat usual, int columns) const;
 
   Matrix matrix(Assembly assembly);
+  Matrix table(Assembly assembly);
   Vector bias(const Assembly& weight, bool is_present);
   Norm norm(const std::string& module, int width, bool replaces_residual = false);
 
   /// One whose weights are some of a tensor's, or that has none. `width` counts all that is normed together.
   Norm norm(const std::string& module, Selection weights, int stored, int width);
   Norm weightless_norm(int width);
+
+  /// One with a bias, whatever the model's are.
+  Norm layer_norm(const std::string& module, int width, float epsilon);
+
+  /// One for each of the residual's streams, whose weights follow each other.
+  Norm streams_norm(const std::string& module);
 
   /// Float32 values from the checkpoint, of which a vector has one input.
   const float* parameter(Assembly assembly);
@@ -156,6 +166,16 @@ class Declarations {
   /// are those of the layer so far back.
   void kv_cache(Attention& layer, int kv_heads, int distance = 0);
 
+  /// A row of `row_bytes` for each `ratio` tokens, of which the last `window` are kept, or with 0 all. Every rank has
+  /// them.
+  PagedRows paged_rows(size_t row_bytes, int ratio, int window);
+
+  /// Keys that attention reads take the cache's format, and those of an indexer stay dense.
+  PooledKeys pooled_keys(int head_stride, int ratio, bool are_attended);
+
+  /// Where indexers leave their choice, for the blocks after them too.
+  Scratch chosen_keys(const IndexerSpec& indexer);
+
   /// Recurrent state of `slots` on this rank, and of `all_slots` on a lone rank.
   StatePlace recurrent_state(size_t slot_bytes, int slots, int all_slots);
   int logged_tokens() const { return all_->logged_tokens; }
@@ -163,6 +183,11 @@ class Declarations {
   /// Announce operations for which a back end needs scratch of its own.
   void head_product(const HeadLinear& layer);
   void scan(const Scan& layer);
+  void sparse_attention(const Attention& layer, const SparseKeys& keys);
+  void stream_gate() { all_->listed.scratch.gates_streams = true; }
+
+  /// Announces an all-reduce of rows that may be wider than the residual.
+  void all_reduce(int width) { all_->listed.widest_residual = max_of(all_->listed.widest_residual, width); }
 
   Scratch rotary_angles(const RotarySpec& rotary);
   const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
@@ -179,6 +204,7 @@ class Declarations {
     CacheFormat cache_format;
     const Requirements* loaded;
     int logged_tokens;
+    bool has_own_memory;
     Requirements listed;
     ArenaSizes used{};
     Linear* last_product = nullptr;
@@ -189,6 +215,9 @@ class Declarations {
   std::byte* add(DeclaredWeight weight);
   std::byte* constant(const std::vector<float>& values, DType dtype);
   std::byte* add_constant(std::vector<float> values, DType dtype);
+  size_t add_state(StateSpec state);
+  CacheLayout::Place place_of(size_t state) const;
+  int cache_groups() const;
   void count_work(const Linear& layer, int rows_each);
 
   std::shared_ptr<Listing> all_;
@@ -203,6 +232,7 @@ class Declarations {
   // What blocks declare alike exists once.
   std::map<std::pair<DType, std::vector<float>>, std::byte*> constants_;
   std::map<std::vector<int>, Scratch> padded_inners_;
+  std::map<int, Scratch> chosen_keys_;
   std::vector<const RotarySpec*> rotaries_;
 };
 

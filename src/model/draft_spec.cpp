@@ -22,6 +22,11 @@ void validate_taps(const DraftSpec& spec, const ModelSpec& target) {
     require_fitting(spec.taps.size() == 1 && spec.model.hidden == target.hidden,
                     "does not read one state of its own width");
   }
+  require_fitting(spec.model.streams == target.streams &&
+                      (!target.has_streams() || (spec.kind == DraftKind::Mtp && spec.taps.front() == layers &&
+                                                 target.streams.mixing == StreamMixing::Gated)),
+                  "is not made for a residual of ", target.streams.count,
+                  target.has_streams() ? " streams" : " stream");
   for (const int width : {spec.model.hidden, target.hidden, spec.markov_rank}) {
     if (width >= 0 && width % kTile == 0) continue;
     fail(ErrorKind::Config, "draft heads need widths that are multiples of ", kTile, ", and one is ", width,
@@ -48,8 +53,9 @@ void validate_vocabulary(const DraftSpec& spec, const ModelSpec& target) {
 
 void validate_layers(const DraftSpec& spec) {
   const ModelSpec& own = spec.model;
-  require_fitting(own.norm_placement == NormPlacement::Before && own.final_norm && own.input_norms &&
-                      own.embedding == own.hidden && !own.is_recurrent() && own.takes_embeddings(),
+  require_fitting(own.norm_placement == NormPlacement::Before &&
+                      ((own.final_norm && own.input_norms) || own.has_streams()) && own.embedding == own.hidden &&
+                      !own.is_recurrent() && own.takes_embeddings(),
                   "has layers that heads cannot have");
   for (const auto& layer : own.layers) {
     require_fitting(std::holds_alternative<AttentionSpec>(layer.front()) ||

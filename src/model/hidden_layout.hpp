@@ -6,12 +6,13 @@
 namespace shardwise {
 
 /// How hidden states lie on the host: [states, rows, width] in float32. The last state has the embedding's width and
-/// the others the model's, so some rows end in unused columns.
+/// the others that of all the residual's streams, so some rows end in unused columns.
 struct HiddenLayout {
   int states = 0;
   int width = 0;
 
-  HiddenLayout(const ModelSpec& spec, HiddenStates wanted) : width(max_of(spec.hidden, spec.embedding)) {
+  HiddenLayout(const ModelSpec& spec, HiddenStates wanted)
+      : width(max_of(spec.streams.count * spec.hidden, spec.embedding)) {
     if (wanted != HiddenStates::None) states = 1;
     if (wanted == HiddenStates::All) states += static_cast<int>(spec.layers.size());
   }

@@ -13,6 +13,7 @@ std::unique_ptr<Drafter> make_drafter(const DraftSpec& spec, Declarations& out, 
     case DraftKind::Model:
       return make_draft_model(spec, out);
     case DraftKind::Mtp:
+      return spec.model.has_streams() ? make_stream_heads(spec, out, model) : make_chain_heads(spec, out, model);
     case DraftKind::Eagle:
       return make_chain_heads(spec, out, model);
     case DraftKind::Block:
@@ -54,10 +55,10 @@ void RankModel::sample_and_draft(const StepContext& step) {
 
 Requirements RankModel::finish(CacheLayout cache) {
   Requirements needed = declared_.finish(std::move(cache));
-  needed.widest_residual = declared_.hidden;
+  needed.widest_residual = std::max(needed.widest_residual, declared_.hidden);
   if (const auto& drafter = speculation_.drafter)
-    needed.widest_residual = std::max({declared_.hidden, padded(drafter->model.hidden), drafter->markov_rank});
-  needed.stage_width = transformer_.taps().message_width();
+    needed.widest_residual = std::max({needed.widest_residual, padded(drafter->model.hidden), drafter->markov_rank});
+  needed.stage_width = transformer_.message_width();
   needed.work = declared_.work;
   if (drafter_) needed.draft_work = drafter_->work();
   return needed;

@@ -8,6 +8,7 @@ std::vector<int> ModelSpec::head_counts() const {
   std::vector<int> counts;
   for (const AttentionSpec* block : all<AttentionSpec>()) counts.push_back(block->heads);
   for (const LatentAttentionSpec* block : all<LatentAttentionSpec>()) counts.push_back(block->heads);
+  for (const CompressedAttentionSpec* block : all<CompressedAttentionSpec>()) counts.push_back(block->groups);
   return counts;
 }
 
@@ -15,15 +16,21 @@ bool ModelSpec::is_recurrent() const { return !all<ScanSpec>().empty() || !all<S
 
 // transformers' embedding module holds a norm without weights, which given embeddings would therefore skip.
 bool ModelSpec::takes_embeddings() const {
-  return all<LayerInputSpec>().empty() && (!embedding_norm || embedding_norm_weight);
+  return all<LayerInputSpec>().empty() && all<NgramSpec>().empty() &&
+         std::ranges::none_of(all<RouterSpec>(), &RouterSpec::by_token) && (!embedding_norm || embedding_norm_weight);
 }
 
 std::vector<int> ModelSpec::stage_starts() const {
   std::vector<int> starts;
+  int last_choice = 0;
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
     starts.push_back(layer);
     for_each_part<AttentionSpec>(layers[layer], [&](const AttentionSpec& block) {
       while (starts.back() > layer - block.kv_distance) starts.pop_back();
+    });
+    for_each_part<IndexerSpec>(layers[layer], [&](const IndexerSpec& indexer) {
+      if (indexer.top_k > 0 && !indexer.reuses_choice) last_choice = layer;
+      while (indexer.reuses_choice && starts.back() > last_choice) starts.pop_back();
     });
   }
   return starts;

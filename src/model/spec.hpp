@@ -16,6 +16,31 @@ enum class NormPlacement : uint8_t {
   After,       // norm(x + f(x))
 };
 
+/// How a block reads and writes a residual of several streams.
+enum class StreamMixing : uint8_t {
+  Gated,     // See StreamGate. The model has no other norms of the residual.
+  Sinkhorn,  // See StreamCollapse.
+};
+
+/// Hyper-connections. All streams start as the embedding, and one more mixer reads them for the head.
+struct StreamsSpec {
+  int count = 1;
+  StreamMixing mixing = StreamMixing::Gated;
+  int gate_rank = 0;
+  int iterations = 0;
+  float epsilon = 0;
+
+  bool operator==(const StreamsSpec&) const = default;
+
+  static void fields(auto visit) {
+    visit("count", &StreamsSpec::count);
+    visit("mixing", &StreamsSpec::mixing);
+    visit("gate_rank", &StreamsSpec::gate_rank);
+    visit("iterations", &StreamsSpec::iterations);
+    visit("epsilon", &StreamsSpec::epsilon);
+  }
+};
+
 /// What a LoRA adapter adds to a module's product: `scale` times the product of two factors of this rank.
 struct LowRankSpec {
   int rank = 0;
@@ -65,6 +90,8 @@ struct ModelSpec {
   /// The blocks, in order. Layers only number their tensors and the hidden states, as checkpoints do.
   std::vector<std::vector<BlockSpec>> layers;
 
+  StreamsSpec streams;
+
   bool causal = true;  // Otherwise each token sees its whole sequence, and there is no head.
 
   NormKind norm = NormKind::Layer;
@@ -110,6 +137,7 @@ struct ModelSpec {
     visit("context", &ModelSpec::context);
     visit("hidden", &ModelSpec::hidden);
     visit("embedding", &ModelSpec::embedding);
+    visit("streams", &ModelSpec::streams);
     visit("causal", &ModelSpec::causal);
     visit("norm", &ModelSpec::norm);
     visit("norm_placement", &ModelSpec::norm_placement);
@@ -146,8 +174,10 @@ struct ModelSpec {
   template <class Part>
   std::vector<const Part*> all() const;
 
-  /// The query heads of each block of attention, latent or not.
+  /// The query heads of each block of attention, or its groups of them where those move together.
   std::vector<int> head_counts() const;
+
+  bool has_streams() const { return streams.count > 1; }
 
   /// Whether a sequence has state that cannot be rewound.
   bool is_recurrent() const;
@@ -155,8 +185,8 @@ struct ModelSpec {
   /// Whether embeddings may stand in for token ids.
   bool takes_embeddings() const;
 
-  /// The layers at which a pipeline stage may begin: not between one that keeps keys and values and one that reads
-  /// them.
+  /// The layers at which a pipeline stage may begin: not between one that keeps keys and values, or chooses among them,
+  /// and one that reads those.
   std::vector<int> stage_starts() const;
 
   /// Gives the blocks' matrices one format, and forgets `formats`. If it is quantised, the token table and the head

@@ -12,11 +12,12 @@ Transformer::Transformer(Declarations& out, const DraftSpec* drafter)
       shard_(out.shard),
       residual_(out.scratch(DType::Float32, out.hidden, 1, Arena::Kept)),
       normed_(out.scratch(out.hidden, 1, Arena::Kept)),
-      taps_(out, drafter) {
+      taps_(out, spec_.has_streams() ? nullptr : drafter) {
+  if (spec_.has_streams()) streams_.emplace(out);
   if (!spec_.all<LayerInputSpec>().empty()) embedded_ = out.scratch(out.hidden, 1, Arena::Kept);
   if (shard_.is_first_stage() || embedded_) embedding_.emplace(out);
   if (!shard_.is_first_stage()) {
-    received_ = out.scratch(DType::Float32, taps_.message_width(), 1, Arena::Kept);
+    received_ = out.scratch(DType::Float32, message_width(), 1, Arena::Kept);
   } else if (spec_.embedding_norm) {
     embedding_norm_ =
         spec_.embedding_norm_weight ? out.norm("embedding_norm", spec_.hidden) : out.weightless_norm(spec_.hidden);
@@ -24,7 +25,7 @@ Transformer::Transformer(Declarations& out, const DraftSpec* drafter)
   }
   const Range layers = shard_.layers(spec_);
   for (int layer = layers.begin; layer < layers.end; ++layer) blocks_.declare_layer(out, layer);
-  blocks_.declare_end(out, spec_.final_norm && shard_.is_last_stage());
+  blocks_.declare_end(out, shard_.is_last_stage());
   if (!shard_.is_last_stage()) return;
   if (taps_.has(layers.end)) blocks_.input_norm(blocks_.size()).replaces_residual = true;
   head_.emplace(out, embedding_ ? &embedding_->tokens() : nullptr);
@@ -36,7 +37,9 @@ const Matrix* Transformer::tokens() const {
 }
 
 Rows Transformer::sent(const Workspace& workspace, int rows) const {
-  return head_ ? Rows{} : taps_.sent(workspace, workspace.rows(residual_, rows));
+  if (head_) return {};
+  return taps_.sent(workspace,
+                    streams_ ? streams_->at(blocks_.size(), workspace, rows) : workspace.rows(residual_, rows));
 }
 
 Rows Transformer::received(const Workspace& workspace, int rows) const {
@@ -48,6 +51,29 @@ BlockOutput Transformer::receive(const StepContext& step) const {
   const Rows message = received(step.workspace, step.row_count);
   taps_.unpack(step, message);
   return step.from_owners(message.columns(0, step.residual.width));
+}
+
+Rows Transformer::receive_streams(const StepContext& step) const {
+  const Rows message = received(step.workspace, step.row_count);
+  const Rows streams = streams_->start(step.workspace, step.row_count);
+  for (int first = 0; first < message.width; first += spec_.hidden) {
+    const Rows whole = streams_->reduce(step, step.from_owners(message.columns(first, spec_.hidden)));
+    step.backend.normalize({.residual = whole, .normed = streams.columns(first, spec_.hidden)});  // This copies.
+  }
+  return streams;
+}
+
+void Transformer::forward_streams(StepContext& step, std::span<float> hidden) {
+  StreamWrite pending = shard_.is_first_stage()
+                            ? StreamWrite{.branch = streams_->reduce(step, embedding_->forward(step))}
+                            : StreamWrite{.from = receive_streams(step)};
+  for (size_t index = 0; index < blocks_.size(); ++index) {
+    streams_->enter(blocks_, index, step, pending);
+    if (const std::optional<int> layer = blocks_.layer(index); layer && step.batch.hidden_states == HiddenStates::All)
+      record(step, *layer, step.streams, step.streams.width, hidden);
+    streams_->run(blocks_, index, step, pending);
+  }
+  streams_->enter(blocks_, blocks_.size(), step, pending);
 }
 
 void Transformer::find_residual(StepContext& step) const {
@@ -64,6 +90,7 @@ void Transformer::keep_embeddings(StepContext& step) const {
 void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   blocks_.prepare(step);
+  if (streams_) return forward_streams(step, hidden);
   if (embedded_) keep_embeddings(step);
 
   BlockOutput output = shard_.is_first_stage() ? embedding_->forward(step) : receive(step);

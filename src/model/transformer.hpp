@@ -6,6 +6,7 @@
 
 #include "model/block_stack.hpp"
 #include "model/head.hpp"
+#include "model/streams.hpp"
 #include "model/taps.hpp"
 
 namespace shardwise {
@@ -36,13 +37,20 @@ class Transformer {
   Rows sent(const Workspace& workspace, int rows) const;
   Rows received(const Workspace& workspace, int rows) const;
 
+  int message_width() const { return streams_ ? spec_.streams.count * spec_.hidden : taps_.message_width(); }
+
   // For a drafter, in the last stage.
+  Rows last_streams(const StepContext& step) const {
+    return streams_->at(blocks_.size(), step.workspace, step.row_count);
+  }
   const Taps& taps() const { return taps_; }
   const OutputHead* head() const { return head_ ? &*head_ : nullptr; }
   const Matrix* tokens() const;  // Null if this stage does not hold the table.
 
  private:
   BlockOutput receive(const StepContext& step) const;
+  Rows receive_streams(const StepContext& step) const;
+  void forward_streams(StepContext& step, std::span<float> hidden);
   void keep_embeddings(StepContext& step) const;
   void find_residual(StepContext& step) const;
   void record(const StepContext& step, int state, Rows from, int width, std::span<float> hidden);
@@ -52,6 +60,7 @@ class Transformer {
   Scratch residual_;
   Scratch normed_;
   Taps taps_;
+  std::optional<Streams> streams_;
   std::optional<Scratch> embedded_;     // If blocks read the embeddings.
   std::optional<Embedding> embedding_;  // Then, and in the first stage.
   Scratch received_;  // In later stages: the rows that the rank owns, from its namesake in the stage before.

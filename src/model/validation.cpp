@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <numeric>
 #include <utility>
 
-#include "backend/recurrent.hpp"
+#include "backend/ngrams.hpp"
+#include "backend/streams.hpp"
 #include "core/errors.hpp"
 #include "model/spec.hpp"
 
@@ -52,7 +54,27 @@ void validate_head_rules(const AttentionSpec& block, const ModelSpec& model) {
           "has an attention temperature that is infinite, or has no period");
 }
 
+void validate_indexer(const IndexerSpec& indexer, const RotarySpec& rotary, const ModelSpec& model) {
+  if (indexer == IndexerSpec{}) return;
+  require_sizes({{"count of chosen keys", indexer.top_k},
+                 {"count of tokens for an index key", indexer.ratio},
+                 {"budget of tokens", int64_t{indexer.top_k} * indexer.ratio}});
+  require(model.causal && has_rms_norms(model), "has an indexer, which needs a causal model with RMS norms");
+  if (indexer.reuses_choice) return;
+  require_sizes({{"count of index heads", indexer.heads},
+                 {"size of an index head", indexer.head_dim},
+                 {"indexer's width", int64_t{indexer.heads} * indexer.head_dim}});
+  require(2 * std::ssize(rotary.frequencies) <= indexer.head_dim, "rotates more dimensions than its index heads have");
+  require(indexer.pooling == KeyPooling::Mean || (indexer.head_dim % kTile == 0 && indexer.ratio > 1),
+          "gates its index keys, which needs groups of several tokens and heads that are multiples of 16");
+  require_cap(indexer.layer_norm_epsilon);
+}
+
 void validate_block(const AttentionSpec& block, const ModelSpec& model) {
+  validate_indexer(block.indexer, block.rotary, model);
+  require(block.indexer.top_k == 0 || (block.window == 0 && block.score_cap == 0 && block.alibi_slopes.empty() &&
+                                       model.images.two_way != TwoWayLayers::All),
+          "has an indexer beside a window, a cap on scores, ALiBi or two-way attention");
   require_sizes({{"head count", block.heads},
                  {"key/value head count", block.kv_heads},
                  {"head size", block.head_dim},
@@ -89,9 +111,33 @@ void validate_block(const LatentAttentionSpec& block, const ModelSpec& model) {
                  {"query rank", std::max(block.query_rank, 1)},
                  {"attention width", block.heads * (widest + 2 * std::ssize(block.rotary.frequencies))}});
   validate_rotary(block.rotary);
+  validate_indexer(block.indexer, block.rotary, model);
+  require(block.indexer.top_k == 0 || block.query_rank > 0, "has an indexer, and no query rank for it to read");
   require_cap(block.norm_epsilon);
   require(block.query_rank >= 0 && model.causal && has_rms_norms(model),
           "has latent attention, which needs a causal model with RMS norms");
+}
+
+void validate_block(const CompressedAttentionSpec& block, const ModelSpec& model) {
+  require_sizes({{"head count", block.heads},
+                 {"head size", block.head_dim},
+                 {"query rank", block.query_rank},
+                 {"count of output groups", block.groups},
+                 {"rank of an output group", block.group_rank},
+                 {"window", block.window},
+                 {"attention width", int64_t{block.heads} * block.head_dim},
+                 {"output width", int64_t{block.groups} * block.group_rank}});
+  if (block.heads % block.groups != 0 || block.head_dim % kTile != 0) {
+    fail(ErrorKind::Config, "the model has ", block.heads, " heads of ", block.head_dim, " in ", block.groups,
+         " output groups; it needs equal groups, and heads that are multiples of ", kTile);
+  }
+  require(2 * std::ssize(block.rotary.frequencies) <= block.head_dim, "rotates more dimensions than its heads have");
+  validate_rotary(block.rotary);
+  validate_indexer(block.indexer, block.rotary, model);
+  if (block.ratio != 0) require_sizes({{"count of tokens for a pooled key", block.ratio}});
+  require(block.ratio != 1 && (block.indexer.top_k == 0 || block.indexer.ratio == block.ratio),
+          "pools the keys of single tokens, or indexes other groups than it pools");
+  require(model.causal && has_rms_norms(model), "has compressed attention, which needs a causal model with RMS norms");
 }
 
 void validate_taps(int taps, const ModelSpec& model) {
@@ -112,12 +158,33 @@ void validate_block(const ScanSpec& block, const ModelSpec& model) {
          " key heads or groups; correct the config");
   }
   validate_taps(block.taps, model);
+  if (block.gate_rank != 0) require_sizes({{"rank of the recurrent gates", block.gate_rank}});
+  require(block.rule == ScanRule::GatedDelta || (block.gate_rank == 0 && !block.sigmoid_gate),
+          "has Mamba2 layers with the gates of the delta rule");
   require_cap(block.min_step);
   require_cap(block.max_step);
   require(has_rms_norms(model), "has recurrent layers, which need RMS norms");
 }
 
 void validate_block(const ShortConvSpec& block, const ModelSpec& model) { validate_taps(block.taps, model); }
+
+void validate_block(const NgramSpec& block, const ModelSpec& model) {
+  const auto longest = std::ssize(block.multipliers);
+  const auto heads = std::ssize(block.sizes);
+  if (longest < 2 || longest > kMaxNgram || heads < 1 || heads > kMaxNgramHeads || heads % (longest - 1) != 0) {
+    fail(ErrorKind::Config, "the model has ", heads, " heads for n-grams of up to ", longest,
+         " tokens; it may have up to ", kMaxNgramHeads, ", as many for each length, and a longest of 2 to ", kMaxNgram);
+  }
+  require_sizes({{"size of an n-gram head", block.head_dim}, {"n-gram width", heads * block.head_dim}});
+  require(std::ranges::min(block.sizes) > 0 &&
+              std::accumulate(block.sizes.begin(), block.sizes.end(), int64_t{0}) <= block.table_rows &&
+              block.table_rows <= 1 << 30,
+          "has n-gram heads that are empty or that its table cannot hold, or a table of more than 2^30 rows");
+  require(block.separator >= 0 && block.separator < model.vocabulary, "separates n-grams by a token that it lacks");
+  validate_taps(block.taps, model);
+  require(model.has_streams() && model.streams.mixing == StreamMixing::Gated,
+          "has n-gram embeddings, which need gated residual streams");
+}
 
 void validate_block(const LayerInputSpec& block, const ModelSpec& model) {
   require_sizes({{"width of per-layer inputs", block.width}});
@@ -128,12 +195,14 @@ void validate_block(const LayerInputSpec& block, const ModelSpec& model) {
 void validate_block(const MlpSpec& block, const ModelSpec&) {
   require_sizes({{"MLP width", block.width}});
   require_cap(block.gate_limit);
+  require_cap(block.up_offset);
   require(block.gated || block.gate_limit == 0, "limits a gate that it lacks");
 }
 
 void validate_router(const RouterSpec& router, const MoeSpec& block) {
-  require(router.score == RouterScore::Sigmoid || (!router.choice_bias && router.top_groups == router.groups),
-          "has a softmax router with a correction bias or groups");
+  require(router.score != RouterScore::Softmax ||
+              (!router.choice_bias && !router.by_token && router.top_groups == router.groups),
+          "has a softmax router with a correction bias, groups or a table of experts");
   const bool limits = router.top_groups != router.groups;
   if (router.top_groups < 1 || router.top_groups > router.groups ||
       (limits &&
@@ -188,8 +257,10 @@ void validate_layer(const ModelSpec& model, int index) {
   const std::vector<BlockSpec>& layer = model.layers[index];
   for (const BlockSpec& block : layer) std::visit([&](const auto& kind) { validate_block(kind, model); }, block);
   const int mixers = count_parts<AttentionSpec>(layer) + count_parts<LatentAttentionSpec>(layer) +
-                     count_parts<ScanSpec>(layer) + count_parts<ShortConvSpec>(layer);
-  require(!layer.empty() && mixers <= 1 && count_parts<MlpSpec>(layer) <= 1 && count_parts<LayerInputSpec>(layer) <= 1,
+                     count_parts<CompressedAttentionSpec>(layer) + count_parts<ScanSpec>(layer) +
+                     count_parts<ShortConvSpec>(layer);
+  require(!layer.empty() && mixers <= 1 && count_parts<MlpSpec>(layer) <= 1 &&
+              count_parts<LayerInputSpec>(layer) <= 1 && count_parts<NgramSpec>(layer) <= 1,
           "has a layer that is empty, or whose blocks would share the names of their tensors");
   for_each_part<AttentionSpec>(layer, [&](const AttentionSpec& block) {
     if (block.kv_distance == 0) return;
@@ -221,6 +292,35 @@ void validate_adapters(const std::vector<AdapterSpec>& adapters) {
         fail(ErrorKind::Config, "the adapters' ranks for ", module, " add up to more than ", kMaxRankSum,
              "; load fewer");
     }
+  }
+}
+
+void validate_streams(const ModelSpec& model) {
+  const StreamsSpec& streams = model.streams;
+  if (streams.count == 1) return;
+  if (streams.count < 1 || streams.count > kMaxStreams || model.hidden % kTile != 0) {
+    fail(ErrorKind::Config, "the model has ", streams.count, " residual streams of ", model.hidden,
+         "; it may have up to ", kMaxStreams, ", of a multiple of ", kTile);
+  }
+  const bool is_gated = streams.mixing == StreamMixing::Gated;
+  require_sizes({is_gated ? std::pair("rank of the streams' gates", streams.gate_rank)
+                          : std::pair("count of Sinkhorn iterations", streams.iterations)});
+  require_cap(streams.epsilon);
+  require(model.causal && has_rms_norms(model) && model.norm_placement == NormPlacement::Before &&
+              model.input_norms != is_gated && model.final_norm != is_gated && !model.output_norms &&
+              !model.embedding_norm && !model.layer_scales && model.embedding == model.hidden &&
+              model.all<ParallelSpec>().empty() && model.all<LayerInputSpec>().empty() &&
+              std::ranges::all_of(model.all<MoeSpec>(), [](const MoeSpec* block) { return block->latent == 0; }),
+          "has several residual streams, and norms or blocks that need a single one");
+}
+
+void validate_choices(const ModelSpec& model) {
+  const IndexerSpec* last = nullptr;
+  for (const IndexerSpec* indexer : model.all<IndexerSpec>()) {
+    require(
+        !indexer->reuses_choice || (last != nullptr && last->top_k == indexer->top_k && last->ratio == indexer->ratio),
+        "has a layer that reuses keys which no earlier layer of its budget has chosen");
+    if (indexer->top_k > 0) last = indexer;
   }
 }
 
@@ -269,6 +369,8 @@ void ModelSpec::validate() const {
          format.fp8_inputs ? " with fp8 inputs" : "", ", which no kernel takes; use another checkpoint");
   }
   validate_adapters(adapters);
+  validate_streams(*this);
+  validate_choices(*this);
   validate_images(*this);
   require_cap(logit_cap);
   require_cap(output_norm_epsilon);

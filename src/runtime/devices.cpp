@@ -60,6 +60,13 @@ void check_gpu_limits(const ModelSpec& spec, const char* owner) {
     limit("latent with its rotary key", padded(block->latent) + 2 * static_cast<int>(block->rotary.frequencies.size()),
           cuda::kMaxKeySize);
   }
+  for (const AttentionSpec* block : spec.all<AttentionSpec>())
+    limit("head size under sparse attention", block->indexer.top_k > 0 ? block->head_dim : 0, cuda::kMaxUsualHeadSize);
+  for (const auto* block : spec.all<CompressedAttentionSpec>()) limit("head size", block->head_dim, cuda::kMaxHeadSize);
+  for (const IndexerSpec* part : spec.all<IndexerSpec>())
+    limit("index head size", part->head_dim, cuda::kMaxIndexHeadSize);
+  for (const NgramSpec* block : spec.all<NgramSpec>())
+    limit("n-gram width", static_cast<int>(block->sizes.size()) * padded(block->head_dim), cuda::kMaxHidden);
   for (const ScanSpec* block : spec.all<ScanSpec>()) {
     limit("recurrent head size", std::max(block->key_dim, block->value_dim), cuda::kMaxScanSize);
     limit("padded state of a recurrent head",

@@ -68,14 +68,15 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
                     .pages = static_cast<int>(std::min<int64_t>(entries, 1 << 30))});
   const Shard& shard = plan.shard(rank);
   const CollectiveSize exchanged = collective_size(shard, needed, size, setup.cuts == Cuts::OnLeaves);
-  return {.weights = needed.weight_bytes(),
+  return {.weights = needed.weight_bytes() - needed.host_bytes(),
           .kv_cache = PagePool::size_for(pages, PagePool::growth_limit_for(largest_page)) * needed.cache.page_bytes,
           .workspace = Workspace::bytes_for(needed.arenas, size) +
                        stage_link_bytes(shard, stage_message_bytes(shard, needed, size), setup) +
                        (setup.on_gpu ? cuda::bytes_for(plan.collectives(), shard.rank, size, needed.scratch, exchanged,
                                                        setup.dtype)
                                      : cpu::CpuBackend::bytes_for(size, needed.scratch, setup.threads) +
-                                           cpu::collective_bytes(plan.collectives(), shard.rank, exchanged))};
+                                           cpu::collective_bytes(plan.collectives(), shard.rank, exchanged)),
+          .host_weights = needed.host_bytes()};
 }
 
 struct Shortage {
@@ -120,7 +121,8 @@ bool splits_drafter(const Setup& setup) {
 
 /// The fewest ranks that fit so. It changes pp first for a caller who uses stages, and otherwise tp.
 std::optional<Setup> smallest_split(const ModelSpec& spec, const Setup& given, size_t available) {
-  const size_t whole = requirements_of(spec, ShardPlan(spec, 1, given.cuts), 0, given).weight_bytes();
+  const Requirements alone = requirements_of(spec, ShardPlan(spec, 1, given.cuts), 0, given);
+  const size_t whole = alone.weight_bytes() - alone.host_bytes();
   const int most_tp = std::min(ShardPlan::most_ranks(spec), given.cuts == Cuts::OnLeaves ? kLeaves : INT32_MAX);
   const auto most_pp = std::ssize(spec.stage_starts());
   std::vector<std::pair<int, int>> splits;  // tp and pp.

@@ -156,7 +156,7 @@ class Lookup:
         shape[0] += module.skipped_rows
         if module.all_layers is not None:
             shape[module.all_layers] *= len(self._layers)
-        if module.is_vector or canonical.endswith((".bias", "norm.weight")):
+        if module.is_bare or canonical.endswith((".bias", "norm.weight")):
             shape.pop()
         elif module.is_depthwise:
             shape.insert(1, 1)

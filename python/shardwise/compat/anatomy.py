@@ -37,7 +37,7 @@ class Anatomy:
         self.model = model
         self.family, spec = describe(text_config(model.config))
         self.spec: _core.ModelSpec = spec
-        self.vector_names = self.family.vector_names()
+        self.bare_names = self.family.bare_names()
         self.embedding = model.get_input_embeddings()
         self.body = next(module for module in model.modules() if any(c is self.embedding for c in module.children()))
         if not spec.causal:
@@ -80,7 +80,7 @@ class Anatomy:
             for prefix, module in self.modules().items()
             for name, parameter in (*module._parameters.items(), *module._buffers.items())
             if parameter is not None and not self.keeps_additions(module)
-            if name in module._parameters or name in self.vector_names
+            if name in module._parameters or name in self.bare_names
         }
 
     def weight(self, name: str) -> torch.Tensor:

@@ -38,14 +38,14 @@ class Module:
     fusion: Fusion = Fusion.STACKED
     flipped: tuple[str, ...] = ()  # The parts whose canonical form has each turn's rows transposed.
     skipped_rows: int = 0
-    is_vector: bool = False  # `name` is a vector's own, with no ".weight" after it.
+    is_bare: bool = False  # `name` is a vector's own, with no ".weight" after it.
     all_experts: bool = False  # `name` is that of a tensor [experts, ...]. Its biases add "_bias".
     all_layers: Axis | None = None  # Along which the layers have equal shares of one matrix.
     is_depthwise: bool = False  # A convolution's weight, [channels, 1, taps].
 
     def tensor_name(self, numbers: Sequence[str], parameter: str) -> str:
         name = self.name.format(*numbers)
-        if not (self.is_vector or self.all_experts):
+        if not (self.is_bare or self.all_experts):
             return f"{name}.{parameter}"
         return name if parameter == "weight" else f"{name}_{parameter}"
 
@@ -59,7 +59,7 @@ def fused(name: str, parts: tuple[str, ...], fusion: Fusion = Fusion.STACKED, **
 
 
 def vector(name: str) -> Module:
-    return Module(name, is_vector=True)
+    return Module(name, is_bare=True)
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,9 @@ class Family:
         """Whether it lies in a part that the engine runs, as against a task head, a pooler or a tower."""
         return self.bare_name(tensor).partition(".")[0] in {module.name.partition(".")[0] for module in self._listed()}
 
-    def vector_names(self) -> set[str]:
+    def bare_names(self) -> set[str]:
         """The last part of each name that is a vector's own. A live model holds some of those as buffers."""
-        return {module.name.rpartition(".")[2] for module in self._listed() if module.is_vector}
+        return {module.name.rpartition(".")[2] for module in self._listed() if module.is_bare}
 
     def _listed(self) -> list[Module]:
         return [module for role in self.modules for module in self.alternatives(role)]

@@ -56,7 +56,7 @@ def _tensors_of(model: Any, family: Family) -> Iterator[tuple[str, Any]]:
                 f"{name} has a PEFT adapter that is not merged; "
                 "call merge_adapter() before update_weights, and unmerge_adapter() after it"
             )
-    vectors = family.vector_names()
+    vectors = family.bare_names()
     buffers = (pair for pair in model.named_buffers(remove_duplicate=False) if pair[0].rpartition(".")[2] in vectors)
     for name, tensor in (*model.named_parameters(remove_duplicate=False), *buffers):
         parts = name.split(".")

@@ -105,7 +105,7 @@ void write_activated(const LinearTask& task, ptrdiff_t offset) {
       for (int i = 0; i < kPanel; i += kLanes) {
         const Vec value = activate(kActivation, limit > 0 ? at_most(biased(panel + i), limit) : biased(panel + i));
         const Vec up = gated ? biased(panel + kPanel + i) : splat(1);
-        store(out + i, value * (limit > 0 ? 1.0F - at_most(-at_most(up, limit), limit) : up));
+        store(out + i, value * (limit > 0 ? task.layer.up_offset - at_most(-at_most(up, limit), limit) : up));
       }
     }
   }

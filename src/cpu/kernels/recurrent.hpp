@@ -86,6 +86,7 @@ struct Folding {
   ScanChange change;
   const float* from;
   float* to;
+  ptrdiff_t decay_step = 0;  // From one row's decay to the next one's.
 };
 
 /// Keeps a head's matrix in its slot while the changes are settled, and from then on in scratch memory.
@@ -97,7 +98,7 @@ class Folder {
   Folding fold(int position) {
     const float* from = matrix_;
     if (position >= task_.settled) matrix_ = scratch_;
-    return {layer_.change_at(task_.state, position), from, matrix_};
+    return {layer_.change_at(task_.state, position), from, matrix_, layer_.decays_by_channel ? 1 : 0};
   }
 
   /// For a token that has no logged change before it.
@@ -111,8 +112,8 @@ class Folder {
 
   /// With the roundings of scan_columns.
   void apply(const Folding& folding) const {
-    const float decay = *folding.change.decay;
     for (ptrdiff_t i = 0, at = 0; i < layer_.key_stride; ++i) {
+      const float decay = folding.change.decay[i * folding.decay_step];
       const Vec key = splat(folding.change.key[i]);
       for (int column = 0; column < layer_.value_stride; column += kLanes, at += kLanes)
         store(folding.to + at, fma(key, load(folding.change.delta + column), load(folding.from + at) * decay));
@@ -131,7 +132,6 @@ class Folder {
 template <int kVectors = kAccumulators >= 24 ? 8 : 4>
 void scan_columns(const Scan& layer, const Folding& folding, const ScanToken& token, Range columns, float* out) {
   constexpr ptrdiff_t kAhead = 1024;  // Floats.
-  const float logged_decay = *folding.change.decay;
   for (; columns.size() >= kVectors * kLanes; columns.begin += kVectors * kLanes) {
     Vec logged[kVectors];
     Vec by_key[kVectors] = {};
@@ -143,6 +143,7 @@ void scan_columns(const Scan& layer, const Folding& folding, const ScanToken& to
     for (int i = 0; i < layer.key_stride; ++i, row += layer.value_stride, folded += layer.value_stride) {
       for (int line = 0; token.is_first && line < kVectors * kLanes; line += kPanel)
         __builtin_prefetch(row + kAhead + line, 1);
+      const float logged_decay = folding.change.decay[i * folding.decay_step];
       const Vec logged_key = splat(folding.change.key[i]);
       const Vec key = splat(token.key[i]);
       const Vec query = splat(token.query[i]);
@@ -171,6 +172,18 @@ inline void scale_to_length(float* values, int count, float length) {
   for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) * scale);
 }
 
+/// The state is read before it decays, so the query and the key that read it take the decays instead.
+inline void decay_by_channel(const Scan& layer, int head, const float* in, float* decays, ScanToken& token) {
+  Scan::Rates rates = layer.rates(head);
+  for (int i = 0; i < layer.key_stride; ++i) {
+    rates.step_bias = layer.step_biases[head * layer.key_stride + i];
+    decays[i] = __builtin_expf(layer.gates(rates, in[layer.step_column(head) + i], 0).log_decay);
+    token.query[i] *= decays[i];
+    token.key[i] *= decays[i];
+  }
+  token.decay = 1;
+}
+
 inline void scan_head(const ScanTask& task) {
   const Scan& layer = *task.layer;
   const ScanState& state = task.state;
@@ -185,7 +198,9 @@ inline void scan_head(const ScanTask& task) {
     std::memset(state.matrix, 0, sizeof(float) * keys * layer.value_stride);
   }
   const Range pending = layer.pending(task.first_position == 0 ? 0 : state.tag->folded, task.first_position);
-  Folder folder(task, task.scratch + ptrdiff_t{kTaps + 2} * layer.channels());
+  float* decays = task.scratch + ptrdiff_t{kTaps + 2} * layer.channels();
+  float* own_key = decays + keys;
+  Folder folder(task, own_key + keys);
   for (int position = pending.begin; position + 1 < pending.end; ++position) folder.apply(folder.fold(position));
   state.tag->folded = task.settled;
 
@@ -211,7 +226,9 @@ inline void scan_head(const ScanTask& task) {
     Vec overlap{};
     for (int i = 0; i < keys; i += kLanes) overlap = fma(load(token.query + i), load(token.key + i), overlap);
     const ScanGates gates = layer.gates(rates, in[layer.step_column(task.head)], in[layer.strength_column(task.head)]);
-    token.decay = __builtin_expf(gates.log_decay);
+    decays[0] = token.decay = __builtin_expf(gates.log_decay);
+    std::memcpy(own_key, token.key, sizeof(float) * keys);
+    if (layer.decays_by_channel) decay_by_channel(layer, task.head, in, decays, token);
     token.strength = gates.strength;
     token.overlap = sum_lanes(overlap);
     token.is_first = row == 0;
@@ -219,8 +236,8 @@ inline void scan_head(const ScanTask& task) {
     token.delta = own.delta;
     scan_columns(layer, position > pending.begin ? folder.fold(position - 1) : folder.fold_nothing(), token,
                  {0, layer.value_stride}, task.out.row<float>(row) + ptrdiff_t{task.head} * layer.value_stride);
-    std::memcpy(own.key, token.key, sizeof(float) * keys);
-    *own.decay = token.decay;
+    std::memcpy(own.key, own_key, sizeof(float) * keys);
+    std::memcpy(own.decay, decays, sizeof(float) * layer.steps_each());
   }
 }
 
@@ -230,6 +247,7 @@ inline void finish_scan(const Scan& layer, const float* in, float* out) {
     float* values = out + first;
     const float* gates = in + layer.gate_column(0) + first;
     const auto gate = [&] {
+      if (layer.sigmoid_gate) return gate_values({.sigmoid = true}, gates, values, width);
       for (int i = 0; i < width; i += kLanes)
         store(values + i, load(values + i) * activate(Activation::Silu, load(gates + i)));
     };

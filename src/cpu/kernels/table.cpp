@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/ceilings.hpp"
+#include "cpu/kernels/key_scores.hpp"
 #include "cpu/kernels/linear.hpp"
 #include "cpu/kernels/norm.hpp"
 #include "cpu/kernels/panel.hpp"
@@ -65,6 +66,7 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .attend = kAttend,
                        .rotate_head = rotate_head,
                        .store_latent = store_latent,
+                       .score_keys = score_keys,
                        .scan_head = scan_head,
                        .finish_scan = finish_scan,
                        .convolve_channels = convolve_channels,

@@ -340,7 +340,7 @@ class Expander {
     if (rows_[half] < 0) return;
     if constexpr (kSides == 2) {
       apply_limit(limited_gate, job_.gate_limit, values);
-      apply_limit(limited_up, job_.gate_limit, ups);
+      apply_limit(limited_up, job_.gate_limit, ups, job_.up_offset);
     }
     activate(job_.activation, values);
     if constexpr (kSides == 2) {

@@ -43,7 +43,12 @@ __global__ void entry_kernel(Step step, LatentEntry entry, Rows projected) {
     __syncthreads();
   }
   const auto make = [&](T* to) {
-    norm_by_block(entry.latent_norm, own + turned, to + turned);
+    if (entry.latent_norm.weight != nullptr) {
+      norm_by_block(entry.latent_norm, own + turned, to + turned);
+    } else {
+      pdl_wait();
+      for (int d = turned + thread_index(); d < layer.head_stride; d += kEntryThreads) to[d] = own[d];
+    }
     for (int d = thread_index(); d < turned; d += kEntryThreads) to[d] = Rotation(layer, index, d)(own);
   };
   if constexpr (kIsCoded<Stored>) {

@@ -34,7 +34,7 @@ __global__ void epilogue_kernel(Partials product, Linear layer, Rows out) {
     ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Float4{{1, 1, 1, 1}};
   }
   apply_limit(limited_gate, layer.gate_limit, values);
-  apply_limit(limited_up, layer.gate_limit, ups);
+  apply_limit(limited_up, layer.gate_limit, ups, layer.up_offset);
   activate(layer.activation, values);
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad)

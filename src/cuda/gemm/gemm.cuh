@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_result(const Linear& layer, int index, Tot
   if (layer.activation != Activation::None) value = activate(layer.activation, value);
   if (layer.gated) {
     const float up = total(gate_row(index) + kGateGroup);
-    value *= layer.gate_limit > 0 ? limited_up(up, layer.gate_limit) : up;
+    value *= layer.gate_limit > 0 ? limited_up(up, layer.gate_limit, layer.up_offset) : up;
   }
   if (dtype == DType::Float32) {
     reinterpret_cast<float*>(to)[offset] = value;

@@ -62,7 +62,7 @@ __device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corne
       Float4 ups[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) ups[i] = total(i, row + kGateGroup);
-      apply_limit(limited_up, layer.gate_limit, ups);
+      apply_limit(limited_up, layer.gate_limit, ups, layer.up_offset);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) values[i] = values[i] * ups[i];
     }

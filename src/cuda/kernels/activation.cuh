@@ -42,15 +42,15 @@ __device__ __forceinline__ void activate(Activation activation, Float4 (&values)
 
 /// What Linear::gate_limit does to a gate and to its up value. NaN stays NaN.
 __device__ __forceinline__ float limited_gate(float gate, float limit) { return gate > limit ? limit : gate; }
-__device__ __forceinline__ float limited_up(float up, float limit) {
-  return (fabsf(up) > limit ? copysignf(limit, up) : up) + 1;
+__device__ __forceinline__ float limited_up(float up, float limit, float offset) {
+  return (fabsf(up) > limit ? copysignf(limit, up) : up) + offset;
 }
 
-template <int kCount>
-__device__ __forceinline__ void apply_limit(float (*limited)(float, float), float limit, Float4 (&values)[kCount]) {
+template <class Limited, int kCount, class... Rest>
+__device__ __forceinline__ void apply_limit(Limited limited, float limit, Float4 (&values)[kCount], Rest... rest) {
   if (limit == 0) return;
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) values[i / 4].at[i % 4] = limited(values[i / 4].at[i % 4], limit);
+  for (int i = 0; i < 4 * kCount; ++i) values[i / 4].at[i % 4] = limited(values[i / 4].at[i % 4], limit, rest...);
 }
 
 /// The row of a gated matrix that holds the gate for `output`. Its up row is kGateGroup further on.

@@ -199,4 +199,12 @@ __device__ __forceinline__ T reduce_block(T value, Combine combine, T neutral) {
   return reduce_lanes(value, combine);
 }
 
+/// The Team of backend/row_team.hpp.
+struct WholeBlock {
+  __device__ int worker() const { return thread_index(); }
+  __device__ int workers() const { return block_threads(); }
+  __device__ void sync() const { __syncthreads(); }
+  __device__ float sum(float value) const { return reduce_block(value, Sum{}, 0.0F); }
+};
+
 }  // namespace shardwise::cuda

@@ -33,10 +33,14 @@ class Chooser {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const float logit = expert(i) < count_ ? logits[expert(i)] : 0;
-      preferences_[i] = scores ? Router::sigmoid(logit) + preferences_[i] : logit;
+      preferences_[i] = scores ? router.own_score(logit) + preferences_[i] : logit;
     }
     if (router.limits_groups()) mask_groups();
-    take_best(experts);
+    if (router.token_experts == nullptr) {
+      take_best(experts);
+    } else {
+      for (int i = lane_index(); i < routing_.choices.top_k; i += kWarp) experts[i] = routing_.fixed_choice(token, i);
+    }
     __syncwarp();
     weigh(logits, experts, weights);
     if (routing_.choices.has_extra && lane_index() == 0) weights[routing_.choices.top_k] = routing_.extra_weight(token);
@@ -104,7 +108,7 @@ class Chooser {
     const int top_k = routing_.choices.top_k;
     const float largest = logits[experts[0]];
     const auto score = [&](int expert) { return router.raw_score(logits[expert], largest); };
-    float total = router.score == RouterScore::Sigmoid ? 1 : 0;
+    float total = router.score == RouterScore::Softmax ? 0 : 1;
     if (routing_.normalizes) {
       total = router.epsilon;
       for (int first = 0; first < top_k; first += kWarp) {

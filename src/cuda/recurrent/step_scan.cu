@@ -17,8 +17,9 @@ constexpr int kChannelsEach = 3;  // That a thread convolves.
 static_assert(kMostThreads >= kMaxScanSize);
 
 /// A block has at least as many threads as a key or a value has dimensions.
-template <int kThreads>
+template <int kThreads, bool kByChannel>
 struct Shared {
+  float decays[2][kByChannel ? kThreads : 1];
   alignas(16) float inputs[2][kChannelsEach * kThreads];  // Convolved. Tokens take turns.
   Float4 by_key[kThreads];                                // Each thread's part of S'k, and then of S'q.
   Float4 by_query[kThreads];
@@ -28,10 +29,10 @@ struct Shared {
 
 /// Grid x is the head and y the sequence. `across` threads, a power of two, share a row of the state, with four columns
 /// each. A thread has kRows neighbouring rows, or none.
-template <class T, int kThreads>
+template <class T, int kThreads, bool kByChannel>
 class Head {
  public:
-  __device__ Head(const ScanArguments& arguments, int across, Shared<kThreads>& shared)
+  __device__ Head(const ScanArguments& arguments, int across, Shared<kThreads, kByChannel>& shared)
       : arguments_(arguments),
         layer_(arguments.layer),
         shared_(shared),
@@ -54,7 +55,7 @@ class Head {
       channels_[i].learn(layer_.convolution, layer_.column_of(head_, channel(i)));
       channels_[i].recall(ring() + channel(i), layer_.state.ring_rows(), layer_.channels(), position_);
     }
-    const Scan::Rates rates = layer_.rates(head_);
+    const Scan::Rates rates = layer_.rates(head_, own_step());
     const float weight = layer_.is_delta() && has_value()
                              ? static_cast<float>(reinterpret_cast<const T*>(layer_.norm.weight)[thread_index()])
                              : 0;
@@ -73,19 +74,22 @@ class Head {
       convolve(own, inputs);
       const ScanGates gates = layer_.gates(rates, static_cast<float>(own.step), static_cast<float>(own.strength));
       const float decay = expf(gates.log_decay);
+      float* decays = shared_.decays[row % 2];
+      if constexpr (kByChannel) decays[thread_index()] = decay;
+      const auto decay_of = [&](int i) { return kByChannel ? decays[i] : decay; };
       __syncthreads();
       const Lengths lengths = measure(inputs);
-      read_state(inputs);
+      read_state(inputs, decays);
       __syncthreads();
-      float out = answer(inputs, lengths, decay, gates.strength, rates.skip);
+      float out = answer(inputs, lengths, kByChannel ? 1 : decay, gates.strength, rates.skip);
       __syncthreads();
+      const auto gate = static_cast<float>(own.gate);
       if (layer_.is_delta())
-        out =
-            weigh_by_sigmoid(out * norm_scale() * weight * static_cast<float>(own.gate), static_cast<float>(own.gate));
+        out = weigh_by_sigmoid(out * norm_scale() * weight * (layer_.sigmoid_gate ? 1 : gate), gate);
       if (has_value()) arguments_.out.template row<T>(row)[head_ * layer_.value_stride + thread_index()] = T(out);
       const auto key = [&](int i) { return __fmul_rn(inputs[layer_.key_stride + i], lengths.key_scale); };
       if (position_ >= settled_) log(decay, key);
-      if (!is_last) fold(decay, key, shared_.delta);
+      if (!is_last) fold(decay_of, key, shared_.delta);
     }
     if (settled_ > position_ - rows_.size()) store_state();
     if (thread_index() == 0) state_.tag->folded = settled_;
@@ -106,6 +110,7 @@ class Head {
   };
 
   static __device__ int channel(int i) { return i * kThreads + thread_index(); }
+  __device__ int own_step() const { return kByChannel ? min(thread_index(), layer_.key_stride - 1) : 0; }
   __device__ bool has_value() const { return thread_index() < layer_.value_stride; }
   __device__ T* ring() const { return reinterpret_cast<T*>(state_.ring); }
 
@@ -136,7 +141,9 @@ class Head {
 #pragma unroll 1
     for (int position = positions.begin; position < positions.end; ++position) {
       const ScanChange change = layer_.change_at(state_, position);
-      fold(*change.decay, [&](int row) { return change.key[row]; }, change.delta);
+      const float first = *change.decay;
+      fold([&](int row) { return kByChannel ? change.decay[row] : first; }, [&](int row) { return change.key[row]; },
+           change.delta);
     }
   }
 
@@ -148,12 +155,12 @@ class Head {
     });
   }
 
-  template <class Key>
-  __device__ __forceinline__ void fold(float decay, Key key_of, const float* deltas) {
+  template <class Decay, class Key>
+  __device__ __forceinline__ void fold(Decay decay_of, Key key_of, const float* deltas) {
     const Float4 delta = column_ < layer_.value_stride ? load_float4(deltas + column_) : Float4{};
     for_each_row([&](int row, Float4& own) {
       const float key = key_of(row);
-      own = own * decay;
+      own = own * decay_of(row);
 #pragma unroll
       for (int i = 0; i < 4; ++i) own.at[i] = fmaf(key, delta.at[i], own.at[i]);
     });
@@ -164,7 +171,7 @@ class Head {
     const ScanChange change = layer_.change_at(state_, position_);
     if (thread_index() < layer_.key_stride) change.key[thread_index()] = key_of(thread_index());
     if (has_value()) change.delta[thread_index()] = shared_.delta[thread_index()];
-    if (thread_index() == 0) *change.decay = decay;
+    if (thread_index() < (kByChannel ? layer_.key_stride : 1)) change.decay[thread_index()] = decay;
   }
 
   __device__ Inputs fetch(int row) const {
@@ -174,7 +181,7 @@ class Head {
     for (int i = 0; i < kChannelsEach; ++i)
       inputs.channels[i] = in[layer_.column_of(head_, min(channel(i), layer_.channels() - 1))];
     inputs.gate = in[layer_.gate_column(head_) + min(thread_index(), layer_.value_stride - 1)];
-    inputs.step = in[layer_.step_column(head_)];
+    inputs.step = in[layer_.step_column(head_) + own_step()];
     inputs.strength = in[layer_.strength_column(head_)];
     return inputs;
   }
@@ -204,14 +211,17 @@ class Head {
     return {query_scale, key_scale, sums.at[2] * query_scale * key_scale};
   }
 
-  __device__ void read_state(const float* inputs) {
+  /// The state is read before it decays, so decays by channel go with the query and the key.
+  __device__ void read_state(const float* inputs, const float* decays) {
     Float4 by_key{};
     Float4 by_query{};
     for_each_row([&](int row, Float4& own) {
+      const float query = kByChannel ? inputs[row] * decays[row] : inputs[row];
+      const float key = kByChannel ? inputs[layer_.key_stride + row] * decays[row] : inputs[layer_.key_stride + row];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        by_query.at[i] = fmaf(own.at[i], inputs[row], by_query.at[i]);
-        by_key.at[i] = fmaf(own.at[i], inputs[layer_.key_stride + row], by_key.at[i]);
+        by_query.at[i] = fmaf(own.at[i], query, by_query.at[i]);
+        by_key.at[i] = fmaf(own.at[i], key, by_key.at[i]);
       }
     });
     shared_.by_key[thread_index()] = by_key;
@@ -248,7 +258,7 @@ class Head {
 
   const ScanArguments& arguments_;
   const Scan& layer_;
-  Shared<kThreads>& shared_;
+  Shared<kThreads, kByChannel>& shared_;
   int head_;
   Range rows_;
   int across_;
@@ -262,12 +272,12 @@ class Head {
   ConvChannel channels_[kChannelsEach];
 };
 
-template <class T, int kThreads>
+template <class T, int kThreads, bool kByChannel>
 __global__ void __launch_bounds__(kThreads, 2 * kMostThreads / kThreads)
     step_kernel(const ScanArguments arguments, int across) {
-  __shared__ Shared<kThreads> shared;
+  __shared__ Shared<kThreads, kByChannel> shared;
   pdl_launch_dependents();
-  Head<T, kThreads>(arguments, across, shared).run();
+  Head<T, kThreads, kByChannel>(arguments, across, shared).run();
 }
 
 constexpr int kFinishWarps = 4;
@@ -285,7 +295,11 @@ __global__ void finish_kernel(const ScanArguments arguments, int first_row) {
   const T* gates = arguments.in.row<T>(row) + layer.gate_column(0) + first;
   const auto gated = [&](int column) {
     Float4 gate[] = {load_float4(gates + column)};
-    activate(Activation::Silu, gate);
+    if (layer.sigmoid_gate) {
+      for (float& value : gate[0].at) value = weigh_by_sigmoid(1, value);
+    } else {
+      activate(Activation::Silu, gate);
+    }
     return load_float4(out + column) * gate[0];
   };
   float squares = 0;
@@ -311,8 +325,9 @@ void scan_by_steps(Stream& stream, const ScanArguments& arguments, int sequences
   const int needed = std::max({layer.key_stride / kRows * across, layer.key_stride, layer.value_stride});
   with_type(arguments.in.dtype, [&]<class T>(T) {
     with_ceiling<kMostThreads / 2, kMostThreads>(needed, [&](auto threads) {
-      stream.launch(step_kernel<T, decltype(threads)::value>, {dim3(layer.heads.size(), sequences), threads}, arguments,
-                    across);
+      constexpr int kThreads = decltype(threads)::value;
+      stream.launch(layer.decays_by_channel ? step_kernel<T, kThreads, true> : step_kernel<T, kThreads, false>,
+                    {dim3(layer.heads.size(), sequences), threads}, arguments, across);
     });
   });
 }

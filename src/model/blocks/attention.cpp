@@ -46,6 +46,8 @@ AttentionHeads::AttentionHeads(const AttentionSpec& spec, Declarations& out)
       .rotary_layout = spec.rotary.layout};
   out.kv_cache(attention_, spec.kv_heads, spec.kv_distance);
   angles_ = out.rotary_angles(spec.rotary);
+  if (spec.indexer.top_k > 0)
+    out.sparse_attention(attention_, indexer_.emplace(spec.indexer, out, spec.rotary, 0).keys());
   declare_rules(out);
   declare_projection(out);
 }
@@ -121,6 +123,7 @@ Attention AttentionHeads::rotating(const StepContext& step) const {
 }
 
 void AttentionHeads::append(const StepContext& step) const {
+  if (indexer_) indexer_->append(step);
   if (!attention_.appends) return;
   const Rows projected = step.scratch(projected_);
   const int first_key = gate_width() + attention_.key_column(0);
@@ -138,9 +141,12 @@ void AttentionHeads::forward(const StepContext& step, Rows out) const {
   const Rows projected = step.scratch(projected_);
   const Rows gates = projected.columns(0, gate_width());
   const Rows qkv = projected.columns(gates.width, projected.width - gates.width);
+  if (indexer_) indexer_->append(step);
+  const SparseKeys keys = indexer_ ? indexer_->choose(step) : SparseKeys{};
   qkv_.forward(step, step.normed, projected);
   adjust(step, rules_, qkv);
-  step.backend.attention(step, rotating(step), qkv, out);
+  indexer_ ? step.backend.sparse_attention(step, rotating(step), keys, qkv, out)
+           : step.backend.attention(step, rotating(step), qkv, out);
   if (spec_.gated) step.backend.gate({.sigmoid = true}, gates, out);
 }
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "model/products.hpp"
+#include "model/blocks/indexer.hpp"
 
 namespace shardwise {
 
@@ -33,6 +33,7 @@ class AttentionHeads {
   Scratch projected_;   // The gates, if there are any, and then the queries, keys and values.
   Scratch squares_[2];  // Of norms that span heads: as the all-reduce adds them, and as it gives them.
   Scratch angles_;
+  std::optional<Indexer> indexer_;
 };
 
 std::unique_ptr<Block> make_block(const AttentionSpec& spec, Declarations& out);

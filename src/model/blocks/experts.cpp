@@ -1,19 +1,8 @@
 #include "model/blocks/experts.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 namespace shardwise {
-namespace {
-
-void adopt_from_rank_0(const StepContext& step, Rows dense) {
-  const int total = dense.count * dense.width;
-  const int most = step.residual.count * step.residual.width;
-  for (int first = 0; first < total; first += most)
-    step.collective.broadcast(dense.row<int32_t>(0) + first, std::min(most, total - first));
-}
-
-}  // namespace
 
 RouterLogits::RouterLogits(const MoeSpec& spec, Declarations& out) : spec_(spec) {
   const RouterSpec& router = spec.router;
@@ -39,13 +28,20 @@ RouterLogits::RouterLogits(const MoeSpec& spec, Declarations& out) : spec_(spec)
              .expert_scales = by_expert("expert_scales", router.expert_scales),
              .weighs_inputs = router.weighs_inputs,
              .gates_shared = spec.gates_shared};
+  if (!router.by_token) return;
+  const int tokens = out.spec.vocabulary;
+  router_.token_experts =
+      out.parameter({.outputs = tokens,
+                     .inputs = spec.top_k,
+                     .pieces = {{out.name("token_experts"), select_all(tokens), all_inputs(spec.top_k)}}});
 }
 
 Routing RouterLogits::forward(const StepContext& step, Rows in) const {
   const Rows logits = step.scratch(logits_);
   step.backend.linear(in, layer_, logits);
-  if (step.arithmetic == Arithmetic::Unlike) adopt_from_rank_0(step, logits);  // Or a near tie could split the ranks.
-  return {.logits = logits.columns(0, spec_.experts), .normalizes = spec_.normalizes, .router = router_};
+  step.agree_on(logits);
+  return {
+      .logits = logits.columns(0, spec_.experts), .normalizes = spec_.normalizes, .router = router_, .rows = step.rows};
 }
 
 RoutedExperts::RoutedExperts(const MoeSpec& spec, Declarations& out, bool joins_shared)

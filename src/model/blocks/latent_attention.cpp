@@ -1,6 +1,6 @@
 #include "model/blocks/latent_attention.hpp"
 
-#include "model/products.hpp"
+#include "model/blocks/indexer.hpp"
 
 namespace shardwise {
 namespace {
@@ -44,6 +44,7 @@ class LatentAttentionBlock final : public Block {
     entry.layer.rotary = step.scratch(angles_).row<float>(0);
     down_.forward(step, step.normed, step.scratch(projected_));
     step.backend.append_latents(step, entry, step.scratch(projected_));
+    if (indexer_) indexer_->append(step);
   }
 
   BlockOutput forward(const StepContext& step) const override {
@@ -54,13 +55,15 @@ class LatentAttentionBlock final : public Block {
     key_up.rotary = layer.rotary = step.scratch(angles_).row<float>(0);
     const Rows projected = step.scratch(projected_);
     Rows queries = projected.columns(layer.head_stride, projected.width - layer.head_stride);
+    const SparseKeys keys = indexer_ ? indexer_->choose(step, queries) : SparseKeys{};
     if (spec_.query_rank > 0) {
       query_up_.forward(step, queries, step.scratch(queries_));
       queries = step.scratch(queries_);
     }
     backend.multiply_heads(queries, key_up, step.scratch(absorbed_));
     layer.rotary_pairs = 0;
-    backend.attention(step, layer, step.scratch(absorbed_), step.scratch(attended_));
+    indexer_ ? backend.sparse_attention(step, layer, keys, step.scratch(absorbed_), step.scratch(attended_))
+             : backend.attention(step, layer, step.scratch(absorbed_), step.scratch(attended_));
     backend.multiply_heads(step.scratch(attended_), value_up_, output_.inputs(step));
     return output_.forward(step);
   }
@@ -104,6 +107,8 @@ class LatentAttentionBlock final : public Block {
     if (rank == 0) return;
 
     entry_.query_norm = inner_norm(out, "query_down_norm", rank);
+    if (spec_.indexer.top_k > 0)
+      out.sparse_attention(entry_.layer, indexer_.emplace(spec_.indexer, out, spec_.rotary, rank).keys());
     const int queries = add_queries(out, 0, query_up_);
     query_up_.declare(out, queries, rank);
     queries_ = out.scratch(queries);
@@ -120,6 +125,7 @@ class LatentAttentionBlock final : public Block {
   Split split_;
   LatentEntry entry_;
   Projection down_;
+  std::optional<Indexer> indexer_;
   Projection query_up_;
   HeadLinear key_up_;
   HeadLinear value_up_;

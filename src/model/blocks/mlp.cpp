@@ -60,6 +60,7 @@ MlpColumns::MlpColumns(const MlpSpec& spec, Declarations& out, const Options& op
          .activation = spec.activation,
          .gated = spec.gated,
          .gate_limit = spec.gate_limit,
+         .up_offset = spec.up_offset,
          .outputs_each = experts > 0 ? outputs_each : 0};
   out.product(up_, options.rows_each);
   adapters_ = {out, up, up_};

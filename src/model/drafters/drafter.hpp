@@ -36,6 +36,7 @@ class Drafter {
 /// Each must follow the declaration of `model` in `out`. The spec and the model must outlive the drafter.
 std::unique_ptr<Drafter> make_draft_model(const DraftSpec& spec, Declarations& out);
 std::unique_ptr<Drafter> make_chain_heads(const DraftSpec& spec, Declarations& out, const Transformer& model);
+std::unique_ptr<Drafter> make_stream_heads(const DraftSpec& spec, Declarations& out, const Transformer& model);
 std::unique_ptr<Drafter> make_block_heads(const DraftSpec& spec, Declarations& out, const Transformer& model);
 
 }  // namespace shardwise

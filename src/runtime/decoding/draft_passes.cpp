@@ -41,6 +41,7 @@ void DraftPasses::catch_up(const BatchRow& own, int position, std::span<const in
   shape.row_count += count;
   ++shape.sequence_count;
   shape.max_query_len = std::max(shape.max_query_len, count);
+  shape.max_context = std::max(shape.max_context, position);
 }
 
 DraftRow DraftPasses::row_of(const Member& member, int32_t token, int slot, int offset) const {
@@ -56,7 +57,7 @@ void DraftPasses::add_run(std::span<const DraftRow> rows, const Member& member) 
   shape.decode_rows = shape.row_count += count;
   shape.decode_sequences = ++shape.sequence_count;
   shape.max_query_len = shape.max_decode_run = count;
-  shape.max_decode_context = std::max(shape.max_decode_context, member.context);
+  shape.max_context = shape.max_decode_context = std::max(shape.max_decode_context, member.context);
 }
 
 // A draft is drawn as its token will be, as far as that is cheap: from a shortlist, and with the penalties of the

@@ -53,7 +53,7 @@ class Quantization:
 
     def _expected(self, family: Family, canonical: str) -> Scheme | None:
         role, names = parse_canonical(canonical)[0], spellings(family, canonical)
-        is_matrix = all(not (module.is_vector or module.is_depthwise) for module in family.alternatives(role))
+        is_matrix = all(not (module.is_bare or module.is_depthwise) for module in family.alternatives(role))
         if not is_matrix or role in _TABLES or any(self._skipped.find(names)):
             return None
         is_left = not role.startswith("experts.") if self._only_experts else role == "head" and not self._takes_head

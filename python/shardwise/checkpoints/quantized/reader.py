@@ -35,7 +35,7 @@ class _Reader:
         """If the module is quantised: its entry in the family, its name in the files, and its codes."""
         role, numbers, _ = parse_canonical(canonical)
         for module in self._family.alternatives(role):
-            for prefix in () if module.is_vector or module.is_depthwise else ("", *self._family.prefixes):
+            for prefix in () if module.is_bare or module.is_depthwise else ("", *self._family.prefixes):
                 name = prefix + module.name.format(*numbers)
                 if codes := find_codes(name, self._stored, stacked=module.all_experts):
                     return module, name, codes

@@ -143,7 +143,7 @@ class Comparison:
             mine, usual = ours.get(name, _ABSENT), theirs.get(name, _ABSENT)
             is_added_weight = isinstance(mine, torch.nn.Parameter) and not self._anatomy.keeps_additions(live)
             counts = is_added_weight or isinstance(usual, torch.Tensor) or can_matter(stock, name, self._read)
-            if name in stock._buffers and name in self._anatomy.vector_names:  # A weight, with values of its own.
+            if name in stock._buffers and name in self._anatomy.bare_names:  # A weight, with values of its own.
                 mine, usual = ((getattr(each, "shape", None), type(each)) for each in (mine, usual))
             if counts and not is_idle(live, name) and not _same(mine, usual):
                 yield f"{path}.{name} was {'changed' if name in theirs or hasattr(stock, name) else 'added'}"
