@@ -25,6 +25,7 @@ from shardwise.model import Model
 from shardwise.speculation import OTHER_KEYWORDS, Speculate, Speculator, Target, check_speculate
 from shardwise.text import Tokenizer
 from shardwise.training import Updater
+from shardwise.vision.opening import open_vision, tower_companions
 
 # Our options, with the keywords that transformers, vLLM and DeepSpeed have for them.
 _OTHER_NAMES = {
@@ -56,6 +57,7 @@ def load(
     prefix_cache: bool = False,
     speculate: Speculate = None,
     lora: Lora = None,
+    images: bool | None = None,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
     kv_cache_dtype: Any = None,
@@ -86,6 +88,8 @@ def load(
             checkpoint's heads if it has them and they fit, else lookup.
         lora: LoRA adapters by name, each a hub name or a folder. They stay apart from the weights, and each request
             chooses one, or none, with `adapter`.
+        images: True loads the vision tower now, so that the KV cache leaves room for it, and False refuses images.
+            By default the first image loads it.
         threads: CPU threads for this process, shared among its ranks. By default its share of the cores.
         kv_cache_bytes: The most that each rank's KV cache may grow to, as a number or such as "1GB". By default
             90% of what is free after loading.
@@ -99,6 +103,7 @@ def load(
     arguments.refuse_unknown("load", unknown, known, _RENAMED)
     check_speculate(speculate)
     check_lora(lora)
+    images = None if images is None else arguments.flag("images", images)
     options = devices.engine_options(
         tp=tp,
         pp=pp,
@@ -113,7 +118,9 @@ def load(
     )
     with reporting_failures(options.devices):
         folder = ModelFolder(model, revision, subfolder=subfolder, token=token)
-        return load_folder(folder, options, dtype, quantize, device, speculate=speculate, lora=lora, token=token)
+        return load_folder(
+            folder, options, dtype, quantize, device, speculate=speculate, lora=lora, images=images, token=token
+        )
 
 
 def choose_dtype(tensors: Tensors, wanted: _core.DType | None) -> _core.DType:
@@ -174,6 +181,7 @@ def load_folder(
     *,
     speculate: Speculate = None,
     lora: Lora = None,
+    images: bool | None = None,
     token: Token = None,
 ) -> Model:
     """`device` is as `load` was given it. It tells a process which devices the other ranks have."""
@@ -201,13 +209,15 @@ def load_folder(
     tokenizer = task.reader.tokenizer if task else Tokenizer.from_folder(folder.companions)
     companions = _companions(folder, family, spec, recipe)
     spec.adapters = adapters.specs
+    options.devices.dtype = choose_dtype(tensors, wanted)
+    vision = open_vision(folder, family, spec, options, images, lora, token)
     engine = start_engine(spec, tensors | adapters.tensors, options, wanted, speculator)
     if advice := links.advice(
         spec, options.devices, device, through_host=engine.placement().transport.through_host_memory
     ):
         print(advice, file=sys.stderr)
     updater = Updater(family, spec, folder.config_fields(), options.devices.names, task.name if task else "generate")
-    return Model(engine, spec, tokenizer, defaults, companions, speculator.summary, task, updater)
+    return Model(engine, spec, tokenizer, defaults, companions, speculator.summary, task, updater, vision)
 
 
 def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = None, pp: int = 1) -> str:
@@ -221,7 +231,7 @@ def shard(folder: ModelFolder, out: Path, tp: int, dtype: Any, quantize: Any = N
     spec.check_ranks(devices.check_rank_count("tp", tp), devices.check_stage_count(pp))
     tensors = _tensors(folder, family, spec, recipe)
     saved = choose_dtype(tensors, wanted)
-    companions = _companions(folder, family, spec, recipe)
+    companions = _companions(folder, family, spec, recipe) | tower_companions(folder)
     with progress_bar("Writing") as observer:
         _core.save_tensors(out, companions, spec, saved, tp, tensors, observer, pp)
     return devices.describe_types(saved.name, devices.quantization_name(spec.quantization))

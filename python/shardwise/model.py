@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -21,6 +22,7 @@ from shardwise.generation.scoring import ScoreOptions, Scoring
 from shardwise.generation.streaming import Stream
 from shardwise.results import Completion, RankMemory
 from shardwise.text import Tokenizer
+from shardwise.vision import Reading, Vision
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -64,6 +66,7 @@ class Model:
         summary_of_drafts: str = "",
         task: Embedder | Reranker | None = None,
         updater: Updater | None = None,
+        vision: Vision | None = None,
     ) -> None:
         self._engine = engine
         self._spec = spec
@@ -71,6 +74,7 @@ class Model:
         self._defaults = defaults
         self._task = task
         self._updater = updater
+        self._vision = vision or Vision()
         self._companions = dict(companions)
         quantized = devices.quantization_name(spec.quantization)
         self._summary = summarize(engine) + (f"; {quantized} weights" if quantized else "") + summary_of_drafts
@@ -104,13 +108,15 @@ class Model:
         Args:
             attention_mask: Zeros mark the ids that are padding. By default the pad token does, at either end.
             messages: A chat, or an iterable of chats. What they hold stays text, even where it spells a control token.
+                A part such as {"type": "image", "image": "photo.jpg"} holds a PIL image, a path or a file's bytes.
             continue_final_message: Whether to go on with the last message. By default, if it is the assistant's.
             chat_template_kwargs: Arguments for the chat template, such as {"enable_thinking": False}.
             prompt_options: A dict for each prompt, of options and chat arguments that replace the keywords for it.
             progress: Whether a batch that takes a while shows a bar, on a terminal or in a notebook.
         """
         given = Given.of(prompt, attention_mask, messages, continue_final_message, chat_template_kwargs)
-        return Generation(self._decoder(), given, options, prompt_options, progress=progress).results()
+        with Reading(self._vision) as reading:
+            return Generation(self._decoder(reading), given, options, prompt_options, progress=progress).results()
 
     def stream(
         self,
@@ -124,7 +130,8 @@ class Model:
     ) -> Stream:
         """Like `generate` for one completion, yielding tokens as they come. Closing the iterator cancels."""
         given = Given.of(prompt, attention_mask, messages, continue_final_message, chat_template_kwargs)
-        return Generation(self._decoder(), given, options, None, progress=False).stream()
+        with Reading(self._vision) as reading:
+            return Generation(self._decoder(reading), given, options, None, progress=False).stream()
 
     def score(
         self,
@@ -227,7 +234,7 @@ class Model:
             source: A transformers model, or all or some of its tensors as a mapping or as (name, tensor) pairs. They
                 are PyTorch tensors or NumPy arrays of any floating-point type, on the CPU or a GPU.
         """
-        self._require_updater().update(self._engine, source)
+        self._vision.update(source, functools.partial(self._require_updater().update, self._engine))
 
     def sleep(self, *, keep_weights: bool = True) -> None:
         """Lets running requests finish, and frees the device. New requests fail until `wake` or `update_weights`.
@@ -237,11 +244,11 @@ class Model:
         """
         if not arguments.flag("keep_weights", keep_weights):
             self._require_updater().require_updatable()
-        self._engine.sleep(bool(keep_weights))
+        self._vision.sleep(functools.partial(self._engine.sleep, bool(keep_weights)))
 
     def wake(self) -> None:
         """Ends `sleep`. If the device has no room, it raises `OutOfMemoryError` and the model sleeps on."""
-        self._engine.wake()
+        self._vision.wake(self._engine.wake)
 
     def memory(self) -> list[RankMemory]:
         """What each rank of this process holds now."""
@@ -253,11 +260,12 @@ class Model:
         A model that the folder holds is replaced, at once and only if the new one is whole. Other files stay.
         A folder holds no adapters, so a model that was loaded with `lora` is refused.
         """
-        self._engine.save(arguments.folder("folder", folder), self._companions)
+        self._engine.save(arguments.folder("folder", folder), self._companions | self._vision.companions())
 
     def close(self) -> None:
         """Frees the model. Requests that are still running fail."""
         self._engine.close()
+        self._vision.close()
 
     def __enter__(self) -> Self:
         return self
@@ -277,6 +285,6 @@ class Model:
         if task != self.task:
             raise UnsupportedError(f"this model is made to {self.task}; to {task}, load {_MODELS_OF_TASK[task]}")
 
-    def _decoder(self) -> Decoder:
+    def _decoder(self, reading: Reading | None = None) -> Decoder:
         self._require("generate")
-        return Decoder(self._engine, self._spec, self._tokenizer, self._defaults)
+        return Decoder(self._engine, self._spec, self._tokenizer, self._defaults, reading)

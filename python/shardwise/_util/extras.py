@@ -27,11 +27,16 @@ def hide_torch() -> None:
         _hidden.add("torch")
 
 
-def require(module: str, name: str, extra: str, need: str) -> Any:
+def reveal(module: str) -> None:
+    """Undoes the hiding of a module, without importing it."""
     with _importing:
         if module in _hidden:
             _hidden.remove(module)
             del sys.modules[module]
+
+
+def require(module: str, name: str, extra: str, need: str) -> Any:
+    reveal(module)
     try:
         return importlib.import_module(module)
     except ImportError as error:

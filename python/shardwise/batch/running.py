@@ -82,7 +82,7 @@ class _Run:
 def run(model: ServedModel, source: InputFile, output: OutputFile, *, concurrency: int, reply_bytes: int) -> None:
     """Answers the lines that `output` lacks, `concurrency` at a time."""
     # This run bounds the lines and their sizes, so the server's own bounds must never refuse one.
-    limits = Limits(body_bytes=sys.maxsize, queue=sys.maxsize, reply_bytes=reply_bytes)
+    limits = Limits(body_bytes=sys.maxsize, queue=sys.maxsize, reply_bytes=reply_bytes, reads_image_files=True)
 
     async def serve() -> None:
         async with local_server(model, limits) as post:

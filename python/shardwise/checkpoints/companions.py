@@ -11,6 +11,8 @@ from shardwise.checkpoints.files import is_file
 from shardwise.checkpoints.tensors import StoredTensor
 
 HEAD_NAME = "head.safetensors"  # In a pre-sharded folder: a task head or a pooler, which the engine does not run.
+TOWER_NAME = "vision.safetensors"  # There too: the vision tower, whole. It is read only for images.
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 SETTINGS_NAME = "generation_config.json"
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt"]
 _TOKENIZER_FILES = [
@@ -23,7 +25,7 @@ _TOKENIZER_FILES = [
     "tokenizer_config.json",
     f"{_core.TEMPLATES_FOLDER}/*.jinja",
 ]
-_MODEL_FILES = ["config.json", SETTINGS_NAME, HEAD_NAME]
+_MODEL_FILES = ["config.json", SETTINGS_NAME, HEAD_NAME, *PROCESSOR_FILES]
 COMPANIONS = _MODEL_FILES + _TOKENIZER_FILES
 
 

@@ -9,8 +9,15 @@ from shardwise import _core
 from shardwise._util.extras import from_transformers
 from shardwise.checkpoints.adapter import Adapter
 from shardwise.checkpoints.adapter_config import AdapterConfig
-from shardwise.checkpoints.companions import COMPANIONS, SETTINGS_NAME, VOCABULARIES, pack_head, read_companions
-from shardwise.checkpoints.files import is_file, read_json
+from shardwise.checkpoints.companions import (
+    COMPANIONS,
+    SETTINGS_NAME,
+    TOWER_NAME,
+    VOCABULARIES,
+    pack_head,
+    read_companions,
+)
+from shardwise.checkpoints.files import is_file, read_json, read_tensors
 from shardwise.checkpoints.module_files import LIST_NAME, MODULE_FILES, ModuleFiles
 from shardwise.checkpoints.quantized.config import MODELOPT_NAME, read_quantization
 from shardwise.checkpoints.quantized.quantization import Quantization
@@ -165,6 +172,10 @@ class ModelFolder:
         assert self._adapter_config is not None
         return Adapter(self._given, self._adapter_config)
 
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._adapter if self._adapter_config else None
+
     def tensors(self, family: Family, spec: _core.ModelSpec) -> Tensors:
         """With the adapter merged, if there is one."""
         base = self._weights.tensors(family, spec)
@@ -177,6 +188,13 @@ class ModelFolder:
     def stored_tensors(self) -> dict[str, StoredTensor]:
         """By the files' own names, for the parts of a model that stay in PyTorch."""
         return self._weights.stored | (self._adapter.replacements if self._adapter_config else {})
+
+    def tower_tensors(self) -> dict[str, StoredTensor]:
+        """The base model's tensors among which its vision tower's are, if it has one."""
+        if not self.is_sharded:
+            return self._weights.stored
+        self._base.fetch([TOWER_NAME])
+        return read_tensors([self._own / TOWER_NAME] if is_file(self._own / TOWER_NAME) else [])
 
     def tensor_names(self) -> list[str] | None:
         """The files' own names of the base model's tensors. None if only downloading the weights would tell."""

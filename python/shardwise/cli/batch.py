@@ -10,7 +10,7 @@ import typer
 from shardwise._util.progress import counting_bar
 from shardwise.batch.input_file import open_input
 from shardwise.batch.output_file import OutputFile, open_output
-from shardwise.cli import json_flags, lora_flags, speculate_flags
+from shardwise.cli import image_flags, json_flags, lora_flags, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.cli.serving import MaxModelLen, follow, loaded_model, require_packages
 from shardwise.distributed.job import current_job
@@ -51,6 +51,7 @@ def batch(
     speculate: speculate_flags.Speculate = None,
     no_speculate: speculate_flags.NoSpeculate = False,
     lora: lora_flags.Lora = None,
+    images: image_flags.Images = None,
     *,
     flags: LoadFlags,
 ) -> None:
@@ -60,7 +61,7 @@ def batch(
     adapters = lora_flags.adapters(lora, name or model)
     job = current_job()
     if job and job.rank > 0:
-        with loaded_model(model, flags, drafter, adapters) as loaded:
+        with loaded_model(model, flags, drafter, adapters, images=images) as loaded:
             return follow(loaded)
     require_packages("shardwise batch")
     from shardwise.batch import running
@@ -72,7 +73,7 @@ def batch(
         if earlier == total and not job:  # A launcher's other ranks wait for this one to load the model.
             _summarize(output, total, earlier, 0)
         else:
-            with loaded_model(model, flags, drafter, adapters) as loaded:
+            with loaded_model(model, flags, drafter, adapters, images=images) as loaded:
                 _say(f"{model}: {loaded._summary}")
                 served = ServedModel(loaded, name or model, changes, max_context=max_model_len)
                 tune_process()

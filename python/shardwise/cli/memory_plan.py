@@ -1,16 +1,17 @@
 """What a model will take of each device, without loading it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise import _core, devices, links
-from shardwise._util import arguments
+from shardwise._util import arguments, extras
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.unmerged import Lora, UnmergedAdapters
 from shardwise.cli.load_flags import LoadFlags
 from shardwise.results import RankMemory
 from shardwise.speculation import Speculator, Target
+from shardwise.vision.opening import tower_parameters
 
 _USUAL_LENGTH = 2048
 
@@ -32,6 +33,7 @@ class Plan:
     advice: str | None
     speculate: str | None
     adapters: list[str]
+    vision_tower: int  # Its bytes, which are among the weights of rank 0. Zero unless it was asked for.
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -61,8 +63,11 @@ def plan(
     memory: str | None,
     speculate: str | None = None,
     lora: Lora = None,
+    images: bool = False,
 ) -> Plan:
     """With `memory`, each rank is taken to have a device of that size, by default a GPU."""
+    if images:
+        extras.require_torch("--images")  # Before transformers is imported, which looks for it only once.
     size = None if memory is None else arguments.byte_count("memory", memory)
     device = flags.devices or ("cuda" if size else None)
     options = devices.engine_options(tp=flags.tp, pp=flags.pp, device=device, threads=flags.threads)
@@ -86,6 +91,8 @@ def plan(
     setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
     ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
+    tower = tower_parameters(folder) * (4 if stored == _core.DType.float32 else 2) if images else 0
+    ranks[0] = replace(ranks[0], weights=ranks[0].weights + tower)
 
     if size:
         memories, lacking = (
@@ -94,6 +101,9 @@ def plan(
         )
     else:
         memories, lacking = _free_memory_here(placed.names)
+    if tower:
+        first = _core.FreeMemory(memories[0].name, "beside the tower", max(memories[0].free - tower, 0))
+        memories = [first if each.name == first.name else each for each in memories]
     misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
@@ -119,4 +129,5 @@ def plan(
         advice,
         speculate,
         spec.adapter_names,
+        tower,
     )

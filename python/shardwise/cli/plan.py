@@ -29,6 +29,8 @@ def _print_table(result: memory_plan.Plan) -> None:
         work += f", with drafts from {result.speculate}"
     if result.adapters:
         work += f", with the adapters {', '.join(result.adapters)}"
+    if result.vision_tower:
+        work += f", with a vision tower of {_core.format_bytes(result.vision_tower)} on rank 0"
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
     if result.advice:
         output.show(result.advice)
@@ -58,13 +60,21 @@ def plan(
         str | None, typer.Option(metavar="DRAFTER", help="Count lookup, mtp, or a drafter's hub name or folder too.")
     ] = None,
     lora: lora_flags.Lora = None,
+    images: Annotated[bool, typer.Option("--images", help="Count the vision tower too. It needs PyTorch.")] = False,
     as_json: output.Json = False,
     *,
     flags: LoadFlags,
 ) -> None:
     """Work out each rank's memory, whether it fits, and if not, what would; and which split suits the links."""
     result = memory_plan.plan(
-        model, flags, batch=batch, length=length, memory=memory, speculate=speculate, lora=lora_flags.adapters(lora)
+        model,
+        flags,
+        batch=batch,
+        length=length,
+        memory=memory,
+        speculate=speculate,
+        lora=lora_flags.adapters(lora),
+        images=images,
     )
     if as_json:
         output.show_json(dataclasses.asdict(result))

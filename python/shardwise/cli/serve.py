@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli import json_flags, lora_flags, serving, speculate_flags
+from shardwise.cli import image_flags, json_flags, lora_flags, serving, speculate_flags
 from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.distributed.job import current_job
 from shardwise.errors import ConfigError
-from shardwise.server.limits import Limits
+from shardwise.server.limits import IMAGE_BODY_BYTES, Limits
 
 _KEY_VARIABLE = "SHARDWISE_API_KEY"
 
@@ -66,7 +66,9 @@ def serve(
     ] = None,
     max_model_len: serving.MaxModelLen = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Choices that may run or wait at once.")] = Limits.queue,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = Limits.body_bytes,
+    max_body_bytes: Annotated[
+        int | None, typer.Option(min=1, help="The largest request. Default: 4 MiB, or 32 if the model takes images.")
+    ] = None,
     max_reply_bytes: Annotated[int, typer.Option(min=1, help="The largest reply.")] = Limits.reply_bytes,
     generation_config: json_flags.GenerationConfig = None,
     share_prefix_cache: Annotated[
@@ -78,6 +80,8 @@ def serve(
     speculate: speculate_flags.Speculate = None,
     no_speculate: speculate_flags.NoSpeculate = False,
     lora: lora_flags.Lora = None,
+    images: image_flags.Images = None,
+    allowed_image_host: image_flags.Hosts = None,
     *,
     flags: LoadFlags,
 ) -> None:
@@ -88,12 +92,14 @@ def serve(
     drafter = speculate_flags.choice(speculate, no_speculate)
     adapters = lora_flags.adapters(lora, name or model)
 
-    load = functools.partial(serving.loaded_model, model, flags, drafter, adapters, prefix_cache=not no_prefix_cache)
+    load = functools.partial(
+        serving.loaded_model, model, flags, drafter, adapters, images=images, prefix_cache=not no_prefix_cache
+    )
     if (job := current_job()) and job.rank > 0:
         with load() as loaded:
             serving.follow(loaded)
         return
-    keys, origins = _api_keys(api_key), _origins(allowed_origin)
+    keys, origins, image_hosts = _api_keys(api_key), _origins(allowed_origin), image_flags.hosts(allowed_image_host)
     serving.require_packages("shardwise serve")
     from shardwise.server import running
     from shardwise.server.access import Access
@@ -105,7 +111,10 @@ def serve(
         with load() as loaded:
             print(f"{model}: {loaded._summary}", file=sys.stderr)
             served = ServedModel(loaded, name or model, changes, max_context=max_model_len)
-            limits = Limits(body_bytes=max_body_bytes, queue=max_queue, reply_bytes=max_reply_bytes)
+            body_bytes = max_body_bytes or (Limits.body_bytes if served.vision.refusal else IMAGE_BODY_BYTES)
+            limits = Limits(
+                body_bytes=body_bytes, queue=max_queue, reply_bytes=max_reply_bytes, image_hosts=image_hosts
+            )
             access = Access(keys, share_prefixes=share_prefix_cache, origins=origins)
             server = running.Server(served, listener, limits, access)
             _log_to_stderr()

@@ -14,6 +14,7 @@ from shardwise.distributed.rendezvous import reporting_failures
 from shardwise.errors import ConfigError
 from shardwise.loading import load_folder
 from shardwise.model import Model
+from shardwise.vision.opening import may_take_images
 
 _PACKAGES = {"fastapi": "FastAPI", "uvicorn": "uvicorn", "prometheus_client": "prometheus-client"}
 
@@ -28,7 +29,9 @@ def require_packages(command: str) -> None:
         extras.require(module, package, "serve", command)
 
 
-def loaded_model(model: str, flags: LoadFlags, drafter: str | bool, lora: Lora, *, prefix_cache: bool = True) -> Model:
+def loaded_model(
+    model: str, flags: LoadFlags, drafter: str | bool, lora: Lora, *, images: bool | None, prefix_cache: bool = True
+) -> Model:
     job = current_job()
     if job and job.size > 1 and flags.tp is not None and flags.tp * flags.pp != job.size:
         split = f"--tp {flags.tp}" + f" times --pp {flags.pp}" * (flags.pp != 1)
@@ -37,8 +40,18 @@ def loaded_model(model: str, flags: LoadFlags, drafter: str | bool, lora: Lora, 
     options.led = True
     with reporting_failures(options.devices):
         folder = flags.folder(model)
+        if images is not False and may_take_images(folder) and not (job and job.rank > 0):
+            extras.reveal("torch")  # Before transformers is imported, which looks for it only once.
         return load_folder(
-            folder, options, flags.dtype, flags.quantize, flags.devices, speculate=drafter, lora=lora, token=flags.token
+            folder,
+            options,
+            flags.dtype,
+            flags.quantize,
+            flags.devices,
+            speculate=drafter,
+            lora=lora,
+            images=images,
+            token=flags.token,
         )
 
 

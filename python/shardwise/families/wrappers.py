@@ -1,4 +1,7 @@
-"""Models that put a vision tower before a family's decoder. For text they are that decoder, and no tower is read."""
+"""Models that put a vision tower before a family's decoder. For text they are that decoder, and no tower is read.
+
+`vision/kinds.py` lists those that take images.
+"""
 
 import copy
 from typing import Any

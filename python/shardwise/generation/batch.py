@@ -19,6 +19,7 @@ from shardwise.generation import columns
 from shardwise.generation.padding import Padding
 from shardwise.generation.prompts import CHAT_ARGUMENTS, Given, Prompt, PromptReader
 from shardwise.text import Tokenizer
+from shardwise.vision import Reading
 
 Result = TypeVar("Result")
 
@@ -31,10 +32,11 @@ class Decoder:
     spec: _core.ModelSpec
     tokenizer: Tokenizer | None
     defaults: Mapping[str, Any]
+    reading: Reading | None = None  # Without it, images are refused.
 
     @property
     def reader(self) -> PromptReader:
-        return PromptReader(self.tokenizer, self.spec.context)
+        return PromptReader(self.tokenizer, self.spec.context, self.reading)
 
 
 class Batch:

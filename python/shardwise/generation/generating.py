@@ -114,9 +114,11 @@ class Generation:
             requests = choice.settings.requests(ids, tokenizer, extra_end_tokens=turn_ends)
             for place, own in enumerate(ids):
                 grammar = self._constraints.grammar(choice.options, own, opens_turn=first.opens_turn)
-                if grammar is not None:
-                    for request in requests[place * count : (place + 1) * count]:
+                for request in requests[place * count : (place + 1) * count]:
+                    if grammar is not None:
                         request.constrain(grammar)
+                    if reading := self._decoder.reading:
+                        reading.vision.attach(request, prompts[run[place]].images)
                 self._batch.check(requests[place * count], len(own))
         return requests
 

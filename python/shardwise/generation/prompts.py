@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise import _core
 from shardwise._util import arguments
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import columns
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
+from shardwise.vision import ImagePrompt, Reading
 
 CHAT_ARGUMENTS = ("continue_final_message", "chat_template_kwargs")
 
@@ -20,6 +22,7 @@ class Prompt:
     may_be_padded: bool = False  # It was given as ids, without a mask.
     is_chat: bool = False
     opens_turn: bool = False  # Whether the new tokens begin a text of their own.
+    images: Sequence[tuple[int, _core.Image]] = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Given:
 
 
 class PromptReader:
-    def __init__(self, tokenizer: Tokenizer | None, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, context: int, reading: Reading | None = None) -> None:
+        self._reading = reading
         self._tokenizer = tokenizer
         self._context = context
 
@@ -81,13 +85,13 @@ class PromptReader:
         if continue_final_message is None:  # As in transformers' pipeline.
             final = messages[-1] if isinstance(messages, list) and messages else None
             continue_final_message = isinstance(final, Mapping) and final.get("role") == "assistant"
-        ids = tokenizer.encode_chat(
-            messages,
-            continue_final_message=continue_final_message,
-            template_arguments=template_arguments,
-            limit=self._context,
-        )
-        return Prompt(array.array("i", self.fitting(ids)), is_chat=True, opens_turn=not continue_final_message)
+        options = {"continue_final_message": continue_final_message, "template_arguments": template_arguments}
+        if self._reading:
+            read = self._reading.chat(tokenizer, messages, limit=self._context, **options)
+        else:
+            read = ImagePrompt(tokenizer.encode_chat(messages, limit=self._context, **options))
+        ids = array.array("i", self.fitting(read.ids))
+        return Prompt(ids, is_chat=True, opens_turn=not continue_final_message, images=read.images)
 
     def fitting(self, ids: Sequence[int]) -> Sequence[int]:
         """Before later prompts are read, and before this one is copied for each of its completions."""

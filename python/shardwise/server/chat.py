@@ -1,21 +1,26 @@
 """The one path of all chat routes. A route translates its body into a `ChatRequest`, and supplies a `Format`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from shardwise._core import RequestSpec
+from shardwise.errors import MissingExtraError, UnsupportedError
 from shardwise.server import limits
 from shardwise.server.choices import Generation
 from shardwise.server.constraints import Constraint, constrain
 from shardwise.server.errors import ApiError, blaming
 from shardwise.server.formats import Format
+from shardwise.server.images import Content, Sources, images_in
 from shardwise.server.orders import Prompt, check_reply, make_order
 from shardwise.server.prompts import check_prompt, within_context
-from shardwise.server.routes import Context, Work
+from shardwise.server.routes import AfterImages, Context, Prepared, Work
 from shardwise.server.schema import Sampling
 from shardwise.tools import Tool, ToolUse
+from shardwise.vision import ImagePrompt, Reading
+from shardwise.vision.pictures import MAX_IMAGES
+from shardwise.vision.reader import ImageTooLongError
 
 
 @dataclass(frozen=True)
@@ -31,18 +36,18 @@ class ChatCall:
 @dataclass(frozen=True)
 class ChatMessage:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
+    content: Content = ""
     _: KW_ONLY
     reasoning: str | None = None
     calls: Sequence[ChatCall] = ()
     call_id: str | None = None  # Of the call that a tool's message answers.
     name: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, sources: Sources) -> dict[str, Any]:
         calls = [call.for_template() for call in self.calls]
         more = {"reasoning_content": self.reasoning, "tool_calls": calls, "tool_call_id": self.call_id}
         given = {name: value for name, value in (more | {"name": self.name}).items() if value}
-        return {"role": self.role, "content": self.content, **given}
+        return {"role": self.role, "content": sources.for_template(self.content), **given}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,21 +77,47 @@ class ChatRequest:
         return (self.reasoning_effort or "medium") if self.thinking else "none"
 
 
-def chat_ids(context: Context, request: ChatRequest, *, limit: int | None = None) -> list[int]:
-    """The prompt. A text that is far beyond `limit` tokens is refused early. The default may pass the context."""
+def _prepared(context: Context, request: ChatRequest, prepare: Callable[[], Work]) -> Prepared:
+    """Refuses images that can never be read before any is fetched."""
+    count, param = sum(len(images_in(message.content)) for message in request.messages), request.name_of("messages")
+    if count and (refusal := context.model.vision.refusal):
+        raise ApiError(400, f"{param} holds an image, and {refusal}", param=param, code="unsupported_value")
+    if count > MAX_IMAGES:
+        raise ApiError(
+            400, f"{param} holds {count} images; send at most {MAX_IMAGES}", param=param, code="invalid_value"
+        )
+    return AfterImages(prepare) if count else prepare()
+
+
+def _prompt(context: Context, request: ChatRequest, limit: int, scope: str | None) -> ImagePrompt:
+    """A text that is far beyond `limit` tokens is refused early. Without a `scope`, images are only measured."""
     model, param = context.model, request.name_of("messages")
     if not model.tokenizer.has_chat_template:
         message = f"{model.name} has no chat template; use /v1/completions, or serve a model that was tuned for chat"
         raise ApiError(400, message, param=param)
-    with within_context(model, param):
-        return model.tokenizer.encode_chat(
-            [message.for_template() for message in request.messages],
-            tools=[tool.for_template() for tool in request.tools] or None,
-            reasoning_effort=request.effort,
-            continue_final_message=request.continue_final_message,
-            template_arguments=request.template_arguments,
-            limit=limit or model.longest_text,
-        )
+    sources = Sources(context.limits)
+    try:
+        with within_context(model, param), Reading(model.vision) as reading:
+            return reading.chat(
+                model.tokenizer,
+                [message.for_template(sources) for message in request.messages],
+                scope,
+                tools=[tool.for_template() for tool in request.tools] or None,
+                reasoning_effort=request.effort,
+                continue_final_message=request.continue_final_message,
+                template_arguments=request.template_arguments,
+                limit=limit,
+            )
+    except ImageTooLongError as error:
+        message = f"the maximum context length is {model.context} tokens{model.context_note}, and {error}"
+        raise ApiError(400, message, param=param, code="context_length_exceeded") from None
+    except (MissingExtraError, UnsupportedError) as error:
+        raise ApiError(400, str(error), param=param, code="unsupported_value") from None
+
+
+def counting_work(context: Context, request: ChatRequest, answer: Callable[[list[int]], Work]) -> Prepared:
+    """`answer` gets the prompt's ids, which may be more than the context holds."""
+    return _prepared(context, request, lambda: answer(_prompt(context, request, context.model.longest_text, None).ids))
 
 
 def _tool_use(request: ChatRequest) -> ToolUse:
@@ -123,12 +154,19 @@ def _constrain(context: Context, request: ChatRequest, use: ToolUse, ids: list[i
         constrain(model, request.sampling, specs, lark, constraint.param if constraint else tools)
 
 
-def chat_work(context: Context, request: ChatRequest, form: Format) -> Work:
+def chat_work(context: Context, request: ChatRequest, form: Format) -> Prepared:
+    return _prepared(context, request, functools.partial(_generation, context, request, form))
+
+
+def _generation(context: Context, request: ChatRequest, form: Format) -> Work:
     model, use, continues = context.model, _tool_use(request), request.continue_final_message
-    ids = chat_ids(context, request, limit=model.context)
+    prompt = _prompt(context, request, model.context, context.cache_scope(request.sampling))
+    ids = prompt.ids
     max_tokens = _max_tokens(context, request, ids)
     prompts = [Prompt(ids, opens_text=not continues)]
     order = make_order(context, request.sampling, prompts, max_tokens, request.top_logprobs, turn_ends=model.turn_ends)
+    for spec in order.requests:
+        model.vision.attach(spec, prompt.images)
     add_grammar = functools.partial(_constrain, context, request, use, ids, order.requests)
     if request.constraint or use.needs_grammar:
         order.add_grammar = add_grammar

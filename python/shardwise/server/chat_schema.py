@@ -6,8 +6,9 @@ import pydantic_core
 from pydantic import Field, field_validator, model_validator
 
 from shardwise.server import limits
+from shardwise.server.images import Content, Image, images_in
 from shardwise.server.schema import Count, FieldError, JsonObject, Object, OpenAiBody, TopCount, check_field_of_type
-from shardwise.server.variants import MESSAGE_LIST, MODE_AS_OBJECT, TOOL_LIST, listed_content
+from shardwise.server.variants import MESSAGE_LIST, MODE_AS_OBJECT, TOOL_LIST, ImageAtUrl, by_type, joined_content
 from shardwise.text.conventions import Effort
 
 _ROLE_OF_FIELD = {"tool_call_id": "tool"} | dict.fromkeys(["tool_calls", "reasoning", "reasoning_content"], "assistant")
@@ -15,10 +16,37 @@ _ROLE_OF_FIELD = {"tool_call_id": "tool"} | dict.fromkeys(["tool_calls", "reason
 
 class TextPart(Object):
     IGNORED = frozenset({"cache_control", "prompt_cache_breakpoint"})
-    LACKING: ClassVar = {"image_url": (), "input_audio": (), "file": (), "refusal": ()}
 
     type: Literal["text"]
     text: str
+
+    @property
+    def value(self) -> str:
+        return self.text
+
+
+class ImageUrl(Object):
+    url: ImageAtUrl
+    detail: Literal["auto", "low", "high", "original"] = "auto"  # The model's image processor chooses the size.
+
+
+class ImagePart(Object):
+    IGNORED = TextPart.IGNORED
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _wrap_url(cls, url: Any) -> Any:
+        return {"url": url} if isinstance(url, str) else url
+
+    @property
+    def value(self) -> Image:
+        return self.image_url.url
+
+
+_Parts = Annotated[list[Annotated[TextPart | ImagePart, by_type(TextPart, ImagePart)]], MESSAGE_LIST]
 
 
 class _FunctionWrapper(Object):
@@ -81,23 +109,12 @@ class Message(Object):
     LACKING: ClassVar = {"function_call": (), "audio": (), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart], MESSAGE_LIST] | None = None
+    content: Annotated[Content | None, joined_content(_Parts, keeps_empty=True)] = None
     name: str | None = None
     tool_calls: Annotated[list[Call], TOOL_LIST] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # The older name.
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _list_parts(cls, content: Any) -> Any:
-        return listed_content(content, "text parts")
-
-    @field_validator("content")
-    @classmethod
-    def _join_parts(cls, parts: list[TextPart]) -> list[TextPart]:
-        """Leaves one part, so that the parser's process hands back few objects however many it got."""
-        return parts if len(parts) == 1 else [TextPart(type="text", text="\n".join(part.text for part in parts))]
 
     @model_validator(mode="after")
     def _check_role(self) -> "Message":
@@ -105,6 +122,8 @@ class Message(Object):
             raise FieldError("content", "is missing; add it", "missing_required_parameter")
         if self.tool_call_id is None and self.role == "tool":
             raise FieldError("tool_call_id", "is missing; add it", "missing_required_parameter")
+        if images_in(self.content or "") and self.role not in ("user", "tool"):
+            raise FieldError("content", 'holds an image; move it to the role "user"')
         for name, role in _ROLE_OF_FIELD.items():
             if getattr(self, name) and self.role != role:
                 raise FieldError(name, f'belongs to the role "{role}"; leave it out')

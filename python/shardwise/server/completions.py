@@ -9,7 +9,7 @@ from shardwise.server.choices import Generation
 from shardwise.server.constraints import constraint_of
 from shardwise.server.openai_formats import ChatFormat, CompletionFormat
 from shardwise.server.orders import completion_order
-from shardwise.server.routes import Context, Route, Work
+from shardwise.server.routes import Context, Prepared, Route, Work
 from shardwise.server.schema import CompletionBody, Sampling
 from shardwise.tools import Tool
 
@@ -18,7 +18,7 @@ def _message(message: Message) -> ChatMessage:
     """Templates know the developer by the older name."""
     return ChatMessage(
         "system" if message.role == "developer" else message.role,
-        message.content[0].text if message.content else "",
+        message.content or "",
         reasoning=message.reasoning or message.reasoning_content,
         calls=[ChatCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls],
         call_id=message.tool_call_id,
@@ -47,7 +47,7 @@ def _tool_fields(choice: ToolChoice, parallel: bool) -> dict[str, Any]:
     return {"tool_choice": choice.type, "parallel_tool_calls": parallel}
 
 
-def _chat(context: Context, body: ChatBody) -> Work:
+def _chat(context: Context, body: ChatBody) -> Prepared:
     if body.max_completion_tokens is not None:
         body = body.model_copy(update={"max_tokens": body.max_completion_tokens})
     request = dataclasses.replace(

@@ -13,7 +13,7 @@ from shardwise.server.errors import ApiError, quoted
 from shardwise.server.limits import Limits
 from shardwise.server.queue import Queue
 from shardwise.server.relay import Relay
-from shardwise.server.routes import Context, Exchange, Route, Tally, Work
+from shardwise.server.routes import Context, Exchange, Prepared, Route, Tally
 from shardwise.server.schema import SomeBody
 from shardwise.server.served import ServedModel
 from shardwise.server.workers import Workers
@@ -51,7 +51,7 @@ class Endpoint(Generic[SomeBody]):
         with self.queue.places(work.places):
             await work.run(Exchange(send, self.relay, tally, self.workers.compile))
 
-    def _prepare(self, identity: Identity, body: SomeBody) -> Work:
+    def _prepare(self, identity: Identity, body: SomeBody) -> Prepared:
         model = self.model.chosen_by(getattr(body, "model", None))
         return self.route.prepare(Context(model, self.limits, identity), body)
 

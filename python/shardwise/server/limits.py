@@ -13,6 +13,8 @@ MAX_COUNTED_TOKENS = 2**18  # For tokenizing alone, unless the context is longer
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_TEMPLATE_ARGUMENT_BYTES = 2**16  # As JSON.
+MAX_URL_LENGTH = 8192  # Of an image that is not in the body.
+IMAGE_BODY_BYTES = 32 * 2**20  # The default limit on a body, if the model takes images.
 
 # A reply's size is reckoned before its tokens are known, from these typical sizes.
 TOKEN_BYTES = 4
@@ -26,3 +28,6 @@ class Limits:
     queue: int = 1024  # Choices that are running or waiting.
     reply_bytes: int = 64 * 2**20
     patience: float = 60  # Seconds for a client to send its headers, to send its body, or to go on reading a reply.
+    image_hosts: tuple[str, ...] = ()  # From which images may be fetched.
+    fetch_seconds: float = 10  # For all of a request's images.
+    reads_image_files: bool = False  # Only where the requests are the operator's own.

@@ -97,11 +97,21 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class AfterImages:
+    """The rest of a preparation, which reads images, and so is left to the threads for those."""
+
+    prepare: Callable[[], Work]
+
+
+Prepared = Work | AfterImages
+
+
+@dataclass(frozen=True)
 class Route(Generic[SomeBody]):
     """A POST of JSON. The server checks the key, the limits and the queue, and parses the body."""
 
     path: str
     body: type[SomeBody]
-    prepare: Callable[[Context, SomeBody], Work]
+    prepare: Callable[[Context, SomeBody], Prepared]
     error_body: ErrorBody = openai_error
     generates: bool = True  # A model that only embeds refuses such a route.

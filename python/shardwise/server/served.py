@@ -48,6 +48,7 @@ class ServedModel:
         self.loaded = model
         self.engine = model._engine
         self.tokenizer = model._tokenizer
+        self.vision = model._vision
         self.spec = model._spec
         self.vocabulary = model._spec.vocabulary
         self.task = model.task

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from shardwise.server.chat import chat_ids
+from shardwise.server.chat import counting_work
 from shardwise.server.chat_schema import Conversation, Messages
 from shardwise.server.completions import conversation_request
 from shardwise.server.errors import ApiError
 from shardwise.server.prompts import check_ids, within_context
-from shardwise.server.routes import Context, Ready, Route
+from shardwise.server.routes import Context, Prepared, Ready, Route
 from shardwise.server.schema import FieldError, Object, Sampling
 
 
@@ -37,16 +37,18 @@ class DetokenizeBody(Object):
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
-def _tokenize(context: Context, body: TokenizeBody) -> Ready:
+def _tokenize(context: Context, body: TokenizeBody) -> Prepared:
     model = context.model
+
+    def answer(ids: list[int]) -> Ready:
+        names = model.tokenizer.token_names(ids) if body.return_token_strs else None
+        return Ready({"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": names})
+
     if body.prompt is None:
-        ids = chat_ids(context, conversation_request(body, Sampling()))
-    else:
-        with within_context(model, "prompt"):
-            special = body.add_special_tokens is not False
-            ids = model.tokenizer.encode(body.prompt, limit=model.longest_text, add_special_tokens=special)
-    names = model.tokenizer.token_names(ids) if body.return_token_strs else None
-    return Ready({"count": len(ids), "max_model_len": model.context, "tokens": ids, "token_strs": names})
+        return counting_work(context, conversation_request(body, Sampling()), answer)
+    with within_context(model, "prompt"):
+        special = body.add_special_tokens is not False
+        return answer(model.tokenizer.encode(body.prompt, limit=model.longest_text, add_special_tokens=special))
 
 
 def _detokenize(context: Context, body: DetokenizeBody) -> Ready:

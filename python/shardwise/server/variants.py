@@ -1,16 +1,18 @@
 """Fields that take several forms: objects told apart by `type`, and content that is text or a list of parts."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, get_args
+from typing import Annotated, Any, Protocol, get_args
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from shardwise.server import limits
 from shardwise.server.errors import quoted
+from shardwise.server.images import Content, Image, joined
 from shardwise.server.schema import FieldError, Object
 
 MESSAGE_LIST = Field(max_length=limits.MAX_MESSAGES, fail_fast=True)
 TOOL_LIST = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
+ImageAtUrl = Annotated[Image, PlainValidator(Image.at)]
 
 
 def by_type(*kinds: type[Object], advice: str = "", advice_for: Mapping[str, str] | None = None) -> PlainValidator:
@@ -57,6 +59,25 @@ def listed_content(content: Any, parts: str) -> list[Any]:
 class _TextPart(Protocol):
     @property
     def text(self) -> str: ...
+
+
+class _Part(Protocol):
+    @property
+    def value(self) -> str | Image: ...
+
+
+def joined_content(parts: Any, *, keeps_empty: bool = False) -> PlainValidator:
+    """Makes a `Content` of a list of the type `parts`, so that the parser's process hands back few objects."""
+    adapter: TypeAdapter[list[_Part]] = TypeAdapter(parts)
+
+    def join(content: Any) -> Content:
+        if isinstance(content, str):
+            return content
+        if not isinstance(content, list):
+            raise ValueError("give text, or a list of text parts and images")
+        return joined(part.value for part in adapter.validate_python(content, strict=True) if part.value or keeps_empty)
+
+    return PlainValidator(join)
 
 
 def joined_text(parts: Any) -> BeforeValidator:

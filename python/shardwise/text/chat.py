@@ -9,20 +9,20 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
 
 from shardwise._util import arguments
-from shardwise.errors import InputError, UnsupportedError
+from shardwise.errors import InputError
 from shardwise.text.conventions import Conventions
 from shardwise.text.markers import Marker, Markers
 from shardwise.text.masking import ROLES, Mask, blanked, inert_test, told_apart
+from shardwise.text.media import ChatImages, take_sources, with_sources
 from shardwise.text.messages import adapted
 from shardwise.text.supplements import supplemented
 
-_MEDIA = ("image", "image_url", "images", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
 _CALL_FIELDS = ("tool_calls", "tool_call_id", "name")
 _TURNS = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user")]
 
@@ -33,6 +33,7 @@ class Chat:
     continue_final_message: bool
     add_generation_prompt: bool
     variables: Mapping[str, Any]
+    images: ChatImages | None = field(default=None, repr=False)
 
 
 def _string_literals(source: str) -> set[str]:
@@ -51,16 +52,15 @@ def _lines_up(text: str, masked: str, own: Sequence[Marker]) -> bool:
     return blanked(text) == blanked(masked) and all(text[start:end] == masked[start:end] for _, start, end in own)
 
 
-def _refuse_media(messages: Sequence[Mapping[str, Any]]) -> None:
-    """A template would write such a part's placeholder, and the model would answer without having seen it."""
-    for index, message in enumerate(messages):
-        parts = message["content"] if isinstance(message.get("content"), list | tuple) else ()
-        for part in (message, *(part for part in parts if isinstance(part, Mapping))):
-            if kind := next((kind for kind in _MEDIA if part.get("type") == kind or part.get(kind) is not None), None):
-                raise UnsupportedError(
-                    f"messages[{index}] has a part of type {kind!r}, and shardwise runs only a model's text; "
-                    "leave it out, or use transformers for images, video and audio"
-                )
+def _with_margins(text: str, own: Sequence[Marker], images: ChatImages) -> tuple[str, list[Marker]]:
+    """The margins go into the text, since a tokenizer may merge them with what stands beside them."""
+    pieces, markers, place, shift = [], [], 0, 0
+    for token, start, end in own:
+        margin = images.margin if token == images.placeholder else ""
+        pieces += [text[place:start], margin, text[start:end], margin]
+        markers.append(Marker(token, start + shift + len(margin), end + shift + len(margin)))
+        place, shift = end, shift + 2 * len(margin)
+    return "".join([*pieces, text[place:]]), markers
 
 
 class ChatTemplate:
@@ -129,13 +129,14 @@ class ChatTemplate:
         add_generation_prompt: bool | None,
         tools: Sequence[Mapping[str, Any]] | None,
         reasoning_effort: str | None,
+        images: ChatImages | None = None,
     ) -> Chat:
         """Checks a caller's arguments, and puts them as the template wants them."""
         if not isinstance(messages, list | tuple) or not all(isinstance(entry, Mapping) for entry in messages):
             raise arguments.wrong_type("messages", messages, 'a list such as [{"role": "user", "content": "Hi"}]')
         if not messages or not all("role" in m and ("content" in m or m.get("tool_calls")) for m in messages):
             raise InputError('messages must hold at least one message, each with a "role" and a "content"')
-        _refuse_media(messages)
+        messages = list(with_sources(messages, takes_images=images is not None))
         variables = {} if variables is None else variables
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise arguments.wrong_type("chat_template_kwargs", variables, 'a dict such as {"enable_thinking": False}')
@@ -151,7 +152,10 @@ class ChatTemplate:
                 raise InputError("the model's chat template ignores tools; use a model that was tuned for them")
             variables = {**variables, "tools": list(tools)}
         opens_turn = not continued if add_generation_prompt is None else add_generation_prompt
-        return Chat(adapted(messages, self.conventions), continued, opens_turn, variables)
+        messages = adapted(messages, self.conventions)
+        if images:
+            images.sources = take_sources(messages)
+        return Chat(messages, continued, opens_turn, variables, images)
 
     def render(self, chat: Chat) -> str:
         """transformers runs the template in Jinja's immutable sandbox."""
@@ -169,16 +173,28 @@ class ChatTemplate:
 
     def encode(self, chat: Chat, text: str) -> list[int]:
         """The ids of `text`, which `render` made of `chat`. They are transformers' unless a message spells markup."""
-        ids = list(self._pretrained.encode(text, add_special_tokens=False, verbose=False))
+        ids = self._own_markup_only(chat, text)
+        if chat.images and (marks := ids.count(chat.images.placeholder)) != len(chat.images.sources):
+            raise InputError(
+                f"the model's chat template shows {marks} images where messages holds {len(chat.images.sources)}; "
+                "put images in the user's messages, and use a template that was made for them"
+            )
+        return ids
+
+    def _plain_ids(self, text: str) -> list[int]:
+        return list(self._pretrained.encode(text, add_special_tokens=False, verbose=False))
+
+    def _own_markup_only(self, chat: Chat, text: str) -> list[int]:
+        ids, images = self._plain_ids(text), chat.images if chat.images and chat.images.margin else None
         found = self._markers.find(text)
         all_found = self._markers.count(ids) <= self._markers.count(_tokens(found))
         if all_found and not found:
             return ids
         for masked, own in self._masked_renderings(chat):
             if all_found and _tokens(own) == _tokens(found):
-                return ids
+                return self._plain_ids(_with_margins(text, found, images)[0]) if images else ids
             if _lines_up(text, masked, own):
-                return self._markers.encode(text, own)
+                return self._markers.encode(*(_with_margins(text, own, images) if images else (text, own)))
         raise InputError(
             "the model's chat template acts on markup in these messages, which therefore cannot be kept as text; "
             "remove the spellings of control tokens from them"

@@ -107,6 +107,20 @@ class Conventions:
         )
 
     @functools.cached_property
+    def shows_images_in_results(self) -> bool:
+        """Others leave an image out of a tool's result, or write the list of parts as it is."""
+
+        def result(*parts: Message) -> str:
+            function = {"name": "probe", "arguments": "{}" if self.wants_json_text else {}}
+            call = {"id": "abcdefgh0", "type": "function", "function": function}
+            answer = {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": list(parts)}
+            return self._render([_USER, _REPLY | {"tool_calls": [call]}, answer], tools=_TOOLS)
+
+        part = {"type": "text", "text": _MARK}
+        plain, shown = result(part), result(part, {"type": "image", "probe": _DESCRIPTION * 2})
+        return _MARK in shown and shown != plain and _DESCRIPTION * 2 not in shown
+
+    @functools.cached_property
     def takes_one_system_message(self) -> bool:
         """Whether the template shows a system message that is first, and refuses or drops any other."""
         marked = _SYSTEM | {"content": _MARK}

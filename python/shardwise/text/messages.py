@@ -9,6 +9,7 @@ from typing import Any
 from shardwise._util import arguments
 from shardwise.errors import InputError
 from shardwise.text.conventions import THINKING_PART, Conventions, Message
+from shardwise.text.media import images_of, is_image
 
 
 def adapted(given: Sequence[Mapping[str, Any]], wants: Conventions) -> list[Message]:
@@ -33,6 +34,8 @@ def adapted(given: Sequence[Mapping[str, Any]], wants: Conventions) -> list[Mess
             _move_reasoning(message, wants)
     if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not wants.shows_parallel_calls:
         messages = list(_one_call_a_turn(messages))
+    if any(message["role"] == "tool" and images_of(message) for message in messages):
+        messages = messages if wants.shows_images_in_results else list(_images_after_results(messages))
     if any(message["role"] == "system" for message in messages[1:]) and wants.takes_one_system_message:
         messages = _one_system_message(messages)
     if messages[0]["role"] == "system" and messages[-1]["role"] == "tool" and wants.drops_system_before_results:
@@ -125,6 +128,29 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield from reversed(waiting)
 
 
+def _images_after_results(messages: list[Message]) -> Iterator[Message]:
+    """The images of a run of results open the user's next message, or make one."""
+    moved: list[Any] = []
+    for message in messages:
+        if message["role"] == "tool" and (images := images_of(message)):
+            moved += images
+            rest = [part for part in message["content"] if not is_image(part)]
+            message = message | {"content": _text({"content": rest})}
+        elif message["role"] != "tool" and moved:
+            if message["role"] == "user":
+                message = message | {"content": [*moved, *_as_parts(message)]}
+            else:
+                yield {"role": "user", "content": moved}
+            moved = []
+        yield message
+    if moved:
+        yield {"role": "user", "content": moved}
+
+
+def _as_parts(message: Message) -> list[Any]:
+    return list(message["content"]) if images_of(message) else [{"type": "text", "text": _text(message)}]
+
+
 def _one_system_message(messages: list[Message]) -> list[Message]:
     """Those that open the chat are joined. A later one joins the user's text, where it stands."""
     joined: list[Message] = []
@@ -139,4 +165,7 @@ def _one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _joined(role: str, messages: list[Message]) -> Message:
+    if any(map(images_of, messages)):
+        gap = {"type": "text", "text": "\n\n"}
+        return {"role": role, "content": [part for message in messages for part in (gap, *_as_parts(message))][1:]}
     return {"role": role, "content": "\n\n".join(map(_text, messages))}

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise import _core
 from shardwise._util import arguments
-from shardwise.errors import InputError
+from shardwise.errors import ConfigError, InputError
 from shardwise.grammar import Compiler
 from shardwise.text.files import has_tokenizer, load_pretrained
+from shardwise.text.media import ChatImages
 
 if TYPE_CHECKING:
     from shardwise.text.chat import ChatTemplate
@@ -94,8 +95,12 @@ class Tokenizer:
         add_generation_prompt: bool | None = None,
         template_arguments: Mapping[str, Any] | None = None,
         limit: int | None = None,
+        images: ChatImages | None = None,
     ) -> list[int]:
-        """Messages and tools are in OpenAI's shape. What they and the template's arguments hold stays text."""
+        """Messages and tools are in OpenAI's shape. What they and the template's arguments hold stays text.
+
+        Images are refused without `images`. With it, each is one placeholder.
+        """
         if not self.has_chat_template:
             raise InputError("messages needs a chat template, and this model has none; pass a prompt instead")
         chat = self._template.chat(
@@ -105,6 +110,7 @@ class Tokenizer:
             add_generation_prompt=add_generation_prompt,
             tools=tools,
             reasoning_effort=reasoning_effort,
+            images=images,
         )
         text = self._template.render(chat)
         self._refuse_if_long(text, limit)
@@ -141,6 +147,12 @@ class Tokenizer:
             if self._compiler is None:
                 self._compiler = Compiler(self.token_bytes(), self.control_tokens)
         return self._compiler.compile(lark)
+
+    def token_id(self, name: str) -> int:
+        """Of an added token."""
+        if name not in self._added:
+            raise ConfigError(f"the model's tokenizer lacks {name}; use the one that belongs to this model")
+        return self._added[name]
 
     def token_names(self, ids: Sequence[int]) -> list[str]:
         """As the vocabulary spells them."""

@@ -5,21 +5,23 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from shardwise.server.chat import ChatCall, ChatMessage, ChatRequest, chat_ids, chat_work
+from shardwise.server.chat import ChatCall, ChatMessage, ChatRequest, chat_work, counting_work
 from shardwise.server.constraints import Constraint
 from shardwise.server.errors import ApiError
+from shardwise.server.images import joined
 from shardwise.server.messages.reply import MessageWriter, anthropic_error
 from shardwise.server.messages.schema import (
     Block,
     CountBody,
     CustomTool,
+    ImageBlock,
     MessagesBody,
     TextBlock,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
 )
-from shardwise.server.routes import Context, Ready, Route, Work
+from shardwise.server.routes import Context, Prepared, Ready, Route
 from shardwise.server.schema import Sampling, validated
 from shardwise.tools import Tool
 
@@ -38,8 +40,9 @@ def _turn(role: Literal["user", "assistant", "system"], blocks: Sequence[Block])
     results = [block for block in blocks if isinstance(block, ToolResultBlock)]
     for result in results:
         mark = "Error: " if result.is_error or result.status == "failed" else ""  # Templates have no such flag.
-        yield ChatMessage("tool", mark + result.content, call_id=result.tool_use_id)
-    text = "\n".join(block.text for block in blocks if isinstance(block, TextBlock) and block.text)
+        content = mark + result.content if isinstance(result.content, str) else (mark,) * bool(mark) + result.content
+        yield ChatMessage("tool", content, call_id=result.tool_use_id)
+    text = joined(block.value for block in blocks if isinstance(block, TextBlock | ImageBlock) and block.value)
     thoughts = [block.thinking or block.omitted for block in blocks if isinstance(block, ThinkingBlock)]
     calls = [ChatCall(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)]
     if text or not results:
@@ -93,13 +96,13 @@ def _request(body: CountBody, sampling: dict[str, Any]) -> ChatRequest:
     )
 
 
-def _prepare(context: Context, body: MessagesBody) -> Work:
+def _prepare(context: Context, body: MessagesBody) -> Prepared:
     sampling = {name: getattr(body, name) for name in _AS_IN_A_CHAT} | {"stop": body.stop_sequences}
     return chat_work(context, _request(body, sampling), MessageWriter(context.model, body))
 
 
-def _count(context: Context, body: CountBody) -> Work:
-    return Ready({"input_tokens": len(chat_ids(context, _request(body, {})))})
+def _count(context: Context, body: CountBody) -> Prepared:
+    return counting_work(context, _request(body, {}), lambda ids: Ready({"input_tokens": len(ids)}))
 
 
 ROUTES: list[Route[Any]] = [

@@ -2,16 +2,25 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from shardwise.server import limits
+from shardwise.server.images import Content, Image
 from shardwise.server.messages.signatures import omitted_in
 from shardwise.server.schema import Count, FieldError, JsonObject, Object, Probability, Stops, check_field_of_type
-from shardwise.server.variants import MESSAGE_LIST, TOOL_LIST, by_type, joined_text, listed_content
+from shardwise.server.variants import (
+    MESSAGE_LIST,
+    TOOL_LIST,
+    ImageAtUrl,
+    by_type,
+    joined_content,
+    joined_text,
+    listed_content,
+)
 from shardwise.text.conventions import Effort
+from shardwise.vision.pictures import from_base64
 
 _MAX_BLOCKS = 4 * limits.MAX_MESSAGES  # Of all messages together.
-_ONLY_TEXT = "the model reads only text, so "
 _BILLING = "x-anthropic-billing-header:"
 
 
@@ -21,9 +30,43 @@ class TextBlock(Object):
     type: Literal["text"]
     text: str
 
+    @property
+    def value(self) -> str:
+        return self.text
 
-_TextBlocks = Annotated[list[Annotated[TextBlock, by_type(TextBlock, advice=_ONLY_TEXT)]], MESSAGE_LIST]
+
+def _decoded(data: Any) -> Image:
+    if not isinstance(data, str):
+        raise ValueError("give the image's file in base64")
+    return Image(from_base64(data))
+
+
+class Base64Source(Object):
+    IGNORED = frozenset({"media_type"})  # The file itself says what it is.
+
+    type: Literal["base64"]
+    image: Annotated[Image, PlainValidator(_decoded)] = Field(alias="data")
+
+
+class UrlSource(Object):
+    type: Literal["url"]
+    image: ImageAtUrl = Field(alias="url")
+
+
+class ImageBlock(Object):
+    IGNORED = frozenset({"cache_control"})
+
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, by_type(Base64Source, UrlSource)]
+
+    @property
+    def value(self) -> Image:
+        return self.source.image
+
+
+_TextBlocks = Annotated[list[Annotated[TextBlock, by_type(TextBlock)]], MESSAGE_LIST]
 _Text = Annotated[str, joined_text(_TextBlocks)]
+_ResultBlocks = Annotated[list[Annotated[TextBlock | ImageBlock, by_type(TextBlock, ImageBlock)]], MESSAGE_LIST]
 
 
 class ToolUseBlock(Object):
@@ -42,7 +85,7 @@ class ToolResultBlock(Object):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Text = ""
+    content: Annotated[Content, joined_content(_ResultBlocks)] = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -69,14 +112,15 @@ class RedactedThinkingBlock(Object):
     type: Literal["redacted_thinking"]
 
 
-Block = TextBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
+Block = TextBlock | ImageBlock | ToolUseBlock | ToolResultBlock | ThinkingBlock | RedactedThinkingBlock
 _BLOCK = by_type(
     TextBlock,
+    ImageBlock,
     ToolUseBlock,
     ToolResultBlock,
     ThinkingBlock,
     RedactedThinkingBlock,
-    advice_for=dict.fromkeys(["image", "document"], f"{_ONLY_TEXT}leave it out, or send its content as text"),
+    advice_for={"document": "leave it out, or send its content as text or images"},
 )
 
 
@@ -94,7 +138,7 @@ class Message(Object):
     @model_validator(mode="after")
     def _check_role(self) -> "Message":
         for place, block in enumerate(self.content):
-            role = "user" if block.type == "tool_result" else "assistant"
+            role = "user" if block.type in ("tool_result", "image") else "assistant"
             if block.type != "text" and self.role != role:
                 raise FieldError(f"content[{place}]", f'is a {block.type} block; move it to the role "{role}"')
         return self

@@ -19,7 +19,7 @@ from shardwise.server.responses.schema import (
     SchemaFormat,
     flat_name,
 )
-from shardwise.server.routes import Context, Route, Work
+from shardwise.server.routes import Context, Prepared, Route
 from shardwise.server.schema import Body, Sampling, validated
 from shardwise.tools import Tool
 
@@ -30,7 +30,7 @@ _STREAMED_COPIES = 5  # Of the logprobs: in the deltas, and at the end of the te
 
 def _turn(items: Sequence[Item]) -> ChatMessage:
     """The assistant's message that these items were parts of."""
-    texts = [item.content for item in items if isinstance(item, Message)]
+    texts = [item.content for item in items if isinstance(item, Message) and isinstance(item.content, str)]
     thoughts = [item.content or item.summary for item in items if isinstance(item, ReasoningItem)]
     calls = [
         ChatCall(item.call_id, flat_name(item.namespace, item.name), item.arguments)
@@ -92,7 +92,7 @@ def _constraint(body: ResponsesBody) -> Constraint | None:
     return Constraint("json_object", None, "text.format") if form.type == "json_object" else None
 
 
-def _prepare(context: Context, body: ResponsesBody) -> Work:
+def _prepare(context: Context, body: ResponsesBody) -> Prepared:
     sampling = {name: getattr(body, name) for name in _AS_IN_A_CHAT} | {"max_tokens": body.max_output_tokens}
     instructions = [ChatMessage("system", body.instructions)] if body.instructions else []
     request = ChatRequest(

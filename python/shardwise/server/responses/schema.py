@@ -7,6 +7,7 @@ import pydantic_core
 from pydantic import Field, field_validator, model_validator
 
 from shardwise.server import limits
+from shardwise.server.images import Content, Image, images_in
 from shardwise.server.schema import (
     Body,
     Count,
@@ -16,7 +17,15 @@ from shardwise.server.schema import (
     Probability,
     TopCount,
 )
-from shardwise.server.variants import MESSAGE_LIST, MODE_AS_OBJECT, TOOL_LIST, by_type, joined_text
+from shardwise.server.variants import (
+    MESSAGE_LIST,
+    MODE_AS_OBJECT,
+    TOOL_LIST,
+    ImageAtUrl,
+    by_type,
+    joined_content,
+    joined_text,
+)
 from shardwise.text.conventions import Effort
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -35,14 +44,31 @@ class TextPart(Object):
     type: Literal["input_text", "output_text", "text"]
     text: str
 
+    @property
+    def value(self) -> str:
+        return self.text
+
+
+class ImagePart(Object):
+    IGNORED = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    LACKING: ClassVar = {"file_id": ()}
+
+    type: Literal["input_image"]
+    image_url: ImageAtUrl
+    detail: Literal["auto", "low", "high", "original"] = "auto"  # The model's image processor chooses the size.
+
+    @property
+    def value(self) -> Image:
+        return self.image_url
+
 
 class ReasoningPart(Object):
     type: Literal["reasoning_text", "summary_text", "text"]
     text: str
 
 
-_Parts = Annotated[list[Annotated[TextPart, by_type(TextPart, advice="the model reads only text, so ")]], MESSAGE_LIST]
-_Text = Annotated[str, joined_text(_Parts)]
+_Parts = Annotated[list[Annotated[TextPart | ImagePart, by_type(TextPart, ImagePart)]], MESSAGE_LIST]
+_Content = Annotated[Content, joined_content(_Parts)]
 _ReasoningText = Annotated[str, joined_text(Annotated[list[ReasoningPart], MESSAGE_LIST])]
 
 
@@ -51,7 +77,13 @@ class Message(Object):
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Text
+    content: _Content
+
+    @model_validator(mode="after")
+    def _check_role(self) -> "Message":
+        if images_in(self.content) and self.role != "user":
+            raise FieldError("content", 'holds an image; move it to the role "user"')
+        return self
 
 
 class FunctionCall(Object):
@@ -80,7 +112,7 @@ class FunctionCallOutput(Object):
 
     type: Literal["function_call_output"]
     call_id: str
-    output: _Text
+    output: _Content
 
 
 class ReasoningItem(Object):

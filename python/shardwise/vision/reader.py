@@ -1,0 +1,237 @@
+"""A chat with images, as token ids and the tower's rows."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardwise import _core
+from shardwise._util.shared_lock import SharedLock
+from shardwise.errors import ConfigError, Error, InputError, StateError, UnsupportedError
+from shardwise.families.family import Family
+from shardwise.text import Tokenizer
+from shardwise.text.media import ChatImages, first_image
+from shardwise.training.sources import is_model, named_tensors
+from shardwise.vision.cache import Cache, Seen
+from shardwise.vision.kinds import Kind, Layout
+from shardwise.vision.pictures import MAX_IMAGES, Picture
+from shardwise.vision.tower import Processor, Tower, require_packages
+from shardwise.vision.weights import TowerWeights
+
+_SERVING_THREADS = 2  # PyTorch's, beside a GPU. With one a core, resizing a photo would hold up the streams.
+MERGE_ADVICE = "merge it with PEFT's merge_and_unload, and load the result"
+
+
+class ImageTooLongError(InputError):
+    """An image takes the prompt beyond its limit."""
+
+
+def _rereadable(source: Any) -> Any:
+    is_pairs = isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes)
+    return list(source) if is_pairs and not is_model(source) and not hasattr(source, "shape") else source
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    ids: list[int]
+    images: Sequence[tuple[int, _core.Image]] = ()  # Each with the place of its first token.
+
+
+class Vision:
+    """This one takes no images, and says why: `refusal` ends a sentence, and names the fix."""
+
+    def __init__(self, refusal: str = "this model takes only text; leave it out") -> None:
+        self.refusal = refusal
+        self.lock = SharedLock()
+
+    def read(self, tokenizer: Tokenizer, messages: Any, options: Mapping[str, Any], scope: str | None) -> ImagePrompt:
+        """`options` are `encode_chat`'s. Results are kept for the same `scope`; with None, tokens are only counted."""
+        raise UnsupportedError(f"{first_image(messages)}, and {self.refusal}")
+
+    def attach(self, request: _core.RequestSpec, images: Sequence[tuple[int, _core.Image]]) -> None:
+        for first, image in images:
+            request.add_image(first, image)
+
+    def update(self, source: Any, update_engine: Callable[[Any], None]) -> None:
+        update_engine(source)
+
+    def sleep(self, stop_engine: Callable[[], None]) -> None:
+        stop_engine()
+
+    def wake(self, wake_engine: Callable[[], None]) -> None:
+        wake_engine()
+
+    def close(self) -> None:
+        pass
+
+    def companions(self) -> dict[str, bytes]:
+        """What a pre-sharded folder needs for images."""
+        return {}
+
+
+class Reading(contextlib.ExitStack):
+    """One call's use of the tower. From its first image to its end no update begins, so all of it sees one model."""
+
+    def __init__(self, vision: Vision) -> None:
+        super().__init__()
+        self.vision = vision
+        self._is_holding = False
+
+    def chat(self, tokenizer: Tokenizer, messages: Any, scope: str | None = "", **options: Any) -> ImagePrompt:
+        if not first_image(messages):
+            return ImagePrompt(tokenizer.encode_chat(messages, **options))
+        if not self._is_holding:
+            self.enter_context(self.vision.lock.shared())
+            self._is_holding = True
+        return self.vision.read(tokenizer, messages, options, scope)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    kind: Kind
+    family: Family
+    vocabulary: int
+    files: Mapping[str, bytes]  # The config and the image processor's.
+    options: _core.EngineOptions  # The engine's, whose first device and type the tower shares.
+    tower_adapters: Mapping[int, str]  # Those that requests may choose and that change the tower, by number.
+
+
+class TowerVision(Vision):
+    """Loads the image processor and the tower when they are first needed."""
+
+    def __init__(self, setting: Setting, weights: TowerWeights) -> None:
+        super().__init__(refusal="")
+        self._setting, self._weights = setting, weights
+        self._version = 0  # Of the weights.
+        self._cache = Cache()
+        self._absence = ""  # Why the tower must stay off the device.
+        self._processor: Processor | None = None
+        self._tower: Tower | None = None
+        self._processor_lock, self._tower_lock = threading.Lock(), threading.Lock()
+
+    def load(self) -> None:
+        self._loaded_processor()
+        with self._tower_lock:
+            self._loaded_tower()
+
+    def _loaded_processor(self) -> Processor:
+        with self._processor_lock:
+            if self._processor is None:
+                if self._setting.options.led and self._setting.options.devices.on_gpu:
+                    require_packages().set_num_threads(_SERVING_THREADS)
+                self._processor = Processor(self._setting.kind, self._setting.files)
+            return self._processor
+
+    def _loaded_tower(self) -> Tower:
+        if self._absence:
+            raise StateError(self._absence)
+        if self._tower is None:
+            devices = self._setting.options.devices
+            self._tower = Tower(self._setting.kind, self._weights, devices.names[0], devices.dtype.name)
+        return self._tower
+
+    def read(self, tokenizer: Tokenizer, messages: Any, options: Mapping[str, Any], scope: str | None) -> ImagePrompt:
+        if self.refusal:
+            return super().read(tokenizer, messages, options, scope)
+        kind = self._setting.kind
+        found = ChatImages(kind.placeholder, kind.margin)
+        text_ids = tokenizer.encode_chat(messages, **options, images=found)
+        if len(found.sources) > MAX_IMAGES:
+            raise InputError(f"messages holds {len(found.sources)} images; send at most {MAX_IMAGES}")
+        pictures = iter([Picture(name, source) for name, source in found.sources])
+        room = options["limit"] - (len(text_ids) - len(found.sources))
+        ids: list[int] = []
+        images: list[tuple[int, _core.Image]] = []
+        for token in text_ids:
+            if token != kind.placeholder:
+                ids.append(token)
+                continue
+            seen = self._see(next(pictures), tokenizer, scope, room, options["limit"])
+            room -= len(seen.layout.ids)
+            images += [(len(ids) + run.start, image) for run, image in zip(seen.layout.runs, seen.images, strict=False)]
+            # A placeholder may lie beyond the vocabulary, since its embedding is never read.
+            ids += [token if token < self._setting.vocabulary else 0 for token in seen.layout.ids]
+        return ImagePrompt(ids, images)
+
+    def _see(self, picture: Picture, tokenizer: Tokenizer, scope: str | None, room: int, limit: int) -> Seen:
+        """Only one image's pixels are held at a time, and the tower runs on none that lacks `room`."""
+        key = scope, picture.digest
+        if (seen := self._cache.get(key)) is None:
+            inputs = self._loaded_processor()(picture)
+            seen = Seen(self._setting.kind.layout(inputs, tokenizer.token_id))
+        if len(seen.layout.ids) > room:
+            raise ImageTooLongError(
+                f"{picture.name} takes {len(seen.layout.ids)} tokens, and so the prompt more than {limit}; "
+                "shorten it, or send fewer or smaller images"
+            )
+        if seen.images or scope is None:
+            return seen
+        with self._tower_lock:
+            if meanwhile := self._cache.get(key):
+                return meanwhile
+            seen = self._cut(picture, seen.layout, self._loaded_tower()(picture.name, inputs))
+            self._cache.add(key, seen)
+        return seen
+
+    def _cut(self, picture: Picture, layout: Layout, rows: np.ndarray) -> Seen:
+        if rows.shape[1] != (tokens := sum(map(len, layout.runs))):
+            raise ConfigError(
+                f"the vision tower made {rows.shape[1]} rows of {picture.name}, and the image processor {tokens} "
+                "tokens; use the processor's files that belong to this model"
+            )
+        parts = enumerate(np.split(rows, len(layout.runs), axis=1))
+        images = [
+            _core.Image(picture.digest + b"%d %d" % (self._version, n), np.ascontiguousarray(part), layout.columns)
+            for n, part in parts
+        ]
+        return Seen(layout, images)
+
+    def attach(self, request: _core.RequestSpec, images: Sequence[tuple[int, _core.Image]]) -> None:
+        if images and (name := self._setting.tower_adapters.get(request.adapter)):
+            raise InputError(f"the adapter {name} changes the vision tower, and so takes no images; {MERGE_ADVICE}")
+        super().attach(request, images)
+
+    def update(self, source: Any, update_engine: Callable[[Any], None]) -> None:
+        source = _rereadable(source)
+        with self.lock.exclusive():
+            update_engine(source)
+            self._absence = ""
+            try:
+                if not self._weights.update(named_tensors(source, self._setting.family)):
+                    return
+            except Error as error:  # Text does not need the tower, so the update stands.
+                self.refusal = f"the vision tower has missed an update: {error}"
+                self._weights.tensors.clear()
+            self._version += 1
+            self._cache.clear()
+            self._unload()
+
+    def sleep(self, stop_engine: Callable[[], None]) -> None:
+        with self.lock.exclusive():
+            stop_engine()
+            self._absence = "the model is asleep; call wake or update_weights"
+            self._unload()
+
+    def wake(self, wake_engine: Callable[[], None]) -> None:
+        with self.lock.exclusive():
+            wake_engine()
+            self._absence = ""
+
+    def close(self) -> None:
+        self._absence = "the model is closed; load it again"
+        self._unload()
+        self._cache.clear()
+        self._weights.tensors.clear()
+
+    def _unload(self) -> None:
+        with self._tower_lock:
+            if self._tower is not None:
+                self._tower.close()
+            self._tower = None
+
+    def companions(self) -> dict[str, bytes]:
+        with self.lock.shared():
+            return self._weights.companion()
