@@ -11,7 +11,10 @@ from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 from shardwise.errors import InputError
 from shardwise.server.errors import quoted
 
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 3
 _PIECE = 2**16

@@ -1,5 +1,6 @@
 """The socket, the HTTP server on it, and the process around them."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -124,5 +125,6 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.collect()
     gc.freeze()  # A full collection would walk all that transformers imported, and stall every stream meanwhile.
+    atexit.register(gc.unfreeze)  # Or libraries that PyTorch brings would report their objects as leaked.
     gc.set_threshold(10_000)  # Or parsing a large body would set off one full collection after another.
     sys.setswitchinterval(0.001)  # The loop waits this long for a thread that renders a template, at every wake.

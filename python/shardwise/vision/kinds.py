@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core
-from shardwise.errors import ConfigError
+from shardwise.errors import ConfigError, UnsupportedError
 from shardwise.families.config import ConfigReader
 from shardwise.families.positions import rope_parameters
 
@@ -65,7 +65,7 @@ class _Qwen(Kind):
         if not isinstance(sections, list | tuple) or [type(count) for count in sections] != [int] * 3:
             raise ConfigError(f"the config has mrope_section={sections!r}; give three whole numbers")
         images = _core.ImageSpec()
-        images.rotary_axes = self._axes(sections, max(len(each.rotary.frequencies) for each in spec.attentions))
+        images.rotary_axes = self._axes(sections, max((len(each.rotary.frequencies) for each in spec.attentions), default=0))
         return images
 
     def _axes(self, sections: Sequence[int], pairs: int) -> list[float]:
@@ -108,7 +108,7 @@ class _Gemma3(Kind):
 
     def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
         if len(inputs["pixel_values"]) > 1:
-            raise ConfigError("the image processor has do_pan_and_scan, which shardwise lacks; set it to false")
+            raise UnsupportedError("the image processor has do_pan_and_scan, which shardwise lacks; set it to false")
         return self._framed(self.config.mm_tokens_per_image)
 
 
@@ -136,6 +136,16 @@ class _Gemma4Unified(_Gemma4):
 
     modules = ("embed_vision",)
     two_way = _core.TwoWayLayers.ALL
+
+    def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
+        """That `forward` also lifts the window within an image, which the engine does not."""
+        layout, text = super().layout(inputs, token_of), self.config.text_config
+        if text.use_bidirectional_attention == "vision" and len(layout.runs[0]) > text.sliding_window:
+            raise UnsupportedError(
+                f"an image takes {len(layout.runs[0])} tokens, which is more than this model's window of "
+                f"{text.sliding_window}; lower max_soft_tokens in its image processor's config"
+            )
+        return layout
 
 
 class _Mistral3(Kind):

@@ -7,7 +7,7 @@ from shardwise.checkpoints.companions import PROCESSOR_FILES
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.repository import Repository, Token
 from shardwise.checkpoints.unmerged import Lora
-from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.errors import Error, UnsupportedError
 from shardwise.families.family import Family
 from shardwise.vision.kinds import KINDS, Kind
 from shardwise.vision.reader import MERGE_ADVICE, Setting, TowerVision, Vision
@@ -79,7 +79,7 @@ def open_vision(
     try:
         kind = _kind(folder)
         weights, spec.images = _weights(folder, kind), kind.image_spec(spec)
-    except (ConfigError, UnsupportedError) as error:
+    except Error as error:
         if images:
             raise
         return Vision(str(error))

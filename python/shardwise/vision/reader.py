@@ -203,7 +203,7 @@ class TowerVision(Vision):
                 if not self._weights.update(named_tensors(source, self._setting.family)):
                     return
             except Error as error:  # Text does not need the tower, so the update stands.
-                self.refusal = f"the vision tower has missed an update: {error}"
+                self.refusal = f"the vision tower has missed an update ({error}); load the model again"
                 self._weights.tensors.clear()
             self._version += 1
             self._cache.clear()

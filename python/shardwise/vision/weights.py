@@ -1,6 +1,7 @@
 """A tower's tensors. They stay in the checkpoint's files until they are needed, and none of this needs PyTorch."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -71,7 +72,7 @@ class TowerWeights:
             lent = values.Loans().lend(key, value, from_gpu=False)
             if key not in self.tensors or not lent.same_values(self.tensors[key]):
                 copy = np.frombuffer(lent.storage.read(0, lent.span * lent.element_type()[1]), np.uint8)
-                changed[key] = StoredTensor(**vars(lent) | {"storage": _core.Storage.borrow(copy)})
+                changed[key] = dataclasses.replace(lent, storage=_core.Storage.borrow(copy))
         self.tensors |= changed
         return bool(changed)
 
@@ -84,5 +85,5 @@ class TowerWeights:
             header[key] = {"dtype": tensor.type_name, "shape": tensor.shape, "data_offsets": (start, end)}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
-        parts = [len(text).to_bytes(8, "little"), text, *(array.data for array in arrays)]
+        parts: list[Any] = [len(text).to_bytes(8, "little"), text, *(array.data for array in arrays)]
         return {TOWER_NAME: b"".join(parts)} if arrays else {}
