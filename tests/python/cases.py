@@ -101,6 +101,46 @@ _NEMOTRON = {
 }
 _LFM = {**_ODD, "layer_types": ["conv", "full_attention"]}
 _MINISTRAL_ROPE = _YARN | {"rope_theta": 1e4, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
+# An index head that matches no key scores it 0. With many heads no two keys tie there, which transformers leaves open.
+_QWEN_4 = _DELTA | {
+    "partial_rotary_factor": 0.5,
+    "hc_count": 3,
+    "hc_lowrank": 20,
+    "indexer_n_heads": 14,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 12,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+_NGRAMS = {
+    "eos_token_id": 7,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 40,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+}
+_INDEXED = {"index_topk": 11, "index_n_heads": 22, "index_head_dim": 16}
+_DEEPSEEK_V4 = {
+    **_USUAL,
+    **_ROUTED,
+    **_INDEXED,
+    "index_topk": 3,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "q_lora_rank": 20,
+    "o_groups": 3,
+    "o_lora_rank": 12,
+    "sliding_window": 9,
+    "n_routed_experts": 7,
+    "swiglu_limit": 1.5,
+    "hc_mult": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+}
 
 # Families with more kinds of blocks, or more switches. Older releases of transformers lack some.
 RECENT = {
@@ -156,8 +196,23 @@ RECENT = {
     "smollm3": ("smollm3", _ODD | {"no_rope_layer_interval": 2}),
     "olmo2": ("olmo2", _ODD),
     "olmo3": ("olmo3", _ODD | _LOCAL_FIRST | {"rope_scaling": _YARN}),
+    "qwen4": ("qwen4_text", _QWEN_4),
+    "qwen4_moe": ("qwen4_moe_text", _QWEN_4 | _SHARED | _NGRAMS),
+    "deepseek_v32": ("deepseek_v32", _LATENT | _INDEXED | {"first_k_dense_replace": 1}),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        _LATENT | _INDEXED | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "index_topk_pattern": "FFS"},
+    ),
+    "kimi_linear": (
+        "kimi_linear",
+        {name: value for name, value in _LATENT.items() if name != "n_routed_experts"}
+        | {"num_local_experts": 12, "q_lora_rank": None, "pad_token_id": None}
+        | {"layer_types": ["linear_attention", "full_attention"], "linear_num_heads": 5, "linear_head_dim": 12},
+    ),
+    "deepseek_v4": ("deepseek_v4", _DEEPSEEK_V4),
 }
-RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe"]
+RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe", "qwen4_moe", "kimi_linear"]
+SPARSE = ["qwen4", "qwen4_moe", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 
 # As SETTINGS and SHAPES below.
 RECENT_SETTINGS = {
@@ -195,6 +250,14 @@ RECENT_SETTINGS = {
     "llama4-two_chosen": ("llama4", {"num_experts_per_tok": 2}),
     "ministral3-window": ("ministral3", {"sliding_window": 9}),
     "smollm3-window": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "qwen4-budget": ("qwen4", {"indexer_budget": 32}),
+    "qwen4-ratio": ("qwen4", {"indexer_compress_ratio": 3}),
+    "qwen4-sigmoid_gate": ("qwen4", {"output_gate_type": "sigmoid"}),
+    "qwen4_moe-separator": ("qwen4_moe", {"eos_token_id": [130, 7]}),
+    "deepseek_v32-yarn": ("deepseek_v32", {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 2.0}}),
+    "deepseek_v4-yarn": ("deepseek_v4", {"rope_scaling": _YARN}),
+    "deepseek_v4-sigmoid": ("deepseek_v4", {"scoring_func": "sigmoid"}),
+    "deepseek_v4-few_iterations": ("deepseek_v4", {"hc_sinkhorn_iters": 1, "hc_eps": 0.01}),
 }
 RECENT_SHAPES = {
     "qwen3_5-biased": (
@@ -216,6 +279,22 @@ RECENT_SHAPES = {
     "qwen2_moe-no_bias": ("qwen2_moe", {"qkv_bias": False, "decoder_sparse_step": 2}),
     "llama4-biased": ("llama4", {"attention_bias": True}),
     "granite-biased": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "qwen4_moe-two_tables": (
+        "qwen4_moe",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "ple_layer_ids": [1, 3],
+            "ngram_size": 5,
+            "ple_conv_kernel_size": 3,
+            "seed": 5,
+        },
+    ),
+    "kimi_linear-query_rank": ("kimi_linear", {"q_lora_rank": 20, "linear_conv_kernel_dim": 3}),
+    "deepseek_v4-long_groups": (
+        "deepseek_v4",
+        {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 128}, "o_groups": 1},
+    ),
     "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
 }
 

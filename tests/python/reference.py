@@ -70,6 +70,8 @@ def randomised(model):
             tensor.data.normal_(0, 0.2, generator=generator)
         else:
             tensor.data.uniform_(0.5, 1.5, generator=generator)
+    for table in (buffer for name, buffer in model.named_buffers() if name.endswith("tid2eid")):
+        table.copy_(torch.rand(len(table), model.config.n_routed_experts, generator=generator).topk(table.shape[1])[1])
     return model.eval()
 
 

@@ -58,6 +58,21 @@ _GEMMA_4_SMALL = _sizes(12, 1536, 6144, heads=8, kv_heads=1) | {
     "use_double_wide_mlp": True,
     "vocab_size_per_layer_input": 32768,
 }
+_QWEN_4_HALF = _QWEN_3_5 | {
+    "eos_token_id": 248044,
+    "ngram_vocab_size_base": 10_000_000,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 20,
+    "partial_rotary_factor": 0.25,
+    "ple_embed_dim": 1024,
+    "ple_layer_ids": [2],
+}
+_KIMI_LINEAR_HALF = {
+    "num_hidden_layers": 14,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3 + ["linear_attention"] * 2,
+}
+_DEEPSEEK_V4_TENTH = {"num_hidden_layers": 4, "compress_ratios": [4, 128, 4, 128], "num_hash_layers": 1}
 _SMALL = {"vocab_size": 32768}  # Or the head would outweigh a few layers.
 
 # An empty config means that the shape is transformers' default for the family.
@@ -80,6 +95,10 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-35b-a3b-half": ("qwen3_5_moe_text", _QWEN_3_5 | {"num_hidden_layers": 20}),
     "glm-4.7-flash-half": ("glm4_moe_lite", {"num_hidden_layers": 24, "rope_theta": 1e6}),
     "nemotron-3-nano-half": ("nemotron_h", _NEMOTRON_3_NANO_HALF),
+    "qwen4-35b-a3b-half": ("qwen4_moe_text", _QWEN_4_HALF),
+    "kimi-linear-half": ("kimi_linear", _KIMI_LINEAR_HALF),
+    "glm-5-four-layers": ("glm_moe_dsa", {"num_hidden_layers": 4, "first_k_dense_replace": 1, "rope_theta": 1e6}),
+    "deepseek-v4-flash-tenth": ("deepseek_v4", _DEEPSEEK_V4_TENTH),
     "qwen3.5-0.8b": ("qwen3_5_text", _QWEN_3_5 | _QWEN_3_5_TINY),
     "lfm2-1.2b": ("lfm2", _LFM_2),
     "gemma-4-small": ("gemma4_text", _GEMMA_4_SMALL | _SMALL),

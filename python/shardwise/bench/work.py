@@ -2,7 +2,8 @@
 
 from shardwise import _core
 
-_NO_PRODUCTS = ("layer_tokens", "conv", "conv_query", "conv_key", "conv_value")  # A table, and convolutions' taps.
+_TABLES = ("layer_tokens", "ngram_table", "token_experts", "pool_positions", "index_positions")
+_NO_PRODUCTS = (*_TABLES, "conv", "conv_query", "conv_key", "conv_value", "ngram_conv")
 
 
 def streamed_matrices(spec: _core.ModelSpec) -> list[str]:
@@ -24,17 +25,24 @@ def linear_weight_bytes(spec: _core.ModelSpec, dtype: _core.DType) -> int:
     return sum(sizes[name] + sizes.get(name.removesuffix("weight") + "scales", 0) for name in streamed_matrices(spec))
 
 
-def _keys_seen(block: _core.AttentionSpec, tokens: int) -> int:
-    window = block.window or tokens
-    return sum(place % window + 1 if block.chunked else min(place + 1, window) for place in range(tokens))
+def _keys_seen(tokens: int, window: int = 0, *, chunked: bool = False, ratio: int = 1) -> int:
+    """By all of a prompt's tokens, if `ratio` of them share a key."""
+    window = window or tokens
+    return sum(place % window + 1 if chunked else min((place + 1) // ratio, window) for place in range(tokens))
 
 
 def _mixing_products(spec: _core.ModelSpec, tokens: int) -> int:
     """Those between tokens. Latent attention counts as expanded, and a scan as one token after another."""
-    total = sum(2 * block.heads * block.head_dim * _keys_seen(block, tokens) for block in spec.attentions)
+    total = sum(own.heads * own.head_dim * _keys_seen(tokens, ratio=own.ratio) for own in spec.indexers if own.heads)
+    for block in spec.attentions:
+        window = block.window or block.indexer.top_k * block.indexer.ratio
+        total += 2 * block.heads * block.head_dim * _keys_seen(tokens, window, chunked=block.chunked)
     for latent in spec.latent_attentions:
         width = latent.key_dim + 2 * len(latent.rotary.frequencies) + latent.value_dim
-        total += latent.heads * width * tokens * (tokens + 1) // 2
+        total += latent.heads * width * _keys_seen(tokens, latent.indexer.top_k)
+    for own in spec.compressed_attentions:
+        pooled = _keys_seen(tokens, own.indexer.top_k, ratio=own.ratio) if own.ratio else 0
+        total += 2 * own.heads * own.head_dim * (_keys_seen(tokens, own.window) + pooled)
     for scan in spec.scans:
         passes = 3 if scan.rule == _core.ScanRule.GATED_DELTA else 2  # The delta rule reads its state twice.
         total += passes * scan.heads * scan.key_dim * scan.value_dim * tokens

@@ -1,6 +1,7 @@
 """Random weights of any size, for measuring speed without a download."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from shardwise import _core
 _ROW_STRIDE = 37
 _TENSOR_STRIDE = 1009
 _DEVIATION = 0.02
+_TABLE_PERIOD = 128  # Rows after which a table of n-grams repeats itself, or the pool would be gigabytes.
 # Vectors that are nowhere near 0 in a trained model. A scan then forgets over some tens of tokens.
 _CONSTANTS = {"scale": 1.0, "expert_scales": 1.0, "scan_norm": 1.0, "scan_skip": 1.0, "scan_step_bias": -4.0}
 
@@ -46,7 +48,10 @@ def random_tensors(
 ) -> dict[str, _core.TiledTensor]:
     """`shapes` is for a drafter, which has more tensors than the spec of its layers names."""
     shapes = shapes or spec.required_tensors() | spec.adapter_tensors()
-    length = len(shapes) * _TENSOR_STRIDE + max(outputs * _ROW_STRIDE + inputs for outputs, inputs in shapes.values())
+    periods = {
+        name: math.gcd(rows, _TABLE_PERIOD) if ".ngram_table." in name else rows for name, (rows, _) in shapes.items()
+    }
+    length = len(shapes) * _TENSOR_STRIDE + max(periods[name] * _ROW_STRIDE + size[1] for name, size in shapes.items())
     pool = _storage(np.random.default_rng(0).standard_normal(length, np.float32) * _DEVIATION, dtype)
     filled = functools.cache(lambda value, count: _storage(np.full(count, value), dtype))
     element_bytes = 4 if dtype == _core.DType.float32 else 2
@@ -54,8 +59,11 @@ def random_tensors(
     def view(index: int, name: str, outputs: int, inputs: int) -> _core.SourceTensor:
         if (value := _constant(name, spec)) is not None:
             return _core.SourceTensor(name, filled(value, outputs), dtype, 0, [outputs], [1])
-        offset = index * _TENSOR_STRIDE * element_bytes
-        return _core.SourceTensor(name, pool, dtype, offset, [outputs, inputs], [_ROW_STRIDE if inputs > 1 else 1, 1])
+        if ".token_experts." in name:
+            ids = _storage(np.arange(outputs * inputs) % spec.moes[0].experts, _core.DType.float32)
+            return _core.SourceTensor(name, ids, _core.DType.float32, 0, [outputs, inputs], [inputs, 1])
+        shape, strides = [outputs // periods[name], periods[name], inputs], [0, _ROW_STRIDE if inputs > 1 else 1, 1]
+        return _core.SourceTensor(name, pool, dtype, index * _TENSOR_STRIDE * element_bytes, shape, strides)
 
     views = {name: view(index, name, *size) for index, (name, size) in enumerate(shapes.items())}
     return {name: _core.TiledTensor([_core.Tile(whole)]) for name, whole in views.items()}

@@ -6,6 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import numpy.typing as npt
+
 from shardwise import _core
 from shardwise.errors import CheckpointError
 
@@ -21,6 +24,7 @@ TORCH_TYPE_NAMES = {
     "torch.int32": "I32",
     "torch.int64": "I64",
 }
+INTEGER_TYPES = {"I32": "<i4", "I64": "<i8"}
 # With the types that only quantised checkpoints use.
 ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "I32": 4, "I64": 8}
 
@@ -69,9 +73,23 @@ class StoredTensor:
             for done, length in parts
         )
 
-    def matrix(self, *, transposed: bool = False, fixed: tuple[int, int] | None = None) -> View:
+    def integers(self) -> npt.NDArray[np.int64]:
+        """For a small tensor of ids."""
+        if self.type_name not in INTEGER_TYPES:
+            raise CheckpointError(f"{self} has type {self.type_name} where whole numbers belong; save the model again")
+        dtype = np.dtype(INTEGER_TYPES[self.type_name])
+        data, strides = (
+            self.storage.read(self.offset, self.span * dtype.itemsize),
+            np.multiply(self.strides, dtype.itemsize),
+        )
+        return np.ndarray(self.shape, dtype, data, strides=strides.tolist()).astype(np.int64)
+
+    def matrix(
+        self, *, transposed: bool = False, fixed: tuple[int, int] | None = None, unit_axes: Sequence[int] = ()
+    ) -> View:
         """All of it, or all at one index of an axis if `fixed` names the two. A vector has one input."""
-        axes, first = list(zip(self.shape, self.strides, strict=True)), 0
+        axes = [pair for axis, pair in enumerate(zip(self.shape, self.strides, strict=True)) if axis not in unit_axes]
+        first = 0
         if fixed is not None:
             axis, index = fixed
             if axis >= len(axes) or index >= self.shape[axis]:

@@ -12,6 +12,7 @@ _log = logging.getLogger("shardwise.checkpoints")
 
 # Older checkpoints store masks and rotary tables, which transformers works out from the config.
 BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask", ".inv_freq", ".position_ids")
+_HASHES = (".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets")  # Likewise, but checked.
 _TASK_HEADS = ("classifier.", "multiple_choice_head.", "qa_outputs.", "score.")
 MAX_PREDICTION_LAYERS = 64
 
@@ -32,7 +33,7 @@ def may_be_unused(family: Family, spec: _core.ModelSpec, config: Mapping[str, An
     """Tells the tensors that the next token's logits are known not to need."""
     starts = (*_TASK_HEADS, *_prediction_layers(spec, config))
     return lambda name: (
-        name.endswith(BUFFERS)
+        name.endswith(BUFFERS + _HASHES)
         or name.rpartition(".")[0].endswith(family.leftovers)
         or family.bare_name(name).startswith(starts)
         or family.is_in_tower(name)

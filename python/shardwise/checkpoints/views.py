@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from shardwise import _core
-from shardwise.checkpoints.tensors import StoredTensor, View
+from shardwise.checkpoints.tensors import INTEGER_TYPES, StoredTensor, View, dense_strides, join_ranks
 from shardwise.errors import CheckpointError
+from shardwise.families import ngrams
 from shardwise.families.family import Axis, Family, Fusion, Module
 
 Tensors = dict[str, _core.TiledTensor]  # By canonical name.
@@ -36,7 +40,7 @@ class Lookup:
         self._stored = stored
 
     @functools.cached_property
-    def _sizes(self) -> dict[str, tuple[int, int]]:
+    def sizes(self) -> dict[str, tuple[int, int]]:
         return self._spec.required_tensors()
 
     @functools.cached_property
@@ -57,7 +61,7 @@ class Lookup:
         modules = self._modules(canonical)
         module = modules.get(self._family.bare_name(tensor.name), next(iter(modules.values())))
         if module.transposed is None:
-            upright = self.stored_shape(canonical, self._sizes[canonical], module)
+            upright = self.stored_shape(canonical, self.sizes[canonical], module)
             return dataclasses.replace(module, transposed=list(tensor.shape) != upright)
         return module
 
@@ -97,7 +101,8 @@ class Lookup:
         )
 
     def _turns(self, canonical: str, fusion: Fusion) -> int:
-        mixer = self._layers[int(parse_canonical(canonical)[1][0])][0]
+        blocks = self._layers[int(parse_canonical(canonical)[1][0])]
+        mixer = next(block for block in blocks if not isinstance(block, _core.NgramSpec))
         mixer = mixer.attention if isinstance(mixer, _core.ParallelSpec) else mixer
         match fusion:
             case Fusion.STACKED:
@@ -109,12 +114,12 @@ class Lookup:
             case Fusion.IN_QUARTERS:
                 return 4
             case Fusion.ALTERNATING:
-                return self._sizes[canonical][0]
+                return self.sizes[canonical][0]
 
     def _shares(self, canonical: str, module: Module) -> tuple[list[int], int]:
         """The rows that each part of a fused tensor has in a turn, and the number of turns."""
         owner, turns = canonical.rsplit(".", 2)[0], self._turns(canonical, module.fusion)
-        sizes = {part: self._sizes[f"{owner}.{part}.weight"] for part in module.parts}
+        sizes = {part: self.sizes[f"{owner}.{part}.weight"] for part in module.parts}
         return [size[1] if part in module.flipped else size[0] // turns for part, size in sizes.items()], turns
 
     def view(self, canonical: str, tensor: StoredTensor) -> View:
@@ -122,7 +127,43 @@ class Lookup:
         module, (_, numbers, parameter) = self.module(canonical, tensor), parse_canonical(canonical)
         fixed = (1, 0) if module.is_depthwise and parameter == "weight" else None
         fixed = (0, int(numbers[1])) if module.all_experts else fixed
-        return self.own_part(canonical, module, tensor.matrix(transposed=bool(module.transposed), fixed=fixed))
+        if module.holds_ids and tensor.type_name in INTEGER_TYPES:
+            tensor = self._ids_as_floats(canonical, tensor)
+        whole = tensor.matrix(transposed=bool(module.transposed), fixed=fixed, unit_axes=module.unit_axes)
+        return self.own_part(canonical, module, whole)
+
+    def _experts(self, canonical: str) -> int:
+        blocks = self._layers[int(parse_canonical(canonical)[1][0])]
+        return next(block.experts for block in blocks if isinstance(block, _core.MoeSpec))
+
+    def _ids_as_floats(self, canonical: str, tensor: StoredTensor) -> StoredTensor:
+        ids, count = tensor.integers(), self._experts(canonical)
+        if (outside := ids[(ids < 0) | (ids >= count)]).size:
+            raise CheckpointError(
+                f"{tensor} names expert {outside[0]}, and the layer has {count}; "
+                "use the config that belongs to these weights"
+            )
+        storage = _core.Storage.borrow(ids.astype(np.float32, order="C"))
+        return StoredTensor(tensor.name, tensor.origin, storage, "F32", tensor.shape, dense_strides(tensor.shape))
+
+    def parts(self, canonical: str) -> list[StoredTensor]:
+        """The runs of its rows, if the files have cut it."""
+        role, numbers, _ = parse_canonical(canonical)
+        for module in self._family.alternatives(role):
+            if module.in_parts:
+                found = (self.find([module.in_parts.format(*numbers, part)]) for part in itertools.count())
+                return [part for part in itertools.takewhile(bool, found) if part]
+        return []
+
+    def check_hashes(self) -> None:
+        """transformers hashes n-grams by the numbers in the files, and the engine by those that the config gives."""
+        for index, (first, *_) in enumerate(self._layers):
+            for name, values in ngrams.stored_hashes(first).items() if isinstance(first, _core.NgramSpec) else ():
+                if (tensor := self.find([name.format(index)])) and tensor.integers().tolist() != values:
+                    raise CheckpointError(
+                        f"{tensor} is not what the config's seed, vocab_size and ngram_vocab_size_base give; "
+                        "use the config that belongs to these weights"
+                    )
 
     def own_part(self, canonical: str, module: Module, whole: View) -> View:
         view = self.own_columns(canonical, module, self.own_rows(canonical, module, whole))
@@ -156,15 +197,16 @@ class Lookup:
         shape[0] += module.skipped_rows
         if module.all_layers is not None:
             shape[module.all_layers] *= len(self._layers)
-        if module.is_bare or canonical.endswith((".bias", "norm.weight")):
+        if (module.is_bare and size[1] == 1 and not module.holds_ids) or canonical.endswith((".bias", "norm.weight")):
             shape.pop()
         elif module.is_depthwise:
             shape.insert(1, 1)
         elif module.transposed:
             shape.reverse()
         if module.all_experts:
-            blocks = self._layers[int(parse_canonical(canonical)[1][0])]
-            shape.insert(0, next(block.experts for block in blocks if isinstance(block, _core.MoeSpec)))
+            shape.insert(0, self._experts(canonical))
+        for axis in module.unit_axes:
+            shape.insert(axis, 1)
         return shape
 
     def check_shape(self, canonical: str, size: tuple[int, int], tensor: StoredTensor) -> None:
@@ -192,6 +234,11 @@ def canonical_views(
     return views
 
 
+def _cut_tables(lookup: Lookup, spec: _core.ModelSpec) -> dict[str, list[StoredTensor]]:
+    tables = (f"layers.{index}.ngram_table.weight" for index in range(len(spec.layers) if spec.ngrams else 0))
+    return {canonical: parts for canonical in tables if (parts := lookup.parts(canonical))}
+
+
 def unused_tensors(
     family: Family, spec: _core.ModelSpec, stored: Mapping[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
@@ -199,6 +246,7 @@ def unused_tensors(
     lookup = Lookup(family, spec, stored)
     wanted = (*spec.required_tensors(), "head.weight")
     used = {tensor.name for canonical in wanted for tensor in lookup.find_all(lookup.names(canonical))}
+    used |= {part.name for parts in _cut_tables(lookup, spec).values() for part in parts}
     return {name: tensor for name, tensor in stored.items() if name not in used}
 
 
@@ -214,7 +262,9 @@ def canonical_tensors(
     tokens, head = (lookup.find(lookup.names(name)) for name in ("tokens.weight", "head.weight"))
     if spec.tied_head and head and (not head.same_values(tokens) if tokens else "tokens.weight" in (known or {})):
         spec.tied_head = False
-    views = canonical_views(family, spec, stored, known)
+    lookup.check_hashes()
+    cut = {canonical: [part.matrix() for part in parts] for canonical, parts in _cut_tables(lookup, spec).items()}
+    views = canonical_views(family, spec, stored, {**(known or {}), **{name: parts[0] for name, parts in cut.items()}})
     for canonical in views:
         lookup.refuse_ambiguity(canonical)
-    return whole_tensors(views)
+    return whole_tensors(views) | {name: join_ranks(parts, lookup.sizes[name]) for name, parts in cut.items()}

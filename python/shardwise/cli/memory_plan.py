@@ -34,6 +34,7 @@ class Plan:
     speculate: str | None
     adapters: list[str]
     vision_tower: int  # Its bytes, which are among the weights of rank 0. Zero unless it was asked for.
+    host_tables: int  # The bytes of n-gram tables that all ranks together keep in host memory, beside their GPUs.
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -90,7 +91,9 @@ def plan(
     setup.stages, setup.speculation = placed.stages, options.speculation
     setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
-    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in _core.estimate_memory(spec, setup)]
+    uses = _core.estimate_memory(spec, setup)
+    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in uses]
+    tables = sum(use.host_weights for use in uses)
     tower = tower_parameters(folder) * (4 if stored == _core.DType.float32 else 2) if images else 0
     ranks[0] = replace(ranks[0], weights=ranks[0].weights + tower)
 
@@ -107,6 +110,9 @@ def plan(
     misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
+    if misfit is None and not size and tables > (free := _core.free_memory_of("cpu").free):
+        needed, available = map(_core.format_bytes, (tables, free))
+        misfit = f"the n-gram tables need {needed} of host memory, and {available} is free"
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
     verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
     quantized, kind = devices.quantization_name(spec.quantization), "cuda" if placed.on_gpu else "cpu"
@@ -130,4 +136,5 @@ def plan(
         speculate,
         spec.adapter_names,
         tower,
+        tables,
     )

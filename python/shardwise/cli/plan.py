@@ -31,6 +31,8 @@ def _print_table(result: memory_plan.Plan) -> None:
         work += f", with the adapters {', '.join(result.adapters)}"
     if result.vision_tower:
         work += f", with a vision tower of {_core.format_bytes(result.vision_tower)} on rank 0"
+    if result.host_tables:
+        work += f", with {_core.format_bytes(result.host_tables)} of n-gram tables in host memory"
     output.show(f"{result.model} in {types} on {result.device}, for {work}", table, result.verdict)
     if result.advice:
         output.show(result.advice)

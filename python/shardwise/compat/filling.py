@@ -76,6 +76,13 @@ def filled_names(anatomy: Anatomy) -> set[str]:
     return names
 
 
+def _held_type(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
+    """As from_pretrained keeps it."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return dtype
+    return torch.promote_types(dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+
+
 def fill(
     anatomy: Anatomy, tensors: Tensors, device: torch.device, dtype: torch.dtype, head: Head | None = None
 ) -> None:
@@ -84,8 +91,7 @@ def fill(
     filled: dict[str, torch.Tensor] = {}
     for canonical, view in views.items():
         if view.tensor.name not in filled:
-            is_buffer = not isinstance(anatomy.weight(view.tensor.name), torch.nn.Parameter)
-            held = torch.promote_types(dtype, torch.float32) if is_buffer else dtype  # As from_pretrained keeps them.
+            held = _held_type(anatomy.weight(view.tensor.name), dtype)
             filled[view.tensor.name] = torch.zeros(view.tensor.shape, device=device, dtype=held)
         _copy(tensors[canonical], view, filled[view.tensor.name])
 

@@ -47,8 +47,9 @@ def gather_hidden_states(
     if hidden == _core.HiddenStates.NONE:
         return ()
     inner = len(spec.layers) if hidden == _core.HiddenStates.ALL else 0
-    widths = [spec.hidden] * inner + [spec.embedding]
-    stride = max(spec.hidden, spec.embedding)
+    streams = spec.streams
+    widths = [streams.count * spec.hidden] * inner + [spec.embedding]
+    stride = max(streams.count * spec.hidden, spec.embedding)
     rows = [result.hidden.reshape(len(widths), -1, stride) for _, result in results]
     places, count = np.full((len(sources), sources.shape[1] + 1), -1), 0  # The last column is for the -1s.
     for run, _ in results:
@@ -62,4 +63,7 @@ def gather_hidden_states(
     if not is_in_order:
         packed = packed[:, torch.from_numpy(picks)]
     states = packed.view(len(widths), *sources.shape, stride)
-    return tuple(states[index, :, :, :width].contiguous() for index, width in enumerate(widths))
+    each = [states[index, :, :, :width].contiguous() for index, width in enumerate(widths)]
+    if streams.mixing == _core.StreamMixing.SINKHORN:  # transformers gives those streams an axis.
+        each[:inner] = [state.unflatten(-1, (streams.count, -1)) for state in each[:inner]]
+    return tuple(each)

@@ -32,7 +32,7 @@ def require_weights(model: torch.nn.Module) -> None:
 
 
 def _readable(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float64 else dtype
+    return torch.float32 if dtype == torch.float64 or (not dtype.is_floating_point and dtype.itemsize > 1) else dtype
 
 
 def describe_parameters(anatomy: Anatomy) -> dict[str, StoredTensor]:

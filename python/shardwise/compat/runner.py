@@ -145,8 +145,9 @@ class Runner:
 
     @functools.cached_property
     def _is_rigid(self) -> bool:
-        """Whether a recurrent state or chunks of attention leave no way to pass over a token, or to run padding."""
-        return self._is_recurrent or any(block.chunked for block in self._attentions)
+        """Whether a recurrent state, chunks or chosen keys leave no way to pass over a token, or to run padding."""
+        is_sparse = any(indexer.top_k for indexer in self.spec.indexers) or bool(self.spec.compressed_attentions)
+        return self._is_recurrent or is_sparse or any(block.chunked for block in self._attentions)
 
     def exchange(self, topic: str, mine: bytes) -> list[bytes]:
         return self.engine.exchange(topic, mine)

@@ -12,10 +12,11 @@ from shardwise.families.family import Family
 from shardwise.families.wrappers import WRAPPERS
 
 _FILES = """
-    bert bloom codegen deepseek_v3 distilbert falcon gemma2 gemma3 gemma4 gemma4_unified glm4_moe glm4_moe_lite gpt2
-    gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite lfm2 lfm2_moe llama llama4 minimax_m2 ministral3 mistral mixtral
-    mpt muse_glimmer nemotron_h olmo2 olmo3 opt phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe
-    qwen3_next qwen3_vl qwen3_vl_moe roberta smollm3 starcoder2 xlm_roberta
+    bert bloom codegen deepseek_v3 deepseek_v32 deepseek_v4 distilbert falcon gemma2 gemma3 gemma4 gemma4_unified
+    glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite kimi_linear lfm2 lfm2_moe
+    llama llama4 minimax_m2 ministral3 mistral mixtral mpt muse_glimmer nemotron_h olmo2 olmo3 opt phi phi3 qwen2
+    qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe
+    roberta smollm3 starcoder2 xlm_roberta
 """
 _DEFINED = (importlib.import_module(f"{__name__}.{name}").FAMILY for name in _FILES.split())
 FAMILIES: dict[str, Family] = {family.model_type: family for family in _DEFINED}

@@ -4,26 +4,41 @@ from typing import Any, TypeVar, cast
 
 from shardwise._core import (
     AttentionSpec,
+    CompressedAttentionSpec,
+    IndexerSpec,
     LatentAttentionSpec,
     LayerInputSpec,
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    NgramSpec,
     ParallelSpec,
     RotarySpec,
     RouterScore,
     RouterSpec,
     ScanSpec,
     ShortConvSpec,
+    StreamsSpec,
     TemperatureSpec,
 )
 from shardwise.errors import ConfigError
 from shardwise.families.config import ConfigReader
 
 Block = (
-    AttentionSpec | LatentAttentionSpec | ScanSpec | ShortConvSpec | MlpSpec | MoeSpec | ParallelSpec | LayerInputSpec
+    AttentionSpec
+    | LatentAttentionSpec
+    | ScanSpec
+    | ShortConvSpec
+    | MlpSpec
+    | MoeSpec
+    | ParallelSpec
+    | LayerInputSpec
+    | CompressedAttentionSpec
+    | NgramSpec
 )
-_Spec = TypeVar("_Spec", bound=Block | RotarySpec | RouterSpec | TemperatureSpec | ModelSpec)
+_Spec = TypeVar(
+    "_Spec", bound=Block | IndexerSpec | RotarySpec | RouterSpec | StreamsSpec | TemperatureSpec | ModelSpec
+)
 
 
 def changed(spec: _Spec, **fields: Any) -> _Spec:

@@ -1,19 +1,16 @@
 """DeepSeek-V3 and Kimi K2: latent attention, and after some dense layers experts beside a shared one."""
 
-from shardwise._core import LatentAttentionSpec, ModelSpec, RotaryLayout
+from shardwise._core import LatentAttentionSpec, ModelSpec, RotaryLayout, RotarySpec
 from shardwise.families import experts, llama
 from shardwise.families.blocks import Block, changed
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import WRAPPER_PREFIXES, Family, Fusion, Modules, fused, vector
+from shardwise.families.family import WRAPPER_PREFIXES, Family, Fusion, Modules, bare, fused
 from shardwise.families.positions import rope_parameters, whole_rotary, yarn_score_gain
 
 
-def _latent_attention(config: ConfigReader) -> tuple[LatentAttentionSpec, int]:
-    """Also returns the context."""
-    heads, key_dim, rotated = map(config.size, ("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim"))
+def latent_attention(config: ConfigReader, rotary: RotarySpec, score_gain: float = 1) -> LatentAttentionSpec:
+    heads, key_dim = map(config.size, ("num_attention_heads", "qk_nope_head_dim"))
     config.require("num_key_value_heads", heads)
-    parameters = rope_parameters(config)
-    rotary, context = whole_rotary(rotated, parameters)
     return changed(
         LatentAttentionSpec(),
         heads=heads,
@@ -21,17 +18,29 @@ def _latent_attention(config: ConfigReader) -> tuple[LatentAttentionSpec, int]:
         latent=config.size("kv_lora_rank"),
         key_dim=key_dim,
         value_dim=config.size("v_head_dim"),
-        scale=(key_dim + rotated) ** -0.5 * yarn_score_gain(parameters),
-        rotary=changed(rotary, layout=RotaryLayout.INTERLEAVED if config.rope_interleave else RotaryLayout.HALVES),
+        scale=(key_dim + config.size("qk_rope_head_dim")) ** -0.5 * score_gain,
+        rotary=rotary,
         bias=config.attention_bias,
-    ), context
+    )
 
 
-def feeds(config: ConfigReader, are_sparse: list[bool]) -> list[Block]:
+def rotating_attention(config: ConfigReader) -> tuple[LatentAttentionSpec, int]:
+    """Also returns the context."""
+    parameters = rope_parameters(config)
+    rotary, context = whole_rotary(config.size("qk_rope_head_dim"), parameters)
+    layout = RotaryLayout.INTERLEAVED if getattr(config, "rope_interleave", True) else RotaryLayout.HALVES
+    return latent_attention(config, changed(rotary, layout=layout), yarn_score_gain(parameters)), context
+
+
+def feeds(config: ConfigReader, are_sparse: list[bool], count: str = "n_routed_experts") -> list[Block]:
     config.require("moe_layer_freq", 1)
     dense, shared = llama.gated_mlp(config), config.count("n_shared_experts") * config.size("moe_intermediate_size")
-    sparse = experts.in_groups(config, dense, shared_width=shared)
+    sparse = experts.in_groups(config, dense, count, shared_width=shared)
     return [sparse if is_sparse else dense for is_sparse in are_sparse]
+
+
+def listed_sparse_layers(config: ConfigReader) -> list[bool]:
+    return [kind == "sparse" for kind in config.of_each_layer("mlp_layer_types", ("dense", "sparse"))]
 
 
 def sparse_layers(config: ConfigReader) -> list[bool]:
@@ -39,7 +48,7 @@ def sparse_layers(config: ConfigReader) -> list[bool]:
 
 
 def spec_with(config: ConfigReader, are_sparse: list[bool]) -> ModelSpec:
-    attend, context = _latent_attention(config)
+    attend, context = rotating_attention(config)
     return llama.rms_model(config, context=context, layers=[[attend, feed] for feed in feeds(config, are_sparse)])
 
 
@@ -50,7 +59,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
 EXPERTS: Modules = {
     **experts.modules(),
     **experts.shared_modules("mlp.shared_experts"),
-    "choice_bias": vector("layers.{}.mlp.gate.e_score_correction_bias"),
+    "choice_bias": bare("layers.{}.mlp.gate.e_score_correction_bias"),
 }
 
 MODULES: Modules = {

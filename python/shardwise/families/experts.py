@@ -54,7 +54,7 @@ def at_steps(config: ConfigReader, dense: MlpSpec, **fields: Any) -> list[Block]
     return [sparse if count and (index + 1) % step == 0 and index not in never else dense for index in layers]
 
 
-def in_groups(config: ConfigReader, dense: MlpSpec, **fields: Any) -> MoeSpec:
+def in_groups(config: ConfigReader, dense: MlpSpec, count: str = "n_routed_experts", **fields: Any) -> MoeSpec:
     """Experts in DeepSeek's style: sigmoid scores, chosen with a bias from the best groups."""
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
@@ -67,7 +67,7 @@ def in_groups(config: ConfigReader, dense: MlpSpec, **fields: Any) -> MoeSpec:
     )
     return moe(
         changed(dense, width=config.size("moe_intermediate_size")),
-        experts=config.size("n_routed_experts"),
+        experts=config.size(count),
         top_k=config.size("num_experts_per_tok"),
         normalizes=bool(config.norm_topk_prob),
         router=router,

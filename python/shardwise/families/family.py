@@ -38,7 +38,10 @@ class Module:
     fusion: Fusion = Fusion.STACKED
     flipped: tuple[str, ...] = ()  # The parts whose canonical form has each turn's rows transposed.
     skipped_rows: int = 0
-    is_bare: bool = False  # `name` is a vector's own, with no ".weight" after it.
+    is_bare: bool = False  # `name` is the tensor's own, with no ".weight" after it.
+    unit_axes: tuple[int, ...] = ()  # Further axes that it is stored with, each of size 1.
+    holds_ids: bool = False  # A table of experts' numbers.
+    in_parts: str = ""  # The name of each run of its rows, if files may cut it. A second "{}" numbers them.
     all_experts: bool = False  # `name` is that of a tensor [experts, ...]. Its biases add "_bias".
     all_layers: Axis | None = None  # Along which the layers have equal shares of one matrix.
     is_depthwise: bool = False  # A convolution's weight, [channels, 1, taps].
@@ -58,8 +61,17 @@ def fused(name: str, parts: tuple[str, ...], fusion: Fusion = Fusion.STACKED, **
     return dict.fromkeys(parts, Module(name, parts=parts, fusion=fusion, **fields))
 
 
-def vector(name: str) -> Module:
-    return Module(name, is_bare=True)
+def bare(name: str, **fields: Any) -> Module:
+    return Module(name, is_bare=True, **fields)
+
+
+def either(*layouts: Modules) -> Modules:
+    """Each role's entries in all of the layouts, as alternatives."""
+    entries: dict[str, list[str | Module]] = {}
+    for layout in layouts:
+        for role, entry in layout.items():
+            entries.setdefault(role, []).extend(entry if isinstance(entry, tuple) else [entry])
+    return {role: tuple(dict.fromkeys(listed)) for role, listed in entries.items()}
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,7 @@ class Family:
         return self.bare_name(tensor).partition(".")[0] in {module.name.partition(".")[0] for module in self._listed()}
 
     def bare_names(self) -> set[str]:
-        """The last part of each name that is a vector's own. A live model holds some of those as buffers."""
+        """The last part of each name that is a tensor's own. A live model holds some of those as buffers."""
         return {module.name.rpartition(".")[2] for module in self._listed() if module.is_bare}
 
     def _listed(self) -> list[Module]:

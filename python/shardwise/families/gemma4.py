@@ -4,7 +4,7 @@ from shardwise._core import AttentionSpec, LayerInputSpec, ModelSpec
 from shardwise.families import experts, gemma2, llama, qwen3
 from shardwise.families.blocks import Block, attention, changed, layer_windows, moe, router
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import WRAPPER_PREFIXES, Axis, Family, Module, Modules, vector
+from shardwise.families.family import WRAPPER_PREFIXES, Axis, Family, Module, Modules, bare
 from shardwise.families.positions import local_rotary, rope_parameters, whole_rotary
 
 
@@ -82,10 +82,10 @@ MODULES: Modules = {
     **qwen3.HEAD_NORMS,
     **experts.stacked_or_apart("layers.{}.experts"),
     **experts.shared_modules("mlp"),
-    "scale": vector("layers.{}.layer_scalar"),
+    "scale": bare("layers.{}.layer_scalar"),
     "router": "layers.{}.router.proj",
-    "router_norm": vector("layers.{}.router.scale"),
-    "expert_scales": vector("layers.{}.router.per_expert_scale"),
+    "router_norm": bare("layers.{}.router.scale"),
+    "expert_scales": bare("layers.{}.router.per_expert_scale"),
     "shared_out_norm": "layers.{}.post_feedforward_layernorm_1",
     "experts_norm": "layers.{}.pre_feedforward_layernorm_2",
     "experts_out_norm": "layers.{}.post_feedforward_layernorm_2",

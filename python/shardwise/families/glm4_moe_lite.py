@@ -7,8 +7,7 @@ from shardwise.families.family import Family
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
-    kinds = config.of_each_layer("mlp_layer_types", ("dense", "sparse"))
-    return deepseek_v3.spec_with(config, [kind == "sparse" for kind in kinds])
+    return deepseek_v3.spec_with(config, deepseek_v3.listed_sparse_layers(config))
 
 
 FAMILY = Family("glm4_moe_lite", _spec, "model.", deepseek_v3.MODULES, deepseek_v3.FAMILY.irrelevant)

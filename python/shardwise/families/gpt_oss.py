@@ -4,7 +4,7 @@ from shardwise._core import Activation, ModelSpec
 from shardwise.families import experts, llama
 from shardwise.families.blocks import changed, layer_windows, mlp, moe, router
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Fusion, Modules, vector
+from shardwise.families.family import Family, Fusion, Modules, bare
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -26,7 +26,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
 MODULES: Modules = {
     **llama.MODULES,
     **experts.stacked_modules("layers.{}.mlp.experts", Fusion.ALTERNATING, transposed=True),
-    "sinks": vector("layers.{}.self_attn.sinks"),
+    "sinks": bare("layers.{}.self_attn.sinks"),
     "router": "layers.{}.mlp.router",
 }
 

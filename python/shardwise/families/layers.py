@@ -5,6 +5,7 @@ from typing import Any
 
 _ONE_FOR_EACH = (
     "attention_layers",
+    "indexer_types",
     "layer_rope_theta",
     "layer_types",
     "layers_block_type",
@@ -12,6 +13,7 @@ _ONE_FOR_EACH = (
     "no_rope_layers",
 )
 _INDICES = ("full_attn_idxs", "mlp_only_layers", "moe_layers")
+_INDICES_FROM_1 = ("ple_layer_ids",)
 _FIRST_SO_MANY = ("first_k_dense_replace", "num_dense_layers")
 _LAST_SO_MANY = ("num_kv_shared_layers",)
 
@@ -26,6 +28,8 @@ def keep_layers(config: Any, kept: Sequence[int]) -> None:
             setattr(config, name, [value[index] for index in kept])
         elif value and name in _INDICES:
             setattr(config, name, [place for place, index in enumerate(kept) if index in value])
+        elif value and name in _INDICES_FROM_1:
+            setattr(config, name, [place + 1 for place, index in enumerate(kept) if index + 1 in value])
         elif value and name in _FIRST_SO_MANY:
             setattr(config, name, sum(index < value for index in kept))
         elif value and name in _LAST_SO_MANY:

@@ -4,7 +4,7 @@ from shardwise._core import Activation, ModelSpec
 from shardwise.families import experts, lfm2
 from shardwise.families.blocks import changed, mlp, moe, sigmoid_router
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Modules, vector
+from shardwise.families.family import Family, Modules, bare
 
 
 def _spec(config: ConfigReader) -> ModelSpec:
@@ -26,7 +26,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
 MODULES: Modules = {
     **lfm2.MODULES,
     **experts.modules("feed_forward", ("w1", "w3", "w2")),
-    "choice_bias": vector("layers.{}.feed_forward.expert_bias"),
+    "choice_bias": bare("layers.{}.feed_forward.expert_bias"),
 }
 
 FAMILY = Family("lfm2_moe", _spec, "model.", MODULES, experts.IRRELEVANT)

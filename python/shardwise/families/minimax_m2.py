@@ -4,7 +4,7 @@ from shardwise._core import ModelSpec
 from shardwise.families import experts, llama, mixtral, qwen3
 from shardwise.families.blocks import moe, sigmoid_router
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Modules, vector
+from shardwise.families.family import Family, Modules, bare
 from shardwise.families.positions import partial_rotary, rope_parameters
 
 # Published configs have these, and transformers reads none of them.
@@ -35,9 +35,7 @@ def _spec(config: ConfigReader) -> ModelSpec:
 MODULES: Modules = {
     **mixtral.MODULES,
     **qwen3.HEAD_NORMS,
-    "choice_bias": tuple(
-        vector(f"layers.{{}}.{block}.e_score_correction_bias") for block in ("block_sparse_moe", "mlp")
-    ),
+    "choice_bias": tuple(bare(f"layers.{{}}.{block}.e_score_correction_bias") for block in ("block_sparse_moe", "mlp")),
 }
 
 FAMILY = Family("minimax_m2", _spec, "model.", MODULES, experts.IRRELEVANT, towers=("mtp",))

@@ -6,7 +6,7 @@ from shardwise._core import ModelSpec, ScanRule, ScanSpec
 from shardwise.families import experts, llama
 from shardwise.families.blocks import changed, mlp, require_silu
 from shardwise.families.config import ConfigReader
-from shardwise.families.family import Family, Module, Modules, fused, vector
+from shardwise.families.family import Family, Module, Modules, bare, fused
 
 _NO_LIMIT = 1e38  # Configs write infinity as a number beyond float32.
 
@@ -60,15 +60,15 @@ MODULES: Modules = {
     "attention_out": _MIXER + "o_proj",
     **fused(_MIXER + "in_proj", ("scan_gate", "scan_value", "scan_key", "scan_query", "scan_step")),
     **fused(_MIXER + "conv1d", ("conv_value", "conv_key", "conv_query"), is_depthwise=True),
-    "scan_decay": vector(_MIXER + "A_log"),
-    "scan_step_bias": vector(_MIXER + "dt_bias"),
-    "scan_skip": vector(_MIXER + "D"),
+    "scan_decay": bare(_MIXER + "A_log"),
+    "scan_step_bias": bare(_MIXER + "dt_bias"),
+    "scan_skip": bare(_MIXER + "D"),
     "scan_norm": _MIXER + "norm",
     "scan_out": _MIXER + "out_proj",
     "up": _MIXER + "up_proj",
     "down": _MIXER + "down_proj",
     "router": _MIXER + "gate",
-    "choice_bias": vector(_MIXER + "gate.e_score_correction_bias"),
+    "choice_bias": bare(_MIXER + "gate.e_score_correction_bias"),
     "experts.up": (_MIXER + "experts.{}.up_proj", Module(_MIXER + "experts.up_proj", all_experts=True)),
     "experts.down": (_MIXER + "experts.{}.down_proj", Module(_MIXER + "experts.down_proj", all_experts=True)),
     "experts_in": _MIXER + "fc1_latent_proj",

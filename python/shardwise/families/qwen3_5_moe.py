@@ -2,23 +2,26 @@
 
 import dataclasses
 
-from shardwise._core import ModelSpec
+from shardwise._core import ModelSpec, MoeSpec
 from shardwise.families import experts, qwen2_moe, qwen3_5
 from shardwise.families.blocks import mlp, moe
 from shardwise.families.config import ConfigReader
 
 
-def _spec(config: ConfigReader) -> ModelSpec:
+def sparse_mlp(config: ConfigReader, *, normalizes: bool) -> MoeSpec:
     config.require("mlp_only_layers", [])
-    config.require("norm_topk_prob", True)
-    sparse = moe(
+    return moe(
         mlp(config.size("moe_intermediate_size"), config.activation("hidden_act"), gated=True),
         experts=config.size("num_experts"),
         top_k=config.size("num_experts_per_tok"),
-        normalizes=True,
+        normalizes=normalizes,
         **qwen2_moe.shared_expert(config),
     )
-    return qwen3_5.spec_with(config, [sparse] * config.size("num_hidden_layers"))
+
+
+def _spec(config: ConfigReader) -> ModelSpec:
+    config.require("norm_topk_prob", True)
+    return qwen3_5.spec_with(config, [sparse_mlp(config, normalizes=True)] * config.size("num_hidden_layers"))
 
 
 FAMILY = dataclasses.replace(

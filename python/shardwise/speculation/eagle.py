@@ -4,7 +4,7 @@ from shardwise import _core
 from shardwise.errors import ConfigError
 from shardwise.families import llama, qwen3
 from shardwise.families.blocks import changed
-from shardwise.families.family import Module, vector
+from shardwise.families.family import Module, bare
 from shardwise.families.positions import partial_rotary, rope_parameters
 from shardwise.speculation.drafter import Target
 from shardwise.speculation.head_config import RETRAIN, HeadConfig, layers_spec
@@ -39,7 +39,7 @@ def _layout(spec: _core.DraftSpec) -> Layout:
     """A lone layer may be called midlayer. In the first layer, input_layernorm is for the token's embedding."""
     usual = llama.MODULES | qwen3.HEAD_NORMS | {"token_norm": "layers.0.input_layernorm"}
     modules: dict[str, str | Module | tuple[str | Module, ...]] = {**usual, "fc": "fc", "tap_norm": "input_norm"}
-    modules |= {f"tap_norms.{index}": vector(f"fc_norm.{index}.weight") for index in range(len(spec.taps))}
+    modules |= {f"tap_norms.{index}": bare(f"fc_norm.{index}.weight") for index in range(len(spec.taps))}
     if len(spec.model.layers) == 1:
         inside = {role: name for role, name in usual.items() if name.startswith("layers.")}
         modules |= {role: (name, "midlayer." + name.split(".", 2)[2]) for role, name in inside.items()}

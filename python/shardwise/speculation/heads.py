@@ -9,7 +9,7 @@ from shardwise import _core
 from shardwise.checkpoints.comparison import Matrix, same_bands
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.quantized.reader import find_quantized, shared_formats
-from shardwise.checkpoints.tensors import StoredTensor, View
+from shardwise.checkpoints.tensors import INTEGER_TYPES, StoredTensor, View
 from shardwise.checkpoints.unused import BUFFERS
 from shardwise.checkpoints.views import Lookup, Tensors, whole_tensors
 from shardwise.errors import CheckpointError
@@ -17,8 +17,13 @@ from shardwise.families.family import Family, Modules
 from shardwise.speculation.drafter import PREFIX, Drafter, Target
 from shardwise.speculation.head_config import RETRAIN
 
-_ALWAYS_DENSE = ("fc", "markov_tokens", "markov_head")  # Codes of these are decoded as they load.
-_OFFSET_TYPES = {"I32": "<i4", "I64": "<i8"}
+_ALWAYS_DENSE = (
+    "fc",
+    "token_projection",
+    "state_projection",
+    "markov_tokens",
+    "markov_head",
+)  # Codes of these are decoded as they load.
 _COMPARED_ROWS = 64
 
 
@@ -39,14 +44,12 @@ class Layout:
 
 def _token_ids(offsets: StoredTensor, rows: int, vocabulary: int) -> list[int]:
     """`offsets` is d2t, which holds the model's id of each row of the head, less the row's number."""
-    if offsets.type_name not in _OFFSET_TYPES or offsets.shape != (rows,):
+    if offsets.type_name not in INTEGER_TYPES or offsets.shape != (rows,):
         raise CheckpointError(
             f"{offsets} has shape {list(offsets.shape)} and type {offsets.type_name} where the config needs {rows} "
             "whole numbers; use the config that belongs to these weights"
         )
-    dtype = np.dtype(_OFFSET_TYPES[offsets.type_name])
-    values = np.frombuffer(offsets.storage.read(offsets.offset, offsets.span * dtype.itemsize), dtype)
-    ids = np.arange(rows) + values[np.arange(rows) * offsets.strides[0]]
+    ids = np.arange(rows) + offsets.integers()
     if (outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
         raise CheckpointError(
             f"{offsets} maps row {outside[0]} to token {ids[outside[0]]}, and the model has {vocabulary} tokens; "

@@ -5,6 +5,7 @@ import dataclasses
 from shardwise import _core
 from shardwise.checkpoints.unused import MAX_PREDICTION_LAYERS
 from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.families import qwen4
 from shardwise.families.blocks import changed
 from shardwise.families.config import ConfigReader
 from shardwise.families.family import Family, Module
@@ -12,6 +13,7 @@ from shardwise.speculation.drafter import Target
 from shardwise.speculation.heads import Heads, Layout
 
 _ADVICE = 'use "lookup", or name a drafter'
+_ATTENTION = _core.AttentionSpec | _core.LatentAttentionSpec
 
 
 def _layer_modules(family: Family, layer: str) -> dict[str, tuple[Module, ...]]:
@@ -36,6 +38,14 @@ def _beside_the_layers(target: Target) -> Layout:
     return Layout({**_layer_modules(target.family, "mtp.layers.0."), **own}, later, "mtp.", target.family.prefixes)
 
 
+def _on_streams(target: Target) -> Layout:
+    """Qwen4's project the token and each stream apart, and end in a mixer."""
+    usual = _beside_the_layers(target)
+    own = {"token_projection": "mtp.fc_embedding", "state_projection": "mtp.fc_hidden"}
+    mixer = qwen4.mixer_modules("final", "mtp.hyper_connection_mixer")
+    return dataclasses.replace(usual, modules={**usual.modules, **own, **mixer})
+
+
 def _after_the_last_layer(target: Target) -> Layout:
     """As DeepSeek and GLM keep them, with copies of the token table and the head."""
     layer = f"layers.{len(target.spec.layers)}."
@@ -47,18 +57,23 @@ def _after_the_last_layer(target: Target) -> Layout:
 
 _LAYOUTS = {
     "deepseek_v3": _after_the_last_layer,
+    "deepseek_v32": _after_the_last_layer,
     "glm4_moe": _after_the_last_layer,
     "glm4_moe_lite": _after_the_last_layer,
+    "glm_moe_dsa": _after_the_last_layer,
     "qwen3_5_moe_text": _beside_the_layers,
     "qwen3_5_text": _beside_the_layers,
     "qwen3_next": _beside_the_layers,
+    "qwen4_exp_text": _on_streams,
+    "qwen4_moe_text": _on_streams,
+    "qwen4_text": _on_streams,
 }
 
 
 def mtp_spec(target: _core.ModelSpec) -> _core.DraftSpec:
     """One layer like the model's own: with attention even if most are recurrent, and with experts if any has them."""
-    layers = target.layers
-    mixers = [mixer for mixer, _ in layers if not isinstance(mixer, _core.ScanSpec)]
+    layers = [layer[-2:] for layer in target.layers]
+    mixers = [mixer for mixer, _ in layers if isinstance(mixer, _ATTENTION) and not mixer.indexer.reuses_choice]
     feed = next((feed for _, feed in reversed(layers) if isinstance(feed, _core.MoeSpec)), layers[-1][1])
     if not mixers:
         raise ConfigError(f"the model has no layer of attention, so it can have no prediction heads; {_ADVICE}")
@@ -75,7 +90,7 @@ def prediction_heads(target: Target) -> Heads:
     if model_type not in _LAYOUTS:
         raise UnsupportedError(
             f"shardwise knows no prediction heads of {model_type} models, only those of Qwen3.5, Qwen3-Next, "
-            f"DeepSeek-V3 and GLM-4 MoE; {_ADVICE}"
+            f"Qwen4, DeepSeek-V3 and V3.2, GLM-4 MoE and GLM-5; {_ADVICE}"
         )
     if folder is None:
         raise ConfigError(

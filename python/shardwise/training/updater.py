@@ -11,7 +11,7 @@ from typing import Any
 from shardwise import _core
 from shardwise.checkpoints.tensors import View
 from shardwise.checkpoints.unused import may_be_unused
-from shardwise.checkpoints.views import Lookup, Tensors, whole_tensors
+from shardwise.checkpoints.views import Lookup, Tensors, parse_canonical, whole_tensors
 from shardwise.errors import Error, InputError, UnsupportedError
 from shardwise.families.family import Family
 from shardwise.training import values
@@ -56,14 +56,10 @@ class Updater:
             engine.update_weights(tensors)
 
     @functools.cached_property
-    def _sizes(self) -> dict[str, tuple[int, int]]:
-        return self._spec.required_tensors()
-
-    @functools.cached_property
     def _parts(self) -> dict[str, list[str]]:
         """The canonical tensors in a tensor of each name."""
         parts = defaultdict(list)
-        for canonical in self._sizes:
+        for canonical in self._lookup.sizes:
             is_tied = canonical == "tokens.weight" and self._spec.tied_head and self._task == "generate"
             for name in self._lookup.names(canonical) + (self._lookup.names("head.weight") if is_tied else []):
                 for prefix in ("", *self._family.prefixes):
@@ -100,9 +96,10 @@ class Updater:
         if name not in self._parts:
             self._require_unused(name)
             return {}
-        tensor, lookup = values.describe(name, value), self._lookup
+        modules = self._family.alternatives(parse_canonical(self._parts[name][0])[0])
+        tensor, lookup = values.describe(name, value, holds_ids=modules[0].holds_ids), self._lookup
         for canonical in self._parts[name]:
-            expected = lookup.stored_shape(canonical, self._sizes[canonical], lookup.module(canonical, tensor))
+            expected = lookup.stored_shape(canonical, self._lookup.sizes[canonical], lookup.module(canonical, tensor))
             if list(tensor.shape) != expected:
                 raise InputError(
                     f"{name} has shape {list(tensor.shape)} where the model has {expected}; "
@@ -120,7 +117,7 @@ class Updater:
         raise InputError(f"the model has no tensor {name}; {advice}")
 
     def _require_all(self, found: set[str]) -> None:
-        if lacking := next((canonical for canonical in self._sizes if canonical not in found), None):
+        if lacking := next((canonical for canonical in self._lookup.sizes if canonical not in found), None):
             raise InputError(
                 f"the source model has no {self._lookup.names(lacking)[0]}; "
                 "pass a model with the same config, or its state_dict() to update only a part"

@@ -28,11 +28,11 @@ def _stored(name: str, value: Any, storage: _core.Storage) -> StoredTensor:
     return StoredTensor(name, _ORIGIN, storage, _TYPE_NAMES.get(_type_of(value), "F32"), shape, dense_strides(shape))
 
 
-def describe(name: str, value: Any) -> StoredTensor:
+def describe(name: str, value: Any, *, holds_ids: bool = False) -> StoredTensor:
     """Its type and shape, without its values."""
     if not (_is_torch(value) or isinstance(value, np.ndarray)):
         raise wrong_type(name, value, "a PyTorch tensor or a NumPy array")
-    if "float" not in _type_of(value):
+    if "float" not in _type_of(value) and not holds_ids:
         raise InputError(f"{name} has type {_type_of(value)}; give unquantised weights, in a floating-point type")
     if hasattr(value, "full_tensor"):
         raise UnsupportedError(f"{name} is a DTensor, which holds only a shard; pass its full_tensor()")

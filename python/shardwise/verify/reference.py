@@ -105,4 +105,6 @@ def trace_reference(
         model = _load(folder, spec, tensors, getattr(torch, dtype)).eval()
         with Fp8Inputs(model, spec) if fp8_inputs else contextlib.nullcontext():
             output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=fp8_cache, return_dict=True)
-    return Trace(output.logits[0].float().numpy(), [state[0].float().numpy() for state in output.hidden_states])
+    return Trace(
+        output.logits[0].float().numpy(), [state[0].flatten(1).float().numpy() for state in output.hidden_states]
+    )

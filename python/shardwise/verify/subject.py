@@ -19,7 +19,7 @@ def _submit(engine: _core.Engine, prompt: list[int], **fields: object) -> _core.
 
 def _states(engine: _core.Engine, spec: _core.ModelSpec, prompt: list[int], later: list[int]) -> list[Values]:
     fields: dict[str, object] = {"hidden_states": _core.HiddenStates.ALL, "keeps_cache": True}
-    widths = [spec.hidden] * len(spec.layers) + [spec.embedding]
+    widths = [spec.streams.count * spec.hidden] * len(spec.layers) + [spec.embedding]
     parts, tickets, length = [], [], 0
     for ids in [prompt, *([token] for token in later)]:
         tickets.append(_submit(engine, ids, **fields))

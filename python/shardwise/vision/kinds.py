@@ -65,7 +65,9 @@ class _Qwen(Kind):
         if not isinstance(sections, list | tuple) or [type(count) for count in sections] != [int] * 3:
             raise ConfigError(f"the config has mrope_section={sections!r}; give three whole numbers")
         images = _core.ImageSpec()
-        images.rotary_axes = self._axes(sections, max((len(each.rotary.frequencies) for each in spec.attentions), default=0))
+        images.rotary_axes = self._axes(
+            sections, max((len(each.rotary.frequencies) for each in spec.attentions), default=0)
+        )
         return images
 
     def _axes(self, sections: Sequence[int], pairs: int) -> list[float]:

@@ -179,7 +179,8 @@ int choose_tile_rows(int tokens, int usual) {
 ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) {
   const int experts = routing.logits.width;
   const int each = ceil_div(experts, kWarp);
-  if (in.count <= kFewTokens && experts <= kUsualExperts && routing.choices.top_k <= kWarp) {
+  if (in.count <= kFewTokens && experts <= kUsualExperts && routing.choices.top_k <= kWarp &&
+      routing.router.token_experts == nullptr) {
     with_ceiling<4, 8, kUsualExperts / kWarp>(each, [&](auto size) {
       stream.launch(route_few_kernel<decltype(size)::value>, {dim3(sorted.count), kThreads}, routing, in, sorted);
     });

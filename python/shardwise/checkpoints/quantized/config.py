@@ -39,7 +39,11 @@ def _fp8(settings: Settings) -> Quantization:
     if "weight_block_size" in settings.fields:
         outputs, inputs = settings.block("weight_block_size", scheme.least_group)
         scheme = replace(scheme, scale_outputs=outputs, scale_inputs=inputs)
-    return Quantization(scheme, skipped=settings.names(*_SKIPPED))
+    if "quantized_layers" in settings.fields:  # ModelOpt has requantised these, and ignored those that stay in fp8.
+        return Quantization(scheme, _modelopt_targets(settings))
+    has_fp4 = settings.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
+    experts = {"experts": Scheme(Method.FP8, WeightFormat.mxfp4, 1, 32)} if has_fp4 else {}
+    return Quantization(scheme, experts, settings.names(*_SKIPPED))
 
 
 def _gpt_oss(settings: Settings) -> Quantization:
@@ -96,6 +100,11 @@ def _modelopt_scheme(settings: Settings) -> Scheme:
     return scheme
 
 
+def _modelopt_targets(settings: Settings) -> dict[str, Scheme]:
+    layers = settings.inner("quantized_layers")
+    return {name: _modelopt_scheme(layers.inner(name)) for name in layers.fields}
+
+
 def _modelopt(settings: Settings) -> Quantization | None:
     if "quantization" in settings.fields:
         settings = settings.inner("quantization")
@@ -103,9 +112,7 @@ def _modelopt(settings: Settings) -> Quantization | None:
         return None
     if settings.choice("quant_algo", (*_MODELOPT_SCHEMES, "MIXED_PRECISION")) != "MIXED_PRECISION":
         return Quantization(_modelopt_scheme(settings), skipped=settings.names(*_SKIPPED))
-    layers = settings.inner("quantized_layers")
-    targets = {name: _modelopt_scheme(layers.inner(name)) for name in layers.fields}
-    return Quantization(None, targets, settings.names(*_SKIPPED))
+    return Quantization(None, _modelopt_targets(settings), settings.names(*_SKIPPED))
 
 
 def _compressed_scheme(group: Settings, stored_as: str) -> Scheme:
@@ -168,6 +175,8 @@ def _find(config: Mapping[str, Any], modelopt: Mapping[str, Any] | None) -> tupl
     if not (config.get(_KEY) or nested):
         return beside
     settings = Settings(config[_KEY], _KEY) if config.get(_KEY) else Settings(nested, f"text_config.{_KEY}")
+    if experts := config.get("expert_dtype"):  # DeepSeek-V4 keeps it outside.
+        settings = Settings({"expert_dtype": experts, **settings.fields}, settings.path)
     says_algorithm = "quant_algo" in settings.fields or "quantization" in settings.fields
     method = settings.choice("quant_method", tuple(_METHODS), "modelopt" if says_algorithm else None)
     is_mixed = settings.get("quant_algo") == "MIXED_PRECISION"

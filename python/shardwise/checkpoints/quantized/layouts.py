@@ -172,8 +172,9 @@ class Parts:
         if self._scheme.codes == WeightFormat.fp8:
             return Packing.BYTES, self._codes_along_inputs("weight", "F8_E4M3", place.transposed), None
         if self._scheme.codes in (WeightFormat.nvfp4, WeightFormat.mxfp4):
-            part = "weight" if method is Method.MODELOPT else "weight_packed"
-            return Packing.BYTES, self._codes_along_inputs(part, "U8", place.transposed), None
+            part = "weight_packed" if method is Method.COMPRESSED_TENSORS else "weight"
+            type_name = "I8" if method is Method.FP8 else "U8"
+            return Packing.BYTES, self._codes_along_inputs(part, type_name, place.transposed), None
         return self._compressed_integers()
 
     def _scale_types(self) -> dict[str, ScaleType]:
@@ -190,7 +191,7 @@ class Parts:
         if scheme.method in _TRANSPOSED_PACKINGS or scheme.method is Method.GPT_OSS:
             scales, transposed = self._take("scales", types), scheme.method is not Method.GPT_OSS
         else:
-            parts = "weight_scale_inv scale_inv weight_scale" if scheme.method is Method.FP8 else "weight_scale"
+            parts = "weight_scale_inv scale_inv weight_scale scale" if scheme.method is Method.FP8 else "weight_scale"
             scales, transposed = self._take(parts, types), place.transposed and packing is Packing.BYTES
         held = scheme.matrix_format(place.inputs, has_bfloat16_scales=scales.type_name == "BF16")
         layout = _core.PackedLayout(

@@ -8,7 +8,7 @@ from shardwise.checkpoints.quantized.scheme import Scheme
 from shardwise.checkpoints.views import parse_canonical
 from shardwise.families.family import Family
 
-_TABLES = ("tokens", "positions", "token_types", "layer_tokens")
+_TABLES = ("tokens", "positions", "token_types", "layer_tokens", "ngram_table")
 
 
 def format_key(canonical: str) -> str:

@@ -15,14 +15,20 @@ _MLP_FIELDS = """
 _FIXED_SIZES = {
     **dict.fromkeys(_MLP_FIELDS.split(), _MLP),
     **dict.fromkeys(("hidden_size_per_layer_input", "kv_lora_rank", "moe_latent_size", "q_lora_rank"), _RANK),
-    **dict.fromkeys(("linear_num_value_heads", "mamba_num_heads"), _HEADS),
-    **dict.fromkeys(("linear_num_key_heads", "n_groups"), _HEADS // 2),
+    **dict.fromkeys(("hc_lowrank", "o_lora_rank"), _RANK),
+    **dict.fromkeys(("linear_num_heads", "linear_num_value_heads", "mamba_num_heads"), _HEADS),
+    **dict.fromkeys(("linear_num_key_heads", "n_groups", "o_groups"), _HEADS // 2),
+    "ngram_vocab_size_base": _VOCABULARY,
     "vocab_size_per_layer_input": _VOCABULARY,
     "pad_token_id": 1,
 }
 
 
 def _kind(block: Any) -> object:
+    if isinstance(block, _core.LatentAttentionSpec):
+        return type(block), block.indexer.reuses_choice
+    if isinstance(block, _core.CompressedAttentionSpec):
+        return type(block), block.ratio
     if not isinstance(block, _core.AttentionSpec):
         return type(block)
     return block.window, bool(block.rotary.frequencies), bool(block.kv_distance)
@@ -53,7 +59,7 @@ def _shrink_attention(config: Any, anatomy: Anatomy) -> dict[str, int]:
     """Returns the other sizes that follow from those of the heads."""
     if not anatomy.spec.attentions:
         config.hidden_size, config.num_attention_heads = _HEADS * _HEAD_SIZE, _HEADS
-        return {"num_key_value_heads": _HEADS}
+        return {"num_key_value_heads": 1 if anatomy.spec.compressed_attentions else _HEADS}
     block = anatomy.spec.attentions[0]
     divisor = 1 if anatomy.family.has_position_axes else _head_divisor(block)  # The config shares the pairs among axes.
     heads = min(block.heads, _HEADS)
@@ -83,6 +89,8 @@ def small_config(anatomy: Anatomy) -> Any:
         if sizes.get(name) and value and isinstance(value, int):
             setattr(config, name, sizes[name])
     config.vocab_size = _VOCABULARY
+    if spec.ngrams:
+        config.eos_token_id = 1
     whole.output_attentions = config.output_attentions = config.use_cache = False
     # Other kernels need a GPU or fewer bits, and sdpa leaves out the cap on scores that the model was trained with.
     if config._attn_implementation != "sdpa" or any(block.score_cap for block in spec.attentions):

@@ -32,7 +32,9 @@ def _randomise(small: Anatomy) -> None:
     for name, old in (dict(small.model.named_parameters(remove_duplicate=False)) | small.parameters()).items():
         if small.family.is_in_tower(name):
             continue
-        if old not in made:
+        if not old.is_floating_point():  # A table of experts.
+            made[old] = torch.arange(old.numel(), device="cpu").view(old.shape) % small.spec.moes[0].experts
+        elif old not in made:
             values = generator.uniform(-1, 1, old.shape)
             values = (
                 values * (3 / min((size for size in old.shape[-2:] if size > 1), default=1)) ** 0.5
@@ -46,10 +48,10 @@ def _randomise(small: Anatomy) -> None:
 
 
 def _engine_output(small: Anatomy) -> np.ndarray:
+    values = {name: p.detach().float() for name, p in small.parameters().items() if not small.family.is_in_tower(name)}
     stored = {
-        name: StoredTensor(name, "the trial", _core.Storage.borrow(p.detach().numpy()), "F32", p.shape, p.stride())
-        for name, p in small.parameters().items()
-        if not small.family.is_in_tower(name)
+        name: StoredTensor(name, "the trial", _core.Storage.borrow(p.numpy()), "F32", p.shape, p.stride())
+        for name, p in values.items()
     }
     if small.is_causal:  # Releases of transformers differ in which config ties a wrapper's head.
         small.spec.tied_head = small.model.get_output_embeddings().weight is small.embedding.weight
