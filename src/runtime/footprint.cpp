@@ -4,6 +4,7 @@
 
 #include "cache/cache_manager.hpp"
 #include "core/errors.hpp"
+#include "core/host.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/open.hpp"
 #include "cuda/sizes.hpp"
@@ -229,6 +230,13 @@ std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& se
                  format_bytes(weights_alone ? shortage->needed.weights : total(shortage->needed)), " on ",
                  shortage->device, ", which has ", format_bytes(shortage->available), " free; ",
                  advise(spec, setup, memories, shortage->available));
+}
+
+std::optional<std::string> explain_host_misfit(size_t bytes) {
+  const size_t free = bytes > 0 ? Host().free_bytes() : 0;
+  if (bytes <= free) return std::nullopt;
+  return str_cat("the n-gram tables need ", format_bytes(bytes), " of host memory, and ", format_bytes(free),
+                 " is free; free some, or split the model across hosts");
 }
 
 }  // namespace shardwise

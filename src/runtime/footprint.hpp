@@ -37,4 +37,7 @@ std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,
                                           const std::vector<FreeMemory>& memories);
 
+/// The same for the `bytes` of tables that GPU ranks keep in the memory of this host.
+std::optional<std::string> explain_host_misfit(size_t bytes);
+
 }  // namespace shardwise

@@ -61,6 +61,16 @@ void require_same(ProcessGroup& process_group, const char* what, const std::stri
     fail(ErrorKind::Config, "ranks 0 and ", other - all.begin(), " have different ", what, "; ", advice);
 }
 
+/// Of the ranks on this host.
+size_t host_table_bytes(const ModelSpec& spec, const Setup& setup, const ProcessGroup& process_group) {
+  if (!setup.on_gpu || spec.all<NgramSpec>().empty()) return 0;
+  const std::vector<MemoryUse> uses = estimate_memory(spec, setup);
+  size_t bytes = 0;
+  for (int rank = 0; rank < setup.ranks; ++rank)
+    bytes += process_group.host_of(rank) == process_group.host() ? uses[rank].host_weights : 0;
+  return bytes;
+}
+
 }  // namespace
 
 void require_same_model(const ModelSpec& spec, const SourceTensors& sources, const EngineOptions& options) {
@@ -135,6 +145,8 @@ void require_fit(const ModelSpec& spec, const EngineOptions& options) {
   const Setup setup = setup_of(options, options.min_tokens);
   options.devices.process_group->agree([&] {
     if (const auto misfit = explain_misfit(spec, setup, memories)) fail(ErrorKind::OutOfMemory, *misfit);
+    if (const auto misfit = explain_host_misfit(host_table_bytes(spec, setup, *options.devices.process_group)))
+      fail(ErrorKind::OutOfMemory, *misfit);
   });
 }
 

@@ -29,6 +29,11 @@ class HashModel {
     for (const auto& [from, to] : batch.page_copies) cache_.at(to) = cache_.at(from);
     rows = batch.rows;
     for (BatchRow& row : rows) static_cast<RowToken&>(row) = propose(row, slots.data());
+    for (const ImageRows& part : batch.images) {
+      for (int row = part.rows.begin; row < part.rows.end; ++row)
+        rows[row].token = static_cast<int32_t>(*part.features);
+      cut_images += static_cast<int>(part.features.get()[1]) != part.rows.size() ? 1 : 0;
+    }
     for (const BatchRow& row : rows) {
       for (int group = 0; group < groups; ++group) slot(row, row.position, group) = entry(row.token, group);
       for (int page = 0; page < state_pages_; ++page)
@@ -47,6 +52,16 @@ class HashModel {
     return sampled;
   }
 
+  /// Each of its rows counts as a token beyond the vocabulary, and says how many are left.
+  static Image image(int number, int tokens, const ModelSpec& spec) {
+    const auto features = std::make_shared<std::vector<float>>(tokens * padded(spec.hidden), 500 + number);
+    for (int row = 0; row < tokens; ++row)
+      (*features)[row * padded(spec.hidden) + 1] = static_cast<float>(tokens - row);
+    return {.digest = std::to_string(number), .tokens = tokens, .features = features};
+  }
+
+  int cut_images = 0;  // Steps that have ended inside one.
+
   // Of the last step.
   std::vector<BatchRow> rows;
   std::vector<SequenceSlot> slots;
@@ -54,6 +69,8 @@ class HashModel {
   /// What it generates with no cache.
   std::vector<int32_t> alone(const RequestSpec& spec) const {
     std::vector<int32_t> history = spec.prompt;
+    for (const auto& [first, image] : spec.images)
+      std::fill_n(history.begin() + first, image.tokens, static_cast<int32_t>(image.features->front()));
     for (int count = 0; count < *spec.max_new_tokens; ++count) {
       history.push_back(next(
           static_cast<int>(history.size()), [&](int position, int group) { return entry(history[position], group); },

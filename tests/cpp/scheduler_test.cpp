@@ -110,6 +110,40 @@ TEST(Scheduler, SharedPrefixesGiveTheSameTokensUnderAnyPressure) {
   EXPECT_GT(total.prefix_hit_tokens, 60 * 10 * kPageTokens);
 }
 
+TEST(Scheduler, ImagesKeepTheirRowsAndPrefixesUnderAnyPressure) {
+  SchedulerStats total;
+  int cuts[2] = {};  // Of images that attend one way, and both.
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    auto up_to = draws_for(seed);
+    ModelSpec spec = small_spec();
+    spec.images.two_way = seed % 4 < 2 ? TwoWayLayers::All : TwoWayLayers::None;
+    const int max_batched_tokens = 90 + up_to(60);
+    const std::vector<int> windows = windows_for(seed);
+    HashModel model(windows);
+    Scheduler scheduler(spec, cache_of(max_batched_tokens, (6 + up_to(8)) * static_cast<int>(windows.size()), windows),
+                        true);
+    std::vector<std::shared_ptr<Request>> requests;
+    for (int index = 0; index < 16; ++index) {
+      RequestSpec request{.max_new_tokens = up_to(80), .end_tokens = {7}};
+      for (int left = up_to(2); left > 0; --left) {  // Two images have the same placeholders.
+        request.prompt.resize(request.prompt.size() + 20, 1);
+        request.images.push_back({static_cast<int>(request.prompt.size()), HashModel::image(up_to(2), 70, spec)});
+        request.prompt.resize(request.prompt.size() + 70 + 1, 2);
+      }
+      scheduler.add(requests.emplace_back(std::make_shared<Request>(std::move(request), spec)));
+    }
+    drain(scheduler, max_batched_tokens, 1 + seed % 2, INT32_MAX, &model);
+    expect_own_tokens(scheduler, model, requests, seed);
+    cuts[spec.images.two_way == TwoWayLayers::All ? 1 : 0] += model.cut_images;
+    total.preemptions += scheduler.stats().preemptions;
+    total.prefix_hit_tokens += scheduler.stats().prefix_hit_tokens;
+  }
+  EXPECT_GT(cuts[0], 20);
+  EXPECT_EQ(cuts[1], 0);
+  EXPECT_GT(total.preemptions, 10);
+  EXPECT_GT(total.prefix_hit_tokens, 40 * 3 * kPageTokens);
+}
+
 TEST(Scheduler, RecurrentStateGivesTheSameTokensUnderAnyPressure) {
   const ModelSpec spec = small_spec();
   SchedulerStats total;

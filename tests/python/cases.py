@@ -198,6 +198,7 @@ RECENT = {
     "olmo3": ("olmo3", _ODD | _LOCAL_FIRST | {"rope_scaling": _YARN}),
     "qwen4": ("qwen4_text", _QWEN_4),
     "qwen4_moe": ("qwen4_moe_text", _QWEN_4 | _SHARED | _NGRAMS),
+    "qwen4_exp": ("qwen4_exp_text", _QWEN_4 | _SHARED | _NGRAMS | {"hc_count": 4, "ple_layer_ids": [2]}),
     "deepseek_v32": ("deepseek_v32", _LATENT | _INDEXED | {"first_k_dense_replace": 1}),
     "glm_moe_dsa": (
         "glm_moe_dsa",

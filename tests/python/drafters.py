@@ -4,6 +4,7 @@ A drafter has `folder`, and `logits(ids, drafts)`: a row for each of `drafts`, w
 each draft follows from those before it. `tokens[column]` is the token that a column of those logits stands for.
 """
 
+import contextlib
 import copy
 import json
 import tempfile
@@ -20,7 +21,8 @@ from reference import Reference, randomised, require_type
 
 # Deep enough that EAGLE-3's usual layers (2, 4 and 5) differ, with heads for two ranks or three.
 DEEP = {"num_hidden_layers": 8, "hidden_size": 48, "num_attention_heads": 6}
-MTP_FAMILIES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe"]
+MTP_FAMILIES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe", "deepseek_v32", "glm_moe_dsa"]
+MTP_ON_STREAMS = ["qwen4", "qwen4_moe"]
 
 # Unlike any target's, so that a drafter which took one of these from its target would show.
 _LAYER = {
@@ -365,11 +367,14 @@ class Mtp:
         # A model of one layer is the head's block and its last norm. Rolled, it shares no weight with the target.
         one_layer = {"layer_types": ["full_attention"]} if self.is_qwen else {"first_k_dense_replace": 0}
         one_layer |= {"mlp_layer_types": ["sparse"]} if case == "glm4_moe_lite" else {}
+        one_layer |= {"index_topk_pattern": "F"} if case == "glm_moe_dsa" else {}
+        one_layer |= {"ple_layer_ids": []} if case == "qwen4_moe" else {}
         self.block = build_variant(case, **changes | one_layer | {"num_hidden_layers": 1})
         for tensor in self.block.state_dict().values():
             tensor.copy_(tensor.roll(3))
         generator, hidden = torch.Generator().manual_seed(1), config.hidden_size
-        self.token_norm, self.state_norm = torch.rand(2, hidden, generator=generator) + 0.5
+        self.token_norm = torch.rand(hidden, generator=generator) + 0.5
+        self.state_norm = torch.rand(getattr(config, "hc_count", 1) * hidden, generator=generator) + 0.5
         self.join = torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5
 
         stored = json.loads((folder / "config.json").read_text())
@@ -380,19 +385,21 @@ class Mtp:
         with tempfile.TemporaryDirectory() as scratch:
             self.block.save_pretrained(scratch)
             saved = load_file(Path(scratch) / "model.safetensors")
-        model, last_norm = self.target.model, self.block.model.norm.weight
+        model = self.target.model
         if self.is_qwen:
-            prefix, layer = "mtp.", "mtp.layers.0."
-            own = {"fc": self.join, "norm": last_norm}
+            prefix, layer, own = "mtp.", "mtp.layers.0.", self.qwens_ends()
             own |= {"pre_fc_norm_embedding": self.token_norm, "pre_fc_norm_hidden": self.state_norm}
         else:
             prefix = layer = f"model.layers.{model.config.num_hidden_layers}."
             own = {"eh_proj": self.join, "enorm": self.token_norm, "hnorm": self.state_norm}
             own |= {"embed_tokens": model.get_input_embeddings().weight, "shared_head.head": model.lm_head.weight}
-            own["shared_head.norm"] = last_norm
+            own["shared_head.norm"] = self.block.model.norm.weight
         source = self.block.state_dict() if fused_experts else saved
         tensors = {layer + name.partition(".layers.0.")[2]: source[name] for name in source if ".layers.0." in name}
         return tensors | {f"{prefix}{name}.weight": tensor.detach() for name, tensor in own.items()}
+
+    def qwens_ends(self):
+        return {"fc": self.join, "norm": self.block.model.norm.weight}
 
     def norm(self, x, weight):
         return _rms_norm(x, weight + self.is_qwen, self.target.model.config.rms_norm_eps)
@@ -408,6 +415,41 @@ class Mtp:
             state = self.block.model(inputs_embeds=x[None], use_cache=False).last_hidden_state[0, -1:]
             states = torch.cat([states, state])
             rows.append(model.lm_head(state))
+        return torch.cat(rows)
+
+
+def last_streams(model, ids, first_streams=None):
+    """What a Qwen4 model's last mixer reads, and its logits."""
+    seen, body = [], model.model
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(body.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: seen.extend(given)))
+        if first_streams is not None:
+            hooks.enter_context(body.layers[0].register_forward_pre_hook(lambda *_: first_streams[None]))
+        logits = model(torch.tensor([ids]), use_cache=False).logits
+    return seen[0][0], logits[0]
+
+
+class MtpOnStreams(Mtp):
+    """The same for one of MTP_ON_STREAMS. A state is all the streams."""
+
+    def qwens_ends(self):
+        mixer = self.block.model.hyper_connection_mixer.state_dict()
+        own = dict(zip(("fc_embedding", "fc_hidden"), self.join.chunk(2, 1), strict=True))
+        own |= {"hyper_connection_mixer." + name.removesuffix(".weight"): weight for name, weight in mixer.items()}
+        return {name: weight.contiguous() for name, weight in own.items()}
+
+    @torch.no_grad()
+    def logits(self, ids, drafts):
+        model, (of_token, of_state) = self.target.model, self.join.chunk(2, 1)
+        self.block.lm_head, state_norm = model.lm_head, self.state_norm.view(-1, len(of_state))
+        states, rows = last_streams(model, ids[:-1])[0], []
+        for count in range(len(drafts)):
+            tokens = [*ids[1:], *drafts[:count]]
+            embedded = self.norm(model.get_input_embeddings().weight[tokens], self.token_norm) @ of_token.T
+            x = self.norm(states.view(-1, *state_norm.shape), state_norm) @ of_state.T + embedded[:, None]
+            streams, logits = last_streams(self.block, tokens, x.flatten(1))
+            states = torch.cat([states, streams[-1:]])
+            rows.append(logits[-1:])
         return torch.cat(rows)
 
 

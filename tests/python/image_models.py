@@ -58,6 +58,9 @@ SEEING = {
     "qwen2_5_vl": ("qwen2_5_vl", "qwen2_5_vl", {}, _QWEN_2),
     "qwen3_5": ("qwen3_5", "qwen3_5", _ROTATED, _QWEN_3),
     "qwen3_5_moe": ("qwen3_5_moe", "qwen3_5_moe", {}, _QWEN_3),
+    "qwen4": ("qwen4", "qwen4", _ROTATED | {"indexer_head_dim": 16}, _QWEN_3),
+    "qwen4_exp": ("qwen4_exp", "qwen4_exp", {}, _QWEN_3),
+    "qwen4_moe": ("qwen4_moe", "qwen4_moe", {}, _QWEN_3),
     "qwen3_vl": ("qwen3_vl", "qwen3_vl", {}, _DEEP),
     "qwen3_vl_moe": ("qwen3_vl_moe", "qwen3_vl_moe", {}, _DEEP),
 }

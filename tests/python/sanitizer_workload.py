@@ -61,6 +61,32 @@ def recent_model(**fields):
     return make_spec(layers=layers, norm=_core.NormKind.RMS, norm_bias=False, **sizes | fields)
 
 
+def sparse_model(mixing, **fields):
+    """Sparse attention of each kind, n-grams and a scan that decays by channel, on several streams."""
+    gated = mlp(90, _core.Activation.SILU, gated=True)
+    indexer = changed(_core.IndexerSpec(), top_k=70, ratio=3, heads=9, head_dim=20, weighs_heads=True)
+    latent = changed(_core.LatentAttentionSpec(), heads=5, query_rank=24, latent=40, key_dim=20, value_dim=12)
+    pooling = {"ratio": 4, "pooling": _core.KeyPooling.OVERLAPPING}
+    sizes = {"heads": 4, "head_dim": 32, "query_rank": 24, "groups": 2, "group_rank": 20, "window": 50}
+    pooled = changed(_core.CompressedAttentionSpec(), rotary=ROTARY, **sizes, **pooling)
+    ngrams = changed(_core.NgramSpec(), multipliers=[3, 5, 7], sizes=[11, 13], table_rows=24, head_dim=20, taps=4)
+    delta = changed(_core.ScanSpec(), heads=3, key_heads=3, key_dim=20, value_dim=20, taps=4, gate_rank=20)
+    by_token = changed(_core.RouterSpec(), score=_core.RouterScore.SQRT_SOFTPLUS, by_token=True)
+    layers = [
+        [ngrams, attention(4, 40, kv_heads=2, rotary=ROTARY, indexer=indexer), gated],
+        [changed(latent, rotary=ROTARY, indexer=changed(indexer, ratio=1)), gated],
+        [
+            changed(pooled, indexer=changed(indexer, top_k=9, **pooling)),
+            moe(gated, experts=5, top_k=2, router=by_token),
+        ],
+        [delta, gated],
+    ]
+    streams = changed(_core.StreamsSpec(), count=3, mixing=_core.StreamMixing[mixing], gate_rank=20, iterations=2)
+    fields = {"hidden": 72, "vocabulary": 503, "context": 400, "streams": streams} | fields
+    fields |= {"input_norms": False, "final_norm": False} if mixing == "GATED" else {}
+    return make_spec(layers=layers, norm=_core.NormKind.RMS, norm_bias=False, **fields)
+
+
 def adapted(spec):
     """With LoRA adapters of one chunk and of two."""
     add_random_adapters(spec, [5, 20])
@@ -105,6 +131,9 @@ MODELS = [
     ("float16", {"tp": 2}, {}, adapted(small_model(3, 40, kind="gated", width=1100, **INT4))),
     ("bfloat16", {"reproducible": True}, {}, adapted(small_model(2, 24, kind="parallel", bias=True))),
     ("float32", {}, {}, adapted(recent_model())),
+    ("bfloat16", {}, {}, sparse_model("GATED")),
+    ("float16", FP8_CACHE | {"tp": 2}, {}, sparse_model("SINKHORN")),
+    ("float32", FP8_CACHE, {}, sparse_model("GATED")),
 ]
 
 

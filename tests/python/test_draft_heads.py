@@ -10,7 +10,18 @@ import torch
 import transformers
 
 import needs
-from drafters import DEEP, HEADS, MTP_FAMILIES, DraftModel, Mtp, build_heads, build_variant
+from drafters import (
+    DEEP,
+    HEADS,
+    MTP_FAMILIES,
+    MTP_ON_STREAMS,
+    DraftModel,
+    Mtp,
+    MtpOnStreams,
+    build_heads,
+    build_variant,
+    last_streams,
+)
 from reference import TOLERANCE, Reference, error, require_type
 from shardwise import _core, devices
 from shardwise.bench.drafters import HEAD_SHAPES
@@ -24,7 +35,8 @@ FEW_TOKENS = 6  # Then random drafts are often right.
 
 
 MODELS = {"model-dense": "qwen3", "model-recurrent": "qwen3_5"}
-MTP = {f"mtp-{case}": (case, False) for case in MTP_FAMILIES} | {"mtp-fused_experts": ("qwen3_5_moe", True)}
+MTP = {f"mtp-{case}": (case, False) for case in MTP_FAMILIES + MTP_ON_STREAMS}
+MTP["mtp-fused_experts"] = ("qwen3_5_moe", True)
 ALL = [*HEADS, *MTP, *MODELS]
 ONE_OF_EACH = [
     "eagle3-speculators",
@@ -32,6 +44,8 @@ ONE_OF_EACH = [
     "dspark-speculators",
     "mtp-deepseek_v3",
     "mtp-qwen3_5",
+    "mtp-qwen4_moe",
+    "mtp-glm_moe_dsa",
     *MODELS,
 ]
 
@@ -49,7 +63,8 @@ def pair(tmp_path_factory):
     def make(name, vocabulary=131):
         if name in MTP:
             case, fused = MTP[name]
-            heads = Mtp(case, tmp_path_factory.mktemp(name), fused_experts=fused, vocab_size=vocabulary)
+            kind = MtpOnStreams if case in MTP_ON_STREAMS else Mtp
+            heads = kind(case, tmp_path_factory.mktemp(name), fused_experts=fused, vocab_size=vocabulary)
             return heads.target, heads
         target = saved("llama", vocabulary, deep=True)
         if name in MODELS:
@@ -148,17 +163,21 @@ def test_greedy_drafts_match_on_several_ranks(pair, device, name, split):
 
 
 @pytest.mark.usefixtures("no_gradients")
-@pytest.mark.parametrize("case", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("case", ["deepseek_v3", "glm4_moe", "deepseek_v32", "glm_moe_dsa", "qwen4_moe"])
 def test_the_mtp_reference_is_transformers(pair, case):
     if not hasattr(getattr(transformers, "modeling_layers", None), "MtpModel"):
         needs.skip("transformers", f"transformers {transformers.__version__} has no MtpModel")
     target, drafter = pair(f"mtp-{case}")
     model = transformers.AutoModelForCausalLM.from_pretrained(target.folder, attn_implementation="eager")
     # transformers knows the head's layer only by its number in the published models.
-    model._keys_to_ignore_on_load_unexpected = [re.escape(f"model.layers.{model.config.num_hidden_layers}.")]
+    if not drafter.is_qwen:
+        model._keys_to_ignore_on_load_unexpected = [re.escape(f"model.layers.{model.config.num_hidden_layers}.")]
     heads = transformers.modeling_layers.MtpModel.from_pretrained(model).eval()
     ids = target.prompt(20)
-    states = model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states[-1]
+    if case in MTP_ON_STREAMS:
+        states = last_streams(model, ids[:-1])[0][None]
+    else:
+        states = model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states[-1]
     _, logits, _ = heads(torch.tensor([ids[1:]]), states, None, torch.arange(1, len(ids))[None], None)
     assert error(drafter.logits(ids, [0]), logits[0]) < TOLERANCE
 

@@ -34,6 +34,8 @@ CASES = [
     "llama4",
     "deepseek_v3",
     "qwen3_5",
+    "qwen4",
+    "deepseek_v32",
 ]
 
 

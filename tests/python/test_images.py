@@ -9,8 +9,8 @@ from shardwise.verify.fp8_cache import rounding_caches
 pytest_plugins = ["image_fixtures"]
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 
-# One of each way in which images enter: both ways in all layers or in windows, in rows, beside a scan, and in depth.
-KINDS = ["gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_vl"]
+# One of each way in which images enter: both ways in all layers or in windows, in rows, in depth, and beside n-grams.
+KINDS = ["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen4_moe"]
 WIDE, TALL, SMALL = photo(44, 28), photo(20, 40, seed=1), photo(9, 13, seed=2)
 CHATS = [
     chat("Compare ", WIDE, " with\n", TALL, SMALL, "please."),
@@ -60,7 +60,7 @@ def test_reproducible_gives_the_same_bits_on_any_ranks_and_in_any_batch(seeing, 
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", [*KINDS, "gemma4-512", "gemma4_unified", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", [*KINDS[:-1], "gemma4-512", "gemma4_unified", "qwen2_5_vl", "qwen3_5"])
 @pytest.mark.covering
 def test_16_bits_are_as_close_to_float32_as_in_transformers(load, seeing, name, dtype):
     source, chats = seeing(name), CHATS[::2]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,8 +14,8 @@ from safetensors.torch import load_file
 
 import shardwise
 from cases import FAMILIES, RECENT
-from publishers import FORMS, publish, save_tensors, wide_model
-from reference import TOLERANCE, assert_matches, error, meta_model, values_of
+from publishers import FORMS, compress, publish, require_library, save_tensors, wide_model
+from reference import TOLERANCE, Reference, assert_matches, error, meta_model, values_of
 from shardwise import _core, devices, loading
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.compat.equivalence.verdict import examine
@@ -107,6 +108,35 @@ def test_gpt_oss_has_only_its_experts_quantised(published):
     held = formats_of(published("mxfp4", "gpt_oss").folder)
     assert {name.split(".")[-2] for name in held if ".experts." in name} == {"gate", "up", "down"}
     assert all(".experts." in name and kind == "mxfp4" for name, kind in held.items())
+
+
+def test_deepseek_v4_has_experts_in_fp4_beside_fp8(load, tmp_path):
+    """Its files call both kinds of scale `scale`, and hold them as powers of two."""
+    require_library()
+    model, dense = wide_model("deepseek_v4", hidden_size=256, o_lora_rank=128), tmp_path / "expanded"
+    model.save_pretrained(dense)
+    tensors = {name: tensor.clone() for name, tensor in load_file(dense / "model.safetensors").items()}
+    matrices = {name.removesuffix(".weight"): t for name, t in tensors.items() if re.search(r"\.w(\d|q_.|o_.)\.", name)}
+    model.config.save_pretrained(tmp_path)
+    parts, values = compress({name: t for name, t in matrices.items() if ".experts." in name}, FORMS["mxfp4"], tmp_path)
+    files = {name: (own["weight_packed"].view(torch.int8), own["weight_scale"]) for name, own in parts.items()}
+    for name in sorted(matrices.keys() - parts.keys()):
+        rows, columns = matrices[name].shape
+        exponents = torch.randint(117, 121, (-(-rows // 128), -(-columns // 128)), generator=torch.manual_seed(rows))
+        scales = torch.exp2(exponents - 127).repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+        codes = (matrices[name] / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+        files[name], values[name] = (codes, exponents.byte()), codes.float() * scales
+    save_tensors(tensors | {f"{name}.weight": expanded for name, expanded in values.items()}, dense)
+    for name, (codes, scales) in files.items():
+        tensors |= {f"{name}.weight": codes, f"{name}.scale": scales.view(torch.float8_e8m0fnu)}
+    save_tensors(tensors, tmp_path)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config = json.loads((dense / "config.json").read_text()) | {"expert_dtype": "fp4", "quantization_config": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    assert {"mxfp4", "fp8"} <= set(formats_of(tmp_path).values())
+    source = Reference(type(model).from_pretrained(dense, attn_implementation="eager").eval(), tmp_path)
+    assert_matches(load(source, tp=2), source, length=20, steps=2)
 
 
 @pytest.mark.parametrize("form", ["awq", "gptq"])

@@ -110,9 +110,8 @@ def plan(
     misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
-    if misfit is None and not size and tables > (free := _core.free_memory_of("cpu").free):
-        needed, available = map(_core.format_bytes, (tables, free))
-        misfit = f"the n-gram tables need {needed} of host memory, and {available} is free"
+    if misfit is None and not size:
+        misfit = _core.explain_host_misfit(tables)
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
     verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
     quantized, kind = devices.quantization_name(spec.quantization), "cuda" if placed.on_gpu else "cpu"

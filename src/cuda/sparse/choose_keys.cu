@@ -76,12 +76,15 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const Job job
       float products[kTiles][4] = {};
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint4 part = load_cached(query + 32 * slab, queried < job.choice.heads && 32 * slab + lead < pooled.head_stride);
+        const uint4 part =
+            load_cached(query + 32 * slab, queried < job.choice.heads && 32 * slab + lead < pooled.head_stride);
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) mma_32<T>(products[tile], keys[2 * tile][slab], keys[2 * tile + 1][slab], part);
+        for (int tile = 0; tile < kTiles; ++tile)
+          mma_32<T>(products[tile], keys[2 * tile][slab], keys[2 * tile + 1][slab], part);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kTiles; ++i) scores[i / 2] = fmaf(fmaxf(products[i / 4][i % 4], 0), weights[i % 2], scores[i / 2]);
+      for (int i = 0; i < 4 * kTiles; ++i)
+        scores[i / 2] = fmaf(fmaxf(products[i / 4][i % 4], 0), weights[i % 2], scores[i / 2]);
     }
 #pragma unroll
     for (int half = 0; half < 2 * kTiles; ++half) {

@@ -43,13 +43,16 @@ __global__ void pool_kernel(const Step step, const KeyPool pool, Rows in) {
 
 void turn_heads(Stream& stream, const HeadTurn& turn, Rows heads) {
   with_type(heads.dtype, [&]<class T>(T) {
-    stream.launch(pooling::turn_kernel<T>, {dim3(heads.count, heads.width / turn.head_stride), pooling::kThreads}, turn, heads);
+    stream.launch(pooling::turn_kernel<T>, {dim3(heads.count, heads.width / turn.head_stride), pooling::kThreads}, turn,
+                  heads);
   });
 }
 
 void pool_keys(Stream& stream, const Step& step, const KeyPool& pool, Rows in) {
   const int threads = round_up(pool.keys.head_stride, kWarp);
-  with_type(in.dtype, [&]<class T>(T) { stream.launch(pooling::pool_kernel<T>, {dim3(step.row_count), threads}, step, pool, in); });
+  with_type(in.dtype, [&]<class T>(T) {
+    stream.launch(pooling::pool_kernel<T>, {dim3(step.row_count), threads}, step, pool, in);
+  });
 }
 
 }  // namespace shardwise::cuda

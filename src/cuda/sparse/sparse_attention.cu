@@ -1,7 +1,8 @@
 // Attention to the keys that each row has chosen. Rows share none, so prompts and decoding take one kernel.
 //
 // A block takes 16 heads of one row through tiles of 32 keys, which it gathers into shared memory. Its warps share both
-// products out by dimensions. Few rows share their keys among blocks too, whose results a second kernel merges in order.
+// products out by dimensions. Few rows share their keys among blocks too, whose results a second kernel merges in
+// order.
 
 #include "cuda/attention/cache_codes.cuh"
 #include "cuda/sparse/launchers.hpp"
@@ -47,7 +48,8 @@ struct Key {
     Key found{};
     if (place.is_pooled) {
       found.elements = plan.keys.pooled.rows.row<const Stored>(plan.arguments.step, row, place.index);
-      if constexpr (kIsCoded<Stored>) found.scales[0] = found.scales[1] = {found.elements[plan.keys.pooled.head_stride].bits};
+      if constexpr (kIsCoded<Stored>)
+        found.scales[0] = found.scales[1] = {found.elements[plan.keys.pooled.head_stride].bits};
       return found;
     }
     const CachedHead<Stored> cache(plan.arguments, row, kv_head);
@@ -117,8 +119,8 @@ class Block {
   static __device__ int dimension_of(int step) { return 16 * (step * kWarps + warp_index()); }
   __device__ int head_of(int side) const { return heads_.begin + 8 * side + lane_index() / 4; }
 
-  /// Calls `visit` with each of this thread's pieces of a tile: its place there and in the cache, its scale, and whether
-  /// its key is one of the `count`.
+  /// Calls `visit` with each of this thread's pieces of a tile: its place there and in the cache, its scale, and
+  /// whether its key is one of the `count`.
   template <class Visitor>
   __device__ __forceinline__ void for_each_piece(int start, int count, Visitor visit) const {
 #pragma unroll
@@ -156,18 +158,21 @@ class Block {
     const uint32_t* rows[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const T* query = plan_.arguments.qkv.template row<T>(row_) + min(head_of(side), heads_.end - 1) * layer_.head_stride;
+      const T* query =
+          plan_.arguments.qkv.template row<T>(row_) + min(head_of(side), heads_.end - 1) * layer_.head_stride;
       rows[side] = reinterpret_cast<const uint32_t*>(query) + lane_index() % 4;
     }
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       const int pair = dimension_of(step) / 2;
-      if (2 * pair < layer_.head_stride) query_[step] = {rows[0][pair], rows[1][pair], rows[0][pair + 4], rows[1][pair + 4]};
+      if (2 * pair < layer_.head_stride)
+        query_[step] = {rows[0][pair], rows[1][pair], rows[0][pair + 4], rows[1][pair + 4]};
     }
   }
 
   __device__ float2* scores_at(int warp, int tile, int side) const {
-    return reinterpret_cast<float2*>(&shared_.scores[warp][8 * side + lane_index() / 4][8 * tile + lane_index() % 4 * 2]);
+    return reinterpret_cast<float2*>(
+        &shared_.scores[warp][8 * side + lane_index() / 4][8 * tile + lane_index() % 4 * 2]);
   }
 
   __device__ void multiply_keys(const T* tile) const {
@@ -184,7 +189,8 @@ class Block {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kKeys / 8; ++i) *scores_at(warp_index(), i / 2, i % 2) = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
+    for (int i = 0; i < 2 * kKeys / 8; ++i)
+      *scores_at(warp_index(), i / 2, i % 2) = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
   }
 
   /// Every warp works the weights of a side's heads out for itself. Returns by how much their older ones shrink.
@@ -195,7 +201,8 @@ class Block {
     for (int tile = 0; tile < kKeys / 8; ++tile) {
       float2 sum{};
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum = {sum.x + scores_at(warp, tile, side)->x, sum.y + scores_at(warp, tile, side)->y};
+      for (int warp = 0; warp < kWarps; ++warp)
+        sum = {sum.x + scores_at(warp, tile, side)->x, sum.y + scores_at(warp, tile, side)->y};
       const int key = 8 * tile + lane_index() % 4 * 2;
       weights[tile][2 * side] = key < count ? sum.x * scale : -INFINITY;
       weights[tile][2 * side + 1] = key + 1 < count ? sum.y * scale : -INFINITY;
@@ -346,7 +353,8 @@ __global__ void __launch_bounds__(kPlainWarps* kWarp) plain_kernel(const Plan pl
   if (thread_index() >= width) return;
   float sum = 0;
   for (const auto& part : outputs) sum += part[thread_index()];
-  plan.arguments.out.row<T>(row)[head * width + thread_index()] = T(sum / Scorer(layer, head).with_sink(total, largest));
+  plan.arguments.out.row<T>(row)[head * width + thread_index()] =
+      T(sum / Scorer(layer, head).with_sink(total, largest));
 }
 
 template <class T, class Stored>
@@ -358,8 +366,10 @@ void launch(Stream& stream, Plan plan) {
   const int fitting = plan.results != nullptr ? max_of(kSparseBlocks / (rows * tiles * layer.kv_heads.size()), 1) : 1;
   plan.share = max_of(round_up(ceil_div(most, fitting), kKeys), 2 * kKeys);
   plan.shares = ceil_div(most, plan.share);
-  stream.launch(sparse_kernel<T, Stored>, {dim3(rows, tiles, layer.kv_heads.size() * plan.shares), kThreads, sizeof(Shared<T, Stored>)}, plan);
-  if (plan.shares > 1) stream.launch(merge_kernel<T>, {dim3(rows, layer.heads.size()), round_up(layer.value_width() / 2, kWarp)}, plan);
+  stream.launch(sparse_kernel<T, Stored>,
+                {dim3(rows, tiles, layer.kv_heads.size() * plan.shares), kThreads, sizeof(Shared<T, Stored>)}, plan);
+  if (plan.shares > 1)
+    stream.launch(merge_kernel<T>, {dim3(rows, layer.heads.size()), round_up(layer.value_width() / 2, kWarp)}, plan);
 }
 
 }  // namespace

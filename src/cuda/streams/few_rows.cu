@@ -29,7 +29,9 @@ struct Plan {
   int slices;  // Of one stream.
 
   __device__ int rank() const { return job.down.weight.outputs; }
-  SHARDWISE_SHARED int outputs() const { return job.down.weight.outputs + (job.weights.empty() ? 0 : job.streams.streams); }
+  SHARDWISE_SHARED int outputs() const {
+    return job.down.weight.outputs + (job.weights.empty() ? 0 : job.streams.streams);
+  }
   __device__ float* sums_of(int row, int slice) const { return sums + (row * kGatedSlices + slice) * kGatedOutputs; }
 };
 
@@ -186,10 +188,12 @@ bool gate_few_rows(Stream& stream, const StreamGate& job, float* sums) {
   with_16_bit_type(job.out.dtype, [&]<class T>(T) {
     with_ceiling<1, kGatedRows>(job.out.count, [&](auto rows) {
       constexpr int kRows = decltype(rows)::value;
-      stream.launch(down_kernel<T, kRows>, {dim3(ceil_div(plan.outputs(), kDownOutputs), write.streams * plan.slices), kDownThreads}, plan);
+      stream.launch(down_kernel<T, kRows>,
+                    {dim3(ceil_div(plan.outputs(), kDownOutputs), write.streams * plan.slices), kDownThreads}, plan);
       constexpr int kInputs = kPiece * kStreamLanes;
       with_ceiling<5, kMostRank / kInputs>(ceil_div(job.down.weight.outputs, kInputs), [&](auto pieces) {
-        stream.launch(up_kernel<T, kRows, decltype(pieces)::value>, {dim3(write.width() / (kUpThreads / kWarp)), kUpThreads}, plan);
+        stream.launch(up_kernel<T, kRows, decltype(pieces)::value>,
+                      {dim3(write.width() / (kUpThreads / kWarp)), kUpThreads}, plan);
       });
     });
   });

@@ -26,10 +26,12 @@ __global__ void __launch_bounds__(kThreads) write_kernel(const StreamWrite job) 
     }
   }
   if (job.normed.empty()) return;
-  const float scale = job.scale * rsqrtf(reduce_block(squares, Sum{}, 0.0F) / static_cast<float>(job.norm.width) + job.norm.epsilon);
+  const float scale =
+      job.scale * rsqrtf(reduce_block(squares, Sum{}, 0.0F) / static_cast<float>(job.norm.width) + job.norm.epsilon);
   for (int stream = streams.begin; stream < streams.end; ++stream) {
     for (int column = stream * width + 4 * thread_index(); column < (stream + 1) * width; column += 4 * kThreads)
-      store_float4(job.normed.row<T>(row) + column, load_float4(to + column) * scale * norm_weights<T>(job.norm, column));
+      store_float4(job.normed.row<T>(row) + column,
+                   load_float4(to + column) * scale * norm_weights<T>(job.norm, column));
   }
 }
 
@@ -76,12 +78,14 @@ void write_streams(Stream& stream, const StreamWrite& job, DType dtype) {
 
 void sum_gated_streams(Stream& stream, Rows gates, Rows normed, Rows out) {
   const dim3 grid(out.count, ceil_div(out.width, 4 * mixing::kThreads));
-  with_type(out.dtype, [&]<class T>(T) { stream.launch(mixing::sum_kernel<T>, {grid, mixing::kThreads}, gates, normed, out); });
+  with_type(out.dtype,
+            [&]<class T>(T) { stream.launch(mixing::sum_kernel<T>, {grid, mixing::kThreads}, gates, normed, out); });
 }
 
 void collapse_streams(Stream& stream, const StreamCollapse& job) {
   const dim3 grid(job.out.count, job.weights.empty() ? 1 : 2);
-  with_type(job.out.dtype, [&]<class T>(T) { stream.launch(mixing::collapse_kernel<T>, {grid, mixing::kThreads}, job); });
+  with_type(job.out.dtype,
+            [&]<class T>(T) { stream.launch(mixing::collapse_kernel<T>, {grid, mixing::kThreads}, job); });
 }
 
 }  // namespace shardwise::cuda

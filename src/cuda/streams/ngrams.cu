@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kRowThreads) inject_kernel(const Step step, co
   begin_kernel();
   const auto row = static_cast<int>(blockIdx.x);
   const auto stream = static_cast<int>(blockIdx.y);
-  kConvolves ? job.add_convolution<T>(WholeBlock{}, step, row, stream) : job.add_value<T>(WholeBlock{}, step, row, stream);
+  kConvolves ? job.add_convolution<T>(WholeBlock{}, step, row, stream)
+             : job.add_value<T>(WholeBlock{}, step, row, stream);
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ struct AttentionCase {
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;
   bool causal = true;
+  Range image;             // Positions that see each other. No step may end among them.
   bool overflows = false;  // Each run of drafts ends in one more, which is all NaN.
   float sharpness = 4;     // The scale, times the root of the size. Scores then have a deviation of a third of this.
   std::vector<SequenceCase> sequences;
@@ -70,6 +71,7 @@ class AttentionProblem {
                .scale = given.sharpness / std::sqrt(static_cast<float>(given.size)),
                .cap = given.cap,
                .causal = given.causal,
+               .sees_whole_images = given.image.size() > 0,
                .window = given.window,
                .chunked = given.chunked,
                .latent = given.latent,
@@ -97,7 +99,7 @@ class AttentionProblem {
         const Range keys{given.chunked      ? position / given.window * given.window
                          : given.window > 0 ? std::max(0, position - given.window + 1)
                                             : 0,
-                         std::min(given.causal ? position + 1 : positions.end, key_limit)};
+                         std::min(given.causal ? position + 1 + rest_of_image(position) : positions.end, key_limit)};
         for (int head = 0; head < given.heads.size(); ++head) solve(rotated, position, head, keys);
       }
     }
@@ -145,6 +147,8 @@ class AttentionProblem {
     double reach;  // How far the result moves if every weight is off by all of itself.
     int keys;
   };
+
+  int rest_of_image(int position) const { return case_.image.contains(position) ? case_.image.end - 1 - position : 0; }
 
   void for_each_cached_head(Values& qkv, FunctionRef<void(int row, int head, std::span<float>)> visit) const {
     for (int row = 0; row < qkv.rows; ++row) {
@@ -289,7 +293,9 @@ class AttentionProblem {
       }
       device.backend().attention(step, layer, in.columns(0, layer.appends ? in.width : layer.key_column(0)), out);
     };
-    device.run(make_batch(runs), forward, pages);
+    Batch batch = make_batch(runs);
+    for (BatchRow& row : batch.rows) row.rest_of_image = rest_of_image(row.position);
+    device.run(batch, forward, pages);
     Values found = device.read(out);
     for (; !overflowing.empty(); overflowing.pop_back(), --found.rows) {
       const auto row = found.cells.begin() + ptrdiff_t{overflowing.back()} * found.columns;
@@ -412,6 +418,16 @@ OP_TEST(a_window_hides_older_keys) {
     check_attention(
         device, str_cat("window ", window),
         {.size = 16, .window = window, .sequences = step_of({6, 64, 256, 320, 520}, {{0, 70}, {250, 330}})});
+  }
+}
+
+OP_TEST(a_row_of_an_image_sees_the_rest_of_it) {
+  const std::vector<SequenceCase> step = step_of({20, 300}, {{0, 290}, {60, 270}});
+  for (const int size : device.target().on_gpu ? std::vector{64, 128, 256, 512} : std::vector{16}) {
+    for (const int window : {0, 40}) {
+      check_attention(device, str_cat("an image at size ", size, " and window ", window),
+                      {.group = 2, .size = size, .window = window, .image = {60, 263}, .sequences = step});
+    }
   }
 }
 

@@ -83,7 +83,10 @@ void reserve_for_operations(Backend& backend, bool on_gpu) {
                    .head_inputs = 512,
                    .scan = {.heads = {0, 2}, .key_heads = {0, 1}, .key_stride = 256, .value_stride = 256},
                    .quantized_values = size_t{kWidest} * kWidest,
-                   .widest_fp8_input = kWidest});
+                   .widest_fp8_input = kWidest,
+                   .choice_ratio = 64,  // So little room for scores that the rows of a long prompt take turns.
+                   .sparse_bytes = 1 << 22,
+                   .gates_streams = true});
 }
 
 }  // namespace

@@ -150,7 +150,7 @@ class ScanProblem {
     layer_.norm = {.kind = NormKind::Rms, .epsilon = 1e-3F, .width = layer_.normed_together() * layer_.value_stride};
     for (int head = 0; head < layer_.heads.size(); ++head) {  // From memories of hundreds of tokens to none.
       log_rates_.push_back(static_cast<float>(head % 4 * 3 - 6));
-      by_head_.push_back(static_cast<float>(head % 3) / 2 - 0.75F);
+      for (int i = 0; i < layer_.steps_each(); ++i) by_head_.push_back(static_cast<float>((head + i) % 3) / 2 - 0.75F);
     }
     for (const auto& ends : kWholeRuns) {
       const Values& in = inputs_.emplace_back(
@@ -179,7 +179,8 @@ class ScanProblem {
     // round six operands on the way to an output: queries, keys, values, the state, and two products of those. In
     // float32, a state that remembers 200 tokens gathers about the root of 200 times six roundings instead. The
     // largest of 100,000 errors lies within five deviations.
-    const bool takes_chunks = device.activations() != DType::Float32 && !device.target().reproducible;
+    const bool takes_chunks =
+        device.activations() != DType::Float32 && !device.target().reproducible && !layer.decays_by_channel;
     const double rounding =
         5 * (std::sqrt(200 * 6) * kUlp + std::sqrt(takes_chunks ? 6 : 1) * unit_roundoff(device.activations()));
     for (size_t index = 0; index < inputs_.size(); ++index) {
@@ -219,15 +220,20 @@ class ScanProblem {
       const auto query = convolved(in, row, layer_.query_column(key_head), keys, is_delta ? layer_.query_scale : 0);
       const auto key = convolved(in, row, layer_.key_column(key_head), keys, is_delta ? 1 : 0);
       const auto value = convolved(in, row, layer_.value_column(head), layer_.value_stride, 0);
-      const double step =
-          std::clamp<double>(std::log1p(std::exp(1.0 * in[row][layer_.step_column(head)] + by_head_[head])),
-                             layer_.min_step, layer_.max_step);
-      const double decay = std::exp(-std::exp(1.0 * log_rates_[head]) * step);
+      const auto step = [&](int k) {
+        const int each = layer_.steps_each();
+        const double input = 1.0 * in[row][layer_.step_column(head) + k % each] + by_head_[head * each + k % each];
+        return std::clamp<double>(std::log1p(std::exp(input)), layer_.min_step, layer_.max_step);
+      };
+      for (int k = 0; k < keys; ++k) {
+        const double decay = std::exp(-std::exp(1.0 * log_rates_[head]) * step(k));
+        for (int v = 0; v < layer_.value_stride; ++v) state[v][k] *= decay;
+      }
       const double strength = 1 / (1 + std::exp(-1.0 * in[row][layer_.strength_column(head)]));
       for (int v = 0; v < layer_.value_stride; ++v) {
-        const double known = decay * std::inner_product(key.begin(), key.end(), state[v], 0.0);
-        const double delta = is_delta ? strength * (value[v] - known) : step * value[v];
-        for (int k = 0; k < keys; ++k) state[v][k] = decay * state[v][k] + key[k] * delta;
+        const double known = std::inner_product(key.begin(), key.end(), state[v], 0.0);
+        const double delta = is_delta ? strength * (value[v] - known) : step(0) * value[v];
+        for (int k = 0; k < keys; ++k) state[v][k] += key[k] * delta;
         out[row][head * layer_.value_stride + v] =
             std::inner_product(query.begin(), query.end(), state[v], is_delta ? 0 : by_head_[head] * value[v]);
       }
@@ -244,7 +250,10 @@ class ScanProblem {
     for (int group = 0; group < in.rows * width() / together; ++group) {
       const int row = group * together / width();
       const int first = group * together % width();
-      const auto gate = [&](int i) { return silu(in[row][layer_.gate_column(0) + i]); };
+      const auto gate = [&](int i) {
+        const double input = in[row][layer_.gate_column(0) + i];
+        return layer_.sigmoid_gate ? 1 / (1 + std::exp(-input)) : silu(input);
+      };
       double squares = 0;
       for (int i = first; i < first + together; ++i)
         squares += std::pow(out[row][i] * (layer_.is_delta() ? 1 : gate(i)), 2);
@@ -268,8 +277,8 @@ class ScanProblem {
 
 void check_scan(Device& device, Scan shape) {
   static std::map<std::string, ScanProblem> solved;
-  const std::string name =
-      str_cat(shape.is_delta() ? "delta rule, " : "Mamba2, ", shape.key_stride, " x ", shape.value_stride);
+  const std::string name = str_cat(shape.is_delta() ? "delta rule, " : "Mamba2, ", shape.key_stride, " x ",
+                                   shape.value_stride, shape.decays_by_channel ? ", by channel" : "");
   SCOPED_TRACE(name);
   shape.key_heads = {shape.heads.begin / shape.group, ceil_div(shape.heads.end, shape.group)};
   for (const int logged : {1, kMaxLoggedTokens}) solved.try_emplace(name, shape).first->second.check(device, logged);
@@ -280,6 +289,13 @@ OP_TEST(the_delta_rule_is_right_in_steps_and_in_chunks) {
   check_scan(device, {.heads = {1, 6}, .group = 2, .key_stride = 16, .value_stride = 48, .query_scale = 0.25F});
   check_scan(device, {.heads = {0, 2}, .group = 2, .key_stride = 128, .value_stride = 128});
   check_scan(device, {.heads = {0, 1}, .key_stride = 48, .value_stride = 208});
+}
+
+OP_TEST(each_channel_of_a_key_may_decay_at_its_own_rate) {
+  for (const int size : {16, 128})
+    check_scan(
+        device,
+        {.heads = {1, 3}, .key_stride = size, .value_stride = size, .decays_by_channel = true, .sigmoid_gate = true});
 }
 
 OP_TEST(mamba2_is_right_in_steps_and_in_chunks) {

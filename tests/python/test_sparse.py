@@ -1,0 +1,87 @@
+"""Sparse attention gives transformers' results far beyond its budget, however the engine runs it."""
+
+import numpy as np
+import pytest
+
+from cases import SPARSE
+from drafters import build_variant
+from reference import TOLERANCE, Reference, decode, decode_error, error, load_with
+from test_plan import plan
+
+LONG = 700  # Some 60 times the budgets.
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    made = {}
+
+    def make(case):
+        if case not in made:
+            made[case] = Reference.saved(
+                build_variant(case, max_position_embeddings=1024), tmp_path_factory.mktemp(case)
+            )
+        return made[case]
+
+    return make
+
+
+@pytest.mark.parametrize(("tp", "step"), [(1, 0), (3, 67), (2, 5)])
+@pytest.mark.parametrize("case", SPARSE)
+@pytest.mark.covering
+def test_a_long_prompt_and_its_tokens_match(long_model, device, case, tp, step):
+    source = long_model(case)
+    prompt = source.prompt(LONG)
+    with load_with(source, device=device, tp=tp, max_batched_tokens=step) as model:
+        assert error(model.logits(prompt), source.logits(prompt)) < TOLERANCE
+        assert model.generate(prompt, max_new_tokens=10, eos_token_id=None).token_ids == source.generate(
+            prompt, max_new_tokens=10, do_sample=False, eos_token_id=None
+        )
+
+
+@pytest.mark.parametrize("case", SPARSE)
+def test_attending_to_all_keys_would_be_noticed(reference, case):
+    budget = {"indexer_budget": 256} if case.startswith("qwen") else {"index_topk": 256}
+    source, dense = reference(case), Reference(build_variant(case, **budget), None)
+    assert error(dense.logits(source.prompt(70)), source.logits(source.prompt(70))) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("case", SPARSE)
+@pytest.mark.covering
+def test_a_preempted_sequence_chooses_its_keys_again(reference, device, case, prefix_cache):
+    source = reference(case)
+    (planned,) = plan(source.folder, "--device", device, "--dtype", "float32", "--length", 200)["ranks"]
+    with load_with(source, device=device, kv_cache_bytes=planned["kv_cache"], prefix_cache=prefix_cache) as model:
+        assert decode_error(model, source, [source.prompt(30, seed) for seed in range(4)], 170) < TOLERANCE
+        assert model._engine.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("case", SPARSE)
+def test_all_ranks_choose_the_same_keys_among_equals(device, tmp_path, case):
+    """One index head scores half of the keys 0, and the budget takes most. A rank that chose others would change bits."""
+    qwens = {"indexer_n_heads": 1, "indexer_budget": 64}
+    others = {"index_n_heads": 1, "index_topk": 16 if case == "deepseek_v4" else 64}
+    source = Reference.saved(build_variant(case, **qwens if case.startswith("qwen") else others), tmp_path)
+    found = []
+    for tp in (1, 2, 3):
+        with load_with(source, device=device, tp=tp, dtype="bfloat16", reproducible=True) as model:
+            found.append(decode(model, [source.prompt(80)], 20)[0][1].tobytes())
+    assert found[1:] == found[:1] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("case", [*SPARSE, "kimi_linear"])
+@pytest.mark.covering
+def test_16_bits_are_as_close_to_float32_as_in_transformers(load, reference, case, dtype):
+    """By the median over positions, since rounding changes a choice of keys or experts at some."""
+    source = reference(case)
+    prompt = source.prompt(60)
+    ((tokens, decoded),) = decode(model := load(source, dtype=dtype, tp=2), [prompt], 60)
+    narrow, ids = source.in_type(dtype, "cpu"), prompt + tokens[:-1]
+    narrow.model.set_experts_implementation("eager")  # The default takes only rows of whole 16 bytes.
+    exact = source.logits(ids)[-60:]
+
+    def usual_error(logits):
+        return np.median(np.abs(logits[-60:] - exact).max(axis=1))
+
+    assert max(usual_error(decoded), usual_error(model.logits(ids))) < 2 * usual_error(narrow.logits(ids))
