@@ -136,7 +136,8 @@ ShardPlan::ShardPlan(const ModelSpec& spec, int ranks, Cuts cuts, int stages) {
   const int most = most_ranks(spec);
   if (ranks < 1) fail(ErrorKind::Config, "tp=", ranks, " is not a rank count; use tp=1 or more");
   if (ranks > most) {
-    fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", most, " attention heads; use tp=", most,
+    fail(ErrorKind::Config, "tp=", ranks, " is more than the model's ", most,
+         spec.all<CompressedAttentionSpec>().empty() ? "" : " groups of", " attention heads; use tp=", most,
          " or fewer");
   }
   if (cuts == Cuts::OnLeaves && ranks > kLeaves) {

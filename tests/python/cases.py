@@ -113,7 +113,7 @@ _QWEN_4 = _DELTA | {
     "indexer_compress_ratio": 4,
 }
 _NGRAMS = {
-    "eos_token_id": 7,
+    "eos_token_id": 5,
     "ple_layer_ids": [1],
     "ple_embed_dim": 40,
     "heads_per_ngram": 2,
@@ -127,11 +127,11 @@ _DEEPSEEK_V4 = {
     **_INDEXED,
     "index_topk": 3,
     "num_hidden_layers": 3,
-    "num_attention_heads": 6,
+    "num_attention_heads": 16,
     "head_dim": 16,
     "partial_rotary_factor": 0.5,
     "q_lora_rank": 20,
-    "o_groups": 3,
+    "o_groups": 8,
     "o_lora_rank": 12,
     "sliding_window": 9,
     "n_routed_experts": 7,
@@ -198,7 +198,7 @@ RECENT = {
     "olmo3": ("olmo3", _ODD | _LOCAL_FIRST | {"rope_scaling": _YARN}),
     "qwen4": ("qwen4_text", _QWEN_4),
     "qwen4_moe": ("qwen4_moe_text", _QWEN_4 | _SHARED | _NGRAMS),
-    "qwen4_exp": ("qwen4_exp_text", _QWEN_4 | _SHARED | _NGRAMS | {"hc_count": 4, "ple_layer_ids": [2]}),
+    "qwen4_exp": ("qwen4_exp_text", _QWEN_4 | _SHARED | _NGRAMS | {"hc_count": 4}),
     "deepseek_v32": ("deepseek_v32", _LATENT | _INDEXED | {"first_k_dense_replace": 1}),
     "glm_moe_dsa": (
         "glm_moe_dsa",
@@ -212,7 +212,8 @@ RECENT = {
     ),
     "deepseek_v4": ("deepseek_v4", _DEEPSEEK_V4),
 }
-RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe", "qwen4_moe", "kimi_linear"]
+RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe", "kimi_linear"]
+RECURRENT += ["qwen4", "qwen4_moe", "qwen4_exp"]
 SPARSE = ["qwen4", "qwen4_moe", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 
 # As SETTINGS and SHAPES below.
@@ -294,7 +295,7 @@ RECENT_SHAPES = {
     "kimi_linear-query_rank": ("kimi_linear", {"q_lora_rank": 20, "linear_conv_kernel_dim": 3}),
     "deepseek_v4-long_groups": (
         "deepseek_v4",
-        {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 128}, "o_groups": 1},
+        {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 128}, "o_groups": 16},
     ),
     "olmo2-biased": ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
 }

@@ -168,6 +168,10 @@ GIGABYTES = {
     "qwen3.5-35b-a3b-half": 3.454,
     "glm-4.7-flash-half": 3.981,
     "nemotron-3-nano-half": 3.538,
+    "qwen4-35b-a3b-half": 3.934,
+    "kimi-linear-half": 3.597,
+    "glm-5-four-layers": 5.799,
+    "deepseek-v4-flash-tenth": 3.432,
     "qwen3.5-0.8b": 1.504,
     "lfm2-1.2b": 2.340,
 }
@@ -179,7 +183,20 @@ def test_built_in_shapes_have_the_real_models_sizes(shape):
     assert linear_weight_bytes(spec, _core.DType.float16) / 1e9 == pytest.approx(GIGABYTES[shape], abs=5e-4)
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4-everything", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen3_5_moe",
+        "gemma4-everything",
+        "gpt_oss",
+        "deepseek_v3",
+        "nemotron_h",
+        "lfm2",
+        "qwen4_moe",
+        "kimi_linear",
+        "deepseek_v4",
+    ],
+)
 def test_random_weights_run_every_kind_of_block(reference, device, tmp_path, case):
     """The engine refuses logits that are not finite."""
     shutil.copy(reference(case).folder / "config.json", tmp_path)

@@ -170,6 +170,10 @@ def test_the_mtp_reference_is_transformers(pair, case):
     target, drafter = pair(f"mtp-{case}")
     model = transformers.AutoModelForCausalLM.from_pretrained(target.folder, attn_implementation="eager")
     # transformers knows the head's layer only by its number in the published models.
+    if case in ("deepseek_v32", "glm_moe_dsa"):  # Their configs do not describe the head to transformers.
+        model.config.update(
+            {"num_mtp_layers": 1, "mtp_layer_types": ["indexed_attention"], "mtp_mlp_layer_types": ["sparse"]}
+        )
     if not drafter.is_qwen:
         model._keys_to_ignore_on_load_unexpected = [re.escape(f"model.layers.{model.config.num_hidden_layers}.")]
     heads = transformers.modeling_layers.MtpModel.from_pretrained(model).eval()

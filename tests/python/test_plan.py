@@ -72,7 +72,9 @@ def test_no_rank_holds_much_more_than_its_share(shape, ranks, on_gpu):
     uses = _core.estimate_memory(describe(config)[1], _core.Setup(ranks, _core.DType.float16, on_gpu, 1))
     # These experts are 58 units of 32 columns wide, which four ranks cannot share evenly.
     most = 15 / 58 if (shape, ranks) == ("nemotron-3-nano-half", 4) else 1.03 / ranks
-    assert whole / ranks <= max(use.weights for use in uses) <= most * whole
+    if shape.startswith("qwen4"):  # Every rank holds the gates of the streams, which are 0.7% of it.
+        most += 0.007
+    assert whole / ranks <= max(use.weights + use.host_weights for use in uses) <= most * whole
 
 
 def test_the_advice_is_the_smallest_rank_count_that_fits(bloom):

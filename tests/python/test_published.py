@@ -30,7 +30,10 @@ QUANTISED = {
     r"MiniMax-M2\.\d|Qwen3-.*B-FP8|-DeepSeek-(R1|V3)|K2-Instruct": {NOT_LATENT: 8.25},
     r"PerTensor|Instruct-FP8|Nemotron.*-FP8": {NOT_LATENT: 8},
     r"Kimi-K2\.5": {EXPERTS: 4.5},
-    r"V3\.1-NVFP4": {r"o_proj|mlp\..*_proj": 4.5},
+    r"ai--DeepSeek-V3\.2|GLM-5.*-FP8": {NOT_LATENT: 8.25, r"indexer\.w[qk]": 8.25},
+    r"GLM-5-NVFP4": {r"mlp\..*_proj": 4.5},
+    r"GLM-5\.\d-NVFP4": {EXPERTS: 4.5},
+    r"V3\.\d-NVFP4": {r"o_proj|mlp\..*_proj": 4.5},
     r"K2\.5-NVFP4": {r"mlp\..*_proj": 4.5},
     r"31B-IT-NVFP4": {MLP: 4.5},
     r"(26B-A4B|K2\.6|Code|M2\.\d|Qwen3\.5-.*)-NVFP4": {EXPERTS: 4.5},
@@ -38,6 +41,8 @@ QUANTISED = {
     r"(A12B|A55B|A22B)-NVFP4": {NOT_LATENT: 4.5},
     r"Lightning.*": {r"mixer\.(in|out)_proj": 8, r"experts\.|lm_head": 4.5},
     r"Qwen3\.6-.*": IN_MIXED,
+    r"V4-(Flash|Pro)": {EXPERTS: 4.25, PROJECTIONS: 8.25},
+    r"V4-.*-NVFP4": {EXPERTS: 4.5, PROJECTIONS: 8.25},
     r"gpt-oss-.*": {EXPERTS + r"\w+_proj$": 4.25},
 }
 
@@ -80,7 +85,7 @@ def test_the_plan_has_the_weights_of_transformers_text_model(tmp_path, name):
     config = folder_of(name, tmp_path).config()
     (family, spec), model = describe(config), meta_model(config, torch.bfloat16)
     model.tie_weights()
-    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(TRAINED_BUFFERS)]
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith((*TRAINED_BUFFERS, "tid2eid"))]
     parameters = [(key, t) for key, t in (*model.named_parameters(), *buffers) if not family.is_in_tower(key)]
     values = sum(tensor.numel() for _, tensor in parameters)
     assert sum(outputs * inputs for outputs, inputs in spec.required_tensors().values()) == values

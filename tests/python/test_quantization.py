@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -94,11 +95,11 @@ def test_bits_for_each_weight(shape, quantize, most):
     spec = describe(make_config(*REAL_SHAPES[shape]))[1]
     spec.quantization, fewer = _core.WeightFormat[quantize], spec.copy()
     fewer.quantization, fewer.layers = spec.quantization, spec.layers[1:]
-    # Every rank holds latent attention's projections down, and the latent's expansion stays in 16 bits.
-    setup = _core.Setup(1 if spec.latent_attentions else 4, _core.DType.float16, True, 1)
+    # Every rank holds projections down, and the mixers of streams.
+    setup = _core.Setup(1 if spec.latent_attentions or spec.streams.count > 1 else 4, _core.DType.float16, True, 1)
     whole, less = (sum(use.weights for use in _core.estimate_memory(each, setup)) for each in (spec, fewer))
     counts = {name: a * b for name, (a, b) in spec.required_tensors().items() if name.startswith("layers.0.")}
-    dense = sum(counts.pop(f"layers.0.{role}.weight", 0) for role in ("key_up", "value_up"))
+    dense = sum(counts.pop(name) for name in list(counts) if re.search(r"key_up|value_up|_streams_|index_", name))
     assert 8 * (whole - less - 2 * dense) / sum(counts.values()) <= most
 
 

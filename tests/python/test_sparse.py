@@ -58,7 +58,7 @@ def test_a_preempted_sequence_chooses_its_keys_again(reference, device, case, pr
 
 @pytest.mark.parametrize("case", SPARSE)
 def test_all_ranks_choose_the_same_keys_among_equals(device, tmp_path, case):
-    """One index head scores half of the keys 0, and the budget takes most. A rank that chose others would change bits."""
+    """One index head scores half of the keys 0, and the budget takes most. Another choice changes the bits."""
     qwens = {"indexer_n_heads": 1, "indexer_budget": 64}
     others = {"index_n_heads": 1, "index_topk": 16 if case == "deepseek_v4" else 64}
     source = Reference.saved(build_variant(case, **qwens if case.startswith("qwen") else others), tmp_path)

@@ -12,12 +12,12 @@ from test_plan import plan
 from test_stored_forms import stored_as
 
 EMBEDDING = "model.layers.0.ple.ple_embedding."
-SEPARATOR = 7
+SEPARATOR = 5
 
 
 def test_an_ngram_does_not_reach_past_the_end_of_a_text(load, reference):
     source = reference("qwen4_moe")
-    prompts = [[3, 4, SEPARATOR, 5, 6, 8], [SEPARATOR] * 3, [3, SEPARATOR, 4, SEPARATOR]]
+    prompts = [[3, 4, SEPARATOR, 7, 6, 8], [SEPARATOR] * 3, [3, SEPARATOR, 4, SEPARATOR]]
     assert decode_error(load(source, tp=3), source, prompts, 4) < TOLERANCE
 
 
@@ -43,7 +43,7 @@ def test_a_table_that_the_host_has_no_room_for_is_refused_before_it_is_read(gpu,
 
 def test_the_host_has_room_for_some_tables_only():
     assert _core.explain_host_misfit(2**20) is None
-    assert "need 1.0 PiB of host memory" in _core.explain_host_misfit(2**50)
+    assert "need 1000.0 TB of host memory" in _core.explain_host_misfit(10**15)
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])

@@ -69,8 +69,14 @@ def assert_follows_updates(model, source, device):
     assert bits(model) == fresh
     model.update_weights(noisy(source.model).to(device))
     assert bits(model) != fresh
-    for pair in file_tensors(source, device).items():
+    tensors = file_tensors(source, device)
+    table = {name: tensors.pop(name) for name in list(tensors) if ".shard_" in name}
+    for pair in tensors.items():
         model.update_weights([pair])
+    if table:
+        with pytest.raises(InputError, match="give all of its parts in one call"):
+            model.update_weights(list(table.items())[:-1])
+        model.update_weights(table)
     assert bits(model) == fresh
 
 

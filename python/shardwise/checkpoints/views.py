@@ -234,7 +234,7 @@ def canonical_views(
     return views
 
 
-def _cut_tables(lookup: Lookup, spec: _core.ModelSpec) -> dict[str, list[StoredTensor]]:
+def cut_tables(lookup: Lookup, spec: _core.ModelSpec) -> dict[str, list[StoredTensor]]:
     tables = (f"layers.{index}.ngram_table.weight" for index in range(len(spec.layers) if spec.ngrams else 0))
     return {canonical: parts for canonical in tables if (parts := lookup.parts(canonical))}
 
@@ -246,7 +246,7 @@ def unused_tensors(
     lookup = Lookup(family, spec, stored)
     wanted = (*spec.required_tensors(), "head.weight")
     used = {tensor.name for canonical in wanted for tensor in lookup.find_all(lookup.names(canonical))}
-    used |= {part.name for parts in _cut_tables(lookup, spec).values() for part in parts}
+    used |= {part.name for parts in cut_tables(lookup, spec).values() for part in parts}
     return {name: tensor for name, tensor in stored.items() if name not in used}
 
 
@@ -263,7 +263,7 @@ def canonical_tensors(
     if spec.tied_head and head and (not head.same_values(tokens) if tokens else "tokens.weight" in (known or {})):
         spec.tied_head = False
     lookup.check_hashes()
-    cut = {canonical: [part.matrix() for part in parts] for canonical, parts in _cut_tables(lookup, spec).items()}
+    cut = {canonical: [part.matrix() for part in parts] for canonical, parts in cut_tables(lookup, spec).items()}
     views = canonical_views(family, spec, stored, {**(known or {}), **{name: parts[0] for name, parts in cut.items()}})
     for canonical in views:
         lookup.refuse_ambiguity(canonical)

@@ -70,9 +70,10 @@ def stored_hashes(spec: NgramSpec) -> dict[str, list[int]]:
 
 
 _EMBEDDING = "layers.{}.ple.ple_embedding."
+TABLE_PART = "ngram_embedding.shard_"  # In the name of each run of a table's rows, where files have cut it.
 
 MODULES: Modules = {
-    "ngram_table": Module(_EMBEDDING + "ngram_embedding", in_parts=_EMBEDDING + "ngram_embedding.shard_{}.weight"),
+    "ngram_table": Module(_EMBEDDING + "ngram_embedding", in_parts=_EMBEDDING + TABLE_PART + "{}.weight"),
     "ngram_key": "layers.{}.ple.key_proj",
     "ngram_value": "layers.{}.ple.value_proj",
     "ngram_key_norm": "layers.{}.ple.norm_key",

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise import _core
-from shardwise.checkpoints.tensors import View
+from shardwise.checkpoints.tensors import View, join_ranks
 from shardwise.checkpoints.unused import may_be_unused
-from shardwise.checkpoints.views import Lookup, Tensors, parse_canonical, whole_tensors
-from shardwise.errors import Error, InputError, UnsupportedError
+from shardwise.checkpoints.views import Lookup, Tensors, cut_tables, parse_canonical, whole_tensors
+from shardwise.errors import CheckpointError, Error, InputError, UnsupportedError
+from shardwise.families import ngrams
 from shardwise.families.family import Family
 from shardwise.training import values
 from shardwise.training.sources import is_model, named_tensors
@@ -67,7 +68,8 @@ class Updater:
         return dict(parts)
 
     def _read(self, source: Any) -> Tensors:
-        given = named_tensors(source, self._family)
+        given = dict(named_tensors(source, self._family))
+        parts = {name: given.pop(name) for name in list(given) if ngrams.TABLE_PART in name}
         found = {name: views for name, value in given.items() if (views := self._views(name, value))}
         if is_model(source):
             self._require_all({canonical for views in found.values() for canonical in views})
@@ -89,7 +91,25 @@ class Updater:
                         f"{first.name} and {name} are one weight in the loaded model, and differ in the update; "
                         "give only one, or load a checkpoint in which they differ"
                     )
-        return whole_tensors(chosen)
+        return whole_tensors(chosen) | self._joined_tables(parts, loans)
+
+    def _joined_tables(self, parts: Mapping[str, Any], loans: values.Loans) -> Tensors:
+        """Of n-grams, as their files cut them."""
+        for name, value in parts.items():
+            values.describe(name, value)
+        values.finish_pending_work(list(parts.values()))
+        lent = {name: loans.lend(name, value, from_gpu=False) for name, value in parts.items()}
+        tables = {}
+        for canonical, own in cut_tables(Lookup(self._family, self._spec, lent), self._spec).items():
+            with contextlib.suppress(CheckpointError):
+                tables[canonical] = join_ranks([part.matrix() for part in own], self._lookup.sizes[canonical])
+                for part in own:
+                    del lent[part.name]
+        if lent:
+            raise InputError(
+                f"{min(lent)} and the parts beside it make no table of this model; give all of its parts in one call"
+            )
+        return tables
 
     def _views(self, name: str, value: Any) -> dict[str, View]:
         """There are none in a tensor that the engine is known not to need."""

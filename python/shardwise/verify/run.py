@@ -15,6 +15,7 @@ from shardwise.verify.reference import require_room, trace_reference
 from shardwise.verify.subject import trace_engine
 from shardwise.verify.trace import Distance, Trace, distance, state_error
 
+_ATTENDING = _core.AttentionSpec | _core.ParallelSpec | _core.LatentAttentionSpec | _core.CompressedAttentionSpec
 _FLOAT32_BOUND = 1e-4
 _PROMPT_TOKENS = 128  # Enough for the prefill kernels and a second page.
 _PASSAGE = (
@@ -102,8 +103,8 @@ def verify(
     if layers is not None and not 1 <= layers <= len(spec.layers):
         raise ConfigError(f"--layers {layers} is out of range; the model has {len(spec.layers)}")
     spec.layers = spec.layers[:layers]
-    if not (spec.attentions or spec.latent_attentions):
-        least = 1 + [isinstance(layer[0], _core.AttentionSpec) for layer in whole.layers].index(True)
+    least = 1 + [any(isinstance(block, _ATTENDING) for block in layer) for layer in whole.layers].index(True)
+    if len(spec.layers) < least:
         raise ConfigError(f"--layers {layers} leaves the model no attention; use {least} or more")
     prompt = _prompt(folder, spec, text, steps)
     require_room(spec)
@@ -131,8 +132,8 @@ def verify(
             narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids, **roundings)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
-    # In 16 bits a near tie sends a token to another expert now and then, on either side, and the worst error is luck.
-    typical = narrow is not None and bool(spec.moes)
+    # In 16 bits a near tie picks another expert or key now and then, on either side, and the worst error is luck.
+    typical = narrow is not None and bool(spec.moes or any(own.top_k for own in spec.indexers))
     phases = [_judge(name, rows, ours, exact, narrow, typical) for name, rows in spans.items()]
     passed = not any(phase.departs_in for phase in phases)
     types = options.devices.dtype.name, devices.quantization_name(spec.quantization)
