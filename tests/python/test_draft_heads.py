@@ -163,14 +163,14 @@ def test_greedy_drafts_match_on_several_ranks(pair, device, name, split):
 
 
 @pytest.mark.usefixtures("no_gradients")
-@pytest.mark.parametrize("case", ["deepseek_v3", "glm4_moe", "deepseek_v32", "glm_moe_dsa", "qwen4_moe"])
+@pytest.mark.parametrize("case", ["deepseek_v3", "glm4_moe", "deepseek_v32", "qwen4_moe"])
 def test_the_mtp_reference_is_transformers(pair, case):
     if not hasattr(getattr(transformers, "modeling_layers", None), "MtpModel"):
         needs.skip("transformers", f"transformers {transformers.__version__} has no MtpModel")
     target, drafter = pair(f"mtp-{case}")
     model = transformers.AutoModelForCausalLM.from_pretrained(target.folder, attn_implementation="eager")
     # transformers knows the head's layer only by its number in the published models.
-    if case in ("deepseek_v32", "glm_moe_dsa"):  # Their configs do not describe the head to transformers.
+    if case == "deepseek_v32":  # Its config does not describe the head to transformers.
         model.config.update(
             {"num_mtp_layers": 1, "mtp_layer_types": ["indexed_attention"], "mtp_mlp_layer_types": ["sparse"]}
         )

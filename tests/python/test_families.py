@@ -168,6 +168,8 @@ def test_every_config_field_is_classified(case):
         ("nemotron_h", {"sliding_window": 9}, "sliding_window=9"),
         ("nemotron_h", {"time_step_limit": [0.5, 0.1]}, "time_step_limit="),
         ("nemotron_h", {"mamba_hidden_act": "relu"}, "mamba_hidden_act='relu'"),
+        ("kimi_linear", {"attn_res_block_size": 12}, "attn_res_block_size=12"),
+        ("deepseek_v4", {"hc_mult": 1}, "hc_mult=1"),
         ("lfm2_moe", {}, "layer_types="),
         ("muse_glimmer_text", {"attention_bias": True}, "attention_bias=True"),
         ("muse_glimmer_text", {"layer_rope_theta": [7.0] * 52}, "layer_rope_theta="),

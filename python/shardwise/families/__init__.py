@@ -25,7 +25,7 @@ MODEL_TYPES = sorted([*FAMILIES, *WRAPPERS, *ALIASES])
 
 
 def _way_forward(model_type: object, fields: Mapping[str, Any]) -> str:
-    inner = fields.get("text_config")
+    inner = None if model_type == "kimi_k3" else fields.get("text_config")  # It is a kimi_linear only by name.
     if isinstance(inner, Mapping) and isinstance(text := inner.get("model_type"), str) and text in FAMILIES:
         return f"its text model is a {text}, so save that by itself with save_pretrained, and load the result"
     in_pytorch = "and pass it to init_inference, which runs and splits it inside PyTorch"

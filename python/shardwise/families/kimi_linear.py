@@ -25,6 +25,8 @@ def _delta_attention(config: ConfigReader) -> ScanSpec:
 
 def _spec(config: ConfigReader) -> ModelSpec:
     config.require("mla_use_nope", True)
+    for name in ("attn_res_block_size", "mla_use_output_gate", "routed_expert_hidden_size"):  # Kimi K3's.
+        config.refuse_if_set(name, "load it with transformers and trust_remote_code=True")
     config.require("moe_router_activation_func", "sigmoid")
     if (shared_key := config.size("qk_rope_head_dim")) % 2:
         raise config.refusal("qk_rope_head_dim", shared_key, "give an even number")

@@ -7,7 +7,9 @@ namespace shardwise::op_tests {
 namespace {
 
 /// Eighths from -1 to 1, which every type and an fp8 cache hold. Float32 holds the sums of their products.
-float eighths(int seed, int row, int column) { return static_cast<float>(pick(17, seed, row, column)) / 8 - 1; }
+constexpr auto kEighths = [](int seed, int row, int column) {
+  return static_cast<float>(pick(17, seed, row, column)) / 8 - 1;
+};
 
 /// The sequences of a step, on pages that are full of NaN as a new one may be.
 class PagedRuns {
@@ -89,11 +91,11 @@ void check_choice(Device& device, const ChoiceCase& given) {
   const Device::Scope scope(device);
   const KeyPool pool = mean_pool(device, given.size, given.ratio, CacheFormat::Dense);
   const PagedRuns runs(device, given.runs, end_of(pool));
-  const auto query = [](int sequence, int position, int i) { return eighths(1000 + sequence, position, i); };
+  const auto query = [](int sequence, int position, int i) { return kEighths(1000 + sequence, position, i); };
   const auto weight = [&](int sequence, int position, int head) {
-    return given.weighs ? eighths(2000 + sequence, position, head) : 1;
+    return given.weighs ? kEighths(2000 + sequence, position, head) : 1;
   };
-  runs.fill(pool, eighths);
+  runs.fill(pool, kEighths);
   const int count = runs.batch.size().rows * given.top_k;
   const KeyChoice choice{.keys = pool.keys,
                          .heads = given.heads,
@@ -108,7 +110,7 @@ void check_choice(Device& device, const ChoiceCase& given) {
   for (const Range& rows : runs.batch.sequences) {
     const int sequence = runs.batch.rows[rows.begin].page_table;
     const Values keys(pool.keys.seen_by(runs.batch.rows[rows.end - 1]), given.size,
-                      [&](int group, int i) { return eighths(sequence, group, i); });
+                      [&](int group, int i) { return kEighths(sequence, group, i); });
     for (const BatchRow& row : std::span(runs.batch.rows).subspan(rows.begin, rows.size())) {
       const Values queries(given.heads, given.size,
                            [&](int head, int i) { return query(sequence, row.position, head * given.size + i); });
@@ -177,14 +179,14 @@ class SparseProblem {
     Backend& backend = device_.backend();
     SparseKeys keys{.ratio = case_.ratio, .top_k = case_.top_k};
     const int width = layer_.value_column(layer_.kv_heads.size());
-    runs_.fill(width, eighths, [&](const Step& step, Rows in) {
+    runs_.fill(width, kEighths, [&](const Step& step, Rows in) {
       case_.latent > 0 ? backend.append_latents(step, {layer_}, in.columns(layer_.key_column(0), case_.size))
                        : backend.append_keys(step, layer_, in);
     });
     Attention layer = layer_;
     layer.appends = case_.latent == 0;
     if (case_.window > 0) {
-      runs_.fill(pool_, pooled);
+      runs_.fill(pool_, kPooled);
       keys.pooled = pool_.keys;
       layer.sinks = device_.array(std::vector<float>(layer.heads.size(), kSink));
     }
@@ -198,7 +200,7 @@ class SparseProblem {
       chosen.insert(chosen.end(), groups.begin(), groups.end());
     }
     if (!chosen.empty()) keys.chosen = device_.array(chosen);
-    const Rows in = runs_.input(runs_.batch, layer.appends ? width : layer.key_column(0), eighths);
+    const Rows in = runs_.input(runs_.batch, layer.appends ? width : layer.key_column(0), kEighths);
     const Rows out = device_.output(device_.activations(), expected.rows, expected.columns);
     runs_.run([&](const Step& step) { backend.sparse_attention(step, layer, keys, in, out); });
     expect_close("attention", device_.read(out), expected);
@@ -207,7 +209,7 @@ class SparseProblem {
  private:
   static constexpr float kSink = 3;
 
-  static float pooled(int sequence, int group, int i) { return eighths(3000 + sequence, group, i); }
+  static constexpr auto kPooled = [](int sequence, int group, int i) { return kEighths(3000 + sequence, group, i); };
 
   std::vector<int32_t> groups_of(const BatchRow& row) const {
     std::vector<int32_t> groups(SparseKeys::context_of(row) / case_.ratio);
@@ -225,8 +227,8 @@ class SparseProblem {
     const auto add = [&](bool is_pooled, Range indices) {
       for (int index = indices.begin; index < indices.end; ++index, ++keys.rows) {
         for (int i = 0; i < keys.columns; ++i)
-          keys.cells.push_back(is_pooled ? pooled(row.page_table, index, i)
-                                         : eighths(row.page_table, index, layer_.key_column(0) + i));
+          keys.cells.push_back(is_pooled ? kPooled(row.page_table, index, i)
+                                         : kEighths(row.page_table, index, layer_.key_column(0) + i));
       }
     };
     const int each = case_.window > 0 ? 1 : case_.ratio;
@@ -240,7 +242,7 @@ class SparseProblem {
     const int size = case_.size;
     const int width = layer_.value_width();
     for (int head = 0; head < layer_.heads.size(); ++head) {
-      const Values query(1, size, [&](int, int i) { return eighths(row.page_table, row.position, head * size + i); });
+      const Values query(1, size, [&](int, int i) { return kEighths(row.page_table, row.position, head * size + i); });
       const int key_column = layer_.kv_head_of(head) * size;
       const int value_column = key_column + (case_.latent > 0 ? size - width : keys.columns / 2);
       std::vector<double> sums(width);
