@@ -66,21 +66,26 @@ struct NgramInjection {
     constexpr float kLeastMatch = 1e-6F;
     const int first = stream * width();
     float* own = residual.row<float>(row) + first;
-    const auto key = [&](int i) { return static_cast<float>(projected.row<T>(row)[first + i]); };
+    const T* key = projected.row<T>(row) + first;
+    const T* value = projected.row<T>(row) + residual.width;
+    T* kept = history.row<T>(step, step.rows[row], step.rows[row].position) + first;
     float match = 0;
-    for (int i = team.worker(); i < width(); i += team.workers())
-      match += key(i) * norm_weight<T>(key_norm, first + i) * own[i] * norm_weight<T>(query_norm, first + i);
+    float squares[3] = {};  // Of the key, the stream and the value.
+    for (int i = team.worker(); i < width(); i += team.workers()) {
+      const float each[] = {static_cast<float>(key[i]), own[i], static_cast<float>(value[i])};
+      match += each[0] * norm_weight<T>(key_norm, first + i) * each[1] * norm_weight<T>(query_norm, first + i);
+      for (int j = 0; j < 3; ++j) squares[j] += each[j] * each[j];
+    }
     match = team.sum(match) / sqrtf(static_cast<float>(width()));
-    match *= rms_scale(team, key_norm, key);
-    match *= rms_scale(team, query_norm, [&](int i) { return own[i]; });
+    match *= rms_scale(key_norm, team.sum(squares[0]));
+    match *= rms_scale(query_norm, team.sum(squares[1]));
     const float size = fabsf(match) < kLeastMatch ? kLeastMatch : fabsf(match);
     const float gate = logistic(match == 0 ? 0 : copysignf(sqrtf(size), match));
-    const auto gated = [&](int i) { return gate * static_cast<float>(projected.row<T>(row)[residual.width + i]); };
-    const float scale = rms_scale(team, conv_norm, gated);
-    T* kept = history.row<T>(step, step.rows[row], step.rows[row].position) + first;
+    const float scale = rms_scale(conv_norm, gate * gate * team.sum(squares[2]));
     for (int i = team.worker(); i < width(); i += team.workers()) {
-      own[i] += gated(i);
-      kept[i] = T(gated(i) * scale * norm_weight<T>(conv_norm, first + i));
+      const float gated = gate * static_cast<float>(value[i]);
+      own[i] += gated;
+      kept[i] = T(gated * scale * norm_weight<T>(conv_norm, first + i));
     }
   }
 

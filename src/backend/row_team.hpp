@@ -17,12 +17,17 @@ struct LoneWorker {
 
 SHARDWISE_SHARED float logistic(float value) { return 1 / (1 + expf(-value)); }
 
-/// What an RMS norm multiplies `value(0)` up to `value(norm.width - 1)` by, beside its weights.
+/// What an RMS norm multiplies by, beside its weights.
+SHARDWISE_SHARED float rms_scale(const Norm& norm, float squares) {
+  return 1 / sqrtf(squares / static_cast<float>(norm.width) + norm.epsilon);
+}
+
+/// The same for `value(0)` up to `value(norm.width - 1)`.
 template <class Team, class Value>
 SHARDWISE_SHARED float rms_scale(Team team, const Norm& norm, Value value) {
   float squares = 0;
   for (int i = team.worker(); i < norm.width; i += team.workers()) squares += value(i) * value(i);
-  return 1 / sqrtf(team.sum(squares) / static_cast<float>(norm.width) + norm.epsilon);
+  return rms_scale(norm, team.sum(squares));
 }
 
 template <class T>

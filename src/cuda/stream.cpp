@@ -14,7 +14,9 @@ cudaLaunchAttributeValue cluster_of(const LaunchShape& shape) {
 
 Stream::Stream(int architecture) : architecture_(architecture) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  int most_urgent = 0;  // So that a step overtakes a vision tower's work.
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &most_urgent), "describe the GPU");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, most_urgent), "create a stream");
   stream_.reset(stream);
   int ordinal = 0;
   check(cudaGetDevice(&ordinal), "name the current GPU");

@@ -163,7 +163,8 @@ int Sequence::next_snapshot(int from) const {
   const int settled = std::max(prompt - kUnsettledTokens, 0) / kPageTokens * kPageTokens;
   from = std::max(from, start_ + 1);
   int next = std::max(round_up(std::max(from, prompt), kPageTokens), (length() - 1) / kPageTokens * kPageTokens);
-  for (const int edge : {settled, table.known * kPageTokens}) {
+  const int images_end = spec_.images.empty() ? 0 : spec_.images.back().span().end;
+  for (const int edge : {settled, images_end / kPageTokens * kPageTokens, table.known * kPageTokens}) {
     if (edge >= from) next = std::min(next, edge);
   }
   return next;

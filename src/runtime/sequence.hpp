@@ -121,7 +121,7 @@ class Sequence {
   CacheManager::Tokens skippable() const { return named().first(tokens_.size() - 1); }
 
   /// The first position from `from` on at which its recurrent state is worth keeping: where it parts from a known
-  /// prompt, near the end of its own, and then at each page's edge.
+  /// prompt, near the end of its last image and of its own prompt, and then at each page's edge.
   int next_snapshot(int from) const;
 
   /// Starts after the pages that it has found in the index, and after `part` of the next. Returns the tokens that this

@@ -96,6 +96,15 @@ def test_a_second_question_runs_neither_the_tower_nor_the_images_tokens(load, se
     assert len(tower_runs) == 2
 
 
+def test_a_recurrent_state_is_kept_at_an_images_end_however_long_the_question(load, seeing):
+    source = seeing("qwen3_5")
+    model = load(source, prefix_cache=True)
+    for question in ("What is it? " * 20, "Where is it?"):
+        chats = [chat(WIDE, question)]
+        assert worst_error(source, chats, decode_chats(model, chats, 3)) < TOLERANCE
+    assert model._engine.stats().prefix_hit_tokens == 64  # Of its 77.
+
+
 @pytest.mark.parametrize("prefix_cache", [False, True])
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.covering

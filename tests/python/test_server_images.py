@@ -146,7 +146,8 @@ def test_only_the_same_client_gains_from_an_image_that_was_seen(server, tower_ru
     url = data_url(file_of(photo(44, 36, seed=5)))
 
     def cached(question, user):
-        return answer(server, CHAT, asking(url, question, user=user))["usage"]["prompt_tokens_details"]["cached_tokens"]
+        body = asking(url, f"Look at it closely. {question}", user=user)
+        return answer(server, CHAT, body)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     answer(server, "/tokenize", {"messages": asking(url)["messages"]})
     assert not tower_runs

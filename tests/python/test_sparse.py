@@ -1,7 +1,10 @@
 """Sparse attention gives transformers' results far beyond its budget, however the engine runs it."""
 
+import functools
+
 import numpy as np
 import pytest
+import torch
 
 from cases import SPARSE
 from drafters import build_variant
@@ -11,16 +14,35 @@ from test_plan import plan
 LONG = 700  # Some 60 times the budgets.
 
 
-@pytest.fixture(scope="module")
-def long_model(tmp_path_factory):
-    made = {}
+class ClosestChoice(torch.overrides.TorchFunctionMode):
+    """Finds the least share of the best score by which a chosen key or expert has beaten one that was not."""
 
+    margin = 1.0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, torch.Tensor.topk) and 0 < (count := result[0].shape[-1]) < args[0].shape[-1]:
+            best = args[0].topk(count + 1).values
+            margins = (best[..., -2] - best[..., -1]) / best[..., 0].abs()
+            self.margin = min(self.margin, margins.nan_to_num(1, 1, 1).min().item())
+        return result
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory):
+    """A model with a prompt, its greedy tokens and the logits of both, in which float32's noise decides no choice."""
+
+    @functools.cache
     def make(case):
-        if case not in made:
-            made[case] = Reference.saved(
-                build_variant(case, max_position_embeddings=1024), tmp_path_factory.mktemp(case)
-            )
-        return made[case]
+        source = Reference.saved(build_variant(case, max_position_embeddings=1024), tmp_path_factory.mktemp(case))
+        for seed in range(100):
+            prompt = source.prompt(LONG, seed)
+            tokens = source.generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=None)
+            with ClosestChoice() as closest:
+                logits = source.logits(prompt + tokens)
+            if closest.margin > 32 * 2**-23:
+                return source, prompt, tokens, logits
+        raise AssertionError("every prompt has a near tie")
 
     return make
 
@@ -28,14 +50,11 @@ def long_model(tmp_path_factory):
 @pytest.mark.parametrize(("tp", "step"), [(1, 0), (3, 67), (2, 5)])
 @pytest.mark.parametrize("case", SPARSE)
 @pytest.mark.covering
-def test_a_long_prompt_and_its_tokens_match(long_model, device, case, tp, step):
-    source = long_model(case)
-    prompt = source.prompt(LONG)
+def test_a_long_prompt_and_its_tokens_match(long_run, device, case, tp, step):
+    source, prompt, tokens, logits = long_run(case)
     with load_with(source, device=device, tp=tp, max_batched_tokens=step) as model:
-        assert error(model.logits(prompt), source.logits(prompt)) < TOLERANCE
-        assert model.generate(prompt, max_new_tokens=10, eos_token_id=None).token_ids == source.generate(
-            prompt, max_new_tokens=10, do_sample=False, eos_token_id=None
-        )
+        assert error(model.logits(prompt + tokens), logits) < TOLERANCE
+        assert decode(model, [prompt], len(tokens))[0][0] == tokens
 
 
 @pytest.mark.parametrize("case", SPARSE)

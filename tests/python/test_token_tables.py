@@ -36,7 +36,7 @@ def test_a_table_that_the_host_has_no_room_for_is_refused_before_it_is_read(gpu,
     config = json.loads((reference("qwen4_moe").folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"ngram_vocab_size_base": 2**27, "ple_embed_dim": 2**14}))
     assert "the n-gram tables need" in plan(tmp_path, "--device", gpu)["verdict"]
-    spec = ModelFolder(tmp_path).describe(None)[1]
+    spec = ModelFolder(tmp_path).describe(_core.WeightFormat.dense)[1]
     with pytest.raises(OutOfMemoryError, match="the n-gram tables need"):
         _core.require_fit(spec, devices.engine_options(device=gpu))
 

@@ -66,7 +66,7 @@ bool GemmDispatch::rounds_inputs(Rows in, const Linear& layer) const {
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
   const int packed_rows = has_tensor_cores(stream_, in.dtype) ? kPackedRows : kPlainSmallM;
-  return weight.is_quantized() && may_expand() && in.count > packed_rows;
+  return weight.is_quantized() && may_expand() && in.count > packed_rows && !stream_.is_capturing();
 }
 
 void GemmDispatch::run_expanded(Rows in, const Linear& layer, Rows out) {
@@ -85,8 +85,9 @@ void GemmDispatch::run_expanded(Rows in, const Linear& layer, Rows out) {
   }
 }
 
+// A graph holds only our kernels, and a product in it may have several rows for each of the step's.
 void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
-  if (in.count <= own_rows_) return run_own(in, layer, whole_order(in.width), out);
+  if (in.count <= own_rows_ || stream_.is_capturing()) return run_own(in, layer, whole_order(in.width), out);
   if (CublasLt::can_fuse(layer, out.dtype)) return cublaslt_.multiply(stream_, in, layer, out);
   const Rows product =
       layer.gated ? dense_rows(scratch_.gated_product, out.dtype, out.count, layer.weight.outputs) : out;
