@@ -19,6 +19,8 @@ from markdown_it import MarkdownIt
 
 import needs
 import warm
+from cases import fields_of
+from image_models import SEEING, Seeing, photo
 from processes import environment, run
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.cli import app
@@ -96,6 +98,12 @@ def large_models(tmp_path_factory):
     return folder
 
 
+def add_model_and_photo(folder):
+    text_type, text = fields_of("qwen3_5")
+    Seeing.built(folder / "Qwen/Qwen3.5-9B", "qwen3_5", text | {"model_type": text_type}, SEEING["qwen3_5"][-1])
+    photo(44, 28).save(folder / "photo.jpg")
+
+
 class Reader:
     """Someone who follows a page. Servers stay up until the page ends."""
 
@@ -164,6 +172,8 @@ def test_a_pages_examples_run(page, tmp_path, large_models):
     for publisher in large_models.iterdir():
         (tmp_path / publisher.name).symlink_to(publisher)
     (tmp_path / "infer.py").write_text("import os\nassert os.environ['WORLD_SIZE'] == '2'\n")
+    if page.name == "images.md":
+        add_model_and_photo(tmp_path)
     with contextlib.ExitStack() as stack:
         reader = Reader(tmp_path, stack)
         for language, code in blocks(page):
