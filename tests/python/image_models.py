@@ -103,7 +103,7 @@ def _processor(model_type):
     """With the fields that the model's config needs for it."""
     soft, boi, eoi = IDS["<soft>"], IDS["<boi>"], IDS["<eoi>"]
     if model_type == "gemma3":
-        images = transformers.Gemma3ImageProcessor(size={"height": 36, "width": 36})
+        images = transformers.Gemma3ImageProcessor(size={"height": 36, "width": 36}, do_convert_rgb=None)
         processor = transformers.Gemma3Processor(
             images, tokenizer("<boi>", boi_token="<boi>", eoi_token="<eoi>"), image_seq_length=81
         )
@@ -201,9 +201,9 @@ def decode_chats(model, chats, steps):
     for request, messages in zip(requests, chats, strict=True):
         with Reading(model._vision) as reading:
             prompt = reading.chat(model._tokenizer, messages, limit=CONTEXT)
+            reading.attach([request], prompt.images)
         request.prompt, request.max_new_tokens, request.keep_logits = prompt.ids, steps, True
         request.logit_bias = dict.fromkeys(UNWRITTEN, -100)
-        model._vision.attach(request, prompt.images)
     results = [ticket.result() for ticket in model._engine.submit(requests)]
     return [(result.tokens, result.logits.reshape(steps, -1)) for result in results]
 

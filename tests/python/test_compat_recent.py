@@ -132,3 +132,18 @@ def test_embeddings_stand_for_ids_only_where_they_can(wrap, reference, wrapper):
         assert error(embeddings, source.model.get_input_embeddings()(IDS)) < TOLERANCE
         with pytest.raises(UnsupportedError, match=r"inputs_embeds is not supported.*give input_ids"):
             engine(inputs_embeds=embeddings)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "kimi_linear", "deepseek_v4"])
+def test_packed_sequences_are_refused_where_state_would_leak_between_them(wrap, reference, case):
+    ids, positions = torch.tensor([reference(case).prompt(16)]), torch.arange(8).repeat(1, 2)
+    with pytest.raises(UnsupportedError, match="packed sequences are not supported"):
+        wrap(reference(case))(ids, position_ids=positions, use_cache=False)
+
+
+def test_pooled_keys_take_only_positions_that_count_the_tokens(wrap, reference):
+    source = reference("deepseek_v4")
+    engine, ids, positions = wrap(source), torch.tensor([source.prompt(16)]), torch.arange(16)[None]
+    assert error(engine(ids, position_ids=positions).logits, source.model(ids).logits) < TOLERANCE
+    with pytest.raises(UnsupportedError, match="position_ids must count"):
+        engine(ids, position_ids=positions + 1)

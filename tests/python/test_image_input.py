@@ -5,6 +5,7 @@ import io
 import struct
 import tracemalloc
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import PIL.Image
@@ -15,6 +16,7 @@ from image_models import CONTEXT, IDS, SEEING, Seeing, bits, chat, decode_chats,
 from reference import TOLERANCE, save_word_tokenizer
 from shardwise import _core
 from shardwise.errors import ArgumentError, InputError, UnsupportedError
+from shardwise.generation import batch
 from shardwise.text import Tokenizer
 from shardwise.text.media import ChatImages
 from shardwise.vision import Reading
@@ -68,10 +70,65 @@ def test_a_photo_gives_what_transformers_gives_as_a_file_and_as_an_object(load, 
         {"type": "image", "image": content},
         {"type": "image", "path": path, "text": None},
         {"type": "image", "base64": text},
+        {"type": "image", "base64": base64.urlsafe_b64encode(content).decode().rstrip("=")},
+        {"type": "image", "url": f"data:image/png;base64,{quote(text, safe='')}"},
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}},
     ]
     others = decode_chats(model, [[{"role": "user", "content": [part]}] for part in parts], 2)
     assert bits(others) == bits(decoded[:1]) * len(parts)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral3", "qwen2_5_vl"])
+def test_every_processor_takes_an_object_that_is_not_rgb(load, seeing, name):
+    chats = [chat(photo(40, 24, mode=mode)) for mode in ("P", "RGBA", "L")]
+    assert worst_error(seeing(name), chats, decode_chats(load(seeing(name)), chats, 1)) < TOLERANCE
+
+
+def test_a_scan_in_16_bits_is_the_same_grey_as_in_8(load, seeing):
+    grey = photo(40, 24, mode="L")
+    deep = PIL.Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    one, other = bits(
+        decode_chats(load(seeing("qwen3_vl"), reproducible=True), [chat(file_of(grey)), chat(file_of(deep))], 1)
+    )
+    assert one == other
+
+
+def test_an_image_that_the_tower_cannot_take_is_the_callers_error(load, seeing):
+    with pytest.raises(InputError, match="too small for this model"):
+        load(seeing("mistral3")).generate(messages=chat(photo(4, 4)), max_new_tokens=1)
+    with pytest.raises(InputError, match="is longer than the vision tower has positions for"):
+        load(seeing("gemma4")).generate(messages=chat(photo(190, 1)), max_new_tokens=1)
+
+
+def test_many_chats_are_checked_first_and_then_seen_in_waves(load, seeing, tower_runs, monkeypatch, tmp_path):
+    model, options = load(seeing("qwen3_vl"), reproducible=True), {"max_new_tokens": 2}
+    for seed in range(12):
+        photo(16, 16, seed).save(tmp_path / f"{seed}.png")
+    chats = [chat(tmp_path / f"{seed}.png") for seed in range(12)]
+    with pytest.raises(InputError, match="is a damaged image"):
+        model.generate(messages=[*chats, chat(PNG[:200])], **options)
+    assert not tower_runs
+
+    monkeypatch.setattr(batch, "_WAVE_BYTES", 2 * 16 * 3 * 48 * 4)  # Two images'.
+    ahead, naming = [], batch.Batch.run
+
+    def run(own, label, result):
+        return naming(
+            own, label, lambda index, outcomes: ahead.append(len(tower_runs) - index) or result(index, outcomes)
+        )
+
+    monkeypatch.setattr(batch.Batch, "run", run)
+    found = model.generate(messages=chats, **options)
+    assert (len(tower_runs), max(ahead)) == (12, 4)
+    assert [each.token_ids for each in found] == [model.generate(messages=one, **options).token_ids for one in chats]
+
+
+def test_a_chat_beyond_the_cache_keeps_the_images_that_are_there(load, seeing, tower_runs):
+    model = load(seeing("qwen3_vl"))
+    model._vision._cache = Cache(capacity=25 * 3 * 48 * 4)  # An image has 16 tokens.
+    for runs in (2, 3, 4):
+        model.generate(messages=chat(photo(16, 16), photo(16, 16, seed=1)), max_new_tokens=1)
+        assert len(tower_runs) == runs
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -104,6 +161,8 @@ def test_a_bad_image_is_named_before_the_tower_runs_or_memory_is_taken(load, see
         model.generate(messages=[{"role": "user", "content": [{"type": "image", "url": "http://127.0.0.1/a.png"}]}])
     with pytest.raises(InputError, match=f"{MAX_IMAGES + 1} images; send at most {MAX_IMAGES}"):
         model.generate(messages=chat(*[PNG] * (MAX_IMAGES + 1)))
+    with pytest.raises(InputError, match="scale them down to at most 1073741824 in all"):
+        model.generate(messages=chat(*(claiming(8000, 8000 + extra) for extra in range(17))))
     with pytest.raises(InputError, match=f"takes 144 tokens, and so the prompt more than {CONTEXT}"):
         model.generate(messages=chat("x" * (CONTEXT - 100), photo(48, 48)))
     assert len(tower_runs) == 1

@@ -45,7 +45,7 @@ def test_a_sequence_that_loses_its_state_gets_the_same_bits_again(reference, dev
 def test_the_next_turn_runs_less_than_a_page_again(load, reference, case, tp, pp):
     source = reference(case)
     model, chat = load(source, tp=tp, pp=pp, prefix_cache=True), source.prompt(90)
-    chat += model.generate(chat, max_new_tokens=110).token_ids
+    chat += model.generate(chat, max_new_tokens=110, eos_token_id=None).token_ids
     assert decode_error(model, source, [[*chat, 3, 4]], 4) < TOLERANCE
     assert model._engine.stats().prefix_hit_tokens == 192
     assert decode_error(model, source, [[*chat[:85], 5, 6]], 4) < TOLERANCE  # As if the answer had been rewritten.

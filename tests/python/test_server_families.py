@@ -42,7 +42,7 @@ def test_a_quantised_checkpoint_has_the_tokens_of_its_expanded_weights(tmp_path,
 
 def test_an_image_is_refused_by_name(server):
     url = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    with pytest.raises(openai.BadRequestError, match="image_url"):
+    with pytest.raises(openai.BadRequestError, match="holds an image, and shardwise runs only the text of llama"):
         server.chat(messages=[{"role": "user", "content": [{"type": "text", "text": "Look"}, url]}])
     for part in (url, {"type": "image"}, {"image": "cat.png"}, {"type": "video"}):
         with pytest.raises(UnsupportedError, match=r"messages\[0\] has a part of type '(image|video)"):

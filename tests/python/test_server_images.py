@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import http.client
 import http.server
 import json
 import re
@@ -20,6 +21,7 @@ from processes import environment, job_variables, run
 from servers import NAME, Client, serving
 from shardwise.cli import app
 from shardwise.server.limits import Limits
+from shardwise.vision import Reading
 from shardwise.vision.tower import Tower
 
 pytest_plugins = ["image_fixtures"]
@@ -155,6 +157,24 @@ def test_only_the_same_client_gains_from_an_image_that_was_seen(server, tower_ru
     assert cached("Where?", "ann") > 44 * 36 // 16
     assert len(tower_runs) == 1
     assert (cached("What?", "bob"), len(tower_runs)) == (0, 2)
+
+
+def test_the_tower_works_neither_for_a_refused_request_nor_for_a_client_that_left(server, tower_runs, monkeypatch):
+    parts = [{"type": "image_url", "image_url": {"url": data_url(file_of(photo(8, 8, 50 + n)))}} for n in range(9)]
+    body = {"model": NAME, "messages": [{"role": "user", "content": parts}]}
+    assert "max_tokens" in refusal(server, body | {"max_tokens": 10**6})
+    assert not tower_runs
+
+    entered, free, ended, see, close = *(threading.Event() for _ in range(3)), Tower.__call__, Reading.__exit__
+    monkeypatch.setattr(Tower, "__call__", lambda *given: entered.set() or (free.wait(60) and see(*given)))
+    monkeypatch.setattr(Reading, "__exit__", lambda *given: close(*given) or ended.set())
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        connection.request("POST", CHAT, json.dumps(body), {"content-type": "application/json"})
+        assert entered.wait(60)
+    server.wait_for(queue_length=0)
+    free.set()
+    assert ended.wait(60)
+    assert len(tower_runs) == 1
 
 
 def test_text_is_answered_while_images_wait_for_the_tower(server, monkeypatch):

@@ -94,7 +94,8 @@ def test_models_and_health(server):
         (chat_schema.Function, [types.shared_params.FunctionDefinition]),
         (chat_schema.Call, typing.get_args(chat.ChatCompletionMessageToolCallUnionParam)),
         (chat_schema.ToolChoice, typing.get_args(chat.ChatCompletionToolChoiceOptionParam)[1:]),
-        (chat_schema.TextPart, typing.get_args(chat.ChatCompletionContentPartParam)),
+        (chat_schema.TextPart, [chat.ChatCompletionContentPartTextParam]),
+        (chat_schema.ImagePart, [chat.ChatCompletionContentPartImageParam]),
     ],
 )
 def test_every_described_field_is_honoured_ignored_or_refused(ours, described):
@@ -148,7 +149,7 @@ REFUSALS = [
     (TEXT, {"top_k": -2}, "top_k", INVALID, "-1"),
     (CHAT, {"web_search_options": {}}, "web_search_options", UNSUPPORTED, "leave it out"),
     (CHAT, user(tool_calls=[TOOL | {"id": "a"}]), "messages[0].tool_calls", INVALID, 'role "assistant"'),
-    (CHAT, user(content=[{"type": "file", "file": {}}]), "messages[0].content[0].file", UNSUPPORTED, "leave it out"),
+    (CHAT, user(content=[{"type": "file", "file": {}}]), "messages[0].content[0].type", "unsupported_value", "file"),
     (TEXT, {"temprature": 1}, "temprature", "unknown_parameter", "did you mean temperature?"),
     (CHAT, {"echo": True}, "echo", "unknown_parameter", "leave it out"),
     (CHAT, {"stream_options": {"x": 1}}, "stream_options.x", "unknown_parameter", "leave it out"),

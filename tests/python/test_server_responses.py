@@ -211,7 +211,7 @@ def test_a_request_in_the_shape_that_codex_sends_is_answered(agent_server, promp
     assert respond(agent_server, history, **fields)["usage"]["input_tokens_details"]["cached_tokens"] > 0
 
 
-IMAGE = {"type": "input_image", "image_url": "data:,"}
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
 CALL = {"type": "function_call", "call_id": "c", "name": "get_weather", "arguments": "{}"}
 ODD_SCHEMA = {"type": "array", "uniqueItems": True}
 
@@ -231,7 +231,7 @@ ODD_SCHEMA = {"type": "array", "uniqueItems": True}
         ({"input": [{"id": "rs_1"}]}, "input[0].type", "send the item itself"),
         ({"input": [{"type": ["message"]}]}, "input[0].type", '"message"'),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type", "input_image"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input", "runs only the text of"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", "missing"),
         ({"input": [CALL | {"arguments": '{"city'}]}, "input[0].arguments", "JSON object"),
         ({"input": [{"role": "user", "content": ""}] * 8193}, "input", "8192"),

@@ -52,6 +52,9 @@ WRAPPED = {
     "qwen3_5_moe": ("qwen3_5_moe", "qwen3_5_moe", _QWEN),
     "qwen3_vl": ("qwen3_vl", "qwen3_vl", _DEEP | {"tie_word_embeddings": True}),
     "qwen3_vl_moe": ("qwen3_vl_moe", "qwen3_vl_moe", _DEEP),
+    "qwen4": ("qwen4", "qwen4", _QWEN),
+    "qwen4_exp": ("qwen4_exp", "qwen4_exp", _QWEN),
+    "qwen4_moe": ("qwen4_moe", "qwen4_moe", _QWEN),
 }
 
 

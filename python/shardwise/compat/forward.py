@@ -144,7 +144,7 @@ class Call:
         positions, mask = self.inputs.positions, self.inputs.mask
         if not isinstance(positions, torch.Tensor):
             return False
-        if mask is None and cache is None and runner.separates_packed:
+        if mask is None and cache is None and (runner.separates_packed or runner.is_rigid):
             return True
         # Flash attention looks for packed sequences by itself, in more calls than the mask builder does.
         is_flash = "flash" in str(self._config._attn_implementation)

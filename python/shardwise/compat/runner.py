@@ -67,6 +67,15 @@ def _per_token(name: str, tensor: Any, shape: tuple[int, int]) -> npt.NDArray[np
     return np.broadcast_to(numbers, shape)
 
 
+def _require_counted(positions: npt.NDArray[np.int64], real: Mask, histories: list[History]) -> None:
+    """transformers rotates a pooled key by its place among the real tokens, whatever the ids of those."""
+    earlier = np.array([[(history.branches >= 0).sum()] for history in histories])
+    if (positions != earlier + real.cumsum(axis=1) - 1)[real].any():
+        raise UnsupportedError(
+            "position_ids must count each row's real tokens from 0 in a model with pooled keys; omit it"
+        )
+
+
 def _histories(cache: EngineCache | None, rows: int) -> list[History]:
     histories = cache.rows if cache is not None and cache.rows else [History.empty()] * rows
     if len(histories) != rows:
@@ -144,7 +153,7 @@ class Runner:
         return self.spec.is_recurrent
 
     @functools.cached_property
-    def _is_rigid(self) -> bool:
+    def is_rigid(self) -> bool:
         """Whether a recurrent state, chunks or chosen keys leave no way to pass over a token, or to run padding."""
         is_sparse = any(indexer.top_k for indexer in self.spec.indexers) or bool(self.spec.compressed_attentions)
         return self._is_recurrent or is_sparse or any(block.chunked for block in self._attentions)
@@ -199,6 +208,8 @@ class Runner:
         if inputs.positions is not None and (inputs.may_be_packed or not self._has_alibi):
             positions = _per_token("position_ids", inputs.positions, ids.shape)
         masking = read_masking(inputs.mask, positions if inputs.may_be_packed else None, histories, count)
+        if positions is not None and self.spec.compressed_attentions and masking.starts is None:
+            _require_counted(positions, masking.real, histories)
         if self._has_alibi:
             positions = None
         elif positions is None and not self.family.positions_skip_padding:
@@ -211,7 +222,7 @@ class Runner:
         skips = _skips_padding.get()
         if self.spec.causal:
             layout = DecoderLayout(
-                self._attentions, self.family.model_type, masking, counts_padding=not skips, is_rigid=self._is_rigid
+                self._attentions, self.family.model_type, masking, counts_padding=not skips, is_rigid=self.is_rigid
             )
             return layout.of(histories)
         wanted = np.full(masking.real.shape, not skips or hidden == _core.HiddenStates.ALL)
@@ -222,7 +233,7 @@ class Runner:
         """Cuts a run's padding before the first token that the engine cannot take, and after the last one wanted."""
         first = len(run.tokens) - run.padding
         pads = run.tokens[first:]
-        fits = run.past_length + first + np.arange(run.padding) < (0 if self._is_rigid else self.spec.context)
+        fits = run.past_length + first + np.arange(run.padding) < (0 if self.is_rigid else self.spec.context)
         ids = tokens.ids[run.row, pads]
         fits &= (ids >= 0) & (ids < self.spec.vocabulary + (tokens.added is not None))
         if tokens.positions is not None:

@@ -91,8 +91,8 @@ class DecoderLayout:
         self._counts_columns = is_rigid or model_type in _ALIBI_COUNTS_PADDING
         if is_rigid and (masking.visible is not None or masking.starts is not None):
             raise UnsupportedError(
-                "a 4D attention_mask and packed sequences are not supported for a model with recurrent layers or "
-                "chunked attention; give each sequence a row of its own, with a 2D mask"
+                "a 4D attention_mask and packed sequences are not supported for a model with recurrent layers, or "
+                "sparse or chunked attention; give each sequence a row of its own, with a 2D mask"
             )
         if masking.starts is not None and any(block.bfloat16_alibi for block in blocks):
             raise UnsupportedError(

@@ -1,12 +1,13 @@
 """One call's prompts, on their way through the engine.
 
 Every prompt is read and checked before the first runs. All are then submitted in one call, so the engine's batch stays
-full behind a long completion, and the processes of a launcher make the same calls whatever their timing.
+full behind a long completion, and the processes of a launcher make the same calls whatever their timing. Only images
+cut them into waves, of which two are under way at a time, so that the tower's rows are never all in memory.
 """
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,6 +23,8 @@ from shardwise.text import Tokenizer
 from shardwise.vision import Reading
 
 Result = TypeVar("Result")
+
+_WAVE_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -85,16 +88,37 @@ class Batch:
                 "raise kv_cache_bytes, use more ranks, or shorten the prompt"
             )
 
-    def submit(self) -> list[_core.Ticket]:
-        requests = [request for own in self.requests for request in own]
-        self.prompts, self.requests = [], []  # The engine has its own copies.
-        return self._decoder.engine.submit(requests) if requests else []
+    def waves(self) -> Iterator[list[_core.Ticket]]:
+        """Submits a wave whenever one is asked for."""
+        waiting = collections.deque(zip(self.requests, (prompt.images for prompt in self.prompts), strict=True))
+        count, self.prompts, self.requests = len(waiting), [], []  # The engine has its own copies.
+        while waiting:
+            requests: list[_core.RequestSpec] = []
+            nbytes = 0
+            while waiting and nbytes < _WAVE_BYTES:
+                own, images = waiting.popleft()
+                if images and self._decoder.reading:
+                    with self.naming(count - len(waiting) - 1):
+                        self._decoder.reading.attach(own, images)
+                    nbytes += sum(image.nbytes for image in images)
+                requests += own
+            tickets, requests = self._decoder.engine.submit(requests) if requests else [], []
+            yield tickets
 
     def run(self, label: str, result: Callable[[int, list[_core.Progress]], Result]) -> Result | list[Result]:
         """`result` gets each prompt's index, and the outcomes of its requests. Any error cancels what still runs."""
         counts, results = list(map(len, self.requests)), []
         tickets: collections.deque[_core.Ticket] = collections.deque()
-        total = sum(counts)
+        total, waves = sum(counts), self.waves()
+        unsubmitted = last_wave = total
+
+        def submit_ahead() -> None:
+            nonlocal unsubmitted, last_wave
+            while unsubmitted and len(tickets) <= last_wave:
+                before = len(tickets)
+                tickets.extend(next(waves))
+                last_wave = len(tickets) - before
+                unsubmitted -= last_wave
 
         def next_outcome() -> _core.Progress:
             outcome = tickets[0].result()
@@ -105,13 +129,13 @@ class Batch:
             """Requests end out of order, so the engine's count is ahead, unless other calls wait in it too."""
             with contextlib.suppress(Error):
                 stats = self._decoder.engine.stats()
-                return total - min(len(tickets), stats.running + stats.waiting)
+                return total - unsubmitted - min(len(tickets), stats.running + stats.waiting)
             return 0
 
         try:
-            tickets.extend(self.submit())
             with counting_bar(label, "sequences", done, total, shown=self._shows_progress):
                 for index, count in enumerate(counts):
+                    submit_ahead()
                     with self.naming(index):
                         results.append(result(index, [next_outcome() for _ in range(count)]))
         except Error as error:

@@ -117,8 +117,8 @@ class Generation:
                 for request in requests[place * count : (place + 1) * count]:
                     if grammar is not None:
                         request.constrain(grammar)
-                    if reading := self._decoder.reading:
-                        reading.vision.attach(request, prompts[run[place]].images)
+                    if self._decoder.reading and prompts[run[place]].images:
+                        self._decoder.reading.vision.check(request)
                 self._batch.check(requests[place * count], len(own))
         return requests
 
@@ -169,5 +169,5 @@ class Generation:
             raise InputError(f"num_return_sequences={settings.sequences} cannot be streamed; use generate")
         self._make_requests()
         speller = self._speller(0)
-        (ticket,) = self._batch.submit()
+        ((ticket,),) = self._batch.waves()
         return Stream(self._decoder.engine, ticket, speller, settings)

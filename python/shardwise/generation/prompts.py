@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise import _core
 from shardwise._util import arguments
 from shardwise.errors import ArgumentError, InputError
 from shardwise.generation import columns
 from shardwise.text import TextStream, Tokenizer, require_tokenizer
-from shardwise.vision import ImagePrompt, Reading
+from shardwise.vision import ImagePrompt, Measured, Reading
 
 CHAT_ARGUMENTS = ("continue_final_message", "chat_template_kwargs")
 
@@ -22,7 +21,7 @@ class Prompt:
     may_be_padded: bool = False  # It was given as ids, without a mask.
     is_chat: bool = False
     opens_turn: bool = False  # Whether the new tokens begin a text of their own.
-    images: Sequence[tuple[int, _core.Image]] = ()
+    images: Sequence[Measured] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The one path of all chat routes. A route translates its body into a `ChatRequest`, and supplies a `Format`."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -77,7 +78,7 @@ class ChatRequest:
         return (self.reasoning_effort or "medium") if self.thinking else "none"
 
 
-def _prepared(context: Context, request: ChatRequest, prepare: Callable[[], Work]) -> Prepared:
+def _prepared(context: Context, request: ChatRequest, prepare: Callable[[Reading], Work]) -> Prepared:
     """Refuses images that can never be read before any is fetched."""
     count, param = sum(len(images_in(message.content)) for message in request.messages), request.name_of("messages")
     if count and (refusal := context.model.vision.refusal):
@@ -86,28 +87,20 @@ def _prepared(context: Context, request: ChatRequest, prepare: Callable[[], Work
         raise ApiError(
             400, f"{param} holds {count} images; send at most {MAX_IMAGES}", param=param, code="invalid_value"
         )
-    return AfterImages(prepare) if count else prepare()
+
+    def read(check: Callable[[], None] = lambda: None) -> Work:
+        with Reading(context.model.vision, context.cache_scope(request.sampling), check) as reading:
+            return prepare(reading)
+
+    return AfterImages(read) if count else read()
 
 
-def _prompt(context: Context, request: ChatRequest, limit: int, scope: str | None) -> ImagePrompt:
-    """A text that is far beyond `limit` tokens is refused early. Without a `scope`, images are only measured."""
+@contextlib.contextmanager
+def _reading_images(context: Context, request: ChatRequest) -> Iterator[None]:
     model, param = context.model, request.name_of("messages")
-    if not model.tokenizer.has_chat_template:
-        message = f"{model.name} has no chat template; use /v1/completions, or serve a model that was tuned for chat"
-        raise ApiError(400, message, param=param)
-    sources = Sources(context.limits)
     try:
-        with within_context(model, param), Reading(model.vision) as reading:
-            return reading.chat(
-                model.tokenizer,
-                [message.for_template(sources) for message in request.messages],
-                scope,
-                tools=[tool.for_template() for tool in request.tools] or None,
-                reasoning_effort=request.effort,
-                continue_final_message=request.continue_final_message,
-                template_arguments=request.template_arguments,
-                limit=limit,
-            )
+        with within_context(model, param):
+            yield
     except ImageTooLongError as error:
         message = f"the maximum context length is {model.context} tokens{model.context_note}, and {error}"
         raise ApiError(400, message, param=param, code="context_length_exceeded") from None
@@ -115,9 +108,29 @@ def _prompt(context: Context, request: ChatRequest, limit: int, scope: str | Non
         raise ApiError(400, str(error), param=param, code="unsupported_value") from None
 
 
+def _prompt(context: Context, request: ChatRequest, limit: int, reading: Reading) -> ImagePrompt:
+    """A text that is far beyond `limit` tokens is refused early."""
+    model, param = context.model, request.name_of("messages")
+    if not model.tokenizer.has_chat_template:
+        message = f"{model.name} has no chat template; use /v1/completions, or serve a model that was tuned for chat"
+        raise ApiError(400, message, param=param)
+    sources = Sources(context.limits)
+    with _reading_images(context, request):
+        return reading.chat(
+            model.tokenizer,
+            [message.for_template(sources) for message in request.messages],
+            tools=[tool.for_template() for tool in request.tools] or None,
+            reasoning_effort=request.effort,
+            continue_final_message=request.continue_final_message,
+            template_arguments=request.template_arguments,
+            limit=limit,
+        )
+
+
 def counting_work(context: Context, request: ChatRequest, answer: Callable[[list[int]], Work]) -> Prepared:
     """`answer` gets the prompt's ids, which may be more than the context holds."""
-    return _prepared(context, request, lambda: answer(_prompt(context, request, context.model.longest_text, None).ids))
+    limit = context.model.longest_text
+    return _prepared(context, request, lambda reading: answer(_prompt(context, request, limit, reading).ids))
 
 
 def _tool_use(request: ChatRequest) -> ToolUse:
@@ -158,15 +171,13 @@ def chat_work(context: Context, request: ChatRequest, form: Format) -> Prepared:
     return _prepared(context, request, functools.partial(_generation, context, request, form))
 
 
-def _generation(context: Context, request: ChatRequest, form: Format) -> Work:
+def _generation(context: Context, request: ChatRequest, form: Format, reading: Reading) -> Work:
     model, use, continues = context.model, _tool_use(request), request.continue_final_message
-    prompt = _prompt(context, request, model.context, context.cache_scope(request.sampling))
+    prompt = _prompt(context, request, model.context, reading)
     ids = prompt.ids
     max_tokens = _max_tokens(context, request, ids)
     prompts = [Prompt(ids, opens_text=not continues)]
     order = make_order(context, request.sampling, prompts, max_tokens, request.top_logprobs, turn_ends=model.turn_ends)
-    for spec in order.requests:
-        model.vision.attach(spec, prompt.images)
     add_grammar = functools.partial(_constrain, context, request, use, ids, order.requests)
     if request.constraint or use.needs_grammar:
         order.add_grammar = add_grammar
@@ -176,4 +187,6 @@ def _generation(context: Context, request: ChatRequest, form: Format) -> Work:
         model.reply_format.parser(ids, use, texts=model.token_texts, stops=order.stops, continues=continues)
         for _ in order.requests
     ]
+    with _reading_images(context, request):
+        reading.attach(order.requests, prompt.images)
     return Generation(context, order, form)

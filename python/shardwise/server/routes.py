@@ -98,9 +98,12 @@ class Ready:
 
 @dataclass(frozen=True)
 class AfterImages:
-    """The rest of a preparation, which reads images, and so is left to the threads for those."""
+    """The rest of a preparation, which reads images, and so is left to the threads for those.
 
-    prepare: Callable[[], Work]
+    It gets a function that raises once the client has left.
+    """
+
+    prepare: Callable[[Callable[[], None]], Work]
 
 
 Prepared = Work | AfterImages

@@ -1,9 +1,10 @@
 """Where a body becomes work: beside the event loop, and large bodies apart from small ones."""
 
 import asyncio
+import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from shardwise.server.access import Identity
 from shardwise.server.parser_process import ParserProcess
@@ -37,7 +38,19 @@ class Workers:
             work = await loop.run_in_executor(self._small, lambda: make_work(parse(kind, content)))
         else:
             work = await loop.run_in_executor(self._large, lambda: make_work(self._parser.parse(kind, content)))
-        return await loop.run_in_executor(self._images, work.prepare) if isinstance(work, AfterImages) else work
+        return await self._read_images(work) if isinstance(work, AfterImages) else work
+
+    async def _read_images(self, work: AfterImages) -> Work:
+        left = threading.Event()
+
+        def check() -> None:
+            if left.is_set():
+                raise CancelledError
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._images, work.prepare, check)
+        finally:
+            left.set()
 
     async def compile(self, identity: Identity, job: Callable[[], None]) -> None:
         """A thread counts against its client until it is free again, even if the client has left."""

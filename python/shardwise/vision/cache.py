@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from shardwise import _core
 from shardwise.vision.kinds import Layout
 
-CACHE_BYTES = 2**30
+_LEAST_BYTES = 2**30
+_ID_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Seen:
 
     @property
     def nbytes(self) -> int:
-        return sum(image.nbytes for image in self.images)
+        return _ID_BYTES * len(self.layout.ids) + sum(image.nbytes for image in self.images)
 
 
 class Cache:
     """Drops the least recently used beyond `capacity` bytes. Any number of threads may use it at once."""
 
-    def __init__(self, capacity: int = CACHE_BYTES) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int | None = None) -> None:
+        self._capacity = capacity or max(_core.free_memory_of("cpu").free // 10, _LEAST_BYTES)
         self._entries: collections.OrderedDict[Hashable, Seen] = collections.OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -38,8 +39,10 @@ class Cache:
 
     def add(self, key: Hashable, seen: Seen) -> None:
         with self._lock:
-            if key in self._entries or seen.nbytes > self._capacity:
+            known = self._entries.get(key)
+            if (known and known.images) or seen.nbytes > self._capacity:
                 return
+            self._bytes -= self._entries.pop(key).nbytes if known else 0
             self._entries[key] = seen
             self._bytes += seen.nbytes
             while self._bytes > self._capacity:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core
-from shardwise.errors import ConfigError, UnsupportedError
+from shardwise.errors import ConfigError, InputError, UnsupportedError
 from shardwise.families.config import ConfigReader
 from shardwise.families.positions import rope_parameters
 
@@ -36,6 +36,12 @@ class Kind:
     def placeholder(self) -> int:
         """The token that the chat template writes for an image."""
         return int(self.config.image_token_id)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of what the tower makes for one token."""
+        planes = 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
+        return 4 * planes * int(self.config.text_config.hidden_size)
 
     def image_spec(self, spec: _core.ModelSpec) -> _core.ImageSpec:
         return _core.ImageSpec()
@@ -108,6 +114,9 @@ class _Gemma3(Kind):
         images.two_way = _core.TwoWayLayers.ALL
         return images
 
+    def processor_options(self) -> dict[str, Any]:
+        return {"do_convert_rgb": True}  # As its whole processor does, whatever the files say.
+
     def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
         if len(inputs["pixel_values"]) > 1:
             raise UnsupportedError("the image processor has do_pan_and_scan, which shardwise lacks; set it to false")
@@ -163,6 +172,10 @@ class _Mistral3(Kind):
 
     def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
         rows, columns = (int(pixels) // self._token_pixels for pixels in inputs["image_sizes"][0])
+        if rows * columns == 1:  # transformers' projector fails on it.
+            raise InputError(
+                f"an image is too small for this model; give one with a side of more than {self._token_pixels} pixels"
+            )
         ids = [*[self.placeholder] * columns, token_of("[IMG_BREAK]")] * rows
         runs = [range(first, first + columns) for first in range(0, len(ids), columns + 1)]
         return Layout([*ids[:-1], token_of("[IMG_END]")], runs)

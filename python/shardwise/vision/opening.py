@@ -10,7 +10,8 @@ from shardwise.checkpoints.unmerged import Lora
 from shardwise.errors import Error, UnsupportedError
 from shardwise.families.family import Family
 from shardwise.vision.kinds import KINDS, Kind
-from shardwise.vision.reader import MERGE_ADVICE, Setting, TowerVision, Vision
+from shardwise.vision.reader import MERGE_ADVICE, Setting, TowerVision
+from shardwise.vision.reading import Vision
 from shardwise.vision.tower import skeleton
 from shardwise.vision.weights import TowerWeights, in_tower
 

@@ -1,14 +1,17 @@
 """An image as a caller gave it: known by its content, and checked before it is decoded."""
 
-import binascii
+import base64
 import contextlib
 import hashlib
 import io
 import os
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
 
 from shardwise._util import arguments, extras
 from shardwise.checkpoints.files import is_file
@@ -16,6 +19,7 @@ from shardwise.errors import InputError
 
 MAX_IMAGES = 100  # In one chat.
 MAX_PIXELS = 2**26
+MAX_CHAT_PIXELS = 2**30
 MAX_FILE_BYTES = 2**28
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # Pillow's other readers are less hardened, and one starts a program.
 _SMALLER = f"scale it down to at most {MAX_PIXELS} pixels"
@@ -28,7 +32,9 @@ def from_base64(text: str) -> bytes:
         if not head.endswith(";base64"):
             raise ValueError("give a data URL such as data:image/png;base64,...")
     try:
-        return binascii.a2b_base64(text + "==")  # Some clients leave the padding out.
+        return base64.urlsafe_b64decode(
+            unquote(text) + "=="
+        )  # It takes both alphabets. Some clients leave the padding out.
     except ValueError:
         raise ValueError("give the image's file in base64") from None
 
@@ -56,11 +62,10 @@ class Picture:
     """`name` says where it is in the chat. Of a file, only the header is decoded until `pixels` is called."""
 
     def __init__(self, name: str, source: Any) -> None:
-        self.name = name
+        self.name, self.area = name, 0
         self._pillow = extras.require("PIL.Image", "Pillow", "torch", "an image")
-        if isinstance(source, str | os.PathLike):
-            source = _file_bytes(name, source)
-        self._source = source
+        self._place = source if isinstance(source, str | os.PathLike) else None
+        self._source = source = source if self._place is None else _file_bytes(name, self._place)
         if isinstance(source, bytes | bytearray):
             self._open().close()
             self.digest = hashlib.sha256(source).digest()
@@ -74,6 +79,10 @@ class Picture:
         else:
             raise arguments.wrong_type(name, source, "a PIL image, a path, bytes or a data URL")
 
+    def forget_file(self) -> None:
+        """Until its pixels are needed, since a call may name more files than memory holds."""
+        self._source = self._source if self._place is None else None
+
     def pixels(self) -> Any:
         """As in transformers, a file is turned upright and loses its alpha, and a PIL image stays as it is."""
         if isinstance(self._source, self._pillow.Image):
@@ -83,17 +92,25 @@ class Picture:
             extras.require("PIL.ImageOps", "Pillow", "torch", "an image").exif_transpose(image, in_place=True)
             image.load()
             image.info.pop("transparency", None)
+            if image.mode.startswith("I"):  # Grey in 16 bits, which Pillow would clip.
+                image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image if image.mode == "RGB" else image.convert("RGB")
 
     def _open(self) -> Any:
+        content = self._source
+        if content is None and self._place is not None:
+            content = _file_bytes(self.name, self._place)
+            if hashlib.sha256(content).digest() != self.digest:
+                raise InputError(f"{self.name} has changed during the call; call again")
         with self._decoding():
-            image = self._pillow.open(io.BytesIO(self._source), formats=_FORMATS)
+            image = self._pillow.open(io.BytesIO(content), formats=_FORMATS)
         self._check_size(image)
         return image
 
     def _check_size(self, image: Any) -> None:
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            advice = _SMALLER if image.width * image.height else "give one that is not empty"
+        self.area = image.width * image.height
+        if not 0 < self.area <= MAX_PIXELS:
+            advice = _SMALLER if self.area else "give one that is not empty"
             raise InputError(f"{self.name} is an image of {image.width} x {image.height} pixels; {advice}")
 
     @contextlib.contextmanager
@@ -110,3 +127,10 @@ class Picture:
             raise
         except Exception as error:  # Each of Pillow's readers has its own.
             raise InputError(f"{self.name} is a damaged image ({error}); give a whole file") from None
+
+
+def require_few_pixels(pictures: Sequence[Picture]) -> None:
+    if (total := sum({picture.digest: picture.area for picture in pictures}.values())) > MAX_CHAT_PIXELS:
+        raise InputError(
+            f"messages holds images of {total} pixels; scale them down to at most {MAX_CHAT_PIXELS} in all"
+        )

@@ -1,6 +1,5 @@
-"""A chat with images, as token ids and the tower's rows."""
+"""A loaded model's image processor and tower, with their results."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from shardwise import _core
-from shardwise._util.shared_lock import SharedLock
-from shardwise.errors import ConfigError, Error, InputError, StateError, UnsupportedError
+from shardwise.errors import ConfigError, Error, InputError, StateError
 from shardwise.families.family import Family
 from shardwise.text import Tokenizer
-from shardwise.text.media import ChatImages, first_image
+from shardwise.text.media import ChatImages
 from shardwise.training.sources import is_model, named_tensors
 from shardwise.vision.cache import Cache, Seen
 from shardwise.vision.kinds import Kind, Layout
-from shardwise.vision.pictures import MAX_IMAGES, Picture
+from shardwise.vision.pictures import MAX_IMAGES, Picture, require_few_pixels
+from shardwise.vision.reading import ImagePrompt, Measured, Reading, Vision
 from shardwise.vision.tower import Processor, Tower, require_packages
 from shardwise.vision.weights import TowerWeights
 
@@ -32,61 +31,6 @@ class ImageTooLongError(InputError):
 def _rereadable(source: Any) -> Any:
     is_pairs = isinstance(source, Iterable) and not isinstance(source, Mapping | str | bytes)
     return list(source) if is_pairs and not is_model(source) and not hasattr(source, "shape") else source
-
-
-@dataclass(frozen=True)
-class ImagePrompt:
-    ids: list[int]
-    images: Sequence[tuple[int, _core.Image]] = ()  # Each with the place of its first token.
-
-
-class Vision:
-    """This one takes no images, and says why: `refusal` ends a sentence, and names the fix."""
-
-    def __init__(self, refusal: str = "this model takes only text; leave it out") -> None:
-        self.refusal = refusal
-        self.lock = SharedLock()
-
-    def read(self, tokenizer: Tokenizer, messages: Any, options: Mapping[str, Any], scope: str | None) -> ImagePrompt:
-        """`options` are `encode_chat`'s. Results are kept for the same `scope`; with None, tokens are only counted."""
-        raise UnsupportedError(f"{first_image(messages)}, and {self.refusal}")
-
-    def attach(self, request: _core.RequestSpec, images: Sequence[tuple[int, _core.Image]]) -> None:
-        for first, image in images:
-            request.add_image(first, image)
-
-    def update(self, source: Any, update_engine: Callable[[Any], None]) -> None:
-        update_engine(source)
-
-    def sleep(self, stop_engine: Callable[[], None]) -> None:
-        stop_engine()
-
-    def wake(self, wake_engine: Callable[[], None]) -> None:
-        wake_engine()
-
-    def close(self) -> None:
-        pass
-
-    def companions(self) -> dict[str, bytes]:
-        """What a pre-sharded folder needs for images."""
-        return {}
-
-
-class Reading(contextlib.ExitStack):
-    """One call's use of the tower. From its first image to its end no update begins, so all of it sees one model."""
-
-    def __init__(self, vision: Vision) -> None:
-        super().__init__()
-        self.vision = vision
-        self._is_holding = False
-
-    def chat(self, tokenizer: Tokenizer, messages: Any, scope: str | None = "", **options: Any) -> ImagePrompt:
-        if not first_image(messages):
-            return ImagePrompt(tokenizer.encode_chat(messages, **options))
-        if not self._is_holding:
-            self.enter_context(self.vision.lock.shared())
-            self._is_holding = True
-        return self.vision.read(tokenizer, messages, options, scope)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,48 +77,57 @@ class TowerVision(Vision):
             self._tower = Tower(self._setting.kind, self._weights, devices.names[0], devices.dtype.name)
         return self._tower
 
-    def read(self, tokenizer: Tokenizer, messages: Any, options: Mapping[str, Any], scope: str | None) -> ImagePrompt:
+    def read(self, reading: Reading, tokenizer: Tokenizer, messages: Any, options: Mapping[str, Any]) -> ImagePrompt:
         if self.refusal:
-            return super().read(tokenizer, messages, options, scope)
+            return super().read(reading, tokenizer, messages, options)
         kind = self._setting.kind
         found = ChatImages(kind.placeholder, kind.margin)
         text_ids = tokenizer.encode_chat(messages, **options, images=found)
         if len(found.sources) > MAX_IMAGES:
             raise InputError(f"messages holds {len(found.sources)} images; send at most {MAX_IMAGES}")
-        pictures = iter([Picture(name, source) for name, source in found.sources])
-        room = options["limit"] - (len(text_ids) - len(found.sources))
+        pictures = [Picture(name, source) for name, source in found.sources]
+        require_few_pixels(pictures)
+        room = options["limit"] - (len(text_ids) - len(pictures))
         ids: list[int] = []
-        images: list[tuple[int, _core.Image]] = []
+        images: list[Measured] = []
         for token in text_ids:
             if token != kind.placeholder:
                 ids.append(token)
                 continue
-            seen = self._see(next(pictures), tokenizer, scope, room, options["limit"])
-            room -= len(seen.layout.ids)
-            images += [(len(ids) + run.start, image) for run, image in zip(seen.layout.runs, seen.images, strict=False)]
+            images.append(image := self._measure(reading, pictures[len(images)], tokenizer, len(ids)))
+            if (room := room - len(image.layout.ids)) < 0:
+                raise ImageTooLongError(
+                    f"{image.picture.name} takes {len(image.layout.ids)} tokens, and so the prompt more than "
+                    f"{options['limit']}; shorten it, or send fewer or smaller images"
+                )
             # A placeholder may lie beyond the vocabulary, since its embedding is never read.
-            ids += [token if token < self._setting.vocabulary else 0 for token in seen.layout.ids]
+            ids += [token if token < self._setting.vocabulary else 0 for token in image.layout.ids]
         return ImagePrompt(ids, images)
 
-    def _see(self, picture: Picture, tokenizer: Tokenizer, scope: str | None, room: int, limit: int) -> Seen:
-        """Only one image's pixels are held at a time, and the tower runs on none that lacks `room`."""
-        key = scope, picture.digest
+    def _measure(self, reading: Reading, picture: Picture, tokenizer: Tokenizer, first: int) -> Measured:
+        reading.check()
+        kind, key, inputs = self._setting.kind, (reading.scope, picture.digest), None
         if (seen := self._cache.get(key)) is None:
             inputs = self._loaded_processor()(picture)
-            seen = Seen(self._setting.kind.layout(inputs, tokenizer.token_id))
-        if len(seen.layout.ids) > room:
-            raise ImageTooLongError(
-                f"{picture.name} takes {len(seen.layout.ids)} tokens, and so the prompt more than {limit}; "
-                "shorten it, or send fewer or smaller images"
-            )
-        if seen.images or scope is None:
-            return seen
+            self._cache.add(key, seen := Seen(kind.layout(inputs, tokenizer.token_id)))
+            reading.room -= sum(getattr(value, "nbytes", 0) for value in inputs.values())
+        picture.forget_file()
+        nbytes = kind.row_bytes * sum(map(len, seen.layout.runs))
+        return Measured(picture, first, seen.layout, nbytes, seen.images, inputs if reading.room >= 0 else None)
+
+    def see(self, reading: Reading, image: Measured) -> Sequence[_core.Image]:
+        reading.check()
+        picture, key = image.picture, (reading.scope, image.picture.digest)
+        if (seen := self._cache.get(key)) and seen.images:
+            return seen.images
+        inputs = image.inputs or self._loaded_processor()(picture)
         with self._tower_lock:
-            if meanwhile := self._cache.get(key):
-                return meanwhile
-            seen = self._cut(picture, seen.layout, self._loaded_tower()(picture.name, inputs))
-            self._cache.add(key, seen)
-        return seen
+            reading.check()
+            if not ((seen := self._cache.get(key)) and seen.images):
+                self._cache.add(
+                    key, seen := self._cut(picture, image.layout, self._loaded_tower()(picture.name, inputs))
+                )
+        return seen.images
 
     def _cut(self, picture: Picture, layout: Layout, rows: np.ndarray) -> Seen:
         if rows.shape[1] != (tokens := sum(map(len, layout.runs))):
@@ -189,10 +142,9 @@ class TowerVision(Vision):
         ]
         return Seen(layout, images)
 
-    def attach(self, request: _core.RequestSpec, images: Sequence[tuple[int, _core.Image]]) -> None:
-        if images and (name := self._setting.tower_adapters.get(request.adapter)):
+    def check(self, request: _core.RequestSpec) -> None:
+        if name := self._setting.tower_adapters.get(request.adapter):
             raise InputError(f"the adapter {name} changes the vision tower, and so takes no images; {MERGE_ADVICE}")
-        super().attach(request, images)
 
     def update(self, source: Any, update_engine: Callable[[Any], None]) -> None:
         source = _rereadable(source)

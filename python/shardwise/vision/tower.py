@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import tempfile
+import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,6 +27,7 @@ from shardwise.vision.pictures import Picture
 from shardwise.vision.weights import TowerWeights, key_of
 
 _TORCH_TYPES = {ours: theirs.removeprefix("torch.") for theirs, ours in TORCH_TYPE_NAMES.items()}
+_LARGE_PIXELS = 2**24  # Each takes about 13 bytes on its way, so larger images take turns.
 _NEED = "an image"
 
 
@@ -43,7 +45,7 @@ class Processor:
 
     def __init__(self, kind: Kind, files: Mapping[str, bytes]) -> None:
         require_packages()
-        self._options = kind.processor_options()
+        self._options, self._for_large = kind.processor_options(), threading.Lock()
         with tempfile.TemporaryDirectory(prefix="shardwise-processor-") as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
@@ -55,6 +57,10 @@ class Processor:
                 raise CheckpointError(f"cannot load the image processor: {reason}; restore its files") from error
 
     def __call__(self, picture: Picture) -> Inputs:
+        with self._for_large if picture.area > _LARGE_PIXELS else contextlib.nullcontext():
+            return self._inputs(picture)
+
+    def _inputs(self, picture: Picture) -> Inputs:
         pixels = picture.pixels()
         try:
             inputs: Inputs = self._processor(pixels, return_tensors="pt", **self._options)
@@ -124,7 +130,10 @@ class Tower:
     def __call__(self, name: str, inputs: Inputs) -> np.ndarray:
         """As [planes, tokens, hidden size] in float32."""
         with self._reporting(f"the vision tower's work on {name}", "scale the image down"), self._on_stream():
-            rows = self._rows(inputs)
+            try:
+                rows = self._rows(inputs)
+            except IndexError:
+                raise InputError(f"{name} is longer than the vision tower has positions for; crop it") from None
         if not np.isfinite(rows).all():
             raise NonFiniteError(f"the vision tower's result for {name} is not finite; use bfloat16 or float32")
         return rows
