@@ -62,33 +62,6 @@ struct StreamCollapse {
     return logits.row<float>(row)[index] * scales[min_of(index / streams, 2)] + biases[index];
   }
 
-  /// `matrix` has room for kMaxStreams * kMaxStreams, which the team shares.
-  template <class Team>
-  SHARDWISE_SHARED void write_weights(Team team, int row, float* matrix) const {
-    const auto divide_by_sums = [&](int along, int across, float added_to_sum, float added) {
-      for (int line = team.worker(); line < streams; line += team.workers()) {
-        float sum = added_to_sum;
-        for (int i = 0; i < streams; ++i) sum += matrix[line * across + i * along];
-        for (int i = 0; i < streams; ++i)
-          matrix[line * across + i * along] = matrix[line * across + i * along] / sum + added;
-      }
-      team.sync();
-    };
-    float* to = weights.row<float>(row);
-    for (int line = team.worker(); line < streams; line += team.workers()) {
-      const int first = (2 + line) * streams;
-      float largest = logit(row, first);
-      for (int i = 1; i < streams; ++i) largest = fmaxf(largest, logit(row, first + i));
-      for (int i = 0; i < streams; ++i) matrix[line * streams + i] = expf(logit(row, first + i) - largest);
-      to[line] = logit(row, streams + line);
-    }
-    for (int iteration = 0; iteration < iterations; ++iteration) {
-      divide_by_sums(1, streams, iteration == 0 ? 0 : epsilon, iteration == 0 ? epsilon : 0);
-      divide_by_sums(streams, 1, epsilon, 0);
-    }
-    for (int i = team.worker(); i < streams * streams; i += team.workers()) to[streams + i] = matrix[i];
-  }
-
   /// `reads` has room for kMaxStreams, which the team shares.
   template <class T, class Team>
   SHARDWISE_SHARED void write_out(Team team, int row, float* reads) const {

@@ -25,6 +25,29 @@ void write_stream(const StreamWrite& job, int row, int stream) {
   if (!job.branch.empty()) add_weighted(job.branch.row<float>(row), job.weight(row, stream), to);
 }
 
+void write_weights(const StreamCollapse& job, int row) {
+  const int count = job.streams;
+  float* matrix = job.weights.row<float>(row) + count;
+  const auto divide_by_sums = [&](int along, int across, float added_to_sum, float added) {
+    for (int line = 0; line < count; ++line) {
+      float sum = added_to_sum;
+      for (int i = 0; i < count; ++i) sum += matrix[line * across + i * along];
+      for (int i = 0; i < count; ++i)
+        matrix[line * across + i * along] = matrix[line * across + i * along] / sum + added;
+    }
+  };
+  for (int i = 0; i < (1 + count) * count; ++i) job.weights.row<float>(row)[i] = job.logit(row, count + i);
+  for (ptrdiff_t line = 0; line < count; ++line) {
+    const std::span cells(matrix + line * count, count);
+    const float largest = std::ranges::max(cells);
+    for (float& cell : cells) cell = std::exp(cell - largest);
+  }
+  for (int iteration = 0; iteration < job.iterations; ++iteration) {
+    divide_by_sums(1, count, iteration == 0 ? 0 : job.epsilon, iteration == 0 ? job.epsilon : 0);
+    divide_by_sums(count, 1, job.epsilon, 0);
+  }
+}
+
 }  // namespace
 
 void CpuBackend::write_streams(const StreamWrite& job) {
@@ -42,7 +65,7 @@ void CpuBackend::write_streams(const StreamWrite& job) {
 
 void CpuBackend::collapse_streams(const StreamCollapse& job) {
   pool_.for_each(job.out.count, [&](int row, int member) {
-    if (!job.weights.empty()) job.write_weights(LoneWorker{}, row, scratch(member));
+    if (!job.weights.empty()) write_weights(job, row);
     job.write_out<float>(LoneWorker{}, row, scratch(member));
   });
 }

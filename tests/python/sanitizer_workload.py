@@ -73,16 +73,16 @@ def sparse_model(mixing, **fields):
     delta = changed(_core.ScanSpec(), heads=3, key_heads=3, key_dim=20, value_dim=20, taps=4, gate_rank=20)
     by_token = changed(_core.RouterSpec(), score=_core.RouterScore.SQRT_SOFTPLUS, by_token=True)
     layers = [
-        [ngrams, attention(4, 40, kv_heads=2, rotary=ROTARY, indexer=indexer), gated],
+        [*[ngrams] * (mixing == "GATED"), attention(4, 40, kv_heads=2, rotary=ROTARY, indexer=indexer), gated],
         [changed(latent, rotary=ROTARY, indexer=changed(indexer, ratio=1)), gated],
         [
-            changed(pooled, indexer=changed(indexer, top_k=9, **pooling)),
+            changed(pooled, indexer=changed(indexer, top_k=9, head_dim=32, **pooling)),
             moe(gated, experts=5, top_k=2, router=by_token),
         ],
         [delta, gated],
     ]
     streams = changed(_core.StreamsSpec(), count=3, mixing=_core.StreamMixing[mixing], gate_rank=20, iterations=2)
-    fields = {"hidden": 72, "vocabulary": 503, "context": 400, "streams": streams} | fields
+    fields = {"hidden": 80, "vocabulary": 503, "context": 400, "streams": streams} | fields
     fields |= {"input_norms": False, "final_norm": False} if mixing == "GATED" else {}
     return make_spec(layers=layers, norm=_core.NormKind.RMS, norm_bias=False, **fields)
 

@@ -8,7 +8,7 @@ import torch
 
 from cases import SPARSE
 from drafters import build_variant
-from reference import TOLERANCE, Reference, decode, decode_error, error, load_with
+from reference import TOLERANCE, Reference, decode, decode_error, error, fed_back, load_with
 from test_plan import plan
 
 LONG = 700  # Some 60 times the budgets.
@@ -92,15 +92,16 @@ def test_all_ranks_choose_the_same_keys_among_equals(device, tmp_path, case):
 @pytest.mark.parametrize("case", [*SPARSE, "kimi_linear"])
 @pytest.mark.covering
 def test_16_bits_are_as_close_to_float32_as_in_transformers(load, reference, case, dtype):
-    """By the median over positions, since rounding changes a choice of keys or experts at some."""
+    """By the median over many short sequences: a choice that rounding changes spoils all that follows it."""
     source = reference(case)
-    prompt = source.prompt(60)
-    ((tokens, decoded),) = decode(model := load(source, dtype=dtype, tp=2), [prompt], 60)
-    narrow, ids = source.in_type(dtype, "cpu"), prompt + tokens[:-1]
+    prompts = [source.prompt(16, seed) for seed in range(32)]
+    decoded = decode(model := load(source, dtype=dtype, tp=2), prompts, 8)
+    narrow, ids = source.in_type(dtype, "cpu"), fed_back(prompts, decoded)
     narrow.model.set_experts_implementation("eager")  # The default takes only rows of whole 16 bytes.
-    exact = source.logits(ids)[-60:]
+    exact = np.stack(source.logits_of_each(ids))[:, -8:]
 
     def usual_error(logits):
-        return np.median(np.abs(logits[-60:] - exact).max(axis=1))
+        return np.median(np.abs(np.stack(logits)[:, -8:] - exact).max(axis=2))
 
-    assert max(usual_error(decoded), usual_error(model.logits(ids))) < 2 * usual_error(narrow.logits(ids))
+    ours = max(usual_error([logits for _, logits in decoded]), usual_error([model.logits(each) for each in ids]))
+    assert ours < 2 * usual_error(narrow.logits_of_each(ids))

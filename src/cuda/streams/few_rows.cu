@@ -3,10 +3,14 @@
 //
 // The first writes the streams, and multiplies slices of them by the matrices down, before their norm is known. The
 // second joins those sums, each times its stream's factor, multiplies them by the matrix up, and gates the streams.
+//
+// Fewer registers, so that both start beside the product before them, make an H100's step 2% slower. Prefetching the
+// next product's weights gains nothing.
 
+#include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/tensor_core.cuh"
 #include "cuda/sizes.hpp"
-#include "cuda/streams/streams.cuh"
+#include "cuda/streams/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace few_rows {
@@ -21,7 +25,7 @@ constexpr int kMostStreams = 4;
 constexpr int kStreamLanes = kWarp / kMostStreams;
 constexpr int kMostRank = 512;
 constexpr int kSquares = kGatedOutputs - 1;  // Where a slice's sum of squares lies among its sums.
-static_assert(kMostRank + kMostStreams < kGatedOutputs && kMostRank <= kUpThreads);
+static_assert(kMostRank + kMostStreams < kGatedOutputs && kMostRank == kUpThreads);
 
 struct Plan {
   StreamGate job;
@@ -44,22 +48,25 @@ __device__ __forceinline__ float dot(uint4 weights, const Float4 (&values)[2], f
 }
 
 /// Lane l gets the warp's sum of value l / 2. Each round halves the values that a lane holds.
+template <int kHalf = kWarp / 4>
 __device__ __forceinline__ float sum_each(float (&values)[kWarp / 2]) {
+  if constexpr (kHalf == 0) {
+    return values[0] + __shfl_xor_sync(kAllLanes, values[0], 1);
+  } else {
+    const bool is_upper = (lane_index() & 2 * kHalf) != 0;
 #pragma unroll
-  for (int half = kWarp / 4; half > 0; half /= 2) {
-    const bool is_upper = (lane_index() & 2 * half) != 0;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float given = is_upper ? values[i] : values[i + half];
-      values[i] = (is_upper ? values[i + half] : values[i]) + __shfl_xor_sync(kAllLanes, given, 2 * half);
+    for (int i = 0; i < kHalf; ++i) {
+      const float lower = values[i];
+      const float upper = values[i + kHalf];
+      values[i] = (is_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, 2 * kHalf);
     }
+    return sum_each<kHalf / 2>(values);
   }
-  return values[0] + __shfl_xor_sync(kAllLanes, values[0], 1);
 }
 
 /// Grid x is the run of outputs, and y the slice.
 template <class T, int kRows>
-__global__ void __launch_bounds__(kDownThreads) down_kernel(const Plan plan) {
+__global__ void __launch_bounds__(kDownThreads, 1) down_kernel(const Plan plan) {
   __shared__ float by_warp[kDownThreads / kWarp][kRows][kWarp / 2];
   pdl_launch_dependents();
   const StreamWrite& write = plan.job.streams;
@@ -76,27 +83,43 @@ __global__ void __launch_bounds__(kDownThreads) down_kernel(const Plan plan) {
     const ptrdiff_t output = is_down ? first + i : first + i - plan.rank();
     weights[i] = load_streaming(matrix + output * write.to.width + input, is_inside && first + i < plan.outputs());
   }
-  const Float4 norm[] = {norm_weights<T>(write.norm, input), norm_weights<T>(write.norm, input + 4)};
+  const uint4 norm = load_cached(reinterpret_cast<const T*>(write.norm.weight) + input, true);
   pdl_wait();
 
-  Float4 values[kRows][2] = {};
+  // No branch parts these loads, so that they take one trip to L2.
+  uint4 from[kRows][2];
+  uint4 branch[kRows][2];
+  float logits[kRows] = {};  // A weight is twice the sigmoid, so 0 gives 1.
 #pragma unroll
-  for (int i = 0; i < 2 * kRows; ++i) {
-    if (is_inside && i / 2 < write.to.count)
-      values[i / 2][i % 2] = written(write, i / 2, stream, column + i % 2 * 4, write.weight(i / 2, stream));
+  for (int row = 0; row < kRows; ++row) {
+    const bool is_read = is_inside && row < write.to.count;
+    if (is_read && !write.weights.empty()) logits[row] = write.weights.row<float>(row)[stream];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      from[row][half] = load_cached(write.from.row<float>(row) + input + 4 * half, is_read && !write.from.empty());
+      branch[row][half] =
+          load_cached(write.branch.row<float>(row) + column + 4 * half, is_read && !write.branch.empty());
+    }
   }
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     if (row >= write.to.count) break;
+    const float weight = weigh_by_sigmoid(2, logits[row]);
     float sums[kWarp / 2] = {};
+    Float4 values[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (blockIdx.x == 0 && is_inside) store_float4(write.to.row<float>(row) + input + 4 * half, values[row][half]);
-      for (const float value : values[row][half].at) sums[kDownOutputs] = fmaf(value, value, sums[kDownOutputs]);
-      values[row][half] = values[row][half] * norm[half];
+      values[half] = bits_as<Float4>(from[row][half]) + bits_as<Float4>(branch[row][half]) * weight;
+      if (blockIdx.x == 0 && is_inside) store_float4(write.to.row<float>(row) + input + 4 * half, values[half]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& value = values[half].at[i];
+        sums[kDownOutputs] = fmaf(value, value, sums[kDownOutputs]);
+        value *= static_cast<float>(bits_as<Pack<T, kPiece>>(norm).at[4 * half + i]) + write.norm.offset;
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kDownOutputs; ++i) sums[i] = dot<T>(weights[i], values[row], 0);
+    for (int i = 0; i < kDownOutputs; ++i) sums[i] = dot<T>(weights[i], values, 0);
     const float sum = sum_each(sums);
     if (lane_index() % 2 == 0) by_warp[warp_index()][row][lane_index() / 2] = sum;
   }
@@ -113,7 +136,7 @@ __global__ void __launch_bounds__(kDownThreads) down_kernel(const Plan plan) {
 
 /// A warp takes one column of all streams, with kStreamLanes lanes for each.
 template <class T, int kRows, int kPieces>
-__global__ void __launch_bounds__(kUpThreads) up_kernel(const Plan plan) {
+__global__ void __launch_bounds__(kUpThreads, 1) up_kernel(const Plan plan) {
   __shared__ Float4 inputs[kRows][kMostRank / 4];
   pdl_launch_dependents();
   const StreamWrite& write = plan.job.streams;
@@ -127,6 +150,8 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const Plan plan) {
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) weights[i] = load_streaming(own + piece(i), is_inside && piece(i) < plan.rank());
   const float norm = norm_weight<T>(write.norm, output);
+  const float inverse_width = __frcp_rn(static_cast<float>(write.width()));
+  const int index = min(thread_index(), plan.outputs() - 1);
   pdl_wait();
 
   float normed[kRows] = {};
@@ -134,9 +159,9 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const Plan plan) {
   for (int row = 0; row < kRows; ++row) {
     if (row >= write.to.count) break;
     const float value = write.to.row<float>(row)[output];
-    const int index = min(thread_index(), plan.outputs() - 1);
     float squares[kMostStreams] = {};
     float parts[kMostStreams] = {};
+#pragma unroll 1
     for (int slice = 0; slice < plan.slices; ++slice) {
 #pragma unroll
       for (int s = 0; s < kMostStreams; ++s) {
@@ -148,15 +173,14 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const Plan plan) {
     float sum = 0;
 #pragma unroll
     for (int s = 0; s < kMostStreams; ++s) {
-      const float scale = write.scale * rsqrtf(squares[s] / static_cast<float>(write.width()) + write.norm.epsilon);
+      const float scale = write.scale * rsqrtf(fmaf(squares[s], inverse_width, write.norm.epsilon));
       if (s < write.streams) sum = fmaf(parts[s], scale, sum);
       if (s == stream && is_inside) normed[row] = value * scale * norm;
     }
-    if (thread_index() < plan.rank()) {
-      inputs[row][thread_index() / 4].at[thread_index() % 4] = weigh_by_sigmoid(sum, sum);
-    } else if (thread_index() < plan.outputs() && blockIdx.x == 0) {
+    const bool is_input = thread_index() < plan.rank();
+    inputs[row][thread_index() / 4].at[thread_index() % 4] = is_input ? weigh_by_sigmoid(sum, sum) : 0;
+    if (!is_input && thread_index() < plan.outputs() && blockIdx.x == 0)
       plan.job.weights.row<float>(row)[thread_index() - plan.rank()] = sum;
-    }
   }
   __syncthreads();
 #pragma unroll
@@ -165,7 +189,6 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const Plan plan) {
     float gate = 0;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (piece(i) >= plan.rank()) break;
       const Float4 values[] = {inputs[row][piece(i) / 4], inputs[row][piece(i) / 4 + 1]};
       gate = dot<T>(weights[i], values, gate);
     }
@@ -182,7 +205,7 @@ bool gate_few_rows(Stream& stream, const StreamGate& job, float* sums) {
   using namespace few_rows;
   const StreamWrite& write = job.streams;
   const Plan plan{job, sums, ceil_div(write.width(), kSlice)};
-  if (job.out.count > kGatedRows || job.out.dtype == DType::Float32 || write.streams > kMostStreams ||
+  if (job.out.count > kGatedRows || job.out.dtype == DType::Float32 || write.streams > kMostStreams || write.mixes ||
       write.streams * plan.slices > kGatedSlices || plan.outputs() > kMostRank)
     return false;
   with_16_bit_type(job.out.dtype, [&]<class T>(T) {

@@ -1,12 +1,32 @@
 // The kernels around the products of a stream mixer, for any number of rows.
 
-#include "cuda/streams/streams.cuh"
+#include "cuda/kernels/activation.cuh"
+#include "cuda/streams/launchers.hpp"
 
 namespace shardwise::cuda {
 namespace mixing {
 namespace {
 
 constexpr int kThreads = 512;
+
+/// Four columns of a stream, as a StreamWrite leaves them. `weight` is the stream's.
+__device__ __forceinline__ Float4 written(const StreamWrite& job, int row, int stream, int column, float weight) {
+  const int width = job.width();
+  Float4 sum{};
+  if (job.mixes) {
+#pragma unroll 4
+    for (int of = 0; of < job.streams; ++of)
+      sum = sum + load_float4(job.from.row<float>(row) + of * width + column) * job.mixing(row, of, stream);
+  } else if (!job.from.empty()) {
+    sum = load_float4(job.from.row<float>(row) + stream * width + column);
+  }
+  return job.branch.empty() ? sum : sum + load_float4(job.branch.row<float>(row) + column) * weight;
+}
+
+template <class T>
+__device__ __forceinline__ Float4 norm_weights(const Norm& norm, int column) {
+  return load_float4_or_zero<T>(norm.weight, column) + Float4{{norm.offset, norm.offset, norm.offset, norm.offset}};
+}
 
 /// Grid x is the row. y is the stream, unless one norm spans all.
 template <class T>
@@ -52,20 +72,48 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(Rows gates, Rows normed, 
   store_float4(out.row<T>(row) + column, sum);
 }
 
-struct OneWarp {
-  __device__ int worker() const { return lane_index(); }
-  __device__ int workers() const { return kWarp; }
-  __device__ void sync() const { __syncwarp(); }
-};
+/// For one warp. A lane holds one column of two lines of the matrix.
+__device__ void write_weights(const StreamCollapse& job, int row) {
+  static_assert(kMaxStreams * kMaxStreams == 2 * kWarp);
+  const int column = lane_index() % kMaxStreams;
+  const auto line = [](int half) { return lane_index() / kMaxStreams + half * kMaxStreams / 2; };
+  const auto is_inside = [&](int half) { return column < job.streams && line(half) < job.streams; };
+  float* to = job.weights.row<float>(row);
+  float cells[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    cells[half] = is_inside(half) ? job.logit(row, (2 + line(half)) * job.streams + column) : -FLT_MAX;
+  if (lane_index() < job.streams) to[lane_index()] = job.logit(row, job.streams + lane_index());
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float largest = reduce_lanes<1, kMaxStreams / 2>(cells[half], Max{});
+    cells[half] = is_inside(half) ? expf(cells[half] - largest) : 0;
+  }
+#pragma unroll 1
+  for (int iteration = 0; iteration < job.iterations; ++iteration) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = reduce_lanes<1, kMaxStreams / 2>(cells[half], Sum{}) + (iteration == 0 ? 0 : job.epsilon);
+      cells[half] = is_inside(half) ? __fdividef(cells[half], sum) + (iteration == 0 ? job.epsilon : 0) : 0;
+    }
+    const float sum = reduce_lanes<kMaxStreams>(cells[0] + cells[1], Sum{}) + job.epsilon;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) cells[half] = is_inside(half) ? __fdividef(cells[half], sum) : 0;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (is_inside(half)) to[(1 + line(half)) * job.streams + column] = cells[half];
+  }
+}
 
 /// Grid x is the row. Sinkhorn's iterations wait for each other, and so run in a block of their own.
 template <class T>
 __global__ void __launch_bounds__(kThreads) collapse_kernel(const StreamCollapse job) {
-  __shared__ float shared[kMaxStreams * kMaxStreams];
+  __shared__ float reads[kMaxStreams];
   begin_kernel();
   const auto row = static_cast<int>(blockIdx.x);
-  if (blockIdx.y == 0) return job.write_out<T>(WholeBlock{}, row, shared);
-  if (warp_index() == 0) job.write_weights(OneWarp{}, row, shared);
+  if (blockIdx.y == 0) return job.write_out<T>(WholeBlock{}, row, reads);
+  if (warp_index() == 0) write_weights(job, row);
 }
 
 }  // namespace
