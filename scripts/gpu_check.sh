@@ -47,6 +47,7 @@ bench() {
     "${run[@]}" "${recent[@]}" --dtype bfloat16 &&
     "${run[@]}" "${recent[@]}" --dtype bfloat16 --batch={4,16,64,256} --prompt-tokens 32 --new-tokens 24 --repeats 1 &&
     "${run[@]}" qwen3.5-9b --dtype bfloat16 --peer cublas --prompt-tokens 4096 --new-tokens 1 &&
+    "${run[@]}" qwen4-35b-a3b-half --dtype bfloat16 --prompt-tokens={128,4000,64000} --new-tokens 256 --repeats 3 &&
     python benchmarks/encoder.py &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b glm-4.7-flash-half --device cuda --tokens 8192 \
