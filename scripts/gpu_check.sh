@@ -8,6 +8,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 tests() {
+  export USE_HUB_KERNELS=0 # The reference is transformers' own code, and a machine without a network would wait for the hub.
   local pytest=(python -m pytest -q --exhaustive --may-lack "datasets embedders hub samples transformers writers")
   "${pytest[@]}" -k cuda -m "not whole_gpu" && PYTEST_ADDOPTS= "${pytest[@]}" -m whole_gpu
 }
