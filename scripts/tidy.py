@@ -1,7 +1,7 @@
 """Runs clang-tidy on all that a build folder compiles, CUDA and tests included, and compiles each C++ file alone.
 
-clang-tidy takes C++ files in the build's groups, since most of its time goes to the standard headers. A group hides a
-missing include of ours, which the second pass finds. CUDA files have no second pass, so clang-tidy takes each alone.
+clang-tidy takes files in the build's groups, since most of its time goes to the standard headers. A group hides a
+missing include of ours, which the second pass finds. CUDA files have none, since each would take seconds.
 """
 
 import json
@@ -39,8 +39,7 @@ def our_units(build: Path) -> list[tuple[str, list[str]]]:
         tops = ["tests"] if "-fsanitize" in entry["command"] else ["src", "tests"]
         sources = members(entry["file"]) or [entry["file"]]
         if any(Path(sources[0]).is_relative_to(ROOT / top) for top in tops):
-            files = sources if entry["file"].endswith(".cu") else [entry["file"]]
-            units += [(file, compiler_flags(entry)) for file in files]
+            units.append((entry["file"], compiler_flags(entry)))
     unbuilt = {str(path) for path in (ROOT / "src/cuda/absent.cpp", *ROOT.glob("examples/cpp/*.cpp"))}
     flags = [STANDARD, f"-I{ROOT / 'src'}", f"-I{ROOT / 'include'}"]
     return units + [(file, flags) for file in sorted(unbuilt - {*dict(units)})]
@@ -71,6 +70,7 @@ def main() -> None:
         [*compiler, "-fsyntax-only", "-include", str(header), *lookup_flags(flags), member]
         for file, flags in units
         for member in members(file)
+        if member.endswith(".cpp")
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(passes, tidy + alone))

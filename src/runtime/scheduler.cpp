@@ -90,6 +90,13 @@ void Scheduler::drop(std::span<const uint64_t> ids) {
   }
 }
 
+/// The step ends before an image that it cannot hold. If it starts there, the image waits or is its only part of a
+/// prompt.
+static int rows_around(Range image, int computed, std::span<const Turn> chosen) {
+  const bool is_first = std::ranges::all_of(chosen, [](const Turn& turn) { return turn.rows == 1; });
+  return std::max((image.begin > computed || !is_first ? image.begin : image.end) - computed, 0);
+}
+
 std::vector<Turn> Scheduler::choose_rows() {
   std::vector<Turn> chosen;
   int rows_left = rows_of_next_step();
@@ -101,11 +108,7 @@ std::vector<Turn> Scheduler::choose_rows() {
       rows_left = count;
     }
     if (const Range image = sequence->images().uncut_at(sequence->computed() + count); count > 0 && image.size() > 0) {
-      // The step ends before the image. If it starts there, the image waits or is the step's only part of a prompt.
-      const bool is_first = std::ranges::all_of(chosen, [](const Turn& turn) { return turn.rows == 1; });
-      const int end = image.begin > sequence->computed() || !is_first ? image.begin : image.end;
-      count = std::max(end - sequence->computed(), 0);
-      rows_left = count;
+      rows_left = count = rows_around(image, sequence->computed(), chosen);
     }
     const bool is_bulky = sequence->has_bulky_outputs();
     if (is_bulky && sequence->outputs_within(count) > bulky_left) count = std::min(count - 1, bulky_left);

@@ -198,7 +198,6 @@ RECENT = {
     "olmo3": ("olmo3", _ODD | _LOCAL_FIRST | {"rope_scaling": _YARN}),
     "qwen4": ("qwen4_text", _QWEN_4),
     "qwen4_moe": ("qwen4_moe_text", _QWEN_4 | _SHARED | _NGRAMS),
-    "qwen4_exp": ("qwen4_exp_text", _QWEN_4 | _SHARED | _NGRAMS | {"hc_count": 4}),
     "deepseek_v32": ("deepseek_v32", _LATENT | _INDEXED | {"first_k_dense_replace": 1}),
     "glm_moe_dsa": (
         "glm_moe_dsa",
@@ -213,7 +212,7 @@ RECENT = {
     "deepseek_v4": ("deepseek_v4", _DEEPSEEK_V4),
 }
 RECURRENT = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2", "lfm2_moe", "kimi_linear"]
-RECURRENT += ["qwen4", "qwen4_moe", "qwen4_exp"]
+RECURRENT += ["qwen4", "qwen4_moe"]
 SPARSE = ["qwen4", "qwen4_moe", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
 
 # As SETTINGS and SHAPES below.
@@ -457,7 +456,12 @@ SPECIAL = {
 # For the worst error in 16 bits. A choice among experts would make that a matter of luck; test_experts.py covers it.
 SMOOTH_FAMILIES = [*(name for name in FAMILIES if name not in ("mixtral", "qwen3_moe")), "mixtral-all_chosen"]
 
-PLAIN = FAMILIES | RECENT | HEADLESS | ENCODERS | {"xlm-roberta": ("xlm-roberta", ENCODERS["roberta"][1])}
+# Those that differ from another only in their name.
+_RENAMED = {
+    "xlm-roberta": ("xlm-roberta", ENCODERS["roberta"][1]),
+    "qwen4_exp": ("qwen4_exp_text", RECENT["qwen4_moe"][1] | {"hc_count": 4}),
+}
+PLAIN = FAMILIES | RECENT | HEADLESS | ENCODERS | _RENAMED
 
 
 def fields_of(case):

@@ -22,7 +22,7 @@ from shardwise.families.config import ConfigReader
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
-@pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES, *cases.RECENT])
+@pytest.mark.parametrize("case", [*cases.FAMILIES, *cases.SHAPES, *cases.RECENT, "qwen4_exp"])
 @pytest.mark.covering("case tp")
 def test_family_matches(load, reference, case, tp):
     assert_matches(load(reference(case), tp=tp), reference(case))

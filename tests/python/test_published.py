@@ -67,10 +67,19 @@ def folder_of(name, path):
     return ModelFolder(path)
 
 
+def depth(name):
+    fields = unquantised(name)
+    return fields.get("text_config", fields).get("num_hidden_layers", 0)
+
+
+def is_quantised(name):
+    folder = CONFIGS / name
+    return "quantization_config" in (folder / "config.json").read_text() or any(folder.glob("hf_quant_config.*"))
+
+
 def quantised_bytes(name, parameters):
     """None if the model is not quantised."""
-    folder = CONFIGS / name
-    if "quantization_config" not in (folder / "config.json").read_text() and not any(folder.glob("hf_quant_config.*")):
+    if not is_quantised(name):
         return None
     (bits,) = (rules for ending, rules in QUANTISED.items() if re.search(f"({ending})$", name))
 
@@ -80,9 +89,19 @@ def quantised_bytes(name, parameters):
     return sum(tensor.numel() * bits_of(key, tensor) / 8 for key, tensor in parameters)
 
 
-@pytest.mark.parametrize("name", supported())
-def test_the_plan_has_the_weights_of_transformers_text_model(tmp_path, name):
-    config = folder_of(name, tmp_path).config()
+def pytest_generate_tests(metafunc):
+    """Without --exhaustive, the shallowest quantised model of each type and the shallowest other. Some take seconds."""
+    if "published" not in metafunc.fixturenames:
+        return
+    names = supported()
+    if CONFIGS.is_dir() and not metafunc.config.getoption("exhaustive"):
+        deepest_first = sorted(names, key=depth, reverse=True)
+        names = sorted({(unquantised(name)["model_type"], is_quantised(name)): name for name in deepest_first}.values())
+    metafunc.parametrize("published", names)
+
+
+def test_the_plan_has_the_weights_of_transformers_text_model(tmp_path, published):
+    config = folder_of(published, tmp_path).config()
     (family, spec), model = describe(config), meta_model(config, torch.bfloat16)
     model.tie_weights()
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith((*TRAINED_BUFFERS, "tid2eid"))]
@@ -90,8 +109,8 @@ def test_the_plan_has_the_weights_of_transformers_text_model(tmp_path, name):
     values = sum(tensor.numel() for _, tensor in parameters)
     assert sum(outputs * inputs for outputs, inputs in spec.required_tensors().values()) == values
 
-    (rank,) = plan(CONFIGS / name, "--memory", "80GB", "--dtype", "bfloat16")["ranks"]
-    if size := quantised_bytes(name, parameters):
+    (rank,) = plan(CONFIGS / published, "--memory", "80GB", "--dtype", "bfloat16")["ranks"]
+    if size := quantised_bytes(published, parameters):
         assert size <= rank["weights"] <= size * 1.007  # A float32 for each row adds up to 0.6% to narrow experts.
     else:
         assert 2 * values <= rank["weights"] <= 2 * values * 1.002  # Padding, and vectors in float32.

@@ -40,6 +40,7 @@ constexpr int kMostSlabs = kMaxIndexHeadSize / 32;
 
 /// A warp keeps tiles of 16 keys in its registers, and takes 8 heads at a time through them.
 template <class T, int kSlabs>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): most of its loops are unrolled when it is compiled.
 __global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const Job job) {
   constexpr int kTiles = kMostSlabs / kSlabs;
   begin_kernel();

@@ -66,6 +66,7 @@ __device__ __forceinline__ float sum_each(float (&values)[kWarp / 2]) {
 
 /// Grid x is the run of outputs, and y the slice.
 template <class T, int kRows>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): its loops are unrolled when it is compiled.
 __global__ void __launch_bounds__(kDownThreads, 1) down_kernel(const Plan plan) {
   __shared__ float by_warp[kDownThreads / kWarp][kRows][kWarp / 2];
   pdl_launch_dependents();
@@ -136,6 +137,7 @@ __global__ void __launch_bounds__(kDownThreads, 1) down_kernel(const Plan plan) 
 
 /// A warp takes one column of all streams, with kStreamLanes lanes for each.
 template <class T, int kRows, int kPieces>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): its loops are unrolled when it is compiled.
 __global__ void __launch_bounds__(kUpThreads, 1) up_kernel(const Plan plan) {
   __shared__ Float4 inputs[kRows][kMostRank / 4];
   pdl_launch_dependents();
