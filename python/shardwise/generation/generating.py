@@ -114,11 +114,11 @@ class Generation:
             requests = choice.settings.requests(ids, tokenizer, extra_end_tokens=turn_ends)
             for place, own in enumerate(ids):
                 grammar = self._constraints.grammar(choice.options, own, opens_turn=first.opens_turn)
-                for request in requests[place * count : (place + 1) * count]:
-                    if grammar is not None:
+                if grammar is not None:
+                    for request in requests[place * count : (place + 1) * count]:
                         request.constrain(grammar)
-                    if self._decoder.reading and prompts[run[place]].images:
-                        self._decoder.reading.vision.check(request)
+                if prompts[run[place]].images and self._decoder.reading:
+                    self._decoder.reading.vision.check(requests[place * count])
                 self._batch.check(requests[place * count], len(own))
         return requests
 

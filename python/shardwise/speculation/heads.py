@@ -17,13 +17,8 @@ from shardwise.families.family import Family, Modules
 from shardwise.speculation.drafter import PREFIX, Drafter, Target
 from shardwise.speculation.head_config import RETRAIN
 
-_ALWAYS_DENSE = (
-    "fc",
-    "token_projection",
-    "state_projection",
-    "markov_tokens",
-    "markov_head",
-)  # Codes of these are decoded as they load.
+# Codes of these are decoded as they load.
+_ALWAYS_DENSE = ("fc", "token_projection", "state_projection", "markov_tokens", "markov_head")
 _COMPARED_ROWS = 64
 
 

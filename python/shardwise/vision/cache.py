@@ -37,6 +37,9 @@ class Cache:
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
+    def rows(self, key: Hashable) -> Sequence[_core.Image]:
+        return seen.images if (seen := self.get(key)) else ()
+
     def add(self, key: Hashable, seen: Seen) -> None:
         with self._lock:
             known = self._entries.get(key)

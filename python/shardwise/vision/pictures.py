@@ -32,9 +32,8 @@ def from_base64(text: str) -> bytes:
         if not head.endswith(";base64"):
             raise ValueError("give a data URL such as data:image/png;base64,...")
     try:
-        return base64.urlsafe_b64decode(
-            unquote(text) + "=="
-        )  # It takes both alphabets. Some clients leave the padding out.
+        # It takes both alphabets. Some clients leave the padding out.
+        return base64.urlsafe_b64decode(unquote(text) + "==")
     except ValueError:
         raise ValueError("give the image's file in base64") from None
 

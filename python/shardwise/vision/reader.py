@@ -118,15 +118,15 @@ class TowerVision(Vision):
     def see(self, reading: Reading, image: Measured) -> Sequence[_core.Image]:
         reading.check()
         picture, key = image.picture, (reading.scope, image.picture.digest)
-        if (seen := self._cache.get(key)) and seen.images:
-            return seen.images
+        if rows := self._cache.rows(key):
+            return rows
         inputs = image.inputs or self._loaded_processor()(picture)
         with self._tower_lock:
             reading.check()
-            if not ((seen := self._cache.get(key)) and seen.images):
-                self._cache.add(
-                    key, seen := self._cut(picture, image.layout, self._loaded_tower()(picture.name, inputs))
-                )
+            if meanwhile := self._cache.rows(key):
+                return meanwhile
+            seen = self._cut(picture, image.layout, self._loaded_tower()(picture.name, inputs))
+            self._cache.add(key, seen)
         return seen.images
 
     def _cut(self, picture: Picture, layout: Layout, rows: np.ndarray) -> Seen:
