@@ -1,12 +1,17 @@
 """Attention at long contexts, in a model that has real heads and next to no weights."""
 
 import argparse
+import functools
+import math
+import random
 import statistics
 import time
 from collections.abc import Callable
 
 import torch
+from torch.autograd import DeviceType
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
 
 from shardwise import _core, devices
 from shardwise.bench.ceilings import Gauge
@@ -18,6 +23,7 @@ from shardwise.families.blocks import changed, mlp
 from shardwise.model import Model
 
 _STEPS = 64
+_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -36,8 +42,23 @@ def step_seconds(model: Model, batch: int, tokens: int) -> float:
     return seconds(tickets[-1].result) / (_STEPS + 1 - early)
 
 
-def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
-    """PyTorch's causal flash attention on the GPU, once for each layer."""
+def kernel_seconds(action: Callable[[], object], name: str = "") -> float:
+    """The GPU's time in the kernels that have this in their names. One that starts early counts from the last one's end."""
+    time.sleep(0.3)  # The card slows down after a while at full power, so each starts from rest.
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        action()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    total = last = 0.0
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        if name in event.name:
+            total += max(event.time_range.end - max(event.time_range.start, last), 0)
+        last = max(last, event.time_range.end)
+    return total / 1e6
+
+
+def peer_seconds(spec: _core.ModelSpec, tokens: int, backend: SDPBackend) -> float:
+    """PyTorch's causal attention, once for each layer. Infinite if that back end lacks these heads."""
     block = spec.attentions[0]
     query, key, value = (
         torch.randn(1, heads, tokens, block.head_dim, dtype=torch.float16, device="cuda")
@@ -45,12 +66,28 @@ def flash_seconds(spec: _core.ModelSpec, tokens: int) -> float:
     )
 
     def attend() -> None:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(backend):
             for _ in spec.layers:
                 torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        torch.cuda.synchronize()
 
-    return statistics.median(seconds(attend) for _ in range(5))
+    try:
+        attend()
+    except RuntimeError:
+        return math.inf
+    return statistics.median(kernel_seconds(attend) for _ in range(3))
+
+
+def measure_prefill(shape: str, model: Model, spec: _core.ModelSpec, tokens: int) -> None:
+    block = spec.attentions[0]
+    prompt = random.Random(0).choices(range(spec.vocabulary), k=tokens)
+    action = functools.partial(model.generate, prompt, max_new_tokens=1)
+    ours = statistics.median(kernel_seconds(action, "attention_kernel") for _ in range(3))
+    theirs, peer = min((peer_seconds(spec, tokens, backend), name) for name, backend in _PEERS.items())
+    teraflop = 2 * tokens**2 * block.heads * block.head_dim * len(spec.layers) / 1e12
+    print(
+        f"{shape}, prefill with heads of {block.head_dim}: {teraflop / ours:.0f} TFLOP/s, "
+        f"{theirs / ours:.2f} of {peer}'s {teraflop / theirs:.0f}"
+    )
 
 
 def cached_values(block: _core.AttentionSpec | _core.LatentAttentionSpec) -> int:
@@ -64,7 +101,8 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
     tokens, batches = flags.tokens, flags.batch or [1]
     _, spec = describe(make_config(*SHAPES[shape]))
     block = spec.latent_attentions[0] if spec.latent_attentions else changed(spec.attentions[0], window=0)
-    spec.hidden = spec.embedding = spec.vocabulary = 16
+    spec.hidden = spec.embedding = 16
+    spec.vocabulary = 1024  # Few distinct keys would spare the card some power.
     spec.context, spec.layers = tokens + _STEPS + 1, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
     options = devices.engine_options(device=flags.device, kv_cache_dtype=flags.kv_cache_dtype)
     if options.devices.on_gpu:
@@ -81,13 +119,7 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
             rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second
             print(f"{shape}, decode at batch {batch}: {rate / 1e9:.1f} GB/s, {rate / ceiling:.0%} of the read ceiling")
         if options.devices.on_gpu and isinstance(block, _core.AttentionSpec):
-            prompt = [position % spec.vocabulary for position in range(tokens)]
-            ours = statistics.median(seconds(lambda: model.generate(prompt, max_new_tokens=1)) for _ in range(5))
-            teraflop = 2 * tokens**2 * block.heads * block.head_dim * len(spec.layers) / 1e12
-            theirs = teraflop / flash_seconds(spec, tokens)
-            print(
-                f"{shape}, prefill with heads of {block.head_dim}: {teraflop / ours:.0f} TFLOP/s; PyTorch {theirs:.0f}"
-            )
+            measure_prefill(shape, model, spec, tokens)
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ endfunction()
 # sample.cu stays alone, since a group changes its machine code.
 if(SHARDWISE_UNITY)
   shardwise_kernel_group(attention "attention/[^/]+")
-  shardwise_kernel_group(gemm "gemm/(blocked_gemm|epilogue|fp8_inputs|small_m_gemm)|moe/[^/]+")
+  shardwise_kernel_group(gemm "gemm/(blocked_gemm|epilogue|fp8_inputs|many_rows|small_m_gemm)|moe/[^/]+")
   shardwise_kernel_group(recurrent "recurrent/[^/]+")
   shardwise_kernel_group(sparse "(sparse|streams)/[^/]+")
   shardwise_kernel_group(rows "comm/[^/]+|kernels/(probe|residual|step|strided_copy)")

@@ -27,7 +27,7 @@ struct BackendTraits {
   std::string description;  // The processor and the kernels chosen for it.
   DType activations = DType::Float32;
   int gate_group = 0;          // Rows in each group of a gated matrix.
-  int max_batched_tokens = 0;  // The most tokens worth putting in one step.
+  int max_batched_tokens = 0;  // For a step. A GPU with memory to spare takes more.
   int steps_in_flight = 1;     // Steps that may be started before the first is finished.
   bool uses_host_memory = false;
 };
@@ -161,6 +161,10 @@ class Backend {
 
   /// The product of a matrix whose inputs are split between ranks, left as partial sums.
   virtual void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) = 0;
+
+  /// sums += the layer's result, in float32, if it has a faster way than through partial sums. If not, it returns
+  /// false.
+  virtual bool add_linear(Rows /*in*/, const Linear& /*layer*/, Rows /*sums*/) { return false; }
 
   /// The two thin products of LoRA adapters. See AdaptedProduct.
   virtual void shrink(const Shrinking& job) = 0;

@@ -67,6 +67,7 @@ StepShape describe(const Batch& batch) {
       std::ranges::any_of(
           batch.outputs, [](const Output& output) { return !output.needs_whole_row() && output.options.has_top_k(); });
   bool leads = true;
+  int64_t decode_keys = 0;
   for (const Range& sequence : batch.sequences) {
     step.max_query_len = std::max(step.max_query_len, sequence.size());
     step.max_context = std::max(step.max_context, batch.rows[sequence.end - 1].position + 1);
@@ -78,7 +79,9 @@ StepShape describe(const Batch& batch) {
     step.decode_rows = sequence.end;
     step.max_decode_run = std::max(step.max_decode_run, sequence.size());
     step.max_decode_context = std::max(step.max_decode_context, batch.rows[sequence.end - 1].position + 1);
+    decode_keys += batch.rows[sequence.end - 1].position + 1;
   }
+  step.mean_decode_context = static_cast<int>(decode_keys / std::max(step.decode_sequences, 1));
   return step;
 }
 

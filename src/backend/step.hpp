@@ -79,10 +79,11 @@ struct StepShape {
   /// The leading sequences that decode. Each runs a token and the drafts after it, which may yet be rejected.
   int decode_sequences = 0;
   int decode_rows = 0;
-  int max_decode_run = 0;      // Rows of the longest of them.
-  int max_decode_context = 0;  // No decode row sees more keys than this.
-  int max_context = 0;         // Nor does any row see more than this.
-  int max_query_len = 0;       // Rows of the longest sequence.
+  int max_decode_run = 0;       // Rows of the longest of them.
+  int mean_decode_context = 0;  // A guide to how much work they are.
+  int max_decode_context = 0;   // No decode row sees more keys than this.
+  int max_context = 0;          // Nor does any row see more than this.
+  int max_query_len = 0;        // Rows of the longest sequence.
 
   int adapter_tile_count = 0;  // Zero if no row has an adapter.
 

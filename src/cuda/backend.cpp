@@ -14,12 +14,14 @@
 #include "cuda/recurrent/launchers.hpp"
 #include "cuda/sparse/launchers.hpp"
 #include "cuda/streams/launchers.hpp"
+#include "cuda/tune.hpp"
 
 namespace shardwise::cuda {
 namespace {
 
 constexpr int kShortContext = 256;
 constexpr int kAlwaysCapturedRows = 16;
+constexpr int kManyRows = 128;
 constexpr size_t kLandingBytes = 512 << 10;
 constexpr size_t kMaxGraphs = 128;  // Each holds memory on the GPU.
 
@@ -132,7 +134,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
   expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);
   fp8_inputs_ = allocate(gemm_.may_round_inputs() ? bytes.fp8_inputs : 0, Use::Workspace);
-  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded, fp8_inputs_.data()});
+  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded, fp8_inputs_.data(), shape.widest_fp8_input, shape.quantized_values > 0});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
   scan_chunks_ = allocate(gemm_.reproducible() ? 0 : bytes.scan_chunks, Use::Workspace);
@@ -176,7 +178,7 @@ bool CudaBackend::can_capture(const Step& step, const Batch& batch) const {
 
 // Attention's surplus blocks leave at once, so one graph serves every context up to a power of two.
 StepShape CudaBackend::generalized(StepShape shape) const {
-  for (int* context : {&shape.max_decode_context, &shape.max_context})
+  for (int* context : {&shape.mean_decode_context, &shape.max_decode_context, &shape.max_context})
     *context = static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(*context, kShortContext))));
   if (!is_alone_) return shape;
   shape.whole_rows = 0;
@@ -187,6 +189,7 @@ StepShape CudaBackend::generalized(StepShape shape) const {
 bool CudaBackend::replay(Step step, const Drafting& drafting, FunctionRef<void(const Step&)> forward) {
   GraphKey key{generalized(step), drafting.passes};
   for (DraftPass& pass : key.passes) pass.shape = generalized(pass.shape);
+  step.mean_decode_context = key.step.mean_decode_context;
   step.max_decode_context = key.step.max_decode_context;
   step.max_context = key.step.max_context;
   // A large batch passes through many sizes as it drains, and most are not worth a graph.
@@ -215,7 +218,7 @@ Step CudaBackend::start_pass(const Step& step, const DraftPass& pass) {
   place_rows(stream_, step, drafting.rows + pass.first_row, drafting.placed + pass.first_row, pass.shape.row_count);
   Step own = pass.within(step, drafting.placed, drafting.sequences, drafting.outputs);
   if (stream_.is_capturing()) {
-    own.max_decode_context = generalized(pass.shape).max_decode_context;
+    own.mean_decode_context = own.max_decode_context = generalized(pass.shape).max_decode_context;
     own.max_context = generalized(pass.shape).max_context;
   }
   return own;
@@ -235,7 +238,11 @@ void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out
   cuda::rotary_angles(stream_, step, rotary, out);
 }
 
-void CudaBackend::normalize(const ResidualUpdate& update) { update_residual(stream_, {.count = 0}, update); }
+void CudaBackend::update_alone(Partials mine, const ResidualUpdate& update) {
+  if (gemm_.reproducible() || update.residual.count < tune("MANY", kManyRows) || !can_update_many_rows(update))
+    return update_residual(stream_, mine, update);
+  update_many_rows(stream_, mine, update, gemm_.offer_fp8(update.normed));
+}
 
 void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { gemm_.linear(in, layer, out); }
 
@@ -248,7 +255,7 @@ void CudaBackend::shrink(const Shrinking& job) { shrink_adapters(stream_, job); 
 void CudaBackend::expand(const Expansion& job) { expand_adapters(stream_, job); }
 
 ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
-  return cuda::route(stream_, routing, in, sorted);
+  return cuda::route(stream_, routing, in, sorted, gemm_.most_expert_rows());
 }
 
 void CudaBackend::combine_experts(const Choices& choices, const ExpertResults& from, Partials to) {
@@ -305,11 +312,12 @@ void CudaBackend::attention(const Step& step, const Attention& layer, Rows qkv, 
   }
   const bool has_drafts = step.max_decode_run > 1;
   if (has_drafts) append_to_cache(stream_, arguments, 0);
-  if (step.decode_rows > 0)
-    decode_attention(stream_, arguments, {chunk_results_.data<float>(), chunk_arrivals_.data<int>()});
+  const ChunkScratch scratch{chunk_results_.data<float>(), chunk_arrivals_.data<int>()};
+  if (step.decode_rows > 0 && (gemm_.reproducible() || !streaming_attention(stream_, arguments, scratch)))
+    decode_attention(stream_, arguments, scratch);
   if (step.decode_rows < step.row_count) {
     if (!has_drafts) append_to_cache(stream_, arguments, step.decode_rows);
-    if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments);
+    if (stream_.has_warpgroups() && !as_decoded) return wgmma_attention(stream_, arguments, scratch.arrivals);
     prefill_attention(stream_, arguments, as_decoded);
   }
 }

@@ -47,6 +47,9 @@ class CudaBackend final : public Backend {
     graph_rows_ = rows;
   }
 
+  /// The all-reduce of a lone rank.
+  void update_alone(Partials mine, const ResidualUpdate& update);
+
   void drop_graphs() { graphs_.clear(); }
 
   /// Waits for a step then end as soon as any rank has failed.
@@ -81,9 +84,10 @@ class CudaBackend final : public Backend {
 
   void embed(const Step& step, const Tables& tables, Rows addend, Rows out) override;
   void rotary_angles(const Step& step, const Rotary& rotary, Rows out) override;
-  void normalize(const ResidualUpdate& update) override;
+  void normalize(const ResidualUpdate& update) override { update_alone({.count = 0}, update); }
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
+  bool add_linear(Rows in, const Linear& layer, Rows sums) override { return gemm_.add_linear(in, layer, sums); }
   void shrink(const Shrinking& job) override;
   void expand(const Expansion& job) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;

@@ -9,7 +9,7 @@
 
 namespace shardwise::cuda {
 
-inline constexpr int kMaxBatchedTokens = 2048;  // Enough for cuBLASLt to reach its full rate.
+inline constexpr int kMaxBatchedTokens = 2048;  // Enough for a dense product to come near its full rate.
 inline constexpr int kMaxGraphRows = 256;       // Larger steps take long enough to hide their launches.
 inline constexpr int kStepsInFlight = 2;
 inline constexpr int kGateGroup = 8;                     // Gate and up rows fill the two halves of a 16-row tile.

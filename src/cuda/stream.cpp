@@ -95,6 +95,7 @@ void Stream::configure(void* kernel, size_t shared_bytes) {
 
 void Stream::launch_untyped(void* kernel, const LaunchShape& shape, void** arguments) {
   configure(kernel, shape.shared_bytes);
+  ++position_;
   const bool overlap = std::exchange(may_overlap_, true) && can_overlap_;
   if (is_capturing()) return add_node(kernel, shape, arguments, overlap);
   if (has_injected_fault_) return;

@@ -55,7 +55,13 @@ class Stream {
   void call_library(FunctionRef<void(cudaStream_t)> issue);
 
   /// The next kernel starts only after all earlier work has ended.
-  void fence() { may_overlap_ = false; }
+  void fence() {
+    may_overlap_ = false;
+    ++position_;
+  }
+
+  /// Grows with each launch and each fence.
+  uint64_t position() const { return position_; }
 
   /// Builds a graph from the launches that `issue` makes, without running them. Nodes are added one by one,
   /// because a stream capture would break if another thread of the process synchronised the device.
@@ -87,6 +93,7 @@ class Stream {
   int shared_bytes_ = 0;  // The most for a block.
   bool can_overlap_ = false;
   bool may_overlap_ = false;  // For the next kernel.
+  uint64_t position_ = 0;
   std::function<void()> waiter_;
   std::atomic<bool> has_injected_fault_{false};
   cudaGraph_t graph_ = nullptr;

@@ -20,6 +20,8 @@ class AdapterTerm {
   /// For a block's output product.
   AdapterTerm(Declarations& out, const Assembly& weight);
 
+  bool applies(const StepContext& step, Rows in, Rows out) const;
+
   /// As in Backend.
   void linear(const StepContext& step, Rows in, const Linear& layer, Rows out) const;
   void linear_partials(const StepContext& step, Rows in, const Linear& layer, const SumOrder& order,
@@ -27,7 +29,6 @@ class AdapterTerm {
 
  private:
   void declare(Declarations& out, const Assembly& weight, bool gated, int sum_floats);
-  bool applies(const StepContext& step, Rows in, Rows out) const;
   AdaptedProduct product(const StepContext& step) const;
 
   AdapterFactors factors_;

@@ -11,6 +11,15 @@ BlockOutput StepContext::from_owners(Rows owned) const {
   return {sums};
 }
 
+BlockOutput StepContext::conclude(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters) const {
+  if (plain_bias && !adapters.applies(*this, inner, residual)) {
+    Linear biased = layer;
+    biased.bias = *plain_bias;
+    if (backend.add_linear(inner, biased, residual)) return {.partials = {.count = 0}};
+  }
+  return project(inner, layer, order, adapters);
+}
+
 void StepContext::agree_on(Rows dense) const {
   if (arithmetic != Arithmetic::Unlike) return;
   const int total = dense.count * dense.width;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "backend/collective.hpp"
 #include "model/adapter_term.hpp"
 #include "model/declarations.hpp"
@@ -32,6 +34,9 @@ struct StepContext : Step {
   Rows streams;   // Those of the residual, if it has several. `residual` then only serves all-reduces.
   Rows embedded;  // The tokens' embeddings, if a block needs them.
 
+  /// Set if the present block's result joins the residual as it is, with no more than this bias.
+  std::optional<Vector> plain_bias;
+
   Rows scratch(const Scratch& declared) const { return workspace.rows(declared, row_count); }
 
   /// Room for partial sums of the residual. A model and its drafter may differ in its width.
@@ -56,6 +61,9 @@ struct StepContext : Step {
     adapters.linear_partials(*this, inner, layer, order, sums);
     return {sums};
   }
+
+  /// The same as the last thing that a block does. The product may go straight into the residual, and leave no partials.
+  BlockOutput conclude(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters) const;
 };
 
 /// What the all-reduces on either side of a block apply for it.
@@ -74,7 +82,7 @@ class MixerOutput {
   /// Where the rank's own heads or channels go.
   Rows inputs(const StepContext& step) const { return step.scratch(inner_).columns(split_.lead, split_.width); }
   BlockOutput forward(const StepContext& step) const {
-    return step.project(step.scratch(inner_), layer_, split_.order, adapters_);
+    return step.conclude(step.scratch(inner_), layer_, split_.order, adapters_);
   }
 
  private:

@@ -52,6 +52,13 @@ void BlockStack::prepare(const StepContext& step) const {
   for (const auto& [rotary, angles] : rotary_tables_) step.backend.rotary_angles(step, rotary, step.scratch(angles));
 }
 
+std::optional<Vector> BlockStack::plain_bias(size_t index) const {
+  const BlockEdges& edges = block(index).edges();
+  const bool is_plain = edges.output_norm.weight == nullptr && edges.biases[1] == nullptr && branch_scale_ == 1 &&
+                        blocks_[index].residual_scale == nullptr;
+  return is_plain ? std::optional(edges.biases[0]) : std::nullopt;
+}
+
 ResidualUpdate BlockStack::update_after(size_t index, const StepContext& step, const BlockOutput& output) const {
   const BlockEdges& edges = block(index).edges();
   ResidualUpdate update = step.update(input_norms_[index + 1], output);

@@ -39,6 +39,9 @@ class BlockStack {
   /// What adds a block's output to the residual, and norms that for the next.
   ResidualUpdate update_after(size_t index, const StepContext& step, const BlockOutput& output) const;
 
+  /// See StepContext.
+  std::optional<Vector> plain_bias(size_t index) const;
+
  private:
   struct PlacedBlock {
     std::unique_ptr<Block> block;

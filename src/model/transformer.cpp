@@ -112,6 +112,7 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
     }
     if (waits) step.collective.normalize(step.update(blocks_.input_norm(index)));
 
+    if (shard_.ranks == 1) step.plain_bias = blocks_.plain_bias(index);
     output = blocks_.block(index).forward(step);
     update = blocks_.update_after(index, step, output);
     if (const std::optional<int> ended = blocks_.ended_layer(index); ended && images_add_to(step.batch, *ended)) {

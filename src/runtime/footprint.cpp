@@ -51,7 +51,7 @@ size_t stage_link_bytes(const Shard& shard, size_t message_bytes, const Setup& s
 /// The cache grows on all ranks alike, in steps that the largest page decides.
 MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed,
                         size_t largest_page, const Setup& setup) {
-  const int step_tokens = traits_of(setup).max_batched_tokens;
+  const int step_tokens = std::max(setup.step_tokens, traits_of(setup).max_batched_tokens);
   const int running = std::min(setup.batch, step_tokens);
   const CacheGroups prefilling{needed.cache.windows, step_tokens, needed.cache.state_pages};
   const CacheGroups decoding{needed.cache.windows, 1, needed.cache.state_pages};
@@ -219,6 +219,23 @@ std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup
   for (int rank = 0; rank < plan.ranks(); ++rank)
     uses[rank] = estimate_rank(spec, plan, rank, needed[rank], largest_page, setup);
   return uses;
+}
+
+// Larger steps fill the last round of a product's tiles better, and give each expert more tokens for its weights.
+int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t spare) {
+  constexpr int kMostTokens = 8192;
+  const int least = traits_of(setup).max_batched_tokens;
+  if (!setup.on_gpu || setup.stages > 1) return least;
+  const ShardPlan plan = plan_of(spec, setup);
+  const Requirements needed = requirements_of(spec, plan, rank, setup);
+  Setup tried = setup;
+  tried.length = 4;  // So that a quarter of the rows have logits.
+  for (tried.step_tokens = kMostTokens; tried.step_tokens > least; tried.step_tokens /= 2) {
+    tried.batch = tried.step_tokens / tried.length;
+    if (estimate_rank(spec, plan, rank, needed, std::max<size_t>(needed.cache.page_bytes, 1), tried).workspace <= spare)
+      break;
+  }
+  return tried.step_tokens;
 }
 
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,

@@ -25,6 +25,7 @@ struct Setup {
   int stages = 1;
   CacheFormat cache_format = CacheFormat::Dense;
   Speculation speculation;
+  int step_tokens = 0;  // Or else the fewest that the back end takes.
 };
 
 /// What a rank asks of its collective and of its stage link, for steps up to `size`.
@@ -32,6 +33,9 @@ CollectiveSize collective_size(const Shard& shard, const Requirements& needed, c
 size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const StepSize& size);
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
+
+/// The most tokens of a step, if a rank's workspace may take `spare` bytes.
+int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t spare);
 
 /// Nothing if the model fits `memories`, of which there is one a rank. Otherwise what is short, and what would fit.
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,

@@ -130,21 +130,24 @@ CacheManager RankGroup::make_cache() {
   std::map<std::string, size_t> freed = options_.freed_after_loading;
   size_t capacity = INT32_MAX / kPageTokens;
   size_t largest_page = 0;
+  size_t step_tokens = SIZE_MAX;
   for (const Rank& rank : ranks_) {
     const FreeMemory& available = memories[rank.number()];
     const std::string& device = options_.devices.names[rank.number() - process_group().rank()];
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
-    const size_t share =
-        (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10 * 9;
+    const size_t tenth = (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10;
+    // Whoever caps the cache has other uses for the memory.
+    step_tokens = std::min<size_t>(step_tokens, choose_step_tokens(spec_, setup_of(options_, 1), rank.number(), cap ? 0 : tenth * 3 / 4));
     const size_t page_bytes = rank.requirements().cache.page_bytes;
     largest_page = std::max(largest_page, page_bytes);
-    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(share) / page_bytes);
+    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(9 * tenth) / page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);
+  step_tokens = process_group().all_reduce_min(step_tokens);
   largest_page = std::ranges::max(process_group().all_gather_values<size_t>({largest_page}));
   CacheGroups groups{
       .windows = ranks_.front().requirements().cache.windows,
-      .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : traits(0).max_batched_tokens,
+      .step_tokens = options_.max_batched_tokens > 0 ? options_.max_batched_tokens : static_cast<int>(step_tokens),
       .state_pages = ranks_.front().requirements().cache.state_pages,
       .draft_reach = options_.speculation.is_on() ? Speculator::kReach : 0};
   if (const auto least = static_cast<size_t>(groups.pages_for(1)); capacity < least) {

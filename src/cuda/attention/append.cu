@@ -25,10 +25,11 @@ __device__ void store_codes(const AttentionArguments& arguments, const BatchRow&
   }
 }
 
-/// In place. A warp takes 32 pairs of a few heads at a time.
-template <class T>
-__device__ void rotate_heads(const Attention& layer, int index, Range kv_heads, T* qkv) {
-  constexpr int kBatch = 4;  // Heads loaded before any is stored.
+/// In place. A thread takes kPairs neighbouring pairs of a head, of a few heads at a time.
+template <int kPairs, bool kHalves, class T>
+__device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, Range kv_heads, T* qkv) {
+  constexpr int kBatch = 3;  // Heads loaded before any is stored.
+  using Part = Pack<T, kPairs>;
   const Range queries = layer.readers(kv_heads);
   const int heads = queries.size() + (layer.appends ? kv_heads.size() : 0);
   const auto column_of = [&](int head) {
@@ -36,29 +37,44 @@ __device__ void rotate_heads(const Attention& layer, int index, Range kv_heads, 
                                  : layer.key_column(kv_heads.begin + head - queries.size());
   };
   const int pairs = layer.rotary_pairs;
-  const int slabs = ceil_div(pairs, kWarp);
-  const bool halves = layer.rotary_layout == RotaryLayout::Halves;
-  for (int task = warp_index(); task < slabs * ceil_div(heads, kBatch); task += kAppendWarps) {
-    const int head = task / slabs * kBatch;
-    const int pair = task % slabs * kWarp + lane_index();
-    if (pair >= pairs) continue;
-    const float2 angle = reinterpret_cast<const float2*>(layer.rotary)[index * pairs + pair];
-    T* first = qkv + (halves ? pair : 2 * pair);
-    T* second = first + (halves ? pairs : 1);
-    float2 values[kBatch];
+  const int parts = pairs / kPairs;
+  for (int task = thread_index(); task < parts * ceil_div(heads, kBatch); task += kAppendThreads) {
+    const int head = task / parts * kBatch;
+    const int pair = task % parts * kPairs;
+    const float2* angles = reinterpret_cast<const float2*>(layer.rotary) + index * pairs + pair;
+    const auto part_of = [&](int i, int second) -> Part& {
+      return *reinterpret_cast<Part*>(qkv + column_of(min(head + i, heads - 1)) + (kHalves ? pair + second * pairs : 2 * pair + second * kPairs));
+    };
+    Part held[kBatch][2];
+    float2 angle[kPairs];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int offset = column_of(min(head + i, heads - 1));
-      values[i] = {static_cast<float>(first[offset]), static_cast<float>(second[offset])};
-    }
+    for (int i = 0; i < 2 * kBatch; ++i) held[i / 2][i % 2] = part_of(i / 2, i % 2);
+#pragma unroll
+    for (int j = 0; j < kPairs; ++j) angle[j] = angles[j];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (head + i >= heads) break;
-      const int offset = column_of(head + i);
-      first[offset] = T(fmaf(values[i].x, angle.x, -values[i].y * angle.y));
-      second[offset] = T(fmaf(values[i].y, angle.x, values[i].x * angle.y));
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j) {
+        const auto element = [&](int place) -> T& { return held[i][place / kPairs].at[place % kPairs]; };
+        T& first = element(kHalves ? j : 2 * j);
+        T& second = element(kHalves ? kPairs + j : 2 * j + 1);
+        const float2 values{static_cast<float>(first), static_cast<float>(second)};
+        first = T(fmaf(values.x, angle[j].x, -values.y * angle[j].y));
+        second = T(fmaf(values.y, angle[j].x, values.x * angle[j].y));
+      }
+      part_of(i, 0) = held[i][0];
+      part_of(i, 1) = held[i][1];
     }
   }
+}
+
+template <class T>
+__device__ __forceinline__ void rotate_heads(const Attention& layer, int index, Range kv_heads, T* qkv) {
+  const bool halves = layer.rotary_layout == RotaryLayout::Halves;
+  if (layer.rotary_pairs % 4 == 0)
+    return halves ? rotate_pairs<4, true>(layer, index, kv_heads, qkv) : rotate_pairs<4, false>(layer, index, kv_heads, qkv);
+  halves ? rotate_pairs<1, true>(layer, index, kv_heads, qkv) : rotate_pairs<1, false>(layer, index, kv_heads, qkv);
 }
 
 template <class T>

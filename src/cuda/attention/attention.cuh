@@ -195,11 +195,9 @@ class Scorer {
   }
 
   /// `distance` is the query's position minus the key's.
-  __device__ float visible(float product, int distance) const {
-    return fmaf(product, scale_, -slope_ * static_cast<float>(distance));
-  }
+  __device__ float visible(float product, float distance) const { return fmaf(product, scale_, -slope_ * distance); }
   __device__ float masked(float product, int distance, int reach, int ahead = 0) const {
-    return distance >= -ahead && distance < reach ? visible(product, distance) : -INFINITY;
+    return distance >= -ahead && distance < reach ? visible(product, static_cast<float>(distance)) : -INFINITY;
   }
 
   /// The query at `position` sees keys at distances below this.
@@ -210,6 +208,7 @@ class Scorer {
     return layer_.sinks != nullptr ? __fadd_rn(total, fast_exp2(fmaf(layer_.sinks[head_], kLog2E, -largest))) : total;
   }
 
+  __device__ bool adjusts() const { return layer_.bfloat16_alibi || layer_.cap > 0; }
   __device__ bool is_plain() const { return slope_ == 0; }
   __device__ float scale() const { return scale_; }
 
@@ -230,9 +229,13 @@ struct QueryTile {
   int earlier;          // Its rows before these.
   const BatchRow* all;  // The step's.
 
-  __device__ QueryTile(const Step& step, int tile_rows) : all(step.rows) {
-    const Range sequence = step.sequences[step.decode_sequences + blockIdx.y];
-    const int begin = min(sequence.end, sequence.begin + static_cast<int>(gridDim.z - 1 - blockIdx.z) * tile_rows);
+  __device__ QueryTile(const Step& step, int tile_rows)
+      : QueryTile(step, step.sequences[step.decode_sequences + blockIdx.y], static_cast<int>(gridDim.z - 1 - blockIdx.z),
+                  tile_rows) {}
+
+  /// Any tile of a sequence, counted from its start.
+  __device__ QueryTile(const Step& step, Range sequence, int index, int tile_rows) : all(step.rows) {
+    const int begin = min(sequence.end, sequence.begin + index * tile_rows);
     length = sequence.size();
     earlier = begin - sequence.begin;
     rows = {begin, min(sequence.end, begin + tile_rows)};

@@ -18,6 +18,7 @@
 #include <algorithm>
 
 #include "cuda/attention/cache_codes.cuh"
+#include "cuda/attention/chunk_results.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -40,7 +41,6 @@ struct SharedTiles {
   alignas(16) T new_value[kSize];
   alignas(16) T weights[kHeads][kChunk + 8];
   alignas(16) float largest[kChunkWarps<Stored, kSize>][kHeads];
-  bool is_last;
 };
 
 template <class T, int kSize, int kQueries>
@@ -121,7 +121,9 @@ class Block {
       __syncthreads();
       fetch_values(pages);
     }
-    if (!kRuns && chunks_.size() > 1 && arrives_last(scratch.arrivals)) merge(scratch.results);
+    if (kRuns || chunks_.size() == 1) return;
+    int* arrivals = scratch.arrivals + index_ * layer_.heads.size() + head_of(0);
+    if (arrives_last(arrivals, min(chunks_.size(), static_cast<int>(gridDim.y)) - 1)) merge(scratch.results);
   }
 
   /// A run has too many queries for the last block alone.
@@ -469,20 +471,6 @@ class Block {
     }
   }
 
-  __device__ bool arrives_last(int* arrivals) {
-    const unsigned others = min(chunks_.size(), static_cast<int>(gridDim.y)) - 1;
-    __syncthreads();
-    if (others == 0) return true;
-    if (thread_index() == 0) {
-      __threadfence();
-      auto* count = reinterpret_cast<unsigned*>(arrivals) + index_ * layer_.heads.size() + head_of(0);
-      shared_.is_last = atomicInc(count, others) == others;  // The last one also wraps it to zero.
-      __threadfence();
-    }
-    __syncthreads();
-    return shared_.is_last;
-  }
-
   /// A warp takes 64 dimensions of a query, and loads 32 chunks before it uses any.
   __device__ void merge(float* results) {
     const int pairs = layer_.head_stride / 2;
@@ -541,9 +529,8 @@ class Block {
     return arguments_.out.template row<T>(rows_.begin + token_of(query)) + head_of(query) * layer_.head_stride;
   }
 
-  // Page tables do not overlap, so slots numbered from them do not either, given one spare for each sequence.
   __device__ float* result_of(float* results, int chunk, int query) const {
-    const ptrdiff_t slot = row_.page_table / (kChunk / kPageTokens) + index_ + chunk;
+    const ptrdiff_t slot = first_result_slot<kSize>(row_, index_) + chunk;
     const ptrdiff_t row = slot * longest_run() + token_of(query);
     return results + (row * layer_.heads.size() + head_of(query)) * (layer_.head_stride + kResultTail);
   }

@@ -30,11 +30,15 @@ struct ChunkScratch {
 /// Attention for the sequences that decode. If each has one row, their part of append_to_cache is included.
 void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
 
+/// The same for one row each, faster where there are many keys, but with bits that depend on the batch. It does nothing,
+/// and returns false, if the step or the heads do not suit it.
+bool streaming_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
+
 /// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.
 void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
 
-/// The same, faster, if the stream has warpgroups.
-void wgmma_attention(Stream& stream, const AttentionArguments& arguments);
+/// The same, faster, if the stream has warpgroups. It needs a word that is zero between launches.
+void wgmma_attention(Stream& stream, const AttentionArguments& arguments, int* taken);
 
 /// Both take every sequence, after append_to_cache. `results` are those of ChunkScratch.
 void wide_attention(Stream& stream, const AttentionArguments& arguments, float* results, bool as_decoded);

@@ -106,7 +106,7 @@ struct Queries {
 
   __device__ void add_page(const Tile<T, kSize>& values, const Attention& layer, const Scorer& scorer,
                            const QueryTile& queries, int start, bool /*is_last*/) {
-    state.weigh(layer, scorer, queries, start);
+    state.shrink(state.weigh(layer, scorer, queries, start));
     add_values(state, values);
   }
 
@@ -147,6 +147,7 @@ struct QueriesAsDecoded {
   __device__ void add_page(const Tile<T, kValueSize>& values, const Attention& layer, const Scorer& scorer,
                            const QueryTile& queries, int start, bool is_last) {
     const float2 shrink = state.template weigh<true>(layer, scorer, queries, start);
+    state.shrink(shrink);
     totals[0] *= shrink.x;
     totals[2] *= shrink.y;
     const uint32_t ones = pack_pair<T>(1, 1);

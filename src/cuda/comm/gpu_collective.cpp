@@ -11,7 +11,7 @@ void LoneCollective::reserve(const CollectiveSize& size) {
 }
 
 void LoneCollective::all_reduce_add_norm(Partials mine, const ResidualUpdate& update) {
-  update_residual(backend_.stream(), mine, update);
+  backend_.update_alone(mine, update);
 }
 
 TransportInfo GpuCollective::transport() const {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "cuda/tune.hpp"
+
 namespace shardwise::cuda {
 namespace {
 
@@ -46,6 +48,9 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
       own_rows_(count_own_rows(stream, dtype, reproducible)) {}
 
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+  if (reproducible_ && !layer.weight.is_quantized() && fills_gpu(in, layer) &&
+      persistent_ordered_gemm(stream_, in, layer, order, out))
+    return;
   // With fewer leaves, the small-M kernel's wider form has too few warps.
   const bool takes_wider = order.leaf_count == kLeaves && (reproducible_ || !layer.weight.is_quantized());
   const int small_m = takes_wider ? kSmallM : kSmallM / 2;
@@ -63,6 +68,42 @@ bool GemmDispatch::rounds_inputs(Rows in, const Linear& layer) const {
   return may_round_inputs_ && weight.fp8_inputs && 1 << weight.scales.shift >= kFp8Slab &&
          rows_together(in, layer) > (has_tiles_ ? kSmallM : kAdaFp8Rows);
 }
+
+Fp8Inputs GemmDispatch::offer_fp8(Rows in) {
+  if (!may_round_inputs_ || in.width > scratch_.widest_fp8_input) return {};
+  offered_ = in;
+  offered_until_ = stream_.position() + 1;
+  return place_fp8_inputs(in, scratch_.fp8_inputs);
+}
+
+Fp8Inputs GemmDispatch::rounded(Rows in) {
+  const Fp8Inputs codes = place_fp8_inputs(in, scratch_.fp8_inputs);
+  const bool is_offered = stream_.position() == offered_until_ && in.data == offered_.data &&
+                          in.count == offered_.count && in.width == offered_.width && in.stride == offered_.stride;
+  if (!is_offered) round_to_fp8(stream_, in, codes);
+  return codes;
+}
+
+// With less work, blocks that share the inputs of a tile do better, and so does cuBLASLt unless a gate must follow it.
+bool GemmDispatch::fills_gpu(Rows in, const Linear& layer) const {
+  constexpr int64_t kSumsEach = 128 * 144;  // For a multiprocessor.
+  if (!has_tiles_ || !tune("PERSIST", 1)) return false;
+  if (layer.has_experts()) return layer.tiles.rows > kSmallM;
+  const int few = layer.weight.is_quantized() ? kPersistentTokens : layer.gated ? kPersistentTokens / 2 : 2 * kPersistentTokens;
+  return in.count > few && int64_t{in.count} * layer.outputs() >= kSumsEach * stream_.multiprocessors();
+}
+
+bool GemmDispatch::run_persistent(Rows in, const Linear& layer, Rows out, bool adds) {
+  if (reproducible_ || in.empty() || !fills_gpu(in, layer)) return false;
+  if (!layer.weight.is_quantized()) {
+    persistent_gemm(stream_, in, layer, out, adds);
+    return true;
+  }
+  if (rounds_inputs(in, layer)) persistent_fp8_gemm(stream_, rounded(in), layer, out, adds);
+  return rounds_inputs(in, layer);
+}
+
+bool GemmDispatch::add_linear(Rows in, const Linear& layer, Rows sums) { return tune("ADDS", 1) && run_persistent(in, layer, sums, true); }
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
   const int packed_rows = has_tensor_cores(stream_, in.dtype) ? kPackedRows : kPlainSmallM;
@@ -96,9 +137,9 @@ void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
 }
 
 void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
-  if (out.empty()) return;
+  if (out.empty() || run_persistent(in, layer, out, false)) return;
   if (rounds_inputs(in, layer))
-    return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, round_to_fp8(stream_, in, scratch_.fp8_inputs), layer,
+    return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, rounded(in), layer,
                                                         out);
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
   if (layer.weight.is_quantized() && !reproducible_ && has_tensor_cores(stream_, in.dtype)) {

@@ -25,15 +25,31 @@ class GemmDispatch {
     std::byte* expanded = nullptr;       // Some rows of a quantised matrix, or the parts of its product.
     size_t expanded_bytes = 0;
     std::byte* fp8_inputs = nullptr;
+    int widest_fp8_input = 0;
+    bool has_codes = false;  // Whether any matrix is quantised.
   };
   void use_scratch(Scratch scratch) { scratch_ = scratch; }
+
+  /// For a tile of an expert.
+  int most_expert_rows() const {
+    const bool is_persistent = has_tiles_ && !reproducible_ && (!scratch_.has_codes || scratch_.widest_fp8_input > 0);
+    return is_persistent ? kPersistentTokens : kPersistentTokens / 2;
+  }
 
   /// As in Backend.
   void linear(Rows in, const Linear& layer, Rows out);
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
+  bool add_linear(Rows in, const Linear& layer, Rows sums);
+
+  /// Where a kernel that is about to write `in` may leave it in fp8 too, for a product that follows at once. Its codes are
+  /// null if that would be of no use.
+  Fp8Inputs offer_fp8(Rows in);
 
  private:
   bool rounds_inputs(Rows in, const Linear& layer) const;
+  Fp8Inputs rounded(Rows in);
+  bool fills_gpu(Rows in, const Linear& layer) const;
+  bool run_persistent(Rows in, const Linear& layer, Rows out, bool adds);
   bool expands(Rows in, const Matrix& weight) const;
   void run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out);
   void run_expanded(Rows in, const Linear& layer, Rows out);
@@ -46,6 +62,8 @@ class GemmDispatch {
   bool may_round_inputs_;
   int own_rows_;
   Scratch scratch_;
+  Rows offered_;
+  uint64_t offered_until_ = 0;  // The stream's position.
 };
 
 }  // namespace shardwise::cuda

@@ -33,12 +33,10 @@ __global__ void epilogue_kernel(Partials product, Linear layer, Rows out) {
     values[quad] = biased(column + 4 * quad);
     ups[quad] = layer.gated ? biased(column + 4 * quad + kGateGroup) : Float4{{1, 1, 1, 1}};
   }
-  apply_limit(limited_gate, layer.gate_limit, values);
-  apply_limit(limited_up, layer.gate_limit, ups, layer.up_offset);
-  activate(layer.activation, values);
+  apply_gate(layer, values, ups);
 #pragma unroll
   for (int quad = 0; quad < kQuads; ++quad)
-    store_float4(out.row<Out>(row) + first + 4 * quad, values[quad] * ups[quad]);
+    store_float4(out.row<Out>(row) + first + 4 * quad, values[quad]);
 }
 
 }  // namespace

@@ -39,6 +39,13 @@ void wgmma_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& or
 void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out,
                           bool keeps_order);
 
+/// For enough rows to give every multiprocessor a tile, likewise. One that `adds` does so to a float32 `out`. The
+/// second keeps the order, but does nothing and returns false unless it has all leaves, each one run of whole slabs. An expert's tiles may have
+/// up to kPersistentTokens, and half as many there.
+inline constexpr int kPersistentTokens = 256;
+void persistent_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, bool adds);
+bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+
 /// For more, where warpgroups are lacking and the matrix is not quantised. Does nothing, and returns false, if its
 /// tiles would leave most of the GPU idle.
 bool blocked_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
@@ -53,10 +60,21 @@ struct Fp8Inputs {
 };
 
 /// `scratch` has ScratchBytes::fp8_inputs.
-Fp8Inputs round_to_fp8(Stream& stream, Rows in, std::byte* scratch);
+inline Fp8Inputs place_fp8_inputs(Rows in, std::byte* scratch) {
+  const int width = round_up(in.width, 32);
+  return {scratch, reinterpret_cast<float*>(scratch + size_t{1} * in.count * width), in.count, width};
+}
+
+void round_to_fp8(Stream& stream, Rows in, const Fp8Inputs& out);
+
+/// What update_residual does for a lone rank, faster if rows are many, and in an order of its own. If `rounded` has codes,
+/// it does round_to_fp8 too.
+bool can_update_many_rows(const ResidualUpdate& update);
+void update_many_rows(Stream& stream, Partials mine, const ResidualUpdate& update, const Fp8Inputs& rounded);
 
 /// Products of those and Fp8 weights in groups of kFp8Slab or more: with warpgroups, and for other cards from sm_89.
 void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out);
+void persistent_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out, bool adds);
 void mma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out);
 
 #define SHARDWISE_HAS_FP8_MMA (CUDART_VERSION >= 12040)  // Older toolkits lack Ada's instruction.

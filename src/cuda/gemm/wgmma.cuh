@@ -12,7 +12,8 @@
 #include <algorithm>
 #include <span>
 
-#include "cuda/gemm/register_sums.cuh"
+#include "cuda/gemm/tile_sums.cuh"
+#include "cuda/hopper/copies.cuh"
 #include "cuda/hopper/ring.cuh"
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/hopper/warpgroup.cuh"
@@ -52,7 +53,6 @@ struct Tiling {
   static constexpr int kSummers = kGroups * kWarpgroup;
   static constexpr int kInputBytes = kTokens * kPanelRowBytes;
   static constexpr bool kScalesTokens = false;
-  static constexpr bool kFinishesInRegisters = false;  // It then takes one tile after another, and has no cluster.
   static constexpr bool kJoinsLeaves = false;  // They follow each other, on the edges of slabs, and can be one run.
 
   // A tile's sums take the ring's place at the end, except for a large tree, which parks its first half there.
@@ -100,7 +100,7 @@ __device__ __forceinline__ void for_each_tile(const Arguments& arguments, Visito
     const int index = tile - earlier_strips * strip_tiles;
     const TokenTile tokens(arguments.layer, arguments.out.count, first + index % width, arguments.tokens_each);
     if (tokens.count > 0) visit(Corner{tokens, index / width * Tile::kOutputs});
-    if constexpr (!Tile::kParks && !Tile::kFinishesInRegisters) return;
+    if constexpr (!Tile::kParks) return;
   }
 }
 
@@ -122,30 +122,10 @@ __device__ __forceinline__ void for_each_slab(const Leaf& leaf, Visitor visit) {
   }
 }
 
-__device__ __forceinline__ void copy_panel(uint32_t to, const CUtensorMap& from, int row, int column,
-                                           uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          to),
-      "l"(&from), "r"(column), "r"(row), "r"(barrier)
-      : "memory");
-}
-
-/// The same for weights. Where no other tile reads them, L2 drops them first, and so keeps the inputs and the code.
-__device__ __forceinline__ void copy_weight_panel(const Arguments& arguments, uint32_t to, int row, int column,
-                                                  uint32_t barrier) {
-  if (!arguments.reads_once) return copy_panel(to, arguments.weights, row, column, barrier);
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&arguments.weights), "r"(column), "r"(row), "r"(barrier), "l"(evict_first())
-      : "memory");
-}
-
 /// Brings the codes of a slab that starts at `column`, and their group scales if the slot has room for any.
 __device__ __forceinline__ void copy_tiles(const Arguments& arguments, uint32_t to, int row, int column, int tile_bytes,
                                            uint32_t barrier) {
-  copy_weight_panel(arguments, to, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier);
+  copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier, arguments.reads_once);
   if (arguments.scale_bytes == 0) return;
   copy_panel(to + arguments.weight_bytes, arguments.scales, row / kTileBlocks,
              arguments.layer.weight.scales.group_of(column) * kTileBlocks, barrier);
@@ -155,7 +135,7 @@ __device__ __forceinline__ void copy_tiles(const Arguments& arguments, uint32_t 
 template <class Tile>
 __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t ring, RingCursor cursor, bool inputs) {
   const int bytes = inputs ? arguments.tokens_each * kPanelRowBytes : arguments.weight_bytes + arguments.scale_bytes;
-  asm volatile("prefetch.tensormap [%0];" ::"l"(inputs ? &arguments.inputs : &arguments.weights));
+  prefetch_map(inputs ? arguments.inputs : arguments.weights);
   if (inputs) pdl_wait();
   for_each_tile<Tile>(arguments, [&](Corner corner) {
 #pragma unroll 1
@@ -163,7 +143,7 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t r
       for_each_slab<Tile>(own_leaf(arguments, leaf), [&](int column, Range) {
         const uint32_t slot = ring + cursor.slot() * arguments.slot_bytes;
         cursor.wait_until_free();
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(cursor.filled()), "r"(bytes) : "memory");
+        cursor.expect(bytes);
         if (inputs) {
           copy_panel(slot, arguments.inputs, corner.tokens.first, column, cursor.filled());
         } else {
@@ -198,7 +178,7 @@ struct Sums {
 
 template <class Tile>
 __device__ __forceinline__ void sync_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Tile::kSummers) : "memory");
+  sync_at<Tile::kSummers>(1);
 }
 
 /// The subtrees of one, two and four leaves that wait for their right halves.
@@ -237,10 +217,6 @@ __device__ __forceinline__ void sum_tile(const Arguments& arguments, const std::
   if constexpr (!Tile::kTree) factors.apply(sums.at);
   if (!Tile::kParks) sync_consumers<Tile>();  // All have left the ring.
   sums.store(tile);
-}
-
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 /// Four sums at a shared address, joined over the blocks of the cluster, which has kBlocks at most.
@@ -285,21 +261,13 @@ __device__ __forceinline__ void finish_together(const Arguments& arguments, Corn
   } else {
     finish_share<Tile, kMaxCluster>(arguments, corner, tile, tail);
   }
-  // Everyone has read this block's sums. No writes need to be seen, so none are waited for.
-  if (gridDim.x > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if (gridDim.x > 1) meet_cluster();  // Everyone has read this block's sums.
   if (Tile::kParks) sync_consumers<Tile>();
 }
 
 template <class Tile>
 __device__ __forceinline__ void take_tile(const Arguments& arguments, Corner corner, std::byte* ring, int group,
                                           RingCursor& cursor, typename Tile::Tail& tail) {
-  if constexpr (Tile::kFinishesInRegisters) {
-    pdl_wait();
-    const RegisterFinisher<typename Tile::T, Tile::kTokens> finisher(arguments.layer, corner, arguments.token_scales);
-    Sums<Tile> sums;
-    Tile::add_leaf(arguments, own_leaf(arguments, 0), ring, group, cursor, sums.at);
-    finisher.finish(arguments.layer, sums.at, arguments.out);
-  } else {
     auto* tile = reinterpret_cast<float*>(ring + Tile::sums_offset(arguments));
     const auto bias = load_bias<Tile>(arguments.layer, corner);
     const typename Tile::Factors factors(arguments.layer.weight,
@@ -312,7 +280,6 @@ __device__ __forceinline__ void take_tile(const Arguments& arguments, Corner cor
     if (has_token) tail.token_scales[thread_index()] = token_scale;
 
     finish_together<Tile>(arguments, corner, tile, tail);
-  }
 }
 
 template <class Tile>
@@ -396,7 +363,7 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
   std::ranges::copy(leaves, arguments.leaves);
   arguments.slot_bytes = round_up(Tile::kInputBytes + arguments.weight_bytes + arguments.scale_bytes, 1024);
   const auto cluster_for = [&](int tiles) {
-    return Tile::kFinishesInRegisters ? 1 : choose_cluster<Tile>(tiles, leaves, multiprocessors, is_quantized);
+    return choose_cluster<Tile>(tiles, leaves, multiprocessors, is_quantized);
   };
   const auto launch_tiles = [&](Range tiles) {
     const int cluster = cluster_for(tiles.size());
@@ -415,7 +382,7 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
     stream.launch(
         tiled_kernel<Tile>,
-        {.grid = dim3(cluster, Tile::kParks || Tile::kFinishesInRegisters ? min_of(tiles.size(), multiprocessors)
+        {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors)
                                                                           : tiles.size()),
          .threads = Tile::kThreads,
          .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),

@@ -14,7 +14,7 @@ struct DenseTile : Tiling<T, kGroups, kTokens, kTree, kTree && (kGroups > 1) ? 1
 
   static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, int row, int column,
                                                       uint32_t barrier) {
-    copy_weight_panel(arguments, to, row, column, barrier);
+    copy_panel(to, arguments.weights, row, column, barrier, arguments.reads_once);
   }
 
   static __device__ __forceinline__ void add_leaf(const Arguments&, const Leaf& leaf, const std::byte* ring, int group,
@@ -32,7 +32,7 @@ struct DenseTile : Tiling<T, kGroups, kTokens, kTree, kTree && (kGroups > 1) ? 1
     const int width = run.end - column;
     const uint64_t weights = panel_operand(shared_address(slot) + (kTokens + group * kGroupRows) * kPanelRowBytes);
     const uint64_t inputs = panel_operand(shared_address(slot));
-    const auto multiply = [&](int k) { group_mma<T>(sums, weights + k / 8, inputs + k / 8); };
+    const auto multiply = [&](int k) { group_mma<T, kTokens / 8>(sums, weights + k / 8, inputs + k / 8); };
     if (width >= kPanelWidth) {
       run_products(sums, [&] {
 #pragma unroll

@@ -16,6 +16,9 @@ namespace {
 void wgmma_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
 void wgmma_quantized_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows, bool) { refuse(); }
 void wgmma_fp8_gemm(Stream&, const Fp8Inputs&, const Linear&, Rows) { refuse(); }
-void wgmma_attention(Stream&, const AttentionArguments&) { refuse(); }
+void persistent_gemm(Stream&, Rows, const Linear&, Rows, bool) { refuse(); }
+bool persistent_ordered_gemm(Stream&, Rows, const Linear&, const SumOrder&, Rows) { refuse(); }
+void persistent_fp8_gemm(Stream&, const Fp8Inputs&, const Linear&, Rows, bool) { refuse(); }
+void wgmma_attention(Stream&, const AttentionArguments&, int*) { refuse(); }
 
 }  // namespace shardwise::cuda

@@ -36,6 +36,12 @@ class RingCursor {
   __device__ void wait_until_filled() const { wait(filled(), lap_); }
   __device__ void wait_until_free() const { wait(freed(slot_), lap_ ^ 1); }
 
+  /// Two ways for a filler to be done with the slot: once so many bytes have been copied into it, or at once.
+  __device__ void expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled()), "r"(bytes) : "memory");
+  }
+  __device__ void fill() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(filled()) : "memory"); }
+
   /// For a whole warp that has read the slot.
   __device__ void release() {
     release(slot_);
@@ -48,6 +54,16 @@ class RingCursor {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(freed(slot)),
                  "r"(static_cast<int>(lane_index() == 0 && slot >= 0))
                  : "memory");
+  }
+
+  /// The same for a ring that both blocks of a cluster of two fill.
+  __device__ void release_to_pair(int slot) const {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred p; .reg .b32 at; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 at, %0, %1;"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(freed(slot)),
+        "r"(lane_index() % 2), "r"(static_cast<int>(lane_index() < 2 && slot >= 0))
+        : "memory");
   }
 
   __device__ void advance() {

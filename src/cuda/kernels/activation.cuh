@@ -5,7 +5,11 @@
 namespace shardwise::cuda {
 
 /// x * sigmoid(gate)
-__device__ __forceinline__ float weigh_by_sigmoid(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }
+__device__ __forceinline__ float weigh_by_sigmoid(float x, float gate) {
+  float sigmoid = 0;  // Unlike __expf and __fdividef, these need no care for subnormal numbers.
+  asm("{.reg .f32 e; ex2.approx.ftz.f32 e, %1; add.rn.f32 e, e, 1.0; rcp.approx.ftz.f32 %0, e;}" : "=f"(sigmoid) : "f"(gate * -1.44269504F));
+  return __fmul_rn(x, sigmoid);
+}
 
 __device__ __forceinline__ float activate(Activation activation, float x) {
   switch (activation) {
@@ -51,6 +55,16 @@ __device__ __forceinline__ void apply_limit(Limited limited, float limit, Float4
   if (limit == 0) return;
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) values[i / 4].at[i % 4] = limited(values[i / 4].at[i % 4], limit, rest...);
+}
+
+/// Turns the sums of a gated layer's gate rows into its results.
+template <int kCount>
+__device__ __forceinline__ void apply_gate(const Linear& layer, Float4 (&gates)[kCount], Float4 (&ups)[kCount]) {
+  apply_limit(limited_gate, layer.gate_limit, gates);
+  apply_limit(limited_up, layer.gate_limit, ups, layer.up_offset);
+  activate(layer.activation, gates);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) gates[i] = gates[i] * ups[i];
 }
 
 /// The row of a gated matrix that holds the gate for `output`. Its up row is kGateGroup further on.

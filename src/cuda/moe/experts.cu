@@ -102,9 +102,9 @@ __global__ void sort_kernel(Routing routing, ExpertTiles list) {
       slots += running_sum(count);
       tiles += running_sum(own_tiles);
       if (expert < experts) next_slot[expert] = slots - count;
+      const int each = min(round_up(ceil_div(count, max(own_tiles, 1)), kTile), list.rows);
       for (int i = 0; i < own_tiles; ++i)
-        routing.tiles[tiles - own_tiles + i] = {expert, slots - count + i * list.rows,
-                                                min(list.rows, count - i * list.rows)};
+        routing.tiles[tiles - own_tiles + i] = {expert, slots - count + i * each, min(each, count - i * each)};
       slots = __shfl_sync(kAllLanes, slots, kWarp - 1);
       tiles = __shfl_sync(kAllLanes, tiles, kWarp - 1);
     }
@@ -168,15 +168,15 @@ __global__ void combine_kernel(const Choices choices, const ExpertResults from, 
 }
 
 /// A size that most experts' tokens fit into, and that the products have kernels for.
-int choose_tile_rows(int tokens, int usual) {
+int choose_tile_rows(int tokens, int usual, int most) {
   constexpr int kSmallM = 16;
   if (tokens <= kSmallM) return usual <= 2 ? min_of(tokens, 8) : tokens;
-  return min_of(tokens, usual <= 3 ? 8 : usual <= 20 ? 32 : usual <= 48 ? 64 : 128);
+  return min_of(tokens, usual <= 3 ? 8 : usual <= 20 ? 32 : usual <= 48 ? 64 : usual <= 96 ? 128 : most);
 }
 
 }  // namespace
 
-ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) {
+ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted, int most_rows) {
   const int experts = routing.logits.width;
   const int each = ceil_div(experts, kWarp);
   if (in.count <= kFewTokens && experts <= kUsualExperts && routing.choices.top_k <= kWarp &&
@@ -186,7 +186,7 @@ ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted) 
     });
     return {routing.tiles, sorted.count, in.count};
   }
-  const int rows = choose_tile_rows(in.count, ceil_div(sorted.count, experts));
+  const int rows = choose_tile_rows(in.count, ceil_div(sorted.count, experts), most_rows);
   const int used = min_of(experts, sorted.count);
   const ExpertTiles list{routing.tiles, rows == in.count ? used : used + (sorted.count - used) / rows, rows};
   with_ceiling<4, kUsualExperts / kWarp, kMaxExperts / kWarp>(

@@ -21,7 +21,7 @@ class MlpBlock final : public Block {
 
   BlockOutput forward(const StepContext& step) const override {
     columns_.forward(step, step.normed, step.scratch(inner_));
-    return step.project(step.scratch(inner_), down_, columns_.split().order, adapters_);
+    return step.conclude(step.scratch(inner_), down_, columns_.split().order, adapters_);
   }
 
  private:

@@ -58,6 +58,7 @@ void DraftPasses::add_run(std::span<const DraftRow> rows, const Member& member) 
   shape.decode_sequences = ++shape.sequence_count;
   shape.max_query_len = shape.max_decode_run = count;
   shape.max_context = shape.max_decode_context = std::max(shape.max_decode_context, member.context);
+  shape.mean_decode_context = shape.max_decode_context;
 }
 
 // A draft is drawn as its token will be, as far as that is cheap: from a shortlist, and with the penalties of the

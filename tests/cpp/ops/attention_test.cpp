@@ -345,6 +345,51 @@ OP_TEST(attention_is_right_at_the_edges_of_pages_and_chunks) {
                   {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = step_of(positions, {})});
 }
 
+// These are for 132 multiprocessors. A GPU's warps take 16 or 32 keys at a time, in blocks of 8, 4 or 2.
+OP_TEST(many_keys_are_streamed) {
+  const Target& target = device.target();
+  if (!target.on_gpu || target.dtype == DType::Float32 || target.reproducible) return;
+  check_attention(device, "streams in even shares",
+                  {.heads = {1, 8},
+                   .group = 2,
+                   .size = 128,
+                   .sinks = true,
+                   .rotary_pairs = 64,
+                   .sharpness = 12,
+                   .sequences = step_of({0, 511, 2048, 6800}, {{0, 20}})});
+  check_attention(device, "streams in rounds",
+                  {.heads = {0, 27},
+                   .group = 9,
+                   .size = 256,
+                   .window = 400,
+                   .cap = 2,
+                   .rotary_pairs = 5,
+                   .rotary_layout = RotaryLayout::Interleaved,
+                   .sequences = step_of({15, 16, 31, 32, 63, 64, 399, 400, 415, 500, 640, 700, 1000, 1100}, {})});
+  std::vector<int> positions(45);
+  for (int i = 0; i < std::ssize(positions); ++i) positions[i] = i % 9 == 0 ? 60 + i : i % 18;
+  positions[7] = 600;
+  for (const int size : {64, 128}) {
+    check_attention(device, str_cat("a crowd of streams at ", size),
+                    {.heads = {0, 24},
+                     .size = size,
+                     .is_shared = size == 64,
+                     .alibi = size == 64 ? Alibi::Float32 : Alibi::BFloat16,
+                     .sequences = step_of(positions, {})});
+  }
+}
+
+// Hopper's blocks take several tiles each, and look for their sequences 32 at a time.
+OP_TEST(many_prompts_attend_in_one_step) {
+  if (!device.target().on_gpu) return;
+  std::vector<Range> prompts(70);
+  for (int i = 0; i < std::ssize(prompts); ++i) prompts[i] = {i % 3 * 30, i % 3 * 30 + (i % 31 == 5 ? 260 : 2 + i % 4)};
+  for (const int size : {16, 80, 144}) {
+    check_attention(device, str_cat("many prompts at ", size),
+                    {.heads = {0, 4}, .group = 2, .size = size, .sequences = step_of({9}, prompts)});
+  }
+}
+
 /// Runs of a token and its drafts, and then a lone token and a prompt.
 std::vector<SequenceCase> drafts_of(const std::vector<Range>& runs, bool has_others = true) {
   std::vector<SequenceCase> sequences = step_of({}, runs);

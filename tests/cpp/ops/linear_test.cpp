@@ -33,7 +33,7 @@ std::vector<ProductShape> shapes_at_every_edge(const Target& target) {
 
 /// One row count for each kernel that has code of its own for what follows the sums.
 ProductShape shape_for_every_epilogue(const Target& target) {
-  return target.on_gpu ? ProductShape{2064, 272, {1, 7, 12, 30, 100, 270}} : ProductShape{80, 144, {1, 7, 40}};
+  return target.on_gpu ? ProductShape{2064, 272, {1, 7, 12, 30, 100, 270, 1190}} : ProductShape{80, 144, {1, 7, 40}};
 }
 
 void check_linear(Device& device, PartFormat format, const ProductShape& shape, LayerOptions options, DType out_type) {
@@ -140,10 +140,6 @@ OP_TEST(linear_applies_bias_activation_and_gate) {
   if (!device.target().on_gpu) return;
   check_linear(device, WeightFormat::Int4, {2112, 4112, {40}}, swiglu, device.activations());
   check_linear(device, WeightFormat::AffineInt4, {2112, 4112, {40, 270}}, swiglu, device.activations());
-  // Blocks that take two fp8 tiles each, and finish them in registers.
-  check_linear(device, kFp8Inputs, {4112, 272, {801}}, swiglu, device.activations());
-  for (const DType type : {DType::Float32, device.activations()})
-    check_linear(device, kFp8Inputs, {8208, 272, {801}}, {.biased = true}, type);
 }
 
 // With inputs of zero, the biases are the activation's arguments.

@@ -14,7 +14,8 @@ from shardwise.model import Model
 
 def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: str) -> Model:
     options.devices.dtype = devices.parse_dtype(dtype)
-    return Model(_core.Engine(spec, random_tensors(spec, options.devices.dtype), options), spec, None, {}, {})
+    tensors = random_tensors(spec, options.devices.dtype) | (random_codes(spec) if spec.formats else {})
+    return Model(_core.Engine(spec, tensors, options), spec, None, {}, {})
 
 
 def model_tokens(model: Model, prompts: list[list[int]], count: int, **options: Any) -> list[list[int]]:
