@@ -14,7 +14,6 @@
 #include "cuda/recurrent/launchers.hpp"
 #include "cuda/sparse/launchers.hpp"
 #include "cuda/streams/launchers.hpp"
-#include "cuda/tune.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -134,7 +133,8 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
   expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);
   fp8_inputs_ = allocate(gemm_.may_round_inputs() ? bytes.fp8_inputs : 0, Use::Workspace);
-  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded, fp8_inputs_.data(), shape.widest_fp8_input, shape.quantized_values > 0});
+  gemm_.use_scratch({gated_product_.data(), expanded_.data(), bytes.expanded, fp8_inputs_.data(),
+                     shape.widest_fp8_input, shape.quantized_values > 0});
   chunk_results_ = allocate(bytes.chunk_results, Use::Workspace);
   chunk_arrivals_ = allocate(bytes.chunk_arrivals, Use::Workspace);
   scan_chunks_ = allocate(gemm_.reproducible() ? 0 : bytes.scan_chunks, Use::Workspace);
@@ -239,7 +239,7 @@ void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out
 }
 
 void CudaBackend::update_alone(Partials mine, const ResidualUpdate& update) {
-  if (gemm_.reproducible() || update.residual.count < tune("MANY", kManyRows) || !can_update_many_rows(update))
+  if (gemm_.reproducible() || update.residual.count < kManyRows || !can_update_many_rows(update))
     return update_residual(stream_, mine, update);
   update_many_rows(stream_, mine, update, gemm_.offer_fp8(update.normed));
 }

@@ -11,7 +11,8 @@ BlockOutput StepContext::from_owners(Rows owned) const {
   return {sums};
 }
 
-BlockOutput StepContext::conclude(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters) const {
+BlockOutput StepContext::conclude(Rows inner, const Linear& layer, const SumOrder& order,
+                                  const AdapterTerm& adapters) const {
   if (plain_bias && !adapters.applies(*this, inner, residual)) {
     Linear biased = layer;
     biased.bias = *plain_bias;

@@ -62,7 +62,8 @@ struct StepContext : Step {
     return {sums};
   }
 
-  /// The same as the last thing that a block does. The product may go straight into the residual, and leave no partials.
+  /// The same as the last thing that a block does. The product may go straight into the residual, and leave no
+  /// partials.
   BlockOutput conclude(Rows inner, const Linear& layer, const SumOrder& order, const AdapterTerm& adapters) const;
 };
 

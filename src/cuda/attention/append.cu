@@ -43,7 +43,8 @@ __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, 
     const int pair = task % parts * kPairs;
     const float2* angles = reinterpret_cast<const float2*>(layer.rotary) + index * pairs + pair;
     const auto part_of = [&](int i, int second) -> Part& {
-      return *reinterpret_cast<Part*>(qkv + column_of(min(head + i, heads - 1)) + (kHalves ? pair + second * pairs : 2 * pair + second * kPairs));
+      return *reinterpret_cast<Part*>(qkv + column_of(min(head + i, heads - 1)) +
+                                      (kHalves ? pair + second * pairs : 2 * pair + second * kPairs));
     };
     Part held[kBatch][2];
     float2 angle[kPairs];
@@ -73,7 +74,8 @@ template <class T>
 __device__ __forceinline__ void rotate_heads(const Attention& layer, int index, Range kv_heads, T* qkv) {
   const bool halves = layer.rotary_layout == RotaryLayout::Halves;
   if (layer.rotary_pairs % 4 == 0)
-    return halves ? rotate_pairs<4, true>(layer, index, kv_heads, qkv) : rotate_pairs<4, false>(layer, index, kv_heads, qkv);
+    return halves ? rotate_pairs<4, true>(layer, index, kv_heads, qkv)
+                  : rotate_pairs<4, false>(layer, index, kv_heads, qkv);
   halves ? rotate_pairs<1, true>(layer, index, kv_heads, qkv) : rotate_pairs<1, false>(layer, index, kv_heads, qkv);
 }
 

@@ -230,8 +230,8 @@ struct QueryTile {
   const BatchRow* all;  // The step's.
 
   __device__ QueryTile(const Step& step, int tile_rows)
-      : QueryTile(step, step.sequences[step.decode_sequences + blockIdx.y], static_cast<int>(gridDim.z - 1 - blockIdx.z),
-                  tile_rows) {}
+      : QueryTile(step, step.sequences[step.decode_sequences + blockIdx.y],
+                  static_cast<int>(gridDim.z - 1 - blockIdx.z), tile_rows) {}
 
   /// Any tile of a sequence, counted from its start.
   __device__ QueryTile(const Step& step, Range sequence, int index, int tile_rows) : all(step.rows) {

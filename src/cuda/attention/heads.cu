@@ -1,4 +1,4 @@
-// Limits, norms and temperatures for queries, keys and values. A warp takes one head of one row.
+// Limits, norms and temperatures for queries, keys and values.
 
 #include "cuda/attention/launchers.hpp"
 #include "cuda/kernels/common.cuh"
@@ -8,86 +8,106 @@ namespace {
 
 constexpr int kHeadWarps = 4;
 
-/// A lane's dimensions of a head.
-template <class T, int kEach>
+/// A lane's dimensions of a head: four of each 128.
+template <class T, int kQuads>
 struct HeadValues {
-  float at[kEach];
+  Float4 quads[kQuads];
 
+  HeadValues() = default;
   __device__ HeadValues(const void* from, int width) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int d = i * kWarp + lane_index();
-      at[i] = from != nullptr && d < width ? static_cast<float>(static_cast<const T*>(from)[d]) : 0;
-    }
+    for (int i = 0; i < kQuads; ++i)
+      quads[i] =
+          load_float4_or_zero<T>(dimension(4 * i) < width ? static_cast<Vector>(from) : nullptr, dimension(4 * i));
+  }
+
+  static __device__ int dimension(int i) { return (i / 4 * kWarp + lane_index()) * 4 + i % 4; }
+
+  /// Calls `visit(value, index)` for each.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) visit(quads[i / 4].at[i % 4], i);
   }
 
   __device__ void store(T* to, int width) const {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (const int d = i * kWarp + lane_index(); d < width) to[d] = T(at[i]);
+    for (int i = 0; i < kQuads; ++i) {
+      if (dimension(4 * i) < width) store_float4(to + dimension(4 * i), quads[i]);
     }
   }
 
   /// Takes a layer norm's mean off, and gives the sum of squares.
   __device__ float centre(const Norm& norm) {
-    float sum = 0;
-#pragma unroll
-    for (const float value : at) sum += value;
-    const float mean = norm.kind == NormKind::Layer ? reduce_lanes(sum, Sum{}) / static_cast<float>(norm.width) : 0;
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      at[i] = i * kWarp + lane_index() < norm.width ? at[i] - mean : 0;
-      squares = fmaf(at[i], at[i], squares);
+    if (norm.kind == NormKind::Layer) {
+      float sum = 0;
+      for_each([&](float value, int) { sum += value; });
+      const float mean = reduce_lanes(sum, Sum{}) / static_cast<float>(norm.width);
+      for_each([&](float& value, int i) { value = dimension(i) < norm.width ? value - mean : 0; });
     }
+    float squares = 0;
+    for_each([&](float value, int) { squares = fmaf(value, value, squares); });
     return reduce_lanes(squares, Sum{});
   }
 
-  __device__ void scale(const Norm& norm, float squares, const HeadValues& weight, const HeadValues& bias) {
-    const float scale = rsqrtf(squares / static_cast<float>(norm.width) + norm.epsilon);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) at[i] = fmaf(at[i] * scale, weight.at[i] + norm.offset, bias.at[i]);
+  __device__ void scale(const Norm& norm, float mean_square, const HeadValues& weight, const HeadValues& bias) {
+    const float scale = rsqrtf(mean_square + norm.epsilon);
+    for_each([&](float& value, int i) {
+      value = fmaf(value * scale, weight.quads[i / 4].at[i % 4] + norm.offset, bias.quads[i / 4].at[i % 4]);
+    });
   }
 };
 
 /// If values come from keys, a key's warp makes the value too.
-template <class T, int kEach>
-__global__ void heads_kernel(Step step, HeadRules rules, Rows qkv) {
-  using Head = HeadValues<T, kEach>;
+template <class T, int kQuads>
+__device__ void make_value(const HeadRules& rules, HeadValues<T, kQuads> value, T* key) {
+  const Norm& norm = rules.value_norm;
+  const int size = rules.head_stride;
+  if (norm.weight != nullptr)
+    value.scale(norm, value.centre(norm) / static_cast<float>(norm.width), {norm.weight, size}, {norm.bias, size});
+  value.store(key + rules.kv_heads * size, size);
+}
+
+/// Grid z is the kind: queries, keys or values. A warp takes kAtOnce neighbouring heads of it.
+template <class T, int kQuads, int kAtOnce>
+__global__ void heads_kernel(Step step, const __grid_constant__ HeadRules rules, Rows qkv) {
+  using Head = HeadValues<T, kQuads>;
   pdl_launch_dependents();
   const auto row = static_cast<int>(blockIdx.x);
-  const int index = static_cast<int>(blockIdx.y) * kHeadWarps + warp_index();
+  const int first = (static_cast<int>(blockIdx.y) * kHeadWarps + warp_index()) * kAtOnce;
   const int size = rules.head_stride;
-  const bool is_query = index < rules.heads;
-  const bool is_value = index >= rules.heads + rules.kv_heads;
-  const Norm norm = is_query ? rules.query_norm : is_value ? rules.value_norm : rules.key_norm;
+  const bool is_query = blockIdx.z == 0;
+  const bool is_value = blockIdx.z == 2;
+  const int count = is_query ? rules.heads : rules.kv_heads;
+  const Norm& norm = is_query ? rules.query_norm : is_value ? rules.value_norm : rules.key_norm;
   const bool spans = rules.spans() && !is_value;
-  const bool makes_value = rules.values_from_keys && !is_query && !is_value;
-  const size_t skipped = spans ? sizeof(T) * size * (is_query ? index : index - rules.heads) : 0;
-  const Head weight(norm.weight + skipped, size);
-  const Head bias(norm.bias, size);
+  const bool makes_value = rules.values_from_keys && !is_query;
   const float temperature =
       is_query && rules.temperature.gain != 0 ? rules.temperature.at(step.rows[row].position_id) : 1;
+  if (first >= count || (norm.weight == nullptr && rules.limit == 0 && !makes_value && temperature == 1))
+    return pdl_wait();
+  const Head weight(norm.weight + (spans ? sizeof(T) * size * first : 0), size);
+  const Head bias(norm.bias, size);
+  const float share = 1 / static_cast<float>(norm.width);
+  T* heads = settled(qkv.row<T>(row) + (first + (is_query ? 0 : rules.heads) + (is_value ? rules.kv_heads : 0)) * size);
   pdl_wait();
-  const bool is_changed = norm.weight != nullptr || rules.limit > 0 || makes_value || temperature != 1;
-  if (index * size >= qkv.width || !is_changed || (is_value && rules.values_from_keys)) return;
 
-  T* head = qkv.row<T>(row) + index * size;
-  Head x(head, size);
+  Head loaded[kAtOnce];
 #pragma unroll
-  for (float& value : x.at) {
-    if (rules.limit > 0 && fabsf(value) > rules.limit) value = copysignf(rules.limit, value);
-  }
-  if (makes_value) {
-    const Norm& own = rules.value_norm;
-    Head value = x;
-    if (own.weight != nullptr) value.scale(own, value.centre(own), {own.weight, size}, {own.bias, size});
-    value.store(head + rules.kv_heads * size, size);
-  }
-  if (norm.weight != nullptr) x.scale(norm, spans ? rules.spanning.sum(row, is_query) : x.centre(norm), weight, bias);
+  for (int i = 0; i < kAtOnce; ++i) loaded[i] = {heads + min(i, count - 1 - first) * size, size};
 #pragma unroll
-  for (float& value : x.at) value *= temperature;
-  x.store(head, size);
+  for (int i = 0; i < kAtOnce; ++i) {
+    if (first + i >= count) break;
+    Head& x = loaded[i];
+    if (rules.limit > 0)
+      x.for_each(
+          [&](float& value, int) { value = fabsf(value) > rules.limit ? copysignf(rules.limit, value) : value; });
+    if (makes_value) make_value(rules, x, heads + i * size);
+    if (norm.weight != nullptr)
+      x.scale(norm, __fmul_rn(spans ? rules.spanning.sum(row, is_query) : x.centre(norm), share), weight, bias);
+    x.for_each([&](float& value, int) { value *= temperature; });
+    x.store(heads + i * size, size);
+  }
 }
 
 template <class T>
@@ -115,10 +135,19 @@ void sum_head_squares(Stream& stream, const HeadRules& rules, Rows qkv, Rows out
 }
 
 void adjust_heads(Stream& stream, const Step& step, const HeadRules& rules, Rows qkv) {
-  const dim3 grid(qkv.count, ceil_div(qkv.width / rules.head_stride, kHeadWarps));
+  constexpr int kManyRows = 128;
+  constexpr int kManyHeads = 8;
+  const bool changes_values = !rules.values_from_keys && (rules.value_norm.weight != nullptr || rules.limit > 0);
+  const bool takes_several = qkv.count >= kManyRows && !rules.spans() && rules.head_stride <= kMaxUsualHeadSize;
+  const dim3 grid(qkv.count,
+                  ceil_div(max_of(rules.heads, rules.kv_heads), kHeadWarps * (takes_several ? kManyHeads : 1)),
+                  changes_values ? 3 : 2);
   with_type(qkv.dtype, [&]<class T>(T) {
-    with_ceiling<kMaxUsualHeadSize, kMaxHeadSize>(rules.head_stride, [&](auto size) {
-      stream.launch(heads_kernel<T, decltype(size)::value / kWarp>, {grid, kHeadWarps * kWarp}, step, rules, qkv);
+    with_ceiling<1, 2, kMaxHeadSize / 128>(ceil_div(rules.head_stride, 128), [&](auto quads) {
+      constexpr int kQuads = decltype(quads)::value;
+      stream.launch(takes_several                  ? heads_kernel < T, kQuads,
+                    kQuads <= 2 ? kManyHeads : 1 > : heads_kernel<T, kQuads, 1>, {grid, kHeadWarps * kWarp}, step,
+                    rules, qkv);
     });
   });
 }

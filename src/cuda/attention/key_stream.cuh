@@ -22,8 +22,8 @@ __device__ __forceinline__ uint32_t widened([[maybe_unused]] uint32_t codes) {
   return pair;
 }
 
-/// A lane (g, t) has the scores of keys g and g + 8 of each 16, and the sums of some dimensions, for heads 2t and 2t + 1.
-/// Those are its two sides.
+/// A lane (g, t) has the scores of keys g and g + 8 of each 16, and the sums of some dimensions, for heads 2t and 2t
+/// + 1. Those are its two sides.
 template <class T, class Stored, int kSize>
 class KeyStream {
  public:
@@ -59,7 +59,8 @@ class KeyStream {
     for (int row = 0; row < kKeys / 8; ++row) {
       const bool present = seen.contains(start + 8 * row + lane_index() / 4);
 #pragma unroll
-      for (int i = 0; i < kPieces / 4; ++i) keys_[row][i] = load_weights<256>(from + 8 * row * kSize + 4 * i * kPiece, present);
+      for (int i = 0; i < kPieces / 4; ++i)
+        keys_[row][i] = load_weights<256>(from + 8 * row * kSize + 4 * i * kPiece, present);
     }
   }
 
@@ -71,7 +72,8 @@ class KeyStream {
       const int down = row / 2 * 8 + row % 2;
       const bool present = seen.contains(start + key + down);
 #pragma unroll
-      for (int i = 0; i < kPieces / 8; ++i) values_[row][i] = load_weights<256>(from + down * kSize + 8 * i * kPiece, present);
+      for (int i = 0; i < kPieces / 8; ++i)
+        values_[row][i] = load_weights<256>(from + down * kSize + 8 * i * kPiece, present);
     }
   }
 
@@ -108,14 +110,16 @@ class KeyStream {
       for (int side = 0; side < 2; ++side) score(row, side) *= gains[side] * factor_of(scales[row]);
     }
 #pragma unroll
-    for (int side = 0; side < 2; ++side) scorers[side].adjust<kRows>([&](int row) -> float& { return score(row, side); }, key);
+    for (int side = 0; side < 2; ++side)
+      scorers[side].adjust<kRows>([&](int row) -> float& { return score(row, side); }, key);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       float top = largest[side];
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         score(row, side) = scorers[side].masked(score(row, side), seen.end - 1 - key(row), seen.size());
-        top = fmaxf(top, score(row, side) + (kCoded ? static_cast<float>(static_cast<int>(scales[row] >> 8) - CacheScale::kOne) : 0));
+        top = fmaxf(top, score(row, side) +
+                             (kCoded ? static_cast<float>(static_cast<int>(scales[row] >> 8) - CacheScale::kOne) : 0));
       }
       top = reduce_lanes<4>(top, Max{});
       const float factor = fast_exp2(largest[side] - top);

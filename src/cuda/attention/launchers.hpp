@@ -30,8 +30,8 @@ struct ChunkScratch {
 /// Attention for the sequences that decode. If each has one row, their part of append_to_cache is included.
 void decode_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
 
-/// The same for one row each, faster where there are many keys, but with bits that depend on the batch. It does nothing,
-/// and returns false, if the step or the heads do not suit it.
+/// The same for one row each, faster where there are many keys, but with bits that depend on the batch. It does
+/// nothing, and returns false, if the step or the heads do not suit it.
 bool streaming_attention(Stream& stream, const AttentionArguments& arguments, ChunkScratch scratch);
 
 /// The other sequences, after append_to_cache. `as_decoded` gives each row the bits that it would have alone.

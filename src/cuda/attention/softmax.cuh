@@ -30,7 +30,8 @@ struct RunningSoftmax {
   /// Turns the products for the keys from `start` on into weights, and returns by how much each side's older weights
   /// shrink. The queries are the warp's of `tile`. kAsDecoded rounds as decode_attention does.
   template <bool kAsDecoded = false>
-  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, const QueryTile& tile, int start, Range plain = {}) {
+  __device__ float2 weigh(const Attention& layer, const Scorer& scorer, const QueryTile& tile, int start,
+                          Range plain = {}) {
     if (__builtin_expect(!plain.contains(start), 0)) adjust(layer, scorer, tile, start);
     if (kAsDecoded && scorer.is_plain()) {
 #pragma unroll
@@ -72,7 +73,8 @@ struct RunningSoftmax {
 
  private:
   /// What most tiles of most models do without. With ALiBi it scales the scores too.
-  __device__ __forceinline__ void adjust(const Attention& layer, const Scorer& scorer, const QueryTile& tile, int start) {
+  __device__ __forceinline__ void adjust(const Attention& layer, const Scorer& scorer, const QueryTile& tile,
+                                         int start) {
     const int position = tile.reach(layer, 16 * warp_index());
     const auto key = [&](int i) { return start + i / 4 * 8 + lane_index() % 4 * 2 + i % 2; };
     const auto own_position = [&](int side) { return position + (layer.causal ? lane_index() / 4 + 8 * side : 0); };
@@ -87,10 +89,12 @@ struct RunningSoftmax {
       }
     }
     if (!scorer.is_plain()) {
-      const float distances[] = {static_cast<float>(own_position(0) - key(0)), static_cast<float>(own_position(1) - key(0))};
+      const float distances[] = {static_cast<float>(own_position(0) - key(0)),
+                                 static_cast<float>(own_position(1) - key(0))};
 #pragma unroll
       for (int i = 0; i < 4 * kKeyTiles; ++i)
-        scores[i / 4][i % 4] = scorer.visible(scores[i / 4][i % 4], distances[i / 2 % 2] - static_cast<float>(i / 4 * 8 + i % 2));
+        scores[i / 4][i % 4] =
+            scorer.visible(scores[i / 4][i % 4], distances[i / 2 % 2] - static_cast<float>(i / 4 * 8 + i % 2));
     }
   }
 

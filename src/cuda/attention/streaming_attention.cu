@@ -8,7 +8,6 @@
 
 #include "cuda/attention/chunk_results.cuh"
 #include "cuda/attention/key_stream.cuh"
-#include "cuda/tune.hpp"
 
 namespace shardwise::cuda {
 namespace streaming {
@@ -56,8 +55,8 @@ class Block {
         cache_(arguments, row_, kv_head_),
         seen_{layer_.first_visible(row_.position), row_.position + 1},
         shares_(count_shares(plan, seen_.size(), kSize)),
- slabs_(plan.slabs),
- last_page_(cache_.page(row_.position)) {
+        slabs_(plan.slabs),
+        last_page_(cache_.page(row_.position)) {
     const Range readers = layer_.readers(kv_head_);
     const int first = readers.begin + static_cast<int>(blockIdx.x) % plan.head_tiles * kHeads;
     heads_ = {first, min(first + kHeads, readers.end)};
@@ -68,7 +67,9 @@ class Block {
     if (share >= shares_ || heads_.size() <= 0) return;
     const int first = seen_.begin / kKeys;
     const int tiles = row_.position / kKeys + 1 - first;
-    const auto edge = [&](int index) { return (first + index * (tiles / shares_) + min(index, tiles % shares_)) * kKeys; };
+    const auto edge = [&](int index) {
+      return (first + index * (tiles / shares_) + min(index, tiles % shares_)) * kKeys;
+    };
     Keys keys;
     sweep(keys, edge(share) + warp_index() * kKeys, edge(share + 1));
     gather(keys);
@@ -139,7 +140,8 @@ class Block {
 #pragma unroll
         for (int j = 0; j < kAtOnce; ++j) {
           const int beyond = min(first + j * warps(), items - 1) - heads_.size();
-          const T* from = qkv + (beyond < 0 ? (heads_.end + beyond) * kSize : layer_.key_column(kv_head_ + beyond * layer_.kv_heads.size()));
+          const T* from = qkv + (beyond < 0 ? (heads_.end + beyond) * kSize
+                                            : layer_.key_column(kv_head_ + beyond * layer_.kv_heads.size()));
           const T turned = rotate(from);
           loaded[j].at[i] = beyond > 0 ? from[d] : turned;
         }
@@ -164,7 +166,8 @@ class Block {
     if constexpr (Keys::kCoded) {
       __syncwarp();
       if (is_query) return;
-      const CacheScale scale = encode_head(to, kSize, [&](int d, uint32_t codes, CacheScale) { *reinterpret_cast<uint32_t*>(cached + d) = codes; });
+      const CacheScale scale = encode_head(
+          to, kSize, [&](int d, uint32_t codes, CacheScale) { *reinterpret_cast<uint32_t*>(cached + d) = codes; });
       if (lane_index() == 0) cache_.key_scale(last_page_, row_.position)[values] = scale;
     }
   }
@@ -173,22 +176,26 @@ class Block {
   static __device__ __forceinline__ float fit_into_half(T (&query)[kSize / kWarp]) {
     uint32_t largest = 0;
     for (const T value : query) largest = max(largest, CacheScale::magnitude(static_cast<float>(value)));
-    const uint32_t exponent = max(reduce_lanes(largest, [](uint32_t a, uint32_t b) { return max(a, b); }) >> 23, 15U) - 14;
-    for (T& value : query) value = bits_as<T>(__half_as_ushort(__half(static_cast<float>(value) * __uint_as_float((254 - exponent) << 23))));
+    const uint32_t exponent =
+        max(reduce_lanes(largest, [](uint32_t a, uint32_t b) { return max(a, b); }) >> 23, 15U) - 14;
+    for (T& value : query)
+      value = bits_as<T>(__half_as_ushort(__half(static_cast<float>(value) * __uint_as_float((254 - exponent) << 23))));
     return __uint_as_float(exponent << 23);
   }
 
   __device__ float largest_of(int head) const {
     float largest = kNoScore;
 #pragma unroll
-    for (int warp = 0; warp < kMostWarps; ++warp) largest = fmaxf(largest, shared_.largest[min(warp, warps() - 1)][head]);
+    for (int warp = 0; warp < kMostWarps; ++warp)
+      largest = fmaxf(largest, shared_.largest[min(warp, warps() - 1)][head]);
     return largest;
   }
 
   /// Brings the warps' sums to one scale, and adds them into as many slabs as there is room for.
   __device__ __forceinline__ void gather(Keys& keys) {
 #pragma unroll
-    for (int side = 0; side < 2 && lane_index() < 4; ++side) shared_.largest[warp_index()][my_head(side)] = keys.largest[side];
+    for (int side = 0; side < 2 && lane_index() < 4; ++side)
+      shared_.largest[warp_index()][my_head(side)] = keys.largest[side];
     __syncthreads();
     float factors[2];
 #pragma unroll
@@ -204,7 +211,8 @@ class Block {
         float* row = shared_.sums() + (slab * heads_.size() + my_head(side)) * kSize;
 #pragma unroll
         for (int tile = 0; tile < kSize / 16; tile += 2) {
-          const Float4 own{{keys.sums[tile][side], keys.sums[tile][2 + side], keys.sums[tile + 1][side], keys.sums[tile + 1][2 + side]}};
+          const Float4 own{{keys.sums[tile][side], keys.sums[tile][2 + side], keys.sums[tile + 1][side],
+                            keys.sums[tile + 1][2 + side]}};
           auto& sum = *reinterpret_cast<Float4*>(row + Keys::dimension(tile));
           sum = own * factors[side] + (first > 0 ? sum : Float4{});
         }
@@ -228,7 +236,9 @@ class Block {
       float total = 0;
 #pragma unroll
       for (int i = 0; i < kMostWarps; ++i) {
-        const float2 part = i < slabs_ ? reinterpret_cast<const float2*>(shared_.sums())[i * heads_.size() * kSize / 2 + index] : float2{};
+        const float2 part = i < slabs_
+                                ? reinterpret_cast<const float2*>(shared_.sums())[i * heads_.size() * kSize / 2 + index]
+                                : float2{};
         sum = {sum.x + part.x, sum.y + part.y};
         total += i < warps() ? shared_.totals[i][head] : 0;
       }
@@ -254,7 +264,8 @@ class Block {
         float2 tails[kAtOnce];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
-          const auto* result = reinterpret_cast<const float2*>(results + min(first + i, shares_ - 1) * result_pitch() + head * kResultFloats);
+          const auto* result = reinterpret_cast<const float2*>(results + min(first + i, shares_ - 1) * result_pitch() +
+                                                               head * kResultFloats);
           parts[i] = __ldcg(result + pair);
           tails[i] = __ldcg(result + kSize / 2);
         }
@@ -294,7 +305,8 @@ __global__ void __launch_bounds__(resident_warps(kSize) * kWarp, 1)
 }
 
 template <class T, class Stored, int kSize>
-void launch(Stream& stream, LaunchShape shape, const AttentionArguments& arguments, const Plan& plan, ChunkScratch scratch) {
+void launch(Stream& stream, LaunchShape shape, const AttentionArguments& arguments, const Plan& plan,
+            ChunkScratch scratch) {
   using Shared = typename Block<T, Stored, kSize>::Shared;
   shape.shared_bytes = max_of(sizeof(Shared), offsetof(Shared, heads) + shape.shared_bytes);
   stream.launch(streaming_kernel<T, Stored, kSize>, shape, arguments, plan, scratch);
@@ -314,23 +326,30 @@ bool streaming_attention(Stream& stream, const AttentionArguments& arguments, Ch
   const int head_tiles = ceil_div(min_of(layer.group, layer.heads.size()), streaming::kHeads);
   const int heads = layer.kv_heads.size() * head_tiles * step.decode_sequences;
   const int multiprocessors = stream.multiprocessors();
-  // A block is slow to start and end. So short sequences must be many, and their blocks are small, so that others go on.
+  // A block is slow to start and end. So short sequences must be many, and their blocks are small, so that others go
+  // on.
   const int keys = seen(step.mean_decode_context);
   const bool is_short = keys <= 2 * chunk_keys(size);
-  if (is_short ? heads < 8 * multiprocessors : heads * ceil_div(keys, chunk_keys(size)) <= tune("LEAST", multiprocessors)) return false;
+  if (is_short ? heads < 8 * multiprocessors : heads * ceil_div(keys, chunk_keys(size)) <= multiprocessors)
+    return false;
 
   // A large block for each multiprocessor leaves the least to merge. Failing that, small ones go in several rounds.
   constexpr int kRounds = 2;
   const bool is_even = 8 * (multiprocessors / heads * heads) >= 7 * multiprocessors;
   const int warps = is_even ? kMostWarps : is_short ? 2 : 4;
-  const int shares = is_even ? multiprocessors / heads : is_short ? 1 : ceil_div(kRounds * multiprocessors * resident_warps(size) / warps, heads);
+  const int shares = is_even    ? multiprocessors / heads
+                     : is_short ? 1
+                                : ceil_div(kRounds * multiprocessors * resident_warps(size) / warps, heads);
   const int slab_floats = min_of(layer.group, +streaming::kHeads) * size;
-  const Plan plan{head_tiles, shares, max_of(ceil_div(keys, shares), chunk_keys(size)), std::clamp(kSumFloats * warps / slab_floats, 1, warps)};
-  const dim3 grid(layer.kv_heads.size() * head_tiles, count_shares(plan, seen(step.max_decode_context), size), step.decode_sequences);
+  const Plan plan{head_tiles, shares, max_of(ceil_div(keys, shares), chunk_keys(size)),
+                  std::clamp(kSumFloats * warps / slab_floats, 1, warps)};
+  const dim3 grid(layer.kv_heads.size() * head_tiles, count_shares(plan, seen(step.max_decode_context), size),
+                  step.decode_sequences);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     const auto dense = size == 64 ? launch<T, T, 64> : size == 128 ? launch<T, T, 128> : launch<T, T, 256>;
     const auto coded = size == 128 ? launch<T, CacheCode, 128> : launch<T, CacheCode, 256>;
-    (layer.has_codes() ? coded : dense)(stream, {grid, warps * kWarp, sizeof(float) * plan.slabs * slab_floats}, arguments, plan, scratch);
+    (layer.has_codes() ? coded : dense)(stream, {grid, warps * kWarp, sizeof(float) * plan.slabs * slab_floats},
+                                        arguments, plan, scratch);
   });
   return true;
 }

@@ -11,8 +11,8 @@ struct HeadTile {
   int head;  // Negative after the last.
 };
 
-/// Tiles go by section of heads, whose keys and values then stay in L2, and by sequence. A sequence's later tiles see more
-/// keys, and so come first. A whole warp makes each call.
+/// Tiles go by section of heads, whose keys and values then stay in L2, and by sequence. A sequence's later tiles see
+/// more keys, and so come first. A whole warp makes each call.
 template <int kRows>
 class TileQueue {
  public:

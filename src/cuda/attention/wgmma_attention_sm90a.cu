@@ -39,8 +39,8 @@ struct Tile {
         [this, first](int row, int d) { return &pieces[d / kPanelWidth][first + row][d % kPanelWidth / 8 ^ row % 8]; };
   }
 
-  /// A warp has so many rows copied to this slot, once it is free, and zeros after them. `find(row)` gives the address of
-  /// every 64th. Only the first lane reports.
+  /// A warp has so many rows copied to this slot, once it is free, and zeros after them. `find(row)` gives the address
+  /// of every 64th. Only the first lane reports.
   template <class Find>
   __device__ __forceinline__ void fetch(const FloatingMap& map, int rows, const RingCursor& cursor, Find find) {
     constexpr int kPanels = kSize / kPanelWidth;
@@ -99,8 +99,8 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, const Head
   }
 }
 
-/// The same from codes, for the whole warpgroup. A slot's copies are on their way while the slot before is widened. That
-/// slows the products, so tokens of this step come from `qkv`, where append_to_cache has left them rounded.
+/// The same from codes, for the whole warpgroup. A slot's copies are on their way while the slot before is widened.
+/// That slows the products, so tokens of this step come from `qkv`, where append_to_cache has left them rounded.
 template <class T, int kSize, class NearsEnd>
 __device__ __forceinline__ void fill_ring_from_codes(const Arguments& arguments, const HeadTile& work,
                                                      Shared<kSize>& shared, RingCursor& cursor, NearsEnd nears_end) {
@@ -371,7 +371,8 @@ void wgmma_attention(Stream& stream, const AttentionArguments& given, int* taken
         constexpr int kSize = decltype(size)::value;
         using Memory = Shared<kSize>;
         const int most = (step.sequence_count - step.decode_sequences) * ceil_div(step.max_query_len, Memory::kQueries);
-        const int blocks = min_of(min_of(most, stream.multiprocessors()) * layer.heads.size(), stream.multiprocessors());
+        const int blocks =
+            min_of(min_of(most, stream.multiprocessors()) * layer.heads.size(), stream.multiprocessors());
         stream.launch(attention_kernel<T, Stored, kSize>,
                       {dim3(blocks), (Memory::kGroups + 1) * kWarpgroup, sizeof(Memory)}, arguments);
       });

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <climits>
 
-#include "cuda/tune.hpp"
-
 namespace shardwise::cuda {
 namespace {
 
@@ -87,9 +85,11 @@ Fp8Inputs GemmDispatch::rounded(Rows in) {
 // With less work, blocks that share the inputs of a tile do better, and so does cuBLASLt unless a gate must follow it.
 bool GemmDispatch::fills_gpu(Rows in, const Linear& layer) const {
   constexpr int64_t kSumsEach = 128 * 144;  // For a multiprocessor.
-  if (!has_tiles_ || !tune("PERSIST", 1)) return false;
+  if (!has_tiles_) return false;
   if (layer.has_experts()) return layer.tiles.rows > kSmallM;
-  const int few = layer.weight.is_quantized() ? kPersistentTokens : layer.gated ? kPersistentTokens / 2 : 2 * kPersistentTokens;
+  const int few = layer.weight.is_quantized() ? kPersistentTokens
+                  : layer.gated               ? kPersistentTokens / 2
+                                              : 2 * kPersistentTokens;
   return in.count > few && int64_t{in.count} * layer.outputs() >= kSumsEach * stream_.multiprocessors();
 }
 
@@ -103,7 +103,7 @@ bool GemmDispatch::run_persistent(Rows in, const Linear& layer, Rows out, bool a
   return rounds_inputs(in, layer);
 }
 
-bool GemmDispatch::add_linear(Rows in, const Linear& layer, Rows sums) { return tune("ADDS", 1) && run_persistent(in, layer, sums, true); }
+bool GemmDispatch::add_linear(Rows in, const Linear& layer, Rows sums) { return run_persistent(in, layer, sums, true); }
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
   const int packed_rows = has_tensor_cores(stream_, in.dtype) ? kPackedRows : kPlainSmallM;
@@ -138,9 +138,7 @@ void GemmDispatch::run_dense(Rows in, const Linear& layer, Rows out) {
 
 void GemmDispatch::linear(Rows in, const Linear& layer, Rows out) {
   if (out.empty() || run_persistent(in, layer, out, false)) return;
-  if (rounds_inputs(in, layer))
-    return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, rounded(in), layer,
-                                                        out);
+  if (rounds_inputs(in, layer)) return (has_tiles_ ? wgmma_fp8_gemm : mma_fp8_gemm)(stream_, rounded(in), layer, out);
   if (!layer.has_experts() && expands(in, layer.weight)) return run_expanded(in, layer, out);
   if (layer.weight.is_quantized() && !reproducible_ && has_tensor_cores(stream_, in.dtype)) {
     const int rows = rows_together(in, layer);

@@ -41,8 +41,8 @@ class GemmDispatch {
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
   bool add_linear(Rows in, const Linear& layer, Rows sums);
 
-  /// Where a kernel that is about to write `in` may leave it in fp8 too, for a product that follows at once. Its codes are
-  /// null if that would be of no use.
+  /// Where a kernel that is about to write `in` may leave it in fp8 too, for a product that follows at once. Its codes
+  /// are null if that would be of no use.
   Fp8Inputs offer_fp8(Rows in);
 
  private:

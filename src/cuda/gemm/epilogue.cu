@@ -35,8 +35,7 @@ __global__ void epilogue_kernel(Partials product, Linear layer, Rows out) {
   }
   apply_gate(layer, values, ups);
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad)
-    store_float4(out.row<Out>(row) + first + 4 * quad, values[quad]);
+  for (int quad = 0; quad < kQuads; ++quad) store_float4(out.row<Out>(row) + first + 4 * quad, values[quad]);
 }
 
 }  // namespace

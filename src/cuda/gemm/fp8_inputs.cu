@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(1024) round_kernel(Rows in, Fp8Inputs out) {
 #pragma unroll
     for (int word = 0; word < 2; ++word) {
       row[place_of_quad(4 * piece + word) / 2] = {fp8_word(values.at + 4 * word, inverse),
-                                                   fp8_word(values.at + 8 + 4 * word, inverse)};
+                                                  fp8_word(values.at + 8 + 4 * word, inverse)};
     }
   });
 }

@@ -40,8 +40,8 @@ void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const Su
                           bool keeps_order);
 
 /// For enough rows to give every multiprocessor a tile, likewise. One that `adds` does so to a float32 `out`. The
-/// second keeps the order, but does nothing and returns false unless it has all leaves, each one run of whole slabs. An expert's tiles may have
-/// up to kPersistentTokens, and half as many there.
+/// second keeps the order, but does nothing and returns false unless it has all leaves, each one run of whole slabs. An
+/// expert's tiles may have up to kPersistentTokens, and half as many there.
 inline constexpr int kPersistentTokens = 256;
 void persistent_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, bool adds);
 bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
@@ -67,8 +67,8 @@ inline Fp8Inputs place_fp8_inputs(Rows in, std::byte* scratch) {
 
 void round_to_fp8(Stream& stream, Rows in, const Fp8Inputs& out);
 
-/// What update_residual does for a lone rank, faster if rows are many, and in an order of its own. If `rounded` has codes,
-/// it does round_to_fp8 too.
+/// What update_residual does for a lone rank, faster if rows are many, and in an order of its own. If `rounded` has
+/// codes, it does round_to_fp8 too.
 bool can_update_many_rows(const ResidualUpdate& update);
 void update_many_rows(Stream& stream, Partials mine, const ResidualUpdate& update, const Fp8Inputs& rounded);
 

@@ -1,5 +1,5 @@
-// A lone rank's residual and norm, for hundreds of rows. A block takes a row. It keeps nothing else in registers, so that
-// a multiprocessor has many rows on their way.
+// A lone rank's residual and norm, for hundreds of rows. A block takes a row. It keeps nothing else in registers, so
+// that a multiprocessor has many rows on their way.
 
 #include "cuda/gemm/fp8_words.cuh"
 #include "cuda/kernels/tensor_core.cuh"

@@ -3,9 +3,9 @@
 // Linear layers for hundreds of rows and more, on Hopper.
 //
 // Blocks stay, and take one tile of 128 outputs after another, so the ring fills for the next tile while the last is
-// finished. The two blocks of a cluster have neighbouring outputs of the same tokens. Each brings half of those for both,
-// since L2 could not feed the tensor cores otherwise. Tokens are the side of the instruction whose size is free, so a
-// tile costs what its tokens do, in steps of 16: that evens out the rounds, and suits experts.
+// finished. The two blocks of a cluster have neighbouring outputs of the same tokens. Each brings half of those for
+// both, since L2 could not feed the tensor cores otherwise. Tokens are the side of the instruction whose size is free,
+// so a tile costs what its tokens do, in steps of 16: that evens out the rounds, and suits experts.
 //
 // A Kind has what depends on the operands: kSlab, kMostTokens, kScales, kKeepsTree, copy_weights and sum_run, whose
 // sums start as zeros unless it keeps a tree.
@@ -50,7 +50,7 @@ struct Shared {
   static constexpr int kRingBytes = (Kind::kKeepsTree ? 128 : 192) * 1024 + 4 * kScaleBytes;
 
   std::byte staging[2][TileOutput::kStagingBytes];
-  std::byte ring[kRingBytes];                     // The slots, and then their scales.
+  std::byte ring[kRingBytes];  // The slots, and then their scales.
   Float4 parked[kParkedQuads];
   RingBarriers barriers;
 };
@@ -154,7 +154,8 @@ __device__ __forceinline__ void take_tiles(const Arguments& arguments, Shared<Ki
   constexpr int kTiles = Kind::kMostTokens / 8;
   pdl_wait();
   for_each_tile(arguments, [&](const Tile& tile) {
-    TileStore<typename Kind::T, Kind::kScales> store(arguments.layer, arguments.out, tile.tokens, tile.output() + group * kGroupRows);
+    TileStore<typename Kind::T, Kind::kScales> store(arguments.layer, arguments.out, tile.tokens,
+                                                     tile.output() + group * kGroupRows);
     float sums[kTiles][4];
     const int steps = __shfl_sync(kAllLanes, ceil_div(tile.tokens.count, kTokenStep), 0);
     with_constant<1, Kind::kMostTokens / kTokenStep>(steps, [&](auto known) {
@@ -230,7 +231,8 @@ Arguments plan(const Stream& stream, const Linear& layer, Rows out, bool adds) {
 template <class Kind>
 void launch(Stream& stream, const Arguments& arguments) {
   const int clusters = min_of(arguments.across * arguments.pairs, stream.multiprocessors() / 2);
-  stream.launch(persistent_kernel<Kind>, {dim3(2, clusters), kSummers + kWarpgroup, sizeof(Shared<Kind>), 2}, arguments);
+  stream.launch(persistent_kernel<Kind>, {dim3(2, clusters), kSummers + kWarpgroup, sizeof(Shared<Kind>), 2},
+                arguments);
 }
 
 }  // namespace shardwise::cuda::persistent

@@ -35,7 +35,8 @@ struct DenseKind {
       cursor.wait_until_filled();
       start_products([&] {
 #pragma unroll
-        for (int k = 0; k < kSlab; k += 16) group_mma<T, kTiles>(sums, weights + k / 8, inputs + k / 8, !kTree || k > 0 || last >= 0);
+        for (int k = 0; k < kSlab; k += 16)
+          group_mma<T, kTiles>(sums, weights + k / 8, inputs + k / 8, !kTree || k > 0 || last >= 0);
       });
       wait_for_products<1>();
       cursor.release_to_pair(last);
@@ -57,10 +58,10 @@ struct Fp8Kind {
 
   static __device__ __forceinline__ void copy_weights(const Arguments& arguments, uint32_t to, uint32_t scales, int row,
                                                       int column, uint32_t barrier) {
-    copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (kFp8TileBytes / kMappedBytes), barrier,
-               arguments.reads_once);
-    copy_panel(scales, arguments.scales, row / kTileBlocks, arguments.layer.weight.scales.group_of(column) * kTileBlocks,
-               barrier);
+    copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (kFp8TileBytes / kMappedBytes),
+               barrier, arguments.reads_once);
+    copy_panel(scales, arguments.scales, row / kTileBlocks,
+               arguments.layer.weight.scales.group_of(column) * kTileBlocks, barrier);
   }
 
   /// A slab's weights are loaded while the sums of the last are scaled.
@@ -70,7 +71,8 @@ struct Fp8Kind {
     Fp8Slab slab;
     const auto load = [&] {
       const std::byte* slot = ring + cursor.slot() * arguments.slot_bytes;
-      slab.load(shared_address(slot) + kWeightBytes, slot, ring + arguments.slots * arguments.slot_bytes + cursor.slot() * kScaleBytes);
+      slab.load(shared_address(slot) + kWeightBytes, slot,
+                ring + arguments.slots * arguments.slot_bytes + cursor.slot() * kScaleBytes);
     };
     cursor.wait_until_filled();
     load();
@@ -111,7 +113,8 @@ bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const
     const bool is_ragged = run.size() % kPanelWidth != 0 && run.end != in.width;
     if (run.size() <= 0 || is_ragged || order.leaves[leaf].runs[1].size() > 0) return false;
   }
-  with_16_bit_type(in.dtype, [&]<class T>(T) { launch_dense<DenseKind<T, true>>(stream, in, layer, runs, out, false); });
+  with_16_bit_type(in.dtype,
+                   [&]<class T>(T) { launch_dense<DenseKind<T, true>>(stream, in, layer, runs, out, false); });
   return true;
 }
 

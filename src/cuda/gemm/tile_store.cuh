@@ -1,7 +1,7 @@
 #pragma once
 
-// What follows a warpgroup's sums on Hopper, if its block stays. The results go to shared memory as [token][output], and
-// the copy engine takes them from there while the next tile is at work.
+// What follows a warpgroup's sums on Hopper, if its block stays. The results go to shared memory as [token][output],
+// and the copy engine takes them from there while the next tile is at work.
 
 #include "cuda/hopper/copies.cuh"
 #include "cuda/hopper/warpgroup.cuh"
@@ -34,8 +34,8 @@ struct TileOutput {
       : map(out, layer.gated || out.dtype == DType::Float32 ? kGroupRows / 2 : kGroupRows), rows(out), adds(adds) {}
 };
 
-/// For 64 outputs. It is made before their sums are, and loads what it will need first. Tokens go 64 at a time through a
-/// loop, so that there is code for every activation.
+/// For 64 outputs. It is made before their sums are, and loads what it will need first. Tokens go 64 at a time through
+/// a loop, so that there is code for every activation.
 template <class T, bool kScalesTokens>
 class TileStore {
  public:
@@ -44,7 +44,9 @@ class TileStore {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int own = min(output + 16 * warp() + 8 * side + lane_index() / 4, layer.outputs() - 1);
-      biases_[side] = layer.bias != nullptr ? reinterpret_cast<const T*>(layer.bias)[tokens.expert * layer.outputs_each + own] : T(0.0F);
+      biases_[side] = layer.bias != nullptr
+                          ? reinterpret_cast<const T*>(layer.bias)[tokens.expert * layer.outputs_each + own]
+                          : T(0.0F);
     }
     load_scales(0);
   }
@@ -56,10 +58,12 @@ class TileStore {
     const bool is_float = out_.rows.dtype == DType::Float32;
     const int bytes = kTokens * columns * (is_float ? 4 : 2);
 #pragma unroll 1
-    for (int first = 0, used = 0; first < tokens_.count; first += kTokens, used = (used + bytes) % TileOutput::kStagingBytes) {
+    for (int first = 0, used = 0; first < tokens_.count;
+         first += kTokens, used = (used + bytes) % TileOutput::kStagingBytes) {
       Side low;
       Side high;
-      with_constant<0, kTiles / 8 - 1>(first / kTokens, [&](auto part) { take(sums + 8 * decltype(part)::value, low, high); });
+      with_constant<0, kTiles / 8 - 1>(first / kTokens,
+                                       [&](auto part) { take(sums + 8 * decltype(part)::value, low, high); });
       load_scales(first + kTokens);
       if (layer_.gated) {
         apply_gate(layer_, low, high);
@@ -73,7 +77,8 @@ class TileStore {
       }
       const int piece = layer_.gated ? warp() : 2 * warp();
       is_float ? stage_floats(low, staging + used, piece) : stage(low, staging + used, piece);
-      if (!layer_.gated) is_float ? stage_floats(high, staging + used, piece + 1) : stage(high, staging + used, piece + 1);
+      if (!layer_.gated)
+        is_float ? stage_floats(high, staging + used, piece + 1) : stage(high, staging + used, piece + 1);
       publish_shared();
       sync_at<kWarpgroup>(barrier);
       if (const int box = warp(); lane_index() == 0 && box * kBoxBytes < bytes) {
@@ -102,7 +107,8 @@ class TileStore {
   __device__ __forceinline__ void take(const float (*sums)[4], Side& low, Side& high) const {
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
-      const float scale = kScalesTokens ? __shfl_sync(kAllLanes, scales_[i / 8], i / 2 % 4 * 8 + lane_index() % 4 * 2 + i % 2) : 1;
+      const float scale =
+          kScalesTokens ? __shfl_sync(kAllLanes, scales_[i / 8], i / 2 % 4 * 8 + lane_index() % 4 * 2 + i % 2) : 1;
       low[i / 4].at[i % 4] = fmaf(sums[i / 2][i % 2], scale, static_cast<float>(biases_[0]));
       high[i / 4].at[i % 4] = fmaf(sums[i / 2][2 + i % 2], scale, static_cast<float>(biases_[1]));
     }
@@ -115,7 +121,9 @@ class TileStore {
     to += token * row_bytes + (piece ^ (layer_.gated ? token / 2 % 4 : token % 8)) * 16;
 #pragma unroll
     for (int i = 0; i < kTokens / 16; i += 2, to += kWarp * row_bytes) {
-      const auto pair = [&](int j) { return pack_pair<T>(side[i + j / 2].at[j % 2 * 2], side[i + j / 2].at[j % 2 * 2 + 1]); };
+      const auto pair = [&](int j) {
+        return pack_pair<T>(side[i + j / 2].at[j % 2 * 2], side[i + j / 2].at[j % 2 * 2 + 1]);
+      };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pair(0)),
                    "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
                    : "memory");

@@ -125,7 +125,8 @@ __device__ __forceinline__ void for_each_slab(const Leaf& leaf, Visitor visit) {
 /// Brings the codes of a slab that starts at `column`, and their group scales if the slot has room for any.
 __device__ __forceinline__ void copy_tiles(const Arguments& arguments, uint32_t to, int row, int column, int tile_bytes,
                                            uint32_t barrier) {
-  copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier, arguments.reads_once);
+  copy_panel(to, arguments.weights, row / kTileBlocks, column / kBlockInputs * (tile_bytes / kMappedBytes), barrier,
+             arguments.reads_once);
   if (arguments.scale_bytes == 0) return;
   copy_panel(to + arguments.weight_bytes, arguments.scales, row / kTileBlocks,
              arguments.layer.weight.scales.group_of(column) * kTileBlocks, barrier);
@@ -268,18 +269,18 @@ __device__ __forceinline__ void finish_together(const Arguments& arguments, Corn
 template <class Tile>
 __device__ __forceinline__ void take_tile(const Arguments& arguments, Corner corner, std::byte* ring, int group,
                                           RingCursor& cursor, typename Tile::Tail& tail) {
-    auto* tile = reinterpret_cast<float*>(ring + Tile::sums_offset(arguments));
-    const auto bias = load_bias<Tile>(arguments.layer, corner);
-    const typename Tile::Factors factors(arguments.layer.weight,
-                                         corner.tokens.weights + corner.output + 16 * warp_index());
-    pdl_wait();
-    const bool has_token = Tile::kScalesTokens && thread_index() < corner.tokens.count;
-    const float token_scale = has_token ? arguments.token_scales[corner.tokens.first + thread_index()] : 0;
-    sum_tile<Tile>(arguments, ring, group, factors, cursor, tile);
-    if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
-    if (has_token) tail.token_scales[thread_index()] = token_scale;
+  auto* tile = reinterpret_cast<float*>(ring + Tile::sums_offset(arguments));
+  const auto bias = load_bias<Tile>(arguments.layer, corner);
+  const typename Tile::Factors factors(arguments.layer.weight,
+                                       corner.tokens.weights + corner.output + 16 * warp_index());
+  pdl_wait();
+  const bool has_token = Tile::kScalesTokens && thread_index() < corner.tokens.count;
+  const float token_scale = has_token ? arguments.token_scales[corner.tokens.first + thread_index()] : 0;
+  sum_tile<Tile>(arguments, ring, group, factors, cursor, tile);
+  if (thread_index() < Tile::kOutputs) tail.biases[thread_index()] = static_cast<float>(bias);
+  if (has_token) tail.token_scales[thread_index()] = token_scale;
 
-    finish_together<Tile>(arguments, corner, tile, tail);
+  finish_together<Tile>(arguments, corner, tile, tail);
 }
 
 template <class Tile>
@@ -380,14 +381,12 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
       }
     }
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
-    stream.launch(
-        tiled_kernel<Tile>,
-        {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors)
-                                                                          : tiles.size()),
-         .threads = Tile::kThreads,
-         .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
-         .cluster = cluster},
-        arguments);
+    stream.launch(tiled_kernel<Tile>,
+                  {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),
+                   .threads = Tile::kThreads,
+                   .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
+                   .cluster = cluster},
+                  arguments);
   };
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.

@@ -46,7 +46,8 @@ class FloatingBox {
  public:
   __device__ __forceinline__ FloatingBox(const FloatingMap& map, const void* address, int rows, int column)
       : map_(map.map), column_(column), absent_(FloatingMap::kRows - min(max(rows, 0), FloatingMap::kRows)) {
-    const uint64_t place = static_cast<uint64_t>(static_cast<const std::byte*>(address) - map.origin - absent_ * map.row_bytes) / 16;
+    const uint64_t place =
+        static_cast<uint64_t>(static_cast<const std::byte*>(address) - map.origin - absent_ * map.row_bytes) / 16;
     fine_ = static_cast<int>(place % FloatingMap::kFineSteps);
     coarse_ = static_cast<int>(place / FloatingMap::kFineSteps);
   }

@@ -48,7 +48,8 @@ CUtensorMap map_panels(Rows rows, int panel_rows) {
 
 FloatingMap::FloatingMap(Rows like, int box_width)
     : origin(like.data), row_bytes(static_cast<int>(size_of(like.dtype) * like.stride)) {
-  map = encode_map(origin, like.dtype == DType::Float32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+  map = encode_map(origin,
+                   like.dtype == DType::Float32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
                    {static_cast<cuuint64_t>(like.width), kRows, kFineSteps, kFineSteps},
                    {static_cast<cuuint64_t>(row_bytes), 16, cuuint64_t{16} * kFineSteps}, {box_width, kRows},
                    size_of(like.dtype) * box_width == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);

@@ -7,7 +7,9 @@ namespace shardwise::cuda {
 /// x * sigmoid(gate)
 __device__ __forceinline__ float weigh_by_sigmoid(float x, float gate) {
   float sigmoid = 0;  // Unlike __expf and __fdividef, these need no care for subnormal numbers.
-  asm("{.reg .f32 e; ex2.approx.ftz.f32 e, %1; add.rn.f32 e, e, 1.0; rcp.approx.ftz.f32 %0, e;}" : "=f"(sigmoid) : "f"(gate * -1.44269504F));
+  asm("{.reg .f32 e; ex2.approx.ftz.f32 e, %1; add.rn.f32 e, e, 1.0; rcp.approx.ftz.f32 %0, e;}"
+      : "=f"(sigmoid)
+      : "f"(gate * -1.44269504F));
   return __fmul_rn(x, sigmoid);
 }
 

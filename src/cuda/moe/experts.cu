@@ -82,15 +82,15 @@ __global__ void __launch_bounds__(kThreads) route_few_kernel(const Routing routi
 }
 
 /// One block counts and sorts. The order of an expert's slots is left to chance, and changes no result.
-__global__ void sort_kernel(Routing routing, ExpertTiles list) {
+__global__ void __launch_bounds__(4 * kThreads) sort_kernel(Routing routing, ExpertTiles list) {
   extern __shared__ int next_slot[];
   const int experts = routing.logits.width;
   const int picks = routing.logits.count * routing.choices.top_k;
   pdl_launch_dependents();
-  for (int expert = thread_index(); expert < experts; expert += kThreads) next_slot[expert] = 0;
+  for (int expert = thread_index(); expert < experts; expert += block_threads()) next_slot[expert] = 0;
   pdl_wait();
   __syncthreads();
-  for (int pick = thread_index(); pick < picks; pick += kThreads)
+  for (int pick = thread_index(); pick < picks; pick += block_threads())
     atomicAdd(&next_slot[routing.choices.experts[pick]], 1);
   __syncthreads();
   if (warp_index() == 0) {
@@ -111,7 +111,7 @@ __global__ void sort_kernel(Routing routing, ExpertTiles list) {
     for (int unused = tiles + lane_index(); unused < list.count; unused += kWarp) routing.tiles[unused] = {};
   }
   __syncthreads();
-  for (int pick = thread_index(); pick < picks; pick += kThreads)
+  for (int pick = thread_index(); pick < picks; pick += block_threads())
     routing.choices.slots[pick] = atomicAdd(&next_slot[routing.choices.experts[pick]], 1);
 }
 
@@ -191,7 +191,8 @@ ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted, 
   const ExpertTiles list{routing.tiles, rows == in.count ? used : used + (sorted.count - used) / rows, rows};
   with_ceiling<4, kUsualExperts / kWarp, kMaxExperts / kWarp>(
       each, [&](auto size) { stream.launch(choose_kernel<decltype(size)::value>, {dim3(in.count), kWarp}, routing); });
-  stream.launch(sort_kernel, {dim3(1), kThreads, sizeof(int) * experts}, routing, list);
+  stream.launch(sort_kernel, {dim3(1), sorted.count > 8 * kThreads ? 4 * kThreads : kThreads, sizeof(int) * experts},
+                routing, list);
   stream.launch(permute_kernel, {dim3(sorted.count), kThreads}, routing, in, sorted);
   return list;
 }

@@ -358,7 +358,7 @@ OP_TEST(many_keys_are_streamed) {
                    .sharpness = 12,
                    .sequences = step_of({0, 511, 2048, 6800}, {{0, 20}})});
   check_attention(device, "streams in rounds",
-                  {.heads = {0, 27},
+                  {.heads = {7, 20},
                    .group = 9,
                    .size = 256,
                    .window = 400,

@@ -173,7 +173,7 @@ Batch make_sampling_batch(std::vector<Output> outputs) {
 Device::Device(Target target, RankDevice rank)
     : target_(std::move(target)),
       rank_(std::move(rank)),
-      capacity_((target_.on_gpu && target_.ranks * target_.stages == 1 ? 192 : 48) << 20) {
+      capacity_((target_.on_gpu && target_.ranks * target_.stages == 1 ? 320 : 48) << 20) {
   backend().activate();
   arena_ = backend().allocate(capacity_, Use::Workspace);
   const std::string& description = backend().traits().description;

@@ -34,13 +34,13 @@ OP_TEST(normalize_is_right_at_every_width) {
 }
 
 void check_heads(Device& device, int head_size, float limit, std::optional<NormOptions> options) {
-  constexpr int kRows = 3;
-  constexpr int kHeads = 5;
+  const int rows = device.target().on_gpu && head_size % 16 == 8 ? 130 : 3;  // A warp then takes eight heads.
+  constexpr int kHeads = 11;
   constexpr int kKvHeads = 2;
   constexpr int kAll = kHeads + 2 * kKvHeads;
   const int stride = padded(head_size);
-  const Values heads = lopsided_values(device.activations(), 12, kRows * kAll, head_size);
-  const Values x(kRows, kAll * stride, [&](int row, int i) {
+  const Values heads = lopsided_values(device.activations(), 12, rows * kAll, head_size);
+  const Values x(rows, kAll * stride, [&](int row, int i) {
     return heads[row * kAll + i / stride][i % stride] * (i / stride % 2 == 0 ? 1 : -1);
   });
   const ReferenceNorm query_norm(device.activations(), options, head_size, 13);
@@ -54,10 +54,10 @@ void check_heads(Device& device, int head_size, float limit, std::optional<NormO
                                  .query_norm = query_norm.upload(device),
                                  .key_norm = key_norm.upload(device)},
                                 qkv);
-  Expected expected(kRows, x.columns, [&](int row, int i) {
+  Expected expected(rows, x.columns, [&](int row, int i) {
     return Bounded{limit > 0 ? std::clamp(x[row][i], -limit, limit) : x[row][i]};
   });
-  for (int row = 0; row < kRows; ++row) {
+  for (int row = 0; row < rows; ++row) {
     for (int head = 0; head < kHeads + kKvHeads; ++head)
       (head < kHeads ? query_norm : key_norm).apply(expected[row] + head * stride);
   }
@@ -65,7 +65,7 @@ void check_heads(Device& device, int head_size, float limit, std::optional<NormO
 }
 
 OP_TEST(heads_are_limited_and_then_normed) {
-  for (const int head_size : {10, 72, 256, 512}) {
+  for (const int head_size : {10, 72, 200, 256, 512}) {
     check_heads(device, head_size, 0.75F, std::nullopt);
     check_heads(device, head_size, 0, NormOptions{.kind = NormKind::Rms, .offset = 1});
     check_heads(device, head_size, 0.75F, NormOptions{.kind = NormKind::Layer, .biased = true});
