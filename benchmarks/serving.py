@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -88,7 +88,15 @@ class Bench:
     def _text(self, tokens: int) -> str:
         return "".join(self._random.choices(self._words, k=tokens))
 
-    def _ask(self, prompts: list[list[str]], new_tokens: int, schema: Any = None, adapters: Sequence[str] = ()) -> Any:
+    def _ask(
+        self,
+        prompts: list[list[str]],
+        new_tokens: int,
+        schema: Any = None,
+        adapters: Sequence[str] = (),
+        lengths: Mapping[int, int] | None = None,
+    ) -> Any:
+        """`lengths` gives some clients other than `new_tokens`."""
         fields: dict[str, Any] = {"max_tokens": new_tokens, "temperature": 0}
         if schema is not None:
             fields |= {"structured_outputs": {"json": schema}, "stop_token_ids": self._end_tokens}
@@ -96,6 +104,8 @@ class Bench:
         work = [
             [{"prompt": text, **fields, **model} for text in mine] for mine, model in zip(prompts, models, strict=False)
         ]
+        for client, length in (lengths or {}).items():
+            work[client] = [request | {"max_tokens": length} for request in work[client]]
         command = [sys.executable, str(Path(__file__).with_name("serving_clients.py"))]
         orders = json.dumps({"port": self._port, "work": work})
         return json.loads(subprocess.run(command, input=orders, stdout=subprocess.PIPE, text=True, check=True).stdout)
@@ -120,6 +130,17 @@ class Bench:
             )
         return tokens / result["seconds"], [reply["arrivals"] for reply in result["replies"]]
 
+    def beside_long_prompts(self, tokens: int) -> dict[str, Any]:
+        """One more client sends such prompts, one after another, while the others stream."""
+        flags = self._flags
+        streams = [[self._text(flags.prompt_tokens)] for _ in range(flags.clients)]
+        long = [self._text(tokens) for _ in range(flags.repeats + 1)]
+        replies = self._ask([*streams, long], flags.new_tokens, lengths={len(streams): 1})["replies"]
+        return {
+            "between_tokens_ms": spread(gaps(reply["arrivals"] for reply in replies[: len(streams)])),
+            "long_first_token_ms": spread([reply["arrivals"][0] for reply in replies[len(streams) :]]),
+        }
+
     def shared_prefix(self) -> dict[str, float]:
         prefixes = [self._text(self._flags.prefix_tokens) for _ in range(self._flags.repeats + 1)]
         prompts = [prefix + self._text(_OWN_TOKENS) for prefix in prefixes for _ in range(2)]
@@ -133,6 +154,10 @@ def loop_seconds() -> float:
     """The processor time of the server's event loop."""
     (ident,) = (thread.ident for thread in threading.enumerate() if thread.name == "shardwise-server")
     return time.clock_gettime(time.pthread_getcpuclockid(ident or 0))
+
+
+def gaps(streams: Iterable[list[float]]) -> list[float]:
+    return [later - earlier for times in streams for earlier, later in itertools.pairwise(times)]
 
 
 def spread(seconds: list[float]) -> dict[str, float]:
@@ -156,7 +181,7 @@ def under_load(bench: Bench, repeats: int) -> dict[str, Any]:
         "served_tokens_per_second": median(online_rates),
         "share_of_offline": median(online_rates) / median(offline_rates),
         "first_token_ms": spread([times[0] for times in streams]),
-        "between_tokens_ms": spread([b - a for times in streams for a, b in itertools.pairwise(times)]),
+        "between_tokens_ms": spread(gaps(streams)),
         "event_loop_us_per_token": 1e6 * median(busy) / bench.tokens,
     }
 
@@ -203,6 +228,7 @@ def main() -> None:
         metavar="FILE",
         help="Measure only what a JSON schema on every request costs. Default: a long list of people",
     )
+    parser.add_argument("--long-prompts", type=int, metavar="TOKENS", help="Measure what such prompts do to streams")
     parser.add_argument("--lora", type=int, default=0, metavar="N", help="Measure only what N random adapters cost")
     parser.add_argument("--lora-rank", type=int, default=16)
     flags = parser.parse_args()
@@ -226,7 +252,11 @@ def main() -> None:
             if flags.lora:
                 show(cost_of("adapters", bench, flags.repeats, adapters=served.names[1:]))
                 return
-            show(under_load(bench, flags.repeats))
+            if flags.long_prompts:
+                bench.beside_long_prompts(flags.long_prompts)  # To warm up.
+                show(bench.beside_long_prompts(flags.long_prompts))
+            else:
+                show(under_load(bench, flags.repeats))
             show({"shared_prefix": bench.shared_prefix()})
 
 
