@@ -41,7 +41,7 @@ ifdef HAS_GPU
 export CUDAARCHS ?= native
 endif
 
-.PHONY: run test test-cpp test-python test-oldest test-package gpu pascal wheel lint format build build-cpp-tests clean
+.PHONY: run test test-cpp test-python test-oldest test-package gpu pascal wheel lint includes format build build-cpp-tests clean
 
 run: build
 	shardwise generate "$$MODEL" "$$PROMPT" --tp 2 $(if $(HAS_GPU),--device cuda:0) --max-new-tokens 100 --top-p 0.9
@@ -92,6 +92,10 @@ lint: build .venv/.lint
 	python scripts/check_layers.py src
 	$(CONFIGURE) -B build/lint -DSHARDWISE_TESTS=ON -DSHARDWISE_UNITY=ON
 	python scripts/tidy.py build/lint
+
+includes: build
+	$(CONFIGURE) -B build/lint -DSHARDWISE_TESTS=ON -DSHARDWISE_UNITY=ON
+	python scripts/tidy.py build/lint --alone
 
 format: .venv/.lint
 	ruff check --fix-only .

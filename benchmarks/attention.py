@@ -43,7 +43,7 @@ def step_seconds(model: Model, batch: int, tokens: int) -> float:
 
 
 def kernel_seconds(action: Callable[[], object], name: str = "") -> float:
-    """The GPU's time in the kernels that have this in their names. One that starts early counts from the last one's end."""
+    """The GPU's time in kernels with this in their names. One that starts early counts from the last one's end."""
     time.sleep(0.3)  # The card slows down after a while at full power, so each starts from rest.
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         action()

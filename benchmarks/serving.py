@@ -79,6 +79,7 @@ class Bench:
         self._port = port
         self._flags = flags
         self._end_tokens = served.tokenizer.chat_end_tokens
+        self._encode = served.tokenizer.encode
         self._random = random.Random(0)
         words = [text.decode() for text in served.token_texts if re.fullmatch(b" [a-z]+", text)][:4000]
         added = len(served.tokenizer.encode(words[0] * 2)) - 2
@@ -90,7 +91,7 @@ class Bench:
 
     def _ask(
         self,
-        prompts: list[list[str]],
+        prompts: Sequence[Sequence[str | list[int]]],
         new_tokens: int,
         schema: Any = None,
         adapters: Sequence[str] = (),
@@ -141,10 +142,13 @@ class Bench:
             "long_first_token_ms": spread([reply["arrivals"][0] for reply in replies[len(streams) :]]),
         }
 
-    def shared_prefix(self) -> dict[str, float]:
+    def shared_prefix(self, as_ids: bool) -> dict[str, float]:
+        """Prompts of token ids leave the tokenizer out, which the cache cannot spare."""
         prefixes = [self._text(self._flags.prefix_tokens) for _ in range(self._flags.repeats + 1)]
         prompts = [prefix + self._text(_OWN_TOKENS) for prefix in prefixes for _ in range(2)]
-        replies = self._ask([prompts], 1)["replies"][2:]  # The first pair warms up.
+        replies = self._ask([list(map(self._encode, prompts)) if as_ids else prompts], 1)["replies"][
+            2:
+        ]  # The first pair warms up.
         first, second = (1000 * median(reply["arrivals"][0] for reply in replies[turn::2]) for turn in range(2))
         cached = replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
         return {"first_ms": first, "second_ms": second, "times_sooner": first / second, "cached_tokens": cached}
@@ -257,7 +261,7 @@ def main() -> None:
                 show(bench.beside_long_prompts(flags.long_prompts))
             else:
                 show(under_load(bench, flags.repeats))
-            show({"shared_prefix": bench.shared_prefix()})
+            show({"shared_prefix": bench.shared_prefix(False), "shared_prefix_of_ids": bench.shared_prefix(True)})
 
 
 if __name__ == "__main__":

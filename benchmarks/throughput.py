@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from shardwise import devices
+from shardwise import _core, devices
 from shardwise.bench.engines.own import load_random
 from shardwise.bench.formats import FORMATS, set_format
 from shardwise.bench.shapes import SHAPES
@@ -14,6 +14,7 @@ from shardwise.families import describe
 from shardwise.model import Model
 
 _PAGE_TOKENS = 64
+_MOST_REQUESTS = 2048
 _CASES = [(128, 128), (1000, 1000), (2048, 128)]
 
 
@@ -24,12 +25,25 @@ def open_shape(shape: str, dtype: str, quantize: str | None, kv_cache_dtype: str
     return load_random(spec, options, dtype)
 
 
-def rate(model: Model, requests: int, prompt_tokens: int, new_tokens: int) -> float:
-    """From the call to its return, so the first prompts and the last few tokens count too."""
-    prompts = np.random.default_rng(0).integers(1000, 10_000, (requests, prompt_tokens)).tolist()
+def steady_rate(model: Model, prompt_tokens: int, new_tokens: int) -> tuple[float, int]:
+    """From the first request's end to that of the one which takes its place in the cache, and the requests between.
+
+    Requests of equal length come and go in waves, of which that is a whole one. The queue stays full meanwhile.
+    """
+    pages = -(-(prompt_tokens + new_tokens) // _PAGE_TOKENS)
+    wave = min(model._engine.stats().page_capacity // pages, _MOST_REQUESTS)
+    requests = [_core.RequestSpec() for _ in range(3 * wave)]
+    prompts = np.random.default_rng(0).integers(1000, 10_000, (len(requests), prompt_tokens))
+    for request, prompt in zip(requests, prompts.tolist(), strict=True):
+        request.prompt, request.max_new_tokens = prompt, new_tokens
+    tickets = model._engine.submit(requests)
+    tickets[0].result()
     start = time.perf_counter()
-    results = model.generate(prompts, max_new_tokens=new_tokens)
-    return sum(len(out.token_ids) for out in results) / (time.perf_counter() - start)
+    tickets[wave].result()
+    seconds = time.perf_counter() - start
+    for ticket in tickets:
+        ticket.cancel()
+    return wave * new_tokens / seconds, wave
 
 
 def main() -> None:
@@ -39,18 +53,11 @@ def main() -> None:
     parser.add_argument("--quantize", choices=FORMATS)
     parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--case", nargs=2, type=int, action="append", metavar=("IN", "OUT"), help="may be repeated")
-    parser.add_argument("--requests", type=int, help="Default: as many as the KV cache holds at once, up to 2,048")
     flags = parser.parse_args()
     with open_shape(flags.shape, flags.dtype, flags.quantize, flags.kv_cache_dtype) as model:
-        rate(model, 64, 128, 2)
         for prompt_tokens, new_tokens in flags.case or _CASES:
-            pages = -(-(prompt_tokens + new_tokens) // _PAGE_TOKENS)
-            requests = flags.requests or min(model._engine.stats().page_capacity // pages, 2048)
-            measured = rate(model, requests, prompt_tokens, new_tokens)
-            print(
-                f"{prompt_tokens} in, {new_tokens} out, {requests} requests: {measured:,.0f} tokens a second",
-                flush=True,
-            )
+            rate, wave = steady_rate(model, prompt_tokens, new_tokens)
+            print(f"{prompt_tokens} in, {new_tokens} out: {rate:,.0f} tokens a second over {wave} requests", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,10 @@ bench() {
     "${run[@]}" qwen4-35b-a3b-half --dtype bfloat16 --prompt-tokens={128,4000,64000} --new-tokens 256 --repeats 3 &&
     python benchmarks/encoder.py &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
+    python benchmarks/serving.py llama-3-8b --device cuda:0 --clients 1024 --rounds 1 --repeats 1 &&
+    python benchmarks/serving.py llama-3-8b --device cuda:0 --long-prompts 8000 --prefix-tokens 8000 &&
+    python benchmarks/throughput.py llama-3-8b &&
+    python benchmarks/throughput.py llama-3-8b --quantize fp8-row --kv-cache-dtype fp8 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b glm-4.7-flash-half --device cuda --tokens 8192 \
       --batch 1 --batch 16 &&
     python benchmarks/round_cost.py llama-3-8b lookup eagle3 dflash dspark llama-3.2-1b --dtype float16 &&

@@ -1,7 +1,7 @@
-"""Runs clang-tidy on all that a build folder compiles, CUDA and tests included, and compiles each C++ file alone.
+"""Runs clang-tidy on all that a build folder compiles, CUDA and tests included.
 
 clang-tidy takes files in the build's groups, since most of its time goes to the standard headers. A group hides a
-missing include of ours, which the second pass finds. CUDA files have none, since each would take seconds.
+missing include of ours, which --alone finds by compiling each C++ file by itself. CUDA files would take seconds each.
 """
 
 import json
@@ -58,25 +58,36 @@ def passes(command: list[str]) -> bool:
     return result.returncode == 0
 
 
-def main() -> None:
-    build = Path(sys.argv[1]).resolve()
+def all_pass(commands: list[list[str]], report: str) -> bool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(passes, commands))
+    print(report.format(f"{sum(passed)} of {len(passed)}"))
+    return all(passed)
+
+
+def compile_alone(build: Path) -> bool:
     (header := build / "standard.hpp").write_text("#include <bits/stdc++.h>\n")
     # A header that was compiled with other definitions is silently parsed again, which takes four times as long.
     compiler = ["g++", STANDARD, "-DNDEBUG", "-Werror=invalid-pch"]
     subprocess.run([*compiler, "-xc++-header", header], check=True)
-    units = our_units(build)
-    tidy = [["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", file, "--", *flags] for file, flags in units]
-    alone = [
+    commands = [
         [*compiler, "-fsyntax-only", "-include", str(header), *lookup_flags(flags), member]
-        for file, flags in units
+        for file, flags in our_units(build)
         for member in members(file)
         if member.endswith(".cpp")
     ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(passes, tidy + alone))
-    print(f"clang-tidy: {sum(passed[: len(tidy)])} of {len(tidy)} files and groups are clean")
-    print(f"g++: {sum(passed[len(tidy) :])} of {len(alone)} files compile alone")
-    sys.exit(not all(passed))
+    return all_pass(commands, "g++: {} files compile alone")
+
+
+def tidy(build: Path) -> bool:
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy"]
+    commands = [[*command, file, "--", *flags] for file, flags in our_units(build)]
+    return all_pass(commands, "clang-tidy: {} files and groups are clean")
+
+
+def main() -> None:
+    check = compile_alone if "--alone" in sys.argv[2:] else tidy
+    sys.exit(not check(Path(sys.argv[1]).resolve()))
 
 
 if __name__ == "__main__":

@@ -240,12 +240,22 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
   if (const auto entry = waiting_.extract(sequence.id())) retire(sequence);
 }
 
+// Decoding waits for memory and prompts for arithmetic, and so for power. Both gain if prompts are spread over the
+// steps that decoding needs anyway.
 int Scheduler::rows_of_next_step() const {
+  constexpr int kPromptRowsWhileDecoding = 2048;
   constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
-  const auto streams = [&](const auto& sequence) { return sequence->request()->spec().notifier && decodes(*sequence); };
   constexpr int kLeastPromptRows = 256;
-  const int rows = std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows);
-  return std::ranges::any_of(running_, streams) ? std::min(row_limit_, rows) : row_limit_;
+  int decoding = 0;
+  bool streams = false;
+  for (const auto& sequence : running_) {
+    if (!decodes(*sequence)) continue;
+    ++decoding;
+    streams = streams || sequence->request()->spec().notifier;
+  }
+  if (streams)
+    return std::min(row_limit_, std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows));
+  return decoding > 0 ? std::min(row_limit_, decoding + kPromptRowsWhileDecoding) : row_limit_;
 }
 
 int Scheduler::decode_rows_of_next_step() const {

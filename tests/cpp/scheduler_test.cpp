@@ -444,6 +444,14 @@ TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 1024);
 }
 
+TEST(Scheduler, PromptsTakeAWholeStepOnlyWhileNothingDecodes) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, cache_of(8192, 512));
+  for (int count = 0; count < 40; ++count) add(scheduler, spec, std::vector<int32_t>(500), 5);
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 8192);
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 16 + 2048);
+}
+
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, cache_of(16, 8));
