@@ -114,6 +114,7 @@ void bind_planning(nb::module_& module) {
       .def_ro("free", &FreeMemory::free);
   module.def("free_memory_of", [](const std::string& name) { return aside([&] { return free_memory_of(name); }); });
   module.def("estimate_memory", &estimate_memory, nb::call_guard<WithoutGil>());
+  module.def("estimate_memory_in", &estimate_memory_in, nb::call_guard<WithoutGil>());
   module.def("explain_misfit", &explain_misfit, nb::call_guard<WithoutGil>());
   module.def("explain_host_misfit", &explain_host_misfit);
   module.def("format_bytes", &format_bytes);

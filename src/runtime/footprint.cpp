@@ -1,6 +1,7 @@
 #include "runtime/footprint.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "cache/cache_manager.hpp"
 #include "core/errors.hpp"
@@ -222,8 +223,9 @@ std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup
 }
 
 // Larger steps fill the last round of a product's tiles better, and give each expert more tokens for its weights.
-int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t spare) {
+int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t free) {
   constexpr int kMostTokens = 8192;
+  const size_t spare = free / 40 * 3;  // Of the tenth that the cache leaves.
   const int least = traits_of(setup).max_batched_tokens;
   if (!setup.on_gpu || setup.stages > 1) return least;
   const ShardPlan plan = plan_of(spec, setup);
@@ -236,6 +238,17 @@ int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size
       break;
   }
   return tried.step_tokens;
+}
+
+std::vector<MemoryUse> estimate_memory_in(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories) {
+  const std::vector<MemoryUse> least = estimate_memory(spec, setup);
+  const auto left = [&](int rank) {
+    const size_t share = memories[rank].free / std::ranges::count(memories, memories[rank].id, &FreeMemory::id);
+    return share - std::min(share, least[rank].weights);
+  };
+  const int tightest = std::ranges::min(std::views::iota(0, setup.ranks), {}, left);
+  setup.step_tokens = choose_step_tokens(spec, setup, tightest, left(tightest));
+  return estimate_memory(spec, setup);
 }
 
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,

@@ -34,8 +34,11 @@ size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const
 
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
 
-/// The most tokens of a step, if a rank's workspace may take `spare` bytes.
-int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t spare);
+/// The most tokens of a step, if a rank has `free` bytes beside its weights.
+int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t free);
+
+/// What estimate_memory gives for the steps that ranks would choose in `memories`.
+std::vector<MemoryUse> estimate_memory_in(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories);
 
 /// Nothing if the model fits `memories`, of which there is one a rank. Otherwise what is short, and what would fit.
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,

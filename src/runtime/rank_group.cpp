@@ -135,13 +135,13 @@ CacheManager RankGroup::make_cache() {
     const FreeMemory& available = memories[rank.number()];
     const std::string& device = options_.devices.names[rank.number() - process_group().rank()];
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
-    const size_t tenth = (available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later) / 10;
+    const size_t free = available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later;
     // Whoever caps the cache has other uses for the memory.
-    step_tokens = std::min<size_t>(
-        step_tokens, choose_step_tokens(spec_, setup_of(options_, 1), rank.number(), cap ? 0 : tenth * 3 / 4));
+    step_tokens =
+        std::min<size_t>(step_tokens, choose_step_tokens(spec_, setup_of(options_, 1), rank.number(), cap ? 0 : free));
     const size_t page_bytes = rank.requirements().cache.page_bytes;
     largest_page = std::max(largest_page, page_bytes);
-    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(9 * tenth) / page_bytes);
+    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(free / 10 * 9) / page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);
   step_tokens = process_group().all_reduce_min(step_tokens);

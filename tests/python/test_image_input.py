@@ -93,11 +93,12 @@ def test_a_scan_in_16_bits_is_the_same_grey_as_in_8(load, seeing):
     assert one == other
 
 
-def test_an_image_that_the_tower_cannot_take_is_the_callers_error(load, seeing):
+def test_an_image_that_the_tower_cannot_take_is_the_callers_error(load, seeing, tower_runs):
     with pytest.raises(InputError, match="too small for this model"):
         load(seeing("mistral3")).generate(messages=chat(photo(4, 4)), max_new_tokens=1)
     with pytest.raises(InputError, match="is longer than the vision tower has positions for"):
         load(seeing("gemma4")).generate(messages=chat(photo(190, 1)), max_new_tokens=1)
+    assert not tower_runs
 
 
 def test_many_chats_are_checked_first_and_then_seen_in_waves(load, seeing, tower_runs, monkeypatch, tmp_path):

@@ -34,7 +34,7 @@ def bloom(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(("ranks", "batch", "length"), [(1, 1, 200), (2, 7, 250), (3, 40, 130), (2, 2, 12)])
+@pytest.mark.parametrize(("ranks", "batch", "length"), [(1, 1, 200), (2, 7, 250), (3, 40, 100), (2, 2, 12)])
 @pytest.mark.parametrize(
     ("case", "dtype"), [("llama-256", "float16"), ("gpt2-head_64", "float32"), ("gptj-12_heads", "bfloat16")]
 )
@@ -49,6 +49,17 @@ def test_the_plan_is_what_the_engine_allocates(device, load, reference, tmp_path
     for expected, held in zip(planned["ranks"], model.memory(), strict=True):
         assert (held.weights, held.kv_cache) == (expected["weights"], expected["kv_cache"])
         assert held.weights + held.kv_cache + held.workspace == pytest.approx(sum(expected.values()), rel=0.03)
+
+
+def test_steps_grow_only_where_a_gpu_has_memory_to_spare():
+    spec, setup = describe(make_config(*SHAPES["llama-3-8b"]))[1], _core.Setup(1, _core.DType.float16, True, 1, 1, 8192)
+    least = _core.estimate_memory(spec, setup)[0].workspace
+    tight, roomy = (
+        _core.estimate_memory_in(spec, setup, [_core.FreeMemory("cuda:0", "0", gigabytes * 10**9)])[0].workspace
+        for gigabytes in (24, 80)
+    )
+    assert tight == least
+    assert 3 * least < roomy < 4 * least
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -91,11 +91,7 @@ def plan(
     setup.stages, setup.speculation = placed.stages, options.speculation
     setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
-    uses = _core.estimate_memory(spec, setup)
-    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in uses]
-    tables = sum(use.host_weights for use in uses)
     tower = tower_parameters(folder) * (4 if stored == _core.DType.float32 else 2) if images else 0
-    ranks[0] = replace(ranks[0], weights=ranks[0].weights + tower)
 
     if size:
         memories, lacking = (
@@ -107,6 +103,10 @@ def plan(
     if tower:
         first = _core.FreeMemory(memories[0].name, "beside the tower", max(memories[0].free - tower, 0))
         memories = [first if each.name == first.name else each for each in memories]
+    uses = _core.estimate_memory_in(spec, setup, memories)
+    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in uses]
+    ranks[0] = replace(ranks[0], weights=ranks[0].weights + tower)
+    tables = sum(use.host_weights for use in uses)
     misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"

@@ -127,6 +127,7 @@ class _Gemma4(Kind):
     modules: tuple[str, ...] = ("vision_tower", "embed_vision")
     inputs = ("pixel_values", "image_position_ids")
     two_way = _core.TwoWayLayers.WINDOWED
+    positions = "position_embedding_size"  # The tower's config has their number for a side under this name.
 
     def image_spec(self, spec: _core.ModelSpec) -> _core.ImageSpec:
         images, text = _core.ImageSpec(), self.config.text_config
@@ -139,6 +140,9 @@ class _Gemma4(Kind):
         return images
 
     def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
+        # On a GPU, a look-up beyond the table would end all of the process's work there.
+        if int(inputs["image_position_ids"].max()) >= getattr(self.config.vision_config, self.positions):
+            raise InputError("an image is longer than the vision tower has positions for; crop it")
         return self._framed(int(inputs["num_soft_tokens_per_image"][0]))
 
 
@@ -147,6 +151,7 @@ class _Gemma4Unified(_Gemma4):
 
     modules = ("embed_vision",)
     two_way = _core.TwoWayLayers.ALL
+    positions = "mm_posemb_size"
 
     def layout(self, inputs: Inputs, token_of: TokenOf) -> Layout:
         """That `forward` also lifts the window within an image, which the engine does not."""

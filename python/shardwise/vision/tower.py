@@ -130,10 +130,7 @@ class Tower:
     def __call__(self, name: str, inputs: Inputs) -> np.ndarray:
         """As [planes, tokens, hidden size] in float32."""
         with self._reporting(f"the vision tower's work on {name}", "scale the image down"), self._on_stream():
-            try:
-                rows = self._rows(inputs)
-            except IndexError:
-                raise InputError(f"{name} is longer than the vision tower has positions for; crop it") from None
+            rows = self._rows(inputs)
         if not np.isfinite(rows).all():
             raise NonFiniteError(f"the vision tower's result for {name} is not finite; use bfloat16 or float32")
         return rows

@@ -8,70 +8,62 @@ namespace {
 
 constexpr int kHeadWarps = 4;
 
-/// A lane's dimensions of a head: four of each 128.
-template <class T, int kQuads>
+/// A lane's dimensions of a head.
+template <class T, int kEach>
 struct HeadValues {
-  Float4 quads[kQuads];
+  float at[kEach];
 
   HeadValues() = default;
   __device__ HeadValues(const void* from, int width) {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i)
-      quads[i] =
-          load_float4_or_zero<T>(dimension(4 * i) < width ? static_cast<Vector>(from) : nullptr, dimension(4 * i));
-  }
-
-  static __device__ int dimension(int i) { return (i / 4 * kWarp + lane_index()) * 4 + i % 4; }
-
-  /// Calls `visit(value, index)` for each.
-  template <class Visitor>
-  __device__ __forceinline__ void for_each(Visitor visit) {
-#pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) visit(quads[i / 4].at[i % 4], i);
+    for (int i = 0; i < kEach; ++i) {
+      const int d = i * kWarp + lane_index();
+      at[i] = from != nullptr && d < width ? static_cast<float>(static_cast<const T*>(from)[d]) : 0;
+    }
   }
 
   __device__ void store(T* to, int width) const {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      if (dimension(4 * i) < width) store_float4(to + dimension(4 * i), quads[i]);
+    for (int i = 0; i < kEach; ++i) {
+      if (const int d = i * kWarp + lane_index(); d < width) to[d] = T(at[i]);
     }
   }
 
   /// Takes a layer norm's mean off, and gives the sum of squares.
   __device__ float centre(const Norm& norm) {
-    if (norm.kind == NormKind::Layer) {
-      float sum = 0;
-      for_each([&](float value, int) { sum += value; });
-      const float mean = reduce_lanes(sum, Sum{}) / static_cast<float>(norm.width);
-      for_each([&](float& value, int i) { value = dimension(i) < norm.width ? value - mean : 0; });
-    }
+    float sum = 0;
+#pragma unroll
+    for (const float value : at) sum += value;
+    const float mean = norm.kind == NormKind::Layer ? reduce_lanes(sum, Sum{}) / static_cast<float>(norm.width) : 0;
     float squares = 0;
-    for_each([&](float value, int) { squares = fmaf(value, value, squares); });
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      at[i] = i * kWarp + lane_index() < norm.width ? at[i] - mean : 0;
+      squares = fmaf(at[i], at[i], squares);
+    }
     return reduce_lanes(squares, Sum{});
   }
 
-  __device__ void scale(const Norm& norm, float mean_square, const HeadValues& weight, const HeadValues& bias) {
-    const float scale = rsqrtf(mean_square + norm.epsilon);
-    for_each([&](float& value, int i) {
-      value = fmaf(value * scale, weight.quads[i / 4].at[i % 4] + norm.offset, bias.quads[i / 4].at[i % 4]);
-    });
+  __device__ void scale(const Norm& norm, float squares, const HeadValues& weight, const HeadValues& bias) {
+    const float scale = rsqrtf(squares / static_cast<float>(norm.width) + norm.epsilon);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) at[i] = fmaf(at[i] * scale, weight.at[i] + norm.offset, bias.at[i]);
   }
 };
 
 /// If values come from keys, a key's warp makes the value too.
-template <class T, int kQuads>
-__device__ void make_value(const HeadRules& rules, HeadValues<T, kQuads> value, T* key) {
+template <class T, int kEach>
+__device__ void make_value(const HeadRules& rules, HeadValues<T, kEach> value, T* key) {
   const Norm& norm = rules.value_norm;
   const int size = rules.head_stride;
-  if (norm.weight != nullptr)
-    value.scale(norm, value.centre(norm) / static_cast<float>(norm.width), {norm.weight, size}, {norm.bias, size});
+  if (norm.weight != nullptr) value.scale(norm, value.centre(norm), {norm.weight, size}, {norm.bias, size});
   value.store(key + rules.kv_heads * size, size);
 }
 
 /// Grid z is the kind: queries, keys or values. A warp takes kAtOnce neighbouring heads of it.
-template <class T, int kQuads, int kAtOnce>
+template <class T, int kEach, int kAtOnce>
 __global__ void heads_kernel(Step step, const __grid_constant__ HeadRules rules, Rows qkv) {
-  using Head = HeadValues<T, kQuads>;
+  using Head = HeadValues<T, kEach>;
   pdl_launch_dependents();
   const auto row = static_cast<int>(blockIdx.x);
   const int first = (static_cast<int>(blockIdx.y) * kHeadWarps + warp_index()) * kAtOnce;
@@ -88,7 +80,6 @@ __global__ void heads_kernel(Step step, const __grid_constant__ HeadRules rules,
     return pdl_wait();
   const Head weight(norm.weight + (spans ? sizeof(T) * size * first : 0), size);
   const Head bias(norm.bias, size);
-  const float share = 1 / static_cast<float>(norm.width);
   T* heads = settled(qkv.row<T>(row) + (first + (is_query ? 0 : rules.heads) + (is_value ? rules.kv_heads : 0)) * size);
   pdl_wait();
 
@@ -99,13 +90,14 @@ __global__ void heads_kernel(Step step, const __grid_constant__ HeadRules rules,
   for (int i = 0; i < kAtOnce; ++i) {
     if (first + i >= count) break;
     Head& x = loaded[i];
-    if (rules.limit > 0)
-      x.for_each(
-          [&](float& value, int) { value = fabsf(value) > rules.limit ? copysignf(rules.limit, value) : value; });
+#pragma unroll
+    for (float& value : x.at) {
+      if (rules.limit > 0 && fabsf(value) > rules.limit) value = copysignf(rules.limit, value);
+    }
     if (makes_value) make_value(rules, x, heads + i * size);
-    if (norm.weight != nullptr)
-      x.scale(norm, __fmul_rn(spans ? rules.spanning.sum(row, is_query) : x.centre(norm), share), weight, bias);
-    x.for_each([&](float& value, int) { value *= temperature; });
+    if (norm.weight != nullptr) x.scale(norm, spans ? rules.spanning.sum(row, is_query) : x.centre(norm), weight, bias);
+#pragma unroll
+    for (float& value : x.at) value *= temperature;
     x.store(heads + i * size, size);
   }
 }
@@ -143,11 +135,10 @@ void adjust_heads(Stream& stream, const Step& step, const HeadRules& rules, Rows
                   ceil_div(max_of(rules.heads, rules.kv_heads), kHeadWarps * (takes_several ? kManyHeads : 1)),
                   changes_values ? 3 : 2);
   with_type(qkv.dtype, [&]<class T>(T) {
-    with_ceiling<1, 2, kMaxHeadSize / 128>(ceil_div(rules.head_stride, 128), [&](auto quads) {
-      constexpr int kQuads = decltype(quads)::value;
-      stream.launch(takes_several                  ? heads_kernel < T, kQuads,
-                    kQuads <= 2 ? kManyHeads : 1 > : heads_kernel<T, kQuads, 1>, {grid, kHeadWarps * kWarp}, step,
-                    rules, qkv);
+    with_ceiling<128, kMaxUsualHeadSize, kMaxHeadSize>(rules.head_stride, [&](auto size) {
+      constexpr int kEach = decltype(size)::value / kWarp;
+      stream.launch(takes_several ? heads_kernel < T, kEach, kEach <= 8 ? kManyHeads : 1 > : heads_kernel<T, kEach, 1>,
+                    {grid, kHeadWarps * kWarp}, step, rules, qkv);
     });
   });
 }
