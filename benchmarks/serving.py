@@ -146,9 +146,8 @@ class Bench:
         """Prompts of token ids leave the tokenizer out, which the cache cannot spare."""
         prefixes = [self._text(self._flags.prefix_tokens) for _ in range(self._flags.repeats + 1)]
         prompts = [prefix + self._text(_OWN_TOKENS) for prefix in prefixes for _ in range(2)]
-        replies = self._ask([list(map(self._encode, prompts)) if as_ids else prompts], 1)["replies"][
-            2:
-        ]  # The first pair warms up.
+        given = [self._encode(prompt) if as_ids else prompt for prompt in prompts]
+        replies = self._ask([given], 1)["replies"][2:]  # The first pair warms up.
         first, second = (1000 * median(reply["arrivals"][0] for reply in replies[turn::2]) for turn in range(2))
         cached = replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
         return {"first_ms": first, "second_ms": second, "times_sooner": first / second, "cached_tokens": cached}

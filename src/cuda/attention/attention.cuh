@@ -7,6 +7,13 @@
 #include "cuda/attention/launchers.hpp"
 #include "cuda/kernels/common.cuh"
 
+// For an argument that its kernel refers to, and that would otherwise be copied. Pascal lacks it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define SHARDWISE_GRID_CONSTANT
+#else
+#define SHARDWISE_GRID_CONSTANT __grid_constant__
+#endif
+
 namespace shardwise::cuda {
 
 inline constexpr float kLog2E = 1.44269504F;

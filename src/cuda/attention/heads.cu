@@ -1,7 +1,6 @@
 // Limits, norms and temperatures for queries, keys and values.
 
-#include "cuda/attention/launchers.hpp"
-#include "cuda/kernels/common.cuh"
+#include "cuda/attention/attention.cuh"
 
 namespace shardwise::cuda {
 namespace {
@@ -62,7 +61,7 @@ __device__ void make_value(const HeadRules& rules, HeadValues<T, kEach> value, T
 
 /// Grid z is the kind: queries, keys or values. A warp takes kAtOnce neighbouring heads of it.
 template <class T, int kEach, int kAtOnce>
-__global__ void heads_kernel(Step step, const __grid_constant__ HeadRules rules, Rows qkv) {
+__global__ void heads_kernel(Step step, const SHARDWISE_GRID_CONSTANT HeadRules rules, Rows qkv) {
   using Head = HeadValues<T, kEach>;
   pdl_launch_dependents();
   const auto row = static_cast<int>(blockIdx.x);

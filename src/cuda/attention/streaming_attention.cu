@@ -297,7 +297,7 @@ SHARDWISE_SHARED constexpr int resident_warps(int head_size) { return head_size 
 
 template <class T, class Stored, int kSize>
 __global__ void __launch_bounds__(resident_warps(kSize) * kWarp, 1)
-    streaming_kernel(const __grid_constant__ AttentionArguments arguments, Plan plan, ChunkScratch scratch) {
+    streaming_kernel(const SHARDWISE_GRID_CONSTANT AttentionArguments arguments, Plan plan, ChunkScratch scratch) {
   extern __shared__ uint4 shared_memory[];
   using Work = Block<T, Stored, kSize>;
   pdl_launch_dependents();
