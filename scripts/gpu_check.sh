@@ -38,7 +38,7 @@ bench() {
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --peer shardwise:bfloat16 --batch 1 --batch 16 &&
     "${run[@]}" "${five[@]}" --prompt-tokens 896 --new-tokens 16 --repeats 7 &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
-    "${run[@]}" "${five[@]}" --peer shardwise:reproducible --batch 16 --new-tokens 1 --repeats 7 &&
+    "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 2040 --new-tokens 1 --repeats 7 &&
     "${run[@]}" gpt-neo-1.3b --dtype float32 --peer shardwise:reproducible &&
     "${run[@]}" opt-125m llama-3-8b "${batches[@]}" --repeats 1 &&
     python benchmarks/splits.py &&

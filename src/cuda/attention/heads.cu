@@ -28,6 +28,14 @@ struct HeadValues {
     }
   }
 
+  /// A limit of 0 is none.
+  __device__ void clamp(float limit) {
+#pragma unroll
+    for (float& value : at) {
+      if (limit > 0 && fabsf(value) > limit) value = copysignf(limit, value);
+    }
+  }
+
   /// Takes a layer norm's mean off, and gives the sum of squares.
   __device__ float centre(const Norm& norm) {
     float sum = 0;
@@ -89,10 +97,7 @@ __global__ void heads_kernel(Step step, const SHARDWISE_GRID_CONSTANT HeadRules 
   for (int i = 0; i < kAtOnce; ++i) {
     if (first + i >= count) break;
     Head& x = loaded[i];
-#pragma unroll
-    for (float& value : x.at) {
-      if (rules.limit > 0 && fabsf(value) > rules.limit) value = copysignf(rules.limit, value);
-    }
+    x.clamp(rules.limit);
     if (makes_value) make_value(rules, x, heads + i * size);
     if (norm.weight != nullptr) x.scale(norm, spans ? rules.spanning.sum(row, is_query) : x.centre(norm), weight, bias);
 #pragma unroll

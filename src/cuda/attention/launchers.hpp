@@ -38,7 +38,7 @@ bool streaming_attention(Stream& stream, const AttentionArguments& arguments, Ch
 void prefill_attention(Stream& stream, const AttentionArguments& arguments, bool as_decoded);
 
 /// The same, faster, if the stream has warpgroups. It needs a word that is zero between launches.
-void wgmma_attention(Stream& stream, const AttentionArguments& arguments, int* taken);
+void wgmma_attention(Stream& stream, const AttentionArguments& given, int* taken);
 
 /// Both take every sequence, after append_to_cache. `results` are those of ChunkScratch.
 void wide_attention(Stream& stream, const AttentionArguments& arguments, float* results, bool as_decoded);

@@ -92,9 +92,10 @@ struct RunningSoftmax {
       const float distances[] = {static_cast<float>(own_position(0) - key(0)),
                                  static_cast<float>(own_position(1) - key(0))};
 #pragma unroll
-      for (int i = 0; i < 4 * kKeyTiles; ++i)
-        scores[i / 4][i % 4] =
-            scorer.visible(scores[i / 4][i % 4], distances[i / 2 % 2] - static_cast<float>(i / 4 * 8 + i % 2));
+      for (int i = 0; i < 4 * kKeyTiles; ++i) {
+        const int later = i / 4 * 8 + i % 2;
+        scores[i / 4][i % 4] = scorer.visible(scores[i / 4][i % 4], distances[i / 2 % 2] - static_cast<float>(later));
+      }
     }
   }
 

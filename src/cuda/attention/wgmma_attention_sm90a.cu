@@ -99,6 +99,21 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, const Head
   }
 }
 
+/// Starts copying the codes of the first pages of some keys, or those of their values.
+template <class T, int kSize, int kPages>
+__device__ __forceinline__ void fetch_codes(PageWidener<T, kSize> (&wideners)[kPages],
+                                            const CachedHead<CacheCode>& cache, int size, Range keys, bool has_values,
+                                            Tile<kPages * kPageTokens, kSize>& slot) {
+  const int values = has_values ? kPageTokens : 0;
+#pragma unroll
+  for (int i = 0; i < kPages; ++i) {
+    const int rows = keys.size() - i * kPageTokens;
+    const CacheCode* page = cache.keys(keys.begin + (rows > 0 ? i * kPageTokens : 0));
+    wideners[i].fetch(page + values * size, cache.key_scale(page, 0) + values, size, rows, size,
+                      slot.places(i * kPageTokens));
+  }
+}
+
 /// The same from codes, for the whole warpgroup. A slot's copies are on their way while the slot before is widened.
 /// That slows the products, so tokens of this step come from `qkv`, where append_to_cache has left them rounded.
 template <class T, int kSize, class NearsEnd>
@@ -128,14 +143,7 @@ __device__ __forceinline__ void fill_ring_from_codes(const Arguments& arguments,
     auto& slot = shared.ring[cursor.slot()];
     if (widens) {
       cursor.wait_until_free();
-      const int values = entry.has_values ? kPageTokens : 0;
-#pragma unroll
-      for (int i = 0; i < kPages; ++i) {
-        const int rows = keys.end - start - i * kPageTokens;
-        const CacheCode* page = cache.keys(start + (rows > 0 ? i * kPageTokens : 0));
-        arriving[i].fetch(page + values * size, cache.key_scale(page, 0) + values, size, rows, size,
-                          slot.places(i * kPageTokens));
-      }
+      fetch_codes(arriving, cache, size, {start, keys.end}, entry.has_values, slot);
     } else if (index < count && warp_index() % 4 == 0) {
       slot.fetch(arguments.in_rows, keys.end - start, cursor, [&](int row) {
         return arguments.qkv.row<T>(tile.rows.begin + start + row - tile.first.position) +
