@@ -81,6 +81,22 @@ MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, 
           .host_weights = needed.host_bytes()};
 }
 
+std::vector<Requirements> requirements_of_all(const ModelSpec& spec, const ShardPlan& plan, const Setup& setup) {
+  std::vector<Requirements> needed(plan.ranks());
+  for (int rank = 0; rank < plan.ranks(); ++rank) needed[rank] = requirements_of(spec, plan, rank, setup);
+  return needed;
+}
+
+std::vector<MemoryUse> estimate_ranks(const ModelSpec& spec, const ShardPlan& plan,
+                                      const std::vector<Requirements>& needed, const Setup& setup) {
+  size_t largest_page = 0;
+  for (const Requirements& own : needed) largest_page = std::max(largest_page, own.cache.page_bytes);
+  std::vector<MemoryUse> uses(plan.ranks());
+  for (int rank = 0; rank < plan.ranks(); ++rank)
+    uses[rank] = estimate_rank(spec, plan, rank, needed[rank], largest_page, setup);
+  return uses;
+}
+
 struct Shortage {
   std::string device;
   size_t available = 0;
@@ -211,44 +227,36 @@ size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup) {
   validate(spec, setup);
   const ShardPlan plan = plan_of(spec, setup);
-  std::vector<Requirements> needed;
-  size_t largest_page = 0;
-  for (int rank = 0; rank < plan.ranks(); ++rank)
-    largest_page =
-        std::max(largest_page, needed.emplace_back(requirements_of(spec, plan, rank, setup)).cache.page_bytes);
-  std::vector<MemoryUse> uses(plan.ranks());
-  for (int rank = 0; rank < plan.ranks(); ++rank)
-    uses[rank] = estimate_rank(spec, plan, rank, needed[rank], largest_page, setup);
-  return uses;
+  return estimate_ranks(spec, plan, requirements_of_all(spec, plan, setup), setup);
 }
 
 // Larger steps fill the last round of a product's tiles better, and give each expert more tokens for its weights.
-int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t free) {
+int choose_step_tokens(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed, Setup setup,
+                       size_t free) {
   constexpr int kMostTokens = 8192;
   const size_t spare = free / 40 * 3;  // Of the tenth that the cache leaves.
   const int least = traits_of(setup).max_batched_tokens;
   if (!setup.on_gpu || setup.stages > 1) return least;
-  const ShardPlan plan = plan_of(spec, setup);
-  const Requirements needed = requirements_of(spec, plan, rank, setup);
-  Setup tried = setup;
-  tried.length = 4;  // So that a quarter of the rows have logits.
-  for (tried.step_tokens = kMostTokens; tried.step_tokens > least; tried.step_tokens /= 2) {
-    tried.batch = tried.step_tokens / tried.length;
-    if (estimate_rank(spec, plan, rank, needed, std::max<size_t>(needed.cache.page_bytes, 1), tried).workspace <= spare)
+  setup.length = 4;  // So that a quarter of the rows have logits.
+  for (setup.step_tokens = kMostTokens; setup.step_tokens > least; setup.step_tokens /= 2) {
+    setup.batch = setup.step_tokens / setup.length;
+    if (estimate_rank(spec, plan, rank, needed, std::max<size_t>(needed.cache.page_bytes, 1), setup).workspace <= spare)
       break;
   }
-  return tried.step_tokens;
+  return setup.step_tokens;
 }
 
 std::vector<MemoryUse> estimate_memory_in(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories) {
-  const std::vector<MemoryUse> least = estimate_memory(spec, setup);
+  validate(spec, setup);
+  const ShardPlan plan = plan_of(spec, setup);
+  const std::vector<Requirements> needed = requirements_of_all(spec, plan, setup);
   const auto left = [&](int rank) {
     const size_t share = memories[rank].free / std::ranges::count(memories, memories[rank].id, &FreeMemory::id);
-    return share - std::min(share, least[rank].weights);
+    return share - std::min(share, needed[rank].weight_bytes() - needed[rank].host_bytes());
   };
   const int tightest = std::ranges::min(std::views::iota(0, setup.ranks), {}, left);
-  setup.step_tokens = choose_step_tokens(spec, setup, tightest, left(tightest));
-  return estimate_memory(spec, setup);
+  setup.step_tokens = choose_step_tokens(spec, plan, tightest, needed[tightest], setup, left(tightest));
+  return estimate_ranks(spec, plan, needed, setup);
 }
 
 std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,

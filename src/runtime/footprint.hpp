@@ -11,6 +11,7 @@
 #include "core/dtype.hpp"
 #include "model/declarations.hpp"
 #include "model/draft_spec.hpp"
+#include "model/shard_plan.hpp"
 
 namespace shardwise {
 
@@ -35,7 +36,8 @@ size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
 
 /// The most tokens of a step, if a rank has `free` bytes beside its weights.
-int choose_step_tokens(const ModelSpec& spec, const Setup& setup, int rank, size_t free);
+int choose_step_tokens(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed, Setup setup,
+                       size_t free);
 
 /// What estimate_memory gives for the steps that ranks would choose in `memories`.
 std::vector<MemoryUse> estimate_memory_in(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories);

@@ -137,8 +137,8 @@ CacheManager RankGroup::make_cache() {
     const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
     const size_t free = available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later;
     // Whoever caps the cache has other uses for the memory.
-    step_tokens =
-        std::min<size_t>(step_tokens, choose_step_tokens(spec_, setup_of(options_, 1), rank.number(), cap ? 0 : free));
+    step_tokens = std::min<size_t>(step_tokens, choose_step_tokens(spec_, plan_, rank.number(), rank.requirements(),
+                                                                   setup_of(options_, 1), cap ? 0 : free));
     const size_t page_bytes = rank.requirements().cache.page_bytes;
     largest_page = std::max(largest_page, page_bytes);
     if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(free / 10 * 9) / page_bytes);

@@ -132,16 +132,15 @@ void sum_head_squares(Stream& stream, const HeadRules& rules, Rows qkv, Rows out
 
 void adjust_heads(Stream& stream, const Step& step, const HeadRules& rules, Rows qkv) {
   constexpr int kManyRows = 128;
-  constexpr int kManyHeads = 8;
   const bool changes_values = !rules.values_from_keys && (rules.value_norm.weight != nullptr || rules.limit > 0);
-  const bool takes_several = qkv.count >= kManyRows && !rules.spans() && rules.head_stride <= kMaxUsualHeadSize;
-  const dim3 grid(qkv.count,
-                  ceil_div(max_of(rules.heads, rules.kv_heads), kHeadWarps * (takes_several ? kManyHeads : 1)),
-                  changes_values ? 3 : 2);
+  const bool takes_several = qkv.count >= kManyRows && !rules.spans();
   with_type(qkv.dtype, [&]<class T>(T) {
     with_ceiling<128, kMaxUsualHeadSize, kMaxHeadSize>(rules.head_stride, [&](auto size) {
       constexpr int kEach = decltype(size)::value / kWarp;
-      stream.launch(takes_several ? heads_kernel < T, kEach, kEach <= 8 ? kManyHeads : 1 > : heads_kernel<T, kEach, 1>,
+      constexpr int kSeveral = decltype(size)::value > kMaxUsualHeadSize ? 1 : 8;
+      const int block_heads = kHeadWarps * (takes_several ? kSeveral : 1);
+      const dim3 grid(qkv.count, ceil_div(max_of(rules.heads, rules.kv_heads), block_heads), changes_values ? 3 : 2);
+      stream.launch(takes_several ? heads_kernel<T, kEach, kSeveral> : heads_kernel<T, kEach, 1>,
                     {grid, kHeadWarps * kWarp}, step, rules, qkv);
     });
   });

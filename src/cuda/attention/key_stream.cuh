@@ -22,8 +22,8 @@ __device__ __forceinline__ uint32_t widened([[maybe_unused]] uint32_t codes) {
   return pair;
 }
 
-/// A lane (g, t) has the scores of keys g and g + 8 of each 16, and the sums of some dimensions, for heads 2t and 2t
-/// + 1. Those are its two sides.
+/// A lane (g, t) has the scores of keys g and g + 8 of each 16, and the sums of some dimensions, for its two
+/// sides: heads 2t and 2t + 1.
 template <class T, class Stored, int kSize>
 class KeyStream {
  public:

@@ -148,6 +148,11 @@ struct Meeting {
   }
 };
 
+/// Asks L2 for a multiple of 16 bytes. For sm_90 and later.
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 inline constexpr int kPrefetchingBlocks = 128;
 
 /// Memory would be idle during the all-reduce that follows a block's last product. More than this gains nothing.

@@ -151,30 +151,37 @@ __device__ __forceinline__ void run_products(float (&sums)[kTiles][4], Issue iss
   SHARDWISE_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, SHARDWISE_HELD(__VA_ARGS__), SHARDWISE_HELD_OPERANDS)
 // clang-format on
 
-// These take an even number of tiles, up to 32. Unless one `adds`, it drops the old sums.
+/// Whether the first table has so many tiles. Others would compile to nothing.
+SHARDWISE_SHARED constexpr bool has_width(int tiles) { return tiles > 0 && tiles <= 32 && tiles % 2 == 0; }
+
+// Unless one of these `adds`, it drops the old sums.
 // NOLINTBEGIN(readability-function-cognitive-complexity): the branches are decided when they are compiled.
 
 /// sums[64 x 8 kTiles] += a[64 x 16] * b[8 kTiles x 16]^T, from panels.
 template <class T, int kTiles>
 __device__ __forceinline__ void group_mma(float (*sums)[4], uint64_t a, uint64_t b, int adds = 1) {
+  static_assert(has_width(kTiles));
   SHARDWISE_FOR_WIDTHS(SHARDWISE_FROM_PANELS)
 }
 
 /// The same with `a` in registers, as for mma().
 template <class T, int kTiles>
 __device__ __forceinline__ void group_mma_from_registers(float (*sums)[4], uint4 a, uint64_t b, int adds = 1) {
+  static_assert(has_width(kTiles));
   SHARDWISE_FOR_WIDTHS(SHARDWISE_FROM_REGISTERS)
 }
 
 /// sums[64 x 8 kTiles] += a[64 x 16] * b[16 x 8 kTiles], with `b` 16 rows of some panels.
 template <class T, int kTiles>
 __device__ __forceinline__ void group_mma_transposed(float (*sums)[4], uint4 a, uint64_t b, int adds = 1) {
+  static_assert(has_width(kTiles));
   SHARDWISE_FOR_WIDTHS(SHARDWISE_TRANSPOSED)
 }
 
-/// sums[64 x 8 kTiles] += a[64 x 32] * b[8 kTiles x 32]^T in E4M3. It also takes any number from 8 to 16.
+/// sums[64 x 8 kTiles] += a[64 x 32] * b[8 kTiles x 32]^T in E4M3.
 template <int kTiles>
 __device__ __forceinline__ void group_mma_fp8(float (*sums)[4], uint4 a, uint64_t b, int adds) {
+  static_assert(has_width(kTiles) || (kTiles >= 8 && kTiles <= 16));
   SHARDWISE_FOR_WIDTHS(SHARDWISE_FP8)
   SHARDWISE_FOR_ODD_WIDTHS(SHARDWISE_FP8)
 }

@@ -159,11 +159,6 @@ __device__ __forceinline__ uint4 load_streaming(const void* from, bool present, 
   return out;
 }
 
-/// Asks L2 for a multiple of 16 bytes. For sm_90 and later.
-__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 /// For Hopper. Has L2 drop the lines of an access first, and so keep what the small kernels need.
 __device__ __forceinline__ uint64_t evict_first() {
   uint64_t policy = 0;

@@ -14,7 +14,7 @@ from shardwise.model import Model
 
 def load_random(spec: _core.ModelSpec, options: _core.EngineOptions, dtype: str) -> Model:
     options.devices.dtype = devices.parse_dtype(dtype)
-    tensors = random_tensors(spec, options.devices.dtype) | (random_codes(spec) if spec.formats else {})
+    tensors = random_tensors(spec, options.devices.dtype) | random_codes(spec)
     return Model(_core.Engine(spec, tensors, options), spec, None, {}, {})
 
 
