@@ -243,7 +243,8 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
 // Decoding waits for memory and prompts for arithmetic, and so for power. Both gain if prompts are spread over the
 // steps that decoding needs anyway.
 int Scheduler::rows_of_next_step() const {
-  constexpr int kPromptRowsWhileDecoding = 2048;
+  constexpr int kLeastPromptRowsWhileDecoding = 1536;
+  constexpr int kRoundRows = 1024;  // Four tiles of a large product. A few rows more would add a round of tiles.
   constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
   constexpr int kLeastPromptRows = 256;
   int decoding = 0;
@@ -255,7 +256,8 @@ int Scheduler::rows_of_next_step() const {
   }
   if (streams)
     return std::min(row_limit_, std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows));
-  return decoding > 0 ? std::min(row_limit_, decoding + kPromptRowsWhileDecoding) : row_limit_;
+  return decoding > 0 ? std::min(row_limit_, round_up(decoding + kLeastPromptRowsWhileDecoding, kRoundRows))
+                      : row_limit_;
 }
 
 int Scheduler::decode_rows_of_next_step() const {

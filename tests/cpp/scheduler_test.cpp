@@ -449,7 +449,7 @@ TEST(Scheduler, PromptsTakeAWholeStepOnlyWhileNothingDecodes) {
   Scheduler scheduler(spec, cache_of(8192, 512));
   for (int count = 0; count < 40; ++count) add(scheduler, spec, std::vector<int32_t>(500), 5);
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 8192);
-  EXPECT_EQ(scheduler.plan().batch.rows.size(), 16 + 2048);
+  EXPECT_EQ(scheduler.plan().batch.rows.size(), 2048);
 }
 
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
