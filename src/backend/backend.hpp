@@ -164,7 +164,9 @@ class Backend {
 
   /// sums += the layer's result, in float32, if it has a faster way than through partial sums. If not, it returns
   /// false.
-  virtual bool add_linear(Rows /*in*/, const Linear& /*layer*/, Rows /*sums*/) { return false; }
+  virtual bool add_linear(Rows /*in*/, const Linear& /*layer*/, const SumOrder& /*order*/, Rows /*sums*/) {
+    return false;
+  }
 
   /// The two thin products of LoRA adapters. See AdaptedProduct.
   virtual void shrink(const Shrinking& job) = 0;
@@ -176,10 +178,19 @@ class Backend {
   /// to[token] = the weighted sum of its terms. It must follow a product with the choices' tiles.
   virtual void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) = 0;
 
+  /// sums[token] += the same, if it has a faster way than through partial sums. If not, it returns false.
+  virtual bool add_experts(const Choices& /*choices*/, const ExpertResults& /*from*/, Rows /*sums*/) { return false; }
+
   /// Writes the rank's share of SpanningNorms::squares. Other columns, and rows beyond those of `qkv`, get zeros.
   virtual void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) = 0;
 
   virtual void adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) = 0;
+
+  /// What `attention` needs to follow the rules on its way, in place of adjust_heads, if it can.
+  virtual std::optional<HeadNorms> fused_norms(const HeadRules& /*rules*/, const Attention& /*layer*/) const {
+    return {};
+  }
+
   virtual void append_latents(const Step& step, const LatentEntry& entry, Rows projected) = 0;
   virtual void multiply_heads(Rows in, const HeadLinear& layer, Rows out) = 0;
   virtual void gate(const Gating& gating, Rows factors, Rows values) = 0;

@@ -177,6 +177,15 @@ struct ResidualUpdate {
   const float* scales = nullptr;  // One for each row of the partial sums. Several terms need them, and no sum_norm.
   float branch_scale = 1;
   const float* residual_scale = nullptr;  // One value.
+  bool feeds_linear = false;  // The very next operation is Backend::linear of `normed`, which may take the norm over.
+};
+
+/// RMS norms of each query and key, before they are rotated.
+struct HeadNorms {
+  Vector query = nullptr;  // Null if there are none.
+  Vector key = nullptr;
+  float epsilon = 0;
+  float offset = 0;  // Added to the weights.
 };
 
 /// A rank's heads, and where one layer keeps them in a page.
@@ -205,6 +214,7 @@ struct Attention {
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;
   const float* rotary = nullptr;  // [rows, pairs, (cos, sin)]
+  HeadNorms norms;                // Only from Backend::fused_norms.
 
   /// Where the page of a position stands in the step's list. `page_table` is that of the sequence's rows.
   SHARDWISE_SHARED int page_of(int page_table, int position) const {
@@ -240,6 +250,9 @@ struct Attention {
 
   /// The keys after its own that a row of a causal layer sees.
   SHARDWISE_SHARED int keys_ahead(const BatchRow& row) const { return sees_whole_images ? row.rest_of_image : 0; }
+
+  /// The most keys that a row sees of so many.
+  SHARDWISE_SHARED int visible(int context) const { return window > 0 ? min_of(window, context) : context; }
 
   SHARDWISE_SHARED int first_visible(int position) const {
     if (window == 0) return 0;

@@ -239,12 +239,22 @@ void CudaBackend::rotary_angles(const Step& step, const Rotary& rotary, Rows out
 }
 
 void CudaBackend::update_alone(Partials mine, const ResidualUpdate& update) {
-  if (gemm_.reproducible() || update.residual.count < kManyRows || !can_update_many_rows(update))
-    return update_residual(stream_, mine, update);
+  const bool is_usual = !gemm_.reproducible() && is_usual_update(update);
+  if (is_usual && update.feeds_linear && mine.count == 0 && update.residual.count == 1) {
+    deferred_norm_ = update;
+    return;
+  }
+  if (!is_usual || update.residual.count < kManyRows) return update_residual(stream_, mine, update);
   update_many_rows(stream_, mine, update, gemm_.offer_fp8(update.normed));
 }
 
-void CudaBackend::linear(Rows in, const Linear& layer, Rows out) { gemm_.linear(in, layer, out); }
+void CudaBackend::linear(Rows in, const Linear& layer, Rows out) {
+  if (const std::optional<ResidualUpdate> update = std::exchange(deferred_norm_, {})) {
+    if (gemm_.norm_and_linear(*update, layer, out)) return;
+    update_residual(stream_, {.count = 0}, *update);
+  }
+  gemm_.linear(in, layer, out);
+}
 
 void CudaBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
   gemm_.linear_partials(in, layer, order, out);
@@ -259,7 +269,13 @@ ExpertTiles CudaBackend::route(const Routing& routing, Rows in, Rows sorted) {
 }
 
 void CudaBackend::combine_experts(const Choices& choices, const ExpertResults& from, Partials to) {
-  cuda::combine_experts(stream_, choices, from, to);
+  cuda::combine_experts(stream_, choices, from, to, false);
+}
+
+bool CudaBackend::add_experts(const Choices& choices, const ExpertResults& from, Rows sums) {
+  if (gemm_.reproducible()) return false;
+  cuda::combine_experts(stream_, choices, from, {sums}, true);
+  return true;
 }
 
 void CudaBackend::sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) {
@@ -268,6 +284,12 @@ void CudaBackend::sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) {
 
 void CudaBackend::adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) {
   cuda::adjust_heads(stream_, step, rules, qkv);
+}
+
+// The kernels add a head's squares in orders of their own.
+std::optional<HeadNorms> CudaBackend::fused_norms(const HeadRules& rules, const Attention& layer) const {
+  if (gemm_.reproducible() || !can_fuse_norms(rules, layer)) return {};
+  return HeadNorms{rules.query_norm.weight, rules.key_norm.weight, rules.query_norm.epsilon, rules.query_norm.offset};
 }
 
 void CudaBackend::append_latents(const Step& step, const LatentEntry& entry, Rows projected) {

@@ -87,13 +87,17 @@ class CudaBackend final : public Backend {
   void normalize(const ResidualUpdate& update) override { update_alone({.count = 0}, update); }
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
-  bool add_linear(Rows in, const Linear& layer, Rows sums) override { return gemm_.add_linear(in, layer, sums); }
+  bool add_linear(Rows in, const Linear& layer, const SumOrder& order, Rows sums) override {
+    return gemm_.add_linear(in, layer, order, sums);
+  }
   void shrink(const Shrinking& job) override;
   void expand(const Expansion& job) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
   void combine_experts(const Choices& choices, const ExpertResults& from, Partials to) override;
+  bool add_experts(const Choices& choices, const ExpertResults& from, Rows sums) override;
   void sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) override;
   void adjust_heads(const Step& step, const HeadRules& rules, Rows qkv) override;
+  std::optional<HeadNorms> fused_norms(const HeadRules& rules, const Attention& layer) const override;
   void append_latents(const Step& step, const LatentEntry& entry, Rows projected) override;
   void multiply_heads(Rows in, const HeadLinear& layer, Rows out) override;
   void gate(const Gating& gating, Rows factors, Rows values) override;
@@ -145,6 +149,7 @@ class CudaBackend final : public Backend {
   BackendTraits traits_;
   Stream stream_;
   GemmDispatch gemm_;
+  std::optional<ResidualUpdate> deferred_norm_;  // For the next product.
   StepSlots slots_;
   std::optional<Uploader> uploader_;
   Buffer landing_;  // Pinned, for small downloads.

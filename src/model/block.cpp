@@ -16,7 +16,7 @@ BlockOutput StepContext::conclude(Rows inner, const Linear& layer, const SumOrde
   if (plain_bias && !adapters.applies(*this, inner, residual)) {
     Linear biased = layer;
     biased.bias = *plain_bias;
-    if (backend.add_linear(inner, biased, residual)) return {.partials = {.count = 0}};
+    if (backend.add_linear(inner, biased, order, residual)) return {.partials = {.count = 0}};
   }
   return project(inner, layer, order, adapters);
 }

@@ -105,6 +105,9 @@ class Block {
   /// instead.
   virtual BlockOutput forward(const StepContext& step) const = 0;
 
+  /// Whether forward() begins with a linear layer of `step.normed`, in a step without adapters.
+  virtual bool starts_with_linear() const { return false; }
+
   /// Only what forward() adds to the KV cache. That is all that draft heads need of the rows that they follow.
   virtual void append(const StepContext& /*step*/) const {}
 

@@ -21,13 +21,15 @@ void BlockStack::declare_layer(Declarations& out, int layer) {
   if (blocks_.empty() && spec.norm_placement == NormPlacement::After) input_norms_.emplace_back();
   for (const BlockSpec& block : spec.layers[layer]) {
     out.begin(layer);
-    const bool is_feed = std::holds_alternative<MlpSpec>(block) || std::holds_alternative<MoeSpec>(block);
+    const auto* moe = std::get_if<MoeSpec>(&block);
+    const bool is_feed = std::holds_alternative<MlpSpec>(block) || moe != nullptr;
     const bool has_mixer = spec.has_streams() && !std::holds_alternative<NgramSpec>(block);
     mixers_.push_back(has_mixer ? make_stream_mixer(out, is_feed ? "mlp_streams_" : "attention_streams_", true)
                                 : nullptr);
     out.begin(layer);
     blocks_.push_back({std::visit([&](const auto& kind) { return make_block(kind, out); }, block),
                        &block == &spec.layers[layer].front() ? std::optional(layer) : std::nullopt});
+    blocks_.back().is_row_wise = is_feed && (moe == nullptr || !moe->router.by_token);
     input_norms_.push_back(blocks_.back().block->edges().norm);
     ++out.work.blocks;
   }

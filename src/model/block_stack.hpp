@@ -26,6 +26,9 @@ class BlockStack {
   /// The layer that a block ends, if any.
   std::optional<int> ended_layer(size_t index) const { return blocks_[index].ended_layer; }
 
+  /// Whether a block keeps no state, and needs of each row only its residual.
+  bool is_row_wise(size_t index) const { return blocks_[index].is_row_wise; }
+
   /// The norm of a block's input. After the last block, it is the final norm.
   Norm& input_norm(size_t index) { return input_norms_[index]; }
   const Norm& input_norm(size_t index) const { return input_norms_[index]; }
@@ -48,6 +51,7 @@ class BlockStack {
     std::optional<int> layer;
     std::optional<int> ended_layer;
     const float* residual_scale = nullptr;
+    bool is_row_wise = false;
   };
 
   std::vector<PlacedBlock> blocks_;

@@ -1,5 +1,6 @@
 #include "model/transformer.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "model/hidden_layout.hpp"
@@ -28,6 +29,11 @@ Transformer::Transformer(Declarations& out, const DraftSpec* drafter)
   blocks_.declare_end(out, shard_.is_last_stage());
   if (!shard_.is_last_stage()) return;
   if (taps_.has(layers.end)) blocks_.input_norm(blocks_.size()).replaces_residual = true;
+  const bool has_draft_heads = drafter != nullptr && drafter->kind != DraftKind::Model;  // They read every row.
+  if (!streams_ && !has_draft_heads && blocks_.is_row_wise(blocks_.size() - 1) && !blocks_.layer(blocks_.size() - 1)) {
+    out.begin_logits();
+    selected_ = out.scratch(DType::Float32, out.hidden, 1, Arena::Logits);
+  }
   head_.emplace(out, embedding_ ? &embedding_->tokens() : nullptr);
 }
 
@@ -87,6 +93,26 @@ void Transformer::keep_embeddings(StepContext& step) const {
                                       {.residual = step.residual, .normed = step.embedded, .starts_residual = true});
 }
 
+// Of the last block's results, only those that become logits are read. A step that a graph can hold keeps all rows.
+bool Transformer::ends_with_outputs(const StepContext& step) const {
+  constexpr int kWorthwhileRows = 32;
+  return selected_ && step.row_count - std::max(step.decode_rows, step.output_count) >= kWorthwhileRows &&
+         step.batch.hidden_states == HiddenStates::None && step.adapter_tile_count == 0 &&
+         !images_add_to(step.batch, static_cast<int>(spec_.layers.size()) - 1);
+}
+
+void Transformer::keep_outputs(StepContext& step, const Norm& norm) const {
+  const Rows selected = step.workspace.rows(*selected_, step.output_count);
+  step.collective.all_gather_residual(step.residual);
+  step.backend.select_outputs(step, step.residual, selected);
+  step.row_count = step.output_count;
+  find_residual(step);
+  ResidualUpdate update = step.update(norm);
+  update.starts_residual = true;
+  step.collective.all_reduce_add_norm(step.from_owners(owned_rows(selected, shard_.ranks, shard_.rank)).partials,
+                                      update);
+}
+
 void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   blocks_.prepare(step);
@@ -103,8 +129,14 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
     // A block's own norm may overwrite its input, and must then wait until that is read.
     const bool follows_embedding_norm = index == 0 && embedding_norm_;
     const bool waits = follows_embedding_norm || (is_read && spec_.norm_placement == NormPlacement::BeforeKept);
-    if (waits && !follows_embedding_norm) update.norm = {};
+    const bool drops_rows = index + 1 == blocks_.size() && ends_with_outputs(step);
+    if ((waits && !follows_embedding_norm) || drops_rows) update.norm = {};
+    const bool is_alone = shard_.ranks == 1;
+    update.feeds_linear = is_alone && !is_read && !waits && !drops_rows && step.adapter_tile_count == 0 &&
+                          blocks_.block(index).starts_with_linear();
     step.collective.all_reduce_add_norm(output.partials, update);
+    if (drops_rows && step.output_count == 0) return;
+    if (drops_rows) keep_outputs(step, blocks_.input_norm(index));
     if (layer) taps_.capture(step, *layer);
     if (records) {
       step.collective.all_gather_residual(step.residual);
@@ -112,7 +144,7 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
     }
     if (waits) step.collective.normalize(step.update(blocks_.input_norm(index)));
 
-    if (shard_.ranks == 1) step.plain_bias = blocks_.plain_bias(index);
+    if (is_alone) step.plain_bias = blocks_.plain_bias(index);
     output = blocks_.block(index).forward(step);
     update = blocks_.update_after(index, step, output);
     if (const std::optional<int> ended = blocks_.ended_layer(index); ended && images_add_to(step.batch, *ended)) {
@@ -129,6 +161,7 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
 
 void Transformer::sample(StepContext step) const {
   if (!head_ || step.output_count == 0) return;
+  if (ends_with_outputs(step)) step.row_count = step.output_count;
   find_residual(step);
   head_->forward(step);
 }

@@ -52,6 +52,8 @@ class Transformer {
   Rows receive_streams(const StepContext& step) const;
   void forward_streams(StepContext& step, std::span<float> hidden);
   void keep_embeddings(StepContext& step) const;
+  bool ends_with_outputs(const StepContext& step) const;
+  void keep_outputs(StepContext& step, const Norm& norm) const;
   void find_residual(StepContext& step) const;
   void record(const StepContext& step, int state, Rows from, int width, std::span<float> hidden);
 
@@ -66,7 +68,8 @@ class Transformer {
   Scratch received_;  // In later stages: the rows that the rank owns, from its namesake in the stage before.
   std::optional<Norm> embedding_norm_;
   BlockStack blocks_;
-  std::optional<OutputHead> head_;  // In the last stage.
+  std::optional<OutputHead> head_;   // In the last stage.
+  std::optional<Scratch> selected_;  // The outputs' residual, if the last block may leave the other rows out.
   std::vector<std::byte> downloaded_;
 };
 

@@ -25,8 +25,28 @@ __device__ void store_codes(const AttentionArguments& arguments, const BatchRow&
   }
 }
 
+/// For the neighbouring lanes, a power of two, that have all of a head between them.
+template <class T>
+__device__ __forceinline__ void norm_head(const Attention& layer, Pack<T, 4> (&held)[2],
+                                          const Pack<T, 4> (&weights)[2]) {
+  const int lanes = layer.head_stride / 8;
+  const unsigned all = (kAllLanes >> (kWarp - lanes)) << (lane_index() & -lanes);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const auto value = static_cast<float>(held[i / 4].at[i % 4]);
+    squares = fmaf(value, value, squares);
+  }
+#pragma unroll
+  for (int gap = 1; gap < kWarp; gap *= 2) squares += gap < lanes ? __shfl_xor_sync(all, squares, gap) : 0;
+  const float factor = rms_factor(layer, squares);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    held[i / 4].at[i % 4] = normed(layer, held[i / 4].at[i % 4], factor, weights[i / 4].at[i % 4]);
+}
+
 /// In place. A thread takes kPairs neighbouring pairs of a head, of a few heads at a time.
-template <int kPairs, bool kHalves, class T>
+template <int kPairs, bool kHalves, bool kNorms = false, class T>
 __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, Range kv_heads, T* qkv) {
   constexpr int kBatch = 3;  // Heads loaded before any is stored.
   using Part = Pack<T, kPairs>;
@@ -42,9 +62,9 @@ __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, 
     const int head = task / parts * kBatch;
     const int pair = task % parts * kPairs;
     const float2* angles = reinterpret_cast<const float2*>(layer.rotary) + index * pairs + pair;
+    const auto place_of = [&](int second) { return kHalves ? pair + second * pairs : 2 * pair + second * kPairs; };
     const auto part_of = [&](int i, int second) -> Part& {
-      return *reinterpret_cast<Part*>(qkv + column_of(min(head + i, heads - 1)) +
-                                      (kHalves ? pair + second * pairs : 2 * pair + second * kPairs));
+      return *reinterpret_cast<Part*>(qkv + column_of(min(head + i, heads - 1)) + place_of(second));
     };
     Part held[kBatch][2];
     float2 angle[kPairs];
@@ -52,6 +72,14 @@ __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, 
     for (int i = 0; i < 2 * kBatch; ++i) held[i / 2][i % 2] = part_of(i / 2, i % 2);
 #pragma unroll
     for (int j = 0; j < kPairs; ++j) angle[j] = angles[j];
+    if constexpr (kNorms) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const auto* weights =
+            reinterpret_cast<const Part*>(head + i < queries.size() ? layer.norms.query : layer.norms.key);
+        norm_head(layer, held[i], {weights[place_of(0) / kPairs], weights[place_of(1) / kPairs]});
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (head + i >= heads) break;
@@ -79,7 +107,7 @@ __device__ __forceinline__ void rotate_heads(const Attention& layer, int index, 
   halves ? rotate_pairs<1, true>(layer, index, kv_heads, qkv) : rotate_pairs<1, false>(layer, index, kv_heads, qkv);
 }
 
-template <class T>
+template <class T, bool kNorms>
 __global__ void append_kernel(AttentionArguments arguments, int first_row) {
   pdl_launch_dependents();
   const Attention& layer = arguments.layer;
@@ -88,11 +116,12 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
   const BatchRow row = arguments.step.rows[index];
   T* keys = settled(CachedHead<T>(arguments, row, 0).keys(row.position));  // Of the first head, unless it has codes.
   T* qkv = arguments.qkv.row<T>(index);
+  if (kNorms) prefetch_norms<T>(layer);
   pdl_wait();
   if (layer.appends)
     replace_nans_of_drafts(arguments.step, index, qkv + layer.value_column(kv_heads.begin),
                            kv_heads.size() * layer.head_stride);
-  rotate_heads(layer, index, kv_heads, qkv);
+  kNorms ? rotate_pairs<4, true, true>(layer, index, kv_heads, qkv) : rotate_heads(layer, index, kv_heads, qkv);
   if (!layer.appends) return;
   __syncthreads();
   if (layer.has_codes()) return store_codes(arguments, row, kv_heads, qkv);
@@ -111,6 +140,19 @@ __global__ void append_kernel(AttentionArguments arguments, int first_row) {
 
 }  // namespace
 
+bool can_fuse_norms(const HeadRules& rules, const Attention& layer) {
+  const int size = layer.head_stride;
+  const auto is_plain = [&](const Norm& norm) {
+    return norm.weight != nullptr && norm.bias == nullptr && norm.kind == NormKind::Rms && norm.width == size &&
+           norm.epsilon == rules.query_norm.epsilon && norm.offset == rules.query_norm.offset;
+  };
+  const bool has_more = rules.limit > 0 || rules.value_norm.weight != nullptr || rules.values_from_keys ||
+                        rules.temperature.gain != 0 || rules.spans();
+  return is_plain(rules.query_norm) && is_plain(rules.key_norm) && !has_more && layer.appends && layer.latent == 0 &&
+         (size == 64 || size == 128 || size == 256) && 2 * layer.rotary_pairs == size &&
+         layer.rotary_layout == RotaryLayout::Halves;
+}
+
 void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row) {
   constexpr int kBlocksEach = 2;  // For a multiprocessor.
   const Attention& layer = arguments.layer;
@@ -118,7 +160,8 @@ void append_to_cache(Stream& stream, const AttentionArguments& arguments, int fi
   const int rows = arguments.step.row_count - first_row;
   const int shares = std::clamp(kBlocksEach * stream.multiprocessors() / rows, 1, layer.kv_heads.size());
   with_type(arguments.qkv.dtype, [&]<class T>(T) {
-    stream.launch(append_kernel<T>, {dim3(rows, shares), kAppendThreads}, arguments, first_row);
+    stream.launch(layer.norms.query != nullptr ? append_kernel<T, true> : append_kernel<T, false>,
+                  {dim3(rows, shares), kAppendThreads}, arguments, first_row);
   });
 }
 

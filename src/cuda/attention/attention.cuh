@@ -56,6 +56,62 @@ struct ChunkMerger {
   __device__ float joined(float sum, float chunk_sum) const { return fmaf(sum, kept, chunk_sum * added); }
 };
 
+// The parts of HeadNorms.
+
+__device__ __forceinline__ float rms_factor(const Attention& layer, float squares) {
+  return rsqrtf(fmaf(squares, fast_inverse(static_cast<float>(layer.head_stride)), layer.norms.epsilon));
+}
+
+template <class T>
+__device__ __forceinline__ T normed(const Attention& layer, T value, float factor, T weight) {
+  return T(static_cast<float>(value) * factor * (static_cast<float>(weight) + layer.norms.offset));
+}
+
+/// For a block, before it waits.
+template <class T>
+__device__ __forceinline__ void prefetch_norms(const Attention& layer) {
+  constexpr int kSectorBytes = 32;
+  const int offset = thread_index() / 2 * kSectorBytes;
+  if (layer.norms.query != nullptr && offset < layer.head_stride * int{sizeof(T)})
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"((thread_index() % 2 == 0 ? layer.norms.query : layer.norms.key) + offset));
+}
+
+/// A query or a key of kSize, as Rotation reads it after its norm. A whole warp makes it.
+template <class T, int kSize>
+class NormedHead {
+ public:
+  __device__ __forceinline__ NormedHead(const Attention& layer, const T* head, bool is_query)
+      : layer_(layer),
+        head_(head),
+        weights_(reinterpret_cast<const T*>(is_query ? layer.norms.query : layer.norms.key)) {
+    float squares = 0;
+#pragma unroll
+    for (int d = 0; d < kSize; d += kWarp) {
+      const auto value = static_cast<float>(head[d + lane_index()]);
+      squares = fmaf(value, value, squares);
+    }
+    factor_ = rms_factor(layer, reduce_lanes(squares, Sum{}));
+  }
+
+  __device__ T operator[](int d) const { return normed(layer_, head_[d], factor_, weights_[d]); }
+
+ private:
+  const Attention& layer_;
+  const T* head_;
+  const T* weights_;
+  float factor_;
+};
+
+template <bool kNorms, int kSize, class T>
+__device__ __forceinline__ auto head_at(const Attention& layer, const T* head, bool is_query) {
+  if constexpr (kNorms) {
+    return NormedHead<T, kSize>(layer, head, is_query);
+  } else {
+    return head;
+  }
+}
+
 /// The rotary embedding of one dimension of a batch row's heads. It has no branch, so that all loads start together.
 class Rotation {
  public:
@@ -70,8 +126,9 @@ class Rotation {
     if (turns_) angle_ = reinterpret_cast<const float2*>(layer.rotary)[row * pairs + pair];
   }
 
-  template <class T>
-  __device__ T operator()(const T* head) const {
+  template <class Head>
+  __device__ auto operator()(const Head& head) const {
+    using T = std::remove_cvref_t<decltype(head[0])>;
     const auto own = static_cast<float>(head[d_]);
     const auto partner = static_cast<float>(head[partner_]);
     const float turned = fmaf(own, angle_.x, (second_ ? partner : -partner) * angle_.y);

@@ -100,11 +100,12 @@ class Block {
     Stored* next_pages = look_up(start_ + leap);
     fetch_keys(start_, pages);
     fetch_values(pages);
+    if (!kRuns) prefetch_norms<T>(layer_);
     pdl_wait();
     if constexpr (kRuns) {
       take_run(pages);
     } else {
-      take_new_token();
+      layer_.norms.query != nullptr ? take_new_token<true>() : take_new_token<false>();
     }
     for (;;) {
       const bool goes_on = start_ + leap <= last_position();
@@ -226,6 +227,7 @@ class Block {
   }
 
   /// Brings in the queries, and the new key and value. An earlier layer may have cached those already.
+  template <bool kNorms>
   __device__ void take_new_token() {
     constexpr int kAtOnce = kThreads / kSize;  // Heads that the block's threads cover.
     const T* qkv = arguments_.qkv.template row<T>(index_);
@@ -237,13 +239,13 @@ class Block {
     if constexpr (!kCoded) cached = layer_.appends ? qkv : cache_.keys(row_.position);
     const T* keys = layer_.appends ? qkv + layer_.key_column(kv_head_) : cached;
     const T* values = layer_.appends ? qkv + layer_.value_column(kv_head_) : keys + (kCoded ? 0 : kPageTokens * stride);
-    const T turned = rotate(keys);
+    const T turned = rotate(head_at<kNorms, kSize>(layer_, keys, false));
     const T key = layer_.appends ? turned : keys[min(d, stride - 1)];
     const T value = values[min(d, stride - 1)];
     T queries[kHeads / kAtOnce];
 #pragma unroll
     for (int i = 0; i < kHeads / kAtOnce; ++i) {
-      queries[i] = rotate(qkv + head_of(first + i * kAtOnce) * stride);
+      queries[i] = rotate(head_at<kNorms, kSize>(layer_, qkv + head_of(first + i * kAtOnce) * stride, true));
     }
     const auto padded = [&](T element) { return d < stride ? element : T(0.0F); };
 #pragma unroll

@@ -18,6 +18,9 @@ struct AttentionArguments {
   Rows out;
 };
 
+/// Whether the rules are no more than HeadNorms, of heads that append_to_cache can norm.
+bool can_fuse_norms(const HeadRules& rules, const Attention& layer);
+
 /// Rotates queries in place and stores keys and values, for the rows from `first_row` on.
 void append_to_cache(Stream& stream, const AttentionArguments& arguments, int first_row);
 

@@ -102,8 +102,10 @@ class Block {
     };
     const bool is_old = start + kKeys <= row_.position;
     if (is_old) fetch();
+    prefetch_norms<T>(layer_);
     pdl_wait();
-    take_new_token(layer_.appends && end > row_.position);
+    const bool stores = layer_.appends && end > row_.position;
+    layer_.norms.query != nullptr ? take_new_token<true>(stores) : take_new_token<false>(stores);
     __syncthreads();
     if (!is_old) fetch();
 
@@ -126,6 +128,7 @@ class Block {
   using Head = Pack<T, kSize / kWarp>;  // A lane's dimensions, which lie kWarp apart.
 
   /// The items are the queries, the key and the value. A warp loads several before it places any.
+  template <bool kNorms>
   __device__ __forceinline__ void take_new_token(bool stores) {
     constexpr int kAtOnce = kSize > 128 ? 2 : 3;
     const T* qkv = arguments_.qkv.template row<T>(sequence());
@@ -134,15 +137,15 @@ class Block {
     for (int first = warp_index(); first < items; first += kAtOnce * warps()) {
       Head loaded[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kSize / kWarp; ++i) {
-        const int d = i * kWarp + lane_index();
-        const Rotation rotate(layer_, sequence(), d);
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int beyond = min(first + j * warps(), items - 1) - heads_.size();
+        const T* from = qkv + (beyond < 0 ? (heads_.end + beyond) * kSize
+                                          : layer_.key_column(kv_head_ + beyond * layer_.kv_heads.size()));
+        const auto head = head_at<kNorms, kSize>(layer_, from, beyond < 0);
 #pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-          const int beyond = min(first + j * warps(), items - 1) - heads_.size();
-          const T* from = qkv + (beyond < 0 ? (heads_.end + beyond) * kSize
-                                            : layer_.key_column(kv_head_ + beyond * layer_.kv_heads.size()));
-          const T turned = rotate(from);
+        for (int i = 0; i < kSize / kWarp; ++i) {
+          const int d = i * kWarp + lane_index();
+          const T turned = Rotation(layer_, sequence(), d)(head);
           loaded[j].at[i] = beyond > 0 ? from[d] : turned;
         }
       }
@@ -322,13 +325,12 @@ bool streaming_attention(Stream& stream, const AttentionArguments& arguments, Ch
   const int size = layer.head_stride;
   const bool has_kernel = size == 128 || size == 256 || (size == 64 && !layer.has_codes());
   if (!has_kernel || step.max_decode_run > 1 || (layer.has_codes() && stream.architecture() < 89)) return false;
-  const auto seen = [&](int context) { return layer.window > 0 ? min_of(layer.window, context) : context; };
   const int head_tiles = ceil_div(min_of(layer.group, layer.heads.size()), streaming::kHeads);
   const int heads = layer.kv_heads.size() * head_tiles * step.decode_sequences;
   const int multiprocessors = stream.multiprocessors();
   // A block is slow to start and end. So short sequences must be many, and their blocks are small, so that others go
   // on.
-  const int keys = seen(step.mean_decode_context);
+  const int keys = layer.visible(step.mean_decode_context);
   const bool is_short = keys <= 2 * chunk_keys(size);
   if (is_short ? heads < 8 * multiprocessors : heads * ceil_div(keys, chunk_keys(size)) <= multiprocessors)
     return false;
@@ -343,7 +345,7 @@ bool streaming_attention(Stream& stream, const AttentionArguments& arguments, Ch
   const int slab_floats = min_of(layer.group, +streaming::kHeads) * size;
   const Plan plan{head_tiles, shares, max_of(ceil_div(keys, shares), chunk_keys(size)),
                   std::clamp(kSumFloats * warps / slab_floats, 1, warps)};
-  const dim3 grid(layer.kv_heads.size() * head_tiles, count_shares(plan, seen(step.max_decode_context), size),
+  const dim3 grid(layer.kv_heads.size() * head_tiles, count_shares(plan, layer.visible(step.max_decode_context), size),
                   step.decode_sequences);
   with_16_bit_type(layer.cache_type, [&]<class T>(T) {
     const auto dense = size == 64 ? launch<T, T, 64> : size == 128 ? launch<T, T, 128> : launch<T, T, 256>;

@@ -357,7 +357,7 @@ __global__ void __launch_bounds__((Shared<kSize>::kGroups + 1) * kWarpgroup, 1)
 int count_section_heads(const AttentionArguments& arguments) {
   constexpr int64_t kSectionBytes = 24 << 20;
   const Attention& layer = arguments.layer;
-  const int keys = layer.window > 0 ? min_of(layer.window, arguments.step.max_context) : arguments.step.max_context;
+  const int keys = layer.visible(arguments.step.max_context);
   const int64_t fitting = kSectionBytes / (int64_t{4} * layer.head_stride * keys);
   const int kv_heads = even_share(layer.kv_heads.size(), static_cast<int>(max_of<int64_t>(fitting, 1)));
   return min_of(kv_heads * layer.group, layer.heads.size());

@@ -45,10 +45,13 @@ GemmDispatch::GemmDispatch(Stream& stream, DType dtype, bool reproducible,
                         (has_tiles_ || (SHARDWISE_HAS_FP8_MMA && stream.architecture() >= 89))),
       own_rows_(count_own_rows(stream, dtype, reproducible)) {}
 
+bool GemmDispatch::run_ordered(Rows in, const Linear& layer, const SumOrder& order, Rows out, bool adds) {
+  return reproducible_ && !layer.weight.is_quantized() && fills_gpu(in, layer) &&
+         persistent_ordered_gemm(stream_, in, layer, order, out, adds);
+}
+
 void GemmDispatch::run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
-  if (reproducible_ && !layer.weight.is_quantized() && fills_gpu(in, layer) &&
-      persistent_ordered_gemm(stream_, in, layer, order, out))
-    return;
+  if (run_ordered(in, layer, order, out, false)) return;
   // With fewer leaves, the small-M kernel's wider form has too few warps.
   const bool takes_wider = order.leaf_count == kLeaves && (reproducible_ || !layer.weight.is_quantized());
   const int small_m = takes_wider ? kSmallM : kSmallM / 2;
@@ -103,7 +106,24 @@ bool GemmDispatch::run_persistent(Rows in, const Linear& layer, Rows out, bool a
   return rounds_inputs(in, layer);
 }
 
-bool GemmDispatch::add_linear(Rows in, const Linear& layer, Rows sums) { return run_persistent(in, layer, sums, true); }
+bool GemmDispatch::is_dense_row(Rows in, const Linear& layer) const {
+  return !reproducible_ && in.count == 1 && !in.empty() && layer.outputs() > 0 && !layer.weight.is_quantized() &&
+         has_tensor_cores(stream_, in.dtype);
+}
+
+bool GemmDispatch::norm_and_linear(const ResidualUpdate& update, const Linear& layer, Rows out) {
+  if (!is_dense_row(update.normed, layer) || update.normed.width > kMaxNormedRow) return false;
+  normed_row_gemm(stream_, update, layer, whole_order(update.normed.width), out);
+  return true;
+}
+
+bool GemmDispatch::add_linear(Rows in, const Linear& layer, const SumOrder& order, Rows sums) {
+  if (is_dense_row(in, layer) && sums.width <= kMaxNormedRow) {
+    add_row_gemm(stream_, in, layer, whole_order(in.width), sums);
+    return true;
+  }
+  return run_persistent(in, layer, sums, true) || run_ordered(in, layer, order, sums, true);
+}
 
 bool GemmDispatch::expands(Rows in, const Matrix& weight) const {
   const int packed_rows = has_tensor_cores(stream_, in.dtype) ? kPackedRows : kPlainSmallM;

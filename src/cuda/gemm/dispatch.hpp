@@ -39,7 +39,10 @@ class GemmDispatch {
   /// As in Backend.
   void linear(Rows in, const Linear& layer, Rows out);
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out);
-  bool add_linear(Rows in, const Linear& layer, Rows sums);
+  bool add_linear(Rows in, const Linear& layer, const SumOrder& order, Rows sums);
+
+  /// Both in one kernel, for a lone row whose update is usual and has nothing to add. If it cannot, it returns false.
+  bool norm_and_linear(const ResidualUpdate& update, const Linear& layer, Rows out);
 
   /// Where a kernel that is about to write `in` may leave it in fp8 too, for a product that follows at once. Its codes
   /// are null if that would be of no use.
@@ -48,8 +51,10 @@ class GemmDispatch {
  private:
   bool rounds_inputs(Rows in, const Linear& layer) const;
   Fp8Inputs rounded(Rows in);
+  bool is_dense_row(Rows in, const Linear& layer) const;
   bool fills_gpu(Rows in, const Linear& layer) const;
   bool run_persistent(Rows in, const Linear& layer, Rows out, bool adds);
+  bool run_ordered(Rows in, const Linear& layer, const SumOrder& order, Rows out, bool adds);
   bool expands(Rows in, const Matrix& weight) const;
   void run_own(Rows in, const Linear& layer, const SumOrder& order, Rows out);
   void run_expanded(Rows in, const Linear& layer, Rows out);

@@ -28,6 +28,13 @@ void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
 void quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order);
 void plain_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
 
+/// For a lone row, a matrix that is not quantised, and tensor cores. The first adds to a float32 row. The second does
+/// an update that has nothing to add, and multiplies its normed row.
+inline constexpr int kMaxNormedRow = 2048;  // A wider one gains nothing.
+void add_row_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows sums);
+void normed_row_gemm(Stream& stream, const ResidualUpdate& update, const Linear& layer, const SumOrder& order,
+                     Rows out);
+
 /// For quantised weights on tensor cores, in orders of their own: one for a lone row, and one for tens of rows where
 /// the stream has no warpgroups. That uses as much of `scratch` as helps.
 void quantized_gemv(Stream& stream, Rows in, const Linear& layer, Rows out);
@@ -40,11 +47,11 @@ void wgmma_quantized_gemm(Stream& stream, Rows in, const Linear& layer, const Su
                           bool keeps_order);
 
 /// For enough rows to give every multiprocessor a tile, likewise. One that `adds` does so to a float32 `out`. The
-/// second keeps the order, but does nothing and returns false unless it has all leaves, each one run of whole slabs. An
-/// expert's tiles may have up to kPersistentTokens, and half as many there.
+/// second keeps the order, but does nothing and returns false unless it has all leaves, in whole slabs. An expert's
+/// tiles may have up to kPersistentTokens, and half as many there.
 inline constexpr int kPersistentTokens = 256;
 void persistent_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, bool adds);
-bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out);
+bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool adds);
 
 /// For more, where warpgroups are lacking and the matrix is not quantised. Does nothing, and returns false, if its
 /// tiles would leave most of the GPU idle.
@@ -67,9 +74,12 @@ inline Fp8Inputs place_fp8_inputs(Rows in, std::byte* scratch) {
 
 void round_to_fp8(Stream& stream, Rows in, const Fp8Inputs& out);
 
+/// Whether it has 16-bit results, a norm, at most one bias, and nothing else. Only these may go to update_many_rows and
+/// normed_row_gemm.
+bool is_usual_update(const ResidualUpdate& update);
+
 /// What update_residual does for a lone rank, faster if rows are many, and in an order of its own. If `rounded` has
 /// codes, it does round_to_fp8 too.
-bool can_update_many_rows(const ResidualUpdate& update);
 void update_many_rows(Stream& stream, Partials mine, const ResidualUpdate& update, const Fp8Inputs& rounded);
 
 /// Products of those and Fp8 weights in groups of kFp8Slab or more: with warpgroups, and for other cards from sm_89.

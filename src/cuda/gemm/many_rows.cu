@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kRowThreads, kAdds ? 2 : 3)
 
 }  // namespace
 
-bool can_update_many_rows(const ResidualUpdate& update) {
+bool is_usual_update(const ResidualUpdate& update) {
   return update.normed.dtype != DType::Float32 && update.residual.width <= 4 * kRowQuads * kRowThreads &&
          update.norm.weight != nullptr && !update.norm.replaces_residual && !update.starts_residual &&
          update.biases[1] == nullptr && update.sum_norm.weight == nullptr && update.scales == nullptr &&

@@ -33,7 +33,7 @@ struct Arguments {
   CUtensorMap scales;
   TileOutput out;
   Linear layer;
-  Range runs[kLeaves];  // Of inputs, in whole slabs. Without a tree there is one.
+  Leaf leaves[kLeaves];  // In whole slabs. Without a tree there is one, of one run.
   int tokens_each;
   int box_rows;  // Tokens in one copy.
   int slots;
@@ -99,10 +99,10 @@ __device__ __forceinline__ void fill_ring(const Arguments& arguments, uint32_t r
   for_each_tile(arguments, [&](const Tile& tile) {
     const int rows = round_up(tile.tokens.count, box);
 #pragma unroll 1
-    for (int run = 0; run < (Kind::kKeepsTree ? kLeaves : 1); ++run) {
-      const int end = arguments.runs[run].end;
+    for (int index = 0; index < (Kind::kKeepsTree ? 2 * kLeaves : 1); ++index) {
+      const Range run = arguments.leaves[index / 2].runs[index % 2];
 #pragma unroll 1
-      for (int column = arguments.runs[run].begin; column < end; column += Kind::kSlab, cursor.advance()) {
+      for (int column = run.begin; column < run.end; column += Kind::kSlab, cursor.advance()) {
         const uint32_t slot = ring + cursor.slot() * arguments.slot_bytes;
         cursor.wait_until_free();
         cursor.expect(inputs ? rows * kPanelRowBytes : kWeightBytes + (Kind::kScales ? kScaleBytes : 0));
@@ -153,16 +153,18 @@ __device__ __forceinline__ void take_tiles(const Arguments& arguments, Shared<Ki
                                            RingCursor cursor) {
   constexpr int kTiles = Kind::kMostTokens / 8;
   pdl_wait();
-  for_each_tile(arguments, [&](const Tile& tile) {
+  // Products in a function that is called are not pipelined, so these must not be left to the compiler's estimate.
+  for_each_tile(arguments, [&](const Tile& tile) __attribute__((always_inline)) {
     TileStore<typename Kind::T, Kind::kScales> store(arguments.layer, arguments.out, tile.tokens,
                                                      tile.output() + group * kGroupRows);
     float sums[kTiles][4];
     const int steps = __shfl_sync(kAllLanes, ceil_div(tile.tokens.count, kTokenStep), 0);
-    with_constant<1, Kind::kMostTokens / kTokenStep>(steps, [&](auto known) {
+    with_constant<1, Kind::kMostTokens / kTokenStep>(steps, [&](auto known) __attribute__((always_inline)) {
       constexpr int kUsed = decltype(known)::value * kTokenStep / 8;
       float used[kUsed][4] = {};
-      const auto sum_run = [&](int run, auto& to) {
-        Kind::sum_run(arguments, shared.ring, group, cursor, ceil_div(arguments.runs[run].size(), Kind::kSlab), to);
+      const auto sum_run = [&](int leaf, auto& to) __attribute__((always_inline)) {
+        const auto slabs = [&](int run) { return ceil_div(arguments.leaves[leaf].runs[run].size(), Kind::kSlab); };
+        Kind::sum_run(arguments, shared.ring, group, cursor, slabs(0) + (Kind::kKeepsTree ? slabs(1) : 0), to);
       };
       if constexpr (Kind::kKeepsTree) {
         sum_tree(used, shared.parked, sum_run);
@@ -207,7 +209,7 @@ inline int choose_tokens(int rows, int pairs, int clusters, int most) {
   return round_up(even_share(rows, best), kTokenStep);
 }
 
-/// All but the maps and the runs.
+/// All but the maps and the leaves.
 template <class Kind>
 Arguments plan(const Stream& stream, const Linear& layer, Rows out, bool adds) {
   constexpr int kStripTokens = 2048;

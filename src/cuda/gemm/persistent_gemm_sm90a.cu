@@ -48,7 +48,7 @@ struct DenseKind {
   }
 };
 
-template <class Element>
+template <class Element, bool kWholeRows>
 struct Fp8Kind {
   using T = Element;
   static constexpr int kSlab = kFp8Slab;
@@ -68,65 +68,64 @@ struct Fp8Kind {
   template <int kTiles>
   static __device__ __forceinline__ void sum_run(const Arguments& arguments, const std::byte* ring, int,
                                                  RingCursor& cursor, int slabs, float (&sums)[kTiles][4]) {
-    Fp8Slab slab;
-    const auto load = [&] {
+    const auto find = [&] {
       const std::byte* slot = ring + cursor.slot() * arguments.slot_bytes;
-      slab.load(shared_address(slot) + kWeightBytes, slot,
-                ring + arguments.slots * arguments.slot_bytes + cursor.slot() * kScaleBytes);
+      return Fp8Slot{slot + kWeightBytes, slot,
+                     ring + arguments.slots * arguments.slot_bytes + cursor.slot() * kScaleBytes};
     };
+    if constexpr (kWholeRows)
+      return sum_whole_rows(sums, cursor, slabs, find, [&](int slot) { cursor.release_to_pair(slot); });
     cursor.wait_until_filled();
-    load();
+    Fp8Slab slab(find());
 #pragma unroll 1
     while (slabs > 0) {
       slab.add_to<kTiles>(sums, [&] {
         cursor.release_to_pair(cursor.slot());
         cursor.advance();
         if (--slabs > 0) cursor.wait_until_filled();
-        load();
+        slab = Fp8Slab(find());
       });
     }
   }
 };
 
 template <class Kind>
-void launch_dense(Stream& stream, Rows in, const Linear& layer, std::span<const Range> runs, Rows out, bool adds) {
+void launch_dense(Stream& stream, Rows in, const Linear& layer, std::span<const Leaf> leaves, Rows out, bool adds) {
   const Matrix& matrix = layer.weight;
   Arguments arguments = plan<Kind>(stream, layer, out, adds);
   arguments.weights = map_panels(as_numbers(matrix.rows_at(matrix.data, matrix.outputs)), kOutputs);
   arguments.inputs = map_panels(in, arguments.box_rows);
-  std::ranges::copy(runs, arguments.runs);
+  std::ranges::copy(leaves, arguments.leaves);
   launch<Kind>(stream, arguments);
 }
 
 }  // namespace
 
 void persistent_gemm(Stream& stream, Rows in, const Linear& layer, Rows out, bool adds) {
-  const Range all[] = {{0, in.width}};
+  const Leaf all[] = {{.runs = {{0, in.width}}}};
   with_16_bit_type(in.dtype, [&]<class T>(T) { launch_dense<DenseKind<T, false>>(stream, in, layer, all, out, adds); });
 }
 
-bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out) {
+bool persistent_ordered_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool adds) {
   if (order.parts[0].size() != kLeaves) return false;
-  Range runs[kLeaves];
-  for (int leaf = 0; leaf < kLeaves; ++leaf) {
-    const Range run = runs[leaf] = order.leaves[leaf].runs[0];
-    const bool is_ragged = run.size() % kPanelWidth != 0 && run.end != in.width;
-    if (run.size() <= 0 || is_ragged || order.leaves[leaf].runs[1].size() > 0) return false;
+  const auto is_ragged = [&](Range run) { return run.size() % kPanelWidth != 0 && run.end != in.width; };
+  for (const Leaf& leaf : order.leaves) {
+    if (leaf.runs[0].size() <= 0 || std::ranges::any_of(leaf.runs, is_ragged)) return false;
   }
   with_16_bit_type(in.dtype,
-                   [&]<class T>(T) { launch_dense<DenseKind<T, true>>(stream, in, layer, runs, out, false); });
+                   [&]<class T>(T) { launch_dense<DenseKind<T, true>>(stream, in, layer, order.leaves, out, adds); });
   return true;
 }
 
 void persistent_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out, bool adds) {
   with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
-    Arguments arguments = plan<Fp8Kind<T>>(stream, layer, out, adds);
+    Arguments arguments = plan<Fp8Kind<T, false>>(stream, layer, out, adds);
     arguments.weights = map_tiles(layer.weight, kOutputs, kFp8Slab / kBlockInputs);
     arguments.scales = map_group_scales(layer.weight, kOutputs, 1);
     arguments.inputs = map_byte_panels(in.codes, in.count, in.width, arguments.box_rows);
     arguments.out.token_scales = in.scales;
-    arguments.runs[0] = {first_fp8_slab(layer.weight), in.width};
-    launch<Fp8Kind<T>>(stream, arguments);
+    arguments.leaves[0].runs[0] = {first_fp8_slab(layer.weight), in.width};
+    (layer.weight.scales.count == 1 ? launch<Fp8Kind<T, true>> : launch<Fp8Kind<T, false>>)(stream, arguments);
   });
 }
 

@@ -21,6 +21,9 @@ struct Arguments {
   Rows out;
   bool prefetches = false;  // While it waits, a block asks L2 for all of its weights.
   int following_each = 0;   // Bytes of the next product's weights that each of its last blocks asks for, as it ends.
+  bool adds = false;        // To a float32 `out`, for a layer without an activation.
+  const float* residual = nullptr;  // For a Reader that makes `in` from this row and this norm.
+  Norm norm;
 };
 
 /// Trades halves between lanes, so that the first product of mma_32 has a slab's first 16 columns.
@@ -143,8 +146,12 @@ struct Meeting {
       for (int i = 0; i < kLeaves; ++i) term[i] = i < leaves.size() ? sums[leaves.begin + i][token][row] : 0;
       return tree_sum(term) + biases[row];
     };
-    store_result<typename Sums::T>(arguments.layer, index % kBand, total, corner, arguments.out.dtype,
-                                   (rows_down + token) * arguments.out.stride + index % kBand);
+    const ptrdiff_t offset = (rows_down + token) * arguments.out.stride + index % kBand;
+    if (arguments.adds) {  // Each gets one term, so the order is fixed. Unlike a load, this is not waited for.
+      atomicAdd(settled(reinterpret_cast<float*>(corner)) + offset, total(index % kBand));
+    } else {
+      store_result<typename Sums::T>(arguments.layer, index % kBand, total, corner, arguments.out.dtype, offset);
+    }
   }
 };
 

@@ -1,5 +1,6 @@
 // The small-M kernel for weights that are not quantised. They are stored row by row.
 
+#include "cuda/gemm/normed_row.cuh"
 #include "cuda/gemm/small_m.cuh"
 
 namespace shardwise::cuda {
@@ -183,6 +184,13 @@ struct Dense {
   }
 };
 
+/// A lane's piece of a slab of inputs, if the warp holds eight slabs in order.
+__device__ __forceinline__ uint4 handed_round(const uint4& held, int slab) {
+  const int holder = slab % (kWarp / kPieces) * kPieces + lane_index() % kPieces;
+  const auto take = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, holder); };
+  return {take(held.x), take(held.y), take(held.z), take(held.w)};
+}
+
 /// For a lone row. A warp loads the inputs of eight slabs at once and hands them round, which leaves its registers to
 /// the weights. The bits are those of sum_dense_leaf.
 template <class T, int kDepth>
@@ -202,12 +210,7 @@ struct LoneRow {
       const int slot = first + lane_index() / kPieces;
       inputs[first / kAtOnce] = load_cached(round.piece(row, slot), round.present(slot));
     };
-    const auto add = [&](int slot) {
-      const uint4& held = inputs[slot / kAtOnce];
-      const int holder = slot % kAtOnce * kPieces + lane_index() % kPieces;
-      const auto take = [&](uint32_t word) { return __shfl_sync(kAllLanes, word, holder); };
-      sums.add(weights.slots[slot], {{take(held.x), take(held.y), take(held.z), take(held.w)}});
-    };
+    const auto add = [&](int slot) { sums.add(weights.slots[slot], {handed_round(inputs[slot / kAtOnce], slot)}); };
     pdl_wait();
 #pragma unroll
     for (int first = 0; first < kDepth; first += kAtOnce) fetch_inputs(first);
@@ -222,6 +225,33 @@ struct LoneRow {
     }
 #pragma unroll
     for (int slot = 0; slot < kDepth; ++slot) add(slot);
+  }
+};
+
+/// For a lone row that it norms itself. The first block also stores that, for whatever else reads it.
+template <class T, int kDepth>
+struct NormedRow {
+  using Sums = TensorCoreSums<T, 16, 8, kDepth>;
+  static constexpr int kBlocks = kDepth == 4 ? 3 : 2;
+
+  static __device__ __forceinline__ void sum_leaf(const Arguments& arguments, int first_output, int, Sums& sums) {
+    const Leaf& leaf = arguments.order.leaves[warp_index()];
+    const NormedLeaf<T> row(arguments.norm, leaf.runs[0]);
+    Rounds<T, kDepth> round(leaf);
+    WeightPieces<Sums> weights(arguments.layer.weight, first_output, round);
+    pdl_wait();
+    const uint4 inputs = row.take(arguments.residual, first_output == 0 ? arguments.in.row<T>(0) : nullptr);
+#pragma unroll 1
+    for (int first = 0;; first += kDepth) {
+      const bool is_last = round.is_last();
+      round.advance();
+#pragma unroll
+      for (int slot = 0; slot < kDepth; ++slot) {
+        sums.add(weights.slots[slot], {handed_round(inputs, first + slot)});
+        weights.fetch(round, slot);
+      }
+      if (is_last) return;
+    }
   }
 };
 
@@ -256,14 +286,37 @@ void launch_on_tensor_cores(Stream& stream, const Arguments& arguments) {
   launch<Dense<TensorCoreSums<T, 16, 8, 4, kAsTiled>, kRegroupsEarly>>(stream, arguments);
 }
 
-}  // namespace
-
-void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+Arguments arguments_for(Rows in, const Linear& layer, const SumOrder& order, Rows out) {
   // Small products wait on latency, and others on memory. Prefetching speeds up the first and slows the second.
   constexpr size_t kSmallBytes = 6 << 20;
   const Matrix& matrix = layer.weight;
   const bool is_small = matrix.row_bytes() * matrix.outputs <= kSmallBytes;
-  const Arguments arguments{in, layer, order, out, is_small, is_small ? 0 : following_each(in, layer, out)};
+  return {in, layer, order, out, is_small, is_small ? 0 : following_each(in, layer, out)};
+}
+
+}  // namespace
+
+void add_row_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows sums) {
+  Arguments arguments = arguments_for(in, layer, order, sums);
+  arguments.adds = true;
+  with_16_bit_type(in.dtype, [&]<class T>(T) {
+    if (!launch_lone_row<T>(stream, arguments)) launch_on_tensor_cores<T, false>(stream, arguments);
+  });
+}
+
+void normed_row_gemm(Stream& stream, const ResidualUpdate& update, const Linear& layer, const SumOrder& order,
+                     Rows out) {
+  Arguments arguments = arguments_for(update.normed, layer, order, out);
+  arguments.residual = update.residual.row<float>(0);
+  arguments.norm = update.norm;
+  const bool fits = layer.outputs() / 16 <= 2 * stream.multiprocessors();
+  with_16_bit_type(update.normed.dtype, [&]<class T>(T) {
+    fits ? launch<NormedRow<T, 8>>(stream, arguments) : launch<NormedRow<T, 4>>(stream, arguments);
+  });
+}
+
+void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& order, Rows out, bool keeps_order) {
+  const Arguments arguments = arguments_for(in, layer, order, out);
   if (splits_floats(stream, in.dtype, keeps_order)) {
     if (rows_together(in, layer) <= 8) return launch<Dense<TensorCoreSums<float, 16, 8, 4>>>(stream, arguments);
     return launch<Dense<TensorCoreSums<float, 32, 32, 2>>>(stream, arguments);
@@ -278,7 +331,7 @@ void small_m_gemm(Stream& stream, Rows in, const Linear& layer, const SumOrder& 
   }
   with_16_bit_type(in.dtype, [&]<class T>(T) {
     if (keeps_order && stream.has_warpgroups()) {
-      if (is_small) return launch_on_tensor_cores<T, true, true>(stream, arguments);
+      if (arguments.prefetches) return launch_on_tensor_cores<T, true, true>(stream, arguments);
       return launch_on_tensor_cores<T, true>(stream, arguments);
     }
     if (launch_lone_row<T>(stream, arguments)) return;

@@ -8,7 +8,7 @@ namespace {
 
 using namespace tiled;
 
-template <class T, int kGroups, int kTokens>
+template <class T, int kGroups, int kTokens, bool kWholeRows = false>
 struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
   static constexpr int kSlab = kFp8Slab;
   static constexpr bool kRunsStartSlabs = true;
@@ -22,18 +22,21 @@ struct Fp8Tile : Tiling<T, kGroups, kTokens, false, (kTokens > 64) ? 1 : 2> {
 
   static __device__ __forceinline__ void add_leaf(const Arguments& arguments, const Leaf& leaf, const std::byte* ring,
                                                   int, RingCursor& cursor, float (&sums)[kTokens / 8][4]) {
+    const auto find = [&] {
+      const std::byte* slot = ring + cursor.slot() * arguments.slot_bytes;
+      const std::byte* tiles = slot + kTokens * kPanelRowBytes;
+      return Fp8Slot{slot, tiles, tiles + kGroups * kGroupRows * kSlab};
+    };
+    if constexpr (kWholeRows) {
+      if (const int slabs = ceil_div(leaf.runs[0].size(), kSlab); slabs > 0)
+        sum_whole_rows(sums, cursor, slabs, find, [&](int slot) { cursor.release(slot); });
+      return;
+    }
     for_each_slab<Fp8Tile>(leaf, [&](int, Range) {
       cursor.wait_until_filled();
-      add_slab(ring + cursor.slot() * arguments.slot_bytes, sums);
+      Fp8Slab(find()).add_to<kTokens / 8>(sums, [] {});
       cursor.release();
     });
-  }
-
-  static __device__ __forceinline__ void add_slab(const std::byte* slot, float (&sums)[kTokens / 8][4]) {
-    const std::byte* tiles = slot + kTokens * kPanelRowBytes;
-    Fp8Slab slab;
-    slab.load(shared_address(slot), tiles, tiles + kGroups * kGroupRows * kSlab);
-    slab.add_to<kTokens / 8>(sums, [] {});
   }
 };
 
@@ -55,13 +58,19 @@ void launch_fp8(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows o
 }  // namespace
 
 void wgmma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows out) {
-  // The largest tiles pay only if they occupy the GPU.
+  const bool sums_whole_rows = layer.weight.scales.count == 1;
+  // The largest tiles pay only if they occupy the GPU. With whole rows smaller ones wait for L2, so there it is enough
+  // that clusters of two do.
   const int tiles = count_tiles<Fp8Tile<__half, 2, 256>>(in.count, layer);
-  const bool has_many = tiles >= stream.multiprocessors() * 2 / 3;
+  const bool has_many =
+      tiles >= (sums_whole_rows ? stream.multiprocessors() * 5 / 11 : stream.multiprocessors() * 2 / 3);
   const int each = even_share(rows_together(out, layer), has_many ? 256 : 128);
   with_16_bit_type(layer.weight.dtype, [&]<class T>(T) {
     with_ceiling<32, 64, 128, 192, 256>(each, [&](auto tokens) {
       constexpr int kTokens = decltype(tokens)::value;
+      if constexpr (kTokens > 64) {  // With fewer, the time goes into reading the weights.
+        if (sums_whole_rows) return launch_fp8<Fp8Tile<T, 2, kTokens, true>>(stream, in, layer, out);
+      }
       launch_fp8<Fp8Tile<T, kTokens <= 64 ? 1 : 2, kTokens>>(stream, in, layer, out);
     });
   });

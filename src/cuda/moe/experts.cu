@@ -126,7 +126,7 @@ __global__ void permute_kernel(const Routing routing, Rows in, Rows sorted) {
 
 /// T is the type of the biases. The routing is in L2 before the wait; see begin_product.
 template <class T>
-__global__ void combine_kernel(const Choices choices, const ExpertResults from, Partials to) {
+__global__ void combine_kernel(const Choices choices, const ExpertResults from, Partials to, bool adds) {
   constexpr int kAtOnce = 9;  // Eight choices and a shared expert are the usual most.
   pdl_launch_dependents();
   const auto row = static_cast<int>(blockIdx.x);
@@ -136,7 +136,9 @@ __global__ void combine_kernel(const Choices choices, const ExpertResults from, 
   const int token = choices.token_of(row);
   const Range terms = choices.terms_of(row);
   const float* weights = choices.weights + token * choices.terms();
+  float* out = to.part(part).row<float>(row) + column;
   Float4 sum{};
+  Float4 old{};
   if (terms.end > choices.top_k && from.biases != nullptr && part == 0) {
 #pragma unroll 4
     for (int i = 0; i < choices.top_k; ++i)
@@ -157,6 +159,7 @@ __global__ void combine_kernel(const Choices choices, const ExpertResults from, 
       scales[i] = choices.apart ? 1 : __ldcg(weights + term);
     }
     pdl_wait();
+    old = bits_as<Float4>(load_cached(out, adds));
     Float4 results[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) results[i] = bits_as<Float4>(load_cached(rows[i] + column, first + i < end));
@@ -164,7 +167,7 @@ __global__ void combine_kernel(const Choices choices, const ExpertResults from, 
     for (int i = 0; i < kAtOnce; ++i) sum = sum + results[i] * scales[i];
   }
   pdl_wait();
-  store_float4(to.part(part).row<float>(row) + column, sum);
+  store_float4(out, adds ? old + sum : sum);
 }
 
 /// A size that most experts' tokens fit into, and that the products have kernels for.
@@ -197,9 +200,10 @@ ExpertTiles route(Stream& stream, const Routing& routing, Rows in, Rows sorted, 
   return list;
 }
 
-void combine_experts(Stream& stream, const Choices& choices, const ExpertResults& from, Partials to) {
+void combine_experts(Stream& stream, const Choices& choices, const ExpertResults& from, Partials to, bool adds) {
   const dim3 grid(to.first.count, ceil_div(to.first.width, 4 * kThreads), to.count);
-  with_type(from.dtype, [&]<class T>(T) { stream.launch(combine_kernel<T>, {grid, kThreads}, choices, from, to); });
+  with_type(from.dtype,
+            [&]<class T>(T) { stream.launch(combine_kernel<T>, {grid, kThreads}, choices, from, to, adds); });
 }
 
 }  // namespace shardwise::cuda

@@ -14,6 +14,7 @@ class AttentionBlock final : public Block {
     return output_.forward(step);
   }
 
+  bool starts_with_linear() const override { return heads_.starts_with_linear(); }
   void append(const StepContext& step) const override { heads_.append(step); }
 
  private:
@@ -144,9 +145,14 @@ void AttentionHeads::forward(const StepContext& step, Rows out) const {
   if (indexer_) indexer_->append(step);
   const SparseKeys keys = indexer_ ? indexer_->choose(step) : SparseKeys{};
   qkv_.forward(step, step.normed, projected);
-  adjust(step, rules_, qkv);
-  indexer_ ? step.backend.sparse_attention(step, rotating(step), keys, qkv, out)
-           : step.backend.attention(step, rotating(step), qkv, out);
+  Attention attention = rotating(step);
+  if (const std::optional<HeadNorms> norms = step.backend.fused_norms(rules_, attention)) {
+    attention.norms = *norms;
+  } else {
+    adjust(step, rules_, qkv);
+  }
+  indexer_ ? step.backend.sparse_attention(step, attention, keys, qkv, out)
+           : step.backend.attention(step, attention, qkv, out);
   if (spec_.gated) step.backend.gate({.sigmoid = true}, gates, out);
 }
 

@@ -18,6 +18,9 @@ class AttentionHeads {
   void forward(const StepContext& step, Rows out) const;
   void append(const StepContext& step) const;
 
+  /// See Block.
+  bool starts_with_linear() const { return !indexer_; }
+
  private:
   void declare_rules(Declarations& out);
   void declare_projection(Declarations& out);

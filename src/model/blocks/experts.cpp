@@ -78,6 +78,13 @@ Partials RoutedExperts::outputs(const StepContext& step) const {
   return {step.scratch(outputs_).rows(0, step.row_count * choices_.top_k), columns_.split().order.part_count};
 }
 
+ExpertResults RoutedExperts::results(const StepContext& step, Partials shared) const {
+  ExpertResults results = biases_;
+  results.routed = outputs(step);
+  results.shared = shared;
+  return results;
+}
+
 void RoutedExperts::forward(const StepContext& step, Routing routing, Rows in) const {
   routing.choices = choices(step);
   routing.tiles = reinterpret_cast<ExpertTile*>(step.scratch(tiles_).data);
@@ -92,11 +99,14 @@ BlockOutput RoutedExperts::combine(const StepContext& step, Partials shared) con
   const Choices chosen = choices(step);
   const int terms = chosen.apart ? chosen.terms() : 1;
   const Partials partials = step.collective.partials(step.row_count * terms).narrowed(down_.outputs_each);
-  ExpertResults results = biases_;
-  results.routed = outputs(step);
-  results.shared = shared;
-  step.backend.combine_experts(chosen, results, partials);
+  step.backend.combine_experts(chosen, results(step, shared), partials);
   return {.partials = partials, .terms = terms, .scales = chosen.apart ? chosen.weights : nullptr};
+}
+
+BlockOutput RoutedExperts::conclude(const StepContext& step, Partials shared) const {
+  if (step.plain_bias == Vector{} && step.backend.add_experts(choices(step), results(step, shared), step.residual))
+    return {.partials = {.count = 0}};
+  return combine(step, shared);
 }
 
 MlpColumns shared_expert(const MoeSpec& spec, Declarations& out) {

@@ -33,7 +33,11 @@ class RoutedExperts {
   /// Then gives the rank's partial sums, in the experts' outer width.
   BlockOutput combine(const StepContext& step, Partials shared = {.count = 0}) const;
 
+  /// The same as the last thing that a block does. See StepContext::conclude.
+  BlockOutput conclude(const StepContext& step, Partials shared) const;
+
  private:
+  ExpertResults results(const StepContext& step, Partials shared) const;
   Choices choices(const StepContext& step) const;
   Partials outputs(const StepContext& step) const;
 

@@ -24,6 +24,8 @@ class MlpBlock final : public Block {
     return step.conclude(step.scratch(inner_), down_, columns_.split().order, adapters_);
   }
 
+  bool starts_with_linear() const override { return true; }
+
  private:
   MlpColumns columns_;
   Scratch inner_;

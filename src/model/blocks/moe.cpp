@@ -46,8 +46,10 @@ class MoeBlock final : public Block {
     const Partials shared{step.scratch(shared_sums_).rows(0, step.row_count), shared_ ? shared_->parts() : 0};
     if (shared_) shared_->forward(step, shared);
     routed_->forward(step, routing, step.normed);
-    return routed_->combine(step, shared);
+    return routed_->conclude(step, shared);
   }
+
+  bool starts_with_linear() const override { return true; }
 
  private:
   RouterLogits router_;

@@ -28,6 +28,7 @@ struct AttentionCase {
   Alibi alibi = Alibi::None;
   int rotary_pairs = 0;
   RotaryLayout rotary_layout = RotaryLayout::Halves;
+  bool norms = false;  // Of queries and keys, for a 16-bit type.
   bool causal = true;
   Range image;             // Positions that see each other. No step may end among them.
   bool overflows = false;  // Each run of drafts ends in one more, which is all NaN.
@@ -89,10 +90,11 @@ class AttentionProblem {
         entry = entry < 0 ? -1 : 1;
       }
       if (layer_.has_codes()) vary_scales(qkv_.back(), seed);
+      const Values normed = given.norms ? make_normable(qkv_.back(), seed) : qkv_.back();
       // The operation takes any pair of factors for a cosine and a sine.
       angles_.emplace_back(positions.end, 2 * given.rotary_pairs,
                            [&](int row, int i) { return pick(5, seed + 1, row, i) / 2.0F - 1; });
-      Values rotated = rotate(qkv_.back(), angles_.back());
+      Values rotated = rotate(normed, angles_.back());
       if (layer_.has_codes())
         for_each_cached_head(rotated, [](int, int, std::span<float> head) { round_to_codes(head); });
       for (int position = positions.begin; position < positions.end; ++position) {
@@ -164,6 +166,40 @@ class AttentionProblem {
       for (float& element : head.first(case_.size - case_.latent))
         element = std::ldexp(element, case_.latent > 0 ? exponent : -exponent);
     });
+  }
+
+  static float norm_weight(bool of_queries, int d) { return pick(3, 99, of_queries ? 0 : 1, d) / 8.0F - 0.75F; }
+
+  /// Gives each query and key a root mean square that is a power of two, and returns what their norms make of them.
+  Values make_normable(Values& qkv, int seed) const {
+    constexpr float kSizes[] = {2, 1, 1, 1, 1, 0, 0, 0};  // For each eighth of a head.
+    const int size = case_.size;
+    Values normed = qkv;
+    for (int row = 0; row < qkv.rows; ++row) {
+      for (int i = 0; i < layer_.value_column(0); ++i) {
+        const int head = i / size;
+        const float unit =
+            std::copysign(kSizes[(i + pick(size, seed + 2000, row, head)) % size * 8 / size], qkv[row][i]);
+        qkv[row][i] = std::ldexp(unit, pick(7, seed + 3000, row, head) - 3);
+        normed[row][i] = unit * (norm_weight(head < layer_.heads.size(), i % size) + 1);
+      }
+    }
+    return normed;
+  }
+
+  HeadRules norm_rules(Device& device) const {
+    const auto norm = [&](bool of_queries) {
+      return Norm{.weight = device.vector({1, case_.size, [&](int, int d) { return norm_weight(of_queries, d); }}),
+                  .kind = NormKind::Rms,
+                  .epsilon = 1e-9F,
+                  .width = case_.size,
+                  .offset = 1};
+    };
+    return {.heads = layer_.heads.size(),
+            .kv_heads = layer_.kv_heads.size(),
+            .head_stride = case_.size,
+            .query_norm = norm(true),
+            .key_norm = norm(false)};
   }
 
   Values rotate(Values qkv, const Values& angles) const {
@@ -285,7 +321,12 @@ class AttentionProblem {
     const Norm ones{.weight = device.vector({1, layer.value_width(), [](int, int) { return 1.0F; }}),
                     .kind = NormKind::Rms,
                     .width = layer.latent};
+    const HeadRules rules = case_.norms ? norm_rules(device) : HeadRules{};
+    const std::optional<HeadNorms> fused = device.backend().fused_norms(rules, layer);
+    EXPECT_EQ(fused.has_value(), case_.norms && !device.target().reproducible);
+    layer.norms = fused.value_or(HeadNorms{});
     const auto forward = [&](const Step& step) {
+      if (case_.norms && !fused) device.backend().adjust_heads(step, rules, in);
       if (layer.latent > 0) {
         device.backend().append_latents(step, {layer, ones}, in.columns(layer.key_column(0), layer.head_stride));
         layer.appends = false;
@@ -537,6 +578,24 @@ OP_TEST(attention_applies_rotation_alibi_and_cap) {
   check_attention(device, "ALiBi", {.heads = {1, 4}, .alibi = Alibi::Float32, .sequences = step});
   check_attention(device, "bfloat16 ALiBi", {.heads = {1, 4}, .alibi = Alibi::BFloat16, .sequences = step});
   check_attention(device, "cap", {.window = 100, .cap = 1.5F, .sequences = step});
+}
+
+OP_TEST(attention_norms_queries_and_keys_on_its_way) {
+  if (!device.target().on_gpu || device.target().dtype == DType::Float32) return;
+  for (const int size : {64, 128, 256}) {
+    const auto check = [&](const char* name, std::vector<SequenceCase> sequences) {
+      check_attention(device, str_cat("norms of ", size, name),
+                      {.heads = {1, 12},
+                       .group = 5,
+                       .size = size,
+                       .rotary_pairs = size / 2,
+                       .norms = true,
+                       .sequences = std::move(sequences)});
+    };
+    check(" in chunks", step_of({0, 300}, {{60, 70}}));
+    check(" in streams", step_of({3, 900, 900, 1000, 1100, 1100, 1200, 1200, 1300, 1400, 1500}, {}));
+    check(" with drafts", drafts_of({{62, 66}}));
+  }
 }
 
 OP_TEST(no_row_attends_to_padding_and_an_encoder_sees_ahead) {

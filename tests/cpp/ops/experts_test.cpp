@@ -144,6 +144,13 @@ class Routed {
         sum.add(term(row / rows, row % rows, i, column) * Bounded{weights_[row % rows * terms + i]});
       return sum.total(terms + (results.biases != nullptr ? case_.top_k : 0));
     });
+    if (apart || count > 1) return;
+    const Values before = random_values(DType::Float32, 23, rows, parts.width);
+    const Values added = device_.read(out);
+    const Rows sums = device_.input(DType::Float32, before);
+    EXPECT_TRUE(device_.backend().add_experts(choices, results, sums));
+    expect_equal("residual", device_.read(sums),
+                 {rows, parts.width, [&](int row, int column) { return before[row][column] + added[row][column]; }});
   }
 
  private:

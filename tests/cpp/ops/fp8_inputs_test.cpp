@@ -95,6 +95,41 @@ OP_TEST(fp8_inputs_are_kept_or_rounded_to_the_nearest_under_their_rows_scale) {
   }
 }
 
+// With one scale for a row of weights, Hopper sums all of it in the tensor cores' 13 bits. Errors add in squares, so
+// one that is a quarter of the rounding's adds 3% to that. The shapes are for each kernel.
+OP_TEST(summing_a_whole_row_in_fp8_errs_much_less_than_rounding_its_inputs) {
+  constexpr int kInputs = 14'352;
+  const Target& target = device.target();
+  if (target.kernels != "sm_90" || !may_round_inputs(target, INT32_MAX)) return;
+  const Weights weights(device, {{WeightFormat::Fp8, 0, true}, 0}, Grain::Fine, Product::kWeightPeriod, kInputs);
+  const Values given = random_values(target.dtype, 41, Product::kInputPeriod, kInputs);
+  Values rounded = given;
+  for (int row = 0; row < rounded.rows; ++row) round_row_to_e4m3({rounded[row], rounded[row] + kInputs});
+  const Leaf all{.runs = {{0, kInputs}}};
+  const auto products = [&](const Values& x) {
+    return Expected(x.rows, Product::kWeightPeriod,
+                    [&](int row, int column) { return weights.dot(x[row], column, {&all, 1}); });
+  };
+  const Expected exact = products(given);
+  const Expected of_rounded = products(rounded);
+  const Rows in = device.input(device.activations(), repeated(given, 1100));
+  for (const auto& [rows, outputs] : {std::pair{100, 144}, {190, 11'280}, {250, 11'280}, {300, 8208}, {1100, 4112}}) {
+    const Device::Scope scope(device);
+    const Rows out = device.output(DType::Float32, rows, outputs);
+    device.backend().linear(in.rows(0, rows), {.weight = weights.pack(outputs)}, out);
+    const Values found = device.read(out);
+    double summing = 0;
+    double rounding = 0;
+    for (int i = 0; i < rows * outputs; ++i) {
+      const double value = Product::answer(of_rounded, i / outputs, i % outputs).value;
+      summing += std::pow(found.cells[i] - value, 2);
+      rounding += std::pow(Product::answer(exact, i / outputs, i % outputs).value - value, 2);
+    }
+
+    EXPECT_LT(std::sqrt(summing / rounding), 0.25) << rows << " rows";
+  }
+}
+
 OP_TEST(fp8_inputs_of_a_row_do_not_depend_on_other_rows) {
   constexpr float kFactors[] = {1, 0x1p15F, 1, 0, NAN};
   const Product product(device, kFp8Inputs, Grain::Fine, kFp8Width, {.outputs = device.target().on_gpu ? 2064 : 48});

@@ -12,6 +12,15 @@ bool has_persistent_products(const Target& target) {
   return target.kernels == "sm_90" && target.dtype != DType::Float32;
 }
 
+/// Leaves of 64 inputs in each run, but for the last, which takes the rest.
+SumOrder whole_slabs(int inputs, bool parallel) {
+  SumOrder order{.parts = {{0, kLeaves}}, .leaf_count = kLeaves, .part_count = 1};
+  const int runs = parallel ? 2 * kLeaves : kLeaves;
+  for (int i = 0; i < runs; ++i)
+    order.leaves[i % kLeaves].runs[i / kLeaves] = {64 * i, i + 1 < runs ? 64 * i + 64 : inputs};
+  return order;
+}
+
 // Several tiles for each block, two strips of tokens, and a last cluster whose second block has no outputs.
 OP_TEST(blocks_take_one_tile_after_another) {
   constexpr int kRows = 2100;
@@ -75,17 +84,32 @@ OP_TEST(many_reproducible_rows_have_the_bits_of_few) {
   expect_equal("results", results(in.count), repeated(results(Product::kInputPeriod), in.count));
 }
 
+OP_TEST(many_reproducible_rows_have_the_bits_of_few_in_leaves_of_two_runs) {
+  constexpr int kInputs = 1104;
+  constexpr int kOutputs = 4112;
+  if (!device.target().on_gpu || !device.target().reproducible) return;
+  const Product product(device, WeightFormat::Dense, Grain::Fine, kInputs, {.outputs = kOutputs});
+  const Rows in = device.input(device.activations(), product.inputs(700));
+  const auto results = [&](int rows) {
+    const Rows out = device.output(DType::Float32, rows, kOutputs);
+    device.backend().linear_partials(in.rows(0, rows), product.layer(), whole_slabs(kInputs, true), {out});
+    return device.read(out);
+  };
+  expect_equal("results", results(in.count), repeated(results(Product::kInputPeriod), in.count));
+}
+
 OP_TEST(a_product_is_added_to_the_residual_or_leaves_it_alone) {
+  constexpr int kInputs = 528;
   constexpr int kOutputs = 2128;
   const Target& target = device.target();
   const Values before = repeated(random_values(DType::Float32, 60, 7, kOutputs), target.on_gpu ? 1190 : 7);
   for (const PartFormat format : kPersistentFormats) {
     const Device::Scope scope(device);
-    const Product product(device, format, Grain::Coarse, 272, {.outputs = kOutputs, .biased = true});
+    const Product product(device, format, Grain::Coarse, kInputs, {.outputs = kOutputs, .biased = true});
     const Rows in = device.input(device.activations(), product.inputs(before.rows));
     const Rows sums = device.input(DType::Float32, before);
-    const bool adds = device.backend().add_linear(in, product.layer(), sums);
-    EXPECT_EQ(adds, has_persistent_products(target) && !target.reproducible);
+    const bool adds = device.backend().add_linear(in, product.layer(), whole_slabs(kInputs, false), sums);
+    EXPECT_EQ(adds, has_persistent_products(target) && (!target.reproducible || format.codes == WeightFormat::Dense));
     const Expected answers = product.answers(DType::Float32);
     expect_close(format.name(), device.read(sums), [&](int row, int column) {
       const Bounded old{before[row][column]};
