@@ -113,6 +113,30 @@ void Transformer::keep_outputs(StepContext& step, const Norm& norm) const {
                                       update);
 }
 
+bool Transformer::enter(size_t index, StepContext& step, Partials partials, ResidualUpdate update,
+                        std::span<float> hidden) {
+  const std::optional<int> layer = blocks_.layer(index);
+  const bool records = layer && step.batch.hidden_states == HiddenStates::All;
+  const bool is_read = records || (layer && taps_.has(*layer));
+  // A block's own norm may overwrite its input, and must then wait until that is read.
+  const bool follows_embedding_norm = index == 0 && embedding_norm_;
+  const bool waits = follows_embedding_norm || (is_read && spec_.norm_placement == NormPlacement::BeforeKept);
+  const bool drops_rows = index + 1 == blocks_.size() && ends_with_outputs(step);
+  if ((waits && !follows_embedding_norm) || drops_rows) update.norm = {};
+  update.feeds_linear = shard_.ranks == 1 && !is_read && !waits && !drops_rows && step.adapter_tile_count == 0 &&
+                        blocks_.block(index).starts_with_linear();
+  step.collective.all_reduce_add_norm(partials, update);
+  if (drops_rows && step.output_count == 0) return false;
+  if (drops_rows) keep_outputs(step, blocks_.input_norm(index));
+  if (layer) taps_.capture(step, *layer);
+  if (records) {
+    step.collective.all_gather_residual(step.residual);
+    record(step, *layer, step.residual, spec_.hidden, hidden);
+  }
+  if (waits) step.collective.normalize(step.update(blocks_.input_norm(index)));
+  return true;
+}
+
 void Transformer::forward(StepContext step, std::span<float> hidden) {
   find_residual(step);
   blocks_.prepare(step);
@@ -123,28 +147,8 @@ void Transformer::forward(StepContext step, std::span<float> hidden) {
   ResidualUpdate update = step.update(embedding_norm_.value_or(blocks_.input_norm(0)));
   update.starts_residual = true;
   for (size_t index = 0; index < blocks_.size(); ++index) {
-    const std::optional<int> layer = blocks_.layer(index);
-    const bool records = layer && step.batch.hidden_states == HiddenStates::All;
-    const bool is_read = records || (layer && taps_.has(*layer));
-    // A block's own norm may overwrite its input, and must then wait until that is read.
-    const bool follows_embedding_norm = index == 0 && embedding_norm_;
-    const bool waits = follows_embedding_norm || (is_read && spec_.norm_placement == NormPlacement::BeforeKept);
-    const bool drops_rows = index + 1 == blocks_.size() && ends_with_outputs(step);
-    if ((waits && !follows_embedding_norm) || drops_rows) update.norm = {};
-    const bool is_alone = shard_.ranks == 1;
-    update.feeds_linear = is_alone && !is_read && !waits && !drops_rows && step.adapter_tile_count == 0 &&
-                          blocks_.block(index).starts_with_linear();
-    step.collective.all_reduce_add_norm(output.partials, update);
-    if (drops_rows && step.output_count == 0) return;
-    if (drops_rows) keep_outputs(step, blocks_.input_norm(index));
-    if (layer) taps_.capture(step, *layer);
-    if (records) {
-      step.collective.all_gather_residual(step.residual);
-      record(step, *layer, step.residual, spec_.hidden, hidden);
-    }
-    if (waits) step.collective.normalize(step.update(blocks_.input_norm(index)));
-
-    if (is_alone) step.plain_bias = blocks_.plain_bias(index);
+    if (!enter(index, step, output.partials, update, hidden)) return;
+    if (shard_.ranks == 1) step.plain_bias = blocks_.plain_bias(index);
     output = blocks_.block(index).forward(step);
     update = blocks_.update_after(index, step, output);
     if (const std::optional<int> ended = blocks_.ended_layer(index); ended && images_add_to(step.batch, *ended)) {

@@ -52,6 +52,10 @@ class Transformer {
   Rows receive_streams(const StepContext& step) const;
   void forward_streams(StepContext& step, std::span<float> hidden);
   void keep_embeddings(StepContext& step) const;
+
+  /// The all-reduce before a block, and what reads its result. Returns false if no row needs the block.
+  bool enter(size_t index, StepContext& step, Partials partials, ResidualUpdate update, std::span<float> hidden);
+
   bool ends_with_outputs(const StepContext& step) const;
   void keep_outputs(StepContext& step, const Norm& norm) const;
   void find_residual(StepContext& step) const;

@@ -45,6 +45,18 @@ __device__ __forceinline__ void norm_head(const Attention& layer, Pack<T, 4> (&h
     held[i / 4].at[i % 4] = normed(layer, held[i / 4].at[i % 4], factor, weights[i / 4].at[i % 4]);
 }
 
+/// The same for the heads from `first` on, of which a lane has the dimensions from `low` and from `high` on.
+template <class T, int kCount>
+__device__ __forceinline__ void norm_heads(const Attention& layer, Pack<T, 4> (&held)[kCount][2], int first,
+                                           int queries, int low, int high) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto* weights =
+        reinterpret_cast<const Pack<T, 4>*>(first + i < queries ? layer.norms.query : layer.norms.key);
+    norm_head(layer, held[i], {weights[low / 4], weights[high / 4]});
+  }
+}
+
 /// In place. A thread takes kPairs neighbouring pairs of a head, of a few heads at a time.
 template <int kPairs, bool kHalves, bool kNorms = false, class T>
 __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, Range kv_heads, T* qkv) {
@@ -72,14 +84,7 @@ __device__ __forceinline__ void rotate_pairs(const Attention& layer, int index, 
     for (int i = 0; i < 2 * kBatch; ++i) held[i / 2][i % 2] = part_of(i / 2, i % 2);
 #pragma unroll
     for (int j = 0; j < kPairs; ++j) angle[j] = angles[j];
-    if constexpr (kNorms) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const auto* weights =
-            reinterpret_cast<const Part*>(head + i < queries.size() ? layer.norms.query : layer.norms.key);
-        norm_head(layer, held[i], {weights[place_of(0) / kPairs], weights[place_of(1) / kPairs]});
-      }
-    }
+    if constexpr (kNorms) norm_heads(layer, held, head, queries.size(), place_of(0), place_of(1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (head + i >= heads) break;

@@ -90,7 +90,8 @@ void mma_fp8_gemm(Stream& stream, const Fp8Inputs& in, const Linear& layer, Rows
 #define SHARDWISE_HAS_FP8_MMA (CUDART_VERSION >= 12040)  // Older toolkits lack Ada's instruction.
 
 /// Tensor cores keep few bits of a sum of fp8 products, so after this many it joins one in float32, with its scale.
-/// Slabs count from the whole matrix's first input, so a part's first may start before the part does.
+/// Only Hopper's sum_whole_rows does without. Slabs count from the whole matrix's first input, so a part's first may
+/// start before the part does.
 inline constexpr int kFp8Slab = 128;
 SHARDWISE_SHARED int first_fp8_slab(const Matrix& matrix) { return -(matrix.scales.lead % kFp8Slab); }
 
