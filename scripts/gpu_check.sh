@@ -33,8 +33,11 @@ bench() {
   local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256}) narrow=(--peer shardwise:int8 --peer shardwise:int4)
   local recent=(qwen3.5-9b gemma-4-31b gpt-oss-20b qwen3.5-35b-a3b-half glm-4.7-flash-half nemotron-3-nano-half)
   mkdir -p build &&
-    "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers --json >build/steps.json &&
-    python benchmarks/chart.py build/steps.json build/steps.svg &&
+    "${run[@]}" "${five[@]}" --peer cublas --json >build/steps.json &&
+    python benchmarks/throughput.py llama-3-8b --json | tee build/load.json &&
+    python benchmarks/throughput.py llama-3-8b --quantize fp8-row --kv-cache-dtype fp8 --json | tee -a build/load.json &&
+    python benchmarks/chart.py build/steps.json build/load.json build/speed.svg &&
+    "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --peer shardwise:bfloat16 --batch 1 --batch 16 &&
     "${run[@]}" "${five[@]}" --prompt-tokens 896 --new-tokens 16 --repeats 7 &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
@@ -53,8 +56,7 @@ bench() {
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 --clients 1024 --rounds 1 --repeats 1 &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 --long-prompts 8000 --prefix-tokens 8000 &&
-    python benchmarks/throughput.py llama-3-8b &&
-    python benchmarks/throughput.py llama-3-8b --quantize fp8-row --kv-cache-dtype fp8 &&
+    python benchmarks/scheduling.py --device cuda:0 &&
     python benchmarks/attention.py llama-3.2-1b llama-3-8b gpt-j-6b glm-4.7-flash-half --device cuda --tokens 8192 \
       --batch 1 --batch 16 &&
     python benchmarks/round_cost.py llama-3-8b lookup eagle3 dflash dspark llama-3.2-1b --dtype float16 &&
