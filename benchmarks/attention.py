@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from probes import step_seconds
 from torch.autograd import DeviceType
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
@@ -22,24 +23,8 @@ from shardwise.families import describe
 from shardwise.families.blocks import changed, mlp
 from shardwise.model import Model
 
-_STEPS = 64
+_NEW_TOKENS = 65
 _PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def step_seconds(model: Model, batch: int, tokens: int) -> float:
-    """From the last prompt's first token on, which keeps a slow prefill's noise out."""
-    requests = [_core.RequestSpec() for _ in range(batch)]
-    for request in requests:
-        request.prompt, request.max_new_tokens = [1] * tokens, _STEPS + 1
-    tickets = model._engine.submit(requests)
-    early = len(tickets[-1].next().tokens)
-    return seconds(tickets[-1].result) / (_STEPS + 1 - early)
 
 
 def kernel_seconds(action: Callable[[], object], name: str = "") -> float:
@@ -103,7 +88,7 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
     block = spec.latent_attentions[0] if spec.latent_attentions else changed(spec.attentions[0], window=0)
     spec.hidden = spec.embedding = 16
     spec.vocabulary = 1024  # Few distinct keys would spare the card some power.
-    spec.context, spec.layers = tokens + _STEPS + 1, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
+    spec.context, spec.layers = tokens + _NEW_TOKENS, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
     options = devices.engine_options(device=flags.device, kv_cache_dtype=flags.kv_cache_dtype)
     if options.devices.on_gpu:
         options.max_batched_tokens = max(batches) * tokens  # So that all prompts start to decode together.
@@ -113,7 +98,9 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
         for batch in batches:
             times = []
             for _ in range(flags.repeats):
-                times.append(step_seconds(model, batch, tokens) - step_seconds(model, batch, 1))
+                times.append(
+                    step_seconds(model, batch, tokens, _NEW_TOKENS) - step_seconds(model, batch, 1, _NEW_TOKENS)
+                )
                 gauge.sample()
             cache = element_bytes * len(spec.layers) * cached_values(block) * tokens * batch
             rate, ceiling = cache / statistics.median(times), gauge.take().read_bytes_per_second

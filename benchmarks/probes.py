@@ -15,6 +15,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 import shardwise
+from shardwise import _core
 from shardwise.bench.engines.own import model_tokens
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Workload, time_in_turns
@@ -53,6 +54,18 @@ def step_milliseconds(model: shardwise.Model, vocabulary: int, *settings: dict[s
     engines = [functools.partial(model_tokens, model, **options) for options in settings]
     timings = time_in_turns(engines, Workload(1, 128, 128, 3), vocabulary)
     return [timing.step.median for timing in timings if timing.step]
+
+
+def step_seconds(model: shardwise.Model, batch: int, prompt_tokens: int, new_tokens: int) -> float:
+    """From the last prompt's first token on, which keeps a slow prefill's noise out."""
+    requests = [_core.RequestSpec() for _ in range(batch)]
+    for request in requests:
+        request.prompt, request.max_new_tokens = [1] * prompt_tokens, new_tokens
+    tickets = model._engine.submit(requests)  # Dropping one would cancel it.
+    early = len(tickets[-1].next().tokens)
+    start = time.perf_counter()
+    tickets[-1].result()
+    return (time.perf_counter() - start) / (new_tokens - early)
 
 
 def in_processes(count: int, device: str, *arguments: object) -> Figures:

@@ -2,7 +2,8 @@
 
 import argparse
 import statistics
-import time
+
+from probes import step_seconds
 
 from shardwise import _core, devices
 from shardwise.bench.engines.own import load_random
@@ -10,21 +11,8 @@ from shardwise.bench.shapes import SHAPES
 from shardwise.checkpoints.folder import make_config
 from shardwise.families import describe
 from shardwise.families.blocks import changed, mlp
-from shardwise.model import Model
 
-_STEPS = 200
-
-
-def step_seconds(model: Model, sequences: int) -> float:
-    """From the last prompt's first token on."""
-    requests = [_core.RequestSpec() for _ in range(sequences)]
-    for request in requests:
-        request.prompt, request.max_new_tokens = [1], _STEPS
-    tickets = model._engine.submit(requests)  # Dropping one would cancel it.
-    early = len(tickets[-1].next().tokens)
-    start = time.perf_counter()
-    tickets[-1].result()
-    return (time.perf_counter() - start) / (_STEPS - early)
+_NEW_TOKENS = 200
 
 
 def main() -> None:
@@ -39,7 +27,7 @@ def main() -> None:
     options.max_batched_tokens = max(flags.sequences)
     with load_random(spec, options, "float16") as model:
         for count in flags.sequences:
-            step = statistics.median(step_seconds(model, count) for _ in range(3))
+            step = statistics.median(step_seconds(model, count, 1, _NEW_TOKENS) for _ in range(3))
             print(f"{count:,} sequences: {1e3 * step:.2f} ms a step, {1e9 * step / count:.0f} ns each")
 
 

@@ -37,7 +37,7 @@ bench() {
     python benchmarks/throughput.py llama-3-8b --json | tee build/load.json &&
     python benchmarks/throughput.py llama-3-8b --quantize fp8-row --kv-cache-dtype fp8 --json | tee -a build/load.json &&
     python benchmarks/chart.py build/steps.json build/load.json build/speed.svg &&
-    "${run[@]}" "${five[@]}" --peer cublas --peer transformers:compiled --peer transformers &&
+    "${run[@]}" "${five[@]}" --peer transformers:compiled --peer transformers &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --peer shardwise:bfloat16 --batch 1 --batch 16 &&
     "${run[@]}" "${five[@]}" --prompt-tokens 896 --new-tokens 16 --repeats 7 &&
     "${run[@]}" "${five[@]}" --peer shardwise:reproducible --prompt-tokens 896 --new-tokens 1 --repeats 7 &&
