@@ -13,6 +13,8 @@
 
 namespace shardwise {
 
+SHARDWISE_SHARED float logistic(float value) { return 1 / (1 + expf(-value)); }
+
 /// Neighbouring slots of one expert.
 struct ExpertTile {
   int32_t expert = 0;
@@ -63,13 +65,11 @@ struct Router {
   bool gates_shared = false;             // Its logit follows the experts'.
   const float* token_experts = nullptr;  // [vocabulary, top_k], if a token's id decides its choices.
 
-  SHARDWISE_SHARED static float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
-
   /// The score of a router that is no softmax.
   SHARDWISE_SHARED float own_score(float logit) const {
     constexpr float kLinearFrom = 20;  // Where softplus equals its argument in float32.
     return score == RouterScore::SqrtSoftplus ? sqrtf(logit > kLinearFrom ? logit : log1pf(expf(logit)))
-                                              : sigmoid(logit);
+                                              : logistic(logit);
   }
 
   SHARDWISE_SHARED bool limits_groups() const { return top_groups < groups; }
@@ -99,7 +99,7 @@ struct Routing {
   }
 
   SHARDWISE_SHARED float extra_weight(int token) const {
-    return router.gates_shared ? Router::sigmoid(logits.row<float>(token)[logits.width]) : 1;
+    return router.gates_shared ? logistic(logits.row<float>(token)[logits.width]) : 1;
   }
 };
 

@@ -15,8 +15,6 @@ struct LoneWorker {
   static float sum(float value) { return value; }
 };
 
-SHARDWISE_SHARED float logistic(float value) { return 1 / (1 + expf(-value)); }
-
 /// What an RMS norm multiplies by, beside its weights.
 SHARDWISE_SHARED float rms_scale(const Norm& norm, float squares) {
   return 1 / sqrtf(squares / static_cast<float>(norm.width) + norm.epsilon);

@@ -65,7 +65,7 @@ __device__ __forceinline__ float shrink_on_tensor_cores(Rows in, const AdapterTi
   fetch_weights(warp_index());
   for (int slab = warp_index() + kRound; slab < slabs.count(); slab += kShrinkWarps) {
     const T* later = a.row<T>(group + lane_index() % 2 * 8) + slabs.column(slab);
-    if (slabs.present(slab)) asm volatile("prefetch.global.L2 [%0];" ::"l"(later));
+    if (slabs.present(slab)) prefetch_line(later);
   }
 
   float sums[2][4] = {};

@@ -38,7 +38,6 @@ template <class Tile, int kBlocks, class Sums>
 __device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corner corner, const float* biases,
                                             Sums sums, int block = 0, int blocks = 1) {
   constexpr int kAtOnce = kBlocks > 2 ? 2 : 4;  // Tokens.
-  const Activation activation = layer.activation;
   const int shift = layer.gated ? 1 : 0;
   const Rows out = all.rows(corner.tokens.first, corner.tokens.count);
   constexpr int kQuads = Tile::kOutputs / 4;
@@ -56,15 +55,13 @@ __device__ __forceinline__ void finish_tile(const Linear& layer, Rows all, Corne
     Float4 values[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) values[i] = total(i, row);
-    apply_limit(limited_gate, layer.gate_limit, values);
-    activate(activation, values);
     if (shift != 0) {
       Float4 ups[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) ups[i] = total(i, row + kGateGroup);
-      apply_limit(limited_up, layer.gate_limit, ups, layer.up_offset);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = values[i] * ups[i];
+      apply_gate(layer, values, ups);
+    } else {
+      activate(layer.activation, values);
     }
     const auto store = [&]<class Out>(Out) {
 #pragma unroll

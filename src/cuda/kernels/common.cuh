@@ -81,6 +81,10 @@ __device__ __forceinline__ T* settled(T* pointer) {
   return pointer;
 }
 
+__device__ __forceinline__ void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 /// Told that it is not negative, the compiler divides it with a shift.
 __device__ __forceinline__ int thread_index() {
   const auto index = static_cast<int>(threadIdx.x);
