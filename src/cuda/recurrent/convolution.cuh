@@ -21,10 +21,11 @@ struct ConvChannel {
   /// Takes the inputs before `position` from its place in a ring of `rows`, each of `stride` channels.
   template <class T>
   __device__ void recall(const T* ring, int rows, int stride, int position) {
+    const int place = position % rows;
 #pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) {
-      const int own = position - (kTaps - 1) + i;
-      earlier[i] = own >= 0 ? static_cast<float>(ring[own % rows * stride]) : 0;
+    for (int back = 1; back < kTaps; ++back) {  // Without branches, so that the loads overlap.
+      const auto input = static_cast<float>(ring[(place - back + (place < back ? rows : 0)) * stride]);
+      earlier[kTaps - 1 - back] = back <= position ? input : 0;
     }
   }
 

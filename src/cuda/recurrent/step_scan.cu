@@ -2,6 +2,9 @@
 //
 // A block keeps one head's state in its registers. It fetches that, and folds the logged tokens in, while the kernel
 // that makes its inputs is still running. A run of tokens has the roundings of one token at a time.
+//
+// Where many sequences have one token each, a block streams the state through its registers in two halves, with the
+// same roundings. More blocks then share a multiprocessor, and memory stays busy while some of them compute.
 
 #include <bit>
 
@@ -14,22 +17,25 @@ namespace {
 constexpr int kRows = kTile;  // Of the state, that a thread holds.
 constexpr int kMostThreads = kMaxScanState / 4 / kRows;
 constexpr int kChannelsEach = 3;  // That a thread convolves.
+constexpr int kMostChannels = 2 * kMaxScanSize + kMaxScanState / kMaxScanSize;
 static_assert(kMostThreads >= kMaxScanSize);
 
 /// A block has at least as many threads as a key or a value has dimensions.
 template <int kThreads, bool kByChannel>
 struct Shared {
   float decays[2][kByChannel ? kThreads : 1];
-  alignas(16) float inputs[2][kChannelsEach * kThreads];  // Convolved. Tokens take turns.
-  Float4 by_key[kThreads];                                // Each thread's part of S'k, and then of S'q.
+  alignas(16) float inputs[2][min_of(kChannelsEach * kThreads, kMostChannels)];  // Convolved. Tokens take turns.
+  Float4 by_key[kThreads];  // Each thread's part of S'k, and then of S'q.
   Float4 by_query[kThreads];
   alignas(16) float delta[kThreads];
   float squares[kThreads / kWarp];
 };
+static_assert(sizeof(Shared<kMostThreads, false>) <= 15 << 10,
+              "two blocks must fit what Stream::configure leaves them");
 
 /// Grid x is the head and y the sequence. `across` threads, a power of two, share a row of the state, with four columns
 /// each. A thread has kRows neighbouring rows, or none.
-template <class T, int kThreads, bool kByChannel>
+template <class T, int kThreads, bool kByChannel, bool kStreams>
 class Head {
  public:
   __device__ Head(const ScanArguments& arguments, int across, Shared<kThreads, kByChannel>& shared)
@@ -48,7 +54,9 @@ class Head {
   }
 
   __device__ void run() {
+    find_logged();
     load_state();
+    if (!kStreams) fold_settled();
 #pragma unroll
     for (int i = 0; i < kChannelsEach; ++i) {
       if (channel(i) >= layer_.channels()) break;
@@ -61,13 +69,13 @@ class Head {
                              : 0;
     pdl_wait();
     Inputs next = fetch(rows_.begin);
-    if (settled_ <= position_) {
+    if (!kStreams && settled_ <= position_) {
       store_state();
       fold_logged({max(folded_, settled_), position_});
     }
 #pragma unroll 1
-    for (int row = rows_.begin; row < rows_.end; ++row, ++position_) {
-      const bool is_last = row + 1 == rows_.end;
+    for (int row = rows_.begin;; ++row, ++position_) {
+      const bool is_last = kStreams || row + 1 == rows_.end;
       const Inputs own = next;
       if (!is_last) next = fetch(row + 1);
       float* inputs = shared_.inputs[row % 2];
@@ -89,13 +97,16 @@ class Head {
       if (has_value()) arguments_.out.template row<T>(row)[head_ * layer_.value_stride + thread_index()] = T(out);
       const auto key = [&](int i) { return __fmul_rn(inputs[layer_.key_stride + i], lengths.key_scale); };
       if (position_ >= settled_) log(decay, key);
-      if (!is_last) fold(decay_of, key, shared_.delta);
+      if (is_last) break;
+      fold(decay_of, key, shared_.delta);
     }
-    if (settled_ > position_ - rows_.size()) store_state();
+    if (!kStreams && settled_ > position_ + 1 - rows_.size()) store_state();
     if (thread_index() == 0) state_.tag->folded = settled_;
   }
 
  private:
+  static constexpr int kHeld = kStreams ? kRows / 2 : kRows;
+
   struct Inputs {
     T channels[kChannelsEach];
     T gate;
@@ -118,24 +129,28 @@ class Head {
   __device__ __forceinline__ void for_each_row(Visitor visit) {
     if (first_row_ >= layer_.key_stride) return;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) visit(first_row_ + i, matrix_[i]);
+    for (int i = 0; i < kHeld; ++i) visit(first_row_ + i, matrix_[i]);
   }
 
   __device__ float* place(int row) const { return state_.matrix + row * layer_.value_stride + column_; }
 
-  __device__ void load_state() {
+  __device__ void find_logged() {
     if (position_ == 0) return;
-    const int folded = state_.tag->folded;
+    folded_ = layer_.pending(state_.tag->folded, position_).begin;
     // The log is read only as the tag says, and would then take a second trip to memory.
     constexpr int kLineFloats = 32;
     for (int at = kLineFloats * thread_index(); at < layer_.state.logged * layer_.change_floats();
          at += kLineFloats * kThreads)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(state_.log + at));
+      prefetch_line(state_.log + at);
+  }
+
+  __device__ void load_state() {
+    if (position_ == 0) return;
     for_each_row(
         [&](int row, Float4& own) { own = bits_as<Float4>(__ldcs(reinterpret_cast<const float4*>(place(row)))); });
-    folded_ = layer_.pending(folded, position_).begin;
-    fold_logged({folded_, min(settled_, position_)});
   }
+
+  __device__ void fold_settled() { fold_logged({folded_, min(settled_, position_)}); }
 
   __device__ void fold_logged(Range positions) {
 #pragma unroll 1
@@ -215,7 +230,7 @@ class Head {
   __device__ void read_state(const float* inputs, const float* decays) {
     Float4 by_key{};
     Float4 by_query{};
-    for_each_row([&](int row, Float4& own) {
+    const auto read = [&](int row, Float4& own) {
       const float query = kByChannel ? inputs[row] * decays[row] : inputs[row];
       const float key = kByChannel ? inputs[layer_.key_stride + row] * decays[row] : inputs[layer_.key_stride + row];
 #pragma unroll
@@ -223,7 +238,19 @@ class Head {
         by_query.at[i] = fmaf(own.at[i], query, by_query.at[i]);
         by_key.at[i] = fmaf(own.at[i], key, by_key.at[i]);
       }
-    });
+    };
+#pragma unroll 1
+    for (int part = 0; part < kRows / kHeld; ++part) {
+      if (part > 0) {
+        first_row_ += kHeld;
+        load_state();
+      }
+      if constexpr (kStreams) {
+        fold_settled();
+        store_state();
+      }
+      for_each_row(read);
+    }
     shared_.by_key[thread_index()] = by_key;
     shared_.by_query[thread_index()] = by_query;
   }
@@ -268,7 +295,7 @@ class Head {
   int settled_;
   int folded_ = 0;  // As the run finds it.
   ScanState state_;
-  Float4 matrix_[kRows] = {};
+  Float4 matrix_[kHeld] = {};
   ConvChannel channels_[kChannelsEach];
 };
 
@@ -277,7 +304,29 @@ __global__ void __launch_bounds__(kThreads, 2 * kMostThreads / kThreads)
     step_kernel(const ScanArguments arguments, int across) {
   __shared__ Shared<kThreads, kByChannel> shared;
   pdl_launch_dependents();
-  Head<T, kThreads, kByChannel>(arguments, across, shared).run();
+  Head<T, kThreads, kByChannel, false>(arguments, across, shared).run();
+}
+
+/// Its shared memory is dynamic, so that it gets as much as all of its blocks need.
+template <class T, int kThreads, bool kByChannel>
+__global__ void __launch_bounds__(kThreads, 3 * kMostThreads / kThreads)
+    stream_kernel(const ScanArguments arguments, int across) {
+  extern __shared__ __align__(16) std::byte memory[];
+  pdl_launch_dependents();
+  Head<T, kThreads, kByChannel, true>(arguments, across, *reinterpret_cast<Shared<kThreads, kByChannel>*>(memory))
+      .run();
+}
+
+template <class T, int kThreads, bool kByChannel>
+void launch_steps(Stream& stream, const ScanArguments& arguments, int sequences, int across) {
+  const Step& step = arguments.step;
+  const int heads = arguments.layer.heads.size();
+  const bool has_lone_tokens = sequences == step.decode_sequences && step.max_decode_run == 1 && step.unsettled == 0;
+  LaunchShape shape{dim3(heads, sequences), kThreads};
+  if (!has_lone_tokens || heads * sequences <= 2 * stream.multiprocessors())
+    return stream.launch(step_kernel<T, kThreads, kByChannel>, shape, arguments, across);
+  shape.shared_bytes = sizeof(Shared<kThreads, kByChannel>);
+  stream.launch(stream_kernel<T, kThreads, kByChannel>, shape, arguments, across);
 }
 
 constexpr int kFinishWarps = 4;
@@ -326,8 +375,8 @@ void scan_by_steps(Stream& stream, const ScanArguments& arguments, int sequences
   with_type(arguments.in.dtype, [&]<class T>(T) {
     with_ceiling<kMostThreads / 2, kMostThreads>(needed, [&](auto threads) {
       constexpr int kThreads = decltype(threads)::value;
-      stream.launch(layer.decays_by_channel ? step_kernel<T, kThreads, true> : step_kernel<T, kThreads, false>,
-                    {dim3(layer.heads.size(), sequences), threads}, arguments, across);
+      const auto launch = layer.decays_by_channel ? launch_steps<T, kThreads, true> : launch_steps<T, kThreads, false>;
+      launch(stream, arguments, sequences, across);
     });
   });
 }

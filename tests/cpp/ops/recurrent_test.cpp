@@ -50,8 +50,14 @@ class Stepper {
     return {.first_slot = 1, .slots_per_page = 2, .slot_bytes = round_up<size_t>(slot_bytes, 256), .logged = logged};
   }
 
-  Stepper(Device& device, const std::vector<Values>& inputs, const StatePlace& place, int slots, int width)
-      : device_(device), inputs_(inputs), width_(width), logged_(place.logged), pages_each_(ceil_div(1 + slots, 2)) {
+  Stepper(Device& device, const std::vector<Values>& inputs, const StatePlace& place, int slots, int width,
+          bool spares_lone_tokens = false)
+      : device_(device),
+        inputs_(inputs),
+        width_(width),
+        logged_(place.logged),
+        spares_lone_tokens_(spares_lone_tokens),
+        pages_each_(ceil_div(1 + slots, 2)) {
     const int count = pages_each_ * static_cast<int>(inputs.size());
     const Rows memory = device.output(DType::Float32, count, static_cast<int>(2 * place.slot_bytes / sizeof(float)), 0);
     for (int page = count - 1; page >= 0; --page) pages_.push_back(memory.at(page, 0));
@@ -85,7 +91,9 @@ class Stepper {
 
  private:
   bool decodes(Range positions) const { return positions.size() <= logged_; }
-  int rows_of(Range positions) const { return std::max(positions.size(), logged_); }
+  int rows_of(Range positions) const {
+    return spares_lone_tokens_ && positions.size() == 1 ? 1 : std::max(positions.size(), logged_);
+  }
 
   Values launch(std::span<const int> members, FunctionRef<Range(int)> positions, Operation operation,
                 bool is_spoilt) const {
@@ -113,6 +121,7 @@ class Stepper {
   const std::vector<Values>& inputs_;
   int width_;
   int logged_;
+  bool spares_lone_tokens_;  // They get no drafts.
   int pages_each_;
   std::vector<std::byte*> pages_;
 };
@@ -163,13 +172,7 @@ class ScanProblem {
 
   void check(Device& device, int logged) const {
     const Device::Scope scope(device);
-    Scan layer = layer_;
-    layer.convolution = convolution_.upload(device);
-    layer.log_rates = device.array(log_rates_);
-    layer.step_biases = layer.skips = device.array(by_head_);
-    layer.norm.weight = device.vector(norm_weights_);
-    layer.state.logged = logged;
-    layer.state = Stepper::place(layer.slot_bytes(device.activations()), logged);
+    const Scan layer = upload(device, logged);
     const Stepper stepper(device, inputs_, layer.state, layer.heads.size(), width());
     const auto operation = [&](const Step& step, Rows in, Rows out) { device.backend().scan(step, layer, in, out); };
     const std::vector<Values> mixed = stepper.run(kMixedSteps, operation);
@@ -194,7 +197,31 @@ class ScanProblem {
     }
   }
 
+  /// With more heads in a step than a GPU's multiprocessors hold at once, those stream the state.
+  void check_many_sequences(Device& device, int logged) const {
+    const Device::Scope scope(device);
+    const Scan layer = upload(device, logged);
+    const std::vector<Values> inputs(ceil_div(300, layer.heads.size()), inputs_.front());
+    const Stepper stepper(device, inputs, layer.state, layer.heads.size(), width(), true);
+    const auto operation = [&](const Step& step, Rows in, Rows out) { device.backend().scan(step, layer, in, out); };
+    const std::vector<int> ends{1, 4, 5, 6};
+    const Values alone = stepper.run({ends}, operation).front();
+    for (const Values& found : stepper.run(Schedule(inputs.size(), ends), operation))
+      expect_equal("the bits of a lone sequence", found, alone);
+  }
+
  private:
+  Scan upload(Device& device, int logged) const {
+    Scan layer = layer_;
+    layer.convolution = convolution_.upload(device);
+    layer.log_rates = device.array(log_rates_);
+    layer.step_biases = layer.skips = device.array(by_head_);
+    layer.norm.weight = device.vector(norm_weights_);
+    layer.state.logged = logged;
+    layer.state = Stepper::place(layer.slot_bytes(device.activations()), logged);
+    return layer;
+  }
+
   struct Answer {
     double value;
     double scale;  // How far it moves if the scan's result is off by its own size, or by its head's usual one.
@@ -281,7 +308,11 @@ void check_scan(Device& device, Scan shape) {
                                    shape.value_stride, shape.decays_by_channel ? ", by channel" : "");
   SCOPED_TRACE(name);
   shape.key_heads = {shape.heads.begin / shape.group, ceil_div(shape.heads.end, shape.group)};
-  for (const int logged : {1, kMaxLoggedTokens}) solved.try_emplace(name, shape).first->second.check(device, logged);
+  const ScanProblem& problem = solved.try_emplace(name, shape).first->second;
+  for (const int logged : {1, kMaxLoggedTokens}) {
+    problem.check(device, logged);
+    if (device.target().on_gpu) problem.check_many_sequences(device, logged);
+  }
 }
 
 // A GPU thread holds 8 or 16 rows of the state. Chunks take keys of up to 128 or 256, and values in slices of 64.
