@@ -48,6 +48,7 @@ struct Tile {
     const int row = min(lane_index() / kPanels * kPageTokens, kRows - kPageTokens);
     const FloatingBox box(map, find(row < rows ? row : 0), rows - row, panel * kPanelWidth);
     cursor.wait_until_free();
+    __syncwarp();  // A lane that neither copies nor reports could otherwise miss a whole lap.
     if (lane_index() < kPanels * kRows / kPageTokens) box.fetch(shared_address(pieces[panel][row]), cursor.filled());
     if (lane_index() == 0) cursor.expect(sizeof(pieces));
   }

@@ -356,6 +356,22 @@ void map_codes(Arguments& arguments, int blocks) {
   arguments.scale_bytes = Tile::kOutputs * groups * int{sizeof(float)};
 }
 
+/// Many wide experts have more tiles than a grid has rows.
+template <class Tile>
+void launch_range(Stream& stream, Arguments arguments, Range tiles, int cluster) {
+  constexpr int kMaxGridRows = 65535;
+  for (int first = tiles.begin; first < tiles.end; first += kMaxGridRows) {
+    arguments.tiles = {first, min_of(first + kMaxGridRows, tiles.end)};
+    const int count = arguments.tiles.size();
+    stream.launch(tiled_kernel<Tile>,
+                  {.grid = dim3(cluster, Tile::kParks ? min_of(count, stream.multiprocessors()) : count),
+                   .threads = Tile::kThreads,
+                   .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
+                   .cluster = cluster},
+                  arguments);
+  }
+}
+
 template <class Tile>
 void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
   const Linear& layer = arguments.layer;
@@ -370,7 +386,6 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
     const int cluster = cluster_for(tiles.size());
     const bool alone = Tile::kBlocks == 1 || (!is_quantized && Tile::kGroups > 1 && tiles.size() <= multiprocessors);
     const int ring_kilobytes = Tile::kTokens > 128 ? 208 : alone ? 160 : 96;  // Or two blocks share a multiprocessor.
-    arguments.tiles = tiles;
     arguments.leaves_each = static_cast<int>(leaves.size()) / cluster;
     if constexpr (Tile::kJoinsLeaves) {
       const Range all{leaves.front().runs[0].begin, leaves.back().runs[0].end};
@@ -381,12 +396,7 @@ void launch(Stream& stream, Arguments arguments, std::span<const Leaf> leaves) {
       }
     }
     arguments.slots = min_of((ring_kilobytes << 10) / arguments.slot_bytes, kMaxSlots);
-    stream.launch(tiled_kernel<Tile>,
-                  {.grid = dim3(cluster, Tile::kParks ? min_of(tiles.size(), multiprocessors) : tiles.size()),
-                   .threads = Tile::kThreads,
-                   .shared_bytes = Tile::tail_offset(arguments) + sizeof(typename Tile::Tail),
-                   .cluster = cluster},
-                  arguments);
+    launch_range<Tile>(stream, arguments, tiles, cluster);
   };
 
   // Large tiles that would leave most of the GPU idle in the last round go to clusters, in a launch of their own.

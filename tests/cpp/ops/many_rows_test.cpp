@@ -6,7 +6,9 @@
 namespace shardwise::op_tests {
 namespace {
 
-const PartFormat kPersistentFormats[] = {WeightFormat::Dense, kFp8Inputs, {{WeightFormat::Fp8, 256, true}, 192}};
+// The last has one scale for a row. Its coarse products have random signs, so even a whole row's sum within 13 bits.
+const PartFormat kPersistentFormats[] = {
+    WeightFormat::Dense, kFp8Inputs, {{WeightFormat::Fp8, 256, true}, 192}, {{WeightFormat::Fp8, 0, true}, 0}};
 
 bool has_persistent_products(const Target& target) {
   return target.kernels == "sm_90" && target.dtype != DType::Float32;
@@ -71,31 +73,41 @@ OP_TEST(a_tile_has_any_number_of_tokens) {
   }
 }
 
-OP_TEST(many_reproducible_rows_have_the_bits_of_few) {
+OP_TEST(experts_may_have_more_tiles_than_a_grid_has_rows) {
   constexpr int kOutputs = 4112;
-  if (!device.target().on_gpu || !device.target().reproducible) return;
-  const Product product(device, WeightFormat::Dense, Grain::Fine, 1104, {.outputs = kOutputs, .biased = true});
-  const Rows in = device.input(device.activations(), product.inputs(700));
-  const auto results = [&](int rows) {
-    const Rows out = device.output(DType::Float32, rows, kOutputs);
-    device.backend().linear(in.rows(0, rows), product.layer(), out);
-    return device.read(out);
-  };
-  expect_equal("results", results(in.count), repeated(results(Product::kInputPeriod), in.count));
+  constexpr int kTiles = 1100;  // Of 64 tokens, each with 65 tiles of outputs.
+  if (!has_persistent_products(device.target())) return;
+  std::vector<ExpertTile> tiles(kTiles);
+  for (int row = 0; row < kTiles / 100; ++row) tiles[100 * row + 99] = {row % 3, row, 1};
+  const Product product(device, WeightFormat::Int8, Grain::Coarse, 528, {.outputs = kOutputs, .experts = 3});
+  const Rows in = device.input(device.activations(), product.inputs(kTiles / 100));
+  const Rows out = device.output(DType::Float32, in.count, kOutputs);
+  Linear layer = product.layer();
+  layer.tiles = {device.array(tiles), kTiles, 64};
+  device.backend().linear(in, layer, out);
+  const Expected answers = product.answers(DType::Float32);
+  expect_close("results", device.read(out),
+               [&](int row, int column) { return Product::answer(answers, row, column, row % 3); });
 }
 
-OP_TEST(many_reproducible_rows_have_the_bits_of_few_in_leaves_of_two_runs) {
+OP_TEST(many_reproducible_rows_have_the_bits_of_few) {
   constexpr int kInputs = 1104;
   constexpr int kOutputs = 4112;
   if (!device.target().on_gpu || !device.target().reproducible) return;
-  const Product product(device, WeightFormat::Dense, Grain::Fine, kInputs, {.outputs = kOutputs});
-  const Rows in = device.input(device.activations(), product.inputs(700));
-  const auto results = [&](int rows) {
-    const Rows out = device.output(DType::Float32, rows, kOutputs);
-    device.backend().linear_partials(in.rows(0, rows), product.layer(), whole_slabs(kInputs, true), {out});
-    return device.read(out);
-  };
-  expect_equal("results", results(in.count), repeated(results(Product::kInputPeriod), in.count));
+  for (const bool has_two_runs : {false, true}) {
+    const Product product(device, WeightFormat::Dense, Grain::Fine, kInputs,
+                          {.outputs = kOutputs, .biased = !has_two_runs});
+    const Rows in = device.input(device.activations(), product.inputs(700));
+    const auto results = [&](int rows) {
+      const Rows out = device.output(DType::Float32, rows, kOutputs);
+      has_two_runs
+          ? device.backend().linear_partials(in.rows(0, rows), product.layer(), whole_slabs(kInputs, true), {out})
+          : device.backend().linear(in.rows(0, rows), product.layer(), out);
+      return device.read(out);
+    };
+    expect_equal(has_two_runs ? "leaves of two runs" : "leaves of one run", results(in.count),
+                 repeated(results(Product::kInputPeriod), in.count));
+  }
 }
 
 OP_TEST(a_product_is_added_to_the_residual_or_leaves_it_alone) {
