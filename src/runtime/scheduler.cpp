@@ -23,11 +23,14 @@ Scheduler::Scheduler(const ModelSpec& spec, CacheManager cache, bool prefix_cach
                      std::optional<Speculator> speculator)
     : spec_(spec),
       cache_(std::move(cache)),
+      decoding_groups_(cache_.groups()),
       token_capacity_(cache_.groups().tokens_in(cache_.pool().capacity(), spec.context)),
       row_limit_(cache_.groups().step_tokens),
       prefix_cache_(prefix_cache),
+      has_experts_(!spec.all<MoeSpec>().empty()),
       stages_(stages),
       speculator_(std::move(speculator)) {
+  decoding_groups_.step_tokens = 1;
   for (const RotarySpec* rotary : spec.all<RotarySpec>()) {
     if (rotary->scaling != RotaryScaling::Fixed) scaling_ = *rotary;
   }
@@ -241,7 +244,7 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
 }
 
 // Decoding waits for memory and prompts for arithmetic, and so for power. Both gain if prompts are spread over the
-// steps that decoding needs anyway.
+// steps that decoding needs anyway. But an expert gets only a few of a step's rows, and waits for memory in any case.
 int Scheduler::rows_of_next_step() const {
   constexpr int kLeastPromptRowsWhileDecoding = 1536;
   constexpr int kRoundRows = 1024;  // Four tiles of a large product. A few rows more would add a round of tiles.
@@ -256,8 +259,8 @@ int Scheduler::rows_of_next_step() const {
   }
   if (streams)
     return std::min(row_limit_, std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows));
-  return decoding > 0 ? std::min(row_limit_, round_up(decoding + kLeastPromptRowsWhileDecoding, kRoundRows))
-                      : row_limit_;
+  if (decoding == 0 || has_experts_) return row_limit_;
+  return std::min(row_limit_, round_up(decoding + kLeastPromptRowsWhileDecoding, kRoundRows));
 }
 
 int Scheduler::decode_rows_of_next_step() const {
@@ -312,12 +315,19 @@ void Scheduler::make_room_for_running() {
   }
 }
 
+// Beside its window, a prompt holds its rows of a step. All prompts together hold those of two.
+bool Scheduler::could_hold_all_with(const Sequence& next) const {
+  const CacheGroups& groups = cache_.groups();
+  const int64_t windowed = groups.size() - std::ranges::count(groups.windows, 0);
+  const int64_t of_prompts = 2 * windowed * ceil_div(groups.step_tokens, kPageTokens);
+  return eventual_pages_ + eventual_pages(next) + of_prompts <= cache_.pool().capacity();
+}
+
 bool Scheduler::admit_next() {
   if (waiting_.empty()) return false;
   Sequence& next = *waiting_.begin()->second;
   if (next.awaits_result()) return false;
-  if (std::ssize(running_) >= kHopefulSequences && eventual_pages_ + eventual_pages(next) > cache_.pool().capacity())
-    return false;
+  if (std::ssize(running_) >= kHopefulSequences && !could_hold_all_with(next)) return false;
   next.switches_rotary();
   share_start(next);
   if (shares_prefixes(next) && (is_being_written(next) || awaits_snapshot(next))) {

@@ -101,7 +101,8 @@ class Scheduler {
   std::vector<Turn> choose_rows();
   void restart(Sequence& sequence);
   void make_room_for_running();
-  int64_t eventual_pages(const Sequence& sequence) const { return cache_.groups().pages_for(sequence.longest()); }
+  int64_t eventual_pages(const Sequence& sequence) const { return decoding_groups_.pages_for(sequence.longest()); }
+  bool could_hold_all_with(const Sequence& next) const;
   bool admit_next();
   bool give_pages(Sequence& sequence);
   void share_start(Sequence& sequence);
@@ -119,10 +120,12 @@ class Scheduler {
   const ModelSpec& spec_;
   RotarySpec scaling_;
   CacheManager cache_;
+  CacheGroups decoding_groups_;  // As a sequence needs them that has left its prompt.
   ImageIds image_ids_;
   int token_capacity_;
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
+  bool has_experts_;
   int stages_;
   std::optional<Speculator> speculator_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.

@@ -435,6 +435,19 @@ TEST(Scheduler, ManySequencesRunAtOnceIfTheCacheCanSeeThemThrough) {
   }
 }
 
+// Each comes to hold seven pages, and two for its window. Prompts may take 64 more.
+TEST(Scheduler, ASequenceIsChargedOnlyItsWindowOnceItsPromptHasRun) {
+  const ModelSpec spec = small_spec();
+  Scheduler scheduler(spec, cache_of(2048, 2700 + 64, {0, 64}));
+  for (int32_t index = 0; index < 310; ++index) add(scheduler, spec, {index % 131, index / 131}, 440);
+  PlannedStep step = scheduler.plan();
+  EXPECT_EQ(step.batch.outputs.size(), 300);
+  HashModel model({0, 64});
+  scheduler.commit(step, {model.run(step.batch)});
+  drain(scheduler, 2048, 2, INT32_MAX, &model);
+  EXPECT_EQ(scheduler.stats().preemptions, 0);
+}
+
 TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   const ModelSpec spec = small_spec();
   Scheduler scheduler(spec, cache_of(2048, 256));
@@ -444,12 +457,19 @@ TEST(Scheduler, PromptsDoNotHoldUpAStreamForLong) {
   EXPECT_EQ(scheduler.plan().batch.rows.size(), 1024);
 }
 
-TEST(Scheduler, PromptsTakeAWholeStepOnlyWhileNothingDecodes) {
-  const ModelSpec spec = small_spec();
-  Scheduler scheduler(spec, cache_of(8192, 512));
-  for (int count = 0; count < 40; ++count) add(scheduler, spec, std::vector<int32_t>(500), 5);
-  EXPECT_EQ(scheduler.plan().batch.rows.size(), 8192);
-  EXPECT_EQ(scheduler.plan().batch.rows.size(), 2048);
+TEST(Scheduler, PromptsTakeAWholeStepOnlyWhileNothingDecodesOrIfTheModelHasExperts) {
+  const auto rows_of_second_step = [](const ModelSpec& spec, int prompt_tokens) {
+    Scheduler scheduler(spec, cache_of(8192, 4096));
+    for (int tokens = 0; tokens < 20'000; tokens += prompt_tokens)
+      add(scheduler, spec, std::vector<int32_t>(prompt_tokens), 5);
+    EXPECT_EQ(scheduler.plan().batch.rows.size(), 8192);
+    return scheduler.plan().batch.rows.size();
+  };
+  ModelSpec spec = small_spec();
+  EXPECT_EQ(rows_of_second_step(spec, 500), 2048);
+  EXPECT_EQ(rows_of_second_step(spec, 8), 3072);
+  spec.layers = {{MoeSpec{}}};
+  EXPECT_EQ(rows_of_second_step(spec, 500), 8192);
 }
 
 TEST(Scheduler, ACancelledRequestRunsNoFurtherStep) {
