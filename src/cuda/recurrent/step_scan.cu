@@ -57,12 +57,7 @@ class Head {
     find_logged();
     load_state();
     if (!kStreams) fold_settled();
-#pragma unroll
-    for (int i = 0; i < kChannelsEach; ++i) {
-      if (channel(i) >= layer_.channels()) break;
-      channels_[i].learn(layer_.convolution, layer_.column_of(head_, channel(i)));
-      channels_[i].recall(ring() + channel(i), layer_.state.ring_rows(), layer_.channels(), position_);
-    }
+    load_channels();
     const Scan::Rates rates = layer_.rates(head_, own_step());
     const float weight = layer_.is_delta() && has_value()
                              ? static_cast<float>(reinterpret_cast<const T*>(layer_.norm.weight)[thread_index()])
@@ -133,6 +128,15 @@ class Head {
   }
 
   __device__ float* place(int row) const { return state_.matrix + row * layer_.value_stride + column_; }
+
+  __device__ __forceinline__ void load_channels() {
+#pragma unroll
+    for (int i = 0; i < kChannelsEach; ++i) {
+      if (channel(i) >= layer_.channels()) break;
+      channels_[i].learn(layer_.convolution, layer_.column_of(head_, channel(i)));
+      channels_[i].recall(ring() + channel(i), layer_.state.ring_rows(), layer_.channels(), position_);
+    }
+  }
 
   __device__ void find_logged() {
     if (position_ == 0) return;
