@@ -73,8 +73,7 @@ __device__ __forceinline__ void prefetch_norms(const Attention& layer) {
   constexpr int kSectorBytes = 32;
   const int offset = thread_index() / 2 * kSectorBytes;
   if (layer.norms.query != nullptr && offset < layer.head_stride * int{sizeof(T)})
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"((thread_index() % 2 == 0 ? layer.norms.query : layer.norms.key) + offset));
+    prefetch_line((thread_index() % 2 == 0 ? layer.norms.query : layer.norms.key) + offset);
 }
 
 /// A query or a key of kSize, as Rotation reads it after its norm. A whole warp makes it.

@@ -8,6 +8,7 @@
 
 namespace shardwise::cuda {
 
+inline constexpr int kMaxGridY = 65535;
 inline constexpr int kPieces = 4;  // Of 16 bytes, in a slab.
 
 /// A leaf as a list of slabs: 64 bytes of a row, of which four neighbouring threads take a piece each.

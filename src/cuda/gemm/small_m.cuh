@@ -227,7 +227,6 @@ __global__ void __launch_bounds__(kLeaves* kWarp, Reader::kBlocks) small_m_kerne
 
 template <class Reader, class Sums = typename Reader::Sums>
 void launch(Stream& stream, const Arguments& arguments) {
-  constexpr int kMaxGridY = 65535;
   const int bands = ceil_div(arguments.layer.outputs(), Sums::kBand);
   const int layers = ceil_div(bands, kMaxGridY);
   // Blocks with the same weights are neighbours, and find them in L2.

@@ -359,9 +359,8 @@ void map_codes(Arguments& arguments, int blocks) {
 /// Many wide experts have more tiles than a grid has rows.
 template <class Tile>
 void launch_range(Stream& stream, Arguments arguments, Range tiles, int cluster) {
-  constexpr int kMaxGridRows = 65535;
-  for (int first = tiles.begin; first < tiles.end; first += kMaxGridRows) {
-    arguments.tiles = {first, min_of(first + kMaxGridRows, tiles.end)};
+  for (int first = tiles.begin; first < tiles.end; first += kMaxGridY) {
+    arguments.tiles = {first, min_of(first + kMaxGridY, tiles.end)};
     const int count = arguments.tiles.size();
     stream.launch(tiled_kernel<Tile>,
                   {.grid = dim3(cluster, Tile::kParks ? min_of(count, stream.multiprocessors()) : count),
