@@ -16,20 +16,21 @@ if TYPE_CHECKING:
     from shardwise.compat.engine import InferenceEngine as InferenceEngine
     from shardwise.compat.inference import init_inference as init_inference
     from shardwise.compat.on_device import OnDevice as OnDevice
+    from shardwise.compat.zero_inference import initialize as initialize
 
 __all__ = ["Completion", "Error", "Model", "RankMemory", "Score", "load"]
 
 # DeepSpeed's names. They need PyTorch, so they are imported when first used.
 _HOMES = {
-    "DeepSpeedEngine": "compat.training",
+    "DeepSpeedEngine": "compat.zero_inference",
     "InferenceEngine": "compat.engine",
     "OnDevice": "compat.on_device",
     "get_accelerator": "accelerator",
     "init_distributed": "comm",
     "init_inference": "compat.inference",
-    "initialize": "compat.training",
+    "initialize": "compat.zero_inference",
 }
-_SUBMODULES = ("accelerator", "comm", "module_inject", "runtime")
+_SUBMODULES = ("accelerator", "comm", "module_inject", "runtime", "zero")
 
 
 def __getattr__(name: str) -> Any:

@@ -62,7 +62,7 @@ def test_fields_without_effect():
         transposed_mode=False,
         triton_autotune=True,
         use_triton=True,
-        zero={"stage": 0, "offload_param": {"device": "cpu"}, "stage3_max_live_parameters": 1},
+        zero={"stage": 0, "offload_param": {"device": "none"}, "stage3_max_live_parameters": 1},
     )
     assert read(moe=True) == read()
 
@@ -97,6 +97,8 @@ def test_a_file_and_keywords_merge_and_nothing_is_changed(tmp_path):
         (None, {"quantize_groups": 8}, "quantize_groups is not an option"),
         (None, {"quant": {"weight": {"bits": 8}}}, "bits is not an option of quant.weight"),
         (None, {"zero": {"stag": 3}}, "stag is not an option of zero"),
+        (None, {"zero": {"offload_param": {"device": "disk"}}}, "offload_param.device='disk' is not supported"),
+        (None, {"zero": {"offload_param": True}}, "zero.offload_param=True is no dict"),
         (None, {"tensor_parallel": 2}, "tensor_parallel=2 is no dict"),
         (None, {"mp_size": 0}, "tp_size=0 is not a rank count"),
         (None, {"dtype": "FP16"}, "dtype='FP16' is not supported"),
@@ -119,7 +121,8 @@ def test_refusals(config, keywords, message):
         ({"mp_size": 2}, "mp_size is deprecated; use tensor_parallel.tp_size"),
         ({"quantization_setting": (True, 8)}, "quantization_setting has no effect"),
         ({"quant": {"weight": {"num_bits": 4}}}, "dtype=torch.int8"),
-        ({"zero": {"stage": 3}}, "zero stage 3 has no effect"),
+        ({"zero": {"stage": 3}}, "zero stage 3 has no effect without offload_param"),
+        ({"zero": {"offload_param": {"device": "nvme", "nvme_path": "x"}}}, "must fit in host memory"),
         ({"checkpoint_config": {"checkpoint_dir": "x"}}, "top-level checkpoint"),
         ({"tp": {"enabled": False, "tp_size": 2}}, "enabled=False has no effect"),
     ],
@@ -140,7 +143,7 @@ def test_other_names(monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("loud\nProcess: ")
     assert tuple(map(int, shardwise.__version__.split(".")[:3])) >= (0, 10, 3)
     with pytest.raises(NotImplementedError, match="does not train"):
-        shardwise.initialize(model=None)
+        shardwise.initialize(model=None, config={"train_batch_size": 8})
     with shardwise.OnDevice(dtype=torch.half, device="meta"):
         assert (torch.ones(1).dtype, torch.ones(1).device.type) == (torch.half, "meta")
     with shardwise.OnDevice(dtype=torch.half, enabled=False):

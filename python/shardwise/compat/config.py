@@ -1,6 +1,7 @@
 """Reads init_inference's config: every field, alias and old spelling. docs/deepspeed.md says what each does."""
 
 import difflib
+import enum
 import os
 import warnings
 from collections.abc import Mapping
@@ -59,6 +60,7 @@ _KEYS = {
         prefetch_bucket_size=stage3_prefetch_bucket_size
         use_all_reduce_for_fetch_params=stage3_use_all_reduce_for_fetch_params
     """,
+    "zero.offload_param": "device pin_memory nvme_path buffer_count buffer_size max_in_cpu",
 }
 _REPLACEMENTS = {
     "mp_size": "tensor_parallel.tp_size",
@@ -74,6 +76,14 @@ _REFUSED = {
     "set_empty_params": "it belongs to DeepSpeed's training engine, so omit it",
     "transposed_mode": "it belongs to DeepSpeed's training engine, so omit it",
 }
+
+
+class Offload(enum.Enum):
+    """When a model that PyTorch runs leaves its matrices on the host. The engine leaves only what does not fit."""
+
+    NEVER = enum.auto()
+    IF_TOO_LARGE = enum.auto()
+    ALWAYS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,13 @@ class InferenceConfig:
     injection_policy: Mapping[Any, Any]
     keep_on_host: bool
     timeout: float
+    offload: Offload
+    pin_memory: bool
+    quantize_key: str = "quantize"  # How the caller's config spells it.
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload is not Offload.NEVER
 
     @property
     def quantizes(self) -> bool:
@@ -104,7 +121,7 @@ class InferenceConfig:
 
     @property
     def only_casts(self) -> bool:
-        return self.tp_size == 1 and not self.kernel_inject and not self.needs_engine
+        return self.tp_size == 1 and not (self.kernel_inject or self.needs_engine or self.offloads)
 
 
 def _warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -194,6 +211,13 @@ def _group(fields: Mapping[str, Any]) -> tuple[int, list[int] | None]:
     return len(members), members
 
 
+def _offload(fields: Mapping[str, Any]) -> Offload:
+    device = fields.get("zero.offload_param.device", "cpu" if _flag(fields, "zero.cpu_offload_param") else "none")
+    if device not in ("cpu", "nvme", "none"):
+        raise ConfigError(f'offload_param.device={device!r} is not supported; use "cpu" or "none"')
+    return Offload.NEVER if device == "none" else Offload.ALWAYS
+
+
 def _remark_on(fields: dict[str, Any]) -> None:
     """Moves old spellings to their new names, and speaks up about what has no effect."""
     for name, advice in _REFUSED.items():
@@ -207,8 +231,13 @@ def _remark_on(fields: dict[str, Any]) -> None:
         _warn("quantization_setting has no effect; remove it")
     if any(name.startswith("quant.") for name in fields) and _flag(fields, "quant.enabled", True):
         _warn("quant has no effect, as in DeepSpeed, where dtype=torch.int8 is the way to ask for 8-bit weights")
-    if _whole(fields, "zero.stage", 0) > 0:
-        _warn(f"zero stage {fields['zero.stage']} has no effect on inference; use tensor_parallel to split the model")
+    if _whole(fields, "zero.stage", 0) > 0 and _offload(fields) is Offload.NEVER:
+        _warn(
+            f"zero stage {fields['zero.stage']} has no effect without offload_param; add that to keep weights in host "
+            "memory, or use tensor_parallel to split the model"
+        )
+    if fields.get("zero.offload_param.device") == "nvme":
+        _warn('offload_param.device="nvme" is taken as "cpu": offloaded weights must fit in host memory')
     if any(name.startswith("checkpoint_config.") for name in fields):
         _warn("checkpoint_config has no effect; use the top-level checkpoint, base_dir and save_mp_checkpoint_path")
     if not _flag(fields, "tensor_parallel.enabled", True) and _whole(fields, "tensor_parallel.tp_size", 1) > 1:
@@ -243,6 +272,8 @@ def read_config(config: Any, keywords: Mapping[str, Any]) -> InferenceConfig:
         injection_policy=fields.get("injection_policy", {}),
         keep_on_host=_flag(fields, "keep_module_on_host"),
         timeout=arguments.real("timeout", fields.get("timeout", 600)),
+        offload=_offload(fields),
+        pin_memory=_flag(fields, "zero.offload_param.pin_memory"),
     )
     if result.keep_on_host and not result.only_casts:
         raise ConfigError("keep_module_on_host=True needs one rank, and nothing that asks for the engine; omit it")

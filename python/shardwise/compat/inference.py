@@ -18,7 +18,7 @@ from shardwise.checkpoints.key_biases import examined_biases, warn_of_large_keys
 from shardwise.compat import agreement
 from shardwise.compat.anatomy import Anatomy, check_policy, refuse_expert_layers
 from shardwise.compat.checkpoint import Checkpoint, companions_of, open_checkpoint
-from shardwise.compat.config import InferenceConfig, read_config
+from shardwise.compat.config import InferenceConfig, Offload, read_config
 from shardwise.compat.drafting import Drafting
 from shardwise.compat.engine import InferenceEngine
 from shardwise.compat.equivalence.verdict import Different, Equivalent, examine
@@ -30,6 +30,7 @@ from shardwise.compat.runner import Runner, padding_shift_of
 from shardwise.compat.sealing import Watch
 from shardwise.compat.split.lockstep import SplitModel
 from shardwise.compat.split.start import split_edited_model, split_model
+from shardwise.compat.streaming import HostWeight, has_room, place
 from shardwise.compat.takeover import TakenOver, take_over
 from shardwise.distributed.job import Job, current_job, start_distributed
 from shardwise.distributed.rendezvous import Rendezvous, members_of_group, reporting_failures
@@ -62,18 +63,35 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     `config` is a dict or the path of a JSON file, and keywords add to it; docs/deepspeed.md lists the fields.
     """
     settings = read_config(config, kwargs)
+    require_fresh(model)
+    return InferenceEngine(model, wrap(model, settings))
+
+
+def require_fresh(model: torch.nn.Module) -> None:
+    """Refuses a model whose weights an earlier call, or DeepSpeed, has taken."""
     if not isinstance(model, torch.nn.Module):
         raise arguments.wrong_type("model", model, "a PyTorch module")
     if any(isinstance(module, TakenOver) for module in model.modules()):
         raise StateError("the engine holds this model's weights already; load the model again to wrap it anew")
     if any(isinstance(module, SplitModel) for module in model.modules()):
         raise StateError("this model is split already; load it again to wrap it anew")
+    if any(isinstance(parameter, HostWeight) for parameter in model.parameters()):
+        raise StateError("this model is offloaded already; load it again to wrap it anew")
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        raise StateError(
+            "DeepSpeed has partitioned this model's weights; start the script with `shardwise launch`, "
+            "or load the model without HfDeepSpeedConfig and DeepSpeed's zero.Init"
+        )
+
+
+def wrap(model: torch.nn.Module, settings: InferenceConfig) -> Runner | None:
+    """Changes `model` in place. Returns None if PyTorch runs it."""
     refuse_expert_layers(model)
     check_policy(model, settings.injection_policy)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     has_kernels = _has_kernels(family, settings)
-    if settings.kernel_inject and settings.tp_size == 1 and not settings.needs_engine and not has_kernels:
-        warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=2)
+    if settings.kernel_inject and not has_kernels and dataclasses.replace(settings, kernel_inject=False).only_casts:
+        warnings.warn(f"shardwise has no kernels for {family} models, so this one is only cast and moved", stacklevel=3)
         settings = dataclasses.replace(settings, kernel_inject=False)
 
     job = current_job()
@@ -82,11 +100,13 @@ def init_inference(model: torch.nn.Module, config: Any = None, **kwargs: Any) ->
     loading = _Loading(model, settings, job, family)
     if settings.tp_size > 1 and not has_kernels:
         loading.split_in_pytorch()
-        return InferenceEngine(model, None)
-    if settings.only_casts:
+    elif settings.only_casts:
         loading.cast_and_move("run by PyTorch (no kernel injection)")
-        return InferenceEngine(model, None)
-    return InferenceEngine(model, loading.start_engine_if_equivalent())
+    elif settings.offloads and not has_kernels:
+        loading.run_whole("it has a vision tower" if family in WRAPPERS else f"there are no kernels for {family}")
+    else:
+        return loading.start_engine_if_equivalent()
+    return None
 
 
 class _Loading:
@@ -155,7 +175,7 @@ class _Loading:
     def _refuse_what_needs_the_engine(self, reason: str) -> None:
         settings = self._settings
         for is_asked, what, fix in [
-            (settings.quantizes, settings.quantization.name, "use a 16-bit dtype without quantize"),
+            (settings.quantizes, settings.quantization.name, f"use a 16-bit dtype without {settings.quantize_key}"),
             (settings.reproducible, "reproducible=True", "omit it"),
             (settings.kv_cache_dtype, "kv_cache_dtype", "omit it"),
             (settings.speculate, "speculate", "omit it"),
@@ -210,17 +230,29 @@ class _Loading:
         self._check_saving(anatomy)
         return anatomy
 
+    def _streams(self) -> bool:
+        """Whether PyTorch leaves the matrices on the host."""
+        if self._device.type == "cpu" or not self._settings.offloads:
+            return False
+        return self._settings.offload is Offload.ALWAYS or not has_room(self._model, self._device, self._dtype)
+
     def cast_and_move(self, how: str) -> None:
         model, dtype = self._model, self._dtype
-        self._require_room_in_pytorch()
+        streams = self._streams()
+        if not streams:
+            self._require_room_in_pytorch()
         anatomy = self._anatomy_to_save() if self._save_path else None
         if self._settings.checkpoint:
-            self._fill(self._device)
+            self._fill(torch.device("cpu") if streams else self._device)
         require_weights(model)
 
         # A model loaded in 16 bits keeps some buffers in float32, which a needless cast would round.
         casts = self._settings.dtype and any(p.is_floating_point() and p.dtype != dtype for p in model.parameters())
-        model.to(self._device, *([dtype] if casts else []))
+        if self._settings.offloads:
+            held = place(model, self._device, dtype if casts else None, streams=streams, pin=self._settings.pin_memory)
+            how += f"; {_core.format_bytes(held)} of weights stay in host memory" if held else ""
+        else:
+            model.to(self._device, *([dtype] if casts else []))
         give_back_memory()
         self._say(f"{self._family} in {self._dtype_name()} on {self._device}, {how}")
         if anatomy and self._save_path and self._is_first:
@@ -235,7 +267,19 @@ class _Loading:
                 lambda names, *_: live.lend(names, release=False),
             )
 
+    def run_whole(self, reason: str) -> None:
+        self._refuse_what_needs_the_engine(reason)
+        self.cast_and_move(f"run whole by PyTorch on one rank, since {reason}")
+
+    def _refuse_offloading_a_split(self) -> None:
+        if self._settings.offloads:
+            raise UnsupportedError(
+                f"offload_param with tp_size={self._settings.tp_size} is for models that the engine can run, and "
+                f"PyTorch runs this {self._family} model; omit offload_param, or set tp_size to 1"
+            )
+
     def split_in_pytorch(self) -> None:
+        self._refuse_offloading_a_split()
         summary = split_model(self._model, self._settings, self._job, self._family, self._device)
         self._say(f"{self._family} in {self._dtype_name()}, {summary}")
 
@@ -257,10 +301,11 @@ class _Loading:
         rank, reason = next((rank, reason) for rank, reason in enumerate(reasons) if reason)
         are_alike = len(set(reasons)) == 1  # Otherwise each rank's share would come from another model.
         reason = reason if are_alike else f"{reason} on rank {rank}"
-        self._refuse_what_needs_the_engine(reason)
         if self._job is None or not self._is_multiprocess:
-            self.cast_and_move(f"run whole by PyTorch on one rank, since {reason}")
+            self.run_whole(reason)
             return None
+        self._refuse_what_needs_the_engine(reason)
+        self._refuse_offloading_a_split()
         if self._settings.checkpoint:
             self._fill(torch.device("cpu"))
         require_weights(self._model)
@@ -286,6 +331,8 @@ class _Loading:
                     f"min_out_tokens={settings.min_tokens} passes the model's context of {context}; lower it"
                 )
             options.min_tokens = settings.min_tokens
+            if settings.offloads and options.devices.on_gpu:
+                options.devices.offload = True
             options.devices.dtype = devices.parse_dtype(self._dtype)
             padding_shift = None if settings.checkpoint else padding_shift_of(anatomy.body, self._dtype)
             drafting = Drafting(anatomy, settings, options)

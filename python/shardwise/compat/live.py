@@ -25,10 +25,10 @@ def give_back_memory() -> None:
         trim(0)
 
 
-def require_weights(model: torch.nn.Module) -> None:
+def require_weights(model: torch.nn.Module, fix: str = "pass checkpoint= to fill the model") -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
-            raise ConfigError(f"{name} is on the meta device, so it has no values; pass checkpoint= to fill the model")
+            raise ConfigError(f"{name} is on the meta device, so it has no values; {fix}")
 
 
 def _readable(dtype: torch.dtype) -> torch.dtype:

@@ -79,6 +79,8 @@ class Generating(TakenOver):
     """The hooks into transformers' generate."""
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("synced_gpus"):  # It is for ranks that fetch each other's weights, and would cost our own loop.
+            kwargs["synced_gpus"] = False
         with agreement.rank_0_randomness(self._checked_runner()), skipping_padding():
             return super().generate(*args, **without_media(kwargs, self.config))  # type: ignore[misc]
 

@@ -19,7 +19,7 @@ def fingerprint(model: torch.nn.Module, layout: Layout) -> bytes:
     return digest.digest()
 
 
-def _type_for(model: torch.nn.Module, path: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+def type_for(model: torch.nn.Module, path: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
     """As from_pretrained does, this spares rotary angles, and modules that would overflow in float16."""
     if dtype is None or not tensor.is_floating_point() or path.endswith("inv_freq"):
         return tensor.dtype
@@ -40,12 +40,12 @@ def keep_share(
         users[id(model.get_parameter(path)), repr(cut)].append(path)
     for first, *others in users.values():
         part = cuts[first].part(model.get_parameter(first), rank)
-        part = part.to(device, _type_for(model, first, part, dtype)).contiguous()
+        part = part.to(device, type_for(model, first, part, dtype)).contiguous()
         share = torch.nn.Parameter(part, requires_grad=model.get_parameter(first).requires_grad)
         for path in (first, *others):
             setattr(*owner_of(model, path), share)
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        tensor.data = tensor.data.to(device, _type_for(model, path, tensor, dtype))
+        tensor.data = tensor.data.to(device, type_for(model, path, tensor, dtype))
     give_back_memory()
 
 

@@ -3,5 +3,7 @@
 import sys
 
 import shardwise
+from shardwise.compat import hf_config
 
+hf_config.install()
 sys.modules[__name__] = shardwise

@@ -8,6 +8,7 @@ import runpy
 import sys
 import types
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 
 SHIM = str(Path(__file__).resolve().parent)
@@ -17,6 +18,8 @@ class ShimFinder:
     """Wins even over a `deepspeed` beside the script, whose folder must stay first on the path."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name == "transformers.deepspeed":
+            return spec_from_file_location(name, Path(SHIM, "transformers_deepspeed.py"))
         return PathFinder.find_spec(name, [SHIM]) if name == "deepspeed" else None
 
 
