@@ -210,12 +210,13 @@ def test_host_weights_give_the_models_results(device, case, mode):
         assert_runs_like(model.to(device), plain, device)
 
 
-def test_host_weights_refuse_changes(device, wrap):
+def test_host_weights_refuse_changes_and_copies(device, wrap, tmp_path):
     model = unknown_models.build("t5")[0]
     place(model, torch.device(device), torch.bfloat16, streams=True, pin=False)
     weight = model.shared.weight
     assert (weight.dtype, weight[3].host.shape) == (torch.bfloat16, (32,))
-    for change in (weight.zero_, weight.data.view(-1).zero_, model.float, lambda: torch.add(weight, 1, out=weight)):
+    changes = weight.zero_, weight.data.view(-1).zero_, model.float, lambda: torch.add(weight, 1, out=weight)
+    for change in (*changes, lambda: copy.deepcopy(model), lambda: model.save_pretrained(tmp_path)):
         with pytest.raises(UnsupportedError, match="an offloaded weight"):
             change()
     with pytest.raises(StateError, match="offloaded already"):

@@ -1,6 +1,6 @@
 """Offloading for a model that PyTorch runs: each matrix stays in host memory, and is copied over for each use."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,6 +12,13 @@ from shardwise.errors import UnsupportedError
 _WEIGHTS_SHARE = 0.8  # Of a GPU's free memory. The rest is for activations and the cache.
 
 
+def _refuse(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "changing, casting, moving, copying or saving an offloaded weight is not supported; "
+        "do it before init_inference or initialize"
+    )
+
+
 class HostWeight(torch.Tensor):  # type: ignore[misc]
     """A tensor on `device` whose values lie in host memory.
 
@@ -20,6 +27,7 @@ class HostWeight(torch.Tensor):  # type: ignore[misc]
 
     host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
+    __deepcopy__ = __reduce_ex__ = storage = untyped_storage = _refuse
 
     @staticmethod
     def __new__(cls: Any, host: torch.Tensor, device: torch.device) -> Any:
@@ -38,7 +46,7 @@ class HostWeight(torch.Tensor):  # type: ignore[misc]
     def data(self, value: torch.Tensor) -> None:
         """Behind a module's to() and half() too. PyTorch's own setter would leave `host` as it was."""
         if value is not self:
-            _refuse_write(self)
+            _refuse()
 
     def fetch(self) -> torch.Tensor:
         return self.host.to(self.device, non_blocking=self.device.type == "cuda" and self.host.is_pinned(), copy=True)
@@ -50,7 +58,7 @@ class HostWeight(torch.Tensor):  # type: ignore[misc]
         given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
         for argument in declared:
             if argument.alias_info and argument.alias_info.is_write:
-                tree_map_only(cls, _refuse_write, given.get(argument.name))
+                tree_map_only(cls, _refuse, given.get(argument.name))
         # Under inference_mode, composites such as `to` arrive whole.
         if function.is_view and (result := function.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -62,12 +70,6 @@ class HostWeight(torch.Tensor):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"<{self.dtype} weight of shape {list(self.shape)} for {self.device}, in host memory>"
-
-
-def _refuse_write(_: HostWeight) -> None:
-    raise UnsupportedError(
-        "changing, casting or moving an offloaded weight is not supported; do it before init_inference or initialize"
-    )
 
 
 def has_room(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
