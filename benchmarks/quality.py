@@ -1,4 +1,4 @@
-"""What quantisation costs a model's predictions, beside two roundings that are simulated in PyTorch."""
+"""What quantisation costs a model's predictions, beside roundings that are simulated in PyTorch."""
 
 import argparse
 import re
@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import shardwise
-from shardwise.verify.fp8_inputs import round_rows
+from shardwise.verify.rounded_inputs import round_rows, round_spans
 
 Predict = Callable[[list[int]], torch.Tensor]
 
@@ -35,6 +35,12 @@ def multiply_in_fp8(model: Any) -> None:
     for module, weight in matrices(model):
         weight.copy_(torch.cat([round_rows(group, by_power_of_two=False) for group in weight.split(128, dim=1)], dim=1))
         module.register_forward_pre_hook(lambda _, inputs: (round_rows(inputs[0]),))
+
+
+def multiply_in_bytes(model: Any) -> None:
+    """As VNNI does with quantize="int8" in a 16-bit model, but for the weights, which stay exact."""
+    for module, _ in matrices(model):
+        module.register_forward_pre_hook(lambda _, inputs: (round_spans(inputs[0], 64),))
 
 
 def through_transformers(name: str, change: Callable[[Any], None] | None = None) -> Predict:
@@ -74,6 +80,7 @@ def main() -> None:
     else:
         engines["plain int4"] = through_transformers(flags.model, round_to_nearest)
         engines["fp8 products"] = through_transformers(flags.model, multiply_in_fp8)
+        engines["byte inputs"] = through_transformers(flags.model, multiply_in_bytes)
         for quantize in ("int8", "int4", "fp8"):
             engines[quantize] = through_shardwise(flags.model, quantize=quantize, **placed)
     for checkpoint in flags.checkpoint:

@@ -40,7 +40,7 @@ endif()
 # The engine's target is older than the CUDA language, so on a first run it did not inherit them.
 set_target_properties(shardwise_engine PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
-shardwise_group(cuda_host src/cuda src/cuda/comm src/cuda/gemm)
+shardwise_group(cuda_host src/cuda src/cuda/comm src/cuda/gemm src/cuda/offload)
 file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/*/*.cu)
 list(FILTER cuda_kernels EXCLUDE REGEX "_sm(89|90a)\\.cu$")
 
@@ -62,7 +62,7 @@ if(SHARDWISE_UNITY)
   shardwise_kernel_group(cuda_kernels gemm "gemm/(blocked_gemm|epilogue|fp8_inputs|many_rows|small_m_gemm)|moe/[^/]+")
   shardwise_kernel_group(cuda_kernels recurrent "recurrent/[^/]+")
   shardwise_kernel_group(cuda_kernels sparse "(sparse|streams)/[^/]+")
-  shardwise_kernel_group(cuda_kernels rows "comm/[^/]+|kernels/(probe|residual|step|strided_copy)")
+  shardwise_kernel_group(cuda_kernels rows "(comm|offload)/[^/]+|kernels/(probe|residual|step|strided_copy)")
 endif()
 # Where they are optimised these stay alone: they take longest, and a group changes the machine code of sample.cu.
 if(SHARDWISE_UNITY AND CMAKE_CUDA_FLAGS MATCHES "-Ofc")

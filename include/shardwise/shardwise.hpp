@@ -22,6 +22,8 @@ struct LoadOptions {
   bool reproducible = false;                  // The same bits for any rank count and batch.
   int pp = 1;  // Pipeline stages. Each takes an equal run of the devices, and splits its layers among them.
   std::optional<std::string> kv_cache_dtype;  // "fp8" keeps keys and values in 8 bits; by default they have `dtype`.
+  bool offload = false;                       // Weights that a GPU has no room for stay in the host's memory.
+  std::optional<std::size_t> memory;          // The most that a rank takes of its device.
 };
 
 /// The folder's generation_config.json is not read.

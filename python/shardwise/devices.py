@@ -141,6 +141,8 @@ def engine_options(
     device: Any = None,
     reproducible: bool = False,
     prefix_cache: bool = False,
+    offload: bool = False,
+    memory: int | str | None = None,
     threads: int | None = None,
     kv_cache_bytes: int | str | None = None,
     kv_cache_dtype: Any = None,
@@ -152,6 +154,8 @@ def engine_options(
     options = _core.EngineOptions()
     options.devices.reproducible = arguments.flag("reproducible", reproducible)
     options.prefix_cache = arguments.flag("prefix_cache", prefix_cache)
+    options.devices.offload = arguments.flag("offload", offload)
+    options.devices.memory = None if memory is None else arguments.byte_count("memory", memory)
     options.cache_format = parse_cache_format(kv_cache_dtype)
     options.devices.timeout = arguments.real("timeout", timeout)
     options.devices.library_folders = _library_folders()

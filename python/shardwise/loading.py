@@ -34,6 +34,8 @@ _OTHER_NAMES = {
     "device": ("device_map", "devices"),
     "dtype": ("torch_dtype",),
     "quantize": ("quantization", "quantization_config", "load_in_8bit", "load_in_4bit"),
+    "offload": ("cpu_offload", "cpu_offload_gb", "offload_folder", "n_gpu_layers"),
+    "memory": ("max_memory",),
     "prefix_cache": ("enable_prefix_caching",),
     "speculate": OTHER_KEYWORDS,
     "lora": ("enable_lora", "lora_modules", "adapters", "adapter"),
@@ -53,6 +55,8 @@ def load(
     device: str | Sequence[str] | None = None,
     dtype: Any = None,
     quantize: str | None = None,
+    offload: bool = False,
+    memory: int | str | None = None,
     reproducible: bool = False,
     prefix_cache: bool = False,
     speculate: Speculate = None,
@@ -80,6 +84,8 @@ def load(
             rank, stage by stage. By default "cuda" if there is a GPU.
         dtype: "float32", "float16", "bfloat16" or the PyTorch type. By default, or "auto", the checkpoint's.
         quantize: "int8", "int4" or "fp8" rounds the weights to that. A checkpoint that is quantised stays as it is.
+        offload: Keeps the weights that a GPU has no room for in host memory. It changes nothing if all fit.
+        memory: The most that each rank takes of its device, as a number or such as "8GB". By default what is free.
         reproducible: Gives the same bits for any `tp` up to 8, any `pp`, any threads and any batch.
         prefix_cache: Keeps the KV cache of earlier requests, so that a prompt that begins alike starts sooner.
         speculate: Drafts several tokens a step and checks them in one pass, which changes no token. "lookup" drafts
@@ -108,6 +114,8 @@ def load(
         tp=tp,
         pp=pp,
         device=device,
+        offload=offload,
+        memory=memory,
         reproducible=reproducible,
         prefix_cache=prefix_cache,
         threads=threads,

@@ -252,7 +252,7 @@ class Model:
 
     def memory(self) -> list[RankMemory]:
         """What each rank of this process holds now."""
-        return [RankMemory(use.weights, use.kv_cache, use.workspace) for use in self._engine.memory()]
+        return [RankMemory._of(use) for use in self._engine.memory()]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a pre-sharded folder, which loads at any `tp` and `pp`. Under a launcher every rank must call this.

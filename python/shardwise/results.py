@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shardwise import _core
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -54,3 +56,8 @@ class RankMemory:
     weights: int
     kv_cache: int
     workspace: int
+    host_weights: int = 0  # A GPU rank's weights that lie in host memory instead: offloaded ones, and n-gram tables.
+
+    @classmethod
+    def _of(cls, use: _core.MemoryUse) -> "RankMemory":
+        return cls(use.weights, use.kv_cache, use.workspace, use.host_weights)

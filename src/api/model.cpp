@@ -25,6 +25,8 @@ EngineOptions engine_options(const LoadOptions& given, DType stored) {
                       .stages = given.pp,
                       .dtype = *dtype,
                       .reproducible = given.reproducible,
+                      .offload = given.offload,
+                      .memory = given.memory,
                       .threads = given.threads},
           .kv_cache_bytes = given.kv_cache_bytes,
           .cache_format = cache_format};

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "backend/adapters.hpp"
 #include "backend/batch.hpp"
@@ -30,6 +32,7 @@ struct BackendTraits {
   int max_batched_tokens = 0;  // For a step. A GPU with memory to spare takes more.
   int steps_in_flight = 1;     // Steps that may be started before the first is finished.
   bool uses_host_memory = false;
+  bool pairs_bfloat16 = false;  // The CPU's panels keep two neighbouring inputs of that type together.
 };
 
 /// The widths that a back end's own scratch memory depends on.
@@ -48,8 +51,15 @@ struct ScratchShape {
   int widest_fp8_input = 0;     // Of the layers whose inputs may be rounded to fp8.
   int choice_ratio = 0;         // The fewest tokens of a group that a KeyChoice scores, or 0 without one.
   size_t sparse_bytes = 0;      // Of the pages that the SparseKeys of one row and one key/value head would fill.
+  size_t band_bytes = 0;        // Offloaded matrices reach a GPU in bands of so many.
   bool has_latents = false;
   bool gates_streams = false;
+};
+
+/// A product whose matrix is offloaded.
+struct OffloadedProduct {
+  Linear layer;
+  int rows_each = 1;  // For a token.
 };
 
 /// Writes `out.count` rows of a matrix, from row `first` on. It may be called from several threads at once.
@@ -78,7 +88,10 @@ class Backend {
 
   virtual Buffer allocate(size_t bytes, Use use) = 0;
 
-  /// Host memory that its kernels can read, for a table of which they need few rows.
+  /// From now on, an allocation fails if all of them together would take more of the device.
+  void limit_memory(size_t bytes) { ledger_.limit(bytes); }
+
+  /// Host memory that its kernels can read: for a table of which they need few rows, or an offloaded matrix.
   virtual Buffer allocate_on_host(size_t bytes) { return allocate(bytes, Use::Weights); }
 
   virtual void upload(std::span<const std::byte> bytes, std::byte* to) = 0;
@@ -89,6 +102,7 @@ class Backend {
 
   /// Counts memory that somebody else owns as this rank's.
   Buffer count(std::byte* data, size_t bytes, Use use) {
+    ledger_.require_room(bytes);
     return ledger_.track(data, bytes, use, [](std::byte*) {});
   }
 
@@ -119,6 +133,15 @@ class Backend {
 
   /// Frees whatever upload and pack needed, once their work is done.
   virtual void finish_loading() = 0;
+
+  // Offloading, which only a GPU does.
+
+  /// Before any offloaded matrix is packed. `cpu` packs those, and multiplies them by few rows.
+  virtual void offload_to(std::unique_ptr<Backend> /*cpu*/) { fail(ErrorKind::State, "only a GPU offloads"); }
+
+  /// Once they are loaded: their products, in the order of a step. It measures how many rows the CPU multiplies before
+  /// the weights could reach the GPU.
+  virtual void plan_offloading(const std::vector<OffloadedProduct>& /*products*/) {}
 
   /// Sizes the scratch memory for steps up to `size`, and keeps the slots' contents. No step may be in flight.
   virtual void reserve(const StepSize& size, const ScratchShape& shape) = 0;
@@ -167,6 +190,10 @@ class Backend {
   virtual bool add_linear(Rows /*in*/, const Linear& /*layer*/, const SumOrder& /*order*/, Rows /*sums*/) {
     return false;
   }
+
+  /// Has the CPU do both products of offloaded matrices, and queues `meanwhile` for the GPU, if that is the fastest
+  /// way. If not, it does neither and returns false.
+  virtual bool run_on_host(const MlpProducts& /*job*/, FunctionRef<void()> /*meanwhile*/) { return false; }
 
   /// The two thin products of LoRA adapters. See AdaptedProduct.
   virtual void shrink(const Shrinking& job) = 0;

@@ -5,6 +5,8 @@ namespace shardwise {
 /// What a step's work costs on a device, as the bytes of weights that it could read in that time. They decide how much
 /// is drafted. benchmarks/round_cost.py shows the times that they were fitted to.
 struct CostRates {
+  static constexpr float kHostSlowness = 25;  // What a GPU reads of its own memory, for each byte of offloaded weights.
+
   float weight_row = 0;     // One row's product with one weight.
   float quantized_row = 0;  // The same if the weight is quantised.
   float overlap = 1;        // Reading and arithmetic together cost their p-norm for this p: with 1, their sum.

@@ -47,8 +47,10 @@ struct Matrix {
   int outputs = 0;
   int inputs = 0;
   WeightFormat format = WeightFormat::Dense;
-  bool fp8_inputs = false;  // See MatrixFormat.
+  bool fp8_inputs = false;    // See MatrixFormat.
+  bool is_offloaded = false;  // It lies in the host's memory beside a GPU, in the CPU's layout. Only products read it.
   GroupScales scales;
+  int number = -1;  // Among the rank's declared weights.
 
   SHARDWISE_SHARED bool is_quantized() const { return format != WeightFormat::Dense; }
   SHARDWISE_SHARED StoredType stored() const { return {dtype, format}; }
@@ -78,6 +80,7 @@ struct Linear {
   Vector bias = nullptr;
   Activation activation = Activation::None;
   bool gated = false;
+  bool keeps_inputs = false;  // They are never rounded to less than the model's type, even if the weights are.
   float gate_limit =
       0;  // Unless it is 0, a gated weight gives activation(min(gate, limit)) * (clamp(up, limit) + offset).
   float up_offset = 1;
@@ -138,6 +141,16 @@ struct Partials {
 
   /// The same memory, for an all-reduce of fewer columns.
   Partials narrowed(int width) const { return {dense_rows(first.data, first.dtype, first.count, width), count}; }
+};
+
+/// Both products of an MLP, or of some experts. The second's inputs are zeros, but for the first's results from column
+/// `lead` on.
+struct MlpProducts {
+  Rows in;
+  Linear up;
+  Linear down;
+  int lead = 0;
+  Rows out;
 };
 
 /// What a layer's experts have computed, for `combine_experts`. A layer has a shared expert or biases, and not both.

@@ -13,6 +13,7 @@
 #include "cpu/ceilings.hpp"
 #include "cpu/kernels.hpp"
 #include "cuda/open.hpp"
+#include "runtime/misfit.hpp"
 
 namespace shardwise::bindings {
 namespace {
@@ -65,6 +66,8 @@ void bind_device_options(nb::module_& module) {
       .def_rw("dtype", &DeviceOptions::dtype)
       .def_rw("reproducible", &DeviceOptions::reproducible)
       .def_rw("even_cuts", &DeviceOptions::even_cuts)
+      .def_rw("offload", &DeviceOptions::offload)
+      .def_rw("memory", &DeviceOptions::memory, nb::arg().none())
       .def_rw("threads", &DeviceOptions::threads)
       .def_rw("library_folders", &DeviceOptions::library_folders)
       .def_prop_rw(
@@ -107,16 +110,41 @@ void bind_planning(nb::module_& module) {
       .def_rw("cuts", &Setup::cuts)
       .def_rw("cache_format", &Setup::cache_format)
       .def_rw("speculation", &Setup::speculation)
+      .def("for_one_token",
+           [](Setup setup) {
+             setup.batch = setup.length = 1;
+             return setup;
+           })
+      .def_rw("offload", &Setup::offload)
       .def_rw("stages", &Setup::stages);
+  nb::enum_<WeightRole>(module, "WeightRole")
+      .value("token_tables", WeightRole::TokenTable)
+      .value("routed_experts", WeightRole::RoutedExperts)
+      .value("mlps", WeightRole::Mlp)
+      .value("other_products", WeightRole::Product)
+      .value("drafter", WeightRole::Drafter)
+      .value("resident", WeightRole::Resident);
+  nb::class_<PlacedWeights>(module, "PlacedWeights")
+      .def_ro("role", &PlacedWeights::role)
+      .def_ro("on_device", &PlacedWeights::on_device)
+      .def_ro("on_host", &PlacedWeights::on_host)
+      .def_ro("read_on_device", &PlacedWeights::read_on_device)
+      .def_ro("read_on_host", &PlacedWeights::read_on_host);
+  nb::class_<RankPlan>(module, "RankPlan")
+      .def_ro("use", &RankPlan::use)
+      .def_ro("weights", &RankPlan::weights)
+      .def_ro("step_tokens", &RankPlan::step_tokens)
+      .def_ro("cache_room", &RankPlan::cache_room);
   nb::class_<FreeMemory>(module, "FreeMemory")
       .def(nb::init<std::string, std::string, size_t>(), "name"_a, "id"_a, "free"_a)
       .def_ro("name", &FreeMemory::name)
       .def_ro("free", &FreeMemory::free);
   module.def("free_memory_of", [](const std::string& name) { return aside([&] { return free_memory_of(name); }); });
   module.def("estimate_memory", &estimate_memory, nb::call_guard<WithoutGil>());
-  module.def("estimate_memory_in", &estimate_memory_in, nb::call_guard<WithoutGil>());
+  module.def("plan_ranks", &plan_ranks, nb::call_guard<WithoutGil>());
   module.def("explain_misfit", &explain_misfit, nb::call_guard<WithoutGil>());
-  module.def("explain_host_misfit", &explain_host_misfit);
+  module.def("explain_host_misfit", [](const std::vector<RankPlan>& ranks) { return explain_host_misfit(ranks); });
+  module.def("usable_memory", &usable_memory, "cap"_a, "on_gpu"_a);
   module.def("format_bytes", &format_bytes);
 }
 
@@ -140,6 +168,8 @@ void bind_devices(nb::module_& module) {
   module.def("describe_gpu", [](int ordinal) { return aside([&] { return cuda::describe_gpu(ordinal); }); });
   module.def("measure_gpu_read_rate",
              [](const DeviceOptions& options) { return aside([&] { return measure_gpu_read_rate(options); }); });
+  module.def("measure_bus_rate",
+             [](const DeviceOptions& options) { return aside([&] { return measure_bus_rate(options); }); });
   nb::class_<cpu::ReadGauge>(module, "ReadGauge")
       .def(nb::init<int>(), nb::call_guard<WithoutGil>())
       .def("measure", &cpu::ReadGauge::measure, nb::call_guard<WithoutGil>());

@@ -15,6 +15,8 @@ using namespace nb::literals;
 void bind_options(nb::module_& module) {
   nb::class_<HandOver>(module, "HandOver")
       .def(nb::init<std::map<std::string, size_t>, std::string>(), "released"_a, "fingerprint"_a);
+  nb::class_<Neighbour>(module, "Neighbour").def(nb::init<size_t, size_t>(), "bytes"_a, "coming"_a);
+  nb::class_<ForcedOffload>(module, "ForcedOffload").def(nb::init<size_t, size_t>(), "weight_bytes"_a, "band_bytes"_a);
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("devices", &EngineOptions::devices)
@@ -26,6 +28,8 @@ void bind_options(nb::module_& module) {
       .def_rw("max_batched_tokens", &EngineOptions::max_batched_tokens)
       .def_rw("min_tokens", &EngineOptions::min_tokens)
       .def_rw("freed_after_loading", &EngineOptions::freed_after_loading)
+      .def_rw("neighbour", &EngineOptions::neighbour)
+      .def_rw("forced_offload", &EngineOptions::forced_offload, nb::arg().none())
       .def_rw("hand_over", &EngineOptions::hand_over, nb::arg().none());
 }
 
@@ -71,6 +75,7 @@ void bind_engine(nb::module_& module) {
       .def_ro("stages", &Placement::stages)
       .def_ro("cache_format", &Placement::cache_format)
       .def_ro("descriptions", &Placement::descriptions)
+      .def_ro("weights", &Placement::weights)
       .def_ro("transport", &Placement::transport);
   nb::class_<SchedulerStats>(module, "SchedulerStats")
       .def_ro("running", &SchedulerStats::running)

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+
+#include "core/errors.hpp"
 
 namespace shardwise {
 
@@ -17,6 +20,8 @@ struct MemoryUse {
   size_t kv_cache = 0;
   size_t workspace = 0;
   size_t host_weights = 0;  // A GPU's that stay in the host's memory.
+
+  size_t on_device() const { return weights + kv_cache + workspace; }
 };
 
 /// Owns one allocation of host or device memory.
@@ -49,10 +54,20 @@ class MemoryLedger {
             }};
   }
 
+  void limit(size_t bytes) { limit_ = bytes; }
+
+  /// Throws unless so many more bytes of the device stay within the limit.
+  void require_room(size_t bytes) const {
+    if (bytes <= limit_ - std::min(limit_, totals().on_device())) return;
+    fail(ErrorKind::OutOfMemory, "another ", format_bytes(bytes),
+         " would pass the cap on this rank's memory; raise memory (--memory), or send less at once");
+  }
+
   MemoryUse totals() const { return {totals_[0], totals_[1], totals_[2], totals_[3]}; }
 
  private:
   std::array<std::atomic<size_t>, 4> totals_{};
+  size_t limit_ = SIZE_MAX;
 };
 
 }  // namespace shardwise

@@ -7,19 +7,6 @@
 #include <climits>
 
 namespace shardwise {
-namespace {
-
-constexpr int kSpins = 64;  // About 2 us: enough for threads that finish a kernel together.
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-}  // namespace
 
 void Counter::add(uint64_t amount) {
   value_ += amount;
@@ -29,13 +16,9 @@ void Counter::add(uint64_t amount) {
   }
 }
 
-bool Counter::wait_for(uint64_t target, Seconds timeout) {
+bool Counter::wait_for(uint64_t target, Seconds timeout, int spins) {
   const auto reached = [&] { return value_ >= target; };
-  for (int spin = 0; spin < kSpins; ++spin) {
-    if (reached()) return true;
-    relax();
-  }
-  if (yield_until(reached)) return true;
+  if (spin_until(reached, spins) || yield_until(reached)) return true;
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   ++sleepers_;
   for (uint32_t seen = wakeups_; !reached(); seen = wakeups_) {
@@ -48,8 +31,8 @@ bool Counter::wait_for(uint64_t target, Seconds timeout) {
   return reached();
 }
 
-void Counter::wait(uint64_t target) {
-  while (!wait_for(target, std::chrono::hours(24))) {
+void Counter::wait(uint64_t target, int spins) {
+  while (!wait_for(target, std::chrono::hours(24), spins)) {
   }
 }
 

@@ -9,6 +9,23 @@ namespace shardwise {
 
 using Seconds = std::chrono::duration<double>;
 
+inline constexpr int kFewSpins = 64;     // About 2 us: enough for a few threads that finish a kernel together.
+inline constexpr int kManySpins = 2048;  // For the slowest of many, or for a GPU.
+
+/// Keeps this thread's core until `done` holds, or it has looked so often.
+template <class Done>
+bool spin_until(Done done, int spins) {
+  for (int spin = 0; spin < spins; ++spin) {
+    if (done()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  return false;
+}
+
 /// Offers this thread's core to others until `done` holds, for 2 ms at most. That outlasts the gap between two steps,
 /// and spares the time that it takes to wake a thread.
 template <class Done>
@@ -31,8 +48,8 @@ class alignas(64) Counter {
   uint64_t value() const { return value_.load(); }
 
   /// Returns false if the value is still below `target` after `timeout`.
-  bool wait_for(uint64_t target, Seconds timeout);
-  void wait(uint64_t target);
+  bool wait_for(uint64_t target, Seconds timeout, int spins = kFewSpins);
+  void wait(uint64_t target, int spins = kFewSpins);
 
  private:
   std::atomic<uint64_t> value_{0};

@@ -1,5 +1,7 @@
 #include "core/thread_pool.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <system_error>
 #include <utility>
@@ -9,7 +11,12 @@
 
 namespace shardwise {
 
-ThreadPool::ThreadPool(int size) : cursors_(std::max(size, 1)), wanted_(cursors_.size()) {
+// A small pool often shares its cores with others, which a long spin would hold up.
+ThreadPool::ThreadPool(int size)
+    : spins_(size >= 8 ? kManySpins : kFewSpins),
+      prefetched_bytes_(std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 256 << 10, 1 << 20)),
+      cursors_(std::max(size, 1)),
+      wanted_(cursors_.size()) {
   try {
     for (int member = 1; member < size; ++member) workers_.emplace_back([this, member] { work(member); });
   } catch (const std::system_error& error) {
@@ -30,7 +37,7 @@ void ThreadPool::run(FunctionRef<void(int)> job) {
   job_ = &job;
   started_.add(1);
   run_member(0);
-  finished_.wait(started_.value() * workers_.size());
+  finished_.wait(started_.value() * workers_.size(), spins_);
   job_ = nullptr;
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
@@ -63,8 +70,7 @@ void ThreadPool::for_each(int count, FunctionRef<void(int, int)> job) {
 }
 
 void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job, std::span<const std::byte> following) {
-  constexpr int kVisitedRuns = 16;                // Each look at another member's cursor is a cache miss.
-  constexpr size_t kPrefetchedBytes = 256 << 10;  // They must stay in the second-level cache.
+  constexpr int kVisitedRuns = 16;  // Each look at another member's cursor is a cache miss.
   if (count <= size() || workers_.empty()) return for_each(count, job);
   for (int member = 0; member < size(); ++member) {
     const Range tasks = even_part(count, size(), member);
@@ -77,7 +83,7 @@ void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job, st
       for (int task = 0; (task = cursor.next.fetch_add(1, std::memory_order_relaxed)) < cursor.end;) job(task, member);
     }
     const size_t share = following.size() / size();
-    if (share > 0) wanted_[member].bytes = following.subspan(share * member, std::min(share, kPrefetchedBytes));
+    if (share > 0) wanted_[member].bytes = following.subspan(share * member, std::min(share, prefetched_bytes_));
   });
 }
 
@@ -93,7 +99,7 @@ void ThreadPool::prefetch_until(uint64_t round, std::span<const std::byte>& byte
 void ThreadPool::work(int member) {
   for (uint64_t round = 1;; ++round) {
     prefetch_until(round, wanted_[member].bytes);
-    started_.wait(round);
+    started_.wait(round, spins_);
     if (job_ == nullptr) return;
     run_member(member);
     finished_.add(1);

@@ -54,6 +54,8 @@ class ThreadPool {
   void run_member(int member) noexcept;
   void stop() noexcept;
 
+  int spins_;
+  size_t prefetched_bytes_;  // They must stay in the second-level cache.
   Counter started_;
   Counter finished_;
   const FunctionRef<void(int)>* job_ = nullptr;  // Null tells the workers to leave.

@@ -61,6 +61,7 @@ void add_quantized_row(const Matrix& matrix, int row, float scale, float* out) {
 /// Room for a linear layer's inputs in whichever form its kernel takes: rounded, whole or in blocks.
 size_t staged_input_bytes(const StepSize& size, const ScratchShape& shape) {
   const size_t whole = shape.quantized_values > 0 ? WholeInputs{shape.widest_input, 2}.stride() : 0;
+  static_assert(ByteInputs::kChunkBytes <= sizeof(float) * kWidenedInputs);
   const size_t row_bytes =
       std::max(sizeof(uint16_t) * whole, sizeof(float) * round_up(shape.widest_input, kWidenedInputs));
   const size_t head_bytes = shape.head_inputs > 0 ? sizeof(uint16_t) * (shape.head_inputs + kSpareInputs) : 0;
@@ -85,12 +86,14 @@ int whole_rows_before(const Step& step, int index) {
 
 }  // namespace
 
-CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible)
+CpuBackend::CpuBackend(int threads, std::optional<Site> site, bool reproducible, int gate_group)
     : kernels_(choose_kernels()),
       reproducible_(reproducible),
       pool_(threads),
       site_(std::move(site)),
       traits_(usual_traits()) {
+  traits_.gate_group = gate_group;
+  traits_.pairs_bfloat16 = kernels_.takes_pairs(DType::BFloat16);
   traits_.arithmetic = str_cat(kernels_.name, " kernels");
   traits_.tuning = traits_.arithmetic;
   traits_.description = str_cat("CPU, ", kernels_.name, " kernels, ", threads, threads == 1 ? " thread" : " threads");
@@ -124,7 +127,8 @@ CostRates CpuBackend::cost_rates(DType dtype) const {
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
-  return sizeof(float) * (scratch_floats(shape) * threads + copied_floats(size, shape) +
+  return sizeof(float) * ((scratch_floats(shape) + attention_part_floats(shape.head_stride)) * threads +
+                          copied_floats(size, shape) +
                           score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio)) +
          shape.sparse_bytes * threads + staged_input_bytes(size, shape);
 }
@@ -192,6 +196,7 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scratch_ = {};
   copied_logits_ = {};
   staged_inputs_ = {};
+  attention_parts_ = {};
   key_scores_ = {};
   gathered_keys_ = {};
   score_floats_ = score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio);
@@ -200,6 +205,7 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gathered_keys_ = allocate(gathered_bytes_ * pool_.size(), Use::Workspace);
   scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
+  attention_parts_ = allocate(sizeof(float) * attention_part_floats(shape.head_stride) * pool_.size(), Use::Workspace);
   copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);
   staged_inputs_ = allocate(staged_input_bytes(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
@@ -361,6 +367,35 @@ Rows CpuBackend::make_whole_inputs(const LinearTask& task) {
   return whole;
 }
 
+Rows CpuBackend::make_byte_inputs(const LinearTask& task) {
+  const Rows bytes{staged_inputs_.data(), DType::Float32, task.in.count, task.in.width,
+                   ByteInputs::kChunkBytes / sizeof(float)};
+  pool_.for_each_in_runs(bytes.count, [&](int row, int) {
+    kernels_.make_bytes(task.in.row<float>(row), task.layer.weight, bytes.at(row, 0),
+                        ptrdiff_t{bytes.count} * ByteInputs::kChunkBytes);
+  });
+  return bytes;
+}
+
+bool CpuBackend::may_narrow_inputs(const Linear& layer) const {
+  const Matrix& matrix = layer.weight;
+  return !reproducible_ && !layer.keeps_inputs && matrix.is_quantized() && matrix.format != WeightFormat::Fp8 &&
+         matrix.dtype != DType::Float32;
+}
+
+// Few rows of 8-bit codes wait for memory, so they keep their 16 bits. Bytes take all inputs as one chain.
+bool CpuBackend::takes_bytes(const LinearTask& whole, bool has_many_rows) const {
+  const Matrix& matrix = whole.layer.weight;
+  if (!may_narrow_inputs(whole.layer)) return false;
+  const BlockFormat format = blocks_of(matrix.format);
+  if (format.bits > kernels_.byte_code_bits || (format.bits == 8 && !has_many_rows)) return false;
+  if (whole.order == nullptr) return true;
+  int covered = 0;
+  for (const Leaf& leaf : std::span(whole.order->leaves, whole.order->leaf_count))
+    covered += leaf.runs[0].size() + leaf.runs[1].size();
+  return whole.order->part_count == 1 && covered == matrix.inputs;
+}
+
 // In place, a block's rows lie a power of two apart and push each other out of the caches.
 Rows CpuBackend::block_inputs(Rows in) {
   constexpr int kRowsEach = 8;
@@ -401,12 +436,18 @@ CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_bl
   const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
   int outputs = kTaskOutputs;
   while (outputs > least && has_many_threads && all / outputs * row_blocks < wanted) outputs /= 2;
+  // The others wait for half of the last task.
+  constexpr size_t kLongTaskBytes = 128 << 10;
+  if (has_many_threads && whole.in.count == row_blocks && outputs > least && all / outputs * row_blocks < 2 * wanted &&
+      whole.layer.weight.row_bytes() * outputs >= kLongTaskBytes)
+    outputs /= 2;
   return {outputs, row_blocks};
 }
 
 Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   constexpr int kRowsWorthExpanding = 8;
   constexpr int kRowsWorthSplitting = 12;
+  constexpr int kRowsWorthTiles = 32;  // In place of bytes.
   const Matrix& matrix = whole.layer.weight;
   const bool is_worth_expanding = whole.in.count >= kRowsWorthExpanding * row_blocks;
   const bool is_fp8 = matrix.format == WeightFormat::Fp8;
@@ -414,6 +455,13 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   whole.expands_codes =
       matrix.is_quantized() && kernels_.takes_pairs(matrix.dtype) &&
       (kernels_.has_tiles ? reproducible_ || is_worth_expanding : is_fp8 && !reproducible_ && is_worth_expanding);
+  if (kernels_.has_tiles && may_narrow_inputs(whole.layer))
+    whole.expands_codes = whole.in.count >= kRowsWorthTiles * row_blocks;
+  whole.has_byte_inputs = !whole.expands_codes && takes_bytes(whole, is_worth_expanding);
+  if (whole.has_byte_inputs) {
+    whole.order = nullptr;
+    return make_byte_inputs(whole);
+  }
   whole.has_split_inputs = kernels_.has_tiles && !matrix.is_quantized() && matrix.dtype == DType::Float16 &&
                            !reproducible_ && whole.in.count >= kRowsWorthSplitting * row_blocks;
   if (whole.has_split_inputs) return split_inputs(whole.in);
@@ -430,9 +478,10 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
 void CpuBackend::run_linear(LinearTask whole) {
   if (whole.outputs.size() == 0) return;
   const Linear& layer = whole.layer;
+  whole.has_half_gates = layer.gated && traits_.gate_group < kPanel;
   const int fewest_blocks = layer.has_experts() ? layer.tiles.count : ceil_div(whole.in.count, kTaskRows);
   const Rows blocked = stage_inputs(whole, fewest_blocks);
-  const int blocked_rows = whole.has_split_inputs ? 0 : rows_worth_widening(kernels_);
+  const int blocked_rows = whole.has_split_inputs || whole.has_byte_inputs ? 0 : rows_worth_widening(kernels_);
   const TaskShape shape = task_shape(whole, fewest_blocks);
   const int column_blocks = ceil_div(whole.outputs.size(), shape.outputs);
   const auto run_task = [&](int index, int member) {
@@ -448,6 +497,7 @@ void CpuBackend::run_linear(LinearTask whole) {
     const bool takes_blocks = !blocked.empty() && rows.size() >= blocked_rows;
     task.in = (takes_blocks ? blocked : whole.in).rows(rows.begin, rows.size());
     task.block_stride = takes_blocks ? blocked.count * blocked.stride : 0;
+    if (task.has_byte_inputs) task.block_stride *= sizeof(float);
     task.out = whole.out.rows(rows.begin, rows.size());
     task.outputs = {first, std::min(first + shape.outputs, whole.outputs.end)};
     task.scratch = scratch(member);

@@ -14,7 +14,8 @@ namespace shardwise::cpu {
 /// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(int threads, std::optional<Site> site = {}, bool reproducible = false);
+  /// One that multiplies a GPU's offloaded matrices takes its `gate_group`, which is half a panel.
+  explicit CpuBackend(int threads, std::optional<Site> site = {}, bool reproducible = false, int gate_group = kPanel);
 
   /// For planning: the traits, less the description, and what reserve() takes.
   static BackendTraits usual_traits();
@@ -95,10 +96,16 @@ class CpuBackend : public Backend {
   void add_attention_tasks(const Step& step, const Attention& layer, Range rows, Rows qkv, Rows out);
   void run_attention_tasks();
 
+  /// Among how many tasks each of those listed should share its keys out.
+  int attention_parts() const;
+
   Rows round_inputs(Rows in);
   Rows block_inputs(Rows in);
   Rows split_inputs(Rows in);
   Rows make_whole_inputs(const LinearTask& task);
+  Rows make_byte_inputs(const LinearTask& task);
+  bool may_narrow_inputs(const Linear& layer) const;
+  bool takes_bytes(const LinearTask& whole, bool has_many_rows) const;
 
   /// Gives `whole` its inputs in the form that its kernel takes. If they are also in blocks, it returns those.
   Rows stage_inputs(LinearTask& whole, int row_blocks);
@@ -116,6 +123,7 @@ class CpuBackend : public Backend {
   size_t scratch_floats_ = 0;  // For each thread.
   Buffer copied_logits_;
   Buffer staged_inputs_;
+  Buffer attention_parts_;
   Buffer key_scores_;
   size_t score_floats_ = 0;
   Buffer gathered_keys_;

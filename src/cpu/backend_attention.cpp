@@ -6,6 +6,29 @@
 #include "cpu/backend.hpp"
 
 namespace shardwise::cpu {
+namespace {
+
+/// For a task of one token, whose parts' results follow each other.
+void join_attention_parts(const AttentionTask& task, int parts, const float* results) {
+  const ptrdiff_t width = task.layer->value_width();
+  const size_t apart = attention_part_floats(task.layer->head_stride);
+  float* out = task.out.row<float>(0) + (task.layer->readers(task.kv_heads).begin + task.queries.begin) * width;
+  for (int query = 0; query < task.queries.size(); ++query, results += width + 2, out += width) {
+    float largest = results[width];
+    for (int part = 1; part < parts; ++part) largest = std::max(largest, results[part * apart + width]);
+    float total = 0;
+    std::fill_n(out, width, 0.0F);
+    for (int part = 0; part < parts; ++part) {
+      const float* own = results + part * apart;
+      const float weight = std::exp2(own[width] - largest);
+      total += weight * own[width + 1];
+      for (int d = 0; d < width; ++d) out[d] += weight * own[d];
+    }
+    for (int d = 0; d < width; ++d) out[d] /= total;
+  }
+}
+
+}  // namespace
 
 void CpuBackend::sum_head_squares(const HeadRules& rules, Rows qkv, Rows out) {
   pool_.for_each(out.count, [&](int row, int) {
@@ -152,14 +175,36 @@ void CpuBackend::add_attention_tasks(const Step& step, const Attention& layer, R
   }
 }
 
+// A lone sequence with few key/value heads would leave threads idle. Parts round otherwise than one running softmax.
+int CpuBackend::attention_parts() const {
+  constexpr int kLeastKeys = 256;  // Of a part.
+  if (reproducible_ || attention_tasks_.empty()) return 1;
+  int parts = pool_.size() / static_cast<int>(attention_tasks_.size());
+  for (const AttentionTask& task : attention_tasks_) {
+    const BatchRow& row = task.rows[0];
+    const int keys = std::min(row.position + 1, row.key_limit) - task.layer->first_visible(row.position);
+    parts = std::min(parts, task.qkv.count == 1 ? keys / kLeastKeys : 1);
+  }
+  return std::max(parts, 1);
+}
+
 void CpuBackend::run_attention_tasks() {
-  // Backwards, because later queries see more keys and long tasks should start first.
   const auto count = static_cast<int>(attention_tasks_.size());
-  pool_.for_each(count, [&](int index, int member) {
-    AttentionTask task = attention_tasks_[count - 1 - index];
+  const int parts = attention_parts();
+  const auto partial = [&](int index) {
+    return attention_parts_.data<float>() + index * attention_part_floats(attention_tasks_.front().layer->head_stride);
+  };
+  // Backwards, because later queries see more keys and long tasks should start first.
+  pool_.for_each(count * parts, [&](int index, int member) {
+    AttentionTask task = attention_tasks_[count - 1 - index / parts];
     task.scratch = scratch(member);
+    task.part = index % parts;
+    task.parts = parts;
+    if (parts > 1) task.partial = partial(index);
     kernels_.attend(task);
   });
+  for (int index = 0; parts > 1 && index < count; ++index)
+    join_attention_parts(attention_tasks_[count - 1 - index], parts, partial(index * parts));
   attention_tasks_.clear();
 }
 

@@ -10,8 +10,8 @@
 // a linear layer's inputs are rounded to bfloat16 first. AMX can also take float16 weights, by splitting both operands
 // into pairs of bfloat16 values.
 //
-// A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs, or float32
-// for Fp8, unless its codes are expanded to bfloat16.
+// A tile of a quantised matrix is [words][kPanel] and then [groups][kPanel]. Its inputs are WholeInputs or
+// ByteInputs, or float32 for Fp8, unless its codes are expanded to bfloat16.
 
 #include <cstddef>
 #include <cstdint>
@@ -60,6 +60,25 @@ struct WholeInputs {
   SHARDWISE_SHARED ptrdiff_t stride() const { return round_up<ptrdiff_t>(planes * plane_size(), 64) + kSpareInputs; }
 };
 
+/// The same for ByteInputs. Its sums are those of the even inputs and of the odd ones, as the kernel set wants them.
+struct ByteSpan {
+  float scale;
+  int16_t negated_sums[2];
+};
+
+/// Inputs as 8-bit whole numbers, in the order of a word's codes. They lie as [chunks][rows][kChunkBytes], so that a
+/// tile's rows follow each other. A chunk's numbers come first, and then room for a ByteSpan for every kPanel of them.
+struct ByteInputs {
+  static constexpr int kChunk = 256;
+  static constexpr int kChunkBytes = kChunk + kChunk / kPanel * sizeof(ByteSpan);
+
+  SHARDWISE_SHARED static int span_at(int input) { return kChunk + input / kPanel * int{sizeof(ByteSpan)}; }
+  SHARDWISE_SHARED static int span_of(const Matrix& matrix) {
+    const BlockFormat format = blocks_of(matrix.format);
+    return min_of(min_of(format.group, 8 * format.bits), 1 << matrix.scales.shift);
+  }
+};
+
 /// Some outputs of a linear layer, for some rows. With an `order` it leaves partial sums.
 struct LinearTask {
   Rows in;
@@ -69,7 +88,8 @@ struct LinearTask {
   Rows out;                   // All of the layer's columns.
   ptrdiff_t part_stride = 0;  // Elements from one partial sum to the next.
   float* scratch = nullptr;
-  bool expands_codes = false;  // To bfloat16, which the inputs then are too.
+  bool has_half_gates = false;  // Gate and up rows alternate in half panels, as on a GPU.
+  bool expands_codes = false;   // To bfloat16, which the inputs then are too.
 
   /// If not zero, the inputs are [blocks][rows][kWidenedInputs], with this many elements in a block. The task then
   /// copies each block's weights to float32 once, instead of converting them in every tile.
@@ -77,6 +97,9 @@ struct LinearTask {
 
   /// The blocks are [rows][2][kSplitInputs] in bfloat16 instead: each input rounded, and what that has missed.
   bool has_split_inputs = false;
+
+  /// The blocks are the chunks of ByteInputs instead, and `block_stride` counts bytes. There is no `order`.
+  bool has_byte_inputs = false;
 
   /// Where an input lies in a row, in blocks or not.
   SHARDWISE_SHARED ptrdiff_t column_of(int input) const {
@@ -98,11 +121,19 @@ struct AttentionTask {
   Rows qkv;                           // The sequence's rows.
   Rows out;
   float* scratch = nullptr;
+
+  /// Several tasks may share out the pages. Each then leaves, for each query, its output before the division, and its
+  /// largest score and total weight.
+  int part = 0;
+  int parts = 1;
+  float* partial = nullptr;
 };
 
 constexpr size_t attention_scratch(int head_stride) {
   return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens) + size_t{2} * kPageTokens * head_stride;
 }
+
+constexpr size_t attention_part_floats(int head_stride) { return size_t{kAttentionRows} * (head_stride + 2); }
 
 /// One head of a scan, for one sequence's rows.
 struct ScanTask {
@@ -163,6 +194,10 @@ struct Kernels {
 
   /// Writes one run of a row of WholeInputs.
   void (*make_whole)(const float* values, Range run, const Matrix& matrix, int16_t* row);
+
+  /// Null before AVX2. Writes a row of ByteInputs, for codes of up to `byte_code_bits`.
+  void (*make_bytes)(const float* values, const Matrix& matrix, std::byte* row, ptrdiff_t chunk_stride);
+  int byte_code_bits;
   bool has_tiles;  // AMX, which expands quantised weights to bfloat16.
 
   /// Null without AMX. Writes one row of split inputs, for float16 weights. `count` is a multiple of kPanel.

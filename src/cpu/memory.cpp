@@ -9,6 +9,7 @@ namespace shardwise::cpu {
 
 Buffer map_memory(size_t bytes, Use use, MemoryLedger& ledger) {
   if (bytes == 0) return {};
+  ledger.require_room(bytes);
   const bool fits = Host().has_room_for(bytes);
   void* data = fits ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
   if (data == MAP_FAILED) {

@@ -18,12 +18,18 @@ std::string describe_build() { return ""; }
 
 FreeMemory free_memory_of_gpu(int) { refuse(); }
 
+bool is_integrated(int) { return false; }
+
 void read_from_gpu(int, const std::byte*, std::span<std::byte>) { refuse(); }
 
 GpuFacts describe_gpu(int) { refuse(); }
 
 LinkKind link_between(int, int) { refuse(); }
 
+void limit_graphs(Backend&, int, int) { refuse(); }
+
 double measure_read_rate(int) { refuse(); }
+
+double measure_bus_rate(int) { refuse(); }
 
 }  // namespace shardwise::cuda

@@ -11,6 +11,7 @@
 #include "cuda/comm/watchdog.hpp"
 #include "cuda/gemm/tile_packing.hpp"
 #include "cuda/moe/launchers.hpp"
+#include "cuda/offload/offloader.hpp"
 #include "cuda/recurrent/launchers.hpp"
 #include "cuda/sparse/launchers.hpp"
 #include "cuda/streams/launchers.hpp"
@@ -22,7 +23,6 @@ constexpr int kShortContext = 256;
 constexpr int kAlwaysCapturedRows = 16;
 constexpr int kManyRows = 128;
 constexpr size_t kLandingBytes = 512 << 10;
-constexpr size_t kMaxGraphs = 128;  // Each holds memory on the GPU.
 
 }  // namespace
 
@@ -55,20 +55,23 @@ void CudaBackend::be_watched(std::shared_ptr<Watchdog> watchdog) {
 // Those of an H100. Other cards with tensor cores do about as much arithmetic for a byte, or half.
 CostRates CudaBackend::cost_rates(DType dtype) const {
   const bool is_fast = has_tensor_cores(stream_, dtype);
-  return {.weight_row = is_fast ? 0.0105F : 0.2F,
-          .quantized_row = is_fast ? 0.0125F : 0.2F,
-          .second_row = gemm_.reproducible() ? 0 : 0.3F,
-          .cache_row = is_fast ? 0.15F : 0.5F,
-          .block = 15e6F,
-          .checking = 4e6F,
-          .host_wait = 250e6F};
+  const CostRates rates{.weight_row = is_fast ? 0.0105F : 0.2F,
+                        .quantized_row = is_fast ? 0.0125F : 0.2F,
+                        .second_row = gemm_.reproducible() ? 0 : 0.3F,
+                        .cache_row = is_fast ? 0.15F : 0.5F,
+                        .block = 15e6F,
+                        .checking = 4e6F,
+                        .host_wait = 250e6F};
+  return offloader_ ? offloader_->cost_rates(rates, dtype) : rates;
 }
 
 void CudaBackend::activate() { check(cudaSetDevice(ordinal_), "select the GPU"); }
 
 Buffer CudaBackend::allocate(size_t bytes, Use use) { return device_memory(bytes, use, ledger_); }
 
-Buffer CudaBackend::allocate_on_host(size_t bytes) { return pinned_memory(bytes, Use::HostWeights, ledger_); }
+Buffer CudaBackend::allocate_on_host(size_t bytes) {
+  return offloader_ ? offloader_->allocate(bytes) : pinned_memory(bytes, Use::HostWeights, ledger_);
+}
 
 void CudaBackend::upload(std::span<const std::byte> bytes, std::byte* to) {
   check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream_.handle()), "copy to the GPU");
@@ -91,6 +94,7 @@ void CudaBackend::download(const std::byte* from, std::span<std::byte> to) {
 }
 
 void CudaBackend::unpack(const Matrix& from, int first, StoredRows out) {
+  if (from.is_offloaded) return offloader_->idle_cpu().unpack(from, first, out);
   const size_t row_bytes = from.row_bytes();
   if (!from.is_quantized()) return download(from.data + first * row_bytes, {out.data, out.count * row_bytes});
   const int skipped = first % kTileBlocks;
@@ -105,12 +109,17 @@ Uploader& CudaBackend::uploader() {
 
 void CudaBackend::download_bulk(const std::byte* from, std::span<std::byte> to) { uploader().download(from, to); }
 
-void CudaBackend::pack(RowReader read, const Matrix& to) { uploader().upload(read, to); }
+void CudaBackend::pack(RowReader read, const Matrix& to) {
+  to.is_offloaded ? offloader_->idle_cpu().pack(read, to) : uploader().upload(read, to);
+}
 
-void CudaBackend::pack_patches(PatchReader read, const Matrix& to) { uploader().upload_patches(read, to); }
+void CudaBackend::pack_patches(PatchReader read, const Matrix& to) {
+  to.is_offloaded ? offloader_->idle_cpu().pack_patches(read, to) : uploader().upload_patches(read, to);
+}
 
 void CudaBackend::fill_host_rows(RowReader read, const Matrix& to) {
   stream_.synchronize();
+  if (offloader_) return offloader_->idle_cpu().fill_rows(read, to);
   uploader().fill_host_rows(read, to);
 }
 
@@ -118,6 +127,18 @@ void CudaBackend::finish_loading() {
   stream_.synchronize();
   stream_.fence();
   uploader_.reset();
+  if (!offloader_) return;
+  offloader_->idle_cpu().finish_loading();
+  offloader_->pin();
+}
+
+void CudaBackend::offload_to(std::unique_ptr<Backend> cpu) {
+  offloader_ = std::make_unique<Offloader>(stream_, gemm_, ledger_, std::move(cpu));
+}
+
+void CudaBackend::plan_offloading(const std::vector<OffloadedProduct>& products) {
+  const std::string found = offloader_->plan(products);
+  if (!found.empty()) traits_.description += "; " + found;
 }
 
 void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
@@ -129,6 +150,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   scan_chunks_ = {};
   key_scores_ = {};
   slots_.reserve(stream_, size, shape.vocabulary);
+  if (offloader_) offloader_->reserve(size, shape);
   const ScratchBytes bytes(size, shape, traits_.activations, has_tensor_cores(stream_, traits_.activations));
   gated_product_ = allocate(bytes.gated_product, Use::Workspace);
   expanded_ = allocate(gemm_.may_expand() ? bytes.expanded : 0, Use::Workspace);
@@ -147,6 +169,7 @@ void CudaBackend::reserve(const StepSize& size, const ScratchShape& shape) {
 
 void CudaBackend::start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
                              FunctionRef<void(const Step&)> forward) {
+  if (offloader_) offloader_->begin_step();
   const Step step = slots_.begin(stream_, batch, page_addresses);
   if (!can_capture(step, batch) || !replay(step, batch.drafting, forward)) forward(step);
   slots_.end(stream_);
@@ -159,11 +182,15 @@ void CudaBackend::resume_step(std::span<const uint32_t> masks, FunctionRef<void(
 }
 
 // An event of a GPU that has failed may never complete, and so neither may the streams that wait for it.
+// CUDA's own wait keeps a core busy, which offloaded products need.
 StepResult CudaBackend::finish_step() {
-  while (watchdog_ && watchdog_->watches_threads() && !slots_.is_done()) {
-    watchdog_->check();
-    std::this_thread::yield();
+  constexpr std::chrono::microseconds kNap{200};
+  const bool is_watched = watchdog_ && watchdog_->watches_threads();
+  while ((is_watched || offloader_) && !slots_.is_done()) {
+    if (is_watched) watchdog_->check();
+    offloader_ ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
   }
+  if (offloader_) offloader_->end_step();
   return slots_.wait();
 }
 
@@ -202,7 +229,7 @@ bool CudaBackend::replay(Step step, const Drafting& drafting, FunctionRef<void(c
   captured.last_step = slots_.number();
   if (!captured.graph) captured.graph = stream_.capture([&] { forward(step); });
   launch_graph_(captured.graph.get());
-  if (graphs_.size() > kMaxGraphs) {
+  if (std::ssize(graphs_) > most_graphs_) {
     graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_step; }));
   }
   return true;
@@ -248,15 +275,26 @@ void CudaBackend::update_alone(Partials mine, const ResidualUpdate& update) {
   update_many_rows(stream_, mine, update, gemm_.offer_fp8(update.normed));
 }
 
+void CudaBackend::apply_deferred_norm() {
+  if (const auto update = std::exchange(deferred_norm_, {})) update_residual(stream_, {.count = 0}, *update);
+}
+
 void CudaBackend::linear(Rows in, const Linear& layer, Rows out) {
-  if (const std::optional<ResidualUpdate> update = std::exchange(deferred_norm_, {})) {
-    if (gemm_.norm_and_linear(*update, layer, out)) return;
-    update_residual(stream_, {.count = 0}, *update);
-  }
-  gemm_.linear(in, layer, out);
+  if (deferred_norm_ && !layer.weight.is_offloaded && gemm_.norm_and_linear(*deferred_norm_, layer, out))
+    return deferred_norm_.reset();
+  apply_deferred_norm();
+  layer.weight.is_offloaded ? offloader_->multiply(in, layer, nullptr, {out}) : gemm_.linear(in, layer, out);
+}
+
+bool CudaBackend::run_on_host(const MlpProducts& job, FunctionRef<void()> meanwhile) {
+  if (!offloader_->suits_cpu(job.up, job.in.count) || !offloader_->suits_cpu(job.down, job.in.count)) return false;
+  apply_deferred_norm();
+  offloader_->run_on_host(job, meanwhile);
+  return true;
 }
 
 void CudaBackend::linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) {
+  if (layer.weight.is_offloaded) return offloader_->multiply(in, layer, &order, out);
   gemm_.linear_partials(in, layer, order, out);
 }
 
@@ -372,6 +410,7 @@ void CudaBackend::sum_gated_streams(Rows gates, Rows normed, Rows out) {
 }
 
 bool CudaBackend::gate_streams(const StreamGate& job) {
+  if (job.down.weight.is_offloaded || job.write.weight.is_offloaded || job.up.weight.is_offloaded) return false;
   return !gemm_.reproducible() && gate_few_rows(stream_, job, stream_sums_.data<float>());
 }
 

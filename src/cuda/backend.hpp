@@ -12,6 +12,7 @@
 
 namespace shardwise::cuda {
 
+class Offloader;
 class Watchdog;
 
 struct Gpu {
@@ -50,6 +51,10 @@ class CudaBackend final : public Backend {
   /// The all-reduce of a lone rank.
   void update_alone(Partials mine, const ResidualUpdate& update);
 
+  void limit_graphs(int rows, int count) {
+    graph_rows_ = std::min(graph_rows_, rows);
+    most_graphs_ = std::min(most_graphs_, count);
+  }
   void drop_graphs() { graphs_.clear(); }
 
   /// Waits for a step then end as soon as any rank has failed.
@@ -73,6 +78,8 @@ class CudaBackend final : public Backend {
   void unpack(const Matrix& from, int first, StoredRows out) override;
   void fill_host_rows(RowReader read, const Matrix& to) override;
   void finish_loading() override;
+  void offload_to(std::unique_ptr<Backend> cpu) override;
+  void plan_offloading(const std::vector<OffloadedProduct>& products) override;
   void reserve(const StepSize& size, const ScratchShape& shape) override;
 
   void start_step(const Batch& batch, std::span<std::byte* const> page_addresses,
@@ -88,8 +95,9 @@ class CudaBackend final : public Backend {
   void linear(Rows in, const Linear& layer, Rows out) override;
   void linear_partials(Rows in, const Linear& layer, const SumOrder& order, Partials out) override;
   bool add_linear(Rows in, const Linear& layer, const SumOrder& order, Rows sums) override {
-    return gemm_.add_linear(in, layer, order, sums);
+    return !layer.weight.is_offloaded && gemm_.add_linear(in, layer, order, sums);
   }
+  bool run_on_host(const MlpProducts& job, FunctionRef<void()> meanwhile) override;
   void shrink(const Shrinking& job) override;
   void expand(const Expansion& job) override;
   ExpertTiles route(const Routing& routing, Rows in, Rows sorted) override;
@@ -135,6 +143,7 @@ class CudaBackend final : public Backend {
   };
 
   Uploader& uploader();
+  void apply_deferred_norm();
   bool can_capture(const Step& step, const Batch& batch) const;
 
   /// What is left of a shape once all steps that one graph can serve are alike.
@@ -152,6 +161,7 @@ class CudaBackend final : public Backend {
   std::optional<ResidualUpdate> deferred_norm_;  // For the next product.
   StepSlots slots_;
   std::optional<Uploader> uploader_;
+  std::unique_ptr<Offloader> offloader_;
   Buffer landing_;  // Pinned, for small downloads.
   Buffer gated_product_;
   Buffer expanded_;
@@ -166,6 +176,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<Watchdog> watchdog_;
   GraphLauncher launch_graph_;
   int graph_rows_ = 0;
+  int most_graphs_ = 128;  // Each holds memory on the GPU.
   bool is_alone_ = false;
   GraphKey last_key_{};
   std::map<GraphKey, CapturedGraph> graphs_;

@@ -9,6 +9,7 @@
 #include "cuda/attention/launchers.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/comm/connect.hpp"
+#include "cuda/offload/streamer.hpp"
 
 namespace shardwise::cuda {
 namespace {
@@ -76,6 +77,12 @@ FreeMemory free_memory_of_gpu(int ordinal) {
   return {str_cat("cuda:", ordinal), gpu.id, free_memory()};
 }
 
+bool is_integrated(int ordinal) {
+  int integrated = 0;
+  if (cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, ordinal) != cudaSuccess) cudaGetLastError();
+  return integrated != 0;
+}
+
 void read_from_gpu(int ordinal, const std::byte* from, std::span<std::byte> to) {
   int current = 0;
   check(cudaGetDevice(&current), "name the current GPU");
@@ -127,6 +134,13 @@ std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOption
   });
   connect_gpus(plan, options, devices);
   return devices;
+}
+
+void limit_graphs(Backend& gpu, int rows, int count) { static_cast<CudaBackend&>(gpu).limit_graphs(rows, count); }
+
+double measure_bus_rate(int ordinal) {
+  select_gpu(ordinal);
+  return measure_bus_rate();
 }
 
 double measure_read_rate(int ordinal) {

@@ -36,6 +36,9 @@ std::string describe_build();
 
 FreeMemory free_memory_of_gpu(int ordinal);
 
+/// Whether there is such a GPU, and it has no memory but the host's.
+bool is_integrated(int ordinal);
+
 /// Copies to the host without waiting for other work. Any thread may call it, and keeps its current GPU.
 void read_from_gpu(int ordinal, const std::byte* from, std::span<std::byte> to);
 
@@ -56,6 +59,11 @@ struct GpuOptions {
 
 std::vector<RankDevice> open_devices(const CollectivePlan& plan, const GpuOptions& options);
 
+/// Has one of their back ends keep at most `count` captured steps, of up to `rows`. All ranks must be given the same.
+void limit_graphs(Backend& gpu, int rows, int count);
+
+/// Bytes a second: of the GPU's own memory, and from the host's to it.
 double measure_read_rate(int ordinal);
+double measure_bus_rate(int ordinal);
 
 }  // namespace shardwise::cuda

@@ -48,6 +48,7 @@ void allow_calls_during_captures(int ordinal) {
 }
 
 Buffer device_memory(size_t bytes, Use use, MemoryLedger& ledger) {
+  ledger.require_room(bytes);
   const auto memory = std::make_shared<Buffer>(device_memory(bytes));
   return bytes == 0 ? Buffer() : ledger.track(memory->data(), bytes, use, [memory](std::byte*) { *memory = {}; });
 }

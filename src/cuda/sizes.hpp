@@ -59,6 +59,35 @@ inline size_t scan_chunk_bytes(const Scan& layer) {
          4 * sizeof(float) * layer.heads.size();
 }
 
+// Offloading.
+inline constexpr int kLandingBands = 5;        // That may be on their way to the GPU, ahead of their products.
+inline constexpr int kMostBandItems = 1024;    // Experts in a band.
+inline constexpr size_t kBandAlignment = 256;  // Of its scales and its bias.
+inline constexpr int kMostHostRows = 256;      // That the CPU multiplies by one weight.
+inline constexpr int kMostHostSlots = 4096;    // The rows of all experts together.
+inline constexpr size_t kHostChannelFloats = 8 << 20;
+
+/// What a rank that offloads takes of the host beside the weights, at most: the channel, and the CPU's scratch.
+inline constexpr size_t kHostWorkspaceBytes = 5 * sizeof(float) * kHostChannelFloats;
+
+/// What a process takes of a card beside its allocations: the context, loaded kernels, their stacks and graphs.
+inline constexpr size_t kRuntimeBytes = 700'000'000;
+
+struct StreamingBytes {
+  size_t band = 0;
+  size_t experts = 0;
+  size_t tiles = 0;
+
+  StreamingBytes(const StepSize& size, const ScratchShape& shape) {
+    if (shape.band_bytes == 0) return;
+    band = shape.band_bytes + 2 * kBandAlignment;
+    experts = sizeof(int32_t) * kMostBandItems;
+    tiles = sizeof(ExpertTile) * size.rows * shape.slots_each;
+  }
+
+  size_t total() const { return (kLandingBands + 1) * band + experts + tiles; }
+};
+
 struct ScratchBytes {
   size_t gated_product = 0;
   size_t expanded = 0;
@@ -111,7 +140,7 @@ inline size_t bytes_for(const CollectivePlan& plan, int rank, const StepSize& si
   const ScratchBytes scratch(size, shape, dtype, dtype != DType::Float32);
   return kBlasWorkspaceBytes + scratch.gated_product + scratch.expanded + scratch.fp8_inputs + scratch.chunk_results +
          scratch.chunk_arrivals + scratch.scan_chunks + scratch.key_scores + scratch.sparse_results +
-         scratch.stream_sums +
+         scratch.stream_sums + StreamingBytes(size, shape).total() +
          (plan.ranks() > 1 ? SymmetricLayout::of(plan, exchanged, Medium::PeerMemory).bytes
                            : plan.shares[rank].partials_bytes(exchanged.rows * exchanged.terms, exchanged.hidden));
 }

@@ -45,7 +45,7 @@ void Uploader::upload_patches(PatchReader read, const Matrix& to) {
     pack_tiles(patch, band.memory.data());
     const size_t run = kTileBlocks * size_of(patch.dtype) * patch.width;
     check(cudaMemcpy2DAsync(patches.place(task), patches.pitch(), band.memory.data(), run, run,
-                            patch.count / kTileBlocks, cudaMemcpyHostToDevice, stream_),
+                            patch.count / kTileBlocks, cudaMemcpyDefault, stream_),
           "copy weights");
     check(cudaEventRecord(band.copied.get(), stream_), "copy weights");
   });
@@ -87,9 +87,9 @@ void Uploader::upload(RowReader read, const Matrix& to) {
     const StoredRows rows = to.rows_at(band.memory.data() + lead, count);
     read(first, rows);
     if (to.is_quantized()) pack_tiles(rows, band.memory.data());
-    check(cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyHostToDevice,
-                          stream_),
-          "copy weights");
+    check(
+        cudaMemcpyAsync(to.data + first * row_bytes, band.memory.data(), row_bytes * count, cudaMemcpyDefault, stream_),
+        "copy weights");
     check(cudaEventRecord(band.copied.get(), stream_), "copy weights");
   });
 }

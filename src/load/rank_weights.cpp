@@ -94,7 +94,8 @@ void store_scales(const DeclaredWeight& weight, PatchReader fill, Backend& backe
                       out.at(tile, 0), sizeof(float) * kTileBlocks);
     }
   };
-  backend.fill_rows(read, {weight.data, DType::Float32, assembly.outputs / kTileBlocks, kTileBlocks * layout.count});
+  const Matrix tiles{weight.data, DType::Float32, assembly.outputs / kTileBlocks, kTileBlocks * layout.count};
+  weight.on_host ? backend.fill_host_rows(read, tiles) : backend.fill_rows(read, tiles);
 }
 
 void read_scales(const DeclaredWeight& weight, Backend& backend, int first, Rows out) {
@@ -150,7 +151,7 @@ bool copy_within_gpu(const DeclaredWeight& weight, const Assembly& given, const 
                      Backend& backend) {
   const Matrix matrix = weight.matrix();
   const std::optional<int> gpu = backend.gpu();
-  if (!gpu || weight.kind != DeclaredWeight::Kind::Matrix || matrix.is_quantized()) return false;
+  if (!gpu || weight.kind != DeclaredWeight::Kind::Matrix || matrix.is_quantized() || weight.on_host) return false;
   const Rows to = dense_rows(matrix.data, matrix.dtype, matrix.outputs, matrix.inputs);
   std::vector<StridedCopy> copies;
   for (const Piece& piece : given.pieces) {
@@ -209,7 +210,7 @@ void patch_numbers(const DeclaredWeight& weight, DType dtype, const Assembly& gi
 std::byte* RankWeights::take(size_t slab_bytes) {
   const size_t needed = weights_[loaded_].bytes();
   if (needed == 0) return nullptr;
-  if (weights_[loaded_].on_host) return host_tables_.emplace_back(backend_.allocate_on_host(needed)).data();
+  if (weights_[loaded_].on_host) return on_host_.emplace_back(backend_.allocate_on_host(needed)).data();
   if (unused_.empty()) {
     size_t size = needed;
     const auto bytes_of = [&](size_t index) { return weights_[index].on_host ? 0 : weights_[index].bytes(); };

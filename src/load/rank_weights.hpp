@@ -55,8 +55,8 @@ class RankWeights {
   Backend& backend_;
   size_t loaded_ = 0;
   std::vector<Buffer> slabs_;
-  std::vector<Buffer> host_tables_;  // They stay through sleep.
-  std::span<std::byte> unused_;      // Of the last slab.
+  std::vector<Buffer> on_host_;  // They stay through sleep.
+  std::span<std::byte> unused_;  // Of the last slab.
   Parked parked_;
 };
 

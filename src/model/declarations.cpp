@@ -10,6 +10,10 @@ namespace {
 
 constexpr size_t kAlignment = 256;
 
+double read_share(const Linear& layer, int rows_each) {
+  return layer.has_experts() ? std::min(1.0, 1.0 * rows_each * layer.outputs_each / layer.weight.outputs) : 1;
+}
+
 }  // namespace
 
 size_t DeclaredWeight::bytes() const { return round_up(matrix().row_bytes() * assembly.outputs, kAlignment); }
@@ -83,17 +87,31 @@ Split Declarations::split_columns(const std::string& module, WeightFormat usual,
 }
 
 Matrix Declarations::matrix(Assembly assembly) {
+  const auto number = static_cast<int>(all_->listed.weights.size());
   const DeclaredWeight weight{
-      .kind = DeclaredWeight::Kind::Matrix, .dtype = all_->dtype, .assembly = std::move(assembly)};
+      .kind = DeclaredWeight::Kind::Matrix, .dtype = all_->dtype, .assembly = std::move(assembly), .partner = number};
   Matrix matrix = weight.matrix();
   matrix.data = add(weight);
+  matrix.number = number;
+  matrix.is_offloaded = all_->loaded != nullptr && all_->loaded->weights[number].is_offloaded();
   matrix.fp8_inputs = weight.assembly.format.fp8_inputs;
   if (has_group_scales(matrix.format)) {
     matrix.scales = weight.assembly.groups();
     matrix.scales.data = reinterpret_cast<const float*>(
-        add({.kind = DeclaredWeight::Kind::Scales, .assembly = weight.assembly.group_scales()}));
+        add({.kind = DeclaredWeight::Kind::Scales, .assembly = weight.assembly.group_scales(), .partner = number}));
   }
   return matrix;
+}
+
+std::span<DeclaredWeight> Declarations::weights_of(const Matrix& matrix) {
+  return std::span(all_->listed.weights).subspan(matrix.number, has_group_scales(matrix.format) ? 2 : 1);
+}
+
+Matrix Declarations::token_table(Assembly assembly) {
+  const Matrix table = matrix(std::move(assembly));
+  all_->token_tables.insert(table.number);
+  for (DeclaredWeight& weight : weights_of(table)) weight.role = WeightRole::TokenTable;
+  return table;
 }
 
 Matrix Declarations::table(Assembly assembly) {
@@ -200,15 +218,40 @@ Norm Declarations::output_norm(const std::string& module) {
 void Declarations::count_work(const Linear& layer, int rows_each) {
   const Matrix& weight = layer.weight;
   (layer.has_experts() ? work.expert_bytes : work.bytes) += static_cast<double>(weight.row_bytes()) * weight.outputs;
-  if (layer.has_experts()) work.expert_share = std::min(1.0, 1.0 * rows_each * layer.outputs_each / weight.outputs);
+  if (layer.has_experts()) work.expert_share = read_share(layer, rows_each);
   const double weights = 1.0 * rows_each * layer.outputs() * weight.inputs;
   const double quantized = work.quantized_share * work.weights + (weight.is_quantized() ? weights : 0);
   work.weights += weights;
   work.quantized_share = quantized / std::max(work.weights, 1.0);
 }
 
+// Only products can read the CPU's layout, so a table that a head is tied to must stay.
+void Declarations::note_reading(const Linear& layer, int rows_each) {
+  const WeightRole role = all_->token_tables.contains(layer.weight.number) ? WeightRole::Resident
+                          : layer.has_experts()                            ? WeightRole::RoutedExperts
+                          : is_drafter()                                   ? WeightRole::Drafter
+                                                                           : WeightRole::Product;
+  for (DeclaredWeight& weight : weights_of(layer.weight)) {
+    weight.role = role;
+    if (!is_drafter()) weight.read_share = read_share(layer, rows_each);
+  }
+  if (layer.weight.is_offloaded) all_->offloaded.push_back({layer, rows_each});
+}
+
+void Declarations::mlp(const Linear& up, const Linear& down, int rows_each) {
+  if (down.weight.is_offloaded) all_->offloaded.back().rows_each = rows_each;
+  for (const Linear* layer : {&up, &down}) {
+    for (DeclaredWeight& weight : weights_of(layer->weight)) {
+      weight.partner = up.weight.number;
+      if (!is_drafter()) weight.read_share = read_share(down, rows_each);
+      if (weight.role == WeightRole::Product) weight.role = WeightRole::Mlp;
+    }
+  }
+}
+
 void Declarations::product(Linear& layer, int rows_each) {
   count_work(layer, rows_each);
+  note_reading(layer, rows_each);
   const Matrix& weight = layer.weight;
   ScratchShape& shape = all_->listed.scratch;
   shape.widest_input = std::max(shape.widest_input, weight.inputs);
@@ -219,11 +262,12 @@ void Declarations::product(Linear& layer, int rows_each) {
     shape.quantized_values = std::max(shape.quantized_values, size_t{1} * layer.outputs() * weight.inputs);
 
   if (weight.outputs == 0) return;
-  if (all_->last_product != nullptr && !layer.has_experts()) {  // Which experts are read is not known in time.
-    all_->last_product->following = weight.data;
-    all_->last_product->following_bytes = weight.row_bytes() * weight.outputs;
+  Linear*& last = all_->last_products[weight.is_offloaded ? 1 : 0];
+  if (last != nullptr && !layer.has_experts()) {  // Which experts are read is not known in time.
+    last->following = weight.data;
+    last->following_bytes = weight.row_bytes() * weight.outputs;
   }
-  all_->last_product = &layer;
+  last = &layer;
 }
 
 Scratch Declarations::scratch(int width, int rows_each, Arena arena) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +13,16 @@
 #include "model/workspace.hpp"
 
 namespace shardwise {
+
+/// What a weight is to a GPU that cannot hold all. The first leave it first.
+enum class WeightRole : uint8_t {
+  TokenTable,  // Only looked up.
+  RoutedExperts,
+  Mlp,
+  Product,  // Any other matrix that each step multiplies.
+  Drafter,  // Its matrices are read for every draft.
+  Resident,
+};
 
 struct DeclaredWeight {
   enum class Kind : uint8_t {
@@ -27,10 +38,21 @@ struct DeclaredWeight {
   DType dtype = DType::Float32;  // Unless it is quantised.
   Assembly assembly;
   std::vector<float> constant;
-  bool on_host = false;       // Beside a GPU.
+  bool on_host = false;  // Beside a GPU.
+  WeightRole role = WeightRole::Resident;
+  double read_share = 0;      // Of its bytes, that a lone row's step reads.
+  int partner = -1;           // The number of the matrix that it is best placed with: its own, or its MLP's first.
   std::byte* data = nullptr;  // Set by the loader.
 
-  Matrix matrix() const { return {data, dtype, assembly.outputs, assembly.inputs, assembly.format.codes}; }
+  bool is_offloaded() const { return on_host && kind == Kind::Matrix && role != WeightRole::TokenTable; }
+  Matrix matrix() const {
+    return {.data = data,
+            .dtype = dtype,
+            .outputs = assembly.outputs,
+            .inputs = assembly.inputs,
+            .format = assembly.format.codes,
+            .is_offloaded = is_offloaded()};
+  }
   size_t bytes() const;
 };
 
@@ -64,6 +86,8 @@ struct Requirements {
 
   size_t weight_bytes() const;
   size_t host_bytes() const;  // Of those.
+  size_t device_bytes() const { return weight_bytes() - host_bytes(); }
+  bool offloads() const { return scratch.band_bytes > 0; }
 };
 
 /// A table of angles that is filled once a step, for all blocks that rotate alike.
@@ -113,6 +137,7 @@ class Declarations {
   Split split_columns(const std::string& module, WeightFormat usual, int columns) const;
 
   Matrix matrix(Assembly assembly);
+  Matrix token_table(Assembly assembly);  // Tokens are looked up in it, and a tied head multiplies it too.
   Matrix table(Assembly assembly);
   Vector bias(const Assembly& weight, bool is_present);
   Norm norm(const std::string& module, int width, bool replaces_residual = false);
@@ -151,6 +176,12 @@ class Declarations {
 
   /// Announces a product, which must not move. Each prefetches the weights of the one that is announced next.
   void product(Linear& layer, int rows_each = 1);
+
+  /// Two products that have been announced are an MLP's, of which `down` came last.
+  void mlp(const Linear& up, const Linear& down, int rows_each);
+
+  /// In the order of their announcements.
+  const std::vector<OffloadedProduct>& offloaded_products() const { return all_->offloaded; }
 
   /// Rows of the activations' type, or of another.
   Scratch scratch(int width, int rows_each = 1, Arena arena = Arena::Shared);
@@ -207,7 +238,9 @@ class Declarations {
     bool has_own_memory;
     Requirements listed;
     ArenaSizes used{};
-    Linear* last_product = nullptr;
+    Linear* last_products[2] = {};  // On the device, and offloaded.
+    std::vector<OffloadedProduct> offloaded;
+    std::set<int> token_tables;
     std::vector<StateSpec> states;
     RecurrentSlots recurrent;
   };
@@ -219,6 +252,10 @@ class Declarations {
   CacheLayout::Place place_of(size_t state) const;
   int cache_groups() const;
   void count_work(const Linear& layer, int rows_each);
+  void note_reading(const Linear& layer, int rows_each);
+
+  /// A matrix, with its group scales if it has any.
+  std::span<DeclaredWeight> weights_of(const Matrix& matrix);
 
   std::shared_ptr<Listing> all_;
   std::string root_;  // Comes before the names of its tensors.

@@ -26,7 +26,7 @@ Embedding::Embedding(Declarations& out) : spec_(out.spec) {
     return Table{out.matrix(table_rows(module, rows, taken, spec_.hidden)), taken};
   };
   tables_.token_scale = spec_.embedding_scale;
-  tables_.tokens = {out.matrix(vocabulary_rows("tokens", out, spec_.token_format)), out.shard.vocabulary};
+  tables_.tokens = {out.token_table(vocabulary_rows("tokens", out, spec_.token_format)), out.shard.vocabulary};
   if (spec_.learned_positions) tables_.positions = table("positions", spec_.context, out.shard.positions);
   if (spec_.token_types > 0) tables_.token_types = table("token_types", spec_.token_types, out.shard.token_types);
   if (out.shard.rank == 0) given_ = out.scratch(DType::Float32, padded(spec_.embedding), 1, Arena::Given);

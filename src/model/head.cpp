@@ -13,7 +13,7 @@ OutputHead::OutputHead(Declarations& out, const Matrix* tokens)
   }
   const Assembly head = vocabulary_rows("head", out, out.format("head", spec_.head_format));
   const auto tied = [&] {
-    return tokens != nullptr ? *tokens : out.matrix(vocabulary_rows("tokens", out, spec_.token_format));
+    return tokens != nullptr ? *tokens : out.token_table(vocabulary_rows("tokens", out, spec_.token_format));
   };
   head_ = {.weight = spec_.tied_head ? tied() : out.matrix(head), .bias = out.bias(head, spec_.head_bias)};
   declare_product(out);
@@ -34,6 +34,8 @@ OutputHead::OutputHead(Declarations& out, const OutputHead* lender, const std::v
 
 void OutputHead::declare_product(Declarations& out) {
   const int outputs = head_.weight.outputs;
+  head_.keeps_inputs =
+      true;  // A final norm can leave a few huge values. In bytes, GPT-2's would cost 7% in perplexity.
   out.product(head_);
   out.begin_logits();
   selected_ = out.scratch(out.hidden);

@@ -9,6 +9,7 @@
 
 #include "core/errors.hpp"
 #include "core/host.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/open.hpp"
 #include "cuda/open.hpp"
 #include "cuda/sizes.hpp"
@@ -79,6 +80,8 @@ void check_gpu_limits(const ModelSpec& spec, const char* owner) {
 
 bool DeviceOptions::on_gpu() const { return !gpu_ordinals(*this).empty(); }
 
+bool DeviceOptions::has_unified_memory() const { return std::ranges::any_of(gpu_ordinals(*this), cuda::is_integrated); }
+
 // Ranks move in step, so a spare thread on one of them would help nobody.
 int DeviceOptions::threads_per_rank() const {
   return std::max(1, total_threads(*this) / static_cast<int>(names.size()));
@@ -92,6 +95,11 @@ void DeviceOptions::validate() const {
   }
   if (names.empty() || (!process_group->is_alone() && names.size() > 1)) {
     fail(ErrorKind::Config, "this process was given ", names.size(), " devices; name one for each of its ranks");
+  }
+  if (memory && usable_memory(*memory, on_gpu()) == 0) {
+    fail(ErrorKind::Config, "memory=", format_bytes(*memory), " leaves nothing for the model",
+         on_gpu() ? str_cat(", since CUDA itself takes up to ", format_bytes(cuda::kRuntimeBytes)) : "",
+         "; allow more");
   }
   gpu_ordinals(*this);
   total_threads(*this);
@@ -131,6 +139,14 @@ std::vector<RankDevice> open_devices(const ModelSpec& spec, const ShardPlan& pla
                                                 .threads_per_rank = options.threads_per_rank(),
                                                 .reproducible = options.reproducible,
                                                 .timeout = options.timeout});
+}
+
+std::unique_ptr<Backend> open_cpu_beside(const Backend& gpu, const DeviceOptions& options) {
+  return std::make_unique<cpu::CpuBackend>(options.threads_per_rank(), std::nullopt, false, gpu.traits().gate_group);
+}
+
+double measure_bus_rate(const DeviceOptions& options) {
+  return cuda::measure_bus_rate(gpu_ordinal(options.names.at(0)));
 }
 
 double measure_gpu_read_rate(const DeviceOptions& options) {

@@ -141,7 +141,10 @@ std::vector<MemoryUse> Engine::memory() const {
 Placement Engine::placement() const {
   Placement placement;
   core().with_ranks([&](const RankGroup& ranks) {
-    for (int rank = 0; rank < ranks.size(); ++rank) placement.descriptions.push_back(ranks.traits(rank).description);
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      placement.descriptions.push_back(ranks.traits(rank).description);
+      placement.weights.push_back(ranks.placed_weights(rank));
+    }
     placement.ranks = std::max(ranks.size(), ranks.process_group().size());
     placement.stages = ranks.stages();
     placement.transport = ranks.transport();

@@ -19,7 +19,8 @@ class EngineCore;
 struct Placement {
   int ranks = 1;  // Of the whole model.
   int stages = 1;
-  std::vector<std::string> descriptions;  // One for each rank of this process.
+  std::vector<std::string> descriptions;            // One for each rank of this process.
+  std::vector<std::vector<PlacedWeights>> weights;  // Likewise.
   TransportInfo transport;
   CacheFormat cache_format = CacheFormat::Dense;
 };

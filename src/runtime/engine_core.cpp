@@ -109,6 +109,9 @@ void EngineCore::run(const SourceTensors& sources) {
     ranks_ = std::make_unique<RankGroup>(
         spec_, sources, options_, [this](const ReadingNotice& notice) { tell_caller(notice); }, stopping_);
     scheduler_.emplace(spec_, ranks_->make_cache(), options_.prefix_cache, ranks_->stages(), ranks_->make_speculator());
+    StepPace pace{.is_flat = ranks_->waits_for_bus()};
+    pace.rows_while_streaming = std::min(pace.rows_while_streaming, ranks_->traits(0).max_batched_tokens);
+    scheduler_->set_pace(pace);
     masks_.emplace(ranks_->process_group(), options_.devices.threads_per_rank() * ranks_->size());
     publish_stats();
     {

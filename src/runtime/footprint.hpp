@@ -3,7 +3,6 @@
 // The memory that a model will take, worked out from its spec with the code that later allocates it.
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "backend/device.hpp"
@@ -12,8 +11,15 @@
 #include "model/declarations.hpp"
 #include "model/draft_spec.hpp"
 #include "model/shard_plan.hpp"
+#include "model/weight_placement.hpp"
 
 namespace shardwise {
+
+/// For tests, whose models fit any card.
+struct ForcedOffload {
+  size_t weight_bytes = 0;  // That stay.
+  size_t band_bytes = 0;
+};
 
 struct Setup {
   int ranks = 1;  // Of all stages together.
@@ -27,26 +33,46 @@ struct Setup {
   CacheFormat cache_format = CacheFormat::Dense;
   Speculation speculation;
   int step_tokens = 0;  // Or else the fewest that the back end takes.
+  bool offload = false;
+  bool has_unified_memory = false;       // Then offloading would gain no room.
+  std::optional<size_t> kv_cache_bytes;  // That a rank which offloads keeps room for.
+  std::optional<ForcedOffload> forced;
+
+  bool may_offload() const { return offload && on_gpu && !has_unified_memory; }
 };
+
+BackendTraits traits_of(const Setup& setup);
+ShardPlan plan_of(const ModelSpec& spec, const Setup& setup);
+Requirements requirements_of(const ModelSpec& spec, const ShardPlan& plan, int rank, const Setup& setup);
 
 /// What a rank asks of its collective and of its stage link, for steps up to `size`.
 CollectiveSize collective_size(const Shard& shard, const Requirements& needed, const StepSize& size, bool reproducible);
 size_t stage_message_bytes(const Shard& shard, const Requirements& needed, const StepSize& size);
 
+/// With all weights on their devices.
 std::vector<MemoryUse> estimate_memory(const ModelSpec& spec, const Setup& setup);
+MemoryUse estimate_rank(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed,
+                        const Setup& setup);
 
 /// The most tokens of a step, if a rank has `free` bytes beside its weights.
 int choose_step_tokens(const ModelSpec& spec, const ShardPlan& plan, int rank, const Requirements& needed, Setup setup,
                        size_t free);
 
-/// What estimate_memory gives for the steps that ranks would choose in `memories`.
-std::vector<MemoryUse> estimate_memory_in(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories);
+/// What a rank has of a device that others may share, once the caller has released what it will.
+size_t share_of(const std::vector<FreeMemory>& memories, int rank);
 
-/// Nothing if the model fits `memories`, of which there is one a rank. Otherwise what is short, and what would fit.
-std::optional<std::string> explain_misfit(const ModelSpec& spec, const Setup& setup,
-                                          const std::vector<FreeMemory>& memories);
+/// What a cap on a rank's memory leaves for its allocations.
+size_t usable_memory(size_t cap, bool on_gpu);
 
-/// The same for the `bytes` of tables that GPU ranks keep in the memory of this host.
-std::optional<std::string> explain_host_misfit(size_t bytes);
+struct RankPlan {
+  MemoryUse use;
+  std::vector<PlacedWeights> weights;
+  int step_tokens = 0;
+  size_t host_workspace = 0;
+  std::optional<size_t> cache_room;  // What the KV cache may grow to, if weights have left the card.
+};
+
+/// What estimate_memory gives for the placement and the steps that ranks would choose in `memories`.
+std::vector<RankPlan> plan_ranks(const ModelSpec& spec, Setup setup, const std::vector<FreeMemory>& memories);
 
 }  // namespace shardwise

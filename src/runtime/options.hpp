@@ -15,6 +15,12 @@ struct HandOver {
   std::string fingerprint;                 // Of its weights, which the engine cannot look at beforehand.
 };
 
+/// What the caller keeps on the device of this process's first rank: a vision tower.
+struct Neighbour {
+  size_t bytes = 0;
+  size_t coming = 0;  // Of those, the ones that it has yet to take.
+};
+
 struct EngineOptions {
   DeviceOptions devices;
   std::optional<size_t> kv_cache_bytes;  // For each rank; by default 90% of what is free after loading.
@@ -26,6 +32,8 @@ struct EngineOptions {
   Speculation speculation;
   std::optional<HandOver> hand_over;
   std::map<std::string, size_t> freed_after_loading;  // Bytes, by device name, that the KV cache may count on.
+  Neighbour neighbour;
+  std::optional<ForcedOffload> forced_offload;
 };
 
 }  // namespace shardwise

@@ -18,10 +18,15 @@ Rank::Rank(const ModelSpec& spec, const Speculation& speculation, const Shard& s
       requirements_(requirements_of(spec, shard, dtype, backend().traits(), cache_format, speculation)),
       weights_(requirements_.weights, dtype, backend()) {}
 
+void Rank::place_weights(const ShardPlan& plan, const Setup& setup, size_t free) {
+  card_budget_ = budget_card(spec_, plan, number(), requirements_, setup, free);
+}
+
 void Rank::finish_loading(Arithmetic arithmetic) {
   backend().finish_loading();
   arithmetic_ = arithmetic;
   model_.emplace(spec_, speculation_, shard_, dtype_, backend().traits(), cache_format_, &requirements_);
+  if (requirements_.offloads()) backend().plan_offloading(model_->declared().offloaded_products());
 }
 
 void Rank::reserve(const StepSize& size) {

@@ -7,6 +7,7 @@
 #include "backend/device.hpp"
 #include "load/rank_weights.hpp"
 #include "model/rank_model.hpp"
+#include "runtime/card_budget.hpp"
 
 namespace shardwise {
 
@@ -23,6 +24,10 @@ class Rank {
   TransportInfo transport() const;
   const Requirements& requirements() const { return requirements_; }
   RankWeights& weights() { return weights_; }
+
+  /// Before any weight is loaded: decides which stay on a GPU that has `free` bytes for this rank.
+  void place_weights(const ShardPlan& plan, const Setup& setup, size_t free);
+  const std::optional<CardBudget>& card_budget() const { return card_budget_; }
 
   /// Once every weight is loaded.
   void finish_loading(Arithmetic arithmetic);
@@ -67,6 +72,7 @@ class Rank {
   CacheFormat cache_format_;
   RankDevice device_;  // Before the buffers below, because it must outlive them.
   Requirements requirements_;
+  std::optional<CardBudget> card_budget_;
   RankWeights weights_;
   std::optional<RankModel> model_;
   Arithmetic arithmetic_ = Arithmetic::Alike;

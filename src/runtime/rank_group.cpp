@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
+#include "cuda/open.hpp"
 #include "runtime/preflight.hpp"
 #include "runtime/self_test.hpp"
 
@@ -44,7 +45,7 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
   SourceTensors prepared;
   process_group().agree([&] { prepared = prepare_sources(spec, sources, observer, speculation); });
   require_same_model(spec, prepared, options_);
-  require_fit(spec, options_);
+  const std::vector<FreeMemory> memories = require_fit(spec, options_);
 
   if (speculation.drafter) check_device_limits(*speculation.drafter, spec, options_.devices);
   std::vector<RankDevice> devices = open_devices(spec, plan_, options_.devices);
@@ -52,11 +53,16 @@ RankGroup::RankGroup(const ModelSpec& spec, const SourceTensors& sources, Engine
     ranks_.emplace_back(spec, speculation, plan_.shard(process_group().rank() + size()), dtype, options_.cache_format,
                         std::move(device));
   if (options_.devices.reproducible) require_same_arithmetic();
-  const Arithmetic arithmetic = options_.devices.reproducible         ? Arithmetic::Reproducible
-                                : find_unlike(&BackendTraits::tuning) ? Arithmetic::Unlike
-                                                                      : Arithmetic::Alike;
+  place_weights(memories);
+  // One rank's CPU may take a product that another's GPU does.
+  const Arithmetic arithmetic = options_.devices.reproducible ? Arithmetic::Reproducible
+                                : find_unlike(&BackendTraits::tuning) || (offloads() && plan_.stage_ranks() > 1)
+                                    ? Arithmetic::Unlike
+                                    : Arithmetic::Alike;
   process_group().agree([&] {
     on_every_rank([&](Rank& rank) { self_test(rank.backend(), dtype, spec, options_.cache_format); });
+    for (int index = 0; index < size(); ++index)
+      ranks_[index].backend().limit_memory(memory_limit(options_, index).value_or(SIZE_MAX));
     load(prepared, arithmetic, observer, cancelled);
   });
 }
@@ -73,6 +79,29 @@ void RankGroup::require_same_arithmetic() const {
   if (!unlike) return;
   fail(ErrorKind::Config, "reproducible=True needs devices of one kind, and the ranks have ", unlike->first, " and ",
        unlike->second, "; use like GPUs, or set SHARDWISE_CPU_KERNELS to a set that all hosts have");
+}
+
+void RankGroup::place_weights(const std::vector<FreeMemory>& memories) {
+  std::vector<double> shares;
+  process_group().agree([&] {
+    for (Rank& rank : ranks_) {
+      rank.place_weights(plan_, setup_of(options_, options_.min_tokens), share_of(memories, rank.number()));
+      if (rank.requirements().offloads()) rank.backend().offload_to(open_cpu_beside(rank.backend(), options_.devices));
+      double on_host = 0;
+      double all = 1;
+      for (const PlacedWeights& placed : summarize_placement(rank.requirements())) {
+        on_host += placed.read_on_host;
+        all += placed.read_on_host + placed.read_on_device;
+      }
+      shares.push_back(rank.requirements().offloads() ? (on_host + 1) / all : 0);
+    }
+  });
+  host_share_ = std::ranges::max(process_group().all_gather_values(shares));
+  // No ledger counts graphs. Those of streamed steps would be huge, and such steps are long enough without.
+  constexpr int kFew = 16;
+  const int graph_rows = !offloads() ? INT32_MAX : options_.devices.reproducible ? 0 : kFew;
+  if (!options_.devices.on_gpu() || (!offloads() && !options_.devices.memory)) return;
+  for (Rank& rank : ranks_) cuda::limit_graphs(rank.backend(), graph_rows, 2 * kFew);
 }
 
 void RankGroup::on_every_rank(FunctionRef<void(Rank&)> job) {
@@ -126,7 +155,7 @@ std::vector<MemoryUse> RankGroup::memory() const {
 
 CacheManager RankGroup::make_cache() {
   const std::optional<size_t>& cap = options_.kv_cache_bytes;
-  const std::vector<FreeMemory> memories = gather_free_memory(options_);
+  const std::vector<FreeMemory> memories = gather_free_memory(options_, memory());
   std::map<std::string, size_t> freed = options_.freed_after_loading;
   size_t capacity = INT32_MAX / kPageTokens;
   size_t largest_page = 0;
@@ -134,14 +163,19 @@ CacheManager RankGroup::make_cache() {
   for (const Rank& rank : ranks_) {
     const FreeMemory& available = memories[rank.number()];
     const std::string& device = options_.devices.names[rank.number() - process_group().rank()];
-    const size_t later = freed[device] / std::ranges::count(options_.devices.names, device);
+    const size_t later =
+        options_.devices.memory ? 0 : freed[device] / std::ranges::count(options_.devices.names, device);
     const size_t free = available.free / std::ranges::count(memories, available.id, &FreeMemory::id) + later;
+    const std::optional<CardBudget>& budget = rank.card_budget();
     // Whoever caps the cache has other uses for the memory.
-    step_tokens = std::min<size_t>(step_tokens, choose_step_tokens(spec_, plan_, rank.number(), rank.requirements(),
-                                                                   setup_of(options_, 1), cap ? 0 : free));
+    step_tokens =
+        std::min<size_t>(step_tokens, budget ? budget->step_tokens
+                                             : choose_step_tokens(spec_, plan_, rank.number(), rank.requirements(),
+                                                                  setup_of(options_, 1), cap ? 0 : free));
+    const size_t room = budget ? budget->cache_within(free) : free / 10 * 9;
     const size_t page_bytes = rank.requirements().cache.page_bytes;
     largest_page = std::max(largest_page, page_bytes);
-    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(free / 10 * 9) / page_bytes);
+    if (page_bytes > 0) capacity = std::min(capacity, cap.value_or(room) / page_bytes);
   }
   capacity = process_group().all_reduce_min(capacity);
   step_tokens = process_group().all_reduce_min(step_tokens);
@@ -169,12 +203,27 @@ CacheManager RankGroup::make_cache() {
 std::optional<Speculator> RankGroup::make_speculator() const {
   const Speculation& speculation = options_.speculation;
   if (!speculation.is_on()) return std::nullopt;
-  const Requirements whole = requirements_of(spec_, ShardPlan(spec_, 1).shard(0), options_.devices.dtype, traits(0),
-                                             options_.cache_format, speculation);
+  Requirements whole = requirements_of(spec_, ShardPlan(spec_, 1).shard(0), options_.devices.dtype, traits(0),
+                                       options_.cache_format, speculation);
+  const auto offloading =
+      std::ranges::max_element(ranks_, {}, [](const Rank& rank) { return rank.requirements().offloads(); });
+  struct Costs {
+    CostRates rates;
+    bool offloads;
+  };
   const CostRates rates =
-      process_group()
-          .all_gather_values<CostRates>({ranks_.front().backend().cost_rates(options_.devices.dtype)})
-          .front();
+      std::ranges::max(
+          process_group().all_gather_values<Costs>(
+              {{offloading->backend().cost_rates(options_.devices.dtype), offloading->requirements().offloads()}}),
+          {}, &Costs::offloads)
+          .rates;
+  if (offloads()) {  // The rates are then the host's, beside which the drafter and the cache cost little.
+    const double factor = 1 / (1 + host_share_ * CostRates::kHostSlowness);
+    whole.work.cache_bytes *= factor;
+    for (Work* work : {&whole.draft_work.block, &whole.draft_work.each}) {
+      for (double* amount : {&work->bytes, &work->expert_bytes, &work->weights}) *amount *= factor;
+    }
+  }
   const int block_rows = speculation.drafter ? speculation.drafter->block_rows() : 0;
   return Speculator(spec_, speculation, {whole.work, whole.draft_work, block_rows, rates, plan_.stage_ranks()});
 }

@@ -33,8 +33,17 @@ class RankGroup {
   int stages() const { return plan_.stages(); }
   ProcessGroup& process_group() const { return *options_.devices.process_group; }
 
-  /// Any thread may call this.
+  /// Whether any rank of the model has offloaded matrices.
+  bool offloads() const { return host_share_ > 0; }
+
+  /// Whether their transfer outlasts the arithmetic of a thousand rows or so.
+  bool waits_for_bus() const { return host_share_ > 0.1; }
+
+  /// Any thread may call these.
   std::vector<MemoryUse> memory() const;
+  std::vector<PlacedWeights> placed_weights(int index) const {
+    return summarize_placement(ranks_[index].requirements());
+  }
 
   /// A KV cache that grows on all ranks.
   CacheManager make_cache();
@@ -69,6 +78,7 @@ class RankGroup {
   /// Two values of a trait that differ between ranks, in any process.
   std::optional<std::pair<std::string, std::string>> find_unlike(std::string BackendTraits::* trait) const;
   void require_same_arithmetic() const;
+  void place_weights(const std::vector<FreeMemory>& memories);
   void on_every_rank(FunctionRef<void(Rank& rank)> job);
   void load(const SourceTensors& sources, Arithmetic arithmetic, ReadingObserver observer,
             const std::atomic<bool>& cancelled);
@@ -85,6 +95,7 @@ class RankGroup {
   std::deque<Rank> ranks_;
   ThreadPool threads_;
   StepSize reserved_;
+  double host_share_ = 0;  // Of the bytes that a lone row's step reads, on the rank where it is largest.
   bool is_asleep_ = false;
   CanonicalTensors own_tensors_;
   std::set<std::string> missing_;  // Of those, the ones that were dropped or are half written.

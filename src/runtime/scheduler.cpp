@@ -248,8 +248,8 @@ void Scheduler::retire_if_waiting(Sequence& sequence) {
 int Scheduler::rows_of_next_step() const {
   constexpr int kLeastPromptRowsWhileDecoding = 1536;
   constexpr int kRoundRows = 1024;  // Four tiles of a large product. A few rows more would add a round of tiles.
-  constexpr int kRowsWhileStreaming = 1024;  // About 30 ms for 8 billion weights on an H100.
   constexpr int kLeastPromptRows = 256;
+  if (pace_.is_flat) return row_limit_;
   int decoding = 0;
   bool streams = false;
   for (const auto& sequence : running_) {
@@ -258,7 +258,8 @@ int Scheduler::rows_of_next_step() const {
     streams = streams || sequence->request()->spec().notifier;
   }
   if (streams)
-    return std::min(row_limit_, std::max(kRowsWhileStreaming, static_cast<int>(running_.size()) + kLeastPromptRows));
+    return std::min(row_limit_,
+                    std::max(pace_.rows_while_streaming, static_cast<int>(running_.size()) + kLeastPromptRows));
   if (decoding == 0 || has_experts_) return row_limit_;
   return std::min(row_limit_, round_up(decoding + kLeastPromptRowsWhileDecoding, kRoundRows));
 }

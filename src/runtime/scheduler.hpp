@@ -29,6 +29,12 @@ struct SchedulerStats {
   int64_t accepted_tokens = 0;
 };
 
+/// How a step's time grows with its rows.
+struct StepPace {
+  bool is_flat = false;             // A step lasts as long as its offloaded weights take to arrive.
+  int rows_while_streaming = 1024;  // About 30 ms for 8 billion weights on an H100.
+};
+
 /// Decides which tokens run in each step. It touches no device, and one thread drives it.
 ///
 /// Sequences that are decoding come first, then prompts in order of arrival, cut to fit the step. When pages
@@ -50,6 +56,8 @@ class Scheduler {
 
   /// The most rows of a step that has `decode_rows`, while `pending` tokens of prompts wait. Planning uses it too.
   static int rows_in_pipeline(int64_t pending, int decode_rows, int step_tokens, int stages);
+
+  void set_pace(StepPace pace) { pace_ = pace; }
 
   /// Gives the request its id.
   void add(std::shared_ptr<Request> request);
@@ -126,6 +134,7 @@ class Scheduler {
   int row_limit_;  // A withdrawal halves it. It grows back bit by bit, and at once when the scheduler is idle.
   bool prefix_cache_;
   bool has_experts_;
+  StepPace pace_;
   int stages_;
   std::optional<Speculator> speculator_;
   std::vector<std::shared_ptr<Sequence>> running_;         // Oldest first.

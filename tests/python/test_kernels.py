@@ -10,8 +10,19 @@ import torch
 
 import cases
 import shardwise
+from drafters import build_variant
 from processes import run
-from reference import TOLERANCE, Reference, assert_matches, build_model, decode, decode_error, error, fed_back
+from reference import (
+    TOLERANCE,
+    Reference,
+    assert_matches,
+    build_model,
+    decode,
+    decode_error,
+    error,
+    fed_back,
+    load_with,
+)
 from shardwise import _core
 from shardwise.errors import ConfigError, DeviceError
 
@@ -169,3 +180,14 @@ def test_overflow_is_an_error_and_spoils_no_later_request(load, tmp_path):
         ours.generate([7] * 60, max_new_tokens=4, do_sample=True)
     np.testing.assert_array_equal(ours.logits([1, 2, 3]), before)  # On the page that now holds NaN.
     assert np.isfinite(decode(ours, [[1, 2, 3]], 2)[0][1]).all()
+
+
+@pytest.mark.parametrize(
+    ("case", "fields"),
+    [("llama", {}), ("bloom", {}), ("gpt_oss", {"sliding_window": 600}), ("deepseek_v3", {})],
+)
+def test_threads_share_out_the_keys_of_a_lone_sequence(tmp_path, case, fields):
+    """With slopes, sinks, a window that starts inside a page, and latents."""
+    source = Reference.saved(build_variant(case, max_position_embeddings=1024, **fields), tmp_path)
+    with load_with(source, device="cpu", threads=12) as model:
+        assert decode_error(model, source, [source.prompt(830)], 4) < TOLERANCE

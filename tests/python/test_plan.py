@@ -55,7 +55,7 @@ def test_steps_grow_only_where_a_gpu_has_memory_to_spare():
     spec, setup = describe(make_config(*SHAPES["llama-3-8b"]))[1], _core.Setup(1, _core.DType.float16, True, 1, 1, 8192)
     least = _core.estimate_memory(spec, setup)[0].workspace
     tight, roomy = (
-        _core.estimate_memory_in(spec, setup, [_core.FreeMemory("cuda:0", "0", gigabytes * 10**9)])[0].workspace
+        _core.plan_ranks(spec, setup, [_core.FreeMemory("cuda:0", "0", gigabytes * 10**9)])[0].use.workspace
         for gigabytes in (24, 80)
     )
     assert tight == least

@@ -25,6 +25,7 @@ from shardwise import _core, loading
 from shardwise.bench.shapes import SHAPES as REAL_SHAPES
 from shardwise.checkpoints.folder import ModelFolder, make_config
 from shardwise.families import describe
+from shardwise.verify.rounded_inputs import RoundedInputs
 from test_plan import plan
 from test_reproducible import outcome
 
@@ -121,6 +122,16 @@ def test_every_recent_family(reference, load, tmp_path, case, quantize, ranks):
     assert_matches(load(tmp_path, tp=5 - ranks), theirs)
 
 
+def bounds_in_16_bits(narrow, quantize, device, prompt, expected):
+    """Twice transformers' error, by the value of `reproducible`. Without it, the CPU rounds its inputs to bytes."""
+    plain = 2 * error(narrow.logits(prompt), expected)
+    if device != "cpu":
+        return {False: plain}
+    with RoundedInputs(narrow.model, quantized_tensors(narrow.folder, quantize)[0], "int8"), torch.no_grad():
+        rounded = narrow.model(torch.tensor([prompt])).logits[0]
+    return {True: plain, False: 2 * error(rounded, expected)}
+
+
 @both
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("case", ["bloom-head_80", "gptj-head_256", "llama-wide_mlp"])
@@ -129,9 +140,11 @@ def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, d
     exact, narrow = reference(case).quantized(quantize), reference(case).quantized(quantize, dtype)
     prompt = exact.prompt(256)
     expected = exact.logits(prompt)
-    bound = 1e-4 if dtype == "float32" else 2 * error(narrow.logits(prompt), expected)
-    for kernels in each_kernel_set(monkeypatch, device):
-        with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize) as model:
+    bounds = {False: 1e-4} if dtype == "float32" else bounds_in_16_bits(narrow, quantize, device, prompt, expected)
+    for kernels, (flag, bound) in (
+        (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
+    ):
+        with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize, reproducible=flag) as model:
             for rows in (1, 2, 3, 4, 5, 9, 16, 19, 33, 90, 256):
                 miss = np.abs(model.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
                 assert miss < bound, (kernels, rows)
@@ -147,12 +160,32 @@ def test_scales_too_small_for_float16_keep_their_precision(reference, monkeypatc
     exact, narrow = source.quantized(quantize), source.quantized(quantize, "float16")
     prompt = exact.prompt(100)
     expected = exact.logits(prompt)
-    bound = 2 * error(narrow.logits(prompt), expected)
-    for kernels in each_kernel_set(monkeypatch, device):
-        with load_with(exact, device=device, dtype="float16", quantize=quantize) as ours:
+    bounds = bounds_in_16_bits(narrow, quantize, device, prompt, expected)
+    for kernels, (flag, bound) in (
+        (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
+    ):
+        with load_with(exact, device=device, dtype="float16", quantize=quantize, reproducible=flag) as ours:
             for rows in (4, 100):
                 miss = np.abs(ours.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
                 assert miss < bound, (kernels, rows)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_few_huge_inputs_of_the_head_do_not_drown_the_others(reference, monkeypatch, tmp_path, rows):
+    """As in GPT-2. The layers add nothing here, so only the head could round."""
+    model = copy.deepcopy(reference("llama-256").model)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+    model.model.norm.weight.data[::32] *= 100
+    model.lm_head.weight.data[:, ::32] = 0
+    source = Reference.saved(model, tmp_path)
+    prompt, narrow = source.prompt(rows), source.quantized("int8", "float16")
+    expected = source.quantized("int8").logits(prompt)
+    for kernels in each_kernel_set(monkeypatch, "cpu"):
+        with load_with(source, device="cpu", dtype="float16", quantize="int8") as ours:
+            # Inputs of 16 bits leave the others 8 here, and bytes would leave none.
+            assert error(ours.logits(prompt), expected) < error(narrow.logits(prompt), expected) + 2**-7, kernels
 
 
 def test_a_matrix_that_is_expanded_in_parts(reference, gpu):
@@ -265,7 +298,7 @@ def test_a_spoilt_weight_is_not_rounded_away(reference, load, tmp_path, quantize
 
 def test_advice_names_quantisation(tmp_path):
     make_config(*REAL_SHAPES["llama-3-8b"]).save_pretrained(tmp_path)
-    for memory, advice in (("10GB", "or int8 weights ("), ("0.5GB", "or int8 weights and tp=")):
+    for memory, advice in (("10GB", "or int8 weights ("), ("1.2GB", "or int8 weights and tp=")):
         assert advice in plan(tmp_path, "--memory", memory, "--dtype", "float16", "--length", 64)["verdict"]
 
 

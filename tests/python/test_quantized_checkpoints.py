@@ -161,7 +161,7 @@ def logits_with_fp8_inputs(source, only=""):
     family, spec = folder.describe(_core.WeightFormat.dense)
     tensors = folder.tensors(family, spec)
     spec.formats = {key: held for key, held in spec.formats.items() if only in key}
-    return trace_reference(folder, spec, tensors, "float32", [1, 2, 3], fp8_inputs=True).logits
+    return trace_reference(folder, spec, tensors, "float32", [1, 2, 3], inputs="fp8").logits
 
 
 @pytest.mark.parametrize("form", ["ct-fp8-tensor", "fp8-block"])

@@ -11,6 +11,7 @@ from shardwise.bench.drafters import Drafting
 from shardwise.bench.engines import Contestant
 from shardwise.bench.engines.engine import Engine, Task
 from shardwise.bench.formats import PUBLISHED, set_format
+from shardwise.bench.offloading import Bounds
 from shardwise.bench.shapes import SHAPES
 from shardwise.bench.timing import Milliseconds, Timing, Workload, time_in_turns
 from shardwise.bench.work import linear_weight_bytes, prefill_operations
@@ -37,6 +38,7 @@ class Measurement:
     ceilings: Ceilings
     read_share: float | None
     arithmetic_share: float | None
+    bounds_ms: Bounds | None  # With offloading. The read share is then that of the step's bound.
 
 
 def _measurement(
@@ -47,6 +49,8 @@ def _measurement(
     weight_bytes = engine.weight_bytes or linear_weight_bytes(stored, engine.dtype)
     operations = workload.batch * prefill_operations(spec, workload.prompt_tokens)
     step = None if engine.speculates else timing.step
+    bounds = engine.bounds(ceilings.offloading) if engine.bounds and ceilings.offloading else None
+    least_ms = bounds.step if bounds else 1000 * weight_bytes / ceilings.read_bytes_per_second
     return Measurement(
         model=name,
         engine=label,
@@ -59,8 +63,9 @@ def _measurement(
         linear_weight_bytes=weight_bytes,
         prefill_operations=operations,
         ceilings=ceilings,
-        read_share=1000 * weight_bytes / step.median / ceilings.read_bytes_per_second if step else None,
+        read_share=least_ms / step.median if step else None,
         arithmetic_share=1000 * operations / timing.first_token.median / peak if peak else None,
+        bounds_ms=bounds,
     )
 
 

@@ -17,11 +17,11 @@ from shardwise.cli.load_flags import LoadFlags, with_load_flags
 from shardwise.errors import ConfigError
 
 
-def _cells(time: Milliseconds | None, tokens: int, share: float | None, ceiling: float) -> list[str]:
+def _cells(time: Milliseconds | None, tokens: int, share: float | None, ceiling: float | None) -> list[str]:
     if time is None:
         return ["", "", "", ""]
     spread = f"{(time.most - time.least) / time.median:.0%}"
-    reached = f"{share:.0%} of {ceiling / 1e9:,.0f}" if share else ""
+    reached = f"{share:.0%} of " + (f"{ceiling / 1e9:,.0f}" if ceiling else "the bound") if share else ""
     return [f"{time.median:.3f}", spread, f"{1000 * tokens / time.median:,.1f}", reached]
 
 
@@ -32,13 +32,19 @@ def _print_table(results: list[Measurement]) -> None:
     notes = {}
     for result in results:
         batch, prompt = result.workload.batch, result.workload.prompt_tokens
-        read, arithmetic = dataclasses.astuple(result.ceilings)
+        read = None if result.bounds_ms else result.ceilings.read_bytes_per_second
+        arithmetic = result.ceilings.float32_operations_per_second
         table.add_row(
             *(result.model, result.engine, result.quantize or result.dtype, str(batch), str(prompt)),
             *_cells(result.first_token_ms, batch * prompt, result.arithmetic_share, arithmetic),
             *_cells(result.step_ms, batch, result.read_share, read),
         )
         notes[result.engine] = result.description
+        if (least := result.bounds_ms) and (rates := result.ceilings.offloading):
+            notes[f"{result.model} on {result.engine}"] = (
+                f"a lone row's step is bound to {least.step:.2f} ms, with the host at {rates.host / 1e9:.0f} GB/s; "
+                f"the weights cross the bus in {least.transfer:.1f} ms, at {rates.bus / 1e9:.0f} GB/s"
+            )
     output.show(*(f"{name}: {note}" for name, note in notes.items()), table)
 
 

@@ -29,6 +29,12 @@ class LoadFlags:
     ] = None
     dtype: Annotated[str | None, _option(help="float32, float16 or bfloat16. Default: auto, the checkpoint's.")] = None
     quantize: Annotated[str | None, _option(help="Store the weights as int8, int4 or fp8.")] = None
+    offload: Annotated[bool, _option("--offload", help="Keep weights that a GPU has no room for in host memory.")] = (
+        False
+    )
+    memory: Annotated[
+        str | None, _option(metavar="SIZE", help="Cap on what each rank takes of its device, such as 8GB.")
+    ] = None
     reproducible: Annotated[bool, _option("--reproducible", help="The same bits for any ranks and batch.")] = False
     threads: Annotated[int | None, _option(help="CPU threads for all ranks. Default: one a core.")] = None
     kv_cache_bytes: Annotated[

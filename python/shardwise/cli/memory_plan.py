@@ -8,6 +8,7 @@ from shardwise._util import arguments, extras
 from shardwise.checkpoints.files import is_file, read_json
 from shardwise.checkpoints.folder import ModelFolder
 from shardwise.checkpoints.unmerged import Lora, UnmergedAdapters
+from shardwise.cli import offload_plan
 from shardwise.cli.load_flags import LoadFlags
 from shardwise.results import RankMemory
 from shardwise.speculation import Speculator, Target
@@ -34,7 +35,8 @@ class Plan:
     speculate: str | None
     adapters: list[str]
     vision_tower: int  # Its bytes, which are among the weights of rank 0. Zero unless it was asked for.
-    host_tables: int  # The bytes of n-gram tables that all ranks together keep in host memory, beside their GPUs.
+    host_tables: int  # The bytes of n-gram and token tables that all ranks together keep in host memory.
+    offloading: offload_plan.Offloading | None
 
 
 def _default_dtype(folder: ModelFolder) -> Any:
@@ -91,29 +93,33 @@ def plan(
     setup.stages, setup.speculation = placed.stages, options.speculation
     setup.cache_format = devices.parse_cache_format(flags.kv_cache_dtype)
     setup.cuts = _core.Cuts.ON_LEAVES if flags.reproducible else _core.Cuts.EVEN
+    setup.offload = flags.offload
     tower = tower_parameters(folder) * (4 if stored == _core.DType.float32 else 2) if images else 0
 
     if size:
-        memories, lacking = (
-            [_core.FreeMemory(f"rank {rank}'s device", str(rank), size) for rank in range(placed.ranks)],
-            0,
-        )
+        usable, lacking = _core.usable_memory(size, placed.on_gpu), 0
+        memories = [_core.FreeMemory(f"rank {rank}'s device", str(rank), usable) for rank in range(placed.ranks)]
     else:
         memories, lacking = _free_memory_here(placed.names)
     if tower:
         first = _core.FreeMemory(memories[0].name, "beside the tower", max(memories[0].free - tower, 0))
         memories = [first if each.name == first.name else each for each in memories]
-    uses = _core.estimate_memory_in(spec, setup, memories)
-    ranks = [RankMemory(use.weights, use.kv_cache, use.workspace) for use in uses]
+    planned = _core.plan_ranks(spec, setup, memories)
+    ranks = [RankMemory._of(rank.use) for rank in planned]
     ranks[0] = replace(ranks[0], weights=ranks[0].weights + tower)
-    tables = sum(use.host_weights for use in uses)
     misfit = _core.explain_misfit(spec, setup, memories)
     if misfit is None and lacking:
         misfit = f"this machine would need {lacking} more GPU{'s' * (lacking > 1)} like its first"
     if misfit is None and not size:
-        misfit = _core.explain_host_misfit(tables)
+        misfit = _core.explain_host_misfit(planned)
     where = f"{_core.format_bytes(size)} a rank" if size else "this machine"
     verdict = f"It does not fit {where}: {misfit}." if misfit else f"It fits {where}."
+    offloading = None
+    if flags.offload and not misfit:
+        usual = _core.plan_ranks(spec, setup.for_one_token(), memories)
+        offloading = offload_plan.describe(planned, usual, placed, reproducible=flags.reproducible)
+        if short := _core.explain_host_misfit(planned):
+            verdict += f" It does not fit this host: {short}."
     quantized, kind = devices.quantization_name(spec.quantization), "cuda" if placed.on_gpu else "cpu"
     suited, advice = None, None
     if placed.on_gpu and placed.ranks > 1:
@@ -135,5 +141,6 @@ def plan(
         speculate,
         spec.adapter_names,
         tower,
-        tables,
+        sum(each.on_host for rank in planned for each in rank.weights if each.role == _core.WeightRole.token_tables),
+        offloading,
     )

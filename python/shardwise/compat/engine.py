@@ -43,7 +43,7 @@ class InferenceEngine(torch.nn.Module):  # type: ignore[misc]
         """What each rank of this process holds now."""
         if self._runner is None:
             return [RankMemory(sum(parameter.nbytes for parameter in self.module.parameters()), 0, 0)]
-        return [RankMemory(use.weights, use.kv_cache, use.workspace) for use in self._runner.engine.memory()]
+        return [RankMemory._of(use) for use in self._runner.engine.memory()]
 
     def profile_model_time(self, use_cuda_events: bool = True) -> None:
         """Starts timing each forward pass, and each step of `generate`."""

@@ -21,7 +21,7 @@ from shardwise.errors import CheckpointError, OutOfMemoryError
 from shardwise.families.layers import keep_layers
 from shardwise.families.wrappers import text_config
 from shardwise.verify.fp8_cache import rounding_caches
-from shardwise.verify.fp8_inputs import Fp8Inputs
+from shardwise.verify.rounded_inputs import RoundedInputs, Rounding
 from shardwise.verify.trace import Trace
 
 
@@ -97,13 +97,13 @@ def trace_reference(
     dtype: str,
     ids: list[int],
     *,
-    fp8_inputs: bool = False,
+    inputs: Rounding | None = None,
     fp8_cache: bool = False,
 ) -> Trace:
     """transformers reads the files itself. It gets our `tensors` where it cannot, as for shards or without PEFT."""
     with _quietly(), torch.no_grad(), rounding_caches() if fp8_cache else contextlib.nullcontext():
         model = _load(folder, spec, tensors, getattr(torch, dtype)).eval()
-        with Fp8Inputs(model, spec) if fp8_inputs else contextlib.nullcontext():
+        with RoundedInputs(model, spec, inputs) if inputs else contextlib.nullcontext():
             output = model(torch.tensor([ids]), output_hidden_states=True, use_cache=fp8_cache, return_dict=True)
     return Trace(
         output.logits[0].float().numpy(), [state[0].flatten(1).float().numpy() for state in output.hidden_states]

@@ -10,8 +10,8 @@ from shardwise.errors import CheckpointError, ConfigError, InputError
 from shardwise.loading import check_before_reading, require_decoder, start_engine
 from shardwise.model import summarize
 from shardwise.text import Tokenizer, require_tokenizer
-from shardwise.verify.fp8_inputs import may_round_inputs
 from shardwise.verify.reference import require_room, trace_reference
+from shardwise.verify.rounded_inputs import input_rounding
 from shardwise.verify.subject import trace_engine
 from shardwise.verify.trace import Distance, Trace, distance, state_error
 
@@ -126,10 +126,11 @@ def verify(
     # The least difference moves some key to another code, so an fp8 cache is judged as a 16-bit type is.
     fp8_cache = options.cache_format == _core.CacheFormat.fp8
     if yardstick != "float32" or fp8_cache:
-        roundings = {"fp8_inputs": yardstick != "float32" and may_round_inputs(options.devices), "fp8_cache": fp8_cache}
-        narrow = trace_reference(folder, spec, tensors, yardstick, ids, **roundings)
+        inputs = input_rounding(options.devices)
+        narrow = trace_reference(folder, spec, tensors, yardstick, ids, inputs=inputs, fp8_cache=fp8_cache)
         if yardstick == "float16" and not np.isfinite(narrow.logits).all():
-            narrow = trace_reference(folder, spec, tensors, yardstick := "bfloat16", ids, **roundings)
+            yardstick = "bfloat16"
+            narrow = trace_reference(folder, spec, tensors, yardstick, ids, inputs=inputs, fp8_cache=fp8_cache)
 
     spans = {"prefill": slice(len(prompt)), "decode": slice(len(prompt), None)}
     # In 16 bits a near tie picks another expert or key now and then, on either side, and the worst error is luck.

@@ -1,5 +1,7 @@
 """Whether a model folder can take images, and with which tower."""
 
+import math
+
 from shardwise import _core
 from shardwise.checkpoints.adapter import Adapter
 from shardwise.checkpoints.adapter_config import AdapterConfig
@@ -63,6 +65,12 @@ def tower_parameters(folder: ModelFolder) -> int:
     return sum(tensor.numel() for tensor in skeleton(_kind(folder)).state_dict().values())
 
 
+def _room_for(weights: TowerWeights, devices: _core.DeviceOptions, *, is_loaded: bool) -> _core.Neighbour:
+    values = sum(math.prod(tensor.shape) for tensor in weights.tensors.values())
+    held = values * (4 if devices.dtype == _core.DType.float32 else 2)
+    return _core.Neighbour(bytes=held + held // 2, coming=held // 2 + (0 if is_loaded else held))  # With activations.
+
+
 def open_vision(
     folder: ModelFolder,
     family: Family,
@@ -97,6 +105,10 @@ def open_vision(
         tower_adapters={n: name for n, name in enumerate(adapters) if _changes_tower(adapters[name], kind)},
     )
     vision = TowerVision(setting, weights)
-    if images and not (options.led and options.devices.first_rank > 0):
+    if options.led and options.devices.first_rank > 0:
+        return vision
+    if images:
         vision.load()
+    if options.devices.offload or options.devices.memory:  # Then no room is left to chance.
+        options.neighbour = _room_for(weights, options.devices, is_loaded=bool(images))
     return vision

@@ -324,21 +324,31 @@ inline void attend(const AttentionTask& task) {
     for (int d = 0; d < size; d += kLanes)
       store(queries.values + q * size + d, load(query + d) * (layer.scale * kLog2E));
     queries.softmax[q] = {Vec{}, -__FLT_MAX__};  // Finite, so that a page with no visible key gives weights of zero.
-    if (layer.sinks != nullptr) queries.softmax[q] = {Vec{1}, layer.sinks[head_of(q)] * kLog2E};
+    if (layer.sinks != nullptr && task.part == 0) queries.softmax[q] = {Vec{1}, layer.sinks[head_of(q)] * kLog2E};
     queries.firsts[q] = layer.first_visible(first.position + token_of(q));
     queries.positions[q] = last_seen(q);
     queries.slopes[q] = layer.alibi_slopes != nullptr ? layer.alibi_slopes[layer.heads.begin + head_of(q)] : 0;
   }
   std::memset(queries.outputs, 0, sizeof(float) * count * size);
 
-  const Range seen{layer.first_visible(first.position + token_of(0)),
-                   min_of(last_seen(count - 1) + 1, first.key_limit)};
+  Range seen{layer.first_visible(first.position + token_of(0)), min_of(last_seen(count - 1) + 1, first.key_limit)};
+  const int first_page = seen.begin / kPageTokens;
+  const Range pages = even_part(ceil_div(seen.end, kPageTokens) - first_page, task.parts, task.part);
+  if (task.parts > 1)
+    seen = {max_of(seen.begin, (first_page + pages.begin) * kPageTokens),
+            min_of(seen.end, (first_page + pages.end) * kPageTokens)};
   with_storage(layer.cache_type, [&]<class Stored>(Stored) { attend_pages<Stored>(task, seen, queries); });
 
   for (int q = 0; q < count; ++q) {
     const ptrdiff_t width = layer.value_width();
-    float* out = task.out.row<float>(token_of(q)) + head_of(q) * width;
-    const float share = 1 / sum_lanes(queries.softmax[q].totals);
+    const float total = sum_lanes(queries.softmax[q].totals);
+    const bool is_part = task.parts > 1;
+    float* out = is_part ? task.partial + q * (width + 2) : task.out.row<float>(token_of(q)) + head_of(q) * width;
+    if (is_part) {
+      out[width] = queries.softmax[q].largest;
+      out[width + 1] = total;
+    }
+    const float share = is_part ? 1 : 1 / total;
     for (int d = 0; d < width; d += kLanes) store(out + d, load(queries.outputs + q * size + d) * share);
   }
 }

@@ -91,20 +91,23 @@ SHARDWISE_SHARED ptrdiff_t bytes_ahead(const LinearTask& task, ptrdiff_t panel_b
 }
 
 /// Prefetches as much as `inputs` take of a panel, scales included.
-template <BlockFormat kFormat, int kInputs, int kLocality = 2>
+template <BlockFormat kFormat, int kInputs>
 SHARDWISE_SHARED void prefetch_inputs(const std::byte* from) {
   constexpr int kBytes = kFormat.tile_bytes() * kInputs / kBlockInputs;
 #pragma GCC unroll 17
-  for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at, 0, kLocality);
+  for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
 }
 
 /// For codes that are multiplied as they arrive. Zen 5 reads a tenth faster if they go to the first-level cache.
 inline constexpr int kStreamLocality = kHasTiles ? 2 : 3;
 
+/// The same for several panels, a line of each in turn, which reads faster than a panel at a time.
 template <BlockFormat kFormat, int kInputs, int kPanels>
 SHARDWISE_SHARED void prefetch_panels(PanelPlaces<kPanels> places) {
-#pragma GCC unroll 4
-  for (const std::byte* from : places.at) prefetch_inputs<kFormat, kInputs, kStreamLocality>(from);
+  constexpr int kLines = ceil_div(kFormat.tile_bytes() * kInputs / kBlockInputs, kLine);
+#pragma GCC unroll 20
+  for (int i = 0; i < kLines * kPanels; ++i)
+    __builtin_prefetch(places.at[i % kPanels] + ptrdiff_t{i / kPanels} * kLine, 0, kStreamLocality);
 }
 
 /// Prefetches the first panels' group scales for a later block. After a panel's last come the next task's panels.
@@ -123,7 +126,9 @@ SHARDWISE_SHARED void prefetch_groups(const LinearTask& task, const Tiles<kForma
   }
 }
 
-// E2M1 values are doubled, which makes them whole numbers.
+// E2M1 values are doubled, which makes them whole numbers. A lookup by bytes adds a zero point, which avoids signs.
+inline constexpr ByteTable kDoubledE2M1{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 #if defined(__AVX512F__)
 
 inline constexpr int kE2M1Zero = 0;
@@ -139,14 +144,12 @@ SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
 
 #elif defined(__AVX2__) || defined(__aarch64__)
 
-// The lookup is by bytes, so the table adds a zero point, which avoids signs.
 inline constexpr int kE2M1Zero = 12;
 
 SHARDWISE_SHARED Pairs doubled_e2m1(Pairs codes, int pair) {
   using Unsigned = uint16_t __attribute__((vector_size(sizeof(Pairs))));
-  constexpr ByteTable kTable{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   const Pairs nibbles = (codes >> (pair % 2 * 4)) & 0x0f0f;
-  const auto bytes = __builtin_bit_cast(Unsigned, look_up_bytes(kTable, nibbles));  // Two pairs share these.
+  const auto bytes = __builtin_bit_cast(Unsigned, look_up_bytes(kDoubledE2M1, nibbles));  // Two pairs share these.
   return __builtin_bit_cast(Pairs, pair < 2 ? bytes & 0xff : bytes >> 8);
 }
 

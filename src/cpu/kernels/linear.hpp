@@ -6,6 +6,10 @@
 #include "cpu/kernels/fp8_product.hpp"
 #include "cpu/kernels/quantized.hpp"
 
+#ifdef __AVX2__
+#include "cpu/kernels/byte_product.hpp"
+#endif
+
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
 #include "cpu/kernels/split_product.hpp"
@@ -111,9 +115,34 @@ void write_activated(const LinearTask& task, ptrdiff_t offset) {
   }
 }
 
+inline void write_whole_gates(const LinearTask& task, ptrdiff_t offset) {
+  with_activation(task.layer.activation, [&]<Activation kActivation>() { write_activated<kActivation>(task, offset); });
+}
+
+/// Adds the bias to the sums in the scratch, and gathers each two panels' gates in the first.
+inline LinearTask with_whole_gates(LinearTask task) {
+  constexpr int kHalf = kPanel / 2;
+  const auto* bias = reinterpret_cast<const float*>(task.layer.bias);
+  for (int row = 0; row < task.in.count; ++row) {
+    float* sums = task.scratch + ptrdiff_t{row} * kTaskOutputs;
+    for (int i = 0; bias != nullptr && i < task.outputs.size(); i += kLanes)
+      store(sums + i, load(sums + i) + load(bias + task.outputs.begin + i));
+    for (int i = kHalf; i < task.outputs.size(); i += 2 * kPanel) {
+      float ups[kHalf];
+      std::memcpy(ups, sums + i, sizeof(ups));
+      std::memcpy(sums + i, sums + i + kHalf, sizeof(ups));
+      std::memcpy(sums + i + kHalf, ups, sizeof(ups));
+    }
+  }
+  task.layer.bias = nullptr;
+  task.has_half_gates = false;
+  return task;
+}
+
 /// Applies the bias, the activation and the gate to the sums in the scratch.
 inline void write_outputs(const LinearTask& task, ptrdiff_t offset) {
-  with_activation(task.layer.activation, [&]<Activation kActivation>() { write_activated<kActivation>(task, offset); });
+  if (task.has_half_gates) return write_whole_gates(with_whole_gates(task), offset);
+  write_whole_gates(task, offset);
 }
 
 inline void sum_and_write(const LinearTask& task, LeafSummer sum_one) {
@@ -178,6 +207,11 @@ template <BlockFormat kFormat>
 void quantized_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
   if (task.expands_codes) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
+#endif
+#ifdef __AVX2__
+  if constexpr (kFormat.code != Code::E4M3 && (kFormat.bits == 4 || kSumsQuads)) {
+    if (task.has_byte_inputs) return sum_and_write(task, sum_bytes<kFormat>);
+  }
 #endif
   if constexpr (kFormat.code != Code::E4M3) {
     sum_and_write(task, sum_leaf_of_codes<kFormat>);

@@ -166,7 +166,7 @@ template <int kRows, int kPanels, BlockFormat kFormat>
 
 template <int kRows, int kPanels, BlockFormat kFormat>
 void multiply_tile(const CodeProduct<kFormat>& product, int first_row, int first_panel) {
-  constexpr int kAhead = 16 / kFormat.bits;
+  constexpr int kAhead = (kLanes == 16 ? 16 : 8) / kFormat.bits;
   const LinearTask& task = product.task;
   const WholeInputs form = WholeInputs::of(task.layer.weight);
   const Tiles<kFormat> tiles = product.tiles.from_panel(first_panel);

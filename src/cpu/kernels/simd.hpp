@@ -164,7 +164,12 @@ SHARDWISE_SHARED Words bytes_as_words(const void* from) {
 using ByteTable = uint8_t __attribute__((vector_size(16)));
 
 // Each byte of `indices` is below 16.
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+SHARDWISE_SHARED Pairs look_up_bytes(ByteTable table, Pairs indices) {
+  const __m512i four_times = _mm512_maskz_broadcast_i32x4(0xffff, __builtin_bit_cast(__m128i, table));
+  return __builtin_bit_cast(Pairs, _mm512_shuffle_epi8(four_times, __builtin_bit_cast(__m512i, indices)));
+}
+#elif defined(__AVX2__)
 SHARDWISE_SHARED Pairs look_up_bytes(ByteTable table, Pairs indices) {
   const auto twice = __builtin_shufflevector(table, table, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1,
                                              2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);

@@ -58,6 +58,10 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
                        .add_panel = add_panel,
                        .round_to_bfloat16 = kHasPairs ? round_to_bfloat16 : nullptr,
                        .make_whole = make_whole,
+#ifdef __AVX2__
+                       .make_bytes = make_bytes,
+                       .byte_code_bits = kSumsQuads ? 8 : 4,
+#endif
                        .has_tiles = kHasTiles,
 #ifdef __AMX_BF16__
                        .split_inputs = split_inputs,

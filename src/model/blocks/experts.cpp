@@ -50,8 +50,7 @@ RoutedExperts::RoutedExperts(const MoeSpec& spec, Declarations& out, bool joins_
   const Split& split = columns_.split();
   const Assembly down = columns_.down_matrix(out);
   const int outer = down.outputs / spec.experts;
-  down_ = {.weight = out.matrix(down), .outputs_each = outer};
-  out.product(down_, choices_.terms());
+  columns_.declare_down(out, down, down_, choices_.terms());
   biases_ = {.biases = out.bias(out.shard.rank == 0 ? down : Assembly{}, spec.expert.bias), .dtype = out.activations};
 
   experts_ = out.scratch(DType::Float32, spec.top_k);
@@ -85,11 +84,14 @@ ExpertResults RoutedExperts::results(const StepContext& step, Partials shared) c
   return results;
 }
 
-void RoutedExperts::forward(const StepContext& step, Routing routing, Rows in) const {
+void RoutedExperts::forward(const StepContext& step, Routing routing, Rows in, FunctionRef<void()> beside) const {
+  if (!down_.weight.is_offloaded) beside();
   routing.choices = choices(step);
   routing.tiles = reinterpret_cast<ExpertTile*>(step.scratch(tiles_).data);
   Linear down = down_;
   down.tiles = step.backend.route(routing, in, step.scratch(sorted_));
+  if (columns_.run_on_host(step, step.scratch(sorted_), down, {}, outputs(step), beside)) return;
+  if (down_.weight.is_offloaded) beside();
   columns_.forward(step, step.scratch(sorted_), step.scratch(inner_), down.tiles);
   down.tiles.are_used = columns_.split().width > 0;
   step.backend.linear_partials(step.scratch(inner_), down, columns_.split().order, outputs(step));

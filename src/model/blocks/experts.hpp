@@ -27,8 +27,8 @@ class RoutedExperts {
   /// With `joins_shared`, combine() takes a shared expert's results too.
   RoutedExperts(const MoeSpec& spec, Declarations& out, bool joins_shared);
 
-  /// Runs the experts that the tokens choose.
-  void forward(const StepContext& step, Routing routing, Rows in) const;
+  /// Runs the experts that the tokens choose, and `beside`: before them, or while the CPU is at work on them.
+  void forward(const StepContext& step, Routing routing, Rows in, FunctionRef<void()> beside = [] {}) const;
 
   /// Then gives the rank's partial sums, in the experts' outer width.
   BlockOutput combine(const StepContext& step, Partials shared = {.count = 0}) const;

@@ -28,7 +28,7 @@ class LayerInputBlock final : public Block {
     norm_ = out.norm("layer_projection_norm", spec.width, true);
     norm_.epsilon *= static_cast<float>(hidden);  // In place of dividing the projection by the root of that.
     const int tokens = out.spec.vocabulary;
-    tables_ = {.tokens = {out.matrix(of_table_.output_matrix(out.name("layer_tokens"), tokens)), {0, tokens}},
+    tables_ = {.tokens = {out.token_table(of_table_.output_matrix(out.name("layer_tokens"), tokens)), {0, tokens}},
                .token_scale = std::sqrt(static_cast<float>(spec.width))};
     const Assembly gate = rows_of("layer_gate", split_.width, select_range(spec.width, split_.own));
     gate_ = {.weight = out.matrix(gate), .activation = spec.activation};

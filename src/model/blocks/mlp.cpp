@@ -14,12 +14,12 @@ class MlpBlock final : public Block {
     edges_ = {.norm = out.block_norm("mlp_norm"),
               .biases = {out.bias(matrix, spec.bias)},
               .output_norm = out.output_norm("down_norm")};
-    down_.weight = out.matrix(matrix);
-    out.product(down_);
+    columns_.declare_down(out, matrix, down_);
     adapters_ = {out, matrix};
   }
 
   BlockOutput forward(const StepContext& step) const override {
+    if (columns_.run_on_host(step, step.normed, down_, adapters_, step.partials())) return {step.partials()};
     columns_.forward(step, step.normed, step.scratch(inner_));
     return step.conclude(step.scratch(inner_), down_, columns_.split().order, adapters_);
   }
@@ -81,6 +81,21 @@ Assembly MlpColumns::down_matrix(const Declarations& out) const {
   for (int expert = 0; expert < std::max(options_.experts, 1); ++expert, down.outputs += padded(options_.outer))
     down.pieces.push_back({name(out, expert, "down"), select_all(options_.outer, down.outputs), split_.inputs});
   return down;
+}
+
+void MlpColumns::declare_down(Declarations& out, const Assembly& matrix, Linear& down, int rows_each) const {
+  down = {.weight = out.matrix(matrix), .outputs_each = options_.experts > 0 ? padded(options_.outer) : 0};
+  out.product(down, rows_each);
+  out.mlp(up_, down, options_.rows_each);
+}
+
+bool MlpColumns::run_on_host(const StepContext& step, Rows in, const Linear& down, const AdapterTerm& down_adapters,
+                             Partials out, FunctionRef<void()> meanwhile) const {
+  if (!up_.weight.is_offloaded || !down.weight.is_offloaded) return false;
+  if (adapters_.applies(step, in, out.first) || down_adapters.applies(step, in, out.first)) return false;
+  MlpProducts job{.in = in, .up = up_, .down = down, .lead = split_.lead, .out = out.first};
+  job.up.tiles = down.tiles;
+  return step.backend.run_on_host(job, meanwhile);
 }
 
 void MlpColumns::forward(const StepContext& step, Rows in, Rows inner, ExpertTiles tiles) const {

@@ -25,6 +25,15 @@ class MlpColumns {
   const Split& split() const { return split_; }
   Assembly down_matrix(const Declarations& out) const;
 
+  /// Declares the matrix of down_matrix(), and announces its product.
+  void declare_down(Declarations& out, const Assembly& matrix, Linear& down, int rows_each = 1) const;
+
+  /// Both products at once, if the back end hands them to the CPU: see Backend::run_on_host. The tiles are those of
+  /// `down`.
+  bool run_on_host(
+      const StepContext& step, Rows in, const Linear& down, const AdapterTerm& down_adapters, Partials out,
+      FunctionRef<void()> meanwhile = [] {}) const;
+
   /// The up product. `inner` has the split's held columns.
   void forward(const StepContext& step, Rows in, Rows inner, ExpertTiles tiles = {}) const;
 

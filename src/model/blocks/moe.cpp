@@ -12,14 +12,14 @@ class SharedExpert {
   SharedExpert(const MoeSpec& spec, Declarations& out)
       : columns_(shared_expert(spec, out)), inner_(out.inner({&columns_.split()})) {
     const Assembly matrix = columns_.down_matrix(out);
-    down_.weight = out.matrix(matrix);
-    out.product(down_);
+    columns_.declare_down(out, matrix, down_);
     adapters_ = {out, matrix};
   }
 
   int parts() const { return columns_.split().order.part_count; }
 
   void forward(const StepContext& step, Partials out) const {
+    if (columns_.run_on_host(step, step.normed, down_, adapters_, out)) return;
     columns_.forward(step, step.normed, step.scratch(inner_));
     adapters_.linear_partials(step, step.scratch(inner_), down_, columns_.split().order, out);
   }
@@ -44,8 +44,9 @@ class MoeBlock final : public Block {
   BlockOutput forward(const StepContext& step) const override {
     const Routing routing = router_.forward(step, step.normed);
     const Partials shared{step.scratch(shared_sums_).rows(0, step.row_count), shared_ ? shared_->parts() : 0};
-    if (shared_) shared_->forward(step, shared);
-    routed_->forward(step, routing, step.normed);
+    routed_->forward(step, routing, step.normed, [&] {
+      if (shared_) shared_->forward(step, shared);
+    });
     return routed_->conclude(step, shared);
   }
 

@@ -11,7 +11,8 @@ DraftHeads::DraftHeads(const DraftSpec& spec, const Declarations& model, const T
       model_vocabulary_(model.shard.vocabulary) {}
 
 Table DraftHeads::declare_table(Declarations& out, const char* module, int width, WeightFormat format) const {
-  return {out.matrix(table_rows(module, model_spec_.vocabulary, model_vocabulary_, width, format)), model_vocabulary_};
+  return {out.token_table(table_rows(module, model_spec_.vocabulary, model_vocabulary_, width, format)),
+          model_vocabulary_};
 }
 
 void DraftHeads::declare_tokens(Declarations& out, Declarations& model) {
@@ -22,7 +23,7 @@ void DraftHeads::declare_tokens(Declarations& out, Declarations& model) {
   } else if (const Matrix* held = model_.tokens()) {
     tokens_.tokens = {*held, model_vocabulary_};
   } else {
-    tokens_.tokens = {model.matrix(vocabulary_rows("tokens", model, model_spec_.token_format)), model_vocabulary_};
+    tokens_.tokens = {model.token_table(vocabulary_rows("tokens", model, model_spec_.token_format)), model_vocabulary_};
   }
   for (Scratch* residual : {&residual_, &followed_})
     *residual = out.scratch(DType::Float32, out.hidden, 1, Arena::Kept);

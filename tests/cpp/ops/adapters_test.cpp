@@ -26,7 +26,7 @@ class AdaptedLayer {
         base_(device, format, Grain::Coarse, kBaseRows, inputs),
         a_(device, WeightFormat::Dense, Grain::Fine, kFactorRows, inputs),
         b_(device, WeightFormat::Dense, Grain::Fine, kFactorRows, kChunkRank),
-        inputs_(kInputRows, inputs, [](int row, int k) { return pick(17, 6, row, k) / 8.0F - 1; }),
+        inputs_(coarse_inputs(device.target(), format.codes, 6, kInputRows, inputs)),
         columns_(options.outputs),
         layer_{.weight = base_.pack(options.gated ? 2 * columns_ : columns_),
                .activation = options.activation,

@@ -188,6 +188,35 @@ OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
   }
 }
 
+// Spans differ in size by far more than a byte's range, so one that took another's scale would be lost.
+OP_TEST(inputs_are_rounded_by_their_own_span_and_keep_a_nan) {
+  constexpr int kInputs = 336;
+  constexpr int kOutputs = 80;
+  const Values random = random_values(device.target().dtype, 3, 40, kInputs);
+  Values x(random.rows, kInputs, [&](int row, int k) {
+    return random[row][k] * (k / kBlockInputs == row % 6 ? 1 : 0x1p-10F) * (k / kBlockInputs == (row + 1) % 6 ? 0 : 1);
+  });
+  x[2][kInputs - 1] = NAN;
+  for (const PartFormat format : kFormats) {
+    if (!may_take_bytes(device.target(), format.codes)) continue;
+    const Device::Scope scope(device);
+    const Rows in = device.input(device.activations(), x);
+    const Weights weights(device, format, Grain::Fine, kOutputs, kInputs);
+    const Linear layer{.weight = weights.pack(kOutputs)};
+    const Leaf all{.runs = {{0, kInputs}}};
+    for (const int rows : {1, 2, 3, 4, 5, 13, 40}) {
+      const Rows out = device.output(DType::Float32, rows, kOutputs);
+      device.backend().linear(in.rows(0, rows), layer, out);
+      expect_close(str_cat(format.name(), ", ", rows, " rows"), device.read(out), [&](int row, int column) {
+        Bounded sum = weights.dot(x[row], column, {&all, 1});
+        for (int k = 0; k < kInputs; ++k)  // Half a step of a byte, or of bfloat16.
+          sum.error += std::abs(weights.values()[column][k]) * (k / kBlockInputs == row % 6 ? 1 : 0x1p-10) / 254;
+        return sum;
+      });
+    }
+  }
+}
+
 OP_TEST(each_part_sums_its_own_leaves) {
   const ProductShape shape =
       device.target().on_gpu ? ProductShape{2064, 1104, {1, 8, 9, 17, 70, 270}} : ProductShape{80, 400, {2, 20, 40}};
@@ -274,13 +303,13 @@ OP_TEST(a_rank_that_starts_inside_a_group_sums_its_leaf_as_a_lone_rank_does) {
     return SumOrder{.leaves = {{.runs = {{first, end}}}}, .parts = {{0, 1}}, .leaf_count = 1, .part_count = 1};
   };
   const SumOrder lone = leaf_from(kBlockInputs, kInputs);
-  const Values x = random_values(device.target().dtype, 9, 40, kInputs);
-  const Rows in = device.input(device.activations(), x);
   for (const MatrixFormat format : {MatrixFormat{WeightFormat::Fp8, 256, false},
                                     {WeightFormat::AffineInt8, 0, false},
                                     {WeightFormat::AffineInt4},
                                     {WeightFormat::Nvfp4},
                                     {WeightFormat::Mxfp4}}) {
+    const Values x = fine_inputs(device.target(), format.codes, 9, 40, kInputs);
+    const Rows in = device.input(device.activations(), x);
     const Weights weights(device, {format, 0}, Grain::Fine, Product::kWeightPeriod, kInputs);
     const Matrix whole = weights.pack(48);
     const Matrix part = without_first_block(device, weights, whole);

@@ -37,9 +37,8 @@ Bounded activate(Activation activation, Bounded x) {
 Product::Product(Device& device, PartFormat format, Grain grain, int inputs, const LayerOptions& options)
     : device_(device),
       weights_(device, format, grain, kWeightPeriod, inputs),
-      inputs_(grain == Grain::Fine
-                  ? random_values(device.target().dtype, 6, kInputPeriod, inputs)
-                  : Values(kInputPeriod, inputs, [](int row, int k) { return pick(17, 6, row, k) / 8.0F - 1; })),
+      inputs_(
+          (grain == Grain::Fine ? fine_inputs : coarse_inputs)(device.target(), format.codes, 6, kInputPeriod, inputs)),
       biases_(options.biased ? random_values(device.activations(), 7, 1, kWeightPeriod) : Values(1, kWeightPeriod)),
       layer_{.activation = options.activation, .gated = options.gated, .gate_limit = options.gate_limit} {
   const int each = options.gated ? 2 * options.outputs : options.outputs;

@@ -96,6 +96,26 @@ std::vector<PartFormat> formats_for_coarse_inputs() {
   return formats;
 }
 
+bool may_take_bytes(const Target& target, WeightFormat format) {
+  return !target.on_gpu && !target.reproducible && target.dtype != DType::Float32 && format != WeightFormat::Dense &&
+         format != WeightFormat::Fp8;
+}
+
+Values fine_inputs(const Target& target, WeightFormat format, int seed, int rows, int width) {
+  if (!may_take_bytes(target, format)) return random_values(target.dtype, seed, rows, width);
+  const int span = 8 * blocks_of(format).bits;
+  return {rows, width, [&](int row, int k) {
+            const bool is_largest = k % kTile == row % kTile;
+            const int whole = (is_largest ? 254 * pick(2, seed, row, k) : pick(255, seed, row, k)) - 127;
+            return std::ldexp(static_cast<float>(whole), -7 - (row + k / span) % 3);
+          }};
+}
+
+Values coarse_inputs(const Target& target, WeightFormat format, int seed, int rows, int width) {
+  if (may_take_bytes(target, format)) return fine_inputs(target, format, seed, rows, width);
+  return {rows, width, [&](int row, int k) { return pick(17, seed, row, k) / 8.0F - 1; }};
+}
+
 Weights::Weights(Device& device, PartFormat format, Grain grain, int rows, int inputs)
     : device_(device),
       grain_(grain),
@@ -145,8 +165,10 @@ void Weights::make_block(WeightFormat format, int row, int first, std::byte* blo
 // A weight may be expanded to the model's type. With group scales, a GPU may first round the product of its scales.
 double Weights::expansion_error(double weight, double scale) const {
   if (weight == 0) return 0;
-  const double least_normal = shape_.dtype == DType::Float16 ? 0x1p-14 : 0;
-  const auto rounding = [&](double size) { return unit_roundoff(shape_.dtype) * std::max(size, least_normal); };
+  const bool is_on_tiles = device_.target().kernels == "amx" && may_take_bytes(device_.target(), shape_.format);
+  const DType expanded = is_on_tiles ? DType::BFloat16 : shape_.dtype;
+  const double least_normal = expanded == DType::Float16 ? 0x1p-14 : 0;
+  const auto rounding = [&](double size) { return unit_roundoff(expanded) * std::max(size, least_normal); };
   const bool rounds_scale = device_.target().on_gpu && has_group_scales(shape_.format);
   const double first = rounds_scale ? std::abs(weight / scale) * rounding(std::abs(scale)) : 0;
   return first + rounding(std::abs(weight) + first);

@@ -44,6 +44,16 @@ enum class Grain : uint8_t {
   Extreme,  // Also every E8M0 scale whose weights the model's type holds. Their sums may overflow.
 };
 
+/// Whether the CPU may round a product's inputs to bytes, or on AMX both operands to bfloat16.
+bool may_take_bytes(const Target& target, WeightFormat format);
+
+/// Inputs within 1 that use all the bits that a product keeps. For bytes, each span has a scale of its own, and each
+/// tile one of its largest numbers.
+Values fine_inputs(const Target& target, WeightFormat format, int seed, int rows, int width);
+
+/// Eighths within 1, unless the product may take bytes.
+Values coarse_inputs(const Target& target, WeightFormat format, int seed, int rows, int width);
+
 /// The distinct rows of a matrix. Of any 256 rows that are not Coarse, each column has every code, every zero point and
 /// every E4M3 scale.
 class Weights {

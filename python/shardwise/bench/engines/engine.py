@@ -1,10 +1,12 @@
 """What the benchmark gives an engine, and gets from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core
 from shardwise.bench.drafters import Drafting
+from shardwise.bench.offloading import Bounds, Rates
 from shardwise.bench.timing import Generate
 from shardwise.checkpoints.views import Tensors
 
@@ -34,3 +36,4 @@ class Engine:
     quantization: _core.WeightFormat = _core.WeightFormat.dense
     weight_bytes: int | None = None  # That a step reads, if they are not all of that type.
     speculates: bool = False  # Then a pass over the weights may give several tokens.
+    bounds: Callable[[Rates], Bounds] | None = None  # If it offloads.

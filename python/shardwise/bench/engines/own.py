@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise import _core, devices
 from shardwise.bench.engines.engine import Engine, Task
+from shardwise.bench.offloading import bounds, offloads
 from shardwise.bench.work import linear_weight_bytes
 from shardwise.checkpoints.random import random_tensors
 from shardwise.checkpoints.random_codes import random_codes
@@ -30,6 +31,8 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
     if task.drafting:
         tensors, drafts = task.drafting.attach(options, spec, tensors)
     model = stack.enter_context(Model(_core.Engine(spec, tensors, options), spec, None, {}, {}))
+    placed, ranks = model._engine.placement().weights, options.devices
+    least = functools.partial(bounds, placed, ranks.stage_ranks, streams=ranks.reproducible)
     return Engine(
         description=model._summary + ", with random codes" * bool(codes) + drafts,
         dtype=task.dtype,
@@ -37,4 +40,5 @@ def start(task: Task, stack: contextlib.ExitStack) -> Engine:
         quantization=spec.quantization,
         weight_bytes=linear_weight_bytes(spec, task.dtype),
         speculates=task.drafting is not None,
+        bounds=least if offloads(placed) else None,
     )
