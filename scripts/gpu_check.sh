@@ -32,6 +32,7 @@ bench() {
   local five=(opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b) run=(python -m shardwise bench --device cuda:0)
   local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256}) narrow=(--peer shardwise:int8 --peer shardwise:int4)
   local recent=(qwen3.5-9b gemma-4-31b gpt-oss-20b qwen3.5-35b-a3b-half glm-4.7-flash-half nemotron-3-nano-half)
+  local offload=(--offload --prompt-tokens={16,4096} --new-tokens 32)
   mkdir -p build &&
     "${run[@]}" "${five[@]}" --peer cublas --json >build/steps.json &&
     python benchmarks/throughput.py llama-3-8b --json | tee build/load.json &&
@@ -52,6 +53,8 @@ bench() {
     "${run[@]}" "${recent[@]}" --dtype bfloat16 --batch={4,16,64,256} --prompt-tokens 32 --new-tokens 24 --repeats 1 &&
     "${run[@]}" qwen3.5-9b --dtype bfloat16 --peer cublas --prompt-tokens 4096 --new-tokens 1 &&
     "${run[@]}" qwen4-35b-a3b-half --dtype bfloat16 --prompt-tokens={128,4000,64000} --new-tokens 256 --repeats 3 &&
+    "${run[@]}" llama-3-8b qwen3-30b-a3b-half "${offload[@]}" --memory 8GB &&
+    "${run[@]}" qwen3-30b-a3b-half --quantize int4 "${offload[@]}" --memory 4GB &&
     python benchmarks/encoder.py &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 &&
     python benchmarks/serving.py llama-3-8b --device cuda:0 --clients 1024 --rounds 1 --repeats 1 &&

@@ -102,6 +102,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-0.8b": ("qwen3_5_text", _QWEN_3_5 | _QWEN_3_5_TINY),
     "lfm2-1.2b": ("lfm2", _LFM_2),
     "gemma-4-small": ("gemma4_text", _GEMMA_4_SMALL | _SMALL),
+    "qwen3-30b-a3b-small": ("qwen3_moe", {"num_hidden_layers": 8, "head_dim": 128, "norm_topk_prob": True} | _SMALL),
+    "qwen3-dense-small": ("qwen3", _sizes(8, 2048, 6144, kv_heads=4) | _SMALL),  # The same weights for each token.
     "gpt-oss-small": ("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 16} | _SMALL),
     "glm-4.7-flash-small": ("glm4_moe_lite", {"num_hidden_layers": 6, "n_routed_experts": 32} | _SMALL),
     "nemotron-3-nano-small": (
