@@ -164,9 +164,9 @@ OP_TEST(activations_are_right_to_float32_far_from_zero) {
 OP_TEST(every_code_and_every_bit_of_a_weight_counts) {
   constexpr int kInputs = 80;
   constexpr int kOutputs = 256;
-  const Values factors = random_values(device.target().dtype, 8, 1, kInputs);
   for (const PartFormat format : formats_for_coarse_inputs()) {
     const Device::Scope scope(device);
+    const Values factors = random_values(operand_dtype(device.target(), format.codes), 8, 1, kInputs);
     const Values x(kInputs, kInputs, [&](int row, int k) {
       if (row != k) return 0.0F;
       return format.fp8_inputs ? std::round(16 * factors[0][k]) / 16 : factors[0][k];  // E4M3 holds four bits.

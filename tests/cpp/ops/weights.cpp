@@ -101,6 +101,10 @@ bool may_take_bytes(const Target& target, WeightFormat format) {
          format != WeightFormat::Fp8;
 }
 
+DType operand_dtype(const Target& target, WeightFormat format) {
+  return target.kernels == "amx" && may_take_bytes(target, format) ? DType::BFloat16 : target.dtype;
+}
+
 Values fine_inputs(const Target& target, WeightFormat format, int seed, int rows, int width) {
   if (!may_take_bytes(target, format)) return random_values(target.dtype, seed, rows, width);
   const int span = 8 * blocks_of(format).bits;
@@ -165,8 +169,7 @@ void Weights::make_block(WeightFormat format, int row, int first, std::byte* blo
 // A weight may be expanded to the model's type. With group scales, a GPU may first round the product of its scales.
 double Weights::expansion_error(double weight, double scale) const {
   if (weight == 0) return 0;
-  const bool is_on_tiles = device_.target().kernels == "amx" && may_take_bytes(device_.target(), shape_.format);
-  const DType expanded = is_on_tiles ? DType::BFloat16 : shape_.dtype;
+  const DType expanded = operand_dtype(device_.target(), shape_.format);
   const double least_normal = expanded == DType::Float16 ? 0x1p-14 : 0;
   const auto rounding = [&](double size) { return unit_roundoff(expanded) * std::max(size, least_normal); };
   const bool rounds_scale = device_.target().on_gpu && has_group_scales(shape_.format);

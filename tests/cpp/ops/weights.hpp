@@ -47,6 +47,9 @@ enum class Grain : uint8_t {
 /// Whether the CPU may round a product's inputs to bytes, or on AMX both operands to bfloat16.
 bool may_take_bytes(const Target& target, WeightFormat format);
 
+/// The type in which a product of many rows takes its inputs and its expanded weights.
+DType operand_dtype(const Target& target, WeightFormat format);
+
 /// Inputs within 1 that use all the bits that a product keeps. For bytes, each span has a scale of its own, and each
 /// tile one of its largest numbers.
 Values fine_inputs(const Target& target, WeightFormat format, int seed, int rows, int width);
