@@ -8,7 +8,7 @@ import transformers
 import needs
 from processes import SCRIPTS, run_ranks
 from reference import Reference, load_with
-from test_quantization import KERNELS, each_kernel_set
+from test_quantization import KERNELS, bounds_in_16_bits, each_kernel_set
 from test_reproducible import outcome
 
 
@@ -30,11 +30,12 @@ def test_every_kernel_for_experts(reference, monkeypatch, device, dtype, quantiz
     def miss(logits):
         return np.abs(logits - expected[: len(logits)])[clear[: len(logits)]].max(initial=0) / np.abs(expected).max()
 
-    bound = 1e-4 if dtype == "float32" else 2 * miss(narrow.logits(prompt))
+    bounds = {False: 1e-4} if dtype == "float32" else bounds_in_16_bits(narrow, quantize, device, prompt, miss)
     for kernels in each_kernel_set(monkeypatch, device):
-        with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize) as model:
-            for rows in (1, 4, 12, 40, 100, len(prompt)):
-                assert miss(model.logits(prompt[:rows])) < bound, (kernels, rows)
+        for flag, bound in bounds.items():
+            with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize, reproducible=flag) as model:
+                for rows in (1, 4, 12, 40, 100, len(prompt)):
+                    assert miss(model.logits(prompt[:rows])) < bound, (kernels, flag, rows)
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("float32", None), ("float16", None), ("bfloat16", "int8")])

@@ -1,6 +1,7 @@
 """8-bit and 4-bit weights. The reference is transformers on the values that they stand for."""
 
 import copy
+import functools
 import json
 import re
 
@@ -122,14 +123,18 @@ def test_every_recent_family(reference, load, tmp_path, case, quantize, ranks):
     assert_matches(load(tmp_path, tp=5 - ranks), theirs)
 
 
-def bounds_in_16_bits(narrow, quantize, device, prompt, expected):
+def miss_of_first_rows(expected, logits):
+    return np.abs(logits - expected[: len(logits)]).max() / np.abs(expected).max()
+
+
+def bounds_in_16_bits(narrow, quantize, device, prompt, miss):
     """Twice transformers' error, by the value of `reproducible`. Without it, the CPU rounds its inputs to bytes."""
-    plain = 2 * error(narrow.logits(prompt), expected)
-    if device != "cpu":
+    plain = 2 * miss(narrow.logits(prompt))
+    if device != "cpu" or quantize is None:
         return {False: plain}
     with RoundedInputs(narrow.model, quantized_tensors(narrow.folder, quantize)[0], "int8"), torch.no_grad():
-        rounded = narrow.model(torch.tensor([prompt])).logits[0]
-    return {True: plain, False: 2 * error(rounded, expected)}
+        rounded = narrow.model(torch.tensor([prompt])).logits[0].float().numpy()
+    return {True: plain, False: 2 * miss(rounded)}
 
 
 @both
@@ -140,14 +145,14 @@ def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, d
     exact, narrow = reference(case).quantized(quantize), reference(case).quantized(quantize, dtype)
     prompt = exact.prompt(256)
     expected = exact.logits(prompt)
-    bounds = {False: 1e-4} if dtype == "float32" else bounds_in_16_bits(narrow, quantize, device, prompt, expected)
+    miss = functools.partial(miss_of_first_rows, expected)
+    bounds = {False: 1e-4} if dtype == "float32" else bounds_in_16_bits(narrow, quantize, device, prompt, miss)
     for kernels, (flag, bound) in (
         (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
     ):
         with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize, reproducible=flag) as model:
             for rows in (1, 2, 3, 4, 5, 9, 16, 19, 33, 90, 256):
-                miss = np.abs(model.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
-                assert miss < bound, (kernels, rows)
+                assert miss(model.logits(prompt[:rows])) < bound, (kernels, rows)
 
 
 @both
@@ -160,14 +165,14 @@ def test_scales_too_small_for_float16_keep_their_precision(reference, monkeypatc
     exact, narrow = source.quantized(quantize), source.quantized(quantize, "float16")
     prompt = exact.prompt(100)
     expected = exact.logits(prompt)
-    bounds = bounds_in_16_bits(narrow, quantize, device, prompt, expected)
+    miss = functools.partial(miss_of_first_rows, expected)
+    bounds = bounds_in_16_bits(narrow, quantize, device, prompt, miss)
     for kernels, (flag, bound) in (
         (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
     ):
         with load_with(exact, device=device, dtype="float16", quantize=quantize, reproducible=flag) as ours:
             for rows in (4, 100):
-                miss = np.abs(ours.logits(prompt[:rows]) - expected[:rows]).max() / np.abs(expected).max()
-                assert miss < bound, (kernels, rows)
+                assert miss(ours.logits(prompt[:rows])) < bound, (kernels, rows)
 
 
 @pytest.mark.parametrize("rows", [1, 100])

@@ -32,18 +32,24 @@ def test_a_gpu_leaves_the_table_in_host_memory(load, device, reference):
     assert plan(source.folder, "--device", "cpu")["host_tables"] == 0
 
 
+def with_a_huge_table(source, folder):
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"ngram_vocab_size_base": 2**27, "ple_embed_dim": 2**14}))
+    return folder
+
+
 def test_a_table_that_the_host_has_no_room_for_is_refused_before_it_is_read(gpu, reference, tmp_path):
-    config = json.loads((reference("qwen4_moe").folder / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"ngram_vocab_size_base": 2**27, "ple_embed_dim": 2**14}))
+    with_a_huge_table(reference("qwen4_moe").folder, tmp_path)
     assert "the n-gram tables need" in plan(tmp_path, "--device", gpu)["verdict"]
     spec = ModelFolder(tmp_path).describe(_core.WeightFormat.dense)[1]
     with pytest.raises(OutOfMemoryError, match="the n-gram tables need"):
         _core.require_fit(spec, devices.engine_options(device=gpu))
 
 
-def test_the_host_has_room_for_some_tables_only():
-    assert _core.explain_host_misfit(2**20) is None
-    assert "need 1000.0 TB of host memory" in _core.explain_host_misfit(10**15)
+def test_the_host_has_room_for_some_tables_only(reference, tmp_path):
+    folder, flags = reference("qwen4_moe").folder, ("--memory", "80GB", "--offload")
+    assert plan(folder, *flags)["verdict"] == "It fits 80.0 GB a rank."
+    assert "TB of host memory" in plan(with_a_huge_table(folder, tmp_path), *flags)["verdict"]
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])
