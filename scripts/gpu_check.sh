@@ -32,7 +32,7 @@ bench() {
   local five=(opt-125m gpt-neo-1.3b gpt-neo-2.7b gpt-j-6b llama-3-8b) run=(python -m shardwise bench --device cuda:0)
   local batches=(--batch={8,9,16,17,32,33,64,65,128,129,256}) narrow=(--peer shardwise:int8 --peer shardwise:int4)
   local recent=(qwen3.5-9b gemma-4-31b gpt-oss-20b qwen3.5-35b-a3b-half glm-4.7-flash-half nemotron-3-nano-half)
-  local offload=(--offload --prompt-tokens={16,4096} --new-tokens 32)
+  local offload=(--offload --prompt-tokens={16,4096} --new-tokens 16 --repeats 3)
   mkdir -p build &&
     "${run[@]}" "${five[@]}" --peer cublas --json >build/steps.json &&
     python benchmarks/throughput.py llama-3-8b --json | tee build/load.json &&
