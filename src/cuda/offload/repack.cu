@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kRepackThreads = 256;
 constexpr int kChunkBytes = 8 << 10;  // A block's share, which it reads in the order of its addresses.
+constexpr int kChunkPieces = kChunkBytes / sizeof(uint4);
 constexpr int kChunkRowBytes = kChunkBytes / kTile;
 
 __global__ void select_tiles_kernel(const BandTiles job) {
@@ -40,7 +41,7 @@ __global__ void select_tiles_kernel(const BandTiles job) {
 
 /// Up to a chunk, by a whole block. Both loads are in flight at once.
 __device__ void copy_chunk(const void* from, void* to, int bytes) {
-  constexpr int kEach = kChunkBytes / kRepackThreads / sizeof(uint4);
+  constexpr int kEach = kChunkPieces / kRepackThreads;
   const int count = bytes / int{sizeof(uint4)};
   uint4 pieces[kEach] = {};
 #pragma unroll
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kRepackThreads)
     copy_part(from.scales.data, const_cast<float*>(to.scales.data), int64_t{sizeof(float)} * count * from.scales.count,
               index);
   } else if (from.is_quantized()) {
-    repack_tiles(from, to, chunk, chunk + kChunkBytes / sizeof(uint4));
+    repack_tiles(from, to, chunk, chunk + kChunkPieces);
   } else if (job.has_pairs || from.dtype == DType::Float32) {
     repack_panel<uint32_t>(from, to, chunk);
   } else {
