@@ -132,6 +132,7 @@ def bounds_in_16_bits(narrow, quantize, device, prompt, miss):
     plain = 2 * miss(narrow.logits(prompt))
     if device != "cpu" or quantize is None:
         return {False: plain}
+    # `narrow.logits` would multiply by widened copies of the weights, which RoundedInputs does not recognise.
     with RoundedInputs(narrow.model, quantized_tensors(narrow.folder, quantize)[0], "int8"), torch.no_grad():
         rounded = narrow.model(torch.tensor([prompt])).logits[0].float().numpy()
     return {True: plain, False: 2 * miss(rounded)}
@@ -147,12 +148,11 @@ def test_every_kernel_at_every_row_count(reference, monkeypatch, device, case, d
     expected = exact.logits(prompt)
     miss = functools.partial(miss_of_first_rows, expected)
     bounds = {False: 1e-4} if dtype == "float32" else bounds_in_16_bits(narrow, quantize, device, prompt, miss)
-    for kernels, (flag, bound) in (
-        (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
-    ):
-        with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize, reproducible=flag) as model:
-            for rows in (1, 2, 3, 4, 5, 9, 16, 19, 33, 90, 256):
-                assert miss(model.logits(prompt[:rows])) < bound, (kernels, rows)
+    for kernels in each_kernel_set(monkeypatch, device):
+        for flag, bound in bounds.items():
+            with load_with(exact, device=device, tp=2, dtype=dtype, quantize=quantize, reproducible=flag) as model:
+                for rows in (1, 2, 3, 4, 5, 9, 16, 19, 33, 90, 256):
+                    assert miss(model.logits(prompt[:rows])) < bound, (kernels, flag, rows)
 
 
 @both
@@ -167,12 +167,11 @@ def test_scales_too_small_for_float16_keep_their_precision(reference, monkeypatc
     expected = exact.logits(prompt)
     miss = functools.partial(miss_of_first_rows, expected)
     bounds = bounds_in_16_bits(narrow, quantize, device, prompt, miss)
-    for kernels, (flag, bound) in (
-        (name, each) for name in each_kernel_set(monkeypatch, device) for each in bounds.items()
-    ):
-        with load_with(exact, device=device, dtype="float16", quantize=quantize, reproducible=flag) as ours:
-            for rows in (4, 100):
-                assert miss(ours.logits(prompt[:rows])) < bound, (kernels, rows)
+    for kernels in each_kernel_set(monkeypatch, device):
+        for flag, bound in bounds.items():
+            with load_with(exact, device=device, dtype="float16", quantize=quantize, reproducible=flag) as ours:
+                for rows in (4, 100):
+                    assert miss(ours.logits(prompt[:rows])) < bound, (kernels, flag, rows)
 
 
 @pytest.mark.parametrize("rows", [1, 100])

@@ -1,7 +1,5 @@
 """Tables that tokens index: Qwen4's n-grams, and DeepSeek-V4's fixed choices of experts."""
 
-import json
-
 import pytest
 
 from reference import TOLERANCE, assert_matches, decode_error
@@ -13,6 +11,7 @@ from test_stored_forms import stored_as
 
 EMBEDDING = "model.layers.0.ple.ple_embedding."
 SEPARATOR = 5
+HUGE_TABLE = {"ngram_vocab_size_base": 2**27, "ple_embed_dim": 2**14}
 
 
 def test_an_ngram_does_not_reach_past_the_end_of_a_text(load, reference):
@@ -32,14 +31,8 @@ def test_a_gpu_leaves_the_table_in_host_memory(load, device, reference):
     assert plan(source.folder, "--device", "cpu")["host_tables"] == 0
 
 
-def with_a_huge_table(source, folder):
-    config = json.loads((source / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"ngram_vocab_size_base": 2**27, "ple_embed_dim": 2**14}))
-    return folder
-
-
 def test_a_table_that_the_host_has_no_room_for_is_refused_before_it_is_read(gpu, reference, tmp_path):
-    with_a_huge_table(reference("qwen4_moe").folder, tmp_path)
+    stored_as(reference("qwen4_moe"), tmp_path, **HUGE_TABLE)
     assert "the n-gram tables need" in plan(tmp_path, "--device", gpu)["verdict"]
     spec = ModelFolder(tmp_path).describe(_core.WeightFormat.dense)[1]
     with pytest.raises(OutOfMemoryError, match="the n-gram tables need"):
@@ -47,9 +40,10 @@ def test_a_table_that_the_host_has_no_room_for_is_refused_before_it_is_read(gpu,
 
 
 def test_the_host_has_room_for_some_tables_only(reference, tmp_path):
-    folder, flags = reference("qwen4_moe").folder, ("--memory", "80GB", "--offload")
-    assert plan(folder, *flags)["verdict"] == "It fits 80.0 GB a rank."
-    assert "TB of host memory" in plan(with_a_huge_table(folder, tmp_path), *flags)["verdict"]
+    source, flags = reference("qwen4_moe"), ("--memory", "80GB", "--offload")
+    assert plan(source.folder, *flags)["verdict"] == "It fits 80.0 GB a rank."
+    stored_as(source, tmp_path, **HUGE_TABLE)
+    assert "the n-gram tables need 8.8 TB of host memory" in plan(tmp_path, *flags)["verdict"]
 
 
 @pytest.mark.parametrize("keep_weights", [True, False])

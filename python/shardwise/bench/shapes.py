@@ -27,6 +27,7 @@ def _llama_3(layers: int, hidden: int, mlp: int, *, tied: bool) -> dict[str, Any
     }
 
 
+_QWEN_3_MOE = {"head_dim": 128, "norm_topk_prob": True}
 _QWEN_3_5 = {"max_position_embeddings": 262144, "rope_theta": 1e7}
 _GEMMA_4_31B = _sizes(60, 5376, 21504, kv_heads=16) | {
     "attention_k_eq_v": True,
@@ -88,7 +89,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma-2-9b": ("gemma2", _sizes(42, 3584, 14336, heads=16)),
     "falcon-7b": ("falcon", {}),
     "mixtral-8x7b-half": ("mixtral", {"num_hidden_layers": 16}),
-    "qwen3-30b-a3b-half": ("qwen3_moe", {"num_hidden_layers": 24, "head_dim": 128, "norm_topk_prob": True}),
+    "qwen3-30b-a3b-half": ("qwen3_moe", _QWEN_3_MOE | {"num_hidden_layers": 24}),
     "qwen3.5-9b": ("qwen3_5_text", _QWEN_3_5),
     "gemma-4-31b": ("gemma4_text", _GEMMA_4_31B),
     "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
@@ -102,7 +103,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-0.8b": ("qwen3_5_text", _QWEN_3_5 | _QWEN_3_5_TINY),
     "lfm2-1.2b": ("lfm2", _LFM_2),
     "gemma-4-small": ("gemma4_text", _GEMMA_4_SMALL | _SMALL),
-    "qwen3-30b-a3b-small": ("qwen3_moe", {"num_hidden_layers": 8, "head_dim": 128, "norm_topk_prob": True} | _SMALL),
+    "qwen3-30b-a3b-small": ("qwen3_moe", _QWEN_3_MOE | {"num_hidden_layers": 8} | _SMALL),
     "qwen3-dense-small": ("qwen3", _sizes(8, 2048, 6144, kv_heads=4) | _SMALL),  # The same weights for each token.
     "gpt-oss-small": ("gpt_oss", {"num_hidden_layers": 4, "num_local_experts": 16} | _SMALL),
     "glm-4.7-flash-small": ("glm4_moe_lite", {"num_hidden_layers": 6, "n_routed_experts": 32} | _SMALL),
