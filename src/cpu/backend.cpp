@@ -15,6 +15,8 @@
 namespace shardwise::cpu {
 namespace {
 
+constexpr int kOnePassRows = 32;  // Of a product over slabs.
+
 /// `Bits` is one element, or a pair that stays together.
 template <class Bits>
 void pack_panels(StoredRows band, std::byte* panels) {
@@ -411,26 +413,25 @@ Rows CpuBackend::block_inputs(Rows in) {
   return blocked;
 }
 
-Rows CpuBackend::split_inputs(Rows in) {
-  const Rows split{staged_inputs_.data(), DType::Float32, in.count, in.width, kSplitInputs};
+Rows CpuBackend::make_slab_inputs(Rows in, int parts) {
+  const Rows slabs{staged_inputs_.data(), DType::Float32, in.count, in.width, parts * kSlabInputs / 2};
   pool_.for_each_in_runs(in.count, [&](int row, int) {
-    kernels_.split_inputs(in.row<float>(row), in.width, split.row<float>(row), split.count * split.stride);
+    kernels_.make_slabs(in.row<float>(row), in.width, parts, slabs.row<float>(row), slabs.count * slabs.stride);
   });
-  return split;
+  return slabs;
 }
 
 // Threads differ in speed, so each should have several tasks.
 CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_blocks) const {
   constexpr int kTasksEach = 4;
-  constexpr int kOnePassRows = 32;  // Of a split product.
   const int all = whole.outputs.size();
   const bool has_many_threads = pool_.size() > 2;
   const int wanted = (has_many_threads ? kTasksEach : 2) * pool_.size();
-  if (whole.has_split_inputs && whole.in.count > kOnePassRows * row_blocks) {
+  if (whole.has_slab_inputs && whole.in.count > kOnePassRows * row_blocks) {
     // Each task reads all of its rows, which takes longer than its arithmetic unless it has many outputs.
     if (all / kTaskOutputs * row_blocks < wanted && has_many_threads && !whole.layer.has_experts())
       row_blocks = ceil_div(whole.in.count, kTaskRows / 2);
-    const int tasks = round_up(ceil_div(all, kSplitOutputs), ceil_div(wanted, row_blocks));
+    const int tasks = round_up(ceil_div(all, kSlabOutputs), ceil_div(wanted, row_blocks));
     return {round_up(ceil_div(all, tasks), 2 * kPanel), row_blocks};
   }
   const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
@@ -462,12 +463,15 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
     whole.order = nullptr;
     return make_byte_inputs(whole);
   }
-  whole.has_split_inputs = kernels_.has_tiles && !matrix.is_quantized() && matrix.dtype == DType::Float16 &&
-                           !reproducible_ && whole.in.count >= kRowsWorthSplitting * row_blocks;
-  if (whole.has_split_inputs) return split_inputs(whole.in);
+  const bool rounds = matrix.is_quantized() ? whole.expands_codes : kernels_.takes_pairs(matrix.dtype);
+  const bool splits = !matrix.is_quantized() && matrix.dtype == DType::Float16;
+  whole.has_slab_inputs = kernels_.has_tiles && !reproducible_ &&
+                          (splits ? whole.in.count >= kRowsWorthSplitting * row_blocks
+                                  : rounds && whole.in.count > kOnePassRows * row_blocks);
+  if (whole.has_slab_inputs) return make_slab_inputs(whole.in, splits ? 2 : 1);
   if (matrix.is_quantized() && !is_fp8 && !whole.expands_codes) {
     whole.in = make_whole_inputs(whole);
-  } else if (matrix.is_quantized() ? whole.expands_codes : kernels_.takes_pairs(matrix.dtype)) {
+  } else if (rounds) {
     whole.in = round_inputs(whole.in);
   } else if (std::min(whole.in.count, kTaskRows) >= rows_worth_widening(kernels_)) {
     return block_inputs(whole.in);
@@ -481,7 +485,7 @@ void CpuBackend::run_linear(LinearTask whole) {
   whole.has_half_gates = layer.gated && traits_.gate_group < kPanel;
   const int fewest_blocks = layer.has_experts() ? layer.tiles.count : ceil_div(whole.in.count, kTaskRows);
   const Rows blocked = stage_inputs(whole, fewest_blocks);
-  const int blocked_rows = whole.has_split_inputs || whole.has_byte_inputs ? 0 : rows_worth_widening(kernels_);
+  const int blocked_rows = whole.has_slab_inputs || whole.has_byte_inputs ? 0 : rows_worth_widening(kernels_);
   const TaskShape shape = task_shape(whole, fewest_blocks);
   const int column_blocks = ceil_div(whole.outputs.size(), shape.outputs);
   const auto run_task = [&](int index, int member) {

@@ -101,7 +101,7 @@ class CpuBackend : public Backend {
 
   Rows round_inputs(Rows in);
   Rows block_inputs(Rows in);
-  Rows split_inputs(Rows in);
+  Rows make_slab_inputs(Rows in, int parts);
   Rows make_whole_inputs(const LinearTask& task);
   Rows make_byte_inputs(const LinearTask& task);
   bool may_narrow_inputs(const Linear& layer) const;

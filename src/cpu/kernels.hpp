@@ -28,8 +28,8 @@ inline constexpr int kPanel = 16;
 inline constexpr int kTaskOutputs = 64;     // Outputs in one task of a linear layer.
 inline constexpr int kTaskRows = 256;       // The most rows in one.
 inline constexpr int kWidenedInputs = 128;  // Of the block of weights that is widened at once.
-inline constexpr int kSplitInputs = 32;     // Of a block of split inputs.
-inline constexpr int kSplitOutputs = 256;   // The most outputs in a task that has them.
+inline constexpr int kSlabInputs = 32;      // What one instruction of AMX sums.
+inline constexpr int kSlabOutputs = 256;    // The most outputs in a task whose inputs lie in slabs.
 inline constexpr int kAttentionRows = 48;   // The most queries in one task of attention.
 
 /// AMX reads whole tiles: this many rows beyond a task's inputs, and this many zeros after each row.
@@ -95,8 +95,9 @@ struct LinearTask {
   /// copies each block's weights to float32 once, instead of converting them in every tile.
   ptrdiff_t block_stride = 0;
 
-  /// The blocks are [rows][2][kSplitInputs] in bfloat16 instead: each input rounded, and what that has missed.
-  bool has_split_inputs = false;
+  /// The blocks are [rows][parts][kSlabInputs] in bfloat16 instead: each input rounded and, for float16 weights, what
+  /// that has missed.
+  bool has_slab_inputs = false;
 
   /// The blocks are the chunks of ByteInputs instead, and `block_stride` counts bytes. There is no `order`.
   bool has_byte_inputs = false;
@@ -200,8 +201,8 @@ struct Kernels {
   int byte_code_bits;
   bool has_tiles;  // AMX, which expands quantised weights to bfloat16.
 
-  /// Null without AMX. Writes one row of split inputs, for float16 weights. `count` is a multiple of kPanel.
-  void (*split_inputs)(const float* values, int count, float* to, ptrdiff_t block_stride);
+  /// Null without AMX. Writes one row of slab inputs. `count` is a multiple of kPanel.
+  void (*make_slabs)(const float* values, int count, int parts, float* to, ptrdiff_t block_stride);
 
   /// Rotates one row's queries and key for a key/value head, and stores its key and value in `page`.
   void (*append)(const Attention& layer, int kv_head, float* qkv, const float* angles, std::byte* page, int slot);

@@ -12,7 +12,8 @@
 
 #ifdef __AMX_BF16__
 #include "cpu/kernels/amx_product.hpp"
-#include "cpu/kernels/split_product.hpp"
+#include "cpu/kernels/slab_product.hpp"
+#include "cpu/kernels/slab_sources.hpp"
 #endif
 
 namespace shardwise::cpu::SHARDWISE_ISA {
@@ -157,9 +158,9 @@ inline void sum_and_write(const LinearTask& task, LeafSummer sum_one) {
 }
 
 #ifdef __AMX_BF16__
-inline void split_and_write(const LinearTask& task) {
+inline void sum_slabs_and_write(const LinearTask& task, SlabSummer sum_run) {
   const auto write_leaves = [&](const Leaf* leaves, int count, ptrdiff_t offset) {
-    sum_split_leaves(task, leaves, count);
+    sum_slab_leaves(task, leaves, count, sum_run);
     LinearTask piece = task;
     for (int first = task.outputs.begin; first < task.outputs.end; first += kTaskOutputs, piece.scratch += kSumsSize) {
       piece.outputs = {first, min_of(first + kTaskOutputs, task.outputs.end)};
@@ -175,9 +176,7 @@ inline void split_and_write(const LinearTask& task) {
   }
   release_tiles();
 }
-#endif
 
-#ifdef __AMX_BF16__
 inline void sum_on_tiles_and_write(const LinearTask& task, LeafSummer summer) {
   shape_tiles(task.in.count);
   sum_and_write(task, summer);
@@ -187,7 +186,10 @@ inline void sum_on_tiles_and_write(const LinearTask& task, LeafSummer summer) {
 
 inline void dense_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
-  if (task.has_split_inputs) return split_and_write(task);
+  if (task.has_slab_inputs) {
+    const bool splits = task.layer.weight.dtype == DType::Float16;
+    return sum_slabs_and_write(task, splits ? sum_slab_run<SplitWeights> : sum_slab_run<CopiedWeights>);
+  }
 #endif
   switch (task.layer.weight.dtype) {
     case DType::Float32:
@@ -198,7 +200,7 @@ inline void dense_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
       return sum_on_tiles_and_write(task, sum_leaf_on_tiles);
 #else
-      return sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BFloat16Pair, BFloat16> >);
+      return sum_and_write(task, sum_leaf<std::conditional_t<kHasPairs, BFloat16Pair, BFloat16>>);
 #endif
   }
 }
@@ -206,6 +208,7 @@ inline void dense_linear(const LinearTask& task) {
 template <BlockFormat kFormat>
 void quantized_linear(const LinearTask& task) {
 #ifdef __AMX_BF16__
+  if (task.has_slab_inputs) return sum_slabs_and_write(task, sum_slab_run<ExpandedWeights<kFormat>>);
   if (task.expands_codes) return sum_on_tiles_and_write(task, sum_expanded_leaf<kFormat>);
 #endif
 #ifdef __AVX2__

@@ -64,7 +64,7 @@ const Kernels kKernels{.name = SHARDWISE_ISA_NAME,
 #endif
                        .has_tiles = kHasTiles,
 #ifdef __AMX_BF16__
-                       .split_inputs = split_inputs,
+                       .make_slabs = make_slabs,
 #endif
                        .append = append,
                        .attend = kAttend,
