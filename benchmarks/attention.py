@@ -88,7 +88,8 @@ def measure(shape: str, flags: argparse.Namespace) -> None:
     block = spec.latent_attentions[0] if spec.latent_attentions else changed(spec.attentions[0], window=0)
     spec.hidden = spec.embedding = 16
     spec.vocabulary = 1024  # Few distinct keys would spare the card some power.
-    spec.context, spec.layers = tokens + _NEW_TOKENS, [[block, mlp(16, _core.Activation.RELU)]] * len(spec.layers)
+    spec.context = tokens + _NEW_TOKENS
+    spec.layers = [[block, mlp(16, _core.Activation.RELU)]] * (flags.layers or len(spec.layers))
     options = devices.engine_options(device=flags.device, kv_cache_dtype=flags.kv_cache_dtype)
     if options.devices.on_gpu:
         options.max_batched_tokens = max(batches) * tokens  # So that all prompts start to decode together.
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--layers", type=int, help="more than the shape's, to outgrow a large last-level cache")
     parser.add_argument("--batch", type=int, action="append", help="may be repeated")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--kv-cache-dtype")

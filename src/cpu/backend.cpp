@@ -15,8 +15,6 @@
 namespace shardwise::cpu {
 namespace {
 
-constexpr int kOnePassRows = 32;  // Of a product over slabs.
-
 /// `Bits` is one element, or a pair that stays together.
 template <class Bits>
 void pack_panels(StoredRows band, std::byte* panels) {
@@ -346,7 +344,7 @@ void CpuBackend::cap_logits(Rows logits, float scale, float cap) {
 
 Rows CpuBackend::round_inputs(Rows in) {
   const Rows rounded{staged_inputs_.data(), DType::BFloat16, in.count, in.width, in.width + kSpareInputs};
-  pool_.for_each(in.count, [&](int row, int) {
+  pool_.for_each_in_runs(in.count, [&](int row, int) {
     kernels_.round_to_bfloat16(in.row<float>(row), in.width, rounded.row<uint16_t>(row));
     std::fill_n(rounded.row<uint16_t>(row) + in.width, kSpareInputs, 0);
   });
@@ -424,6 +422,7 @@ Rows CpuBackend::make_slab_inputs(Rows in, int parts) {
 // Threads differ in speed, so each should have several tasks.
 CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_blocks) const {
   constexpr int kTasksEach = 4;
+  constexpr int kOnePassRows = 32;  // Of a product over slabs.
   const int all = whole.outputs.size();
   const bool has_many_threads = pool_.size() > 2;
   const int wanted = (has_many_threads ? kTasksEach : 2) * pool_.size();
@@ -438,16 +437,28 @@ CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_bl
   int outputs = kTaskOutputs;
   while (outputs > least && has_many_threads && all / outputs * row_blocks < wanted) outputs /= 2;
   // The others wait for half of the last task.
-  constexpr size_t kLongTaskBytes = 128 << 10;
+  constexpr int kLongTaskWeights = 256 << 10;
   if (has_many_threads && whole.in.count == row_blocks && outputs > least && all / outputs * row_blocks < 2 * wanted &&
-      whole.layer.weight.row_bytes() * outputs >= kLongTaskBytes)
+      whole.layer.weight.inputs * outputs >= kLongTaskWeights)
     outputs /= 2;
   return {outputs, row_blocks};
 }
 
+// Weights that need no splitting gain from slabs once a task's inputs outgrow the second-level cache. Copying bfloat16
+// weights is extra work, so they gain later than those that are expanded anyway.
+bool CpuBackend::takes_slabs(const LinearTask& whole, int row_blocks) const {
+  constexpr int kRowsWorthSplitting = 12;
+  constexpr int kCachedInputs = 512 << 10;
+  const Matrix& matrix = whole.layer.weight;
+  if (!kernels_.has_tiles || reproducible_) return false;
+  const int rows = whole.in.count / std::max(row_blocks, 1);
+  if (matrix.is_quantized()) return whole.expands_codes && rows * matrix.inputs >= kCachedInputs;
+  if (matrix.dtype == DType::BFloat16) return rows * matrix.inputs >= 2 * kCachedInputs;
+  return matrix.dtype == DType::Float16 && rows >= kRowsWorthSplitting;
+}
+
 Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
   constexpr int kRowsWorthExpanding = 8;
-  constexpr int kRowsWorthSplitting = 12;
   constexpr int kRowsWorthTiles = 32;  // In place of bytes.
   const Matrix& matrix = whole.layer.weight;
   const bool is_worth_expanding = whole.in.count >= kRowsWorthExpanding * row_blocks;
@@ -463,15 +474,12 @@ Rows CpuBackend::stage_inputs(LinearTask& whole, int row_blocks) {
     whole.order = nullptr;
     return make_byte_inputs(whole);
   }
-  const bool rounds = matrix.is_quantized() ? whole.expands_codes : kernels_.takes_pairs(matrix.dtype);
-  const bool splits = !matrix.is_quantized() && matrix.dtype == DType::Float16;
-  whole.has_slab_inputs = kernels_.has_tiles && !reproducible_ &&
-                          (splits ? whole.in.count >= kRowsWorthSplitting * row_blocks
-                                  : rounds && whole.in.count > kOnePassRows * row_blocks);
-  if (whole.has_slab_inputs) return make_slab_inputs(whole.in, splits ? 2 : 1);
+  whole.has_slab_inputs = takes_slabs(whole, row_blocks);
+  if (whole.has_slab_inputs)
+    return make_slab_inputs(whole.in, !matrix.is_quantized() && matrix.dtype == DType::Float16 ? 2 : 1);
   if (matrix.is_quantized() && !is_fp8 && !whole.expands_codes) {
     whole.in = make_whole_inputs(whole);
-  } else if (rounds) {
+  } else if (matrix.is_quantized() ? whole.expands_codes : kernels_.takes_pairs(matrix.dtype)) {
     whole.in = round_inputs(whole.in);
   } else if (std::min(whole.in.count, kTaskRows) >= rows_worth_widening(kernels_)) {
     return block_inputs(whole.in);

@@ -106,6 +106,7 @@ class CpuBackend : public Backend {
   Rows make_byte_inputs(const LinearTask& task);
   bool may_narrow_inputs(const Linear& layer) const;
   bool takes_bytes(const LinearTask& whole, bool has_many_rows) const;
+  bool takes_slabs(const LinearTask& whole, int row_blocks) const;
 
   /// Gives `whole` its inputs in the form that its kernel takes. If they are also in blocks, it returns those.
   Rows stage_inputs(LinearTask& whole, int row_blocks);

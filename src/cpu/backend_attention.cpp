@@ -134,8 +134,12 @@ void CpuBackend::multiply_heads(Rows in, const HeadLinear& layer, Rows out) {
 }
 
 void CpuBackend::append_keys(const Step& step, const Attention& layer, Rows qkv) {
-  pool_.for_each(layer.appends || layer.rotary_pairs > 0 ? layer.kv_heads.size() : 0, [&](int kv_head, int) {
-    for (int index = 0; index < step.row_count; ++index) {
+  if (!layer.appends && layer.rotary_pairs == 0) return;
+  const int row_blocks = ceil_div(step.row_count, kPanel);
+  pool_.for_each_in_runs(layer.kv_heads.size() * row_blocks, [&](int task, int) {
+    const int kv_head = task / row_blocks;
+    const int first = task % row_blocks * kPanel;
+    for (int index = first; index < std::min(first + kPanel, step.row_count); ++index) {
       const BatchRow& row = step.rows[index];
       kernels_.append(layer, kv_head, qkv.row<float>(index), layer.rotary + ptrdiff_t{2} * index * layer.rotary_pairs,
                       step.pages[layer.page_of(row.page_table, row.position)], row.position % kPageTokens);

@@ -234,6 +234,8 @@ inline void linear(const LinearTask& task) {
 
 inline void round_to_bfloat16(const float* values, int count, uint16_t* to) {
   for (int i = 0; i < count; i += kLanes) {
+    __builtin_prefetch(values + i + kValuesAhead);
+    __builtin_prefetch(to + i + kValuesAhead, 1);
     const Shorts rounded = to_bfloat16(load(values + i));
     std::memcpy(to + i, &rounded, sizeof(rounded));
   }

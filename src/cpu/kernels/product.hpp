@@ -12,6 +12,9 @@ inline constexpr int kTileRows = min_of(6, kAccumulators / kPanelVectors);
 inline constexpr int kGroup = 4;  // Inputs in one turn of the innermost loop.
 inline constexpr int kLine = 64;
 
+/// How far a pass over activations prefetches. Other cores hold their lines, which takes as long as memory does.
+inline constexpr int kValuesAhead = 1024;
+
 inline constexpr ptrdiff_t kSumsSize = ptrdiff_t{kTaskRows} * kTaskOutputs;
 
 /// The part of a linear task's scratch that follows the sums.
@@ -84,7 +87,7 @@ struct UpcomingStreams {
   SHARDWISE_SHARED void fetch() {
 #pragma GCC unroll 16
     for (int i = 0; i < kPanels * kFetches; ++i) {
-      __builtin_prefetch(data + i % kFetches * stream_bytes + ptrdiff_t{i / kFetches} * kLine, 0, 2);
+      __builtin_prefetch(data + i % kFetches * stream_bytes + ptrdiff_t{i / kFetches} * kLine, 0, kHasTiles ? 3 : 2);
     }
     data += ptrdiff_t{kPanels} * kLine;
   }

@@ -21,6 +21,8 @@ struct SlabTiles {
 /// Writes one row of slab inputs.
 inline void make_slabs(const float* values, int count, int parts, float* to, ptrdiff_t block_stride) {
   for (int k = 0; k < count; k += kSlab, to += block_stride) {
+    for (int i = 0; i < kSlab; i += kLanes) __builtin_prefetch(values + k + i + kValuesAhead);
+    for (int part = 0; part < parts; ++part) __builtin_prefetch(to + ptrdiff_t{parts + part} * kLanes, 1);  // Next row.
     const Vec first = load(values + k);
     const Vec second = k + kLanes < count ? load(values + k + kLanes) : Vec{};
     store(to, as_floats(_mm512_cvtne2ps_pbh(second, first)));

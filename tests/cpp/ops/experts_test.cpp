@@ -227,21 +227,20 @@ class Routed {
   std::vector<int> pick_in_;  // By slot.
 };
 
-void check_experts(Device& device, const RoutingCase& routing, PartFormat format) {
+void check_experts(Device& device, const RoutingCase& routing, PartFormat format, int inputs = 80) {
   SCOPED_TRACE(str_cat(format.name(), ", ", routing.tokens, " tokens, ", routing.experts, " experts"));
-  constexpr int kInputs = 80;
   // Wide enough for blocked_gemm, and for several blocks of combine_experts.
   const int outputs = device.target().on_gpu && routing.experts <= 8 ? 1040 : 48;
   const bool is_clamped = routing.top_k % 2 == 0;
   const Device::Scope scope(device);
-  const Product up(device, format, Grain::Coarse, kInputs,
+  const Product up(device, format, Grain::Coarse, inputs,
                    {.outputs = outputs,
                     .biased = is_clamped,
                     .activation = Activation::Silu,
                     .gated = true,
                     .gate_limit = is_clamped ? 0.25F : 0,
                     .experts = routing.experts});
-  const Product down(device, format, Grain::Coarse, kInputs, {.outputs = outputs, .experts = routing.experts});
+  const Product down(device, format, Grain::Coarse, inputs, {.outputs = outputs, .experts = routing.experts});
   const Values tokens = up.inputs(routing.tokens);
   const Routed routed(device, routing, tokens);
   ASSERT_TRUE(routed.fills_every_slot());
@@ -249,7 +248,7 @@ void check_experts(Device& device, const RoutingCase& routing, PartFormat format
   if (routing.router.weighs_inputs) return;  // The products' answers are for the tokens as they came.
   routed.check_product(up, outputs);
   const std::vector<int> parts = takes_parts(device.target()) ? std::vector{2, 1} : std::vector{4};
-  const Rows sums = routed.check_partials(down, make_order(kInputs, parts, false));
+  const Rows sums = routed.check_partials(down, make_order(inputs, parts, false));
   if (format.codes != WeightFormat::Dense) return;
   routed.check_combination(sums, true);
   routed.check_combination(sums, false);
@@ -259,6 +258,11 @@ OP_TEST(tokens_reach_their_experts_and_come_back_weighted) {
   for (const RoutingCase& routing : kRoutingCases) {
     for (const PartFormat format : formats_for_coarse_inputs()) check_experts(device, routing, format);
   }
+}
+
+OP_TEST(experts_with_many_inputs_take_them_in_slabs) {
+  if (device.target().kernels != "amx") return;
+  for (const PartFormat format : formats_for_coarse_inputs()) check_experts(device, {256, 2, 2, true}, format, 4112);
 }
 
 OP_TEST(every_kind_of_router_chooses_and_weighs) {

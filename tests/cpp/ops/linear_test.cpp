@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 
 #include "products.hpp"
 
@@ -235,6 +236,26 @@ OP_TEST(each_part_sums_its_own_leaves) {
                      [&](int row, int column) { return Product::answer(answers[row / rows], row % rows, column); });
       }
     }
+  }
+}
+
+// Expanded weights take slabs from the first of these row counts on, and bfloat16 weights from the third.
+OP_TEST(many_inputs_are_summed_in_slabs) {
+  if (device.target().kernels != "amx") return;
+  const ProductShape shape{592, 4112, {128, 150, 256, 512}};
+  std::vector<PartFormat> formats = every_kind_of_group();
+  std::ranges::copy(formats_for_coarse_inputs(), std::back_inserter(formats));
+  for (const PartFormat format : formats) {
+    check_linear(device, format, shape, {.biased = true, .activation = Activation::Silu, .gated = true},
+                 device.activations());
+    const Device::Scope scope(device);
+    const Product product(device, format, Grain::Coarse, shape.inputs, {.outputs = shape.outputs});
+    const SumOrder order = make_order(shape.inputs, {2, 1, 1}, true);
+    const Expected answers[] = {product.answers(order, 0), product.answers(order, 1), product.answers(order, 2)};
+    constexpr int kRows = 256;
+    const Rows in = device.input(device.activations(), product.inputs(kRows));
+    expect_close(format.name(), partial_sums(device, in, product.layer(), order),
+                 [&](int row, int column) { return Product::answer(answers[row / kRows], row % kRows, column); });
   }
 }
 

@@ -10,7 +10,7 @@ OP_TEST(a_lone_row_is_added_to_the_residual_or_leaves_it_alone) {
   constexpr int kOutputs = 208;
   const Target& target = device.target();
   const bool fuses =
-      target.on_gpu && target.kernels != "sm_60" && target.dtype != DType::Float32 && !target.reproducible;
+      target.on_gpu && target.kernels >= "sm_80" && target.dtype != DType::Float32 && !target.reproducible;
   const Values before = random_values(DType::Float32, 70, 1, kOutputs);
   for (const int inputs : {16, 1296, 2576}) {
     const Device::Scope scope(device);
