@@ -75,6 +75,10 @@ size_t scratch_floats(const ScratchShape& shape) {
                           kPanel);
 }
 
+size_t part_floats(const ScratchShape& shape, int threads) {
+  return attention_part_floats(shape.head_stride) * most_attention_parts(threads);
+}
+
 size_t copied_floats(const StepSize& size, const ScratchShape& shape) {
   return static_cast<size_t>(size.copies) * shape.vocabulary;
 }
@@ -127,8 +131,7 @@ CostRates CpuBackend::cost_rates(DType dtype) const {
 }
 
 size_t CpuBackend::bytes_for(const StepSize& size, const ScratchShape& shape, int threads) {
-  return sizeof(float) * ((scratch_floats(shape) + attention_part_floats(shape.head_stride)) * threads +
-                          copied_floats(size, shape) +
+  return sizeof(float) * (scratch_floats(shape) * threads + part_floats(shape, threads) + copied_floats(size, shape) +
                           score_floats(size.rows, size.pages / shape.cache_groups, shape.choice_ratio)) +
          shape.sparse_bytes * threads + staged_input_bytes(size, shape);
 }
@@ -205,7 +208,7 @@ void CpuBackend::reserve(const StepSize& size, const ScratchShape& shape) {
   gathered_keys_ = allocate(gathered_bytes_ * pool_.size(), Use::Workspace);
   scratch_floats_ = scratch_floats(shape);
   scratch_ = allocate(sizeof(float) * scratch_floats_ * pool_.size(), Use::Workspace);
-  attention_parts_ = allocate(sizeof(float) * attention_part_floats(shape.head_stride) * pool_.size(), Use::Workspace);
+  attention_parts_ = allocate(sizeof(float) * part_floats(shape, pool_.size()), Use::Workspace);
   copied_logits_ = allocate(sizeof(float) * copied_floats(size, shape), Use::Workspace);
   staged_inputs_ = allocate(staged_input_bytes(size, shape), Use::Workspace);
   rows_.reserve(size.rows);
@@ -419,13 +422,11 @@ Rows CpuBackend::make_slab_inputs(Rows in, int parts) {
   return slabs;
 }
 
-// Threads differ in speed, so each should have several tasks.
 CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_blocks) const {
-  constexpr int kTasksEach = 4;
   constexpr int kOnePassRows = 32;  // Of a product over slabs.
   const int all = whole.outputs.size();
   const bool has_many_threads = pool_.size() > 2;
-  const int wanted = (has_many_threads ? kTasksEach : 2) * pool_.size();
+  const int wanted = tasks_wanted(pool_.size());
   if (whole.has_slab_inputs && whole.in.count > kOnePassRows * row_blocks) {
     // Each task reads all of its rows, which takes longer than its arithmetic unless it has many outputs.
     if (all / kTaskOutputs * row_blocks < wanted && has_many_threads && !whole.layer.has_experts())
@@ -436,11 +437,6 @@ CpuBackend::TaskShape CpuBackend::task_shape(const LinearTask& whole, int row_bl
   const int least = whole.layer.gated || whole.in.count > 6 ? 2 * kPanel : kPanel;
   int outputs = kTaskOutputs;
   while (outputs > least && has_many_threads && all / outputs * row_blocks < wanted) outputs /= 2;
-  // The others wait for half of the last task.
-  constexpr int kLongTaskWeights = 256 << 10;
-  if (has_many_threads && whole.in.count == row_blocks && outputs > least && all / outputs * row_blocks < 2 * wanted &&
-      whole.layer.weight.inputs * outputs >= kLongTaskWeights)
-    outputs /= 2;
   return {outputs, row_blocks};
 }
 

@@ -179,11 +179,12 @@ void CpuBackend::add_attention_tasks(const Step& step, const Attention& layer, R
   }
 }
 
-// A lone sequence with few key/value heads would leave threads idle. Parts round otherwise than one running softmax.
+// With few key/value heads, threads would be idle or wait for the slowest. Parts round otherwise than one running
+// softmax.
 int CpuBackend::attention_parts() const {
   constexpr int kLeastKeys = 256;  // Of a part.
   if (reproducible_ || attention_tasks_.empty()) return 1;
-  int parts = pool_.size() / static_cast<int>(attention_tasks_.size());
+  int parts = most_attention_parts(pool_.size()) / static_cast<int>(attention_tasks_.size());
   for (const AttentionTask& task : attention_tasks_) {
     const BatchRow& row = task.rows[0];
     const int keys = std::min(row.position + 1, row.key_limit) - task.layer->first_visible(row.position);
@@ -199,16 +200,22 @@ void CpuBackend::run_attention_tasks() {
     return attention_parts_.data<float>() + index * attention_part_floats(attention_tasks_.front().layer->head_stride);
   };
   // Backwards, because later queries see more keys and long tasks should start first.
-  pool_.for_each(count * parts, [&](int index, int member) {
+  const auto attend = [&](int index, int member) {
     AttentionTask task = attention_tasks_[count - 1 - index / parts];
     task.scratch = scratch(member);
     task.part = index % parts;
     task.parts = parts;
     if (parts > 1) task.partial = partial(index);
     kernels_.attend(task);
-  });
-  for (int index = 0; parts > 1 && index < count; ++index)
-    join_attention_parts(attention_tasks_[count - 1 - index], parts, partial(index * parts));
+  };
+  if (parts == 1) {
+    pool_.for_each(count, attend);
+  } else {
+    pool_.for_each_in_runs(count * parts, attend);  // Each part prefetches the next one's first page.
+    pool_.for_each(count, [&](int index, int) {
+      join_attention_parts(attention_tasks_[count - 1 - index], parts, partial(index * parts));
+    });
+  }
   attention_tasks_.clear();
 }
 

@@ -278,7 +278,8 @@ void attend_pages(const AttentionTask& task, Range tokens, Queries& queries) {
     const Range filled{start, min_of(start + kPageTokens, tokens.end)};
     const int entry = start / kPageTokens * layer.cache_groups;
     std::byte* page = task.pages[entry];
-    std::byte* next_page = filled.end < tokens.end ? task.pages[entry + layer.cache_groups] : page;
+    const bool goes_on = filled.end < tokens.end || task.part + 1 < task.parts;
+    std::byte* next_page = goes_on ? task.pages[entry + layer.cache_groups] : page;
     if (layer.latent > 0 && !layer.has_codes()) {
       attend_latents<Stored>(layer, layer.keys(page, 0), layer.keys(next_page, 0), filled, queries,
                              task.queries.size());

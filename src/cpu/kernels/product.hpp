@@ -29,9 +29,14 @@ inline constexpr int kInputsIn = 1;
 template <>
 inline constexpr int kInputsIn<BFloat16Pair> = 2;
 
-/// How far a single pass over weights prefetches. Xeons with AMX need a long way to reach their bandwidth, which costs
-/// Zen 3 a tenth of its own.
-SHARDWISE_SHARED constexpr int stream_bytes(int rows) { return kHasTiles ? 4096 : 384 * rows; }
+/// How far a single pass over weights prefetches. Xeons need a long way to reach their bandwidth, which costs Zen 3 a
+/// tenth of its own.
+SHARDWISE_SHARED int stream_bytes(int rows) {
+#ifdef __AVX512F__
+  if (kHasTiles || __builtin_cpu_is("intel")) return 4096;
+#endif
+  return 384 * rows;
+}
 
 /// Panels that the product after this one will read, with as many inputs. This one brings them into the cache.
 struct Upcoming {

@@ -30,9 +30,9 @@ struct TwinRows {
 /// sums (+)= x * the streams' next [width / kPanel][depth][kPanel] weights. `depth` is a multiple of kGroup.
 template <int kRows, bool kResumes, class Weight>
 void multiply_twins(TwinStreams<Weight>& streams, TwinRows x, int depth, TwinRows sums, int width) {
-  constexpr int kAhead = stream_bytes(1) / sizeof(Weight);
   constexpr int kSums = 2 * kRows * kPanelVectors;
   auto [data, next, size, gap, done] = streams;
+  const ptrdiff_t ahead = min_of<ptrdiff_t>(stream_bytes(1) / sizeof(Weight), size);
   for (int first = 0; first < width; first += kPanel) {
     const auto saved = [&](int i) {
       return sums.row(i / kPanelVectors / kRows, i / kPanelVectors % kRows) + first + i % kPanelVectors * kLanes;
@@ -42,7 +42,7 @@ void multiply_twins(TwinStreams<Weight>& streams, TwinRows x, int depth, TwinRow
     for (int i = 0; i < kSums; ++i) sum[i] = kResumes ? load(saved(i)) : Vec{};
 
     for (int k = 0; k < depth; k += kGroup, done += ptrdiff_t{kGroup} * kPanel) {
-      const Weight* upcoming = done + kAhead < size ? data + done + kAhead : next + (done + kAhead - size);
+      const Weight* upcoming = done + ahead < size ? data + done + ahead : next + (done + ahead - size);
       UpcomingPass{Upcoming::at(upcoming, gap)}.template fetch<2, sizeof(Weight)>();
 #pragma GCC unroll 8
       for (int step = 0; step < 2 * kGroup; ++step) {

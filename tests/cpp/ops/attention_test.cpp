@@ -386,6 +386,16 @@ OP_TEST(attention_is_right_at_the_edges_of_pages_and_chunks) {
                   {.heads = {0, 16}, .group = 4, .size = 16, .sharpness = 12, .sequences = step_of(positions, {})});
 }
 
+// Three threads want twelve parts, of which each has at least 256 keys. A task may hold several heads.
+OP_TEST(long_sequences_are_cut_into_parts) {
+  if (device.target().on_gpu) return;
+  for (const std::vector<int>& positions : {std::vector{511}, {1024}, {1300, 800}}) {
+    const std::vector<SequenceCase> step = step_of(positions, {});
+    check_attention(device, "one head", {.heads = {0, 4}, .group = 4, .size = 16, .sinks = true, .sequences = step});
+    check_attention(device, "many heads", {.heads = {1, 14}, .group = 2, .size = 16, .window = 600, .sequences = step});
+  }
+}
+
 // These are for 132 multiprocessors. A GPU's warps take 16 or 32 keys at a time, in blocks of 8, 4 or 2.
 OP_TEST(many_keys_are_streamed) {
   const Target& target = device.target();

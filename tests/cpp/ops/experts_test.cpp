@@ -261,7 +261,7 @@ OP_TEST(tokens_reach_their_experts_and_come_back_weighted) {
 }
 
 OP_TEST(experts_with_many_inputs_take_them_in_slabs) {
-  if (device.target().kernels != "amx") return;
+  if (!takes_slabs(device.target())) return;
   for (const PartFormat format : formats_for_coarse_inputs()) check_experts(device, {256, 2, 2, true}, format, 4112);
 }
 

@@ -241,7 +241,7 @@ OP_TEST(each_part_sums_its_own_leaves) {
 
 // Expanded weights take slabs from the first of these row counts on, and bfloat16 weights from the third.
 OP_TEST(many_inputs_are_summed_in_slabs) {
-  if (device.target().kernels != "amx") return;
+  if (!takes_slabs(device.target())) return;
   const ProductShape shape{592, 4112, {128, 150, 256, 512}};
   std::vector<PartFormat> formats = every_kind_of_group();
   std::ranges::copy(formats_for_coarse_inputs(), std::back_inserter(formats));

@@ -59,4 +59,8 @@ SumOrder make_order(int inputs, const std::vector<int>& parts, bool parallel);
 /// Without `reproducible`, a GPU takes only orders of one part.
 inline bool takes_parts(const Target& target) { return !target.on_gpu || target.reproducible; }
 
+inline bool takes_slabs(const Target& target) {
+  return target.kernels == "amx" && target.dtype != DType::Float32 && !target.reproducible;
+}
+
 }  // namespace shardwise::op_tests
