@@ -78,9 +78,17 @@ void ThreadPool::for_each_in_runs(int count, FunctionRef<void(int, int)> job, st
     cursors_[member].end = tasks.end;
   }
   run([&](int member) {
-    for (int visit = 0; visit < std::min(kVisitedRuns, size()); ++visit) {
-      Cursor& cursor = cursors_[(member + visit) % size()];
+    const auto finish = [&](Cursor& cursor) {
       for (int task = 0; (task = cursor.next.fetch_add(1, std::memory_order_relaxed)) < cursor.end;) job(task, member);
+    };
+    const auto neighbour = [&](int visit) -> Cursor& { return cursors_[(member + visit) % size()]; };
+    finish(cursors_[member]);
+    // All members read the same cursors at once, where writes would take turns.
+    const int visits = std::min(kVisitedRuns, size());
+    for (int visit = 1; visit < visits; ++visit) __builtin_prefetch(&neighbour(visit));
+    for (int visit = 1; visit < visits; ++visit) {
+      Cursor& cursor = neighbour(visit);
+      if (cursor.next.load(std::memory_order_relaxed) < cursor.end) finish(cursor);
     }
     const size_t share = following.size() / size();
     if (share > 0) wanted_[member].bytes = following.subspan(share * member, std::min(share, prefetched_bytes_));

@@ -7,6 +7,7 @@
 // and hold the result for up to 32 inputs and 4-bit codes.
 
 #include "cpu/kernels/quantized.hpp"
+#include "cpu/kernels/scan.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
@@ -80,6 +81,8 @@ inline void make_bytes(const float* values, const Matrix& matrix, std::byte* row
     std::byte* chunk = row + first / ByteInputs::kChunk * chunk_stride;
     const int at = first % ByteInputs::kChunk;
     const int count = min_of(span, matrix.inputs - first);
+    prefetch_pass(values, {first, first + span}, {0, matrix.inputs});
+    for (int i = 0; at == 0 && i < ByteInputs::kChunkBytes; i += kLine) __builtin_prefetch(chunk + chunk_stride + i, 1);
     ByteSpan header = format.bits == 4 ? make_byte_span<4>(values + first, count, span, chunk + at)
                                        : make_byte_span<8>(values + first, count, span, chunk + at);
     header.scale *= unit_of(format);

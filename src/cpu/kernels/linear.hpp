@@ -5,6 +5,7 @@
 #include "cpu/kernels/activation.hpp"
 #include "cpu/kernels/fp8_product.hpp"
 #include "cpu/kernels/quantized.hpp"
+#include "cpu/kernels/scan.hpp"
 
 #ifdef __AVX2__
 #include "cpu/kernels/byte_product.hpp"

@@ -12,9 +12,6 @@ inline constexpr int kTileRows = min_of(6, kAccumulators / kPanelVectors);
 inline constexpr int kGroup = 4;  // Inputs in one turn of the innermost loop.
 inline constexpr int kLine = 64;
 
-/// How far a pass over activations prefetches. Other cores hold their lines, which takes as long as memory does.
-inline constexpr int kValuesAhead = 1024;
-
 inline constexpr ptrdiff_t kSumsSize = ptrdiff_t{kTaskRows} * kTaskOutputs;
 
 /// The part of a linear task's scratch that follows the sums.

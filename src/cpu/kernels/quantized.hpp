@@ -4,6 +4,7 @@
 // 31, and spans are added in order in float32.
 
 #include "cpu/kernels/codes.hpp"
+#include "cpu/kernels/scan.hpp"
 
 namespace shardwise::cpu::SHARDWISE_ISA {
 
@@ -27,6 +28,8 @@ inline void make_whole(const float* values, Range run, const Matrix& matrix, int
   const int span = span_inputs(matrix);
   for (int begin = run.begin, end = 0; begin < run.end; begin = end) {
     end = aligned_end(begin, span, run);
+    prefetch_pass(values, {begin, end}, run);
+    __builtin_prefetch(row + begin + 4 * span, 1);
     const float scale = max_of(largest_size(values + begin, end - begin), kLeast) / kLargest;
     const float inverse = 1 / scale;
     float unit = scale * unit_of(format);

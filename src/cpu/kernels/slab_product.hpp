@@ -7,6 +7,7 @@
 // four products, low by low is left out.
 
 #include "cpu/kernels/amx_product.hpp"
+#include "cpu/kernels/scan.hpp"
 
 namespace shardwise::cpu::amx {
 
