@@ -97,6 +97,8 @@ HOST = {"SHARDWISE_GPU_TRANSPORT": "host"}
 AMPERE = {"SHARDWISE_GPU_KERNELS": "sm_80"}
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
 PASCAL = {"SHARDWISE_GPU_KERNELS": "sm_60"}
+OFFLOAD = {"offload": True}
+FEW_ON_CPU = {"SHARDWISE_OFFLOAD_ROWS": "4"}
 
 # dtype, options, variables, spec
 MODELS = [
@@ -134,6 +136,8 @@ MODELS = [
     ("bfloat16", {}, {}, sparse_model("GATED")),
     ("float16", FP8_CACHE | {"tp": 2}, {}, sparse_model("SINKHORN")),
     ("float32", FP8_CACHE, {}, sparse_model("GATED")),
+    ("bfloat16", OFFLOAD, FEW_ON_CPU, small_model(2, 24, kind="experts")),
+    ("float16", OFFLOAD, FEW_ON_CPU, small_model(3, 40, kind="gated", width=1100, **INT4)),
 ]
 
 
@@ -173,10 +177,14 @@ def main(tool, index):
     dtype, changes, variables, spec = MODELS[index]
     os.environ.update(variables)
     options = devices.engine_options(device="cuda:0", timeout=60, **changes)
+    if options.devices.offload:
+        options.forced_offload = _core.ForcedOffload(0, 20_000)  # All that may leave the card, in small bands.
     # Keep to steps that use only our kernels: initcheck misses the bulk stores of cuBLASLt's, and racecheck reports
     # their copies within a cluster.
     if tool in ("initcheck", "racecheck") and variables != PASCAL and not options.devices.reproducible:
         options.max_batched_tokens = 8 if dtype == "float32" else 32 if variables or tool == "initcheck" else 256
+    if tool == "initcheck" and spec.moes and dtype != "float32":
+        options.max_batched_tokens = 16  # With more, experts take persistent_gemm, whose stores are bulk too.
     with load_random(spec, options, dtype) as model:
         model.logits(range(70), positions=[0, 69])
         model.generate([range(260), [1]], max_new_tokens=3, min_new_tokens=2, eos_token_id=4, top_logprobs=2)
