@@ -11,6 +11,12 @@
 
 namespace shardwise::cpu {
 
+/// Threads differ in speed, so each should have several tasks. Two can do with fewer.
+constexpr int tasks_wanted(int threads) { return (threads > 2 ? 4 : 2) * threads; }
+
+/// How many tasks of attention may be parts.
+constexpr int most_attention_parts(int threads) { return threads > 2 ? tasks_wanted(threads) : threads; }
+
 /// A rank on the CPU. It cuts each operation into tasks for its threads, and has finished when it returns.
 class CpuBackend : public Backend {
  public:

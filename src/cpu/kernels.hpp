@@ -134,12 +134,6 @@ constexpr size_t attention_scratch(int head_stride) {
   return static_cast<size_t>(kAttentionRows) * (2 * head_stride + kPageTokens) + size_t{2} * kPageTokens * head_stride;
 }
 
-/// Threads differ in speed, so each should have several tasks. Two can do with fewer.
-constexpr int tasks_wanted(int threads) { return (threads > 2 ? 4 : 2) * threads; }
-
-/// How many tasks of attention may be parts.
-constexpr int most_attention_parts(int threads) { return threads > 2 ? tasks_wanted(threads) : threads; }
-
 constexpr size_t attention_part_floats(int head_stride) { return size_t{kAttentionRows} * (head_stride + 2); }
 
 /// One head of a scan, for one sequence's rows.

@@ -218,6 +218,17 @@ OP_TEST(inputs_are_rounded_by_their_own_span_and_keep_a_nan) {
   }
 }
 
+void check_parts(Device& device, PartFormat format, const Product& product, Rows in, const SumOrder& order,
+                 const std::vector<int>& row_counts) {
+  std::vector<Expected> answers(order.part_count);
+  for (int part = 0; part < order.part_count; ++part) answers[part] = product.answers(order, part);
+  for (const int rows : row_counts) {
+    expect_close(str_cat(format.name(), ", ", order.leaf_count, " leaves, ", rows, " rows"),
+                 partial_sums(device, in.rows(0, rows), product.layer(), order),
+                 [&](int row, int column) { return Product::answer(answers[row / rows], row % rows, column); });
+  }
+}
+
 OP_TEST(each_part_sums_its_own_leaves) {
   const ProductShape shape =
       device.target().on_gpu ? ProductShape{2064, 1104, {1, 8, 9, 17, 70, 270}} : ProductShape{80, 400, {2, 20, 40}};
@@ -227,14 +238,7 @@ OP_TEST(each_part_sums_its_own_leaves) {
     const Rows in = device.input(device.activations(), product.inputs(shape.rows.back()));
     for (const std::vector<int>& parts : std::vector<std::vector<int>>{{8}, {2}, {1}, {1, 2, 4}, {2, 1, 1}}) {
       if (parts.size() > 1 && !takes_parts(device.target())) continue;
-      const SumOrder order = make_order(shape.inputs, parts, parts.front() > 1);
-      std::vector<Expected> answers(parts.size());
-      for (int part = 0; part < order.part_count; ++part) answers[part] = product.answers(order, part);
-      for (const int rows : shape.rows) {
-        expect_close(str_cat(format.name(), ", ", order.leaf_count, " leaves, ", rows, " rows"),
-                     partial_sums(device, in.rows(0, rows), product.layer(), order),
-                     [&](int row, int column) { return Product::answer(answers[row / rows], row % rows, column); });
-      }
+      check_parts(device, format, product, in, make_order(shape.inputs, parts, parts.front() > 1), shape.rows);
     }
   }
 }
@@ -250,12 +254,9 @@ OP_TEST(many_inputs_are_summed_in_slabs) {
                  device.activations());
     const Device::Scope scope(device);
     const Product product(device, format, Grain::Coarse, shape.inputs, {.outputs = shape.outputs});
-    const SumOrder order = make_order(shape.inputs, {2, 1, 1}, true);
-    const Expected answers[] = {product.answers(order, 0), product.answers(order, 1), product.answers(order, 2)};
     constexpr int kRows = 256;
     const Rows in = device.input(device.activations(), product.inputs(kRows));
-    expect_close(format.name(), partial_sums(device, in, product.layer(), order),
-                 [&](int row, int column) { return Product::answer(answers[row / kRows], row % kRows, column); });
+    check_parts(device, format, product, in, make_order(shape.inputs, {2, 1, 1}, true), {kRows});
   }
 }
 
